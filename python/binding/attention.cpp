@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <tuple>
 
 #include "binding.hpp"
 #include "core/text.hpp"
@@ -76,15 +77,19 @@ nb::object attend_tensors(const Exchange& exchange, nb::handle q_tensor, nb::han
   Problem problem = check_inputs(*q, *k, *v, options);
   if (!is_addressable(*q) || !is_addressable(*k) || !is_addressable(*v)) return nb::none();
 
-  if (out_tensor.is_none()) out_tensor = exchange.new_output(q_tensor, *q, problem.dim_v);
-  const auto out = exchange.view_of(out_tensor);
+  std::optional<View> out;
+  if (out_tensor.is_none()) {
+    const Axes shape{problem.batch, problem.seq_q, problem.heads, problem.dim_v};
+    std::tie(out_tensor, out) = exchange.allocate(q_tensor, q->device, q->dtype, shape);
+  } else {
+    out = exchange.view_of(out_tensor);
+  }
   if (!out || out->shape.rank() != 4 || !is_addressable(*out)) return nb::none();
 
   nb::object lse_tensor;
   if (return_lse) {
-    lse_tensor = exchange.new_fp32(q_tensor, problem.batch, problem.heads, problem.seq_q);
-    options.lse = exchange.view_of(lse_tensor);
-    if (!options.lse) return nb::none();
+    const Axes shape{problem.batch, problem.heads, problem.seq_q};
+    std::tie(lse_tensor, options.lse) = exchange.allocate(q_tensor, q->device, DType::fp32, shape);
   }
 
   check_outputs(problem, *q, *k, *v, *out, options);
@@ -118,11 +123,11 @@ void bind_attention(nb::module_& module) {
              "scale"_a, "config"_a.none(), "stream"_a);
 
   nb::class_<Exchange>(module, "Exchange")
-      .def(nb::init<nb::handle, nb::object, nb::object, nb::object>(), "capsule"_a, "new_twin"_a,
-           "new_like"_a, "new_fp32"_a)
+      .def(nb::init<nb::handle, nb::object, nb::object, nb::object, nb::object>(), "capsule"_a,
+           "tensor_type"_a, "fp32"_a, "new_on_card"_a.none(), "current_card"_a.none())
       .def_static("understands", &Exchange::understands, "capsule"_a.none())
-      .def("attention", attend_tensors, "q"_a, "k"_a, "v"_a, "causal"_a, "scale"_a.none(),
-           "return_lse"_a, "out"_a.none(), "config"_a.none());
+      .def("attention", attend_tensors, "q"_a, "k"_a.none(), "v"_a.none(), "causal"_a,
+           "scale"_a.none(), "return_lse"_a, "out"_a.none(), "config"_a.none());
 }
 
 }  // namespace tileattn::python

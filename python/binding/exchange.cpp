@@ -32,20 +32,49 @@ std::optional<Device> device_of(const dlpack::Tensor& tensor) {
   return std::nullopt;
 }
 
+nb::object to_tuple(const Axes& axes) {
+  nb::object tuple = nb::steal(PyTuple_New(axes.rank()));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < axes.rank(); ++axis) {
+    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(axes[axis]).release().ptr());
+  }
+  return tuple;
+}
+
+nb::object read_property(nb::handle property, nb::handle object) {
+  const auto get =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(property.ptr()), Py_tp_descr_get));
+  nb::object value = nb::steal(get(property.ptr(), object.ptr(), nullptr));
+  if (!value.is_valid()) throw nb::python_error();
+  return value;
+}
+
 }  // namespace
 
-Exchange::Exchange(nb::handle capsule, nb::object new_twin, nb::object new_like,
-                   nb::object new_fp32)
+Exchange::Exchange(nb::handle capsule, nb::object tensor_type, nb::object fp32,
+                   nb::object new_on_card, nb::object current_card)
     : table_(find_table(capsule)),
-      new_twin_(std::move(new_twin)),
-      new_like_(std::move(new_like)),
-      new_fp32_(std::move(new_fp32)) {
+      tensor_type_(std::move(tensor_type)),
+      fp32_(std::move(fp32)),
+      new_on_card_(std::move(new_on_card)),
+      current_card_(std::move(current_card)),
+      is_neg_(tensor_type_.attr("is_neg")),
+      requires_grad_(tensor_type_.attr("requires_grad")),
+      dtype_(tensor_type_.attr("dtype")) {
   if (table_ == nullptr) throw nb::type_error("expected a DLPack 1 exchange table");
 }
 
 bool Exchange::understands(nb::handle capsule) { return find_table(capsule) != nullptr; }
 
 std::optional<View> Exchange::view_of(nb::handle tensor) const {
+  // DLPack shows a tensor's memory only, so all that torch keeps beside it is ruled out here.
+  const bool is_plain = tensor.type().is(tensor_type_) &&
+                        read_property(requires_grad_, tensor).is(Py_False) &&
+                        is_neg_(tensor).is(Py_False);
+  return is_plain ? borrow(tensor) : std::nullopt;
+}
+
+std::optional<View> Exchange::borrow(nb::handle tensor) const {
   dlpack::Tensor borrowed{};
   if (table_->borrow(tensor.ptr(), &borrowed) != 0) {
     PyErr_Clear();
@@ -65,12 +94,19 @@ std::optional<View> Exchange::view_of(nb::handle tensor) const {
               .device = *device};
 }
 
-nb::object Exchange::new_output(nb::handle q, const View& view, std::int64_t dim) const {
-  const Axes& shape = view.shape;
-  const Axes dense = View::contiguous(nullptr, view.dtype, shape).strides;
-  // A twin is quicker to ask for, by a noticeable part of the whole call.
-  if (dim == shape[3] && view.strides == dense) return new_twin_(q);
-  return new_like_(q, shape[0], shape[1], shape[2], dim);
+std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, DType dtype,
+                                               const Axes& shape) const {
+  const nb::object torch_dtype = dtype == DType::fp32 ? fp32_ : read_property(dtype_, like);
+  const View layout = View::contiguous(nullptr, dtype, shape);
+  // Going round torch's dispatcher saves a tenth of the whole call.
+  const bool is_direct = !new_on_card_.is_none() && device.kind == Device::Kind::cuda &&
+                         !layout.empty() && nb::cast<int>(current_card_()) == device.index;
+  nb::object tensor = is_direct
+                          ? new_on_card_(to_tuple(shape), to_tuple(layout.strides), torch_dtype)
+                          : like.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = torch_dtype);
+  const std::optional<View> view = tensor.type().is(tensor_type_) ? borrow(tensor) : std::nullopt;
+  if (!view) throw nb::type_error("torch allocated an output that is not a plain tensor");
+  return {std::move(tensor), *view};
 }
 
 void* Exchange::current_stream(Device device) const {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "binding.hpp"
 #include "dlpack.hpp"
@@ -9,34 +9,38 @@
 
 namespace tileattn::python {
 
-/// A framework's tensors, streams and allocator, reached without running any Python code.
+/// Torch's tensors, streams and allocator, reached without running any Python code.
 class Exchange {
  public:
-  /// `capsule` holds DLPack's exchange table. `new_twin(like)` allocates a tensor with the shape,
-  /// strides and dtype of `like`. The other two are called as `(like, *shape)`.
-  Exchange(nb::handle capsule, nb::object new_twin, nb::object new_like, nb::object new_fp32);
+  /// `capsule` holds DLPack's exchange table for `tensor_type`. Where torch has them,
+  /// `new_on_card(shape, strides, dtype)` allocates on the card that `current_card()` names.
+  Exchange(nb::handle capsule, nb::object tensor_type, nb::object fp32, nb::object new_on_card,
+           nb::object current_card);
 
   /// Whether `capsule` is a table that the constructor takes.
   static bool understands(nb::handle capsule);
 
-  /// Nothing if the tensor has a dtype, device, rank or storage that a View cannot describe.
+  /// Nothing unless the object is a plain tensor, of which a View tells the whole truth.
   [[nodiscard]] std::optional<View> view_of(nb::handle tensor) const;
 
   [[nodiscard]] void* current_stream(Device device) const;
 
-  /// A contiguous tensor like `q`, which `view` describes, but with `dim` columns.
-  [[nodiscard]] nb::object new_output(nb::handle q, const View& view, std::int64_t dim) const;
-
-  template <class... Sizes>
-  [[nodiscard]] nb::object new_fp32(nb::handle like, Sizes... shape) const {
-    return new_fp32_(like, shape...);
-  }
+  /// A contiguous tensor on the device of `like`, and its view. `dtype` is fp32 or that of `like`.
+  [[nodiscard]] std::pair<nb::object, View> allocate(nb::handle like, Device device, DType dtype,
+                                                     const Axes& shape) const;
 
  private:
+  [[nodiscard]] std::optional<View> borrow(nb::handle tensor) const;
+
   const dlpack::ExchangeTable* table_;  // lives as long as the process
-  nb::object new_twin_;
-  nb::object new_like_;
-  nb::object new_fp32_;
+  nb::object tensor_type_;
+  nb::object fp32_;
+  nb::object new_on_card_;
+  nb::object current_card_;
+  // Looked up once, on the type.
+  nb::object is_neg_;
+  nb::object requires_grad_;
+  nb::object dtype_;
 };
 
 }  // namespace tileattn::python

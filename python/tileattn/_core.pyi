@@ -114,9 +114,10 @@ class Exchange:
     def __init__(
         self,
         capsule: object,
-        new_twin: Callable[..., Any],
-        new_like: Callable[..., Any],
-        new_fp32: Callable[..., Any],
+        tensor_type: type,
+        fp32: object,
+        new_on_card: Callable[..., Any] | None,
+        current_card: Callable[[], int] | None,
     ) -> None: ...
     @staticmethod
     def understands(capsule: object) -> bool: ...

@@ -14,6 +14,8 @@ struct BoxedTensor {
   std::array<std::uint64_t, 3> strides;  ///< of the outer axes: multiples of 16 bytes, below 2^40
   std::uint32_t box_columns;             ///< 32 or 64; they arrive swizzled
   std::uint32_t box_rows;
+
+  friend bool operator==(const BoxedTensor&, const BoxedTensor&) = default;
 };
 
 /// Fills the 128 bytes at `map`.

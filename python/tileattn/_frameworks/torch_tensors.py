@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import operator
 from collections.abc import Callable
 
 import torch
@@ -20,8 +20,12 @@ def _find_exchange() -> _core.Exchange | None:
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     if not _core.Exchange.understands(capsule):
         return None
-    new_fp32 = functools.partial(Tensor.new_empty, dtype=torch.float32)
-    return _core.Exchange(capsule, torch.empty_like, Tensor.new_empty, new_fp32)
+    try:  # what torch's own compiler allocates with; both are private, and so may be gone
+        direct = operator.attrgetter("_dynamo.guards._empty_strided_cuda", "_cuda_getDevice")
+        new_on_card, current_card = direct(torch._C)
+    except AttributeError:
+        new_on_card = current_card = None
+    return _core.Exchange(capsule, Tensor, torch.float32, new_on_card, current_card)
 
 
 class Torch(Framework[Tensor]):
@@ -42,14 +46,12 @@ class Torch(Framework[Tensor]):
         out: Tensor | None,
         config: _core.Config | str | None,
     ) -> Tensor | tuple[Tensor, Tensor] | None:
-        # DLPack shows a tensor's memory only, so all that torch keeps beside it is ruled out here.
         if self.exchange is None or forward_ad._current_level >= 0:
             return None
-        for tensor in (q, k, v) if out is None else (q, k, v, out):
-            if type(tensor) is not Tensor or tensor.requires_grad or tensor.is_neg():
-                return None
         if out is None:
             return self.exchange.attention(q, k, v, causal, scale, return_lse, None, config)
+        if type(out) is not Tensor:
+            return None
 
         self.check_writable("out", out)
         result = self.exchange.attention(q, k, v, causal, scale, return_lse, out, config)
