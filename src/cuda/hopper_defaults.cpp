@@ -12,8 +12,12 @@ HopperConfig default_hopper_config(const ProblemClass& problem) {
     config.B_r = is_long ? 192 : 128;
     config.q_in_registers = !is_long;
     config.stages = 3;
+  } else if (problem.d_head == 128 && is_long && !problem.causal) {
+    config.B_r = 192;  // a third less of K and V to fetch from the L2
+    config.B_c = 80;
+    config.stages = 3;
   } else if (problem.d_head <= 128) {
-    config.q_in_registers = is_long;
+    config.q_in_registers = true;
   } else {
     config.B_c = problem.d_head == 192 ? 96 : 64;  // the most that shared memory holds
   }

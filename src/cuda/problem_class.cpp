@@ -11,9 +11,9 @@ ProblemClass class_of(const Problem& problem) {
   return {.dtype = problem.dtype,
           .d_head = device::native_head_dim(std::max(problem.dim, problem.dim_v)),
           .causal = problem.causal,
-          .lengths = shorter <= 64    ? LengthClass::brief
-                     : shorter <= 512 ? LengthClass::medium
-                                      : LengthClass::lengthy};
+          .lengths = shorter <= 64     ? LengthClass::brief
+                     : shorter <= 1024 ? LengthClass::medium
+                                       : LengthClass::lengthy};
 }
 
 std::vector<ProblemClass> all_problem_classes() {
