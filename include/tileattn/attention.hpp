@@ -1,20 +1,58 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <span>
+#include <variant>
 
 #include "tileattn/config.hpp"
 #include "tileattn/view.hpp"
 
 namespace tileattn {
 
+/// The query at position p sees the keys from p - left to p + right. An empty side is unbounded.
+struct Window {
+  std::optional<std::int64_t> left = std::nullopt;
+  std::optional<std::int64_t> right = std::nullopt;
+};
+
+/// The most workspace that attention() and attention_varlen() have use for.
+inline constexpr std::size_t kForwardWorkspaceBytes = 16;
+
+/// Query i stands at position p = i + q_offset. Its score for key j is scale · q·k, then
+/// softcap · tanh(score / softcap), then minus slope · |p - j|, then plus the bias, then masked.
+/// All tensors are on the device of q.
 struct AttentionOptions {
-  /// Query i sees the keys j <= i + seq_k - seq_q.
+  /// Keeps the keys j <= p.
   bool causal = false;
 
-  /// Multiplies every q·k. Any finite value; the default is 1 / sqrt(dim).
+  Window window = {};
+
+  /// Any finite value; the default is 1 / sqrt(dim).
   std::optional<double> scale = std::nullopt;
 
-  /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q).
+  std::optional<double> softcap = std::nullopt;
+
+  /// (heads) or (batch, heads), in fp32 or the dtype of q.
+  std::optional<ConstView> alibi_slopes = std::nullopt;
+
+  /// (heads), in fp32 or the dtype of q: a logit that joins only the softmax's denominator.
+  std::optional<ConstView> sinks = std::nullopt;
+
+  /// In fp32 or the dtype of q. It broadcasts to (batch, heads, seq_q, seq_k).
+  std::optional<ConstView> bias = std::nullopt;
+
+  /// Boolean, and true keeps. It broadcasts like the bias.
+  std::optional<ConstView> mask = std::nullopt;
+
+  /// A number, or (batch) in int32 or int64. The default is seq_k - seq_q.
+  std::variant<std::monostate, std::int64_t, ConstView> q_offset = {};
+
+  /// (batch, 2) in int32 or int64: keeps start <= j < end. Other keys and values are never read.
+  std::optional<ConstView> key_range = std::nullopt;
+
+  /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q) or, packed, (heads, total_q).
   std::optional<View> lse = std::nullopt;
 
   /// Checked against the inputs on every device, but it only steers the GPU.
@@ -22,6 +60,10 @@ struct AttentionOptions {
 
   /// A cudaStream_t of the tensors' device. Null is the default stream. Unused on the CPU.
   void* stream = nullptr;
+
+  /// Optional: kForwardWorkspaceBytes of GPU memory, aligned to 16 bytes, that nothing else uses
+  /// until the call has run. With it, samples of different lengths are spread evenly over the card.
+  std::span<std::byte> workspace = {};
 };
 
 /// Writes softmax(scale · q kᵀ) v to `out`. On a GPU the work is queued and the call returns.
@@ -30,8 +72,24 @@ struct AttentionOptions {
 ///   out  (batch, seq_q, heads,    dim_v)    v  (batch, seq_k, kv_heads, dim_v)
 ///
 /// The last axis of each must be contiguous. On a GPU each row must also start on a 16-byte
-/// boundary, and dim and dim_v must be multiples of 8 up to 256.
+/// boundary, and dim and dim_v must be multiples of 8 up to 512.
 void attention(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                const AttentionOptions& options = {});
+
+/// Where the sequences lie in packed tensors.
+struct Packing {
+  /// (batch + 1) in int32 or int64: sequence s has the rows from entry s up to entry s + 1.
+  ConstView cu_seqlens_q;
+  ConstView cu_seqlens_k;
+
+  /// Hints for the choice of a kernel. A wrong one can only cost time.
+  std::optional<std::int64_t> max_seqlen_q = std::nullopt;
+  std::optional<std::int64_t> max_seqlen_k = std::nullopt;
+};
+
+/// attention() on packed sequences, whose tensors have no batch axis. It takes no bias, mask or
+/// key_range. A row of `out` that belongs to no sequence is one that sees no key.
+void attention_varlen(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
+                      const Packing& packing, const AttentionOptions& options = {});
 
 }  // namespace tileattn

@@ -3,7 +3,8 @@
 
 namespace tileattn {
 
-/// Element types. The GPU takes fp16 and bf16; the CPU takes all three.
-enum class DType { fp16, bf16, fp32 };
+/// Element types. Attention runs in fp16 and bf16, and on the CPU also in fp32. The others are for
+/// offsets and masks; a boolean is one byte, and true unless zero.
+enum class DType { fp16, bf16, fp32, int32, int64, boolean };
 
 }  // namespace tileattn

@@ -17,11 +17,21 @@ constexpr std::string_view name_of(DType dtype) {
       return "bf16";
     case DType::fp32:
       return "fp32";
+    case DType::int32:
+      return "int32";
+    case DType::int64:
+      return "int64";
+    case DType::boolean:
+      return "bool";
   }
   return "an unknown dtype";
 }
 
-constexpr std::int64_t size_of(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
+constexpr std::int64_t size_of(DType dtype) {
+  if (dtype == DType::boolean) return 1;
+  if (dtype == DType::int64) return 8;
+  return dtype == DType::fp16 || dtype == DType::bf16 ? 2 : 4;
+}
 
 inline std::ostream& operator<<(std::ostream& text, DType dtype) { return text << name_of(dtype); }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "tileattn/dtype.hpp"
 #include "tileattn/view.hpp"
@@ -16,12 +17,29 @@ struct Rows {
   std::int64_t head_stride = 0;
 };
 
+/// A small or broadcast operand, aligned to its elements. Strides count elements, may be negative,
+/// and are zero along an axis that it lacks.
+struct Strided {
+  const void* data = nullptr;  ///< null when it is not given, or has no elements
+  DType dtype = DType::fp32;
+  std::int64_t batch_stride = 0;
+  std::int64_t head_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t key_stride = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+};
+
+/// Offsets are within ±kLargestOffset: a number beyond is refused, a tensor's entry is clamped.
+inline constexpr std::int64_t kLargestOffset = std::int64_t{1} << 30;
+
 /// An attention call that has been validated: back ends check none of it again.
 struct Problem {
   DType dtype = DType::fp32;
   Device device;
 
-  // batch, seq_q, heads and kv_heads are at least 1 when a back end runs; seq_k may be 0.
+  // seq_q, heads and kv_heads are at least 1 when a back end runs, and so is batch unless packed.
+  // Packed tensors have the total numbers of rows as seq_q and seq_k, and batch strides of zero.
   std::int64_t batch = 0;
   std::int64_t seq_q = 0;
   std::int64_t seq_k = 0;
@@ -31,13 +49,37 @@ struct Problem {
   std::int64_t dim_v = 0;
 
   double scale = 1;  ///< any sign; times log2(e) it is still finite in fp32
+
+  // Position p sees the keys from p - lookback on and, if causal, up to p + lookahead: a window
+  // with a right side counts as causal. Both are from 0 to 2^60.
   bool causal = false;
+  std::int64_t lookahead = 0;
+  std::optional<std::int64_t> lookback = std::nullopt;
 
-  Rows<const void> q, k, v;
-  Rows<void> out;
-  Rows<float> lse;  ///< one number a row; data is null when it is not wanted
+  Rows<const void> q = {}, k = {}, v = {};
+  Rows<void> out = {};
+  Rows<float> lse = {};  ///< one number a row; data is null when it is not wanted
 
-  [[nodiscard]] bool empty() const { return batch == 0 || seq_q == 0 || heads == 0; }
+  double softcap = 0;  ///< 0 is none; else from 1e-12 to 1e12
+  Strided alibi_slopes = {}, sinks = {}, bias = {}, mask = {};
+
+  // With neither, a sample's offset is its number of keys less its number of queries.
+  std::optional<std::int64_t> q_offset = std::nullopt;
+  Strided q_offsets = {};
+
+  // What is read from these is clamped: a start to the tensor, an end to the start and the tensor.
+  Strided key_range = {};                        ///< an end lies one key_stride after its start
+  Strided cu_seqlens_q = {}, cu_seqlens_k = {};  ///< batch + 1 entries, batch_stride apart
+
+  std::optional<std::int64_t> max_seqlen_q = std::nullopt, max_seqlen_k = std::nullopt;
+  void* workspace = nullptr;  ///< null, or kForwardWorkspaceBytes
+
+  [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
+
+  /// Whether the samples differ in a way that only their device knows.
+  [[nodiscard]] bool ragged() const { return packed() || key_range || q_offsets; }
+
+  [[nodiscard]] bool empty() const { return (batch == 0 && !packed()) || seq_q == 0 || heads == 0; }
 };
 
 }  // namespace tileattn

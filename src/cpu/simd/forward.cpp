@@ -58,7 +58,7 @@ void forward(const Problem& problem, Schedule& schedule) {
     case DType::bf16:
       forward_as<Bf16>(problem, schedule);
       break;
-    case DType::fp32:
+    default:
       forward_as<Fp32>(problem, schedule);
       break;
   }
