@@ -37,12 +37,14 @@ runtime::BoxedTensor boxed(const Input& input, int d_head, int box_rows) {
       .strides = {},
       .box_columns = static_cast<std::uint32_t>(device::panel_columns(d_head)),
       .box_rows = static_cast<std::uint32_t>(box_rows)};
-  for (int axis = 0; axis < 4; ++axis) tensor.sizes[axis] = input.sizes[axis];
+  for (int axis = 0; axis < 4; ++axis) tensor.sizes[axis + axis / 2] = input.sizes[axis];
+  tensor.sizes[2] = 1;
   for (int axis = 0; axis < 3; ++axis) {
     // An axis of size 1 is never stepped along, but it still needs a stride that passes.
     const bool is_used = input.sizes[axis + 1] > 1;
-    tensor.strides[axis] = (is_used ? input.strides()[axis] : input.sizes[0]) * kElementBytes;
+    tensor.strides[axis + (axis > 0)] = (is_used ? input.strides()[axis] : input.sizes[0]) * kElementBytes;
   }
+  tensor.strides[1] = tensor.strides[0];
   return tensor;
 }
 

@@ -36,7 +36,9 @@ struct Driver {
   TILEATTN_IMPORT(cuModuleLoadData);
   TILEATTN_IMPORT(cuModuleGetFunction);
   TILEATTN_IMPORT(cuFuncSetAttribute);
-  TILEATTN_IMPORT(cuLaunchKernel);
+  TILEATTN_IMPORT(cuOccupancyMaxActiveClusters);
+  TILEATTN_IMPORT(cuLaunchKernelEx);
+  TILEATTN_IMPORT(cuMemsetD32Async);
 
   /// Such as "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
   [[nodiscard]] std::string describe(CUresult result) const;

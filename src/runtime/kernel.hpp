@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
 
@@ -9,6 +11,13 @@ struct CUfunc_st;
 
 namespace tileattn::runtime {
 
+/// What only cards from capability 9.0 on can do.
+struct LaunchOptions {
+  int cluster = 1;  ///< blocks in a cluster: 1, or 2 if the kernel has resident_pairs()
+  /// The kernel waits for the stream's earlier work by itself, and so may start before that ends.
+  bool starts_early = false;
+};
+
 /// A kernel loaded on one card, where it stays until the process ends.
 class Kernel {
  public:
@@ -17,7 +26,13 @@ class Kernel {
 
   /// Queues `ctas` thread blocks. `arguments` points to the kernel's one parameter.
   /// The calling thread's current context is the same afterwards.
-  void launch(unsigned ctas, const void* arguments, void* stream) const;
+  void launch(unsigned ctas, const void* arguments, void* stream, LaunchOptions options = {}) const;
+
+  /// Queues the zeroing of a counter that the next launch uses.
+  void clear(std::uint32_t* counter, void* stream) const;
+
+  /// How many clusters of two blocks the card runs at once. 0 if it has no clusters.
+  [[nodiscard]] int resident_pairs() const { return resident_pairs_; }
 
   [[nodiscard]] CUctx_st* context() const { return context_; }
 
@@ -26,6 +41,8 @@ class Kernel {
   CUfunc_st* function_ = nullptr;
   int threads_;
   int shared_bytes_;
+  int resident_pairs_ = 0;
+  bool may_start_early_ = false;
 };
 
 }  // namespace tileattn::runtime

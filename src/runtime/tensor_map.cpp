@@ -19,12 +19,12 @@ struct TensorMapDriver {
 CUtensorMap ask_driver(const BoxedTensor& tensor, const Kernel& reader) {
   static const TensorMapDriver cuda{driver().library};
   const ContextScope current(driver(), reader.context());
-  const std::array<cuuint32_t, 4> box{tensor.box_columns, tensor.box_rows, 1, 1};
-  constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{tensor.box_columns, tensor.box_rows, 1, 1, 1};
+  constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
   CUtensorMap encoded;
   driver().check(
       cuda.cuTensorMapEncodeTiled(
-          &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(tensor.data),
+          &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(tensor.data),
           tensor.sizes.data(), tensor.strides.data(), box.data(), kEveryElement.data(),
           CU_TENSOR_MAP_INTERLEAVE_NONE,
           tensor.box_columns == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,

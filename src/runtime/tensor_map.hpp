@@ -7,11 +7,11 @@
 
 namespace tileattn::runtime {
 
-/// A tensor of 16-bit elements on four axes, and the box that TMA copies of it at a time.
+/// A tensor of 16-bit elements on five axes, and the box that TMA copies of it at a time.
 struct BoxedTensor {
-  const void* data;
-  std::array<std::uint64_t, 4> sizes;    ///< from the contiguous axis outwards
-  std::array<std::uint64_t, 3> strides;  ///< of the outer axes: multiples of 16 bytes, below 2^40
+  const void* data;                      ///< only what a copy reads has to be allocated
+  std::array<std::uint64_t, 5> sizes;    ///< from the contiguous axis outwards
+  std::array<std::uint64_t, 4> strides;  ///< of the outer axes: multiples of 16 bytes, below 2^40
   std::uint32_t box_columns;             ///< 32 or 64; they arrive swizzled
   std::uint32_t box_rows;
 

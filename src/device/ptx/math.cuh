@@ -35,6 +35,24 @@ __forceinline__ float reciprocal(float x) {
   return result;
 }
 
+__forceinline__ float tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// The first (`half` = 0) or second of two 16-bit values.
+template <Element kElement>
+__forceinline__ float unpack(u32 pair, int half) {
+  if constexpr (kElement == Element::bf16) {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000);
+  } else {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<u16>(pair >> 16 * half)));
+    return result;
+  }
+}
+
 /// Rounds both to the nearest 16-bit value.
 template <Element kElement>
 __forceinline__ u32 pack(float first, float second) {

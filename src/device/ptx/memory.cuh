@@ -22,6 +22,35 @@ __forceinline__ Chunk load_global(const char* address) {
   return chunk;
 }
 
+/// An unsigned number of 1, 2, 4 or 8 bytes that nothing writes while the kernel runs.
+template <int kBytes>
+__forceinline__ auto load_bits(const char* address) {
+  if constexpr (kBytes == 8) {
+    u64 bits;
+    asm volatile("ld.global.nc.u64 %0, [%1];" : "=l"(bits) : "l"(address));
+    return bits;
+  } else {
+    u32 bits;
+    asm volatile("ld.global.nc.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * kBytes));
+    return bits;
+  }
+}
+
+/// Starts to bring the address's line into the L2.
+__forceinline__ void prefetch_global(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Adds one atomically, and returns the old value.
+__forceinline__ u32 increment(u32* counter) {
+  u32 before;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(before)
+               : "l"(counter)
+               : "memory");
+  return before;
+}
+
 __forceinline__ void store_global(char* address, const Chunk& chunk) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(chunk.pairs[0]),
                "r"(chunk.pairs[1]), "r"(chunk.pairs[2]), "r"(chunk.pairs[3])

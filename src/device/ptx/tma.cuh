@@ -1,19 +1,43 @@
-// The tensor memory accelerator: one thread starts the copy of a whole box.
+// The tensor memory accelerator: one thread starts the copy of a whole box. A map must be a kernel
+// argument.
 #pragma once
 
 #include "device/shared/tensor_map.hpp"
 
 namespace tileattn::device::ptx {
 
+#define TILEATTN_BOX(map, corner)                                                       \
+  "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.origin), "r"(corner.head), \
+      "r"(corner.sample)
+
 /// What lies outside the tensor arrives as zeros. All the box's bytes count towards `barrier`.
-/// The map must be a kernel argument.
 __forceinline__ void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
-      "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.head), "r"(corner.sample),
-      "r"(barrier)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::TILEATTN_BOX(map, corner),
+      "r"(to), "r"(barrier)
       : "memory");
+}
+
+/// The same into both blocks of a cluster of two, each at `to` and counted by its own `barrier`.
+__forceinline__ void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%6], [%0, {%1, %2, %3, %4, %5}], [%7], %8;" ::TILEATTN_BOX(map, corner),
+      "r"(to), "r"(barrier), "h"(u16{0b11})
+      : "memory");
+}
+
+/// Starts to bring the box into the L2.
+__forceinline__ void prefetch_box(const TensorMap& map, Corner corner) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::TILEATTN_BOX(
+          map, corner));
+}
+
+/// Spares the first copy its wait for the map itself.
+__forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 }  // namespace tileattn::device::ptx

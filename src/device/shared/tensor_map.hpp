@@ -13,6 +13,7 @@ struct alignas(64) TensorMap {
 struct Corner {
   int column;
   int row;
+  int origin;  ///< a second axis along the rows
   int head;
   int sample;
 };

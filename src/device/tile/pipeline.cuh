@@ -36,7 +36,7 @@ class Pipeline {
     ptx::arrive_expecting(full(), Layout::kBytes);
 #pragma unroll
     for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
-      ptx::load_box(tile() + Layout::offset(0, column), map, {column, row, head, sample}, full());
+      ptx::load_box(tile() + Layout::offset(0, column), map, {column, row, 0, head, sample}, full());
     }
     advance();
   }

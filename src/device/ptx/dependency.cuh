@@ -1,0 +1,15 @@
+// A kernel that is launched to start early may set itself up while the one before it still runs.
+#pragma once
+
+namespace tileattn::device::ptx {
+
+/// A block must pass this before it touches global memory.
+__forceinline__ void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__forceinline__ void let_later_kernels_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+}  // namespace tileattn::device::ptx
