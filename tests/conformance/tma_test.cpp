@@ -12,7 +12,7 @@ Launch with_box(u32 columns) {
   return {.shared_bytes = 4096,
           .needs_hopper = true,
           .tensor = runtime::BoxedTensor{
-              nullptr, {72, kRows, 2, 3}, {288, 144, kRows * 288}, columns, kBoxRows}};
+              nullptr, {72, kRows, 1, 2, 3}, {288, 288, 144, kRows * 288}, columns, kBoxRows}};
 }
 
 // The box begins at column 48 and row 2, so it hangs over two edges.
@@ -22,7 +22,7 @@ constexpr std::string_view kBody = R"(
     ptx::sync_block();
     if (thread == 0) {
       ptx::arrive_expecting(barrier, 4 * out_count);
-      ptx::load_box(box, arguments.map, {48, 2, 1, 2}, barrier);
+      ptx::load_box(box, arguments.map, {48, 2, 0, 1, 2}, barrier);
     }
     ptx::wait_for_phase(barrier, 0);
     for (int byte = 16 * thread; byte < 4 * out_count; byte += 16 * kThreads) {

@@ -15,8 +15,8 @@ Launch in_panels_of(u32 columns) {
   return {.threads = kThreads,
           .shared_bytes = 8192 + 8,
           .needs_hopper = true,
-          .tensor =
-              runtime::BoxedTensor{nullptr, {kSize, kSize, 1, 1}, {128, 128, 128}, columns, kSize}};
+          .tensor = runtime::BoxedTensor{
+              nullptr, {kSize, kSize, 1, 1, 1}, {128, 128, 128, 128}, columns, kSize}};
 }
 
 /// `step` multiplies the slice from column `k` on. C starts at 100, which shows if it is kept.

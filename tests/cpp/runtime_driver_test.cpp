@@ -27,10 +27,11 @@ void with_mock_driver(const Body& body) {
 
 void use_first_card() { card(0); }
 
-MockLaunch launch(const Kernel& kernel, unsigned ctas = 1, void* stream = nullptr) {
+MockLaunch launch(const Kernel& kernel, unsigned ctas = 1, void* stream = nullptr,
+                  LaunchOptions options = {}) {
   MockLaunch record;
   MockLaunch* const parameter = &record;
-  kernel.launch(ctas, static_cast<const void*>(&parameter), stream);
+  kernel.launch(ctas, static_cast<const void*>(&parameter), stream, options);
   return record;
 }
 
@@ -121,7 +122,39 @@ TEST(RuntimeKernel, PassesOnTheWholeLaunch) {
   with_mock_driver([] {
     int stream = 0;
     const Kernel kernel(card(1), small_kernel(), 128, 96 << 10);
-    EXPECT_THAT(launch(kernel, 5, &stream), FieldsAre(1, 5, 128, 96 << 10, 100, &stream));
+    EXPECT_THAT(launch(kernel, 5, &stream), FieldsAre(1, 5, 128, 96 << 10, 100, &stream, 1, false));
+  });
+}
+
+TEST(RuntimeKernel, HasClustersOnlyFromHopperOn) {
+  with_mock_driver([] {
+    const Kernel hopper(card(0), small_kernel(), 32, 0);
+    EXPECT_EQ(hopper.resident_pairs(), 66);
+    EXPECT_EQ(launch(hopper, 4, nullptr, {.cluster = 2}).cluster, 2);
+    EXPECT_THAT([&] { launch(hopper, 3, nullptr, {.cluster = 2}); },
+                ThrowsErrorWith("could not launch"));
+    EXPECT_EQ(Kernel(card(1), small_kernel(), 32, 0).resident_pairs(), 0);
+  });
+}
+
+TEST(RuntimeKernel, StartsEarlyOnlyWhereCardAndDriverCan) {
+  with_mock_driver([] {
+    const auto starts_early_on = [](int index) {
+      const Kernel kernel(card(index), small_kernel(), 32, 0);
+      return launch(kernel, 1, nullptr, {.starts_early = true}).starts_early;
+    };
+    EXPECT_TRUE(starts_early_on(0));
+    EXPECT_FALSE(starts_early_on(1));
+    const ScopedVariable version("MOCK_CUDA_VERSION", "12020");
+    EXPECT_FALSE(starts_early_on(0));
+  });
+}
+
+TEST(RuntimeKernel, ClearsOneCounter) {
+  with_mock_driver([] {
+    std::array<std::uint32_t, 2> counters{7, 7};
+    Kernel(card(0), small_kernel(), 32, 0).clear(counters.data(), nullptr);
+    EXPECT_THAT(counters, testing::ElementsAre(0, 7));
   });
 }
 

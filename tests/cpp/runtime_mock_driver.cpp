@@ -2,10 +2,12 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -26,6 +28,8 @@ struct CUmod_st {
 
 namespace {
 
+constexpr int kMultiprocessors = 132;
+
 std::array<CUctx_st, 3> contexts = {{{0, 90}, {1, 86}, {2, 75}}};
 std::deque<CUmod_st> modules;
 thread_local CUcontext current = nullptr;
@@ -39,6 +43,29 @@ int setting(const char* variable, int otherwise) {
 template <class Value>
 CUresult answer(Value* destination, Value value) {
   *destination = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult read_launch(const CUlaunchConfig& config, CUfunction function, MockLaunch& launch) {
+  if (function->context != current) return CUDA_ERROR_INVALID_HANDLE;
+  launch = {.card = current->card,
+            .ctas = config.gridDimX * config.gridDimY * config.gridDimZ,
+            .threads = config.blockDimX * config.blockDimY * config.blockDimZ,
+            .shared_bytes = config.sharedMemBytes,
+            .carveout_percent = function->carveout_percent,
+            .stream = config.hStream};
+  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    if (current->capability < 90) return CUDA_ERROR_NOT_SUPPORTED;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      launch.cluster = attribute.value.clusterDim.x;
+    } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      launch.starts_early = attribute.value.programmaticStreamSerializationAllowed != 0;
+    }
+  }
+  if (launch.ctas % launch.cluster != 0) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  if (launch.ctas == 0 || std::cmp_greater(launch.shared_bytes, function->shared_limit)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   return CUDA_SUCCESS;
 }
 
@@ -76,7 +103,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return answer(value, contexts.at(device).capability % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return answer(value, 132);
+      return answer(value, kMultiprocessors);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return answer(value, 227 << 10);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
@@ -127,21 +154,24 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   }
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** parameters, void** /*extra*/) {
-  const unsigned ctas = grid_x * grid_y * grid_z;
-  if (function->context != current) return CUDA_ERROR_INVALID_HANDLE;
-  if (ctas == 0 || std::cmp_greater(shared_bytes, function->shared_limit)) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  return answer(*static_cast<MockLaunch**>(parameters[0]),
-                {.card = current->card,
-                 .ctas = ctas,
-                 .threads = block_x * block_y * block_z,
-                 .shared_bytes = shared_bytes,
-                 .carveout_percent = function->carveout_percent,
-                 .stream = stream});
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function,
+                                      const CUlaunchConfig* config) {
+  MockLaunch launch;
+  const CUresult result = read_launch(*config, function, launch);
+  *clusters = kMultiprocessors / static_cast<int>(launch.cluster);
+  return result;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** /*extra*/) {
+  return read_launch(*config, function, **static_cast<MockLaunch**>(parameters[0]));
+}
+
+// The mock's cards use the host's memory.
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream /*stream*/) {
+  if (current == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  std::fill_n(reinterpret_cast<unsigned*>(to), count, value);
+  return CUDA_SUCCESS;
 }
 
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -10,4 +10,6 @@ struct MockLaunch {
   unsigned shared_bytes = 0;
   int carveout_percent = 0;
   void* stream = nullptr;
+  unsigned cluster = 1;
+  bool starts_early = false;
 };

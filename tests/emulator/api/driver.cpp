@@ -11,7 +11,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <mutex>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -28,7 +30,7 @@ struct CUfunc_st {
 };
 
 struct CUgraph_st {
-  std::vector<emulator::Launch> launches;
+  std::vector<std::function<CUresult()>> steps;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -44,6 +46,10 @@ struct CUevent_st {
 namespace {
 
 using emulator::card_mutex;
+
+// A tiny card, so that small problems already outgrow it.
+constexpr int kMultiprocessors = 4;
+constexpr int kL2Bytes = 256 << 10;
 
 CUctx_st primary_context;
 thread_local CUcontext current_context = nullptr;
@@ -74,14 +80,54 @@ CUresult transfer(void* to, const void* from, std::size_t size, CUdeviceptr on_c
   return CUDA_SUCCESS;
 }
 
-CUresult submit(const emulator::Launch& launch, CUstream stream) {
-  if (stream != nullptr && stream->recording != nullptr) {
-    stream->recording->launches.push_back(launch);
-    return CUDA_SUCCESS;
-  }
+CUresult submit(const std::function<CUresult()>& step, CUstream stream) {
+  if (stream == nullptr || stream->recording == nullptr) return step();
+  stream->recording->steps.push_back(step);
+  return CUDA_SUCCESS;
+}
+
+CUresult execute(const emulator::Launch& launch) {
   const std::scoped_lock lock(card_mutex);
   last_outcome = emulator::run(launch);
   return last_outcome.fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
+}
+
+CUresult read_attribute(const CUlaunchAttribute& attribute, emulator::Launch& launch) {
+  if (capability() < 90) return CUDA_ERROR_NOT_SUPPORTED;
+  switch (attribute.id) {
+    case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: {
+      const auto [x, y, z] = attribute.value.clusterDim;
+      if (x < 1 || x > 2 || y * z != 1) return CUDA_ERROR_NOT_SUPPORTED;
+      launch.cluster_size = static_cast<int>(x);
+      return launch.blocks % launch.cluster_size == 0 ? CUDA_SUCCESS
+                                                      : CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    }
+    case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+      return answer(&launch.starts_early,
+                    attribute.value.programmaticStreamSerializationAllowed != 0);
+    default:
+      return CUDA_ERROR_NOT_SUPPORTED;
+  }
+}
+
+/// Fills in all but the arguments.
+CUresult read_config(const CUlaunchConfig& config, CUfunction function, emulator::Launch& launch) {
+  launch.kernel = function->kernel;
+  launch.blocks = static_cast<int>(config.gridDimX);
+  launch.threads = static_cast<int>(config.blockDimX);
+  launch.shared_bytes = static_cast<int>(config.sharedMemBytes);
+  launch.seed = static_cast<unsigned>(setting("EMULATOR_SEED", 0));
+  if (config.gridDimY * config.gridDimZ * config.blockDimY * config.blockDimZ != 1) {
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    if (const CUresult result = read_attribute(attribute, launch); result != CUDA_SUCCESS) {
+      return result;
+    }
+  }
+  return require(current_context != nullptr && launch.blocks > 0 && launch.threads > 0 &&
+                 launch.threads <= launch.kernel.most_threads &&
+                 launch.shared_bytes <= function->shared_limit);
 }
 
 template <class Object>
@@ -126,11 +172,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return answer(value, shared_limit());
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
       return answer(value, shared_limit() + 1024);
-    // A tiny card, so that small problems already outgrow it.
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return answer(value, 4);
+      return answer(value, kMultiprocessors);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
-      return answer(value, 256 << 10);
+      return answer(value, kL2Bytes);
     default:
       return CUDA_ERROR_INVALID_VALUE;
   }
@@ -160,6 +205,14 @@ CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t size) {
   return transfer(to_pointer(to), std::vector(size, value).data(), size, to);
 }
 
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+  if (current_context == nullptr || to % sizeof value != 0) return CUDA_ERROR_INVALID_VALUE;
+  const auto fill = [=] {
+    return transfer(to_pointer(to), std::vector(count, value).data(), count * sizeof value, to);
+  };
+  return submit(fill, stream);
+}
+
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   return transfer(to_pointer(to), from, size, to);
 }
@@ -186,23 +239,22 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return value <= shared_limit() ? answer(&function->shared_limit, value) : require(false);
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** parameters, void** /*extra*/) {
-  const auto* arguments = static_cast<const char*>(parameters[0]);
-  const emulator::Launch launch{
-      .kernel = function->kernel,
-      .arguments = {arguments, arguments + function->kernel.argument_bytes},
-      .blocks = static_cast<int>(grid_x),
-      .threads = static_cast<int>(block_x),
-      .shared_bytes = static_cast<int>(shared_bytes),
-      .seed = static_cast<unsigned>(setting("EMULATOR_SEED", 0))};
-  if (grid_y * grid_z * block_y * block_z != 1) return CUDA_ERROR_NOT_SUPPORTED;
-  if (current_context == nullptr || launch.blocks <= 0 || launch.threads <= 0 ||
-      launch.threads > launch.kernel.most_threads || launch.shared_bytes > function->shared_limit) {
-    return CUDA_ERROR_INVALID_VALUE;
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function,
+                                      const CUlaunchConfig* config) {
+  emulator::Launch launch{};
+  const CUresult result = read_config(*config, function, launch);
+  return result == CUDA_SUCCESS ? answer(clusters, kMultiprocessors / launch.cluster_size) : result;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** /*extra*/) {
+  emulator::Launch launch{};
+  if (const CUresult result = read_config(*config, function, launch); result != CUDA_SUCCESS) {
+    return result;
   }
-  return submit(launch, stream);
+  const auto* arguments = static_cast<const char*>(parameters[0]);
+  launch.arguments.assign(arguments, arguments + launch.kernel.argument_bytes);
+  return submit([launch] { return execute(launch); }, config->hStream);
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
@@ -225,8 +277,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph,
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-  for (const emulator::Launch& launch : executable->launches) {
-    if (const CUresult result = submit(launch, stream); result != CUDA_SUCCESS) return result;
+  for (const auto& step : executable->steps) {
+    if (const CUresult result = submit(step, stream); result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;
 }

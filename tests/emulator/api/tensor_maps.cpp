@@ -2,10 +2,10 @@
 
 #include <cstring>
 
-#include "machine/memory.hpp"
 #include "machine/tensor_map.hpp"
 
 // The rules are the driver's, but only the kind of map that the kernels use is emulated.
+// Like the driver, this does not ask what is allocated: each copy is checked instead.
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
@@ -16,25 +16,22 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   const emulator::u32 row_bytes = swizzle == CU_TENSOR_MAP_SWIZZLE_128B  ? 128
                                   : swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64
                                                                          : 0;
-  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 4 || 2 * box[0] != row_bytes ||
-      box[2] * box[3] != 1) {
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 5 || 2 * box[0] != row_bytes ||
+      box[2] * box[3] * box[4] != 1) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
 
   emulator::TensorDescription tensor{static_cast<const char*>(data), {}, {}, row_bytes, box[1]};
   bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
                reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && box[1] >= 1 && box[1] <= 256;
-  std::size_t extent = 2 * sizes[0];
-  for (int axis = 0; axis < 4; ++axis) {
+  for (int axis = 0; axis < 5; ++axis) {
     valid = valid && sizes[axis] >= 1 && sizes[axis] <= 1UL << 32;
     tensor.sizes[axis] = static_cast<std::int64_t>(sizes[axis]);
     if (axis == 0) continue;
     valid = valid && strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1UL << 40;
     tensor.strides[axis - 1] = static_cast<std::int64_t>(strides[axis - 1]);
-    extent += (sizes[axis] - 1) * strides[axis - 1];
   }
-  const std::scoped_lock lock(emulator::card_mutex);
-  if (!valid || !emulator::is_allocated(tensor.data, extent)) return CUDA_ERROR_INVALID_VALUE;
+  if (!valid) return CUDA_ERROR_INVALID_VALUE;
   std::memcpy(map, &tensor, sizeof tensor);
   return CUDA_SUCCESS;
 }

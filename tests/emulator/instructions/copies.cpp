@@ -27,6 +27,11 @@ void store_global(char* address, const void* from, u32 size, Site site) {
   std::memcpy(address, from, size);
 }
 
+u32 increment(u32* counter, Site site) {
+  check_global(reinterpret_cast<const char*>(counter), sizeof *counter, site);
+  return (*counter)++;
+}
+
 void load_shared(void* to, u32 address, u32 size, Site site) {
   std::memcpy(to, access_shared(address, size, site), size);
 }

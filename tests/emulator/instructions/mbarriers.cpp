@@ -1,6 +1,7 @@
 // mbarriers, and the TMA copies that report to them.
 #include <cstring>
 
+#include "machine/cluster.hpp"
 #include "machine/memory.hpp"
 #include "machine/scheduler.hpp"
 #include "machine/tensor_map.hpp"
@@ -8,10 +9,11 @@
 namespace emulator {
 namespace {
 
-Mbarrier& mbarrier_at(u32 address, Site site) {
-  auto& mbarriers = current_thread().block->mbarriers;
-  const auto found = mbarriers.find(address);
-  if (found == mbarriers.end()) fault(site, "no mbarrier was initialised at ", address);
+Mbarrier& mbarrier_at(Block& block, u32 address, Site site) {
+  const auto found = block.mbarriers.find(address);
+  if (found == block.mbarriers.end()) {
+    fault(site, "block ", block.index, " has not initialised an mbarrier at ", address);
+  }
   return found->second;
 }
 
@@ -29,14 +31,27 @@ void make_progress(Mbarrier& barrier) {
   barrier.waiting.clear();
 }
 
-/// Null outside the tensor.
-const char* element_at(const TensorDescription& tensor, const std::array<long, 4>& index) {
-  const char* address = tensor.data;
-  for (int axis = 0; axis < 4; ++axis) {
-    if (index[axis] < 0 || index[axis] >= tensor.sizes[axis]) return nullptr;
-    address += index[axis] * (axis == 0 ? 2 : tensor.strides[axis - 1]);
-  }
-  return address;
+void arrive_in(Block& block, u32 barrier, int bytes, Site site) {
+  Mbarrier& state = mbarrier_at(block, barrier, site);
+  if (state.missing_arrivals-- == 0) fault(site, "one arrival too many at mbarrier ", barrier);
+  state.missing_bytes += bytes;
+  make_progress(state);
+}
+
+/// The copy may start before the block has announced its bytes.
+void start_copy(const Box& box, Block& block, u32 to, u32 barrier, Site site) {
+  check_earlier_kernels_ended(site);
+  if (to % (8 * box.row_bytes) != 0) fault(site, "the box does not begin a swizzle pattern");
+  checked_shared(block, to + box.bytes.size() - 16, 16, site);
+  char* const destination = checked_shared(block, to, 16, site);
+  std::memset(destination, Block::kPoison, box.bytes.size());
+
+  Mbarrier& state = mbarrier_at(block, barrier, site);
+  state.transfers.emplace_back([destination, bytes = box.bytes] {
+    std::memcpy(destination, bytes.data(), bytes.size());
+    return std::ssize(bytes);
+  });
+  make_progress(state);
 }
 
 }  // namespace
@@ -48,14 +63,15 @@ void init_mbarrier(u32 barrier, int arrivals, Site site) {
 }
 
 void arrive(u32 barrier, int bytes, Site site) {
-  Mbarrier& state = mbarrier_at(barrier, site);
-  if (state.missing_arrivals-- == 0) fault(site, "one arrival too many at mbarrier ", barrier);
-  state.missing_bytes += bytes;
-  make_progress(state);
+  arrive_in(*current_thread().block, barrier, bytes, site);
+}
+
+void arrive_in_block(u32 barrier, u32 rank, Site site) {
+  arrive_in(block_of_rank(rank, site), barrier, 0, site);
 }
 
 void wait_for_phase(u32 barrier, u32 parity, Site site) {
-  Mbarrier& state = mbarrier_at(barrier, site);
+  Mbarrier& state = mbarrier_at(*current_thread().block, barrier, site);
   // Asked again after waking, as a card does: a thread that is two phases behind waits for ever.
   while (state.parity == parity) {
     state.waiting.push_back(&current_thread());
@@ -65,26 +81,15 @@ void wait_for_phase(u32 barrier, u32 parity, Site site) {
 }
 
 void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site) {
-  TensorDescription tensor{};
-  std::memcpy(&tensor, &map, sizeof tensor);
-  const u32 bytes = tensor.box_rows * tensor.row_bytes;
-  if (to % (8 * tensor.row_bytes) != 0) fault(site, "the box does not begin a swizzle pattern");
-  checked_shared(to + bytes - 16, 16, site);
-  char* const destination = checked_shared(to, 16, site);
-  std::memset(destination, Block::kPoison, bytes);
-
-  Mbarrier& state = mbarrier_at(barrier, site);
-  state.transfers.emplace_back([=] {
-    std::memset(destination, 0, bytes);
-    for (u32 offset = 0; offset < bytes; offset += 2) {
-      const char* from = element_at(
-          tensor, {corner.column + long{offset % tensor.row_bytes / 2},
-                   corner.row + long{offset / tensor.row_bytes}, corner.head, corner.sample});
-      if (from != nullptr) std::memcpy(destination + swizzled(offset, tensor.row_bytes), from, 2);
-    }
-    return bytes;
-  });
-  make_progress(state);
+  start_copy(read_box(map, corner, site), *current_thread().block, to, barrier, site);
 }
+
+void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site) {
+  const Box box = read_box(map, corner, site);
+  for (const u32 rank : {0, 1}) start_copy(box, block_of_rank(rank, site), to, barrier, site);
+}
+
+// The L2 is coherent, so this may come before the wait for earlier kernels.
+void prefetch_box(const TensorMap& map, Corner corner, Site site) { read_box(map, corner, site); }
 
 }  // namespace emulator

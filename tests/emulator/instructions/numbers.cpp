@@ -56,6 +56,8 @@ const std::array<float, 1 << 16>& values_of(Element element) {
   return element == Element::fp16 ? kFp16Values : kBf16Values;
 }
 
+float unpack(Element element, u32 bits) { return values_of(element)[bits]; }
+
 u32 pack(Element element, float first, float second) {
   return encode(format_of(element), first) | encode(format_of(element), second) << 16;
 }

@@ -1,4 +1,5 @@
 // Indices, barriers and exchanges between lanes.
+#include "machine/cluster.hpp"
 #include "machine/rendezvous.hpp"
 
 namespace emulator {
@@ -15,6 +16,22 @@ void sync_warp(Site site) {
   int nothing = 0;
   as_warp("a warp's barrier", site, nothing, [](auto /*of_lane*/) {});
 }
+
+void sync_cluster(Site site) {
+  Thread& thread = current_thread();
+  Cluster& cluster = *thread.block->cluster;
+  for (const Thread* other : cluster.barrier.arrived) {
+    if (other->warp == thread.warp && other->site.line != site.line) {
+      fault(site, "comes to the cluster's barrier while lane ", other->lane(), " waits on it at ",
+            describe(other->site));
+    }
+  }
+  cluster.barrier.arrived.push_back(&thread);
+  open_barrier_if_all_came(cluster);
+  Scheduler::active().suspend("the cluster's barrier", site);
+}
+
+void wait_for_earlier_kernels() { current_thread().block->earlier_kernels_may_run = false; }
 
 void come_to_named_barrier(int id, int threads, bool waits, Site site) {
   if (id < 1 || id > 15 || threads % 32 != 0)

@@ -8,28 +8,47 @@
 #include "machine/scheduler.hpp"
 
 namespace emulator {
+namespace {
+
+void populate(Cluster& cluster, int index, const Launch& launch) {
+  cluster.blocks = std::vector<Block>(launch.cluster_size);
+  int block_index = index * launch.cluster_size;
+  for (Block& block : cluster.blocks) {
+    block.index = block_index++;
+    block.threads = launch.threads;
+    block.cluster = &cluster;
+    block.earlier_kernels_may_run = launch.starts_early;
+    block.warps.resize((launch.threads + 31) / 32);
+    block.shared.assign(launch.shared_bytes, Block::kPoison);
+  }
+}
+
+void account_for(Block& block, Outcome& outcome) {
+  for (const auto& [address, barrier] : block.mbarriers) {
+    if (!outcome.fault && !barrier.transfers.empty())
+      outcome.fault = "a TMA copy outlives its block";
+  }
+  if (outcome.fault) return;
+  outcome.bank_conflicts += block.bank_conflicts;
+  for (Warp& warp : block.warps) outcome.bank_conflicts += warp.accesses.settle();
+}
+
+}  // namespace
 
 Outcome run(const Launch& launch) {
   std::mt19937 random(launch.seed);
-  std::vector<int> order(launch.blocks);
+  std::vector<int> order(launch.blocks / launch.cluster_size);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, random);
 
   Outcome outcome;
   for (const int index : order) {
-    Block block;
-    block.index = index;
-    block.threads = launch.threads;
-    block.warps.resize((launch.threads + 31) / 32);
-    block.shared.assign(launch.shared_bytes, Block::kPoison);
-    outcome.fault = Scheduler({&block, 1}, launch.kernel, launch.arguments.data(), random()).run();
-    for (const auto& [address, barrier] : block.mbarriers) {
-      if (!outcome.fault && !barrier.transfers.empty())
-        outcome.fault = "a TMA copy outlives its block";
-    }
+    Cluster cluster;
+    populate(cluster, index, launch);
+    outcome.fault =
+        Scheduler(cluster.blocks, launch.kernel, launch.arguments.data(), random()).run();
+    for (Block& block : cluster.blocks) account_for(block, outcome);
     if (outcome.fault) break;
-    outcome.bank_conflicts += block.bank_conflicts;
-    for (Warp& warp : block.warps) outcome.bank_conflicts += warp.accesses.settle();
   }
   return outcome;
 }

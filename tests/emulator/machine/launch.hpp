@@ -15,6 +15,8 @@ struct Launch {
   int threads;
   int shared_bytes;
   unsigned seed;
+  int cluster_size = 1;
+  bool starts_early = false;
 };
 
 struct Outcome {
@@ -22,7 +24,7 @@ struct Outcome {
   long bank_conflicts = 0;
 };
 
-/// Runs the blocks one after another in a seeded random order, and stops at the first fault.
+/// Runs the clusters one after another in a seeded random order, and stops at the first fault.
 Outcome run(const Launch& launch);
 
 }  // namespace emulator

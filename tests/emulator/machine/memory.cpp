@@ -43,16 +43,32 @@ bool is_allocated(const char* address, std::size_t size) {
   return below != allocations().end() && number(address) - below->first + size <= below->second;
 }
 
+void check_earlier_kernels_ended(Site site) {
+  if (current_thread().block->earlier_kernels_may_run) {
+    fault(site, "touches global memory before its block has waited for earlier kernels");
+  }
+}
+
+void check_allocated(const char* address, std::size_t size, Site site) {
+  const void* printed = address;
+  if (!is_allocated(address, size)) fault(site, "global address ", printed, " is out of bounds");
+}
+
 void check_global(const char* address, u32 size, Site site) {
+  check_earlier_kernels_ended(site);
   const void* printed = address;
   if (number(address) % size != 0) {
     fault(site, "global address ", printed, " is not aligned to ", size, " bytes");
   }
-  if (!is_allocated(address, size)) fault(site, "global address ", printed, " is out of bounds");
+  check_allocated(address, size, site);
 }
 
 char* checked_shared(u32 address, u32 size, Site site) {
-  std::vector<char>& shared = current_thread().block->shared;
+  return checked_shared(*current_thread().block, address, size, site);
+}
+
+char* checked_shared(Block& block, u32 address, u32 size, Site site) {
+  std::vector<char>& shared = block.shared;
   const long offset = long{address} - Block::kSharedBase;
   if (offset % size != 0)
     fault(site, "shared offset ", offset, " is not aligned to ", size, " bytes");

@@ -8,6 +8,8 @@
 
 namespace emulator {
 
+struct Block;
+
 /// Held by whoever uses the card, which does one thing at a time.
 inline std::mutex card_mutex;
 
@@ -19,8 +21,14 @@ bool free_global(char* address);
 
 bool is_allocated(const char* address, std::size_t size);
 
+/// Faults while the kernel before this one may still be running.
+void check_earlier_kernels_ended(Site site);
+
+void check_allocated(const char* address, std::size_t size, Site site);
+
 /// These fault unless the access is in bounds and aligned to its size.
 void check_global(const char* address, u32 size, Site site);
 char* checked_shared(u32 address, u32 size, Site site);
+char* checked_shared(Block& block, u32 address, u32 size, Site site);
 
 }  // namespace emulator

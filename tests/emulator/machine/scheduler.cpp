@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "machine/cluster.hpp"
 #include "machine/reports.hpp"
 
 namespace emulator {
@@ -48,6 +49,8 @@ void Scheduler::run_thread() {
   Thread& thread = self.current();
   if (!thread.copies.empty()) self.fault({"its exit", 0}, "copies are still in flight");
   thread.exited = true;
+  ++thread.block->exited_threads;
+  open_barrier_if_all_came(*thread.block->cluster);
   self.pass_on();
 }
 

@@ -17,6 +17,7 @@ namespace emulator {
 struct Thread;
 struct Warp;
 struct Block;
+struct Cluster;
 
 /// Where threads gather for an instruction that they execute together.
 struct Rendezvous {
@@ -63,12 +64,21 @@ struct Block {
 
   int index = 0;
   int threads = 0;
+  int exited_threads = 0;
+  Cluster* cluster = nullptr;
+  bool earlier_kernels_may_run = false;
   std::vector<Warp> warps;
   std::vector<char> shared;
   Rendezvous barrier;
   std::array<NamedBarrier, 16> named_barriers;
   std::map<u32, Mbarrier> mbarriers;
   long bank_conflicts = 0;
+};
+
+/// The blocks that are resident together: just one, in a launch without clusters.
+struct Cluster {
+  std::vector<Block> blocks;
+  Rendezvous barrier;
 };
 
 }  // namespace emulator

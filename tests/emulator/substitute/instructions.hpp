@@ -35,12 +35,15 @@ u32 shared_memory();
 
 void sync_block(Site site);
 void sync_warp(Site site);
+void sync_cluster(Site site);
+void wait_for_earlier_kernels();
 void come_to_named_barrier(int id, int threads, bool waits, Site site);
 u32 shuffle(u32 value, int from_lane, Site site);
 bool any_lane(bool vote, Site site);
 
 void load_global(void* to, const char* address, u32 size, Site site);
 void store_global(char* address, const void* from, u32 size, Site site);
+u32 increment(u32* counter, Site site);
 void load_shared(void* to, u32 address, u32 size, Site site);
 void store_shared(u32 address, const void* from, u32 size, Site site);
 
@@ -54,8 +57,11 @@ void mma(Element element, float (&c)[4], const u32 (&a)[4], u32 b_first, u32 b_s
 
 void init_mbarrier(u32 barrier, int arrivals, Site site);
 void arrive(u32 barrier, int bytes, Site site);
+void arrive_in_block(u32 barrier, u32 rank, Site site);
 void wait_for_phase(u32 barrier, u32 parity, Site site);
 void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
+void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
+void prefetch_box(const TensorMap& map, Corner corner, Site site);
 
 struct Wgmma {
   Element element;
@@ -73,6 +79,7 @@ void fence_wgmma(Site site);
 void commit_wgmma(Site site);
 void wait_for_wgmma(int pending_groups, Site site);
 
+float unpack(Element element, u32 bits);
 u32 pack(Element element, float first, float second);
 
 }  // namespace emulator

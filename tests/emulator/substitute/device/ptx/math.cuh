@@ -24,6 +24,13 @@ inline float reciprocal(float x) {
   return emulator::flush_subnormal(1 / emulator::flush_subnormal(x));
 }
 
+inline float tanh(float x) { return __builtin_tanhf(x); }
+
+template <Element kElement>
+float unpack(u32 pair, int half) {
+  return emulator::unpack(kElement, pair >> 16 * half & 0xffff);
+}
+
 template <Element kElement>
 u32 pack(float first, float second) {
   return emulator::pack(kElement, first, second);

@@ -15,6 +15,24 @@ inline Chunk load_global(const char* address, emulator::Site site = {}) {
   return chunk;
 }
 
+template <int kBytes>
+auto load_bits(const char* address, emulator::Site site = {}) {
+  u64 bits = 0;
+  emulator::load_global(&bits, address, kBytes, site);
+  if constexpr (kBytes == 8) {
+    return bits;
+  } else {
+    return static_cast<u32>(bits);
+  }
+}
+
+// A hint, which a card takes for any address.
+inline void prefetch_global(const char* /*address*/) {}
+
+inline u32 increment(u32* counter, emulator::Site site = {}) {
+  return emulator::increment(counter, site);
+}
+
 inline void store_global(char* address, const Chunk& chunk, emulator::Site site = {}) {
   emulator::store_global(address, &chunk, sizeof chunk, site);
 }

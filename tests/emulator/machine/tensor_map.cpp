@@ -1,0 +1,43 @@
+#include "machine/tensor_map.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "machine/memory.hpp"
+#include "machine/scheduler.hpp"
+
+namespace emulator {
+namespace {
+
+/// Null outside the tensor. The sum is of integers, because the base need not point at anything.
+const char* row_at(const TensorDescription& tensor, const std::array<long, 4>& index) {
+  auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
+  for (int axis = 0; axis < 4; ++axis) {
+    if (index[axis] < 0 || index[axis] >= tensor.sizes[axis + 1]) return nullptr;
+    address += index[axis] * tensor.strides[axis];
+  }
+  return reinterpret_cast<const char*>(address);
+}
+
+}  // namespace
+
+Box read_box(const TensorMap& map, Corner corner, Site site) {
+  TensorDescription tensor{};
+  std::memcpy(&tensor, &map, sizeof tensor);
+  if (tensor.row_bytes == 0) fault(site, "the tensor map was never encoded");
+  if (corner.column % 8 != 0) fault(site, "column ", corner.column, " is not aligned to 16 bytes");
+
+  Box box{tensor.row_bytes, std::vector<char>(std::size_t{tensor.box_rows} * tensor.row_bytes)};
+  for (u32 offset = 0; offset < box.bytes.size(); offset += sizeof(Chunk)) {
+    const char* row = row_at(tensor, {corner.row + long{offset / box.row_bytes}, corner.origin,
+                                      corner.head, corner.sample});
+    const long first = 2L * corner.column + offset % box.row_bytes;
+    const long size = std::min<long>(sizeof(Chunk), 2 * tensor.sizes[0] - first);
+    if (row == nullptr || first < 0 || size <= 0) continue;
+    check_allocated(row + first, size, site);
+    std::memcpy(&box.bytes[swizzled(offset, box.row_bytes)], row + first, size);
+  }
+  return box;
+}
+
+}  // namespace emulator
