@@ -19,6 +19,7 @@ void bind_machine(nb::module_& module);
 void bind_shape(nb::module_& module);
 void bind_timing(nb::module_& module);
 void bind_tune(nb::module_& module);
+void bind_view(nb::module_& module);
 
 /// A message may quote a path, a variable or a file that is not UTF-8.
 nb::object to_text(std::string_view message);

@@ -9,7 +9,12 @@ inline constexpr std::uint32_t kMajorVersion = 1;
 inline constexpr const char* kExchangeCapsuleName = "dlpack_exchange_api";
 
 enum class DeviceType : std::int32_t { cpu = 1, cuda = 2 };
-enum class TypeCode : std::uint8_t { ieee_float = 2, brain_float = 4 };
+enum class TypeCode : std::uint8_t {
+  signed_integer = 0,
+  ieee_float = 2,
+  brain_float = 4,
+  boolean = 6
+};
 
 struct Tensor {
   void* data;

@@ -23,6 +23,9 @@ std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
   if (tensor.type_code == brain_float && tensor.bits == 16) return DType::bf16;
   if (tensor.type_code == ieee_float && tensor.bits == 16) return DType::fp16;
   if (tensor.type_code == ieee_float && tensor.bits == 32) return DType::fp32;
+  if (tensor.type_code == signed_integer && tensor.bits == 32) return DType::int32;
+  if (tensor.type_code == signed_integer && tensor.bits == 64) return DType::int64;
+  if (tensor.type_code == boolean && tensor.bits == 8) return DType::boolean;
   return std::nullopt;
 }
 
@@ -51,11 +54,13 @@ nb::object read_property(nb::handle property, nb::handle object) {
 
 }  // namespace
 
-Exchange::Exchange(nb::handle capsule, nb::object tensor_type, nb::object fp32,
-                   nb::object new_on_card, nb::object current_card)
+Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
+                   nb::object current_card)
     : table_(find_table(capsule)),
-      tensor_type_(std::move(tensor_type)),
-      fp32_(std::move(fp32)),
+      tensor_type_(torch.attr("Tensor")),
+      parameter_type_(torch.attr("nn").attr("Parameter")),
+      fp32_(torch.attr("float32")),
+      is_grad_enabled_(torch.attr("is_grad_enabled")),
       new_on_card_(std::move(new_on_card)),
       current_card_(std::move(current_card)),
       is_neg_(tensor_type_.attr("is_neg")),
@@ -66,11 +71,16 @@ Exchange::Exchange(nb::handle capsule, nb::object tensor_type, nb::object fp32,
 
 bool Exchange::understands(nb::handle capsule) { return find_table(capsule) != nullptr; }
 
+bool Exchange::is_tensor(nb::handle object) const {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+}
+
 std::optional<View> Exchange::view_of(nb::handle tensor) const {
   // DLPack shows a tensor's memory only, so all that torch keeps beside it is ruled out here.
-  const bool is_plain = tensor.type().is(tensor_type_) &&
-                        read_property(requires_grad_, tensor).is(Py_False) &&
-                        is_neg_(tensor).is(Py_False);
+  const bool is_plain =
+      (tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_)) &&
+      (read_property(requires_grad_, tensor).is(Py_False) || is_grad_enabled_().is(Py_False)) &&
+      is_neg_(tensor).is(Py_False);
   return is_plain ? borrow(tensor) : std::nullopt;
 }
 

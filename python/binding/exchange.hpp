@@ -12,13 +12,14 @@ namespace tileattn::python {
 /// Torch's tensors, streams and allocator, reached without running any Python code.
 class Exchange {
  public:
-  /// `capsule` holds DLPack's exchange table for `tensor_type`. Where torch has them,
+  /// `capsule` holds DLPack's exchange table for `torch.Tensor`. Where torch has them,
   /// `new_on_card(shape, strides, dtype)` allocates on the card that `current_card()` names.
-  Exchange(nb::handle capsule, nb::object tensor_type, nb::object fp32, nb::object new_on_card,
-           nb::object current_card);
+  Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card, nb::object current_card);
 
   /// Whether `capsule` is a table that the constructor takes.
   static bool understands(nb::handle capsule);
+
+  [[nodiscard]] bool is_tensor(nb::handle object) const;
 
   /// Nothing unless the object is a plain tensor, of which a View tells the whole truth.
   [[nodiscard]] std::optional<View> view_of(nb::handle tensor) const;
@@ -34,7 +35,9 @@ class Exchange {
 
   const dlpack::ExchangeTable* table_;  // lives as long as the process
   nb::object tensor_type_;
+  nb::object parameter_type_;
   nb::object fp32_;
+  nb::object is_grad_enabled_;
   nb::object new_on_card_;
   nb::object current_card_;
   // Looked up once, on the type.

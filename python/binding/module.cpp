@@ -49,6 +49,7 @@ NB_MODULE(_core, module) {
   tileattn::set_warning_handler(issue_warning);
   module.attr("version") = TILEATTN_VERSION;
   bind_config(module);
+  bind_view(module);
   bind_attention(module);
   bind_config_space(module);
   bind_kernels(module);

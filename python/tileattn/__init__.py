@@ -1,13 +1,21 @@
 """Exact attention, tile by tile, on NVIDIA GPUs and on the CPU."""
 
 from tileattn import _core, _nvrtc
-from tileattn._attention import attention
+from tileattn._attention import attention, attention_varlen
 from tileattn._configs import configs
 from tileattn._core import Config
 from tileattn._precompile import precompile
 from tileattn._tune import tune
 
-__all__ = ["Config", "__version__", "attention", "configs", "precompile", "tune"]
+__all__ = [
+    "Config",
+    "__version__",
+    "attention",
+    "attention_varlen",
+    "configs",
+    "precompile",
+    "tune",
+]
 __version__: str = _core.version
 
 _nvrtc.register_pip_folders()

@@ -83,6 +83,9 @@ class DType(enum.Enum):
     fp16 = 0
     bf16 = 1
     fp32 = 2
+    int32 = 3
+    int64 = 4
+    boolean = 5
 
 class Space(enum.Enum):
     classic = 0
@@ -108,30 +111,28 @@ class View:
     @property
     def addressable(self) -> bool: ...
     @property
+    def aligned(self) -> bool: ...
+    @property
     def on_gpu(self) -> bool: ...
+    @property
+    def runs_backwards(self) -> bool: ...
+
+class Plan:
+    scale: Final[float]
+    workspace_floats: Final[int]
+    needs_forward_strides: Final[bool]
 
 class Exchange:
     def __init__(
         self,
         capsule: object,
-        tensor_type: type,
-        fp32: object,
+        torch: object,
         new_on_card: Callable[..., Any] | None,
         current_card: Callable[[], int] | None,
     ) -> None: ...
     @staticmethod
     def understands(capsule: object) -> bool: ...
-    def attention(
-        self,
-        q: _Tensor,
-        k: _Tensor,
-        v: _Tensor,
-        causal: bool,
-        scale: float | None,
-        return_lse: bool,
-        out: _Tensor | None,
-        config: Config | str | None,
-    ) -> _Tensor | tuple[_Tensor, _Tensor] | None: ...
+    def attention(self, call: tuple[Any, ...], /) -> _Tensor | tuple[_Tensor, _Tensor] | None: ...
 
 class Shape:
     def __init__(
@@ -166,25 +167,9 @@ def tune(
 def tuning_table_path() -> bytes | None: ...
 def tuning_table_contents(path: bytes, /) -> tuple[int, list[str]]: ...
 def median_seconds(contenders: list[Callable[[int], float]], /) -> list[float]: ...
-def check(
-    q: View,
-    k: View,
-    v: View,
-    out: View | None,
-    causal: bool,
-    scale: float | None,
-    config: Config | str | None,
-) -> float: ...
+def plan(call: tuple[Any, ...], /) -> Plan: ...
 def attention(
-    q: View,
-    k: View,
-    v: View,
-    out: View,
-    lse: View | None,
-    causal: bool,
-    scale: float,
-    config: Config | str | None,
-    stream: int,
+    call: tuple[Any, ...], out: View, lse: View | None, workspace: View | None, stream: int
 ) -> None: ...
 def cpu_instruction_set() -> str: ...
 def cpu_thread_count() -> int: ...

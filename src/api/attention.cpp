@@ -8,14 +8,23 @@ namespace tileattn {
 
 void attention(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                const AttentionOptions& options) {
-  Problem problem = check_inputs(q, k, v, options);
-  check_outputs(problem, q, k, v, out, options);
+  check_and_run({q, k, v, options}, out);
+}
+
+void attention_varlen(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
+                      const Packing& packing, const AttentionOptions& options) {
+  check_and_run({q, k, v, options, &packing}, out);
+}
+
+void check_and_run(const Inputs& inputs, const View& out) {
+  Problem problem = check_inputs(inputs);
+  check_outputs(problem, inputs, out);
   if (problem.empty()) return;
-  require_addressable("q", q);
-  require_addressable("k", k);
-  require_addressable("v", v);
+  require_addressable("q", inputs.q);
+  require_addressable("k", inputs.k);
+  require_addressable("v", inputs.v);
   require_addressable("out", out);
-  run_checked(problem, options);
+  run_checked(problem, inputs.options);
 }
 
 void run_checked(const Problem& problem, const AttentionOptions& options) {

@@ -22,7 +22,7 @@ Problem problem_of(const Shape& shape, int card) {
   const auto view = [&](const Axes& axes) {
     return ConstView::contiguous(&shape, shape.dtype, axes, Device::cuda(card));  // never read
   };
-  Problem problem = check_inputs(view(queries), view(keys), view(keys), {.causal = shape.causal});
+  Problem problem = check_inputs({view(queries), view(keys), view(keys), {.causal = shape.causal}});
   problem.q.data = problem.k.data = problem.v.data = nullptr;
   problem.out = {nullptr, problem.q.batch_stride, problem.q.row_stride, problem.q.head_stride};
   return problem;

@@ -1,235 +1,231 @@
 #include "core/validate.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "core/describe.hpp"
 #include "core/overlap.hpp"
 #include "core/text.hpp"
+#include "core/validate_options.hpp"
 #include "device/shared/head_dims.hpp"
 
 namespace tileattn {
 namespace {
 
 using device::kLargestHeadDim;
-using device::native_head_dim;
 
 constexpr std::int64_t kGpuLongestSequence = std::int64_t{1} << 30;
-constexpr std::int64_t kGpuRowAlignment = 16;
-constexpr double kLargestScale = 1e38;
-// Far above any real memory, and low enough that sums of byte offsets cannot overflow.
-constexpr double kLargestExtent = 0x1p56;
+constexpr std::size_t kWorkspaceAlignment = 16;
 
-bool on_gpu(const ConstView& view) { return view.device.kind == Device::Kind::cuda; }
+/// The rank of q, and the axes of each tensor as messages spell them.
+struct Layout {
+  int rank;
+  std::string_view q, k, v, out, lse;
+};
 
-void check_view(std::string_view name, const ConstView& view, int rank, std::string_view axes) {
-  if (view.shape.rank() != rank) {
-    refuse(name, " must have the ", rank, " axes ", axes, ", but its shape is ", view.shape);
-  }
-  if (view.strides.rank() != rank) {
-    refuse(name, " has shape ", view.shape, ", which its strides ", view.strides, " do not match");
-  }
-  if (std::ranges::any_of(view.shape, [](std::int64_t size) { return size < 0; })) {
-    refuse(name, " has a negative size: ", view.shape);
-  }
-  if (view.empty()) return;
-  if (view.data == nullptr) refuse(name, " has shape ", view.shape, ", but its data is null");
+constexpr Layout kDense{.rank = 4,
+                        .q = "(batch, seq_q, heads, dim)",
+                        .k = "(batch, seq_k, kv_heads, dim)",
+                        .v = "(batch, seq_k, kv_heads, dim_v)",
+                        .out = "(batch, seq_q, heads, dim_v)",
+                        .lse = "(batch, heads, seq_q)"};
+constexpr Layout kPacked{.rank = 3,
+                         .q = "(total_q, heads, dim)",
+                         .k = "(total_k, kv_heads, dim)",
+                         .v = "(total_k, kv_heads, dim_v)",
+                         .out = "(total_q, heads, dim_v)",
+                         .lse = "(heads, total_q)"};
 
-  double elements = 1;
-  double extent = 0;
-  for (int axis = 0; axis < rank; ++axis) {
-    const auto size = static_cast<double>(view.shape[axis]);
-    elements *= size;
-    extent += std::abs(static_cast<double>(view.strides[axis])) * (size - 1);
-  }
-  if (std::max(elements, extent) > kLargestExtent) {
-    refuse(name, " with shape ", view.shape, " and strides ", view.strides,
-           " spans more than 2^56 elements");
-  }
+const Layout& layout_of(const Inputs& inputs) {
+  return inputs.packing != nullptr ? kPacked : kDense;
 }
 
-void check_same_device(std::string_view name, const ConstView& view, const ConstView& q) {
-  if (view.device != q.device) {
-    refuse(name, " is on ", view.device, ", but q is on ", q.device, "; they must share a device");
+/// The sizes of q, k or v. A packed tensor is one sample.
+struct Sizes {
+  std::int64_t batch, seq, heads, dim;
+};
+
+Sizes sizes_of(const ConstView& view) {
+  const Axes& shape = view.shape;
+  if (shape.rank() == kPacked.rank) return {1, shape[0], shape[1], shape[2]};
+  return {shape[0], shape[1], shape[2], shape[3]};
+}
+
+template <class Void>
+Rows<Void> rows_of(const BasicView<Void>& view) {
+  if (view.shape.rank() == kPacked.rank) {
+    return {view.data, 0, stride_of(view, 0), stride_of(view, 1)};
   }
+  return {view.data, stride_of(view, 0), stride_of(view, 1), stride_of(view, 2)};
 }
 
 void check_like_q(std::string_view name, const ConstView& view, const ConstView& q) {
-  check_same_device(name, view, q);
+  check_same_device(name, view, q.device);
   if (view.dtype != q.dtype) {
     refuse_type(name, " has dtype ", view.dtype, ", but q has ", q.dtype, "; they must be equal");
   }
 }
 
-void check_shapes(const ConstView& q, const ConstView& k, const ConstView& v) {
-  if (k.shape[0] != q.shape[0] || k.shape[3] != q.shape[3]) {
-    refuse("k has shape ", k.shape, ", but its batch and dim must equal those of q, ", q.shape,
-           "; the axes are (batch, seq, heads, dim)");
+void check_shapes(const Inputs& inputs) {
+  const Layout& layout = layout_of(inputs);
+  const Sizes q = sizes_of(inputs.q);
+  const Sizes k = sizes_of(inputs.k);
+  const Sizes v = sizes_of(inputs.v);
+  if (k.batch != q.batch || k.dim != q.dim) {
+    refuse("k has shape ", inputs.k.shape, ", but its ",
+           inputs.packing != nullptr ? "dim must equal that" : "batch and dim must equal those",
+           " of q, ", inputs.q.shape, "; the axes are ", layout.k);
   }
-  if (v.shape[0] != k.shape[0] || v.shape[1] != k.shape[1] || v.shape[2] != k.shape[2]) {
-    refuse("v has shape ", v.shape, ", but its batch, seq and heads must equal those of k, ",
-           k.shape);
+  if (v.batch != k.batch || v.seq != k.seq || v.heads != k.heads) {
+    refuse("v has shape ", inputs.v.shape, ", but all axes but its last must equal those of k, ",
+           inputs.k.shape);
   }
-  const std::int64_t heads = q.shape[2];
-  const std::int64_t kv_heads = k.shape[2];
-  if (kv_heads == 0 ? heads != 0 : heads % kv_heads != 0) {
-    refuse("q has ", heads, " heads, which is not a multiple of the ", kv_heads,
-           " heads of k and v; the axes are (batch, seq, heads, dim)");
+  if (k.heads == 0 ? q.heads != 0 : q.heads % k.heads != 0) {
+    refuse("q has ", q.heads, " heads, which is not a multiple of the ", k.heads,
+           " heads of k and v; the axes are ", layout.q);
   }
-  if (q.shape[3] == 0) refuse("q has shape ", q.shape, ", but the head dim must be at least 1");
-  if (v.shape[3] == 0) refuse("v has shape ", v.shape, ", but the head dim must be at least 1");
+  if (q.dim == 0) refuse("q has shape ", inputs.q.shape, ", but the head dim must be at least 1");
+  if (v.dim == 0) refuse("v has shape ", inputs.v.shape, ", but the head dim must be at least 1");
 }
 
 void check_gpu_limits(std::string_view name, const ConstView& view) {
   if (view.dtype == DType::fp32) {
     refuse_type(name, " has dtype fp32, but the GPU takes fp16 and bf16; convert the inputs");
   }
-  if (view.shape[3] > kLargestHeadDim) {
-    refuse(name, " has head dim ", view.shape[3], ", but the GPU takes at most ", kLargestHeadDim);
+  const Sizes sizes = sizes_of(view);
+  if (sizes.dim > kLargestHeadDim) {
+    refuse(name, " has head dim ", sizes.dim, ", but the GPU takes at most ", kLargestHeadDim);
   }
-  if (view.shape[1] > kGpuLongestSequence) {
-    refuse(name, " has ", view.shape[1], " tokens a sample, but the GPU takes at most 2^30");
-  }
-}
-
-double checked_scale(const AttentionOptions& options, std::int64_t dim) {
-  if (!options.scale) return 1 / std::sqrt(static_cast<double>(dim));
-  if (!(std::abs(*options.scale) <= kLargestScale)) {
-    refuse("scale is ", *options.scale, ", but it must be finite and within ±", kLargestScale);
-  }
-  return *options.scale;
-}
-
-void check_config_fits(const Config& config, const Problem& problem) {
-  if (config.dtype() != problem.dtype) {
-    refuse("config ", config.str(), " is for dtype ", config.dtype(), ", but q has ",
-           problem.dtype);
-  }
-  const std::int64_t dim = std::max(problem.dim, problem.dim_v);
-  if (config.d_head() != native_head_dim(dim)) {
-    refuse("config ", config.str(), " has d_head ", config.d_head(), ", but head dim ", dim,
-           native_head_dim(dim) == 0 ? std::string(" fits no config")
-                                     : concat(" needs d_head ", native_head_dim(dim)));
+  if (sizes.seq > kGpuLongestSequence) {
+    refuse(name, " is ", sizes.seq, " tokens long, but the GPU takes at most 2^30");
   }
 }
 
-void check_writable(std::string_view name, const ConstView& view, const ConstView& q,
-                    const ConstView& k, const ConstView& v) {
+void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
+                 const ConstView& other) {
+  if (overlap(view, other)) {
+    refuse(name, " overlaps ", other_name, " in memory; give it memory of its own");
+  }
+}
+
+void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
   if (overlaps_itself(view)) {
     refuse(name, " has shape ", view.shape, " and strides ", view.strides,
            ", so its elements overlap each other");
   }
-  for (const auto& [input_name, input] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
-    if (overlap(view, *input)) {
-      refuse(name, " overlaps ", input_name, " in memory; give it memory of its own");
-    }
+  check_apart(name, view, "q", inputs.q);
+  check_apart(name, view, "k", inputs.k);
+  check_apart(name, view, "v", inputs.v);
+  const AttentionOptions& options = inputs.options;
+  if (options.alibi_slopes) check_apart(name, view, "alibi_slopes", *options.alibi_slopes);
+  if (options.sinks) check_apart(name, view, "sinks", *options.sinks);
+  if (options.bias) check_apart(name, view, "bias", *options.bias);
+  if (options.mask) check_apart(name, view, "mask", *options.mask);
+  if (const auto* offsets = std::get_if<ConstView>(&options.q_offset)) {
+    check_apart(name, view, "q_offset", *offsets);
+  }
+  if (options.key_range) check_apart(name, view, "key_range", *options.key_range);
+  if (inputs.packing != nullptr) {
+    check_apart(name, view, "cu_seqlens_q", inputs.packing->cu_seqlens_q);
+    check_apart(name, view, "cu_seqlens_k", inputs.packing->cu_seqlens_k);
   }
 }
 
-/// Axes of size 1 get stride 0, so that whatever stride they came with cannot matter.
-std::int64_t stride_of(const ConstView& view, int axis) {
-  return view.shape[axis] > 1 ? view.strides[axis] : 0;
+Rows<float> checked_lse(const View& lse, const Problem& problem, const Inputs& inputs) {
+  const Axes shape = lse_shape(problem);
+  check_view("lse", lse, shape.rank(), layout_of(inputs).lse);
+  check_same_device("lse", lse, problem.device);
+  if (lse.dtype != DType::fp32) refuse_type("lse has dtype ", lse.dtype, ", but it must be fp32");
+  if (lse.shape != shape) refuse("lse has shape ", lse.shape, ", but it must be ", shape);
+  require_aligned("lse", lse);
+  check_writable("lse", lse, inputs);
+  return {.data = static_cast<float*>(lse.data),
+          .batch_stride = problem.packed() ? 0 : stride_of(lse, 0),
+          .row_stride = stride_of(lse, shape.rank() - 1),
+          .head_stride = stride_of(lse, shape.rank() - 2)};
 }
 
-template <class Void>
-Rows<Void> rows_of(const BasicView<Void>& view) {
-  return {view.data, stride_of(view, 0), stride_of(view, 1), stride_of(view, 2)};
-}
-
-/// Why the kernels cannot use the view in place, or null if they can.
-const char* addressing_fault(const ConstView& view) {
-  if (view.empty()) return nullptr;
-  if (view.shape[3] > 1 && view.strides[3] != 1) return "its last axis must have stride 1";
-  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
-  if (address % size_of(view.dtype) != 0) return "its data must be aligned to its element type";
-  if (!on_gpu(view)) return nullptr;
-
-  constexpr std::int64_t kElements = kGpuRowAlignment / 2;
-  if (view.shape[3] % kElements != 0) return "on a GPU its head dim must be a multiple of 8";
-  if (address % kGpuRowAlignment != 0) return "on a GPU its data must be aligned to 16 bytes";
-  if ((stride_of(view, 0) | stride_of(view, 1) | stride_of(view, 2)) % kElements != 0) {
-    return "on a GPU its strides must be multiples of 8 elements";
+void* checked_workspace(const Inputs& inputs, const ConstView& out) {
+  const std::span<std::byte> workspace = inputs.options.workspace;
+  if (workspace.size() < kForwardWorkspaceBytes) {
+    refuse("workspace has ", workspace.size(), " bytes, but it must have ", kForwardWorkspaceBytes,
+           " or more, or none");
   }
-  return nullptr;
+  void* data = workspace.data();
+  if (reinterpret_cast<std::uintptr_t>(data) % kWorkspaceAlignment != 0) {
+    refuse("workspace is at ", data, ", but it must be aligned to ", kWorkspaceAlignment, " bytes");
+  }
+  const auto bytes = ConstView::contiguous(data, DType::boolean, {kForwardWorkspaceBytes});
+  check_writable("workspace", bytes, inputs);
+  check_apart("workspace", bytes, "out", out);
+  if (inputs.options.lse) check_apart("workspace", bytes, "lse", *inputs.options.lse);
+  return data;
 }
 
 }  // namespace
 
-Problem check_inputs(const ConstView& q, const ConstView& k, const ConstView& v,
-                     const AttentionOptions& options) {
-  check_view("q", q, 4, "(batch, seq_q, heads, dim)");
-  check_view("k", k, 4, "(batch, seq_k, kv_heads, dim)");
-  check_view("v", v, 4, "(batch, seq_k, kv_heads, dim_v)");
+Problem check_inputs(const Inputs& inputs) {
+  const auto& [q, k, v, options, packing] = inputs;
+  const Layout& layout = layout_of(inputs);
+  check_view("q", q, layout.rank, layout.q);
+  check_view("k", k, layout.rank, layout.k);
+  check_view("v", v, layout.rank, layout.v);
+  if (q.dtype != DType::fp16 && q.dtype != DType::bf16 && q.dtype != DType::fp32) {
+    refuse_type("q has dtype ", q.dtype, ", but it must be fp16, bf16 or, on the CPU, fp32");
+  }
   check_like_q("k", k, q);
   check_like_q("v", v, q);
-  if (q.dtype != DType::fp16 && q.dtype != DType::bf16 && q.dtype != DType::fp32) {
-    refuse_type("q has an unknown dtype; it must be fp16, bf16 or fp32");
-  }
-  check_shapes(q, k, v);
+  check_shapes(inputs);
   if (on_gpu(q)) {
     check_gpu_limits("q", q);
     check_gpu_limits("v", v);
   }
 
-  const Problem problem{
+  const Sizes queries = sizes_of(q);
+  const Sizes values = sizes_of(v);
+  Problem problem{
       .dtype = q.dtype,
       .device = q.device,
-      .batch = q.shape[0],
-      .seq_q = q.shape[1],
-      .seq_k = k.shape[1],
-      .heads = q.shape[2],
-      .kv_heads = k.shape[2],
-      .dim = q.shape[3],
-      .dim_v = v.shape[3],
-      .scale = checked_scale(options, q.shape[3]),
-      .causal = options.causal,
+      .batch = queries.batch,
+      .seq_q = queries.seq,
+      .seq_k = values.seq,
+      .heads = queries.heads,
+      .kv_heads = values.heads,
+      .dim = queries.dim,
+      .dim_v = values.dim,
       .q = rows_of(q),
       .k = rows_of(k),
       .v = rows_of(v),
-      .out = {},
-      .lse = {},
   };
-  if (const auto* config = std::get_if<Config>(&options.config)) {
-    check_config_fits(*config, problem);
-  }
+  if (packing != nullptr) check_packing(problem, *packing);
+  check_options(problem, options);
   return problem;
 }
 
-void check_outputs(Problem& problem, const ConstView& q, const ConstView& k, const ConstView& v,
-                   const View& out, const AttentionOptions& options) {
-  check_view("out", out, 4, "(batch, seq_q, heads, dim_v)");
-  check_like_q("out", out, q);
-  const Axes out_shape{problem.batch, problem.seq_q, problem.heads, problem.dim_v};
-  if (out.shape != out_shape) refuse("out has shape ", out.shape, ", but it must be ", out_shape);
-  check_writable("out", out, q, k, v);
+void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
+  const Axes shape = out_shape(problem);
+  const ConstView written = out;
+  check_view("out", written, shape.rank(), layout_of(inputs).out);
+  check_like_q("out", written, inputs.q);
+  if (out.shape != shape) refuse("out has shape ", out.shape, ", but it must be ", shape);
+  check_writable("out", written, inputs);
   problem.out = rows_of(out);
 
-  if (!options.lse) return;
-  const View& lse = *options.lse;
-  check_view("lse", lse, 3, "(batch, heads, seq_q)");
-  check_same_device("lse", lse, q);
-  if (lse.dtype != DType::fp32) refuse_type("lse has dtype ", lse.dtype, ", but it must be fp32");
-  const Axes lse_shape{problem.batch, problem.heads, problem.seq_q};
-  if (lse.shape != lse_shape) refuse("lse has shape ", lse.shape, ", but it must be ", lse_shape);
-  if (reinterpret_cast<std::uintptr_t>(lse.data) % alignof(float) != 0) {
-    refuse("lse must be aligned to 4 bytes");
+  if (const std::optional<View>& lse = inputs.options.lse) {
+    problem.lse = checked_lse(*lse, problem, inputs);
+    check_apart("lse", *lse, "out", written);
   }
-  check_writable("lse", lse, q, k, v);
-  if (overlap(lse, out)) refuse("lse overlaps out in memory; give it memory of its own");
-  problem.lse = {.data = static_cast<float*>(lse.data),
-                 .batch_stride = stride_of(lse, 0),
-                 .row_stride = stride_of(lse, 2),
-                 .head_stride = stride_of(lse, 1)};
+  if (!inputs.options.workspace.empty()) problem.workspace = checked_workspace(inputs, written);
 }
 
-bool is_addressable(const ConstView& view) { return addressing_fault(view) == nullptr; }
+Axes out_shape(const Problem& problem) {
+  if (problem.packed()) return {problem.seq_q, problem.heads, problem.dim_v};
+  return {problem.batch, problem.seq_q, problem.heads, problem.dim_v};
+}
 
-void require_addressable(std::string_view name, const ConstView& view) {
-  if (const char* fault = addressing_fault(view)) {
-    refuse(name, " with shape ", view.shape, " and strides ", view.strides,
-           " cannot be used in place: ", fault);
-  }
+Axes lse_shape(const Problem& problem) {
+  if (problem.packed()) return {problem.heads, problem.seq_q};
+  return {problem.batch, problem.heads, problem.seq_q};
 }
 
 }  // namespace tileattn

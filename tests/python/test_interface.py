@@ -27,7 +27,7 @@ def python(*arguments):
         ({"v": V.astype(np.float16)}, TypeError, "v has dtype fp16"),
         ({"k": np.ma.array(K)}, TypeError, "k is a masked array"),
         ({"q": Q[0]}, ValueError, "q must have the 4 axes"),
-        ({"k": K[None]}, ValueError, "k must have the 4 axes"),
+        ({"k": K[None]}, ValueError, "k must have at most 4 axes"),
         ({"k": K[..., :8]}, ValueError, "k has shape"),
         ({"causal": 1}, TypeError, "causal is 1"),
         ({"return_lse": "yes"}, TypeError, "return_lse is 'yes'"),

@@ -30,7 +30,7 @@ def test_matches_sdpa_and_is_contiguous(x):
         (lambda x: x.double(), TypeError, "k has dtype float64"),
         (lambda x: x.to_sparse(), TypeError, "k is a sparse_coo tensor"),
         (lambda x: x.to("meta"), ValueError, "k is on meta"),
-        (lambda x: x[None], ValueError, "k must have the 4 axes"),
+        (lambda x: x[None], ValueError, "k must have at most 4 axes"),
         (lambda x: x.sum(), ValueError, "k must have the 4 axes"),
         (lambda x: x.clone().requires_grad_(), ValueError, "k requires grad"),
     ],

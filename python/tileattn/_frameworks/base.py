@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -15,7 +16,20 @@ class Shaped(Protocol):
 
 Array = TypeVar("Array", bound=Shaped)
 
-_DTYPES = {"float16": _core.DType.fp16, "bfloat16": _core.DType.bf16, "float32": _core.DType.fp32}
+LOGITS = ("alibi_slopes", "sinks", "bias")
+
+_FLOATS = {"float16": _core.DType.fp16, "bfloat16": _core.DType.bf16, "float32": _core.DType.fp32}
+_INDICES = {"int32": _core.DType.int32, "int64": _core.DType.int64}
+
+# The dtypes that an argument may have, and how a refusal says so.
+_LIKE_Q = (_FLOATS, "float16, bfloat16 or, on the CPU, float32")
+_ACCEPTED = {
+    **dict.fromkeys(LOGITS, (_FLOATS, "a float dtype")),
+    **dict.fromkeys(
+        ("q_offset", "key_range", "cu_seqlens_q", "cu_seqlens_k"), (_INDICES, "int32 or int64")
+    ),
+    "mask": ({"bool": _core.DType.boolean}, "bool; pass an additive mask as bias"),
+}
 
 
 class Framework(ABC, Generic[Array]):
@@ -25,22 +39,20 @@ class Framework(ABC, Generic[Array]):
     array_type: type[Array]
 
     def try_shortcut(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        causal: bool,
-        scale: float | None,
-        return_lse: bool,
-        out: Array | None,
-        config: _core.Config | str | None,
+        self, call: tuple[Any, ...], out: Array | None
     ) -> Array | tuple[Array, Array] | None:
-        """The result of attention if the framework has a faster way to it, else None."""
+        """The result of a `Call` if the framework has a faster way to it, else None."""
         return None
 
     @abstractmethod
     def view(self, name: str, array: Array) -> _core.View:
         """Describes the array's memory, or refuses the argument `name`."""
+
+    def dtype_name(self, array: Any) -> str:
+        return _name_of(array.dtype)
+
+    def check_readable(self, name: str, array: Array) -> None:
+        """The refusals of `view` that no change of dtype would mend."""
 
     def is_plain(self, array: Array) -> bool:
         """Whether the view tells the whole truth. If not, the array has to be copied."""
@@ -64,22 +76,35 @@ class Framework(ABC, Generic[Array]):
         """A contiguous copy whose last axis is filled up to `width` with zeros."""
 
     @abstractmethod
+    def broadcast_copy(self, array: Array, *, fp32: bool) -> Array:
+        """A plain copy, converted if `fp32`, in which axes of stride 0 keep that stride."""
+
+    @abstractmethod
     def copy_unpadded(self, destination: Array, source: Array) -> None:
         """Copies as much of the last axis as `destination` has room for."""
 
 
 def dtype_named(name: str, dtype_name: str) -> _core.DType:
     """The element type that the frameworks call `dtype_name`, or a refusal of `name`."""
-    if dtype_name not in _DTYPES:
-        raise TypeError(
-            f"{name} has dtype {dtype_name}, "
-            "but it must be float16, bfloat16 or, on the CPU, float32"
-        )
-    return _DTYPES[dtype_name]
+    dtypes, accepted = _ACCEPTED.get(name, _LIKE_Q)
+    if dtype_name not in dtypes:
+        raise TypeError(f"{name} has dtype {dtype_name}, but it must be {accepted}")
+    return dtypes[dtype_name]
+
+
+def without_repeats(array: Any, strides: tuple[int, ...]) -> Any:
+    """A view in which each axis of stride 0 is cut to one element."""
+    return array[(*(slice(None if stride else 1) for stride in strides), ...)]
 
 
 def ndarray_view(name: str, array: Any, address: int, card: int | None) -> _core.View:
     """The view of an array with NumPy's attributes, whose strides count bytes."""
-    dtype = dtype_named(name, array.dtype.type.__name__)
+    dtype = dtype_named(name, _name_of(array.dtype))
     strides = tuple(stride // array.itemsize for stride in array.strides)
     return _core.View(name, address, dtype, array.shape, strides, card)
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    # NumPy takes microseconds to spell a name.
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")

@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 
 from tileattn import _core
-from tileattn._frameworks.base import Framework, ndarray_view
+from tileattn._frameworks.base import Framework, ndarray_view, without_repeats
 
 
 class CuPy(Framework[Any]):
@@ -30,6 +30,11 @@ class CuPy(Framework[Any]):
             copy = cupy.zeros((*array.shape[:-1], width), array.dtype)
             _bits(copy)[..., : array.shape[-1]] = _bits(array)
         return copy
+
+    def broadcast_copy(self, array: Any, *, fp32: bool) -> Any:
+        with _device_of(array):
+            copy = without_repeats(array, array.strides).astype("float32" if fp32 else array.dtype)
+        return cupy.broadcast_to(copy, array.shape)
 
     def copy_unpadded(self, destination: Any, source: Any) -> None:
         with _device_of(destination):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from tileattn import _core
@@ -28,6 +30,12 @@ class DeviceArrays(Framework[DeviceArray]):
     def padded_copy(self, array: DeviceArray, width: int) -> DeviceArray:
         padded = numpy_arrays.FRAMEWORK.padded_copy(array.to_numpy(), width)
         return DeviceArray.from_numpy(padded, array.card)
+
+    def broadcast_copy(self, array: DeviceArray, *, fp32: bool) -> DeviceArray:
+        compact = numpy_arrays.compact_copy(array.to_numpy(), fp32=fp32)
+        strides = np.broadcast_to(compact, array.shape).strides
+        copy = DeviceArray.from_numpy(compact, array.card)
+        return dataclasses.replace(copy, shape=array.shape, strides=strides)
 
     def copy_unpadded(self, destination: DeviceArray, source: DeviceArray) -> None:
         destination.assign(source.to_numpy()[..., : destination.shape[-1]])

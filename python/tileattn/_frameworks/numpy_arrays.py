@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
-from tileattn._frameworks.base import Framework, ndarray_view
+from tileattn._frameworks.base import Framework, ndarray_view, without_repeats
 
 
 class NumPy(Framework[NDArray[Any]]):
@@ -16,9 +16,12 @@ class NumPy(Framework[NDArray[Any]]):
     array_type = np.ndarray
 
     def view(self, name: str, array: NDArray[Any]) -> _core.View:
+        self.check_readable(name, array)
+        return ndarray_view(name, array, array.ctypes.data, None)
+
+    def check_readable(self, name: str, array: NDArray[Any]) -> None:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, but it must be a plain numpy.ndarray")
-        return ndarray_view(name, array, array.ctypes.data, None)
 
     def is_plain(self, array: NDArray[Any]) -> bool:
         # The strides of an unaligned array may not be whole elements.
@@ -38,8 +41,18 @@ class NumPy(Framework[NDArray[Any]]):
         copy[..., : array.shape[-1]] = array
         return copy
 
+    def broadcast_copy(self, array: NDArray[Any], *, fp32: bool) -> NDArray[Any]:
+        return np.broadcast_to(compact_copy(array, fp32=fp32), array.shape)
+
     def copy_unpadded(self, destination: NDArray[Any], source: NDArray[Any]) -> None:
         destination[...] = source[..., : destination.shape[-1]]
+
+
+def compact_copy(array: NDArray[Any], *, fp32: bool) -> NDArray[Any]:
+    """A contiguous copy that broadcasts to the array."""
+    distinct: NDArray[Any] = without_repeats(array, array.strides)
+    with np.errstate(over="ignore"):  # float64's lowest value is a usual stand-in for -inf
+        return distinct.astype(np.float32 if fp32 else array.dtype.type, order="C")
 
 
 FRAMEWORK = NumPy()

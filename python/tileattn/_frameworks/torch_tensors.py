@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.autograd.graph import increment_version
 
 from tileattn import _core
 from tileattn._arguments import type_name
-from tileattn._frameworks.base import Framework, dtype_named
+from tileattn._frameworks.base import Framework, dtype_named, without_repeats
 
 
 def _find_exchange() -> _core.Exchange | None:
@@ -25,7 +26,7 @@ def _find_exchange() -> _core.Exchange | None:
         new_on_card, current_card = direct(torch._C)
     except AttributeError:
         new_on_card = current_card = None
-    return _core.Exchange(capsule, Tensor, torch.float32, new_on_card, current_card)
+    return _core.Exchange(capsule, torch, new_on_card, current_card)
 
 
 class Torch(Framework[Tensor]):
@@ -36,35 +37,28 @@ class Torch(Framework[Tensor]):
         self.exchange = _find_exchange()
 
     def try_shortcut(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        causal: bool,
-        scale: float | None,
-        return_lse: bool,
-        out: Tensor | None,
-        config: _core.Config | str | None,
+        self, call: tuple[Any, ...], out: Tensor | None
     ) -> Tensor | tuple[Tensor, Tensor] | None:
         if self.exchange is None or forward_ad._current_level >= 0:
             return None
         if out is None:
-            return self.exchange.attention(q, k, v, causal, scale, return_lse, None, config)
+            return self.exchange.attention(call)
         if type(out) is not Tensor:
             return None
 
         self.check_writable("out", out)
-        result = self.exchange.attention(q, k, v, causal, scale, return_lse, out, config)
+        result: Tensor | tuple[Tensor, Tensor] | None = self.exchange.attention(call)
         if result is not None:
             increment_version(out)
         return result
 
     def view(self, name: str, array: Tensor) -> _core.View:
-        _refuse_gradients(name, array)
-        card = _card_of(name, array)
-        address = _address_of(name, array)
-        dtype = dtype_named(name, str(array.dtype).removeprefix("torch."))
+        card, address = _locate(name, array)
+        dtype = dtype_named(name, self.dtype_name(array))
         return _core.View(name, address, dtype, tuple(array.shape), array.stride(), card)
+
+    def check_readable(self, name: str, array: Tensor) -> None:
+        _locate(name, array)
 
     def is_plain(self, array: Tensor) -> bool:
         return not array.is_neg()
@@ -92,8 +86,18 @@ class Torch(Framework[Tensor]):
         copy[..., :dim] = array
         return copy
 
+    def broadcast_copy(self, array: Tensor, *, fp32: bool) -> Tensor:
+        distinct = without_repeats(array, array.stride())
+        return self.empty(array, distinct.shape, fp32=fp32).copy_(distinct).expand(array.shape)
+
     def copy_unpadded(self, destination: Tensor, source: Tensor) -> None:
         destination.copy_(source[..., : destination.shape[-1]])
+
+
+def _locate(name: str, tensor: Tensor) -> tuple[int | None, int]:
+    """The card and the address of a tensor that may be read."""
+    _refuse_gradients(name, tensor)
+    return _card_of(name, tensor), _address_of(name, tensor)
 
 
 def _refuse_gradients(name: str, tensor: Tensor) -> None:

@@ -1,0 +1,63 @@
+// Memory as Python describes it.
+#include <nanobind/stl/optional.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "binding.hpp"
+#include "core/text.hpp"
+#include "core/view_checks.hpp"
+#include "scalars.hpp"
+
+namespace tileattn::python {
+namespace {
+
+using namespace nb::literals;
+
+Axes to_axes(const nb::tuple& values) {
+  std::array<std::int64_t, Axes::kMaxRank> axes{};
+  for (std::size_t axis = 0; axis < values.size(); ++axis) {
+    axes.at(axis) = nb::cast<std::int64_t>(values[axis]);
+  }
+  return Axes(std::span(axes).first(values.size()));
+}
+
+void construct_view(View* view, const char* name, std::uintptr_t address, DType dtype,
+                    const nb::tuple& shape, const nb::tuple& strides, std::optional<int> card) {
+  if (shape.size() > Axes::kMaxRank) {
+    refuse(name, " must have at most 4 axes, but its shape is ", nb::repr(shape).c_str());
+  }
+  new (view) View{to_pointer(address), dtype, to_axes(shape), to_axes(strides),
+                  card ? Device::cuda(*card) : Device::cpu()};
+}
+
+bool runs_backwards(const View& view) {
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    if (stride_of(view, axis) < 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void bind_view(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("fp16", DType::fp16)
+      .value("bf16", DType::bf16)
+      .value("fp32", DType::fp32)
+      .value("int32", DType::int32)
+      .value("int64", DType::int64)
+      .value("boolean", DType::boolean);
+
+  nb::class_<View>(module, "View")
+      .def("__init__", construct_view, "name"_a, "address"_a, "dtype"_a, "shape"_a, "strides"_a,
+           "card"_a.none())
+      .def_prop_ro("aligned", [](const View& view) { return is_aligned(view); })
+      .def_prop_ro("addressable", [](const View& view) { return is_addressable(view); })
+      .def_prop_ro("on_gpu", [](const View& view) { return on_gpu(view); })
+      .def_prop_ro("runs_backwards", runs_backwards);
+}
+
+}  // namespace tileattn::python
