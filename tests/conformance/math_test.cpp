@@ -200,6 +200,30 @@ TEST(Math, ReciprocalIsWithinOneUlp) {
   }
 }
 
+const Probe<float> kTanh("tanh", {}, for_each_case(1, "ptx::tanh(x[0])"));
+
+TEST(Math, TanhHandlesSpecialValuesAndKeepsSubnormals) {
+  expect_exactly(kTanh, {
+                            {{-kInfinity}, -1},
+                            {{-0.0F}, -0.0F},
+                            {{0}, 0},
+                            {{kInfinity}, 1},
+                            {{kNan}, kNan},
+                            {{kSubnormal}, kSubnormal},
+                            {{-kSubnormal}, -kSubnormal},
+                        });
+}
+
+TEST(Math, TanhIsGoodToElevenBits) {
+  Floats in = sample_positive_floats();
+  for (std::size_t i = 0; i < in.size(); i += 3) in[i] = -in[i];
+  const Floats out = kTanh.run(in, in.size());
+  for (std::size_t i = 0; i < in.size(); ++i) {
+    const double exact = std::tanh(double{in[i]});
+    ASSERT_NEAR(out[i], exact, 0x1p-11 * std::abs(exact)) << "of " << in[i];
+  }
+}
+
 // More than the ISA promises, but it is why a row with one key returns that key's value unchanged.
 TEST(Math, ApproximationsAreExactWhereALoneKeyNeedsIt) {
   expect_exactly(kExp2, {{{1}, 2}, {{-3}, 0.125F}, {{127}, 0x1p127F}, {{-125}, 0x1p-125F}});
@@ -311,6 +335,28 @@ void expect_nans_survive(const Probe<float, u32>& pack, u32 infinity_bits) {
 TEST(Pack, KeepsANanInItsOwnHalf) {
   expect_nans_survive(kPackFp16, 0x7c00);
   expect_nans_survive(kPackBf16, 0x7f80);
+}
+
+const Probe<u32, float> kUnpackFp16("unpack_fp16", {.threads = 8}, R"(
+    out[thread] = ptx::unpack<Element::fp16>(in[thread / 2], thread % 2);
+)");
+const Probe<u32, float> kUnpackBf16("unpack_bf16", {.threads = 8}, R"(
+    out[thread] = ptx::unpack<Element::bf16>(in[thread / 2], thread % 2);
+)");
+
+/// The last pair holds a NaN and then -0.
+void expect_unpacked(const Probe<u32, float>& unpack, const Words& pairs, const Floats& values) {
+  const Floats out = unpack.run(pairs, 8);
+  EXPECT_EQ(Floats(out.begin(), out.begin() + 6), values);
+  EXPECT_TRUE(std::isnan(out[6]));
+  EXPECT_EQ(std::bit_cast<u32>(out[7]), 0x80000000);
+}
+
+TEST(Unpack, TakesTheFirstValueFromTheLowHalfAndIsExact) {
+  expect_unpacked(kUnpackFp16, {0xc000'3c01, 0x7bff'0001, 0xfc00'7c00, 0x8000'7c01},
+                  {1 + 0x1p-10F, -2, 0x1p-24F, 65504, kInfinity, -kInfinity});
+  expect_unpacked(kUnpackBf16, {0xc000'3f81, 0x7f7f'0001, 0xff80'7f80, 0x8000'7f81},
+                  {1 + 0x1p-7F, -2, 0x1p-133F, 0x1.fep127F, kInfinity, -kInfinity});
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "probe.hpp"
 
 namespace tileattn::conformance {
@@ -77,6 +79,51 @@ const Probe<> kOpaque("opaque", {}, R"(
 TEST(Memory, OpaqueKeepsTheAddress) {
   const Words in = distinct_words(kWords);
   kOpaque.expect(in, in);
+}
+
+const Probe<> kLoadBits("load_bits", {.threads = 1}, R"(
+    out[0] = ptx::load_bits<1>(in_bytes + 3);
+    out[1] = ptx::load_bits<2>(in_bytes + 2);
+    out[2] = ptx::load_bits<4>(in_bytes + 4);
+    const u64 wide = ptx::load_bits<8>(in_bytes + 8);
+    out[3] = static_cast<u32>(wide);
+    out[4] = static_cast<u32>(wide >> 32);
+)");
+
+TEST(Memory, LoadBitsIsLittleEndianAndExtendsWithZeros) {
+  kLoadBits.expect({0x83828180, 0x87868584, 0x8b8a8988, 0x8f8e8d8c},
+                   {0x83, 0x8382, 0x87868584, 0x8b8a8988, 0x8f8e8d8c});
+}
+
+const Probe<> kStoreHalf("store_half", {.threads = 2}, R"(
+    ptx::store_global(out_bytes + 2 + 6 * thread, static_cast<u16>(in[thread]));
+)");
+
+TEST(Memory, StoreGlobalWritesSixteenBitsAndNoMore) {
+  kStoreHalf.expect({0x1234, 0x5678}, {0x1234cdcd, kUnwritten, 0xcdcd5678});
+}
+
+const Probe<> kPrefetch("prefetch_global", {}, R"(
+    ptx::prefetch_global(in_bytes + 4 * thread + 1);
+    ptx::prefetch_global(in_bytes + (1LL << 40));
+    out[thread] = in[thread];
+)");
+
+TEST(Memory, PrefetchTakesAnyAddressAndChangesNothing) {
+  const Words in = distinct_words(kLanes);
+  kPrefetch.expect(in, in);
+}
+
+const Probe<> kIncrement("increment", {.blocks = 5, .threads = 64}, R"(
+    const u32 ticket = ptx::increment(out + out_count - 1);
+    out[ptx::block_index() * kThreads + thread] = ticket;
+)");
+
+TEST(Memory, IncrementHandsOutEachNumberOnce) {
+  constexpr int kTickets = 5 * 64;
+  Words out = kIncrement.run({}, kTickets + 1);
+  std::sort(out.begin(), out.end() - 1);
+  EXPECT_EQ(out, tabulate(kTickets + 1, [](u32 i) { return kUnwritten + i; }));
 }
 
 }  // namespace

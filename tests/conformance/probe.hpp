@@ -39,8 +39,11 @@ struct Launch {
   int threads = kLanes;
   int shared_bytes = 0;
   bool needs_hopper = false;
-  /// How `arguments.map` describes the input.
+  runtime::LaunchOptions options = {};
+  int times = 1;  ///< queued back to back, on the same buffers
+  /// How `arguments.map` describes the input, and how many bytes before it the map's base lies.
   std::optional<runtime::BoxedTensor> tensor = std::nullopt;
+  int bytes_before_input = 0;
 };
 
 class UntypedProbe {

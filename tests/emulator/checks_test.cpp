@@ -92,15 +92,150 @@ TEST(Emulator, NoticesACopyThatOutlivesItsThread) {
 
 const Probe<> kRaces("races", {.threads = 4 * kLanes}, "out[0] = thread / 32;");
 
-TEST(Emulator, TheSeedDecidesWhichWarpComesLast) {
-  std::set<u32> last_warps;
+/// The values that a race leaves in the first word. One seed must always leave the same.
+std::set<u32> winners_over_seeds(const Probe<>& race) {
+  std::set<u32> winners;
   for (int seed = 0; seed < 32; ++seed) {
     const runtime::ScopedVariable variable("EMULATOR_SEED", std::to_string(seed).c_str());
-    const u32 last = running(kRaces)()[0];
-    EXPECT_EQ(running(kRaces)()[0], last);
-    last_warps.insert(last);
+    const u32 winner = running(race)()[0];
+    EXPECT_EQ(running(race)()[0], winner);
+    winners.insert(winner);
   }
-  EXPECT_EQ(last_warps.size(), 4);
+  return winners;
+}
+
+TEST(Emulator, TheSeedDecidesWhichWarpComesLast) {
+  EXPECT_EQ(winners_over_seeds(kRaces).size(), 4);
+}
+
+/// A tensor of 16 rows of 128 bytes, of which the input holds only the first 8.
+Launch with_map(runtime::LaunchOptions options, int blocks = 2) {
+  return {.blocks = blocks,
+          .threads = 1,
+          .shared_bytes = 2048,
+          .options = options,
+          .tensor = runtime::BoxedTensor{nullptr, {64, 16, 1, 1, 1}, {128, 0, 0, 0}, 64, 8}};
+}
+
+/// The first words of the input tell the probe which mistake to make.
+auto running(const Probe<>& probe, Words choices) {
+  choices.resize(8 * 128 / sizeof(u32));
+  return [&probe, choices] { return probe.run(choices, kChunkWords); };
+}
+
+constexpr std::string_view kReachesOver = R"(
+    const u32 box = ptx::shared_memory(), barrier = box + 1024;
+    const bool multicasts = in[0], other_initialises = in[1], other_exits = in[2];
+    const bool is_other = ptx::block_index() == 1;
+    if (!is_other || other_initialises) ptx::init_mbarrier(barrier, 1);
+    if (is_other && other_exits) return;
+    ptx::sync_cluster();
+    if (!is_other && multicasts) ptx::multicast_box(box, arguments.map, {}, barrier);
+    if (!is_other && !multicasts) ptx::arrive_in_block(barrier, 1);
+    if (multicasts && (!is_other || other_initialises)) {
+      ptx::arrive_expecting(barrier, 1024);
+      ptx::wait_for_phase(barrier, 0);
+    }
+    ptx::sync_cluster();
+)";
+const Probe<> kReachesItsPartner("reaches_its_partner", with_map({.cluster = 2}), kReachesOver);
+const Probe<> kHasNoPartner("has_no_partner", with_map({}, 1), kReachesOver);
+
+TEST(Emulator, ChecksTheBlockThatAnArrivalOrAMulticastGoesTo) {
+  for (const u32 multicasts : {0, 1}) {
+    SCOPED_TRACE(multicasts);
+    EXPECT_NO_THROW(running(kReachesItsPartner, {multicasts, 1, 0})());
+    EXPECT_THAT(running(kReachesItsPartner, {multicasts, 0, 0}),
+                ThrowsErrorWith("block 1 has not initialised an mbarrier"));
+    EXPECT_THAT(running(kReachesItsPartner, {multicasts, 1, 1}),
+                ThrowsErrorWith("thread 0 of block 0", "block 1 has exited"));
+    EXPECT_THAT(running(kHasNoPartner, {multicasts, 1, 0}),
+                ThrowsErrorWith("a cluster of 1 has no block of rank 1"));
+  }
+}
+
+const Probe<> kOverwritesItsPartner("overwrites_its_partner", with_map({.cluster = 2}), R"(
+    const u32 box = ptx::shared_memory(), barrier = box + 1024;
+    ptx::init_mbarrier(barrier, 1);
+    ptx::store_shared(box, Chunk{});
+    ptx::sync_cluster();
+    if (ptx::block_index() == 0) ptx::multicast_box(box, arguments.map, {}, barrier);
+    ptx::sync_cluster();
+    if (ptx::block_index() == 1) ptx::store_global(out_bytes, ptx::load_shared(box));
+    if (in[0] == 1) return;
+    ptx::arrive_expecting(barrier, 1024);
+    ptx::wait_for_phase(barrier, 0);
+)");
+
+TEST(Emulator, PoisonsTheOtherBlockUntilItWaitsForAMulticast) {
+  EXPECT_THAT(running(kOverwritesItsPartner, {0})(), Each(kPoison));
+  EXPECT_THAT(running(kOverwritesItsPartner, {1}), ThrowsErrorWith("outlives its block"));
+}
+
+const Probe<> kSplitsAWarp("splits_a_warp", {}, R"(
+    if (thread < 16) ptx::sync_cluster();
+    else ptx::sync_cluster();
+)");
+
+TEST(Emulator, NoticesAWarpAtTwoClusterBarriers) {
+  EXPECT_THAT(running(kSplitsAWarp), ThrowsErrorWith("cluster's barrier while lane"));
+}
+
+const Probe<> kRacesItsPartner("races_its_partner", {.blocks = 2, .options = {.cluster = 2}}, R"(
+    ptx::sync_cluster();
+    out[0] = ptx::block_index();
+)");
+
+TEST(Emulator, TheSeedDecidesWhichBlockOfAClusterComesLast) {
+  EXPECT_EQ(winners_over_seeds(kRacesItsPartner).size(), 2);
+}
+
+const Probe<> kLeavesABlockOver("leaves_a_block_over", {.blocks = 3, .options = {.cluster = 2}},
+                                "");
+
+TEST(Emulator, RefusesTheClustersThatACardWould) {
+  EXPECT_THAT(running(kLeavesABlockOver), ThrowsErrorWith("a refused call"));
+  const runtime::ScopedVariable ampere("EMULATOR_CAPABILITY", "80");
+  EXPECT_THAT(running(kRacesItsPartner), ThrowsErrorWith("a refused call"));
+}
+
+const Probe<> kStartsEarly("starts_early", with_map({.starts_early = true}), R"(
+    const u32 box = ptx::shared_memory(), barrier = box + 1024;
+    ptx::prefetch_map(arguments.map);
+    ptx::init_mbarrier(barrier, 1);
+    if (ptx::block_index() < in[1]) ptx::wait_for_earlier_kernels();
+    if (in[0] == 0) ptx::load_bits<4>(in_bytes);
+    if (in[0] == 1) ptx::store_global(out_bytes, Chunk{});
+    if (in[0] == 2) ptx::increment(out);
+    if (in[0] == 3) ptx::copy_async(box, in_bytes);
+    if (in[0] == 4) ptx::load_box(box, arguments.map, {}, barrier);
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    ptx::arrive_expecting(barrier, in[0] == 4 ? 1024 : 0);
+    ptx::wait_for_phase(barrier, 0);
+)");
+
+TEST(Emulator, EachBlockThatStartsEarlyMustWaitBeforeItTouchesGlobalMemory) {
+  for (u32 kind = 0; kind < 5; ++kind) {
+    SCOPED_TRACE(kind);
+    EXPECT_NO_THROW(running(kStartsEarly, {kind, 2})());
+    EXPECT_THAT(running(kStartsEarly, {kind, 1}),
+                ThrowsErrorWith("of block 1", "before its block has waited for earlier kernels"));
+  }
+}
+
+const Probe<> kLoadsABox("loads_a_box", with_map({}), R"(
+    const u32 box = ptx::shared_memory(), barrier = box + 1024;
+    ptx::init_mbarrier(barrier, 1);
+    ptx::arrive_expecting(barrier, 1024);
+    ptx::load_box(box, arguments.map, {static_cast<int>(in[0]), static_cast<int>(in[1])}, barrier);
+    ptx::wait_for_phase(barrier, 0);
+)");
+
+TEST(Emulator, ChecksWhatABoxReadsAndNotWhatItsMapSpans) {
+  EXPECT_NO_THROW(running(kLoadsABox, {8, 0})());
+  EXPECT_THAT(running(kLoadsABox, {8, 1}), ThrowsErrorWith("kernel.cu:", "out of bounds"));
+  EXPECT_THAT(running(kLoadsABox, {4, 0}), ThrowsErrorWith("column 4 is not aligned"));
 }
 
 }  // namespace

@@ -61,6 +61,10 @@ __forceinline__ void store_global(char* address, float value) {
   asm volatile("st.global.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
 }
 
+__forceinline__ void store_global(char* address, u16 bits) {
+  asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(bits) : "memory");
+}
+
 __forceinline__ Chunk load_shared(u32 address) {
   Chunk chunk;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -41,6 +41,10 @@ inline void store_global(char* address, float value, emulator::Site site = {}) {
   emulator::store_global(address, &value, sizeof value, site);
 }
 
+inline void store_global(char* address, u16 bits, emulator::Site site = {}) {
+  emulator::store_global(address, &bits, sizeof bits, site);
+}
+
 inline Chunk load_shared(u32 address, emulator::Site site = {}) {
   Chunk chunk;
   emulator::load_shared(&chunk, address, sizeof chunk, site);

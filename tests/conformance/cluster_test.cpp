@@ -1,0 +1,82 @@
+#include "probe.hpp"
+
+namespace tileattn::conformance {
+namespace {
+
+constexpr int kPairs = 3;
+constexpr int kRounds = 5;
+
+Launch in_clusters_of(int blocks) {
+  return {.blocks = 2 * kPairs,
+          .threads = 2 * kLanes,
+          .shared_bytes = 16,
+          .needs_hopper = true,
+          .options = {.cluster = blocks}};
+}
+
+// Each round, every thread takes over the word of one in the other block and the other warp.
+const Probe<> kSyncCluster("sync_cluster", in_clusters_of(2), R"(
+    const int slot = ptx::block_index() * kThreads + thread;
+    u32 held = in[slot];
+    for (int round = 0; round < 3; ++round) {
+      out[slot] = held + 1;
+      ptx::sync_cluster();
+      held = out[slot ^ (kThreads + 32)];
+      ptx::sync_cluster();
+    }
+    out[slot] = held;
+)");
+
+TEST(Cluster, ItsBarrierOrdersMemoryBetweenNeighbouringBlocks) {
+  if (!kSyncCluster.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  constexpr int kWords = 4 * kPairs * kLanes;
+  const Words in = distinct_words(kWords);
+  kSyncCluster.expect(in, tabulate(kWords, [&](int i) { return in[i ^ (3 * kLanes)] + 3; }));
+}
+
+const Probe<> kSyncAfterExits("sync_after_exits", in_clusters_of(2), R"(
+    if (thread >= 32) return;
+    ptx::sync_cluster();
+    out[ptx::block_index()] = 1;
+)");
+
+TEST(Cluster, ItsBarrierDoesNotWaitForWarpsThatExited) {
+  if (!kSyncAfterExits.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  kSyncAfterExits.expect({}, tabulate(2 * kPairs, [](int /*block*/) { return 1; }));
+}
+
+// Two threads take turns, and note the ticket that each turn drew. `in[0]` is the cluster's size:
+// the two are in different blocks if there are two, and else in different warps.
+constexpr std::string_view kTakeTurns = R"(
+    const u32 blocks = in[0], rank = ptx::block_index() % blocks;
+    const u32 player = thread / 32, barrier = ptx::shared_memory() + 8 * player;
+    if (thread % 32 == 0) ptx::init_mbarrier(barrier, 1);
+    ptx::sync_cluster();
+    u32* const tickets = out + ptx::block_index() / blocks * 11;
+    if (thread % 32 == 0 && player % blocks == rank) {
+      for (int round = 0; round < 5; ++round) {
+        ptx::wait_for_phase(barrier, (round + 1 - player) % 2);
+        tickets[1 + 2 * round + player] = ptx::increment(tickets);
+        ptx::arrive_in_block(barrier ^ 8, (1 - player) % blocks);
+      }
+    }
+    ptx::sync_warp();
+    ptx::sync_cluster();
+)";
+const Probe<> kTurnsInAPair("turns_in_a_pair", in_clusters_of(2), kTakeTurns);
+const Probe<> kTurnsInABlock("turns_in_a_block", in_clusters_of(1), kTakeTurns);
+
+void expect_turns(const Probe<>& probe, int blocks) {
+  if (!probe.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  constexpr int kWords = 1 + 2 * kRounds;
+  probe.expect({static_cast<u32>(blocks)}, tabulate(2 * kPairs / blocks * kWords, [](int i) {
+                 return kUnwritten + (i % kWords == 0 ? 2 * kRounds : i % kWords - 1);
+               }));
+}
+
+TEST(Cluster, AnArrivalReachesTheBlockOfThatRank) { expect_turns(kTurnsInAPair, 2); }
+
+TEST(Cluster, ABlockLaunchedWithoutOneHasRankZero) { expect_turns(kTurnsInABlock, 1); }
+
+}  // namespace
+}  // namespace tileattn::conformance
