@@ -19,12 +19,18 @@ constexpr double kReadCost = 16;
 
 std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
-int worthwhile_threads(const Problem& problem, std::int64_t rows_per_kv_head, int max_threads) {
-  const auto rows = static_cast<double>(rows_per_kv_head);
-  const auto keys = static_cast<double>(problem.seq_k);
-  const double multiply_adds = static_cast<double>(problem.batch * problem.kv_heads) *
-                               static_cast<double>(problem.dim + problem.dim_v) *
-                               (rows * keys + kReadCost * (rows + keys));
+int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples,
+                       int max_threads) {
+  const std::int64_t group = problem.heads / problem.kv_heads;
+  double products = 0;
+  for (const Sample& sample : samples) {
+    const auto rows = static_cast<double>(sample.queries * group);
+    const auto keys = static_cast<double>(
+        std::min(sample.keys.end - sample.keys.begin, sample.lookback + sample.lookahead + 1));
+    products += rows * keys + kReadCost * (rows + keys);
+  }
+  const double multiply_adds =
+      products * static_cast<double>(problem.kv_heads * (problem.dim + problem.dim_v));
   return static_cast<int>(
       std::clamp<double>(multiply_adds / kMinMultiplyAddsPerThread, 1, max_threads));
 }
@@ -32,19 +38,29 @@ int worthwhile_threads(const Problem& problem, std::int64_t rows_per_kv_head, in
 }  // namespace
 
 Schedule::Schedule(const Problem& problem, int panel_rows, int max_threads)
-    : kv_heads_(problem.kv_heads),
-      rows_per_kv_head_(problem.seq_q * (problem.heads / problem.kv_heads)) {
-  const std::int64_t threads = worthwhile_threads(problem, rows_per_kv_head_, max_threads);
-  const std::int64_t all_kv_heads = problem.batch * problem.kv_heads;
-  const std::int64_t panels = divide_up(rows_per_kv_head_, panel_rows);
-  const std::int64_t cuts_for_cache = divide_up(panels, kMaxTaskRows / panel_rows);
-  const std::int64_t cuts_for_balance =
-      threads == 1 ? 1 : divide_up(threads * kTasksPerThread, all_kv_heads);
+    : samples_(samples_of(problem)), group_(problem.heads / problem.kv_heads) {
+  const std::int64_t threads = worthwhile_threads(problem, samples_, max_threads);
+  const auto panels_of = [&](const Sample& sample) {
+    return divide_up(sample.queries * group_, panel_rows);
+  };
 
-  const std::int64_t task_panels = divide_up(panels, std::max(cuts_for_cache, cuts_for_balance));
-  task_rows_ = std::min(task_panels * panel_rows, rows_per_kv_head_);
-  tasks_per_kv_head_ = divide_up(rows_per_kv_head_, task_rows_);
-  tasks_ = all_kv_heads * tasks_per_kv_head_;
+  std::int64_t max_task_panels = kMaxTaskRows / panel_rows;
+  if (threads > 1) {
+    std::int64_t all_panels = 0;
+    for (const Sample& sample : samples_) all_panels += problem.kv_heads * panels_of(sample);
+    max_task_panels = std::min(max_task_panels, divide_up(all_panels, threads * kTasksPerThread));
+  }
+
+  cuts_.reserve(samples_.size());
+  for (const Sample& sample : samples_) {
+    const std::int64_t panels = panels_of(sample);
+    const std::int64_t tasks = divide_up(panels, max_task_panels);
+    const std::int64_t rows =
+        std::min(divide_up(panels, tasks) * panel_rows, sample.queries * group_);
+    cuts_.push_back({.first_task = tasks_, .tasks_per_kv_head = tasks, .task_rows = rows});
+    tasks_ += problem.kv_heads * tasks;
+    task_rows_ = std::max(task_rows_, rows);
+  }
   threads_ = static_cast<int>(std::min(threads, tasks_));
 }
 
@@ -56,13 +72,17 @@ bool Schedule::next(Task& task) {
   const std::int64_t index = claimed_.fetch_add(1, std::memory_order_relaxed);
   if (index >= tasks_) return false;
 
+  const auto cuts = std::ranges::upper_bound(cuts_, index, {}, &Cuts::first_task) - 1;
+  const Sample& sample = samples_[cuts - cuts_.begin()];
+  const std::int64_t in_sample = index - cuts->first_task;
+  const std::int64_t per_head = cuts->tasks_per_kv_head;
+
   // Late rows first: under a causal mask they take longest, and a call should end on short tasks.
-  const std::int64_t first_row = (tasks_per_kv_head_ - 1 - index % tasks_per_kv_head_) * task_rows_;
-  const std::int64_t head = index / tasks_per_kv_head_;
-  task = {.batch = head / kv_heads_,
-          .kv_head = head % kv_heads_,
+  const std::int64_t first_row = (per_head - 1 - in_sample % per_head) * cuts->task_rows;
+  task = {.sample = sample,
+          .kv_head = in_sample / per_head,
           .first_row = first_row,
-          .rows = std::min(task_rows_, rows_per_kv_head_ - first_row)};
+          .rows = std::min(cuts->task_rows, sample.queries * group_ - first_row)};
   return true;
 }
 

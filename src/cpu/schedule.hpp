@@ -2,15 +2,17 @@
 
 #include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "core/problem.hpp"
+#include "cpu/samples.hpp"
 
 namespace tileattn::cpu {
 
-/// Some of the query rows that read one KV head. Those rows are numbered by position first and by
-/// head second, so that grouped heads share each tile of keys.
+/// Some of a sample's query rows that read one KV head. Those rows are numbered by query first and
+/// by head second, so that grouped heads share each tile of keys.
 struct Task {
-  std::int64_t batch;
+  Sample sample;
   std::int64_t kv_head;
   std::int64_t first_row;
   std::int64_t rows;
@@ -32,10 +34,17 @@ class Schedule {
   bool next(Task& task);
 
  private:
-  std::int64_t kv_heads_;
-  std::int64_t rows_per_kv_head_;
+  /// How the rows of each KV head of a sample are cut.
+  struct Cuts {
+    std::int64_t first_task;
+    std::int64_t tasks_per_kv_head;
+    std::int64_t task_rows;
+  };
+
+  std::vector<Sample> samples_;
+  std::vector<Cuts> cuts_;  // one for each sample
+  std::int64_t group_;
   std::int64_t task_rows_ = 0;
-  std::int64_t tasks_per_kv_head_ = 0;
   std::int64_t tasks_ = 0;
   int threads_ = 1;
   std::atomic<std::int64_t> claimed_ = 0;

@@ -4,7 +4,10 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <list>
+#include <optional>
 #include <random>
+#include <variant>
 #include <vector>
 
 #include "core/problem.hpp"
@@ -33,7 +36,7 @@ class Tensor {
       if (layout.reversed) first += size * (shape[axis] - 1);
       size *= shape[axis];
     }
-    const int element_bytes = reference::Format::of(dtype).bytes();
+    const int element_bytes = reference::bytes_of(dtype);
     bytes_.assign(size * element_bytes, std::byte{0xff});
     if (size > 0) view_.data = &bytes_[first * element_bytes];
   }
@@ -82,13 +85,23 @@ struct Call {
         k(s.dtype, {s.batch, s.seq_k, s.kv_heads, s.dim}, s.layout),
         v(s.dtype, {s.batch, s.seq_k, s.kv_heads, s.dim_v}, s.layout),
         out(s.dtype, {s.batch, s.seq_q, s.heads, s.dim_v}, s.layout),
-        lse(DType::fp32, {s.batch, s.heads, s.seq_q}, s.layout) {
+        lse(DType::fp32, {s.batch, s.heads, s.seq_q}, s.layout),
+        options{.causal = s.causal, .scale = s.scale} {
     std::mt19937 random(s.seed);
     std::normal_distribution<double> normal;
     for (Tensor* input : {&q, &k, &v}) input->fill([&](const Axes&) { return normal(random); });
   }
 
+  /// A tensor for one of the options, which lives as long as the call.
+  template <class Value>
+  View& operand(DType dtype, const Axes& shape, Value value) {
+    operands_.emplace_back(dtype, shape, spec.layout).fill(value);
+    return operands_.back().view();
+  }
+
   [[nodiscard]] Problem problem() const {
+    const auto* offset = std::get_if<std::int64_t>(&options.q_offset);
+    const auto* offsets = std::get_if<ConstView>(&options.q_offset);
     return {.dtype = spec.dtype,
             .device = {},
             .batch = spec.batch,
@@ -99,12 +112,22 @@ struct Call {
             .dim = spec.dim,
             .dim_v = spec.dim_v,
             .scale = spec.scale,
-            .causal = spec.causal,
+            .causal = spec.causal || options.window.right,
+            .lookahead = spec.causal ? 0 : options.window.right.value_or(0),
+            .lookback = options.window.left,
             .q = rows<const void>(q.view()),
             .k = rows<const void>(k.view()),
             .v = rows<const void>(v.view()),
             .out = rows<void>(out.view()),
-            .lse = rows<float>(lse.view(), /*row_axis=*/2, /*head_axis=*/1)};
+            .lse = rows<float>(lse.view(), /*row_axis=*/2, /*head_axis=*/1),
+            .softcap = options.softcap.value_or(0),
+            .alibi_slopes = strided(options.alibi_slopes, {kBatch, kHead}),
+            .sinks = strided(options.sinks, {kHead}),
+            .bias = strided(options.bias, {kBatch, kHead, kRow, kKey}),
+            .mask = strided(options.mask, {kBatch, kHead, kRow, kKey}),
+            .q_offset = offset != nullptr ? std::optional(*offset) : std::nullopt,
+            .q_offsets = offsets != nullptr ? strided(*offsets, {kBatch}) : Strided{},
+            .key_range = strided(options.key_range, {kBatch, kKey})};
   }
 
   void run(const InstructionSet& isa, int threads = 1) const {
@@ -112,14 +135,27 @@ struct Call {
   }
 
   [[nodiscard]] reference::Result expected() const {
-    return reference::attention(q.view(), k.view(), v.view(),
-                                {.causal = spec.causal, .scale = spec.scale});
+    return reference::attention(q.view(), k.view(), v.view(), options);
   }
 
   Spec spec;
   Tensor q, k, v, out, lse;
+  AttentionOptions options;
 
  private:
+  using Stride = std::int64_t Strided::*;
+  static constexpr Stride kBatch = &Strided::batch_stride;
+  static constexpr Stride kHead = &Strided::head_stride;
+  static constexpr Stride kRow = &Strided::row_stride;
+  static constexpr Stride kKey = &Strided::key_stride;
+
+  static Strided strided(const std::optional<ConstView>& view, std::initializer_list<Stride> axes) {
+    if (!view) return {};
+    Strided result{.data = view->data, .dtype = view->dtype};
+    for (int axis = 0; const Stride stride : axes) result.*stride = view->strides[axis++];
+    return result;
+  }
+
   template <class T>
   static Rows<T> rows(const View& view, int row_axis = 1, int head_axis = 2) {
     return {.data = static_cast<T*>(view.data),
@@ -127,6 +163,8 @@ struct Call {
             .row_stride = view.strides[row_axis],
             .head_stride = view.strides[head_axis]};
   }
+
+  std::list<Tensor> operands_;
 };
 
 }  // namespace tileattn::cpu::test

@@ -8,6 +8,7 @@
 #include <cfenv>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <random>
 #include <string>
 #include <vector>
@@ -55,6 +56,20 @@ class Minefield {
   Minefield(const Minefield&) = delete;
   Minefield& operator=(const Minefield&) = delete;
 
+  /// Moves the keys or values of a lone sample here, one row a page, and opens only some rows.
+  void adopt_rows(Tensor& tensor, std::size_t begin, std::size_t end) {
+    ASSERT_NE(base_, MAP_FAILED);
+    View& view = tensor.view();
+    const std::size_t row_bytes = tensor.bytes().size() / view.shape[1];
+    auto* const rows = static_cast<std::byte*>(base_);
+    ASSERT_EQ(mprotect(rows + begin * kPage, (end - begin) * kPage, PROT_READ | PROT_WRITE), 0);
+    for (std::size_t row = begin; row < end; ++row) {
+      std::memcpy(rows + row * kPage, &tensor.bytes()[row * row_bytes], row_bytes);
+    }
+    view.data = rows;
+    view.strides[1] = kPage / reference::bytes_of(view.dtype);
+  }
+
   /// Moves a contiguous tensor here, so that each sample ends where a faulting page starts.
   void adopt(Tensor& tensor, std::size_t sample_pitch) {
     ASSERT_NE(base_, MAP_FAILED);
@@ -81,9 +96,10 @@ class CpuKernel : public testing::TestWithParam<const InstructionSet*> {
  protected:
   static void run(const Call& call) { call.run(*GetParam()); }
 
-  static void check(const Call& call) {
+  static void check(const Call& call) { check(call, call.expected()); }
+
+  static void check(const Call& call, const reference::Result& expected) {
     run(call);
-    const reference::Result expected = call.expected();
     EXPECT_TRUE(matches(call.out, expected.out));
     EXPECT_TRUE(matches(call.lse, expected.lse));
   }
@@ -114,6 +130,104 @@ TEST_P(CpuKernel, MatchesTheReferenceOnRandomProblems) {
   for (unsigned seed = 0; seed < 120; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     check(Call(random_spec(seed)));
+  }
+}
+
+/// Turns on each feature with a chance of one in three.
+void add_random_features(Call& call) {
+  const Spec& spec = call.spec;
+  AttentionOptions& options = call.options;
+  std::mt19937 random(~spec.seed);
+  const auto below = [&](std::int64_t limit) {
+    return static_cast<std::int64_t>(random() % limit);
+  };
+  const auto sometimes = [&] { return below(3) == 0; };
+  const auto real = [&] { return sometimes() ? DType::fp32 : spec.dtype; };
+  const auto whole = [&] { return sometimes() ? DType::int64 : DType::int32; };
+  const auto between = [&](double low, double high) {
+    return
+        [&, low, high](const Axes&) { return std::uniform_real_distribution(low, high)(random); };
+  };
+  const auto per_score = [&](DType dtype, auto value) {
+    View view = call.operand(dtype, {spec.batch, spec.heads, spec.seq_q, spec.seq_k}, value);
+    for (int axis = 0; axis < 4; ++axis) view.strides[axis] *= sometimes() ? 0 : 1;
+    return view;
+  };
+  const auto keys = static_cast<double>(spec.seq_k);
+
+  if (sometimes()) options.window.left = below(spec.seq_k);
+  if (sometimes()) options.window.right = below(spec.seq_k);
+  if (sometimes()) options.softcap = std::pow(10, below(5) - 1);
+  if (sometimes())
+    options.alibi_slopes = call.operand(real(), {spec.batch, spec.heads}, between(0, 0.03));
+  if (sometimes()) options.sinks = call.operand(real(), {spec.heads}, between(-2, 8));
+  if (sometimes()) options.bias = per_score(real(), between(-3, 3));
+  if (sometimes())
+    options.mask = per_score(DType::boolean, [&](const Axes&) { return 100 * below(3); });
+  if (sometimes()) options.q_offset = below(spec.seq_k) - 5;
+  if (sometimes()) options.q_offset = call.operand(whole(), {spec.batch}, between(-5, keys));
+  if (sometimes()) {
+    options.key_range = call.operand(whole(), {spec.batch, 2}, [&](const Axes& index) {
+      return between(-0.2, 0.6)(index) * keys + (index[1] == 0 ? 0 : 0.6 * keys);
+    });
+  }
+}
+
+TEST_P(CpuKernel, MatchesTheReferenceWithRandomFeatures) {
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Call call(random_spec(seed));
+    add_random_features(call);
+    check(call);
+  }
+}
+
+TEST_P(CpuKernel, CapsEveryScoreToFp32Precision) {
+  // With one key the log-sum-exp is the score.
+  Call call({.seq_q = 4096, .dim = 1, .scale = 1});
+  call.options.softcap = 1;
+  call.k.fill([](const Axes&) { return 1; });
+  call.q.fill([](const Axes& index) {
+    return std::exp2(static_cast<double>(index[1]) / 128 - 24) * (index[1] % 2 == 0 ? 1 : -1);
+  });
+  run(call);
+  const std::vector<double> actual = call.lse.values();
+  const std::vector<double> expected = call.expected().lse;
+  for (std::size_t i = 0; i < actual.size(); ++i) ASSERT_NEAR(actual[i] / expected[i], 1, 0x1p-21);
+}
+
+TEST_P(CpuKernel, TakesSinksAndABiasOfAnySize) {
+  constexpr double kLowest = std::numeric_limits<float>::lowest();
+  constexpr std::array kLogits{-reference::kInfinity, kLowest, 0.0, 1e30};
+  for (const int seq_q : kQueryCounts) {
+    Call call({.batch = 4, .seq_q = seq_q, .seq_k = 150, .heads = 4, .kv_heads = 4});
+    const auto logit = [&](const Axes& index) { return kLogits.at(index[0]); };
+    call.options.sinks = call.operand(DType::fp32, {4}, logit);
+    call.options.bias = call.operand(DType::fp32, {4, 4, seq_q, 150}, logit);
+    check(call);
+  }
+}
+
+TEST_P(CpuKernel, TouchesNoKeyOutsideTheWindowsOrTheRange) {
+  for (const int seq_q : kQueryCounts) {
+    for (const bool by_range : {false, true}) {
+      Call call({.seq_q = seq_q, .seq_k = 600});
+      const int begin = 141;
+      const int end = 309 + seq_q;
+      if (by_range) {
+        call.options.key_range = call.operand(
+            DType::int32, {1, 2}, [&](const Axes& index) { return index[1] == 0 ? begin : end; });
+      } else {
+        call.options.q_offset = 300;
+        call.options.window = {.left = 300 - begin, .right = 9};
+      }
+      const reference::Result expected = call.expected();
+      Minefield keys(600 * Minefield::kPage);
+      Minefield values(600 * Minefield::kPage);
+      ASSERT_NO_FATAL_FAILURE(keys.adopt_rows(call.k, begin, end));
+      ASSERT_NO_FATAL_FAILURE(values.adopt_rows(call.v, begin, end));
+      check(call, expected);
+    }
   }
 }
 

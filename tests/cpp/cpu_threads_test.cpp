@@ -8,6 +8,7 @@
 #include <latch>
 #include <new>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "cpu/schedule.hpp"
@@ -44,13 +45,18 @@ int status_of_child(Body body) {
 TEST(CpuThreads, GiveTheSameBitsAtAnyCount) {
   ASSERT_EQ(Schedule(Call(kWorthManyThreads).problem(), 48, 16).threads(), 16);
   for (const InstructionSet* isa : supported_instruction_sets()) {
-    const Call alone(kWorthManyThreads);
-    alone.run(*isa, 1);
-    for (const int threads : {2, 3, 7, 16}) {
-      const Call shared(kWorthManyThreads);
-      shared.run(*isa, threads);
-      EXPECT_TRUE(shared.out.bytes() == alone.out.bytes()) << isa->name << ", " << threads;
-      EXPECT_TRUE(shared.lse.bytes() == alone.lse.bytes()) << isa->name << ", " << threads;
+    // A window makes each task begin at another key.
+    for (const Window window : {Window{}, Window{.left = 301}}) {
+      const auto bits = [&](int threads) {
+        Call call(kWorthManyThreads);
+        call.options.window = window;
+        call.run(*isa, threads);
+        return std::pair(call.out.bytes(), call.lse.bytes());
+      };
+      const auto alone = bits(1);
+      for (const int threads : {2, 3, 7, 16}) {
+        EXPECT_TRUE(bits(threads) == alone) << isa->name << ", " << threads;
+      }
     }
   }
 }

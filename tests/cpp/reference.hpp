@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <variant>
 #include <vector>
 
 #include "tileattn/attention.hpp"
@@ -58,6 +59,12 @@ struct Format {
   }
 };
 
+inline int bytes_of(DType dtype) {
+  if (dtype == DType::boolean) return 1;
+  if (dtype == DType::int32) return 4;
+  return dtype == DType::int64 ? 8 : Format::of(dtype).bytes();
+}
+
 /// In elements from the view's data. `index` has one number for each axis.
 inline std::int64_t offset(const Axes& strides, const Axes& index) {
   std::int64_t sum = 0;
@@ -67,18 +74,36 @@ inline std::int64_t offset(const Axes& strides, const Axes& index) {
 
 inline double load(const ConstView& view, const Axes& index) {
   const std::int64_t at = offset(view.strides, index);
-  if (view.dtype == DType::fp32) return static_cast<const float*>(view.data)[at];
-  return Format::of(view.dtype).decode(static_cast<const std::uint16_t*>(view.data)[at]);
+  const auto as = [&]<class T>(T /*tag*/) { return static_cast<const T*>(view.data)[at]; };
+  switch (view.dtype) {
+    case DType::boolean:
+      return as(std::uint8_t{});
+    case DType::int32:
+      return as(std::int32_t{});
+    case DType::int64:
+      return static_cast<double>(as(std::int64_t{}));
+    case DType::fp32:
+      return as(float{});
+    default:
+      return Format::of(view.dtype).decode(as(std::uint16_t{}));
+  }
 }
 
 /// Rounds to the view's dtype.
 inline void store(const View& view, const Axes& index, double value) {
   const std::int64_t at = offset(view.strides, index);
-  const std::uint32_t bits = Format::of(view.dtype).encode(value);
-  if (view.dtype == DType::fp32) {
-    static_cast<float*>(view.data)[at] = std::bit_cast<float>(bits);
-  } else {
-    static_cast<std::uint16_t*>(view.data)[at] = static_cast<std::uint16_t>(bits);
+  const auto put = [&]<class T>(T element) { static_cast<T*>(view.data)[at] = element; };
+  switch (view.dtype) {
+    case DType::boolean:
+      return put(static_cast<std::uint8_t>(value));
+    case DType::int32:
+      return put(static_cast<std::int32_t>(value));
+    case DType::int64:
+      return put(static_cast<std::int64_t>(value));
+    case DType::fp32:
+      return put(std::bit_cast<float>(Format::of(view.dtype).encode(value)));
+    default:
+      return put(static_cast<std::uint16_t>(Format::of(view.dtype).encode(value)));
   }
 }
 
@@ -107,7 +132,32 @@ struct Result {
   std::vector<double> lse;  ///< row-major (batch, heads, seq_q)
 };
 
-/// Of the options it reads `causal` and `scale`.
+/// Takes the scaled product at (batch, head, query, key), whose query stands at `position`.
+inline double score(double product, const Axes& index, std::int64_t position,
+                    const AttentionOptions& options) {
+  const std::int64_t b = index[0];
+  const std::int64_t j = index[3];
+  const auto& [left, right] = options.window;
+  const auto& range = options.key_range;
+  if ((options.causal && j > position) || (left && j < position - *left) ||
+      (right && j > position + *right) || (options.mask && load(*options.mask, index) == 0) ||
+      (range && (j < load(*range, {b, 0}) || j >= load(*range, {b, 1})))) {
+    return -kInfinity;
+  }
+  if (options.softcap) product = *options.softcap * std::tanh(product / *options.softcap);
+  if (options.alibi_slopes) {
+    product -= load(*options.alibi_slopes, {b, index[1]}) * std::abs(position - j);
+  }
+  return options.bias ? product + load(*options.bias, index) : product;
+}
+
+inline std::int64_t q_offset(const AttentionOptions& options, std::int64_t b, std::int64_t usual) {
+  if (const auto* number = std::get_if<std::int64_t>(&options.q_offset)) return *number;
+  const auto* each = std::get_if<ConstView>(&options.q_offset);
+  return each != nullptr ? static_cast<std::int64_t>(load(*each, {b})) : usual;
+}
+
+/// The options' tensors must have all their axes at full length: broadcast with strides of 0.
 inline Result attention(const ConstView& q, const ConstView& k, const ConstView& v,
                         const AttentionOptions& options = {}) {
   const std::int64_t batch = q.shape[0];
@@ -132,23 +182,25 @@ inline Result attention(const ConstView& q, const ConstView& k, const ConstView&
     const auto kv_row = [&](std::int64_t j) {
       return (b * seq_k + j) * kv_heads + h / (heads / kv_heads);
     };
-    const std::int64_t keys =
-        options.causal ? std::max<std::int64_t>(i + seq_k - seq_q + 1, 0) : seq_k;
+    const std::int64_t position = i + q_offset(options, b, seq_k - seq_q);
+    const double sink = options.sinks ? load(*options.sinks, {h}) : -kInfinity;
 
-    std::vector<double> scores(keys);
-    double largest = -kInfinity;
-    for (std::int64_t j = 0; j < keys; ++j) {
+    std::vector<double> scores(seq_k);
+    double largest = std::max(sink, std::numeric_limits<double>::lowest());
+    for (std::int64_t j = 0; j < seq_k; ++j) {
+      double product = 0;
       for (std::int64_t d = 0; d < dim; ++d)
-        scores[j] += all_q[row * dim + d] * all_k[kv_row(j) * dim + d];
-      scores[j] *= scale;
+        product += all_q[row * dim + d] * all_k[kv_row(j) * dim + d];
+      scores[j] = score(scale * product, {b, h, i, j}, position, options);
       largest = std::max(largest, scores[j]);
     }
 
-    double total = 0;
-    for (const double score : scores) total += std::exp(score - largest);
+    double total = std::exp(sink - largest);
+    for (const double logit : scores) total += std::exp(logit - largest);
     result.lse[(b * heads + h) * seq_q + i] = largest + std::log(total);
 
-    for (std::int64_t j = 0; j < keys; ++j) {
+    for (std::int64_t j = 0; j < seq_k; ++j) {
+      if (scores[j] == -kInfinity) continue;
       const double weight = std::exp(scores[j] - largest) / total;
       for (std::int64_t d = 0; d < dim_v; ++d)
         result.out[row * dim_v + d] += weight * all_v[kv_row(j) * dim_v + d];

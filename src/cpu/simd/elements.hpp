@@ -89,6 +89,16 @@ struct Fp16 {
 #endif
 };
 
+struct Boolean {
+  std::uint8_t bits;
+
+  using Packed = Bytes;
+  static Floats widen(Packed x) {
+    const Ints words = __builtin_convertvector(__builtin_convertvector(x, HalfWords), Ints);
+    return __builtin_convertvector(words, Floats);
+  }
+};
+
 /// The next kLanes elements of a row that has `left` more. Lanes past its end are zero.
 template <class Element>
 Floats load(const Element* from, Index left) {

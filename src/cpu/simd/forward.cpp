@@ -2,51 +2,72 @@
 
 #include "core/problem.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/samples.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/simd/buffer.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/key_tile.hpp"
+#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/query_panel.hpp"
 #include "cpu/simd/single_query.hpp"
-#include "cpu/simd/softmax.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 namespace {
 
-template <class Element, class Panel>
-void run_tasks(const Problem& problem, Schedule& schedule) {
-  const Scale scale = Scale::split(problem.scale);
-  const Index max_panels = divide_up(schedule.task_rows(), Panel::kRows);
-  const Index footprint = Panel::footprint(problem);
-  Buffer<Floats> memory(max_panels * footprint);
-  Buffer<Panel> panels(max_panels);
+// A sample with more rows to a KV head than this is better served by panels.
+constexpr Index kMaxSingleQueries = kLanes / 2;
+
+/// One thread's panels of one kind, for tasks of up to `max_rows` rows.
+template <class Panel>
+class Panels {
+ public:
+  Panels(const Problem& problem, Index max_rows)
+      : modifiers_(problem),
+        footprint_(Panel::footprint(problem)),
+        memory_(divide_up(max_rows, Panel::kRows) * footprint_),
+        panels_(divide_up(max_rows, Panel::kRows)) {}
+
+  template <class Element>
+  void run(const Operands<Element>& operands, Index tile_origin, KeyTile& tile) {
+    const Index count = divide_up(operands.rows(), Panel::kRows);
+    for (Index i = 0; i < count; ++i) {
+      panels_[i].start(operands, i * Panel::kRows, modifiers_, &memory_[i * footprint_]);
+    }
+
+    // Tiles end at the same keys wherever a task begins, or the cuts would change the sums.
+    const Index end = operands.seen_keys(operands.rows() - 1).end;
+    for (Index key = operands.seen_keys(0).begin; key < end;) {
+      const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
+      tile.pack(operands, {.begin = key, .end = tile_end}, end);
+      for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
+      key = tile_end;
+    }
+    for (Index i = 0; i < count; ++i) panels_[i].finish(operands);
+  }
+
+ private:
+  ScoreModifiers modifiers_;
+  Index footprint_;
+  Buffer<Floats> memory_;
+  Buffer<Panel> panels_;
+};
+
+template <class Element>
+void forward_as(const Problem& problem, Schedule& schedule) {
+  Panels<SingleQuery> single_queries(problem, min(schedule.task_rows(), kMaxSingleQueries));
+  Panels<QueryPanel> panels(problem, schedule.task_rows());
   KeyTile tile(problem);
 
   for (Task task{}; schedule.next(task);) {
     const Operands<Element> operands(problem, task);
-    const Index count = divide_up(task.rows, Panel::kRows);
-    const Index key_end = operands.key_end(task.rows - 1);
-
-    for (Index i = 0; i < count; ++i) {
-      panels[i].start(operands, i * Panel::kRows, scale, &memory[i * footprint]);
+    const Sample& sample = task.sample;
+    if (sample.queries * (problem.heads / problem.kv_heads) <= kMaxSingleQueries) {
+      single_queries.run(operands, sample.keys.begin, tile);
+    } else {
+      panels.run(operands, sample.keys.begin, tile);
     }
-    for (Index first_key = 0; first_key < key_end; first_key += kTileKeys) {
-      tile.pack(operands, first_key, key_end);
-      for (Index i = 0; i < count; ++i) panels[i].attend(tile);
-    }
-    for (Index i = 0; i < count; ++i) panels[i].finish(operands, scale);
-  }
-}
-
-template <class Element>
-void forward_as(const Problem& problem, Schedule& schedule) {
-  const Index rows_per_kv_head = problem.seq_q * (problem.heads / problem.kv_heads);
-  if (rows_per_kv_head <= kLanes / 2) {
-    run_tasks<Element, SingleQuery>(problem, schedule);
-  } else {
-    run_tasks<Element, QueryPanel>(problem, schedule);
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cpu/samples.hpp"
 #include "cpu/simd/buffer.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/operands.hpp"
@@ -10,35 +11,40 @@ namespace tileattn::cpu::TILEATTN_ISA {
 
 inline constexpr int kTileKeys = 128;
 
-/// Rows copied to fp32. Zeros pad them to whole vectors both ways, so no loop over them has a tail.
+/// Rows copied to fp32. Zeros pad them both ways, so no loop over them has a tail.
 class PackedRows {
  public:
   PackedRows(Index max_rows, Index width)
-      : width_(width), pitch_(choose_pitch(width)), vectors_(round_up(max_rows, kLanes) * pitch_) {}
+      : width_(width), pitch_(choose_pitch(width)), vectors_(padded(max_rows) * pitch_) {}
 
-  /// Copies `rows` rows; `source(i)` points to the i-th. `available` rows exist, for prefetching.
-  template <class Source>
-  void pack(Source source, Index rows, Index available) {
+  /// Copies `rows` rows. `available` rows exist, for prefetching.
+  template <class Element>
+  void pack(RowSource<Element> source, Index rows, Index available) {
     for (Index row = 0; row < rows; ++row) {
-      const auto* from = source(row);
-      const auto* later = source(min(row + kPrefetchRows, available - 1));
+      const Element* from = source.first + row * source.stride;
+      const Element* later = source.first + min(row + kPrefetchRows, available - 1) * source.stride;
       Floats* to = &vectors_[row * pitch_];
       for (Index i = 0, width = width_; i < width; i += kLanes) {
         __builtin_prefetch(later + i);
         *to++ = load(from + i, width - i);
       }
     }
-    for (Index i = rows * pitch_; i < round_up(rows, kLanes) * pitch_; ++i) vectors_[i] = Floats{};
+    for (Index i = rows * pitch_; i < padded(rows) * pitch_; ++i) vectors_[i] = Floats{};
   }
 
   [[nodiscard]] Index width() const { return width_; }
   [[nodiscard]] const Floats* vectors(Index row) const { return &vectors_[row * pitch_]; }
-  [[nodiscard]] const float* scalars() const { return reinterpret_cast<const float*>(vectors(0)); }
+  [[nodiscard]] const float* scalars(Index row) const {
+    return reinterpret_cast<const float*>(vectors(row));
+  }
   [[nodiscard]] Index scalars_per_row() const { return pitch_ * kLanes; }
 
  private:
   // Interleaved heads put rows too far apart for the hardware's prefetcher.
   static constexpr Index kPrefetchRows = 8;
+
+  // Whole vectors from the first row on, and whole blocks of a GEMM from any row on.
+  static Index padded(Index rows) { return max(round_up(rows, kLanes), rows + kBlockRows - 1); }
 
   // An odd number of cache lines, so that walking down a column uses every set of the cache.
   static Index choose_pitch(Index width) {
@@ -58,18 +64,20 @@ class KeyTile {
       : keys_(min<Index>(problem.seq_k, kTileKeys), problem.dim),
         values_(min<Index>(problem.seq_k, kTileKeys), problem.dim_v) {}
 
-  /// Takes the keys from `first` on, stopping at `end`.
+  /// Takes `keys`. Those after them, up to `prefetch_end`, are wanted next.
   template <class Element>
-  void pack(const Operands<Element>& operands, Index first, Index end) {
-    first_ = first;
-    size_ = min<Index>(end - first, kTileKeys);
-    keys_.pack([&](Index j) { return operands.key(first + j); }, size_, end - first);
-    values_.pack([&](Index j) { return operands.value(first + j); }, size_, end - first);
+  void pack(const Operands<Element>& operands, Span keys, Index prefetch_end) {
+    first_ = keys.begin;
+    size_ = keys.end - first_;
+    keys_.pack(operands.keys_from(first_), size_, prefetch_end - first_);
+    values_.pack(operands.values_from(first_), size_, prefetch_end - first_);
   }
 
-  /// How many of the tile's keys come before `key_end`.
-  [[nodiscard]] int keys_before(Index key_end) const {
-    return static_cast<int>(min(max<Index>(key_end - first_, 0), size_));
+  [[nodiscard]] Index first_key() const { return first_; }
+
+  /// How many of the tile's keys come before `key`.
+  [[nodiscard]] int keys_before(Index key) const {
+    return static_cast<int>(clamp(key - first_, 0, size_));
   }
 
   [[nodiscard]] const PackedRows& keys() const { return keys_; }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cpu/samples.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/key_tile.hpp"
+#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/vector.hpp"
@@ -20,44 +22,50 @@ class SingleQuery {
   }
 
   template <class Element>
-  void start(const Operands<Element>& operands, Index row, Scale scale, Floats* memory) {
+  void start(const Operands<Element>& operands, Index row, const ScoreModifiers& modifiers,
+             Floats* memory) {
+    modifiers_ = &modifiers;
     row_ = row;
-    key_end_ = operands.key_end(row);
-    softmax_ = OnlineSoftmax(scale);
+    seen_ = operands.seen_keys(row);
+    if (modifiers.has_terms()) terms_ = operands.terms(row);
+    softmax_ = OnlineSoftmax(modifiers.scale());
     query_ = memory;
     output_ = memory + divide_up(operands.dim(), kLanes);
 
     const Element* query = operands.query(row);
     for (Index i = 0; i < operands.dim(); i += kLanes) {
-      query_[i / kLanes] = load(query + i, operands.dim() - i) * scale.of_queries;
+      query_[i / kLanes] = load(query + i, operands.dim() - i) * modifiers.scale().of_queries;
     }
     for (Index i = 0; i < operands.dim_v(); i += kLanes) output_[i / kLanes] = Floats{};
   }
 
   void attend(const KeyTile& tile) {
-    const int keys = tile.keys_before(key_end_);
-    if (keys == 0) return;
+    const int hidden = tile.keys_before(seen_.begin);
+    const int keys = tile.keys_before(seen_.end);
+    if (keys == hidden) return;
 
     Scores scores;
-    score(tile.keys(), keys, scores);                 // s = K q
+    score(tile.keys(), keys, scores);  // s = K q
+    modify(tile.first_key(), keys, scores);
+    mask(hidden, keys, scores);
     const Floats shrink = weigh(keys, scores);        // p = exp(s - max), in place
     accumulate(tile.values(), keys, scores, shrink);  // o = shrink · o + Vᵀ p
   }
 
   template <class Element>
-  void finish(const Operands<Element>& operands, Scale scale) {
+  void finish(const Operands<Element>& operands) {
     softmax_.join_lanes();
+    operands.close(row_, softmax_, 0, modifiers_->scale());
+    softmax_.copy_first_lane();
     Element* out = operands.out(row_);
     for (Index i = 0; i < operands.dim_v(); i += kLanes) {
       store(softmax_.normalized(output_[i / kLanes]), out + i, operands.dim_v() - i);
     }
-    if (operands.wants_lse()) operands.lse(row_) = softmax_.log_sum_exp(0, scale);
   }
 
  private:
   using Scores = Array<Floats, kTileKeys / kLanes>;
 
-  /// Lanes past `keys` get -inf.
   void score(const PackedRows& k, int keys, Scores& scores) const {
     for (int first = 0; first < keys; first += kLanes) {
       Square products{};
@@ -69,8 +77,25 @@ class SingleQuery {
       products = transposed(products);
       Floats dots{};
       for (int i = 0; i < kLanes; ++i) dots += products[i];
-      for (int lane = keys - first; lane < kLanes; ++lane) dots[lane] = -kInfinity;
       scores[first / kLanes] = dots;
+    }
+  }
+
+  void modify(Index first_key, int keys, Scores& scores) const {
+    if (!modifiers_->scales_early() && !modifiers_->has_terms()) return;
+    for (int key = 0; key < keys; key += kLanes) {
+      Floats& part = scores[key / kLanes];
+      part = modifiers_->apply_terms(modifiers_->scale_and_cap(part), terms_, first_key + key,
+                                     keys - key);
+    }
+  }
+
+  /// Gives -inf to the first `hidden` keys, and to the lanes past `keys`.
+  static void mask(int hidden, int keys, Scores& scores) {
+    for (int first = 0; first < keys; first += kLanes) {
+      const Ints key = first + lane_numbers();
+      Floats& part = scores[first / kLanes];
+      part = (key >= hidden) & (key < keys) ? part : broadcast(-kInfinity);
     }
   }
 
@@ -107,7 +132,9 @@ class SingleQuery {
   Floats* query_ = nullptr;
   Floats* output_ = nullptr;  // not yet normalized
   Index row_ = 0;
-  Index key_end_ = 0;
+  Span seen_{};
+  RowTerms terms_{};
+  const ScoreModifiers* modifiers_ = nullptr;
 };
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

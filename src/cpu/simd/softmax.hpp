@@ -64,14 +64,25 @@ class OnlineSoftmax {
   /// Joins lanes that have been given the same maxima into one softmax.
   void join_lanes() { total_ = broadcast(sum_of_lanes(total_)); }
 
+  void copy_first_lane() { total_ = broadcast(total_[0]); }
+
   /// Turns a weighted sum into a mean. A lane that saw no key gives 0.
   [[nodiscard]] Floats normalized(Floats sum) const {
     return total_ == 0 ? Floats{} : sum / total_;
   }
 
-  [[nodiscard]] float log_sum_exp(int lane, const Scale& scale) const {
-    if (total_[lane] == 0) return -kInfinity;
-    return static_cast<float>(max_[lane] * scale.of_scores + __builtin_log(total_[lane]));
+  /// Ends a lane: adds the sink, which may be -inf, to its total, and returns its log-sum-exp.
+  float close(int lane, float sink, const Scale& scale) {
+    const double total = total_[lane];
+    if (total == 0) return sink;
+    const double peak = max_[lane] * scale.of_scores;
+    if (sink == -kInfinity) return static_cast<float>(peak + __builtin_log(total));
+
+    const double lead = sink - peak;
+    const double with_sink = total + __builtin_exp(lead);
+    total_[lane] = static_cast<float>(with_sink);
+    return static_cast<float>(lead > 0 ? sink + __builtin_log1p(total * __builtin_exp(-lead))
+                                       : peak + __builtin_log(with_sink));
   }
 
  private:

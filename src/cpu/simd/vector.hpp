@@ -34,6 +34,7 @@ using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = std::int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 using HalfWords [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
+using Bytes [[gnu::vector_size(kLanes)]] = std::uint8_t;
 
 inline constexpr float kInfinity = __builtin_inff();
 
@@ -64,10 +65,21 @@ T max(T a, T b) {
   return a > b ? a : b;
 }
 
+inline Index clamp(Index x, Index low, Index high) { return min(max(x, low), high); }
+
 constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
 inline Floats broadcast(float x) { return x - Floats{}; }
+
+inline Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Words>(x) & 0x7fffffff); }
+
+/// 0, 1, 2, ...
+inline Ints lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...> /*lanes*/) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
 
 inline float max_of_lanes(Floats x) {
   float largest = x[0];

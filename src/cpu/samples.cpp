@@ -1,0 +1,71 @@
+#include "cpu/samples.hpp"
+
+#include <algorithm>
+
+namespace tileattn::cpu {
+namespace {
+
+// Beyond every key, yet far from overflowing when a position is added.
+constexpr std::int64_t kUnbounded = std::int64_t{1} << 61;
+
+std::int64_t read(const Strided& tensor, std::int64_t batch, std::int64_t further = 0) {
+  const std::int64_t at = batch * tensor.batch_stride + further;
+  if (tensor.dtype == DType::int32) return static_cast<const std::int32_t*>(tensor.data)[at];
+  return static_cast<const std::int64_t*>(tensor.data)[at];
+}
+
+/// The span within [0, size] between an entry and the one that lies `to_end` elements further.
+Span read_span(const Strided& tensor, std::int64_t batch, std::int64_t to_end, std::int64_t size) {
+  const auto begin = std::clamp<std::int64_t>(read(tensor, batch), 0, size);
+  return {.begin = begin, .end = std::clamp(read(tensor, batch, to_end), begin, size)};
+}
+
+Span rows_of(const Strided& cu_seqlens, std::int64_t batch, std::int64_t size) {
+  if (!cu_seqlens) return {.begin = 0, .end = size};
+  return read_span(cu_seqlens, batch, cu_seqlens.batch_stride, size);
+}
+
+Sample sample_at(const Problem& problem, std::int64_t batch) {
+  const Span q_rows = rows_of(problem.cu_seqlens_q, batch, problem.seq_q);
+  const Span k_rows = rows_of(problem.cu_seqlens_k, batch, problem.seq_k);
+  const std::int64_t queries = q_rows.end - q_rows.begin;
+  const std::int64_t keys = k_rows.end - k_rows.begin;
+  const Strided& range = problem.key_range;
+  return {.batch = batch,
+          .first_query = q_rows.begin,
+          .first_key = k_rows.begin,
+          .queries = queries,
+          .keys = range ? read_span(range, batch, range.key_stride, keys) : Span{0, keys},
+          .q_offset = problem.q_offsets ? std::clamp(read(problem.q_offsets, batch),
+                                                     -kLargestOffset, kLargestOffset)
+                                        : problem.q_offset.value_or(keys - queries),
+          .lookback = problem.lookback.value_or(kUnbounded),
+          .lookahead = problem.causal ? problem.lookahead : kUnbounded};
+}
+
+Sample without_keys(std::int64_t first_query, std::int64_t end) {
+  Sample sample{};
+  sample.first_query = first_query;
+  sample.queries = end - first_query;
+  return sample;
+}
+
+}  // namespace
+
+std::vector<Sample> samples_of(const Problem& problem) {
+  std::vector<Sample> samples;
+  samples.reserve(problem.batch + 2);
+  for (std::int64_t batch = 0; batch < problem.batch; ++batch) {
+    samples.push_back(sample_at(problem, batch));
+  }
+  if (problem.packed()) {
+    const Strided& offsets = problem.cu_seqlens_q;
+    const Span owned = read_span(offsets, 0, problem.batch * offsets.batch_stride, problem.seq_q);
+    samples.push_back(without_keys(0, owned.begin));
+    samples.push_back(without_keys(owned.end, problem.seq_q));
+  }
+  std::erase_if(samples, [](const Sample& sample) { return sample.queries == 0; });
+  return samples;
+}
+
+}  // namespace tileattn::cpu

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/problem.hpp"
+
+namespace tileattn::cpu {
+
+/// From `begin` up to `end`, which is never below it.
+struct Span {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// A batch entry or a packed sequence, with all that its offset tensors say read and clamped.
+/// Its queries and keys count from its own first ones.
+struct Sample {
+  std::int64_t batch;        ///< its index along the batch axes
+  std::int64_t first_query;  ///< the row of q that holds query 0
+  std::int64_t first_key;    ///< the row of k and v that holds key 0
+  std::int64_t queries;
+  Span keys;  ///< no others may be read
+
+  // Query i sees the keys from i + q_offset - lookback to i + q_offset + lookahead.
+  std::int64_t q_offset;
+  std::int64_t lookback;
+  std::int64_t lookahead;
+};
+
+/// The samples that have queries. They cover every row of `out`: packed rows outside all sequences
+/// form samples without keys. Offsets that fall can make samples overlap.
+std::vector<Sample> samples_of(const Problem& problem);
+
+}  // namespace tileattn::cpu
