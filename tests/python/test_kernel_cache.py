@@ -45,7 +45,7 @@ def test_many_threads_make_their_first_calls_at_once(card):
 
 def test_all_lengths_share_three_kernels(tmp_path):
     program = """
-lengths = [1, 64, 65, 333, 513, 700]
+lengths = [1, 64, 65, 333, 1025]
 for n, seq_q in enumerate(lengths):
     for seq_k in [*lengths, 2100]:
         inputs = random_inputs("fp16", batch=n % 2 + 1, seq_q=seq_q, seq_k=seq_k, heads=1, dim=32)

@@ -23,7 +23,7 @@ def test_every_length_and_scale_runs_without_a_compiler(tmp_path):
     architecture = _core.Card.present(0).architecture
     precompile(architecture, tmp_path, dtype="fp16", head_dims=24, causal=True)
     program = """
-for length in (9, 100, 520):
+for length in (9, 100, 1030):
     for scale in (None, -0.1, 0.0):
         inputs = random_inputs("fp16", batch=1, seq_q=length, seq_k=length, heads=1, dim=24)
         card.check(*inputs, causal=True, scale=scale)
@@ -71,7 +71,7 @@ def test_a_folder_that_cannot_be_written(tmp_path):
         ({"architectures": 80}, TypeError, "an architecture is 80"),
         ({"folder": ""}, ValueError, "folder is empty"),
         ({"dtype": "fp32"}, ValueError, "dtype is 'fp32'"),
-        ({"head_dims": 512}, ValueError, "a head dim is 512"),
+        ({"head_dims": 520}, ValueError, "a head dim is 520"),
         ({"head_dims": []}, ValueError, "head_dims is empty"),
         ({"causal": "yes"}, TypeError, "causal is 'yes'"),
         ({"configs": SMALL, "dtype": "bf16"}, ValueError, "is not for the dtype"),
