@@ -7,6 +7,7 @@ import pytest
 from reference import DTYPES, judge
 
 import tileattn
+from tileattn import _core
 from tileattn._device_array import DeviceArray
 
 GUARD_ELEMENTS = 256
@@ -19,6 +20,21 @@ def random_inputs(
     keys = (batch, seq_k, kv_heads or heads)
     shapes = [(batch, seq_q, heads, dim), (*keys, dim), (*keys, dim_v or dim)]
     return [random.standard_normal(shape, np.float32).astype(DTYPES[dtype]) for shape in shapes]
+
+
+def packed_inputs(dtype, lengths_q, lengths_k=None, **shape):
+    """(q, k, v), and their offsets as options."""
+    offsets_q, offsets_k = (
+        np.cumsum([0, *lengths], dtype=np.int32)
+        for lengths in (lengths_q, lengths_q if lengths_k is None else lengths_k)
+    )
+    inputs = random_inputs(dtype, batch=1, seq_q=offsets_q[-1], seq_k=offsets_k[-1], **shape)
+    return [array[0] for array in inputs], {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
+
+
+def newest_family():
+    """Of the present card. A call that names it is refused where it would fall back."""
+    return "hopper" if _core.Card.present(0).architecture == "sm_90a" else "ampere"
 
 
 def guarded(shape, dtype, shift=0):
@@ -48,20 +64,33 @@ class Backend:
     def place(self, view):
         return self._place(view)[1]
 
-    def check(self, q, k, v, *, out=None, extreme=False, config=None, **options):
-        """Runs attention into NaN, then judges the result and the memory around it."""
+    def place_options(self, options):
+        return {
+            name: self.place(value) if isinstance(value, np.ndarray) else value
+            for name, value in options.items()
+        }
+
+    def run(self, q, k, v, *, out=None, config=None, **options):
+        """(out, lse) of attention, dense or packed, into NaN. Checks the memory around `out`."""
         if out is None:
-            out = guarded((*q.shape[:3], v.shape[3]), q.dtype)
+            out = guarded((*q.shape[:-1], v.shape[-1]), q.dtype)
         memory, placed_out = self._place(out)
-        inputs = map(self.place, (q, k, v))
-        returned, lse = tileattn.attention(
-            *inputs, return_lse=True, out=placed_out, config=config or self.family, **options
+        function = tileattn.attention_varlen if q.ndim == 3 else tileattn.attention
+        # Held until the results are back, because a GPU reads them after the call has returned.
+        inputs, placed = [*map(self.place, (q, k, v))], self.place_options(options)
+        returned, lse = function(
+            *inputs, return_lse=True, out=placed_out, config=config or self.family, **placed
         )
         assert returned is placed_out
         result = self.download(placed_out)
-        judge(q, k, v, result, self.download(lse), extreme=extreme, **options)
         written = np.count_nonzero(~np.isnan(self.download(memory)))
         assert written == np.count_nonzero(~np.isnan(result)), "wrote outside out"
+        return result, self.download(lse)
+
+    def check(self, q, k, v, *, out=None, extreme=False, config=None, **options):
+        """Runs attention and judges the result."""
+        result, lse = self.run(q, k, v, out=out, config=config, **options)
+        judge(q, k, v, result, lse, extreme=extreme, **options)
         return result
 
     def _place(self, view):
@@ -112,7 +141,7 @@ class CuPyBackend(Backend):
         self.cupy = pytest.importorskip("cupy")
 
     def upload(self, flat):
-        return self.cupy.asarray(flat.view(np.uint16)).view(flat.dtype)
+        return self.cupy.asarray(flat.view(f"u{flat.itemsize}")).view(flat.dtype)
 
     def view(self, memory, shape, strides, offset):
         return self.cupy.ndarray(shape, memory.dtype, memory.data + offset, strides)

@@ -23,9 +23,6 @@ BACKENDS = {
     "cupy": backends.CuPyBackend,
     "device-array": backends.DeviceArrayBackend,
     "emulated": backends.DeviceArrayBackend,
-    # On a Hopper card, real or emulated, the library would choose the other family.
-    "cuda-ampere": lambda: backends.TorchBackend("cuda").of_family("ampere"),
-    "emulated-ampere": lambda: backends.DeviceArrayBackend().of_family("ampere"),
 }
 
 
@@ -39,6 +36,16 @@ def on_gpu(name):
 
 def pytest_addoption(parser):
     parser.addoption("--emulator", type=Path, help="run the emulated cases, on this library")
+    parser.addoption(
+        "--random-problems", type=int, default=80, help="how many to draw over all features"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    count = metafunc.config.getoption("random_problems")
+    for name, seeds in [("seed_of_many", range(count)), ("seed_of_few", range(count // 10))]:
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, seeds)
 
 
 def pytest_configure(config):
@@ -61,16 +68,27 @@ def pytest_runtest_setup(item):
         pytest.skip("no NVIDIA card")
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        *map(emulated, ["emulated", "emulated-ampere"]),
-        *map(on_gpu, ["cuda", "cuda-ampere"]),
-    ]
-)
+def with_named_family(name):
+    """Left to choose, the library could fall back to the other family unnoticed."""
+    if name == "cpu":
+        return BACKENDS[name]()
+    place, _, family = name.partition("-")
+    return BACKENDS[place]().of_family(family or backends.newest_family())
+
+
+ON_HARDWARE = ["cpu", *map(on_gpu, ["cuda", "cuda-ampere"])]
+
+
+@pytest.fixture(params=[*ON_HARDWARE, *map(emulated, ["emulated", "emulated-ampere"])])
 def backend(request):
     """Each set of kernels."""
-    return BACKENDS[request.param]()
+    return with_named_family(request.param)
+
+
+@pytest.fixture(params=ON_HARDWARE)
+def hardware(request):
+    """The same without the emulator, for cases that need more kernels than it can afford."""
+    return with_named_family(request.param)
 
 
 @pytest.fixture(

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from backends import guarded, random_inputs
+from features import ALL_FEATURES, draw_options
+from reference import judge
 
 import tileattn
 
@@ -48,6 +50,43 @@ def test_huge_values(backend):
 @pytest.mark.parametrize("scale", [0, -0.125, 1.0, 1e-42])
 def test_unusual_scale(backend, causal, scale):
     backend.check(*random_inputs("bf16"), causal=causal, scale=scale)
+
+
+@pytest.mark.parametrize("scale", [0, -0.125, 1.0])
+@pytest.mark.parametrize(
+    ("element", "dim", "features"),
+    [("bf16", 64, ["mask"]), ("fp16", 128, ALL_FEATURES)],
+    ids=["mask", "all"],
+)
+def test_unusual_scale_with_masks(backend, element, dim, features, scale):
+    inputs = random_inputs(element, seq_k=200, dim=dim)
+    backend.check(*inputs, scale=scale, **draw_options(features, *inputs))
+
+
+def test_scores_far_beyond_the_softcap(backend):
+    q, k, v = random_inputs("bf16", seq_k=200)
+    q[...], k[...] = 32, -32  # scores of -8192, and of 8192 for every third key of one sample
+    k[0, ::3] = 32
+    out, lse = backend.run(q, k, v, softcap=30.0)
+    judge(q, k, v, out, lse, softcap=30.0, extreme=True)
+    np.testing.assert_allclose(lse[:, 0, 0], [30 + np.log(67), -30 + np.log(200)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("softcap", [1e-12, 1e-3, 50.0, 1e4, 1e12])
+def test_softcaps_of_any_size(backend, softcap):
+    backend.check(*random_inputs("bf16"), softcap=softcap)
+
+
+@pytest.mark.parametrize("sink", [-np.inf, -1e30, -200, 200, 1e30])
+def test_sinks_of_any_size(backend, sink):
+    inputs = random_inputs("bf16", seq_q=150)  # the first 60 rows have nothing but the sink
+    backend.check(*inputs, causal=True, sinks=np.array([sink, 1], np.float32))
+
+
+def test_a_sink_beside_huge_logits(backend):
+    q, k, v = (np.full_like(array, 90000) for array in random_inputs("bf16"))
+    out = backend.check(q, k, v, causal=True, sinks=np.ones(2, np.float32), extreme=True)
+    np.testing.assert_array_equal(out, q)
 
 
 @pytest.mark.parametrize(("seq_q", "seq_k"), [(5, 2), (300, 70)])

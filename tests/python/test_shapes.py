@@ -25,12 +25,22 @@ def test_other_head_dims(backend, causal, dim, dim_v):
     backend.check(*inputs, causal=causal)
 
 
+@pytest.mark.parametrize(
+    ("element", "dim", "is_causal"),
+    [("fp16", 264, False), ("bf16", 320, True), ("bf16", 512, True)],
+)
+def test_head_dims_above_256(backend, element, dim, is_causal):
+    if backend.family == "hopper":
+        backend.of_family(None)  # the library must pick the family that has them
+    backend.check(*random_inputs(element, batch=1, dim=dim), causal=is_causal)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (15, 5)])
 def test_grouped_queries(backend, dtype, causal, heads, kv_heads):
     backend.check(*random_inputs(dtype, heads=heads, kv_heads=kv_heads), causal=causal)
 
 
-@pytest.mark.parametrize("seq_k", [1, 31, 33, 63, 64, 65, 128, 129, 512, 513, 640])
+@pytest.mark.parametrize("seq_k", [1, 31, 33, 63, 64, 65, 128, 129, 640, 1025])
 def test_lengths_around_tile_edges(backend, causal, seq_k):
     for seq_q in {1, 15, 17, 63, 64, 65, 127, 128, 129, seq_k}:
         inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=seq_k, dim=128)

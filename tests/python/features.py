@@ -1,0 +1,60 @@
+"""Random values for the options of attention.
+
+Each set of features is a kernel of its own, which the emulator takes seconds to compile. So cases
+on the `backend` fixture keep to bf16 at d = 64 and to lengths from 65 to 1,024, and combine
+features only as the two sets below do: the first in fp16 and the second in bf16, both at d = 128.
+"""
+
+import numpy as np
+
+ALL_PACKED_FEATURES = ["left", "right", "softcap", "alibi", "sinks", "q_offsets"]
+ALL_FEATURES = [*ALL_PACKED_FEATURES, "bias", "mask", "key_range"]
+
+
+def draw_options(features, q, k, _v, *, batch=None, seed=0):
+    """Options that turn on the named features. Packed inputs need their `batch`."""
+    random = np.random.default_rng(seed)
+    (seq_q, heads, _), seq_k = q.shape[-3:], k.shape[-3]
+    if batch is None:
+        batch = len(q)
+    else:
+        seq_q, seq_k = seq_q // batch, seq_k // batch
+
+    def one_of(*choices):
+        return choices[random.integers(len(choices))]
+
+    def per_head(low, high, shape):
+        return random.uniform(low, high, shape).astype(one_of(np.float32, q.dtype))
+
+    def per_score():
+        shape = [one_of(size, size, size, 1) for size in (batch, heads, seq_q, seq_k)]
+        return random.standard_normal(shape[one_of(0, 0, 1, 2) :], np.float32)
+
+    def whole(low, high, shape):
+        return random.integers(low, high, shape, one_of(np.int32, np.int64), endpoint=True)
+
+    def offsets(shape):
+        return whole(-seq_q // 4, max(seq_k - seq_q // 2, 0), shape)
+
+    def side():
+        return int(whole(0, seq_k // 2, ()))
+
+    draws = {
+        "causal": lambda: {"causal": True},
+        "softcap": lambda: {"softcap": random.uniform(0.5, 5)},
+        "alibi": lambda: {"alibi_slopes": per_head(0.005, 0.05, one_of(heads, (batch, heads)))},
+        "sinks": lambda: {"sinks": per_head(-1, 6, heads)},
+        "bias": lambda: {"bias": per_score().astype(q.dtype)},
+        "fp32 bias": lambda: {"bias": per_score()},
+        "mask": lambda: {"mask": per_score() > -0.7},
+        "q_offset": lambda: {"q_offset": int(offsets(()))},
+        "q_offsets": lambda: {"q_offset": offsets(batch)},
+        "key_range": lambda: {"key_range": whole([0, seq_k // 2], [seq_k // 2, seq_k], (batch, 2))},
+    }
+    options = {}
+    if "left" in features or "right" in features:
+        options["window"] = tuple(side() if x in features else None for x in ("left", "right"))
+    for feature in features:
+        if feature not in ("left", "right"):
+            options |= draws[feature]()
+    return options
