@@ -73,6 +73,7 @@ void attend_views(const nb::tuple& arguments, const View& out, const View* lse,
 /// The whole call, outputs included. Returns None, having written nothing, if a tensor must be
 /// copied or cannot be described: the caller then takes the way through views.
 nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) {
+  if (exchange.may_have_tangents()) return nb::none();
   Call call(arguments, &exchange);
   if (!call.is_described()) return nb::none();
   const Inputs inputs = call.inputs();
@@ -87,7 +88,7 @@ nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) 
   const std::optional<View>& given = call.given_out();
   const auto [out_tensor, out] = given ? std::pair(nb::borrow(call[Argument::out]), *given)
                                        : allocate(problem.dtype, out_shape(problem));
-  if (!is_addressable(out)) return nb::none();
+  if (!is_addressable(out) || (given && !exchange.is_writable(out_tensor))) return nb::none();
 
   AttentionOptions& options = call.options();
   nb::object lse_tensor;
@@ -107,6 +108,7 @@ nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) 
     const nb::gil_scoped_release unlocked;
     run_checked(problem, options);
   }
+  if (given) exchange.note_write(out_tensor);
   if (options.lse) return nb::make_tuple(out_tensor, lse_tensor);
   return out_tensor;
 }

@@ -61,15 +61,24 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
       parameter_type_(torch.attr("nn").attr("Parameter")),
       fp32_(torch.attr("float32")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
+      is_inference_mode_enabled_(torch.attr("is_inference_mode_enabled")),
+      increment_version_(torch.attr("autograd").attr("graph").attr("increment_version")),
+      forward_ad_(torch.attr("autograd").attr("forward_ad")),
+      level_name_(nb::steal(PyUnicode_InternFromString("_current_level"))),
       new_on_card_(std::move(new_on_card)),
       current_card_(std::move(current_card)),
       is_neg_(tensor_type_.attr("is_neg")),
+      is_inference_(tensor_type_.attr("is_inference")),
       requires_grad_(tensor_type_.attr("requires_grad")),
       dtype_(tensor_type_.attr("dtype")) {
   if (table_ == nullptr) throw nb::type_error("expected a DLPack 1 exchange table");
 }
 
 bool Exchange::understands(nb::handle capsule) { return find_table(capsule) != nullptr; }
+
+bool Exchange::may_have_tangents() const {
+  return nb::cast<int>(nb::getattr(forward_ad_, level_name_)) >= 0;
+}
 
 bool Exchange::is_tensor(nb::handle object) const {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
@@ -82,6 +91,10 @@ std::optional<View> Exchange::view_of(nb::handle tensor) const {
       (read_property(requires_grad_, tensor).is(Py_False) || is_grad_enabled_().is(Py_False)) &&
       is_neg_(tensor).is(Py_False);
   return is_plain ? borrow(tensor) : std::nullopt;
+}
+
+bool Exchange::is_writable(nb::handle tensor) const {
+  return is_inference_(tensor).is(Py_False) || is_inference_mode_enabled_().is(Py_True);
 }
 
 std::optional<View> Exchange::borrow(nb::handle tensor) const {

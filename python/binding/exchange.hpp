@@ -19,10 +19,19 @@ class Exchange {
   /// Whether `capsule` is a table that the constructor takes.
   static bool understands(nb::handle capsule);
 
+  /// Whether forward-mode differentiation is on, under which any tensor may carry a tangent.
+  [[nodiscard]] bool may_have_tangents() const;
+
   [[nodiscard]] bool is_tensor(nb::handle object) const;
 
   /// Nothing unless the object is a plain tensor, of which a View tells the whole truth.
   [[nodiscard]] std::optional<View> view_of(nb::handle tensor) const;
+
+  /// Whether torch itself would write to this plain tensor.
+  [[nodiscard]] bool is_writable(nb::handle tensor) const;
+
+  /// Tells autograd that a kernel wrote to the tensor.
+  void note_write(nb::handle tensor) const { increment_version_(tensor); }
 
   [[nodiscard]] void* current_stream(Device device) const;
 
@@ -38,10 +47,15 @@ class Exchange {
   nb::object parameter_type_;
   nb::object fp32_;
   nb::object is_grad_enabled_;
+  nb::object is_inference_mode_enabled_;
+  nb::object increment_version_;
+  nb::object forward_ad_;
+  nb::object level_name_;
   nb::object new_on_card_;
   nb::object current_card_;
   // Looked up once, on the type.
   nb::object is_neg_;
+  nb::object is_inference_;
   nb::object requires_grad_;
   nb::object dtype_;
 };

@@ -111,7 +111,7 @@ def attention(
         key_range, return_lse, out, config, False, None, None, None, None,
     )  # fmt: skip
     framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
-    result = framework.try_shortcut(call, out)
+    result = None if framework.exchange is None else framework.exchange.attention(call)
     return staged_attention(framework, call) if result is None else result
 
 
@@ -175,5 +175,5 @@ def attention_varlen(
         None, return_lse, out, config, True, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     )  # fmt: skip
     framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
-    result = framework.try_shortcut(call, out)
+    result = None if framework.exchange is None else framework.exchange.attention(call)
     return staged_attention(framework, call) if result is None else result

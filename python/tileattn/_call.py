@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 
 class Call(NamedTuple):
-    """In the order of the binding's `Argument`. The shortcut takes a bare tuple, which is cheaper.
+    """In the order of the binding's `Argument`. An Exchange takes a bare tuple, which is cheaper.
 
     Only the flags have been checked. An array is a framework's, or its `_core.View`.
     """

@@ -1,11 +1,9 @@
 import enum
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Final, Literal, TypedDict, TypeVar, final
+from typing import Any, Final, Literal, TypedDict, final
 
 from typing_extensions import Unpack
-
-_Tensor = TypeVar("_Tensor")
 
 version: str
 
@@ -132,7 +130,7 @@ class Exchange:
     ) -> None: ...
     @staticmethod
     def understands(capsule: object) -> bool: ...
-    def attention(self, call: tuple[Any, ...], /) -> _Tensor | tuple[_Tensor, _Tensor] | None: ...
+    def attention(self, call: tuple[Any, ...], /) -> Any | None: ...
 
 class Shape:
     def __init__(

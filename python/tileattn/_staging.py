@@ -18,7 +18,7 @@ def staged_attention(
     call = Call._make(arguments)
     q, v, out = call.q, call.v, call.out
     inputs = {"q": q, "k": call.k, "v": v}
-    views = {name: _view(framework, name, array) for name, array in inputs.items()}
+    views: dict[str, Any] = {name: _view(framework, name, array) for name, array in inputs.items()}
     out_view = None
     if out is not None:
         out_view = _view(framework, "out", out)

@@ -37,12 +37,7 @@ class Framework(ABC, Generic[Array]):
 
     name: str
     array_type: type[Array]
-
-    def try_shortcut(
-        self, call: tuple[Any, ...], out: Array | None
-    ) -> Array | tuple[Array, Array] | None:
-        """The result of a `Call` if the framework has a faster way to it, else None."""
-        return None
+    exchange: _core.Exchange | None = None  # a way to the arrays that runs no Python
 
     @abstractmethod
     def view(self, name: str, array: Array) -> _core.View:

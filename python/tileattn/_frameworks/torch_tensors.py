@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,22 +34,6 @@ class Torch(Framework[Tensor]):
 
     def __init__(self) -> None:
         self.exchange = _find_exchange()
-
-    def try_shortcut(
-        self, call: tuple[Any, ...], out: Tensor | None
-    ) -> Tensor | tuple[Tensor, Tensor] | None:
-        if self.exchange is None or forward_ad._current_level >= 0:
-            return None
-        if out is None:
-            return self.exchange.attention(call)
-        if type(out) is not Tensor:
-            return None
-
-        self.check_writable("out", out)
-        result: Tensor | tuple[Tensor, Tensor] | None = self.exchange.attention(call)
-        if result is not None:
-            increment_version(out)
-        return result
 
     def view(self, name: str, array: Tensor) -> _core.View:
         card, address = _locate(name, array)
