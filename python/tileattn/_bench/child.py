@@ -11,18 +11,23 @@ import json
 import re
 import sys
 import time
+from typing import Any
 
-from tileattn import Config, _core, attention
-from tileattn._bench.rigs import DeviceArrayRig
-from tileattn._device_array import DeviceArray
+from tileattn import Config, _core
+from tileattn._bench.arguments import Arguments, arguments_for
+from tileattn._bench.contenders import DEFAULT
+from tileattn._bench.features import Features
+from tileattn._bench.rigs import DeviceArrayRig, Inputs, empty_output
+from tileattn._bench.workloads import Workload
 from tileattn._shape import Shape
 
-Job = tuple[Shape, Config | str | None]
+Job = tuple[Workload, Config | str | None]
 
 
 def command(jobs: list[Job]) -> list[str]:
     words = (
-        json.dumps([dataclasses.astuple(shape), kernel and str(kernel)]) for shape, kernel in jobs
+        json.dumps([dataclasses.astuple(workload), kernel and str(kernel)])
+        for workload, kernel in jobs
     )
     return [sys.executable, "-m", "tileattn._bench.child", *words]
 
@@ -32,16 +37,27 @@ def seconds_by_job(output: str) -> dict[int, float]:
     return {int(number): float(seconds) for number, seconds in calls}
 
 
-def _main(jobs: list[str]) -> None:
-    inputs_for = functools.lru_cache(maxsize=1)(DeviceArrayRig().inputs)
-    for number, (fields, config) in enumerate(map(json.loads, jobs)):
-        shape = Shape(*fields)
-        q, k, v = inputs_for(shape)
-        out = DeviceArray.empty(q.shape, q.dtype)
+def _parse_job(word: str) -> Job:
+    (shape, features, name), kernel = json.loads(word)
+    hashable: list[Any] = [tuple(each) if isinstance(each, list) else each for each in features]
+    return Workload(Shape(*shape), Features(*hashable), name), kernel
+
+
+@functools.lru_cache(maxsize=1)
+def _operands(workload: Workload) -> tuple[Inputs, Arguments]:
+    rig = DeviceArrayRig()
+    return rig.inputs(workload), arguments_for(workload, rig)
+
+
+def _main(words: list[str]) -> None:
+    for number, (workload, config) in enumerate(map(_parse_job, words)):
+        (q, k, v), arguments = _operands(workload)
+        attend = dataclasses.replace(DEFAULT, config=config).bind(workload, arguments)
+        out = empty_output(q, v)
         _core.synchronize(q.card)
         began = time.perf_counter()
         try:
-            attention(q, k, v, causal=shape.causal, out=out, config=config)
+            attend(q, k, v, out=out)
         except ValueError as refusal:
             print(f"job {number} was refused: {refusal}", flush=True)
             continue

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     problems = []
     try:
         if arguments.overheads:
-            report_overheads([workload.shape for workload in workloads], report)
+            report_overheads(workloads, report)
         else:
             problems = _compare(arguments, _plan(arguments, workloads, device), device, report)
     except KeyboardInterrupt:
@@ -80,7 +80,8 @@ def _plan(arguments: argparse.Namespace, workloads: list[Workload], device: str)
 def _compare(arguments: argparse.Namespace, plan: _Plan, device: str, report: Report) -> list[str]:
     """Reports each workload as it ends. Returns the reasons for the run to fail."""
     for workload, entrants in plan.items():
-        contenders.compile_together(workload.shape, entrants)
+        if not workload.features.names:  # only plain kernels can be compiled from a shape
+            contenders.compile_together(workload.shape, entrants)
     counters, problems = _profile(plan) if arguments.ncu else ({}, [])
     rig = machine.rig_for(device)
     as_matrix = arguments.sweep and not counters
@@ -108,7 +109,7 @@ def _profile(plan: _Plan) -> tuple[dict[tuple[Workload, Contender], ncu.Counters
     program = ncu.find_ncu()
     rows = [(workload, each) for workload in plan for each in plan[workload] if each.role != "peer"]
     try:
-        counters = ncu.profile(program, [(workload.shape, each.config) for workload, each in rows])
+        counters = ncu.profile(program, [(workload, each.config) for workload, each in rows])
     except RuntimeError as error:
         return {}, [str(error)]
     return dict(zip(rows, counters, strict=True)), []

@@ -7,16 +7,22 @@ import functools
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import tileattn
 from tileattn import Config, _core
+from tileattn._bench.arguments import Arguments
 from tileattn._bench.peers import PEERS
 from tileattn._bench.rigs import Attend
+from tileattn._bench.workloads import Workload
 from tileattn._shape import Shape
 
 Role = Literal["tileattn", "rung", "tile", "peer"]
+
+# Other features and wider heads may get another config than the plain shape does.
+_FEATURES_OF_THE_PLAIN_CONFIG = {"window", "softcap", "alibi", "sinks", "key_range"}
+_WIDEST_OF_THE_PLAIN_CONFIG = 256
 
 
 @dataclass(frozen=True)
@@ -25,17 +31,28 @@ class Contender:
     role: Role
     config: Config | str | None = None
 
-    def bind(self, shape: Shape) -> Attend:
+    def bind(self, workload: Workload, arguments: Arguments) -> Attend:
         if self.role == "peer":
-            return PEERS[self.name].bind(shape)
-        return functools.partial(tileattn.attention, causal=shape.causal, config=self.config)
+            return PEERS[self.name].bind(workload, arguments)
+        function = tileattn.attention_varlen if workload.features.packed else tileattn.attention
+        return functools.partial(function, **arguments, config=self.config)
 
 
 DEFAULT = Contender("tileattn", "tileattn")
 
 
-def selected_config(shape: Shape, choice: Config | str | None = None) -> Config:
-    """The kernel that a call on the GPU runs."""
+def selected_config(workload: Workload, choice: Config | str | None = None) -> Config | None:
+    """The kernel that a call on the GPU runs, if the workload's shape is enough to tell."""
+    if isinstance(choice, Config):
+        return choice
+    shape, features = workload.shape, workload.features
+    if (
+        set(features.names) - _FEATURES_OF_THE_PLAIN_CONFIG
+        or shape.dim > _WIDEST_OF_THE_PLAIN_CONFIG
+    ):
+        return None
+    if features.window and features.window[1] is not None:
+        shape = replace(shape, causal=True)  # as the library counts it
     return _core.selection_for(shape.on_gpu(), _core.Card.present(0), choice)[0]
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tileattn import _core
+from tileattn._bench.arguments import arguments_for
 from tileattn._bench.contenders import Contender, selected_config
 from tileattn._bench.reference import ERROR_LIMITS, Reference
 from tileattn._bench.rigs import Rig, Trial
 from tileattn._bench.workloads import Workload
-from tileattn._shape import Shape
 
 _L2_CACHES_OF_INPUT = 3
 _MOST_INPUT_SETS = 64
@@ -35,8 +36,10 @@ class Result:
 
 def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[Result]:
     shape = workload.shape
-    input_sets = [rig.inputs(shape) for _ in range(_input_set_count(shape) if rig.on_gpu else 1)]
-    reference = Reference(shape, rig, input_sets[0])
+    set_count = _input_set_count(workload) if rig.on_gpu else 1
+    input_sets = [rig.inputs(workload) for _ in range(set_count)]
+    arguments = arguments_for(workload, rig)
+    reference = Reference(workload, rig, input_sets[0], arguments)
     results = [Result(workload, contender) for contender in contenders]
 
     right: list[tuple[Result, Trial]] = []
@@ -45,14 +48,14 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="tileattn._bench.peers")
-                trial = rig.prepare(contender.bind(shape), input_sets)
+                trial = rig.prepare(contender.bind(workload, arguments), input_sets)
             result.error = reference.error_of(trial.output)
         except Exception as error:  # a peer may raise anything
-            result.status = "skipped" if isinstance(error, ValueError) else "failed"
+            result.status = "skipped" if _is_refusal(error, contender) else "failed"
             result.note = str(error).strip().partition("\n")[0] or type(error).__name__
             continue
         if rig.on_gpu and contender.role != "peer":
-            result.config = str(selected_config(shape, contender.config))
+            result.config = str(selected_config(workload, contender.config) or "")
         if result.error <= ERROR_LIMITS[shape.dtype]:
             right.append((result, trial))
         else:
@@ -65,8 +68,14 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
     return results
 
 
-def _input_set_count(shape: Shape) -> int:
+def _is_refusal(error: Exception, contender: Contender) -> bool:
+    # flash-attn can be built without a feature, and then says so in a RuntimeError.
+    lacks_feature = contender.role == "peer" and "does not support" in str(error)
+    return lacks_feature or isinstance(error, ValueError)
+
+
+def _input_set_count(workload: Workload) -> int:
     """Enough that a set has left the L2 cache by the time it is read again."""
-    rows = shape.batch * (shape.seq_q * shape.heads + 2 * shape.seq_k * shape.kv_heads)
+    set_bytes = 2 * sum(map(math.prod, workload.input_sizes))
     wanted_bytes = _L2_CACHES_OF_INPUT * _core.Card.present(0).l2_bytes
-    return min(1 + wanted_bytes // (2 * rows * shape.dim), _MOST_INPUT_SETS)
+    return min(1 + wanted_bytes // set_bytes, _MOST_INPUT_SETS)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from tileattn import Config, _core
+from tileattn._bench.features import Features, Window
 from tileattn._bench.overheads import FIRST_CALL_SIZES
 from tileattn._bench.peers import PEERS
 from tileattn._bench.report import FORMATS
@@ -19,10 +22,13 @@ from tileattn._bench.workloads import (
     matching,
     suite_workloads,
 )
-from tileattn._commands.shape_options import add_shape_options, shapes_from
+from tileattn._commands.shape_options import add_shape_options, parse_size, shapes_from
+from tileattn._shape import Shape
 
 _GPU_SUITES = [suite for suite in SUITES if suite != "cpu"]
 _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
+_FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks")
+_SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
 # The options that would have no effect beside each of these.
 _EXCLUDED = {
     "overheads": ("ncu", "config", "peers", "plot"),
@@ -33,6 +39,13 @@ _EXCLUDED = {
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add_shape_options(parser)
+
+    add = parser.add_argument_group("features of those shapes").add_argument
+    add("--dim-v", type=parse_size, metavar="N", help="the values' head dim (default: D)")
+    add("--window", type=_parse_window, metavar="LEFT,RIGHT", help="such as 1023,0 or none,64")
+    add("--softcap", type=_parse_softcap, metavar="X", help="cap the scores, such as at 50")
+    add("--alibi", action="store_true", help="with ALiBi slopes")
+    add("--sinks", action="store_true", help="with a sink for each head")
 
     add = parser.add_argument_group("suites").add_argument
     add("--suite", choices=list(SUITES), nargs="+", action="extend", help="built-in workloads")
@@ -83,7 +96,7 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
     usual_dtype = "fp32" if device == "cpu" else "fp16" if arguments.ladder else "bf16"
 
     suites, sizes, masks = _suites(arguments), arguments.shape, [arguments.causal]
-    if suites and not sizes and (option := _first_given(arguments, "causal", "seq_k", "kv_heads")):
+    if suites and not sizes and (option := _first_given(arguments, *_SHAPE_OPTIONS)):
         raise ValueError(f"{option} does not apply to a suite; give --shape too")
     if not suites and not sizes:
         if arguments.ladder or arguments.overheads:
@@ -100,7 +113,8 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
         for shape in shapes_from(sized, dtype or usual_dtype)
         for causal in masks
     ]
-    workloads += [Workload(str(shape), shape) for shape in dict.fromkeys(shapes)]
+    features = Features(**{name: getattr(arguments, name) for name in _FEATURE_OPTIONS})
+    workloads += [Workload(shape, _needed(features, shape)) for shape in dict.fromkeys(shapes)]
     if not workloads:
         raise ValueError(f"the cpu suite has no {dtype} workload; it has fp32 and bf16")
 
@@ -110,6 +124,11 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
         if device == "cuda" and not arguments.list:
             shape.on_gpu()
     return workloads
+
+
+def _needed(features: Features, shape: Shape) -> Features:
+    """No peer is to sit out for a dim_v that changes nothing."""
+    return replace(features, dim_v=None) if features.dim_v == shape.dim else features
 
 
 def _suites(arguments: argparse.Namespace) -> list[str]:
@@ -125,6 +144,23 @@ def _suites(arguments: argparse.Namespace) -> list[str]:
 def _first_given(arguments: argparse.Namespace, *options: str) -> str | None:
     given = (option for option in options if getattr(arguments, option))
     return next((f"--{option.replace('_', '-')}" for option in given), None)
+
+
+def _parse_window(text: str) -> Window:
+    sides = re.fullmatch(r"\(?(\d{1,10}|none),(\d{1,10}|none)\)?", "".join(text.lower().split()))
+    if not sides:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not LEFT,RIGHT, each a number of keys from 0 up, or none for no bound"
+        )
+    left, right = (None if side == "none" else int(side) for side in sides.groups())
+    return left, right
+
+
+def _parse_softcap(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (softcap := float(text)) < math.inf:
+            return softcap
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def _parse_peers(text: str) -> list[str]:

@@ -10,51 +10,60 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from tileattn import attention
 from tileattn._bench import child, machine
-from tileattn._bench.contenders import selected_config
-from tileattn._bench.records import rounded
+from tileattn._bench.arguments import arguments_for
+from tileattn._bench.contenders import DEFAULT, selected_config
+from tileattn._bench.records import Record, rounded
 from tileattn._bench.report import Report
 from tileattn._bench.tables import duration
-from tileattn._bench.workloads import self_attention
-from tileattn._shape import Shape
+from tileattn._bench.workloads import Workload, self_attention
 
 FIRST_CALL_SIZES = (1, 4096, 2, 128)
 
 # So small that the GPU keeps up with the host, and so few that the launch queue never fills.
-_HOST_SHAPE = self_attention(1, 128, 2, 128)
+_PLAIN = self_attention(1, 128, 2, 128)
+_WINDOWED = self_attention(1, 128, 2, 128, causal=True, window=(63, 0))
+_PACKED = self_attention(1, 128, 2, 128, causal=True, packed=(50, 78))
 _CALLS_IN_A_BURST = 200
 _BURSTS = 15
 
 
-def report_overheads(shapes: list[Shape], report: Report) -> None:
-    def add(cost: str, contender: str, shape: Shape, seconds: float) -> None:
-        config = str(selected_config(shape)) if contender == "tileattn" else ""
-        record = {"cost": cost, "contender": contender, "shape": str(shape), "config": config}
-        line = f"{cost:<24}{contender:<12}{duration(seconds):>10}  {shape}"
-        report.add([line], [{**record, "microseconds": rounded(seconds * 1e6)}])
+def report_overheads(workloads: list[Workload], report: Report) -> None:
+    def add(cost: str, contender: str, workload: Workload, seconds: float) -> None:
+        config = selected_config(workload) if contender == "tileattn" else None
+        record: Record = {
+            "cost": cost,
+            "contender": contender,
+            "shape": str(workload.shape),
+            "features": str(workload.features),
+            "config": str(config or ""),
+            "microseconds": rounded(seconds * 1e6),
+        }
+        report.add([f"{cost:<24}{contender:<12}{duration(seconds):>10}  {workload}"], [record])
 
     if machine.torch_runs_on("cuda"):
-        for contender, seconds in host_seconds("cuda").items():
-            add("host time of a call", contender, _HOST_SHAPE, seconds)
+        for (contender, workload), seconds in host_seconds("cuda").items():
+            add("host time of a call", contender, workload, seconds)
     else:
         report.add(["host time of a call: skipped, as it needs a PyTorch that can use the GPU"])
-    for shape in shapes:
-        for cache, seconds in _first_call_seconds(shape):
-            add(f"first call, {cache}", "tileattn", shape, seconds)
+    for workload in workloads:
+        for cache, seconds in _first_call_seconds(workload):
+            add(f"first call, {cache}", "tileattn", workload, seconds)
 
 
-def host_seconds(device: str) -> dict[str, float]:
+def host_seconds(device: str) -> dict[tuple[str, Workload], float]:
     import torch
 
-    inputs = machine.rig_for(device).inputs(_HOST_SHAPE)
-    heads_first = [tensor.transpose(1, 2) for tensor in inputs]
+    rig = machine.rig_for(device)
+    calls: dict[tuple[str, Workload], Callable[[], object]] = {}
+    for workload in (_PLAIN, _WINDOWED, _PACKED):
+        attend = DEFAULT.bind(workload, arguments_for(workload, rig))
+        calls["tileattn", workload] = functools.partial(attend, *rig.inputs(workload))
+    heads_first = [tensor.transpose(1, 2) for tensor in rig.inputs(_PLAIN)]
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    calls: dict[str, Callable[[], object]] = {
-        "tileattn": functools.partial(attention, *inputs),
-        "torch-sdpa": functools.partial(sdpa, *heads_first),
-    }
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    calls["torch-sdpa", _PLAIN] = functools.partial(sdpa, *heads_first)
+
+    samples: dict[tuple[str, Workload], list[float]] = {name: [] for name in calls}
     for _ in range(_BURSTS):
         for name, call in calls.items():
             call()
@@ -66,9 +75,9 @@ def host_seconds(device: str) -> dict[str, float]:
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def _first_call_seconds(shape: Shape) -> Iterator[tuple[str, float]]:
+def _first_call_seconds(workload: Workload) -> Iterator[tuple[str, float]]:
     # The config is named because the temporary cache holds none of the user's tuning.
-    command = child.command([(shape, selected_config(shape))])
+    command = child.command([(workload, selected_config(workload))])
     with tempfile.TemporaryDirectory(prefix="tileattn-") as folder:
         # NVRTC has a cache of its own, which would make a cold start look warm.
         variables = os.environ | {"TILEATTN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}

@@ -1,4 +1,4 @@
-"""Other libraries' attention, on tileattn's layout and with its causal mask."""
+"""Other libraries' attention, on tileattn's layout and with its semantics."""
 
 from __future__ import annotations
 
@@ -8,16 +8,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tileattn._bench.arguments import Arguments
 from tileattn._bench.machine import is_installed, torch_runs_on
 from tileattn._bench.rigs import Attend
-from tileattn._shape import Shape
+from tileattn._bench.workloads import Workload
+
+_LARGEST_GPU_DIM = 256
 
 
 @dataclass(frozen=True)
 class Peer:
     device: str
     module: str
-    bind: Callable[[Shape], Attend]
+    adapter: Callable[[Workload, Arguments], Attend]
+    features: tuple[str, ...] = ()
+
+    def bind(self, workload: Workload, arguments: Arguments) -> Attend:
+        if lacking := [name for name in workload.features.names if name not in self.features]:
+            raise ValueError(f"it has no counterpart of {' or '.join(lacking)}")
+        if self.device == "cuda" and workload.shape.dim > _LARGEST_GPU_DIM:
+            raise ValueError(f"it takes head dims up to {_LARGEST_GPU_DIM}")
+        return self.adapter(workload, arguments)
 
     def obstacle(self, device: str) -> str | None:
         if device != self.device:
@@ -29,14 +40,16 @@ class Peer:
         return None
 
 
-def _sdpa(backends: list[str], shape: Shape) -> Attend:
+def _sdpa(backends: list[str], workload: Workload, arguments: Arguments) -> Attend:
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
+    shape = workload.shape
     masked = shape.causal and shape.seq_q > 1  # a lone query is the last, and sees every key
     if masked and shape.seq_q != shape.seq_k:
         raise ValueError("its causal mask is aligned top-left, so seq_q must equal seq_k")
     options: dict[str, Any] = {"is_causal": masked}
+    options["attn_mask"] = arguments.get("bias", arguments.get("mask"))
     if shape.kv_heads != shape.heads:
         options["enable_gqa"] = True
     allowed = [getattr(SDPBackend, backend) for backend in backends]
@@ -49,30 +62,65 @@ def _sdpa(backends: list[str], shape: Shape) -> Attend:
     return attend
 
 
-def _flash_attn(module: str, shape: Shape) -> Attend:
-    function = importlib.import_module(module).flash_attn_func
+def _torch_fa2(workload: Workload, arguments: Arguments) -> Attend:
+    """SDPA offers neither windows nor packing, but the operator behind it does."""
+    if not workload.features.names:
+        return _sdpa(["FLASH_ATTENTION"], workload, arguments)
+    import torch
+
+    shape = workload.shape
+    packing = _packing(arguments) or [None, None, shape.seq_q, shape.seq_k]
+    options: dict[str, Any] = {
+        "dropout_p": 0.0,
+        "is_causal": shape.causal,
+        "return_debug_mask": False,
+    }
+    if "window" in arguments:
+        options["window_size_left"], options["window_size_right"] = _window_size(arguments)
+    return lambda *inputs: torch.ops.aten._flash_attention_forward(*inputs, *packing, **options)[0]
+
+
+def _flash_attn(module: str, workload: Workload, arguments: Arguments) -> Attend:
+    package, packing = importlib.import_module(module), _packing(arguments)
+    function = package.flash_attn_varlen_func if packing else package.flash_attn_func
+    alike = ("causal", "softcap", "alibi_slopes")
+    options = {name: arguments[name] for name in alike if name in arguments}
+    if "window" in arguments:
+        options["window_size"] = _window_size(arguments)
 
     def attend(*inputs: Any) -> Any:
-        result = function(*inputs, causal=shape.causal)
+        result = function(*inputs, *packing, **options)
         return result[0] if isinstance(result, tuple) else result  # early 3.0 adds the LSE
 
     return attend
 
 
-def _in_torch(device: str, *backends: str) -> Peer:
-    return Peer(device, "torch", functools.partial(_sdpa, list(backends)))
+def _packing(arguments: Arguments) -> list[Any]:
+    """What follows q, k and v in FlashAttention's packed calls; nothing for other calls."""
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    return [arguments[name] for name in names if name in arguments]
 
 
-def _in_package(module: str) -> Peer:
-    return Peer("cuda", module, functools.partial(_flash_attn, module))
+def _window_size(arguments: Arguments) -> tuple[int, ...]:
+    return tuple(-1 if side is None else side for side in arguments["window"])
+
+
+def _in_sdpa(device: str, *backends: str) -> Peer:
+    adapter = functools.partial(_sdpa, list(backends))
+    return Peer(device, "torch", adapter, ("dim_v", "bias", "mask"))
+
+
+def _in_package(module: str, *features: str) -> Peer:
+    adapter = functools.partial(_flash_attn, module)
+    return Peer("cuda", module, adapter, ("packed", "window", "softcap", *features))
 
 
 PEERS = {
-    "torch-fa2": _in_torch("cuda", "FLASH_ATTENTION"),
-    "torch-cudnn": _in_torch("cuda", "CUDNN_ATTENTION"),
-    "flash-attn-2": _in_package("flash_attn"),
-    "flash-attn-3": _in_package("flash_attn_interface"),
-    "torch-sdpa": _in_torch("cpu", "FLASH_ATTENTION", "MATH"),
+    "torch-fa2": Peer("cuda", "torch", _torch_fa2, ("packed", "window")),
+    "torch-cudnn": _in_sdpa("cuda", "CUDNN_ATTENTION"),
+    "flash-attn-2": _in_package("flash_attn", "alibi"),
+    "flash-attn-3": _in_package("flash_attn_interface", "dim_v"),
+    "torch-sdpa": _in_sdpa("cpu", "FLASH_ATTENTION", "MATH"),
 }
 
 

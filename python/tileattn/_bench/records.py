@@ -23,6 +23,7 @@ def record_of(result: Result, *, profiled: bool) -> Record:
     return {
         "workload": result.workload.name,
         **dataclasses.asdict(result.workload.shape),
+        "features": str(result.workload.features),
         "contender": result.contender.name,
         "role": result.contender.role,
         "status": result.status,

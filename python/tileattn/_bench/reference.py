@@ -7,35 +7,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tileattn._bench.arguments import Arguments
 from tileattn._bench.rigs import Index, Inputs, Rig
-from tileattn._shape import Shape
+from tileattn._bench.workloads import Workload
 
 ERROR_LIMITS = {"fp16": 2e-3, "bf16": 1e-2, "fp32": 1e-5}
 
 _SAMPLED_HEADS = 4
 _SAMPLED_ROWS = 8
 
+_Floats = NDArray[np.float64]
+
 
 class Reference:
-    def __init__(self, shape: Shape, rig: Rig, inputs: Inputs) -> None:
-        random = np.random.default_rng(1)
+    """Its arrays are (sampled heads, sampled rows, ...). Only those parts leave the device."""
+
+    def __init__(self, workload: Workload, rig: Rig, inputs: Inputs, arguments: Arguments) -> None:
+        shape, random = workload.shape, np.random.default_rng(1)
 
         def sample(size: int, count: int) -> list[int]:
             return [0, size - 1, *map(int, random.integers(size, size=count - 2))]
 
-        heads = [divmod(n, shape.heads) for n in sample(shape.batch * shape.heads, _SAMPLED_HEADS)]
-        rows = [sample(shape.seq_q, _SAMPLED_ROWS) for _ in heads]
-        group = shape.heads // shape.kv_heads
-        keys: list[Index] = [(b, slice(None), h // group) for b, h in heads]
+        def place(batch: int, rows: list[int] | slice, head: int) -> Index:
+            return (rows, head) if workload.features.packed else (batch, rows, head)
 
+        heads = [divmod(n, shape.heads) for n in sample(shape.batch * shape.heads, _SAMPLED_HEADS)]
         self._rig = rig
-        self._places: list[Index] = [(b, r, h) for (b, h), r in zip(heads, rows, strict=True)]
+        self._samples = [(b, h, sample(shape.seq_q, _SAMPLED_ROWS)) for b, h in heads]
+        self._places = [place(b, rows, h) for b, h, rows in self._samples]
+        group = shape.heads // shape.kv_heads
+        keys = [place(b, slice(None), h // group) for b, h in heads]
         q = rig.gather(inputs[0], self._places)
         k, v = (rig.gather(array, keys) for array in inputs[1:])
 
-        last_seen = np.array(rows) + shape.seq_k - shape.seq_q
-        hidden = shape.causal & (np.arange(shape.seq_k) > last_seen[..., None])
-        weights = _softmax(q @ k.swapaxes(1, 2) / shape.dim**0.5, hidden)
+        scores = self._modified(q @ k.swapaxes(1, 2) / shape.dim**0.5, workload, arguments)
+        sinks = self._per_head(arguments["sinks"]) if "sinks" in arguments else -np.inf
+        weights = _softmax(scores, sinks)
         self._expected = weights @ v
         # An average over many keys is small, so each row's error is set against its own size.
         sizes = np.linalg.norm(weights, axis=-1, keepdims=True)
@@ -46,9 +53,34 @@ class Reference:
         errors = (self._rig.gather(out, self._places) - self._expected) / self._sizes
         return float(np.sqrt(np.mean(errors**2)))
 
+    def _modified(self, scores: _Floats, workload: Workload, arguments: Arguments) -> _Floats:
+        """A hidden key's score becomes -inf."""
+        rows = np.array([rows for _, _, rows in self._samples])
+        position, first, end = (each[rows][..., None] for each in workload.sight())
+        keys = np.arange(workload.shape.seq_k)
+        seen = (first <= keys) & (keys < end)
+        if softcap := arguments.get("softcap"):
+            scores = softcap * np.tanh(scores / softcap)
+        if "alibi_slopes" in arguments:
+            scores = scores - self._per_head(arguments["alibi_slopes"]) * np.abs(position - keys)
+        if "bias" in arguments:
+            scores = scores + self._per_score(arguments["bias"])
+        if "mask" in arguments:
+            seen &= self._per_score(arguments["mask"]) != 0
+        return np.where(seen, scores, -np.inf)
 
-def _softmax(scores: NDArray[np.float64], hidden: NDArray[np.bool_]) -> NDArray[np.float64]:
+    def _per_head(self, array: Any) -> _Floats:
+        return self._rig.gather(array, [(h,) for _, h, _ in self._samples])[:, None, None]
+
+    def _per_score(self, array: Any) -> _Floats:
+        batch, heads, seq_q, _ = array.shape  # each is the whole size, or 1 to broadcast
+        places: list[Index] = [
+            (b % batch, h % heads, [row % seq_q for row in rows]) for b, h, rows in self._samples
+        ]
+        return self._rig.gather(array, places)
+
+
+def _softmax(scores: _Floats, sinks: _Floats | float) -> _Floats:
     """A row that sees no key has no weight."""
-    weights = np.where(hidden, 0, np.exp(scores - scores.max(axis=-1, keepdims=True)))
-    totals = weights.sum(axis=-1, keepdims=True)
-    return np.asarray(weights / np.where(totals > 0, totals, 1))
+    log_totals = np.logaddexp(np.logaddexp.reduce(scores, axis=-1, keepdims=True), sinks)
+    return np.asarray(np.exp(scores - np.where(np.isfinite(log_totals), log_totals, 0)))

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
+from tileattn._bench.workloads import Workload
 from tileattn._device_array import DeviceArray
-from tileattn._shape import Shape
 
 Inputs = tuple[Any, Any, Any]
-Index = tuple[int, list[int] | slice, int]  # a sample, some rows and a head
-Attend = Callable[..., Any]  # from q, k and v to the output, all (batch, seq, heads, dim)
+Index = tuple[int | list[int] | slice, ...]  # of the leading axes
+Attend = Callable[..., Any]  # from q, k and v to the output, all in tileattn's layout
 
 _NUMPY_DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 _POOL_LENGTH = 262_147  # a prime, so that it repeats in step with no axis
@@ -38,20 +38,19 @@ class Rig(ABC):
 
     @abstractmethod
     def random(self, sizes: tuple[int, ...], dtype: str) -> Any:
-        """A new array of unit-normal numbers."""
+        """A new array of unit-normal numbers or, if the dtype is "bool", of coin flips."""
+
+    @abstractmethod
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        """The values as an array of this rig."""
 
     @abstractmethod
     def gather(self, array: Any, places: list[Index]) -> NDArray[np.float64]:
         """The parts of the array at the places, stacked."""
 
-    def inputs(self, shape: Shape) -> Inputs:
-        q = (shape.batch, shape.seq_q, shape.heads, shape.dim)
-        kv = (shape.batch, shape.seq_k, shape.kv_heads, shape.dim)
-        return (
-            self.random(q, shape.dtype),
-            self.random(kv, shape.dtype),
-            self.random(kv, shape.dtype),
-        )
+    def inputs(self, workload: Workload) -> Inputs:
+        q, k, v = (self.random(sizes, workload.shape.dtype) for sizes in workload.input_sizes)
+        return q, k, v
 
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
         """Plain calls, timed by the host's clock."""
@@ -74,7 +73,11 @@ class NumPyRig(Rig):
     def random(self, sizes: tuple[int, ...], dtype: str) -> Any:
         # Drawing every element of a large array would take longer than timing attention on it.
         pool = self._generator.standard_normal(min(math.prod(sizes), _POOL_LENGTH), np.float32)
-        return np.resize(pool.astype(_NUMPY_DTYPES[dtype]), sizes)
+        values = pool > 0 if dtype == "bool" else pool.astype(_NUMPY_DTYPES[dtype])
+        return self.from_numpy(np.resize(values, sizes))
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        return values
 
     def gather(self, array: Any, places: list[Index]) -> NDArray[np.float64]:
         return np.stack([array[place] for place in places]).astype(np.float64)
@@ -85,19 +88,19 @@ class DeviceArrayRig(NumPyRig):
 
     on_gpu = True
 
-    def random(self, sizes: tuple[int, ...], dtype: str) -> DeviceArray:
-        return DeviceArray.from_numpy(super().random(sizes, dtype))
+    def from_numpy(self, values: NDArray[Any]) -> DeviceArray:
+        return DeviceArray.from_numpy(values)
 
     def gather(self, array: DeviceArray, places: list[Index]) -> NDArray[np.float64]:
         return super().gather(array.to_numpy(), places)
 
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
-        first = input_sets[0][0]
-        if first.shape[-1] % 8:
+        first, _, values = input_sets[0]
+        if first.shape[-1] % 8 or values.shape[-1] % 8:
             raise ValueError("padding the head dim to a multiple of 8 in a graph needs PyTorch")
-        outputs = [DeviceArray.empty(first.shape, first.dtype) for _ in input_sets]
+        outputs = [empty_output(first, values) for _ in input_sets]
         attend(*input_sets[0], out=outputs[0])  # loads the kernel
-        outputs[0].buffer.upload(b"\xff" * (math.prod(first.shape) * first.itemsize))  # NaN
+        outputs[0].buffer.upload(b"\xff" * (math.prod(outputs[0].shape) * first.itemsize))  # NaN
         _core.synchronize(first.card)  # the graph's stream waits for no other
 
         def queue_calls(stream: int) -> None:
@@ -108,3 +111,7 @@ class DeviceArrayRig(NumPyRig):
         graph.seconds(1)
         # Naming `outputs` also keeps alive the memory that the graph writes.
         return Trial(outputs[0], lambda passes: graph.seconds(passes) / len(outputs))
+
+
+def empty_output(q: DeviceArray, v: DeviceArray) -> DeviceArray:
+    return DeviceArray.empty((*q.shape[:-1], v.shape[-1]), q.dtype)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tileattn._bench.rigs import Attend, Index, Inputs, Rig, Trial
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "bool": torch.bool}
 
 
 class TorchRig(Rig):
@@ -22,10 +22,14 @@ class TorchRig(Rig):
 
     def random(self, sizes: tuple[int, ...], dtype: str) -> torch.Tensor:
         array = torch.empty(sizes, dtype=_DTYPES[dtype], device=self._device)
-        return array.normal_(generator=self._generator)
+        draw = array.bernoulli_ if dtype == "bool" else array.normal_
+        return draw(generator=self._generator)
+
+    def from_numpy(self, values: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._device)
 
     def gather(self, array: torch.Tensor, places: list[Index]) -> NDArray[np.float64]:
-        parts = [array[sample, :, head][rows] for sample, rows, head in places]
+        parts = [array[place] for place in places]
         return torch.stack(parts).cpu().double().numpy()
 
 

@@ -3,40 +3,105 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tileattn._bench.features import Features
 from tileattn._shape import Shape
+
+
+class Sight(NamedTuple):
+    """For each query of a sample: where it stands among the keys, and which of them it sees."""
+
+    position: NDArray[np.int64]
+    first: NDArray[np.int64]
+    end: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
     shape: Shape
+    features: Features = field(default_factory=Features)
+    name_in_suite: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.shape} {self.features}".rstrip()
+
+    @property
+    def name(self) -> str:
+        """A user's shape is its own name."""
+        return self.name_in_suite or str(self)
 
     def title(self, name_width: int = 0) -> str:
-        """A user's shape is its own name."""
-        sizes = str(self.shape)
-        return sizes if self.name == sizes else f"{self.name:<{name_width}}  {sizes}"
+        return f"{self.name:<{name_width}}  {self}" if self.name_in_suite else str(self)
+
+    @property
+    def dim_v(self) -> int:
+        return self.features.dim_v or self.shape.dim
+
+    @property
+    def input_sizes(self) -> list[tuple[int, ...]]:
+        """Of q, k and v."""
+        shape = self.shape
+        batch = () if self.features.packed else (shape.batch,)
+        keys = (*batch, shape.seq_k, shape.kv_heads)
+        return [
+            (*batch, shape.seq_q, shape.heads, shape.dim),
+            (*keys, shape.dim),
+            (*keys, self.dim_v),
+        ]
+
+    def sight(self) -> Sight:
+        """By causality, the window and the packing. A mask tensor plays no part."""
+        shape, lengths = self.shape, self.features.packed
+        position = np.arange(shape.seq_k - shape.seq_q, shape.seq_k, dtype=np.int64)
+        first, end = np.zeros_like(position), np.full_like(position, shape.seq_k)
+        if lengths:
+            end = np.repeat(np.cumsum(lengths), lengths)
+            first = end - np.repeat(lengths, lengths)
+        left, right = self.features.window or (None, None)
+        right = 0 if shape.causal else right
+        if left is not None:
+            first = np.maximum(first, position - left)
+        if right is not None:
+            end = np.minimum(end, position + right + 1)
+        return Sight(position, first, np.maximum(first, end))
 
     @property
     def flops(self) -> int:
-        """Of the two products, over the pairs of a query and a key that the mask keeps."""
-        shape = self.shape
-        pairs = shape.seq_q * shape.seq_k
-        if shape.causal:
-            seeing = min(shape.seq_q, shape.seq_k)
-            pairs = seeing * shape.seq_k - seeing * (seeing - 1) // 2
-        return 4 * shape.batch * shape.heads * pairs * shape.dim
+        """Of the two products, over the pairs of a query and a key in its sight."""
+        shape, sight = self.shape, self.sight()
+        pairs = int((sight.end - sight.first).sum())
+        return 2 * shape.batch * shape.heads * pairs * (shape.dim + self.dim_v)
 
 
 def self_attention(
-    batch: int, seq: int, heads: int, dim: int, causal: bool = False, dtype: str = "bf16"
-) -> Shape:
-    return Shape(dtype, batch, seq, seq, heads, heads, dim, causal)
+    batch: int,
+    seq: int,
+    heads: int,
+    dim: int,
+    causal: bool = False,
+    *,
+    kv_heads: int | None = None,
+    dtype: str = "bf16",
+    **features: Any,
+) -> Workload:
+    shape = Shape(dtype, batch, seq, seq, heads, kv_heads or heads, dim, causal)
+    return Workload(shape, Features(**features))
 
 
 _MASKS = {"none": False, "causal": True}
+_DOCUMENTS = (37, 5210, 812, 96, 2048, 311, 1, 1530, 64, 2900, 450, 129, 1024, 700, 73, 999)
+_SCORE_MODIFIERS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "softcap": {"softcap": 50.0},
+    "alibi": {"alibi": True},
+    "sinks": {"sinks": True},
+}
 
 SUITES = {
     "classic": {
@@ -51,15 +116,35 @@ SUITES = {
         for seq in (512, 2048, 8192, 16384)
     },
     "models": {
-        "llama8b-8k": replace(self_attention(2, 8192, 32, 128, causal=True), kv_heads=8),
-        "llama1b-2k": replace(self_attention(8, 2048, 32, 64, causal=True), kv_heads=8),
+        "llama8b-8k": self_attention(2, 8192, 32, 128, causal=True, kv_heads=8),
+        "llama1b-2k": self_attention(8, 2048, 32, 64, causal=True, kv_heads=8),
         "gpt2-1k": self_attention(16, 1024, 12, 64, causal=True),
+        "window1k-16k": self_attention(
+            1, 16384, 32, 128, causal=True, kv_heads=8, window=(1023, 0)
+        ),
         "image-dit-4608": self_attention(1, 4608, 24, 128),
         "vit-197": self_attention(256, 197, 16, 64),
-        "cross-77": replace(self_attention(8, 4096, 10, 64), seq_k=77),
+        "cross-77": Workload(replace(self_attention(8, 4096, 10, 64).shape, seq_k=77)),
+        "packed-docs": self_attention(
+            1, sum(_DOCUMENTS), 32, 128, causal=True, kv_heads=8, packed=_DOCUMENTS
+        ),
+    },
+    "features": {
+        **{
+            f"{name}{suffix}": self_attention(2, 8192, 16, 128, causal, **modifier)
+            for suffix, causal in (("", False), ("-causal", True))
+            for name, modifier in _SCORE_MODIFIERS.items()
+        },
+        "bias": self_attention(2, 8192, 16, 128, bias=True),
+        "padding-mask": self_attention(2, 8192, 16, 128, mask="padding"),
+        "random-mask": self_attention(2, 8192, 16, 128, mask="random"),
+        "key-range": self_attention(2, 8192, 16, 128, key_range=True),
+        "d192-v128": self_attention(2, 8192, 16, 192, dim_v=128),
+        "d192-v128-causal": self_attention(2, 8192, 16, 192, causal=True, dim_v=128),
+        "d512": self_attention(2, 8192, 4, 512),
     },
     "cpu": {
-        f"{dtype}-{mask}": self_attention(1, 2048, 8, 128, causal, dtype)
+        f"{dtype}-{mask}": self_attention(1, 2048, 8, 128, causal, dtype=dtype)
         for dtype in ("fp32", "bf16")
         for mask, causal in _MASKS.items()
     },
@@ -76,10 +161,12 @@ LADDER_SIZES = (16, 4096, 16, 128)
 def suite_workloads(suites: Iterable[str], dtype: str | None) -> list[Workload]:
     """A dtype replaces the suite's own, except in the CPU's suite, which has a choice of them."""
     return [
-        Workload(f"{suite}/{name}", replace(shape, dtype=dtype or shape.dtype))
+        Workload(
+            replace(each.shape, dtype=dtype or each.shape.dtype), each.features, f"{suite}/{name}"
+        )
         for suite in dict.fromkeys(suites)
-        for name, shape in SUITES[suite].items()
-        if suite != "cpu" or dtype in (None, shape.dtype)
+        for name, each in SUITES[suite].items()
+        if suite != "cpu" or dtype in (None, each.shape.dtype)
     ]
 
 
