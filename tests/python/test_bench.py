@@ -10,8 +10,8 @@ import pytest
 
 import tileattn
 from tileattn import _cli, _core
-from tileattn._bench import command, measure, overheads, peers
-from tileattn._bench.workloads import SUITES, Workload
+from tileattn._bench import child, command, measure, overheads, peers
+from tileattn._bench.workloads import SUITES
 
 ON_CPU = "--device cpu --shape 1,40,2,16"
 SMALL = "--shape 1,70,1,32"
@@ -97,7 +97,15 @@ def statuses(by_contender):
 
 
 def test_suites_can_be_listed_and_filtered(bench):
-    assert len(bench("--list --suite classic dense models").out.splitlines()) == 36
+    assert len(bench("--list --suite classic dense models").out.splitlines()) == 38
+    assert bench(
+        "--list --only *docs window1k* d192-v128 random* --dtype fp16"
+    ).out.splitlines() == [
+        "models/window1k-16k   (1, 16384, 32, 128) fp16 kv_heads=8 causal window=1023,0",
+        "models/packed-docs    (1, 16384, 32, 128) fp16 kv_heads=8 causal packed=16",
+        "features/random-mask  (2, 8192, 16, 128) fp16 mask=random",
+        "features/d192-v128    (2, 8192, 16, 192) fp16 dim_v=128",
+    ]
     assert bench("--list --only llama8b* classic/s8192").out.splitlines() == [
         "classic/s8192      (8, 8192, 16, 128) bf16",
         "models/llama8b-8k  (2, 8192, 32, 128) bf16 kv_heads=8 causal",
@@ -106,8 +114,13 @@ def test_suites_can_be_listed_and_filtered(bench):
 
 def test_flops_agree_with_the_library():
     for suite in ("classic", "dense", "models"):
-        for name, shape in SUITES[suite].items():
-            assert Workload(name, shape).flops == shape.on_gpu().flops
+        for workload in SUITES[suite].values():
+            assert workload.features.names or workload.flops == workload.shape.on_gpu().flops
+
+
+def test_a_child_process_is_told_the_whole_workload():
+    jobs = [(each, "ampere") for each in (SUITES["models"] | SUITES["features"]).values()]
+    assert list(map(child._parse_job, child.command(jobs)[-len(jobs) :])) == jobs
 
 
 @pytest.mark.usefixtures("fair_timing")
@@ -124,6 +137,29 @@ def test_table_sets_tileattn_beside_torch(bench):
 @pytest.mark.parametrize("more", ["", "--causal --seq-k 9", "--causal --seq-k 90 --kv-heads 1"])
 def test_numpy_is_enough(records, dtype, more):
     assert statuses(records(f"{ON_CPU} --dtype {dtype} {more}")) == {"tileattn": "ok"}
+
+
+@pytest.mark.usefixtures("without_torch")
+@pytest.mark.parametrize(
+    ("options", "features"),
+    [
+        ("--dim-v 16", ""),
+        ("--window 0,0 --seq-k 9 --sinks", "window=0,0 sinks"),
+        ("--window None,5 --seq-k 90 --alibi", "window=none,5 alibi"),
+        ("--softcap 2 --dim-v 24 --causal", "dim_v=24 softcap=2"),
+    ],
+)
+def test_features_reach_the_record(records, options, features):
+    record = records(f"{ON_CPU} {options}")["tileattn"]
+    assert (record["status"], record["features"]) == ("ok", features)
+    assert record["workload"].endswith(features)
+
+
+@pytest.mark.parametrize("option", ["--window=5", "--window=-1,0", "--softcap=0", "--softcap=nan"])
+def test_a_bad_feature_is_explained(capsys, option):
+    with pytest.raises(SystemExit):
+        _cli.main(["bench", option])
+    assert f"{option.partition('=')[2]!r} is not" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -159,7 +195,7 @@ def test_a_wrong_result_is_not_timed_and_fails_the_run(monkeypatch, records, ben
 )
 def test_a_bad_peer_does_not_stop_the_run(monkeypatch, records, attend, status):
     pytest.importorskip("torch")
-    monkeypatch.setitem(peers.PEERS, "torch-sdpa", peers.Peer("cpu", "torch", lambda shape: attend))
+    monkeypatch.setitem(peers.PEERS, "torch-sdpa", peers.Peer("cpu", "torch", lambda *_: attend))
     assert statuses(records(ON_CPU)) == {"tileattn": "ok", "torch-sdpa": status}
 
 
@@ -182,8 +218,9 @@ def test_an_interrupt_keeps_what_was_measured(monkeypatch, bench, tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("--only d512*", "matches no workload"),
+        ("--only d1024*", "matches no workload"),
         ("--suite dense --causal", "--causal does not apply to a suite"),
+        ("--suite dense --window 0,0", "--window does not apply to a suite"),
         ("--suite cpu --dtype fp16", "no fp16 workload"),
         ("--ladder --device cpu", "--ladder is about the GPU"),
         ("--overheads --ncu", "cannot be combined with --ncu"),
@@ -215,7 +252,12 @@ def test_a_missing_gpu_is_explained(bench):
 def test_host_time_is_taken_beside_sdpa(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(overheads, "_CALLS_IN_A_BURST", 1)
-    assert list(overheads.host_seconds("cpu")) == ["tileattn", "torch-sdpa"]
+    assert [(name, each.features.names) for name, each in overheads.host_seconds("cpu")] == [
+        ("tileattn", []),
+        ("tileattn", ["window"]),
+        ("tileattn", ["packed"]),
+        ("torch-sdpa", []),
+    ]
 
 
 @pytest.mark.usefixtures("bare_card")
