@@ -37,6 +37,7 @@ OTHERS = {
     "packed window": small(packed=(25, 15), window=(3, 2)),
     "padding": small(mask="padding"),
     "key_range": small(key_range=True),
+    "with a workspace": self_attention(65, 8, 4, 32, dtype="fp16", key_range=True),
     "dim_v": small(dim_v=16),
     "wide": self_attention(1, 20, 1, 512),
 }
@@ -107,7 +108,13 @@ def test_the_check_notices_a_feature_that_is_ignored(monkeypatch, name):
 @pytest.mark.usefixtures("card")
 @pytest.mark.parametrize(
     ("name", "knows_config"),
-    [("window", True), ("key_range", True), ("mask", False), ("dim_v", False), ("packed", False)],
+    [
+        ("window", True),
+        ("with a workspace", True),
+        ("mask", False),
+        ("dim_v", False),
+        ("packed", False),
+    ],
 )
 def test_a_driver_is_enough(monkeypatch, name, knows_config):
     monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 2)

@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
+from tileattn._bench.recorded_array import RecordedArray
 from tileattn._bench.workloads import Workload
 from tileattn._device_array import DeviceArray
 
@@ -31,6 +32,7 @@ class Trial:
 
     output: Any  # for the first input set, written in the very way that is timed
     seconds: Callable[[int], float]  # of one call, from that many passes over the input sets
+    memory: object = None  # that a graph writes, and that must therefore stay allocated
 
 
 class Rig(ABC):
@@ -102,15 +104,15 @@ class DeviceArrayRig(NumPyRig):
         attend(*input_sets[0], out=outputs[0])  # loads the kernel
         outputs[0].buffer.upload(b"\xff" * (math.prod(outputs[0].shape) * first.itemsize))  # NaN
         _core.synchronize(first.card)  # the graph's stream waits for no other
+        written = list(outputs)
 
         def queue_calls(stream: int) -> None:
             for (q, k, v), out in zip(input_sets, outputs, strict=True):
-                attend(replace(q, stream=stream), k, v, out=out)
+                attend(RecordedArray.of(q, stream, written), k, v, out=out)
 
         graph = _core.Graph(first.card, queue_calls)
         graph.seconds(1)
-        # Naming `outputs` also keeps alive the memory that the graph writes.
-        return Trial(outputs[0], lambda passes: graph.seconds(passes) / len(outputs))
+        return Trial(outputs[0], lambda passes: graph.seconds(passes) / len(outputs), written)
 
 
 def empty_output(q: DeviceArray, v: DeviceArray) -> DeviceArray:

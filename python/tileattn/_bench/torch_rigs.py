@@ -56,12 +56,11 @@ class TorchGraphRig(TorchRig):
                 graph.replay()
             stop.record()
             stop.synchronize()
-            # Naming `outputs` also keeps alive the memory that the graph writes.
             return float(start.elapsed_time(stop)) / 1e3 / (passes * len(outputs))
 
         outputs[0].fill_(torch.nan)
         seconds(1)
-        return Trial(outputs[0], seconds)
+        return Trial(outputs[0], seconds, outputs)
 
 
 def _new_event() -> Any:
