@@ -5,6 +5,7 @@
 #include "tileattn/config.hpp"
 #include "tileattn/config_space.hpp"
 #include "tileattn/error.hpp"
+#include "tileattn/merge.hpp"
 #include "tileattn/precompile.hpp"
 #include "tileattn/shape.hpp"
 #include "tileattn/tune.hpp"

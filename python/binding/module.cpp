@@ -54,6 +54,7 @@ NB_MODULE(_core, module) {
   bind_config_space(module);
   bind_kernels(module);
   bind_machine(module);
+  bind_merge(module);
   bind_shape(module);
   bind_timing(module);
   bind_tune(module);

@@ -1,5 +1,5 @@
 target_sources(tileattn PRIVATE
-  attention.cpp instruction_sets.cpp samples.cpp schedule.cpp settings.cpp thread_pool.cpp)
+  attention.cpp instruction_sets.cpp merge.cpp samples.cpp schedule.cpp settings.cpp thread_pool.cpp)
 
 # Builds simd/ into the namespace tileattn::cpu::<isa>. The other arguments are compiler flags.
 function(tileattn_add_instruction_set isa)

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include "core/merge_problem.hpp"
+#include "runtime/compiler.hpp"
+
+namespace tileattn::cuda {
+
+/// Queues a merge that has rows: one launch for every kMergePartsPerLaunch parts.
+void merge(const MergeProblem& problem, void* stream);
+
+/// Every kernel that a merge can get, on any card. They use no shared memory.
+std::vector<runtime::KernelSource> merge_sources();
+
+}  // namespace tileattn::cuda
