@@ -4,6 +4,7 @@ from tileattn import _core, _nvrtc
 from tileattn._attention import attention, attention_varlen
 from tileattn._configs import configs
 from tileattn._core import Config
+from tileattn._merge import merge
 from tileattn._precompile import precompile
 from tileattn._tune import tune
 
@@ -13,6 +14,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "configs",
+    "merge",
     "precompile",
     "tune",
 ]
