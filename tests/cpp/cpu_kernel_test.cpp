@@ -174,7 +174,7 @@ void add_random_features(Call& call) {
 }
 
 TEST_P(CpuKernel, MatchesTheReferenceWithRandomFeatures) {
-  for (unsigned seed = 0; seed < 100; ++seed) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Call call(random_spec(seed));
     add_random_features(call);

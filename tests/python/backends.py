@@ -79,7 +79,11 @@ class Backend:
         # Held until the results are back, because a GPU reads them after the call has returned.
         inputs, placed = [*map(self.place, (q, k, v))], self.place_options(options)
         returned, lse = function(
-            *inputs, return_lse=True, out=placed_out, config=config or self.family, **placed
+            *inputs,
+            return_lse=True,
+            out=placed_out,
+            config=config or self._family_for(k, v),
+            **placed,
         )
         assert returned is placed_out
         result = self.download(placed_out)
@@ -92,6 +96,11 @@ class Backend:
         result, lse = self.run(q, k, v, out=out, config=config, **options)
         judge(q, k, v, result, lse, extreme=extreme, **options)
         return result
+
+    def _family_for(self, k, v):
+        """The hopper family refuses these two kinds of problem, so the library gets to choose."""
+        beyond_hopper = k.shape[-3] == 0 or max(k.shape[-1], v.shape[-1]) > 256
+        return None if beyond_hopper and self.family == "hopper" else self.family
 
     def _place(self, view):
         if not self.has_negative_strides and min(view.strides) < 0:

@@ -55,7 +55,7 @@ def test_all_features_together_on_packed_sequences(backend, seed_of_few):
 def test_all_features_together_at_other_head_dims(hardware, dim, dim_v):
     inputs = random_inputs("bf16", seq_q=150, seq_k=333, dim=dim, dim_v=dim_v)
     options = draw_options(ALL_FEATURES, *inputs)
-    hardware.check(*inputs, **options, config="ampere" if dim > 256 else None)
+    hardware.check(*inputs, **options)
 
 
 def test_features_in_every_kind_of_array(framework):

@@ -30,8 +30,6 @@ def test_other_head_dims(backend, causal, dim, dim_v):
     [("fp16", 264, False), ("bf16", 320, True), ("bf16", 512, True)],
 )
 def test_head_dims_above_256(backend, element, dim, is_causal):
-    if backend.family == "hopper":
-        backend.of_family(None)  # the library must pick the family that has them
     backend.check(*random_inputs(element, batch=1, dim=dim), causal=is_causal)
 
 
