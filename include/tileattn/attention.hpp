@@ -11,7 +11,8 @@
 
 namespace tileattn {
 
-/// The query at position p sees the keys from p - left to p + right. An empty side is unbounded.
+/// The query at position p sees the keys from p - left to p + right. An empty side is unbounded,
+/// and a negative one is refused.
 struct Window {
   std::optional<std::int64_t> left = std::nullopt;
   std::optional<std::int64_t> right = std::nullopt;
@@ -22,7 +23,7 @@ inline constexpr std::size_t kForwardWorkspaceBytes = 16;
 
 /// Query i stands at position p = i + q_offset. Its score for key j is scale · q·k, then
 /// softcap · tanh(score / softcap), then minus slope · |p - j|, then plus the bias, then masked.
-/// All tensors are on the device of q.
+/// All tensors are on the device of q, are aligned to their elements and may have any strides.
 struct AttentionOptions {
   /// Keeps the keys j <= p.
   bool causal = false;
@@ -32,6 +33,7 @@ struct AttentionOptions {
   /// Any finite value; the default is 1 / sqrt(dim).
   std::optional<double> scale = std::nullopt;
 
+  /// From 1e-12 to 1e12.
   std::optional<double> softcap = std::nullopt;
 
   /// (heads) or (batch, heads), in fp32 or the dtype of q.
@@ -46,7 +48,8 @@ struct AttentionOptions {
   /// Boolean, and true keeps. It broadcasts like the bias.
   std::optional<ConstView> mask = std::nullopt;
 
-  /// A number, or (batch) in int32 or int64. The default is seq_k - seq_q.
+  /// A number within ±2^30, or () or (batch) in int32 or int64, whose entries are clamped to that.
+  /// The default is seq_k - seq_q.
   std::variant<std::monostate, std::int64_t, ConstView> q_offset = {};
 
   /// (batch, 2) in int32 or int64: keeps start <= j < end. Other keys and values are never read.
@@ -79,6 +82,7 @@ void attention(const ConstView& q, const ConstView& k, const ConstView& v, const
 /// Where the sequences lie in packed tensors.
 struct Packing {
   /// (batch + 1) in int32 or int64: sequence s has the rows from entry s up to entry s + 1.
+  /// They are on the device of q, and are clamped to the tensors.
   ConstView cu_seqlens_q;
   ConstView cu_seqlens_k;
 

@@ -2,45 +2,15 @@
 
 #include <gtest/gtest.h>
 
-#include <array>
 #include <cmath>
 
+#include "core/text.hpp"
+#include "device/shared/head_dims.hpp"
 #include "expect_error.hpp"
+#include "validation_fixture.hpp"
 
 namespace tileattn::test {
 namespace {
-
-/// A valid call that each test spoils in one way. Nothing may be written when it is refused.
-class Validation : public ::testing::Test {
- public:
-  void TearDown() override { EXPECT_THAT(memory_[3], ::testing::Each(0.0F)); }
-
-  auto call() {
-    return [this] { attention(q, k, v, out, options); };
-  }
-
-  void move_to_gpu() {
-    for (View* view : {&q, &k, &v, &out}) {
-      view->device = Device::cuda();
-      view->dtype = DType::bf16;
-    }
-  }
-
-  View view(int slot, Axes shape) {
-    if (slot < 3) memory_[slot].fill(1);
-    return View::contiguous(memory_[slot].data(), DType::fp32, shape);
-  }
-
- private:
-  alignas(16) std::array<std::array<float, 2048>, 5> memory_{};
-
- public:
-  View q = view(0, {2, 3, 4, 16});
-  View k = view(1, {2, 5, 2, 16});
-  View v = view(2, {2, 5, 2, 16});
-  View out = view(3, {2, 3, 4, 16});
-  AttentionOptions options;
-};
 
 TEST_F(Validation, Rank) {
   q = view(0, {3, 4, 16});
@@ -80,6 +50,13 @@ TEST_F(Validation, DtypesAndDevicesThatDisagree) {
   EXPECT_THAT(call(), Refuses("k is on cuda:1, but q is on cpu"));
 }
 
+TEST_F(Validation, QueriesThatAreNotFloats) {
+  for (const DType dtype : {DType::int32, DType::int64, DType::boolean}) {
+    q.dtype = k.dtype = v.dtype = out.dtype = dtype;
+    EXPECT_THAT(call(), Refuses("but it must be fp16, bf16", Error::Kind::type));
+  }
+}
+
 TEST_F(Validation, Scale) {
   for (const double scale : {std::nan(""), HUGE_VAL, -1e300}) {
     options.scale = scale;
@@ -103,6 +80,65 @@ TEST_F(Validation, Outputs) {
   EXPECT_THAT(call(), Refuses("lse overlaps out"));
 }
 
+TEST_F(Validation, AnOutputOnAnOperand) {
+  const auto in = [&](int slot, Axes shape, DType dtype) {
+    return View::contiguous(view(slot, {}).data, dtype, shape);
+  };
+  for (const auto& [slot, name] : {std::pair{3, "out"}, {4, "lse"}}) {
+    const auto expect_overlap = [&, written = name](const AttentionOptions& given, auto operand) {
+      options = given;
+      options.lse = view(4, {2, 4, 3});
+      EXPECT_THAT(call(), Refuses(concat(written, " overlaps ", operand)));
+    };
+    expect_overlap({.alibi_slopes = in(slot, {4}, DType::fp32)}, "alibi_slopes");
+    expect_overlap({.sinks = in(slot, {4}, DType::fp32)}, "sinks");
+    expect_overlap({.bias = in(slot, {}, DType::fp32)}, "bias");
+    expect_overlap({.mask = in(slot, {5}, DType::boolean)}, "mask");
+    expect_overlap({.q_offset = in(slot, {2}, DType::int32)}, "q_offset");
+    expect_overlap({.key_range = in(slot, {2, 2}, DType::int64)}, "key_range");
+  }
+  pack();
+  options = {};
+  packing.cu_seqlens_k.data = out.data;
+  EXPECT_THAT(packed_call(), Refuses("out overlaps cu_seqlens_k"));
+  packing.cu_seqlens_q.data = out.data;
+  EXPECT_THAT(packed_call(), Refuses("out overlaps cu_seqlens_q"));
+}
+
+TEST_F(Validation, Workspace) {
+  const auto bytes_of = [](const View& view) {
+    return std::span(static_cast<std::byte*>(view.data), 2 * kForwardWorkspaceBytes);
+  };
+  const View spare = operand({8});
+  options.lse = view(4, {2, 4, 3});
+  options.workspace = bytes_of(spare).first(4);
+  EXPECT_THAT(call(), Refuses("workspace has 4 bytes"));
+  options.workspace = bytes_of(spare).subspan(4);
+  EXPECT_THAT(call(), Refuses("must be aligned to 16 bytes"));
+  for (const auto& [name, other] : {std::pair{"k", k}, {"out", out}, {"lse", *options.lse}}) {
+    options.workspace = bytes_of(other);
+    EXPECT_THAT(call(), Refuses(concat("workspace overlaps ", name)));
+  }
+
+  options.workspace = bytes_of(spare);
+  Problem problem = check_inputs({q, k, v, options});
+  check_outputs(problem, {q, k, v, options}, out);
+  EXPECT_EQ(problem.workspace, spare.data);
+}
+
+TEST_F(Validation, PackedShapes) {
+  EXPECT_THAT(packed_call(), Refuses("q must have the 3 axes (total_q, heads, dim)"));
+  pack();
+  options.lse = view(4, {6, 4});
+  EXPECT_THAT(packed_call(), Refuses("lse has shape (6, 4), but it must be (4, 6)"));
+  out.shape[0] = 5;
+  EXPECT_THAT(packed_call(), Refuses("out has shape (5, 4, 16), but it must be (6, 4, 16)"));
+  v.shape[0] = 9;
+  EXPECT_THAT(packed_call(), Refuses("v has shape (9, 2, 16)"));
+  k.shape[2] = 8;
+  EXPECT_THAT(packed_call(), Refuses("k has shape (10, 2, 8), but its dim must equal"));
+}
+
 TEST_F(Validation, AStridedLastAxis) {
   k.strides[3] = 2;
   EXPECT_THAT(call(), Refuses("k with shape (2, 5, 2, 16) and strides (160, 32, 16, 2) cannot be "
@@ -117,8 +153,8 @@ TEST_F(Validation, WhatTheGpuCannotAddress) {
   EXPECT_THAT(call(), Refuses("strides must be multiples of 8"));
   q.shape[3] = k.shape[3] = 12;
   EXPECT_THAT(call(), Refuses("head dim must be a multiple of 8"));
-  q.shape[3] = k.shape[3] = 264;
-  EXPECT_THAT(call(), Refuses("the GPU takes at most 256"));
+  q.shape[3] = k.shape[3] = device::kLargestHeadDim + 8;
+  EXPECT_THAT(call(), Refuses(concat("the GPU takes at most ", device::kLargestHeadDim)));
   q.dtype = k.dtype = v.dtype = DType::fp32;
   EXPECT_THAT(call(), Refuses("the GPU takes fp16 and bf16", Error::Kind::type));
 }

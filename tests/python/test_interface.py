@@ -1,4 +1,4 @@
-"""Arguments, NumPy's oddities, imports, the command and the example."""
+"""Arguments, NumPy's oddities, imports, the command and the examples."""
 
 import subprocess
 import sys
@@ -89,5 +89,6 @@ def test_version():
     assert python("-m", "tileattn", "--version") == f"tileattn {tileattn.__version__}\n"
 
 
-def test_quickstart():
-    assert python(Path(__file__).parents[2] / "examples/quickstart.py").endswith("True\n")
+@pytest.mark.parametrize("example", ["quickstart.py", "packed.py"])
+def test_examples(example):
+    assert python(Path(__file__).parents[2] / "examples" / example).endswith("True\n")
