@@ -15,6 +15,9 @@ struct HopperConfig {
 
   bool q_in_registers = false;  ///< read Q from shared memory once a tile, not once a step
   bool pingpong = true;         ///< the warpgroups take turns at the tensor cores
+  bool overlap = false;         ///< a warpgroup begins the softmax while its own P V still runs
+  int cluster = 1;  ///< 2 lets pairs of blocks share each fetch of K and V, where the shape allows
+  bool persistent = true;  ///< one block stays on each SM; else the card deals the tiles
 
   friend constexpr bool operator==(const HopperConfig&, const HopperConfig&) = default;
 };

@@ -24,6 +24,9 @@ class _ConfigFields(TypedDict, total=False):
     stages: int
     q_in_registers: bool
     pingpong: bool
+    overlap: bool
+    cluster: int
+    persistent: bool
 
 @final
 class Config:
@@ -76,6 +79,12 @@ class Config:
     def q_in_registers(self) -> bool: ...
     @property
     def pingpong(self) -> bool: ...
+    @property
+    def overlap(self) -> bool: ...
+    @property
+    def cluster(self) -> int: ...
+    @property
+    def persistent(self) -> bool: ...
 
 class DType(enum.Enum):
     fp16 = 0

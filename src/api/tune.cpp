@@ -23,7 +23,8 @@ std::vector<Config> candidates_for(const cuda::ProblemClass& problem, const runt
       fitting.push_back(config);
     }
   };
-  const Space widest = cuda::best_family_for(card) == Family::hopper ? Space::hopper : Space::full;
+  const Space widest =
+      cuda::best_family_for(card, problem.d_head) == Family::hopper ? Space::hopper : Space::full;
   std::ranges::for_each(given.empty() ? configs(widest, problem.dtype, problem.d_head) : given,
                         add);
   if (fitting.empty()) {

@@ -32,7 +32,7 @@ inline constexpr std::array<Field<AmpereConfig>, 13> kAmpereFields{{
     {"optimized_softmax", &AmpereConfig::optimized_softmax},
 }};
 
-inline constexpr std::array<Field<HopperConfig>, 7> kHopperFields{{
+inline constexpr std::array<Field<HopperConfig>, 10> kHopperFields{{
     {"dtype", &HopperConfig::dtype},
     {"d_head", &HopperConfig::d_head},
     {"B_r", &HopperConfig::B_r},
@@ -40,6 +40,9 @@ inline constexpr std::array<Field<HopperConfig>, 7> kHopperFields{{
     {"stages", &HopperConfig::stages},
     {"q_in_registers", &HopperConfig::q_in_registers},
     {"pingpong", &HopperConfig::pingpong},
+    {"overlap", &HopperConfig::overlap},
+    {"cluster", &HopperConfig::cluster},
+    {"persistent", &HopperConfig::persistent},
 }};
 
 constexpr const auto& table_of(const AmpereConfig& /*config*/) { return kAmpereFields; }

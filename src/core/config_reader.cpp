@@ -25,17 +25,24 @@ Fields all_zero() {
 
 void read_rest(Words& words, HopperConfig& config) {
   config.stages = HopperConfig{}.stages;
+  config.cluster = HopperConfig{}.cluster;
   for (bool has_stages = false; !words.done();) {
     if (words.accept("q_in_registers")) {
       config.q_in_registers = true;
     } else if (words.accept("pingpong")) {
       config.pingpong = true;
+    } else if (words.accept("overlap")) {
+      config.overlap = true;
+    } else if (words.accept("persistent")) {
+      config.persistent = true;
+    } else if (words.accept("cluster")) {
+      config.cluster = words.number("cluster");
     } else if (!has_stages && words.is_number()) {
       has_stages = true;
       config.stages = words.number("stages");
       words.accept("stages");
     } else {
-      words.expected("q_in_registers, pingpong or one N_stages");
+      words.expected("q_in_registers, pingpong, overlap, cluster_N, persistent or one N_stages");
     }
   }
 }
@@ -86,10 +93,9 @@ Config read_kernel_name(const ConfigText& text, std::string_view rest) {
   if (rest.substr(name.size()).starts_with("..") || !has_last_number) {
     text.reject("the kernel's name is cut short, so widen the profiler's column");
   }
-  Words words(text, name);
-  words.accept("causal");
-  words.accept("narrow");
-  words.accept("anyscale");
+  // The words before the dtype say which features the kernel has.
+  const auto dtype = std::min(name.find("fp16"), name.find("bf16"));
+  Words words(text, dtype == kNowhere ? name : name.substr(dtype));
   return read_short_form<Fields>(words, words.dtype());
 }
 

@@ -35,7 +35,9 @@ std::string short_form(const AmpereConfig& config) {
 std::string short_form(const HopperConfig& config) {
   return concat("hopper ", opening_of(config),
                 "): ", config.q_in_registers ? "q_in_registers+" : "",
-                config.pingpong ? "pingpong+" : "", config.stages, "_stages");
+                config.pingpong ? "pingpong+" : "", config.overlap ? "overlap+" : "",
+                config.cluster == 1 ? "" : concat("cluster_", config.cluster, "+"),
+                config.persistent ? "persistent+" : "", config.stages, "_stages");
 }
 
 std::string cpp_literal(const Config& config) {

@@ -10,12 +10,12 @@ namespace tileattn::cuda {
 void attention(const Problem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Card& card = runtime::card(problem.device.index);
   const ProblemClass kind = class_of(problem);
-  Config config = select(kind, card, choice).config;
+  Selection selection = select(kind, card, choice);
   const bool is_free_choice = std::holds_alternative<std::monostate>(choice);
-  if (is_free_choice && config.family() == Family::hopper && !suits_hopper(problem)) {
-    config = tuned_or_default(kind, card, Family::ampere).config;
+  if (is_free_choice && selection.config.family() == Family::hopper && !suits_hopper(problem)) {
+    selection = tuned_or_default(kind, card, Family::ampere);
   }
-  launch_forward(problem, config, card, stream);
+  launch_forward(problem, config_for(problem, selection), card, stream);
 }
 
 }  // namespace tileattn::cuda

@@ -26,8 +26,9 @@ int64_t steps_per_head(const Problem& problem, const Footprint& block) {
 
 Cost cost_of(const Problem& problem, const Config& config, const runtime::Card& card) {
   const Footprint block = footprint_of(config);
-  const int64_t tiles = problem.batch * problem.heads * query_blocks(problem, block.B_r);
-  const bool is_persistent = config.family() == Family::hopper;
+  const int64_t tiles = tile_grid(problem, block.B_r).tiles();
+  const auto* hopper = config.get_if<HopperConfig>();
+  const bool is_persistent = hopper != nullptr && hopper->persistent;
   const double steps = static_cast<double>(problem.batch * problem.heads) *
                        static_cast<double>(steps_per_head(problem, block));
   const double q_and_out_rows = 2.0 * static_cast<double>(tiles) * block.B_r;

@@ -50,6 +50,14 @@ AmpereConfig measured(const ProblemClass& problem) {
           .Q_mma_load_K_tiles = tiles.Q_mma_load_K_tiles};
 }
 
+/// Warps of 16 rows, and for wide heads few keys.
+AmpereConfig smallest(DType dtype, int d_head) {
+  return {.dtype = dtype,
+          .d_head = d_head,
+          .B_c = d_head < 256 ? 64 : 32,
+          .Q_mma_load_K_tiles = d_head <= 128 ? 0 : 2};
+}
+
 AmpereConfig by_rule_of_thumb(const ProblemClass& problem, const runtime::Card& card) {
   AmpereConfig small{.dtype = problem.dtype, .d_head = problem.d_head};
   if (problem.d_head == 256) small.Q_mma_load_K_tiles = 2;  // all of Q would not fit beside O
@@ -71,7 +79,12 @@ AmpereConfig by_rule_of_thumb(const ProblemClass& problem, const runtime::Card& 
 bool has_measured_defaults(const runtime::Card& card) { return card.capability == 90; }
 
 AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::Card& card) {
+  if (problem.d_head > 256) return smallest(problem.dtype, problem.d_head);
   return has_measured_defaults(card) ? measured(problem) : by_rule_of_thumb(problem, card);
+}
+
+AmpereConfig with_room(const AmpereConfig& config, int /*bytes*/) {
+  return smallest(config.dtype, config.d_head);
 }
 
 }  // namespace tileattn::cuda

@@ -14,4 +14,8 @@ AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::C
 
 HopperConfig default_hopper_config(const ProblemClass& problem);
 
+/// A config for the same inputs whose threads have `bytes` of registers to spare for each score.
+AmpereConfig with_room(const AmpereConfig& config, int bytes);
+HopperConfig with_room(const HopperConfig& config, int bytes);
+
 }  // namespace tileattn::cuda

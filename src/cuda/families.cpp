@@ -3,6 +3,7 @@
 #include "cuda/ampere_forward.hpp"
 #include "cuda/forward_kernel.hpp"
 #include "cuda/hopper_forward.hpp"
+#include "cuda/variant.hpp"
 #include "device/shared/ampere_rules.hpp"
 #include "device/shared/hopper_rules.hpp"
 
@@ -21,6 +22,10 @@ Footprint footprint_of(const Config& config) {
 
 Family best_family_for(const runtime::Card& card) {
   return card.capability == 90 ? Family::hopper : Family::ampere;
+}
+
+Family best_family_for(const runtime::Card& card, int d_head) {
+  return d_head <= hopper::kLargestHeadDim ? best_family_for(card) : Family::ampere;
 }
 
 const char* broken_rule_on(const runtime::Card& card, const Config& config) {

@@ -21,6 +21,9 @@ Footprint footprint_of(const Config& config);
 /// The fastest family that the card runs.
 Family best_family_for(const runtime::Card& card);
 
+/// The same for tiles of this width.
+Family best_family_for(const runtime::Card& card, int d_head);
+
 /// The rule that keeps the config off this card, or null.
 const char* broken_rule_on(const runtime::Card& card, const Config& config);
 

@@ -1,32 +1,131 @@
 #include "cuda/forward_arguments.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numbers>
 
+#include "core/describe.hpp"
 #include "core/text.hpp"
+#include "cuda/variant.hpp"
 
 namespace tileattn::cuda {
+namespace {
 
-int query_blocks(const Problem& problem, int tile_rows) {
-  const auto blocks = device::ceil_div<std::int64_t>(problem.seq_q, tile_rows);
-  const std::int64_t tiles = problem.batch * problem.heads * blocks;
-  if (tiles > std::numeric_limits<int>::max()) {
+using std::int64_t;
+
+/// How many query heads run side by side. Tiles of equal length gain nothing from being mixed.
+int section_heads(const Problem& problem, const TileGrid& grid, const runtime::Card& card) {
+  if (!problem.causal && !problem.packed()) return 1;
+  const int64_t keys = std::min(problem.max_seqlen_k.value_or(problem.seq_k), problem.seq_k);
+  const int64_t kv_head_bytes = std::max<int64_t>(keys, 1) * (problem.dim + problem.dim_v) * 2;
+  const int64_t kv_heads = std::max<int64_t>(card.l2_bytes / 3 / kv_head_bytes, 1);
+  const int64_t group = problem.heads / problem.kv_heads;
+  // Sections of equal size, so that the last one is wide enough to balance.
+  const int64_t all_kv_heads = grid.samples * problem.kv_heads;
+  const int64_t sections = device::ceil_div(all_kv_heads, kv_heads);
+  return static_cast<int>(device::ceil_div(all_kv_heads, sections) * group);
+}
+
+const char* bytes_of(const Strided& operand) { return static_cast<const char*>(operand.data); }
+
+/// From `skipped` elements on.
+device::PerSample per_sample(const Strided& operand, int64_t skipped = 0) {
+  if (!operand) return {};
+  const int64_t size = size_of(operand.dtype);
+  return {bytes_of(operand) + skipped * size, operand.batch_stride * size, size == 8};
+}
+
+device::PerHead per_head(const Strided& operand) {
+  const int64_t size = size_of(operand.dtype);
+  return {bytes_of(operand), operand.batch_stride * size, operand.head_stride * size, size == 4};
+}
+
+device::PerScore per_score(const Strided& operand) {
+  const int64_t size = size_of(operand.dtype);
+  const bool is_aligned =
+      (reinterpret_cast<std::uintptr_t>(operand.data) & size) == 0 &&
+      (operand.batch_stride | operand.head_stride | operand.row_stride) % 2 == 0;
+  return {.rows = {bytes_of(operand), operand.batch_stride * size, operand.head_stride * size,
+                   operand.row_stride * size},
+          .key_stride = operand.key_stride * size,
+          .in_pairs = is_aligned && operand.key_stride == 1};
+}
+
+device::Reach reach_of(const Problem& problem) {
+  return {problem.lookback.value_or(std::numeric_limits<int64_t>::max() / 2), problem.lookahead};
+}
+
+device::Raggedness raggedness_of(const Problem& problem) {
+  const Strided& keys = problem.packed() ? problem.cu_seqlens_k : problem.key_range;
+  return {.samples = static_cast<int>(problem.batch),
+          .query_starts = per_sample(problem.cu_seqlens_q),
+          .key_starts = per_sample(keys),
+          .key_ends = per_sample(keys, problem.packed() ? keys.batch_stride : keys.key_stride),
+          .offsets = per_sample(problem.q_offsets),
+          .shares_offset = problem.q_offset.has_value(),
+          .reach = reach_of(problem)};
+}
+
+device::Softcap softcap_of(const Problem& problem) {
+  if (problem.softcap == 0) return {};
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  const auto factor =
+      static_cast<float>(std::clamp(problem.scale / problem.softcap, -kLargest, kLargest));
+  const float square = factor * factor;
+  if (square < 1e-12F || square > 1e12F) return {factor, {}, -1};  // its powers would leave fp32
+  // The minimax fit of tanh up to 0.35, where its relative error is 4e-6.
+  return {factor,
+          {factor, -0.3330105F * square * factor, 0.1246307F * square * square * factor},
+          0.35F / std::abs(factor)};
+}
+
+device::Scaling scaling_of(const Problem& problem) {
+  const double last_factor = problem.softcap != 0 ? problem.softcap : problem.scale;
+  const double unit = problem.bias || scales_first(problem) ? 1 : last_factor;
+  return {.before_bias = static_cast<float>(last_factor),
+          .unit = static_cast<float>(unit),
+          .unit_log2 = static_cast<float>(unit * std::numbers::log2e)};
+}
+
+}  // namespace
+
+TileGrid tile_grid(const Problem& problem, int tile_rows) {
+  // A slot more for each sequence, for the rows before the first and for those after the last.
+  const int64_t blocks = problem.packed() ? problem.seq_q / tile_rows + problem.batch + 2
+                                          : device::ceil_div<int64_t>(problem.seq_q, tile_rows);
+  const int64_t samples = problem.packed() ? 1 : problem.batch;
+  const double tiles = static_cast<double>(samples * problem.heads) * static_cast<double>(blocks);
+  if (tiles >= 0x1p30) {
     refuse("q has ", tiles, " tiles of ", tile_rows,
-           " queries, but one GPU call takes fewer than 2^31; split the batch");
+           " queries, but one GPU call takes fewer than 2^30; split the batch");
   }
-  return static_cast<int>(blocks);
+  return {static_cast<int>(samples), static_cast<int>(problem.heads), static_cast<int>(blocks)};
+}
+
+device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,
+                             const runtime::Card& card) {
+  return {grid.samples, grid.heads, grid.blocks, section_heads(problem, grid, card)};
 }
 
 device::ForwardProblem forward_problem(const Problem& problem) {
   return {
       .out = in_bytes<char>(problem.out),
       .lse = in_bytes<char>(problem.lse, sizeof(float)),
-      .seq_q = static_cast<int>(problem.seq_q),
-      .seq_k = static_cast<int>(problem.seq_k),
+      .whole = {{0, static_cast<int>(problem.seq_q)},
+                {0, static_cast<int>(problem.seq_k)},
+                problem.q_offset.value_or(problem.seq_k - problem.seq_q),
+                reach_of(problem)},
       .dim = static_cast<int>(problem.dim),
       .dim_v = static_cast<int>(problem.dim_v),
-      .scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e),
       .group = device::Divisor(static_cast<int>(problem.heads / problem.kv_heads)),
+      .softcap = softcap_of(problem),
+      .scaling = scaling_of(problem),
+      .ragged = raggedness_of(problem),
+      .slopes = per_head(problem.alibi_slopes),
+      .sinks = per_head(problem.sinks),
+      .bias = per_score(problem.bias),
+      .mask = per_score(problem.mask),
   };
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/problem.hpp"
 #include "device/shared/forward_arguments.hpp"
+#include "runtime/card.hpp"
 
 namespace tileattn::cuda {
 
@@ -16,8 +17,22 @@ device::Tensor<Byte> in_bytes(const Rows<Element>& rows, std::int64_t element_si
           .row_stride = rows.row_stride * element_size};
 }
 
-/// How many tiles of `tile_rows` queries a head has. Throws if all heads together have too many.
-int query_blocks(const Problem& problem, int tile_rows);
+/// The tiles of a problem: `blocks` for each head of each sample. A packed batch is one sample,
+/// whose blocks are slots.
+struct TileGrid {
+  int samples;
+  int heads;
+  int blocks;
+
+  [[nodiscard]] int tiles() const { return samples * heads * blocks; }
+};
+
+/// Throws if there are too many tiles.
+TileGrid tile_grid(const Problem& problem, int tile_rows);
+
+/// Longest first, among as many heads as the card's L2 holds the keys and values of.
+device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,
+                             const runtime::Card& card);
 
 device::ForwardProblem forward_problem(const Problem& problem);
 

@@ -1,8 +1,6 @@
 #include "cuda/forward_kernel.hpp"
 
 #include <cctype>
-#include <limits>
-#include <numbers>
 #include <string>
 
 #include "core/config_fields.hpp"
@@ -10,6 +8,7 @@
 #include "core/text.hpp"
 #include "cuda/families.hpp"
 #include "cuda/kernel_table.hpp"
+#include "cuda/variant.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -25,7 +24,7 @@ struct Key {
     const Footprint block = footprint_of(config);
     std::size_t hash = card;
     for (const int field : {static_cast<int>(config.dtype()), config.d_head(), block.B_r, block.B_c,
-                            int{variant.causal}}) {
+                            int{variant.causal}, static_cast<int>(variant.batching)}) {
       hash = hash * 31 + field;
     }
     return hash;
@@ -34,9 +33,7 @@ struct Key {
 
 /// Spells out the config, so that a profiler's list of kernels says what ran.
 std::string kernel_name(const Config& config, device::Variant variant) {
-  std::string name =
-      concat("tileattn_", name_of(config.family()), "_forward_", variant.causal ? "causal_" : "",
-             variant.narrow ? "narrow_" : "", variant.positive_scale ? "" : "anyscale_");
+  std::string name = concat("tileattn_", name_of(config.family()), "_forward_", words_of(variant));
   const std::string text = config.str();
   for (const char letter : text.substr(text.find('('))) {
     if (std::isalnum(static_cast<unsigned char>(letter)) != 0) {
@@ -60,27 +57,15 @@ runtime::Kernel load(const Key& key, const runtime::Card& card) {
 
 }  // namespace
 
-device::Variant variant_for(const Problem& problem, const Config& config) {
-  device::Variant variant{
-      .causal = problem.causal,
-      .positive_scale = problem.scale * std::numbers::log2e >= std::numeric_limits<float>::min()};
-  if (const auto* ampere = config.get_if<AmpereConfig>()) {
-    variant.narrow = problem.dim != ampere->d_head || problem.dim_v != ampere->d_head;
-    variant.positive_scale |= !ampere->optimized_softmax;
-  }
-  return variant;
-}
-
 runtime::KernelSource forward_source(const Config& config, device::Variant variant) {
   const std::string name = kernel_name(config, variant);
   const std::string_view family = name_of(config.family());
-  return {name, concat(std::boolalpha, "#include \"device/kernels/", family, "_forward.cuh\"\n",
-                       "#include \"tileattn/", family, "_config.hpp\"\n",
-                       "using namespace tileattn::device;\n", "using Kernel = ",
-                       type_name_of(config.family()), "Forward<", cpp_literal(config),
-                       ", Variant{.causal = ", variant.causal, ", .narrow = ", variant.narrow,
-                       ", .positive_scale = ", variant.positive_scale, "}>;\n", "TILEATTN_KERNEL(",
-                       name, ", Kernel)\n")};
+  return {name,
+          concat("#include \"device/kernels/", family, "_forward.cuh\"\n", "#include \"tileattn/",
+                 family, "_config.hpp\"\n", "using namespace tileattn::device;\n",
+                 "using Kernel = ", type_name_of(config.family()), "Forward<",
+                 tileattn::cpp_literal(config), ", ", cpp_literal(variant), ">;\n",
+                 "TILEATTN_KERNEL(", name, ", Kernel)\n")};
 }
 
 const runtime::Kernel& forward_kernel(const Problem& problem, const Config& config,

@@ -2,14 +2,11 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "device/shared/forward_arguments.hpp"
+#include "device/shared/variant.hpp"
 #include "runtime/kernel.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
-
-/// Leaves out what makes no difference to this config's kernel, so that it is compiled once.
-device::Variant variant_for(const Problem& problem, const Config& config);
 
 runtime::KernelSource forward_source(const Config& config, device::Variant variant);
 

@@ -1,83 +1,137 @@
 #include "cuda/hopper_forward.hpp"
 
-#include <array>
+#include <algorithm>
 #include <cstdint>
 
 #include "core/text.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/forward_kernel.hpp"
-#include "device/shared/swizzle.hpp"
+#include "device/shared/hopper_rules.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
-constexpr std::int64_t kElementBytes = 2;
-constexpr std::int64_t kStrideLimit = (std::int64_t{1} << 40) / kElementBytes;
+using device::Dealing;
+using device::Twins;
+using device::hopper::kWarpgroupRows;
+using std::uint64_t;
+
+constexpr uint64_t kElementBytes = 2;
+constexpr uint64_t kStrideLimit = (uint64_t{1} << 40) / kElementBytes;
 
 struct Input {
-  const Rows<const void>& rows;
-  std::array<std::int64_t, 4> sizes;  // dim, seq, heads, batch
-
-  [[nodiscard]] std::array<std::int64_t, 3> strides() const {
-    return {rows.row_stride, rows.head_stride, rows.batch_stride};
-  }
+  Rows<const void> rows;
+  uint64_t dim;
+  uint64_t seq;
+  uint64_t heads;
 };
 
-std::array<Input, 3> inputs_of(const Problem& problem) {
-  return {{{problem.q, {problem.dim, problem.seq_q, problem.heads, problem.batch}},
-           {problem.k, {problem.dim, problem.seq_k, problem.kv_heads, problem.batch}},
-           {problem.v, {problem.dim_v, problem.seq_k, problem.kv_heads, problem.batch}}}};
+/// The axes are those of a Corner.
+runtime::BoxedTensor boxed(const Problem& problem, const Input& input, int d_head, int box_rows) {
+  const uint64_t row_bytes = input.rows.row_stride * kElementBytes;
+  return {.data = input.rows.data,
+          .sizes = {input.dim, input.seq, problem.ragged() ? input.seq : 1, input.heads,
+                    problem.packed() ? 1 : uint64_t(problem.batch)},
+          .strides = {row_bytes, row_bytes, input.rows.head_stride * kElementBytes,
+                      input.rows.batch_stride * kElementBytes},
+          .box_columns = static_cast<std::uint32_t>(device::panel_columns(d_head)),
+          .box_rows = static_cast<std::uint32_t>(box_rows)};
 }
 
-runtime::BoxedTensor boxed(const Input& input, int d_head, int box_rows) {
-  runtime::BoxedTensor tensor{
-      .data = input.rows.data,
-      .sizes = {},
-      .strides = {},
-      .box_columns = static_cast<std::uint32_t>(device::panel_columns(d_head)),
-      .box_rows = static_cast<std::uint32_t>(box_rows)};
-  for (int axis = 0; axis < 4; ++axis) tensor.sizes[axis + axis / 2] = input.sizes[axis];
-  tensor.sizes[2] = 1;
-  for (int axis = 0; axis < 3; ++axis) {
-    // An axis of size 1 is never stepped along, but it still needs a stride that passes.
-    const bool is_used = input.sizes[axis + 1] > 1;
-    tensor.strides[axis + (axis > 0)] = (is_used ? input.strides()[axis] : input.sizes[0]) * kElementBytes;
+void describe_inputs(device::HopperForwardArguments& arguments, const Problem& problem,
+                     const HopperConfig& config, const runtime::Kernel& kernel) {
+  const auto input = [](const Rows<const void>& rows, uint64_t dim, uint64_t seq, uint64_t heads) {
+    return Input{rows, dim, seq, heads};
+  };
+  const Input q = input(problem.q, problem.dim, problem.seq_q, problem.heads);
+  // A map cannot be empty. Without keys, what stands in for them is masked whole.
+  const bool has_keys = problem.seq_k > 0;
+  const Input k = has_keys ? input(problem.k, problem.dim, problem.seq_k, problem.kv_heads) : q;
+  const Input v = has_keys ? input(problem.v, problem.dim_v, problem.seq_k, problem.kv_heads) : q;
+  runtime::encode_tensor_map(&arguments.q, boxed(problem, q, config.d_head, kWarpgroupRows),
+                             kernel);
+  runtime::encode_tensor_map(&arguments.k, boxed(problem, k, config.d_head, config.B_c), kernel);
+  runtime::encode_tensor_map(&arguments.v, boxed(problem, v, config.d_head, config.B_c), kernel);
+}
+
+/// Twin heads cost nothing. Twin blocks waste a tile if there is an odd number, and both visit the
+/// keys of either. The batch plays no part, so that a sample's bits do not depend on it.
+Twins choose_twins(const Problem& problem, const TileGrid& grid) {
+  if (problem.heads / problem.kv_heads % 2 == 0) return Twins::heads;
+  const bool wastes_little = grid.blocks >= 64 || (grid.blocks % 2 == 0 && !problem.causal);
+  return wastes_little ? Twins::blocks : Twins::none;
+}
+
+Dealing choose_dealing(const Problem& problem) {
+  const bool tiles_grow =
+      problem.causal && problem.lookback.value_or(problem.seq_k) > problem.seq_k / 2;
+  if (!tiles_grow) return Dealing::singly;
+  // A ramp fetches its keys twice, which costs more than it saves where memory sets the pace.
+  const bool is_memory_bound = problem.seq_q < 768 && problem.dim > 64;
+  return is_memory_bound ? Dealing::pairs : Dealing::pairs_then_ramp;
+}
+
+/// Returns the number of thread blocks.
+unsigned plan_dense(device::HopperForwardArguments& arguments, const Problem& problem,
+                    const HopperConfig& config, int sms, int resident_pairs) {
+  TileGrid grid = tile_grid(problem, config.B_r);
+  const Twins twins =
+      config.cluster == 2 && resident_pairs > 0 ? choose_twins(problem, grid) : Twins::none;
+  if (twins == Twins::heads) grid.heads /= 2;
+  if (twins == Twins::blocks) grid.blocks = device::ceil_div(grid.blocks, 2);
+  arguments.twins = twins;
+
+  const Dealing dealing = choose_dealing(problem);
+  if (dealing != Dealing::singly) {  // the tile that is not full had better be the shortest
+    const int rows = grid.blocks * config.B_r * (twins == Twins::blocks ? 2 : 1);
+    const int step = config.B_r % config.B_c == 0 ? config.B_r : kWarpgroupRows;
+    arguments.spare_rows = (rows - static_cast<int>(problem.seq_q)) / step * step;
   }
-  tensor.strides[1] = tensor.strides[0];
-  return tensor;
+  arguments.schedule = {grid.samples, grid.heads, grid.blocks, dealing,
+                        twins == Twins::none ? sms : resident_pairs};
+  if (!config.persistent) arguments.schedule.hire_one_for_each_job();
+  return arguments.schedule.workers() * (twins == Twins::none ? 1 : 2);
+}
+
+unsigned plan_ragged(device::HopperForwardArguments& arguments, const Problem& problem,
+                     const HopperConfig& config, const runtime::Card& card) {
+  const TileGrid grid = tile_grid(problem, config.B_r);
+  arguments.order = tile_order(problem, grid, card);
+  arguments.tiles = grid.tiles();
+  arguments.workers = config.persistent ? std::min(grid.tiles(), card.sm_count) : grid.tiles();
+  if (arguments.tiles > arguments.workers) {
+    arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);
+  }
+  return arguments.workers;
 }
 
 }  // namespace
 
 bool suits_hopper(const Problem& problem) {
-  for (const Input& input : inputs_of(problem)) {
-    for (int axis = 0; axis < 3; ++axis) {
-      const std::int64_t stride = input.strides()[axis];
-      if (input.sizes[axis + 1] != 1 && (stride <= 0 || stride >= kStrideLimit)) return false;
-    }
-  }
-  return problem.seq_k > 0;
+  return std::ranges::all_of(std::array{problem.q, problem.k, problem.v}, [](const auto& rows) {
+    return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride) < kStrideLimit;
+  });
 }
 
 void launch(const Problem& problem, const HopperConfig& config, const runtime::Card& card,
             void* stream) {
   if (!suits_hopper(problem)) {
     refuse(
-        "the hopper family needs at least one key, and strides of q, k and v that are positive "
-        "and below 2^39; make them contiguous, or leave the config to the library");
+        "the hopper family needs strides of q, k and v from 0 to 2^39; make them contiguous, or "
+        "leave the config to the library");
   }
   const runtime::Kernel& kernel = forward_kernel(problem, config, card);
   device::HopperForwardArguments arguments{};
   arguments.problem = forward_problem(problem);
-  arguments.schedule = {static_cast<int>(problem.batch), static_cast<int>(problem.heads),
-                        query_blocks(problem, config.B_r), problem.causal, card.sm_count};
-
-  const auto [q, k, v] = inputs_of(problem);
-  runtime::encode_tensor_map(&arguments.q, boxed(q, config.d_head, config.B_r), kernel);
-  runtime::encode_tensor_map(&arguments.k, boxed(k, config.d_head, config.B_c), kernel);
-  runtime::encode_tensor_map(&arguments.v, boxed(v, config.d_head, config.B_c), kernel);
-  kernel.launch(arguments.schedule.workers(), &arguments, stream);
+  describe_inputs(arguments, problem, config, kernel);
+  const unsigned blocks = problem.ragged() ? plan_ragged(arguments, problem, config, card)
+                                           : plan_dense(arguments, problem, config, card.sm_count,
+                                                        kernel.resident_pairs());
+  if (arguments.tiles_taken != nullptr) kernel.clear(arguments.tiles_taken, stream);
+  kernel.launch(blocks, &arguments, stream,
+                {.cluster = arguments.twins == Twins::none ? 1 : 2,
+                 .starts_early = arguments.tiles_taken == nullptr});
 }
 
 }  // namespace tileattn::cuda

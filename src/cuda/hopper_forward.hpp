@@ -6,8 +6,7 @@
 
 namespace tileattn::cuda {
 
-/// Whether TMA can read the inputs: there must be keys, and strides must be positive and in its
-/// range.
+/// Whether TMA can read the inputs: no stride may be negative, or beyond its range.
 bool suits_hopper(const Problem& problem);
 
 void launch(const Problem& problem, const HopperConfig& config, const runtime::Card& card,

@@ -11,7 +11,13 @@ std::vector<Config> hopper_space(DType dtype, int d_head) {
   vary(candidates, &HopperConfig::B_c, {64, 80, 96, 112, 128, 160, 176, 208, 256});
   vary(candidates, &HopperConfig::stages, {2, 3});
   vary(candidates, &HopperConfig::q_in_registers, {false, true});
-  vary(candidates, &HopperConfig::pingpong, {false, true});
+  // The product of these would be hundreds of kernels, so each is tried alone.
+  for (const HopperConfig& plain : std::vector(candidates)) {
+    candidates.emplace_back(plain).pingpong = false;
+    candidates.emplace_back(plain).overlap = true;
+    candidates.emplace_back(plain).cluster = 2;
+    candidates.emplace_back(plain).persistent = false;
+  }
   std::erase_if(candidates, [](const HopperConfig& candidate) {
     return device::hopper::broken_rule(candidate) != nullptr;
   });

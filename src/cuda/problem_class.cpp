@@ -7,7 +7,11 @@
 namespace tileattn::cuda {
 
 ProblemClass class_of(const Problem& problem) {
-  const std::int64_t shorter = std::min(problem.seq_q, problem.seq_k);
+  std::int64_t shorter = std::min(problem.max_seqlen_q.value_or(problem.seq_q),
+                                  problem.max_seqlen_k.value_or(problem.seq_k));
+  if (problem.causal && problem.lookback) {
+    shorter = std::min(shorter, *problem.lookback + 1 + problem.lookahead);
+  }
   return {.dtype = problem.dtype,
           .d_head = device::native_head_dim(std::max(problem.dim, problem.dim_v)),
           .causal = problem.causal,

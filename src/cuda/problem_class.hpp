@@ -7,7 +7,7 @@
 
 namespace tileattn::cuda {
 
-/// By the shorter of seq_q and seq_k: up to 64, up to 1,024, above.
+/// By the shortest of seq_q, seq_k and the window: up to 64, up to 1,024, above.
 enum class LengthClass { brief, medium, lengthy };
 
 /// All that the choice of a config may depend on, so that a new shape rarely compiles anything.

@@ -51,7 +51,8 @@ std::vector<Problem> samples_of(const ProblemClass& kind, const PrecompileOption
 std::vector<Config> selectable_configs(const ProblemClass& kind, const runtime::Card& card) {
   std::vector<Config> configs{default_ampere_config(kind, card),
                               tuned_or_default(kind, card).config};
-  if (best_family_for(card) == Family::hopper) configs.emplace_back(default_hopper_config(kind));
+  if (best_family_for(card, kind.d_head) == Family::hopper)
+    configs.emplace_back(default_hopper_config(kind));
   try {
     configs.emplace_back(select(kind, card).config);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): TILEATTN_CONFIG is for other calls

@@ -9,6 +9,8 @@
 #include "core/warning.hpp"
 #include "cuda/families.hpp"
 #include "cuda/tuning/table_file.hpp"
+#include "cuda/variant.hpp"
+#include "device/shared/hopper_rules.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -68,27 +70,40 @@ Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& car
                   rule));
     }
   }
-  const bool is_hopper = family.value_or(best_family_for(card)) == Family::hopper;
+  const bool is_hopper = family.value_or(best_family_for(card, problem.d_head)) == Family::hopper;
+  if (is_hopper && problem.d_head > device::hopper::kLargestHeadDim) {
+    refuse("the hopper family takes head dims up to ", device::hopper::kLargestHeadDim,
+           "; for wider heads name the ampere family, or leave the config to the library");
+  }
   return {is_hopper ? Config(default_hopper_config(problem)) : default_ampere_config(problem, card),
           has_measured_defaults(card) ? "the defaults measured on an H100" : "a rule of thumb"};
 }
 
 Selection select(const ProblemClass& problem, const runtime::Card& card,
                  const KernelChoice& choice) {
-  if (const auto* chosen = std::get_if<Config>(&choice)) return {*chosen, "the caller"};
+  if (const auto* chosen = std::get_if<Config>(&choice)) return {*chosen, "the caller", true};
   static const KernelChoice forced_choice = read_forced_choice();  // runs again if it threw
   if (const auto* forced = std::get_if<Config>(&forced_choice)) {
     if (!fits(*forced, problem)) {
       refuse("TILEATTN_CONFIG is ", forced->str(), ", but this call needs dtype ", problem.dtype,
              " and d_head ", problem.d_head);
     }
-    return {*forced, "TILEATTN_CONFIG"};
+    return {*forced, "TILEATTN_CONFIG", true};
   }
   for (const KernelChoice* named : {&choice, &forced_choice}) {
     if (const auto* family = std::get_if<Family>(named))
       return tuned_or_default(problem, card, *family);
   }
   return tuned_or_default(problem, card);
+}
+
+Config config_for(const Problem& problem, const Selection& selection) {
+  const int bias_bytes = problem.bias ? static_cast<int>(size_of(problem.bias.dtype)) : 0;
+  // Two flags of a mask take a register.
+  const int bytes = bias_bytes + (mask_kind(problem) == device::Mask::per_score ? 2 : 0);
+  if (bytes == 0 || selection.is_forced) return selection.config;
+  return selection.config.visit(
+      [&](const auto& fields) { return Config(with_room(fields, bytes)); });
 }
 
 }  // namespace tileattn::cuda

@@ -14,6 +14,7 @@ namespace tileattn::cuda {
 struct Selection {
   Config config;
   std::string_view origin;  ///< completes the sentence "chosen by ..."
+  bool is_forced = false;
 };
 
 /// The first of: the caller's config, TILEATTN_CONFIG, the user's tuning table, the default.
@@ -24,6 +25,10 @@ Selection select(const ProblemClass& problem, const runtime::Card& card,
 /// The same from the tuning table on, within one family if that is given.
 Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& card,
                            std::optional<Family> family = std::nullopt);
+
+/// The config that a call runs: the selection, unless the library chose it and it has no registers
+/// to spare for the problem's bias or mask.
+Config config_for(const Problem& problem, const Selection& selection);
 
 void reread_tuning_table();
 

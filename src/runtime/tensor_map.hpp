@@ -9,7 +9,7 @@ namespace tileattn::runtime {
 
 /// A tensor of 16-bit elements on five axes, and the box that TMA copies of it at a time.
 struct BoxedTensor {
-  const void* data;                      ///< only what a copy reads has to be allocated
+  const void* data;
   std::array<std::uint64_t, 5> sizes;    ///< from the contiguous axis outwards
   std::array<std::uint64_t, 4> strides;  ///< of the outer axes: multiples of 16 bytes, below 2^40
   std::uint32_t box_columns;             ///< 32 or 64; they arrive swizzled

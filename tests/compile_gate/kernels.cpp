@@ -20,9 +20,12 @@ constexpr std::array<device::Variant, 3> kOtherVariants = {
 std::vector<Config> default_configs(const runtime::Card& card) {
   std::vector<Config> configs;
   for (const cuda::ProblemClass& problem : cuda::all_problem_classes()) {
-    for (const Config& config : {Config(cuda::default_ampere_config(problem, card)),
-                                 Config(cuda::default_hopper_config(problem))}) {
-      const bool runs = config.family() <= cuda::best_family_for(card);
+    std::vector<Config> of_class{cuda::default_ampere_config(problem, card)};
+    if (cuda::best_family_for(card, problem.d_head) == Family::hopper) {
+      of_class.emplace_back(cuda::default_hopper_config(problem));
+    }
+    for (const Config& config : of_class) {
+      const bool runs = problem.d_head <= 256 || cuda::broken_rule_on(card, config) == nullptr;
       if (runs && std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
     }
   }

@@ -5,7 +5,7 @@ namespace {
 
 const Probe<> kIndices("indices", {.blocks = 3, .threads = 96}, R"(
     out[ptx::block_index() * kThreads + ptx::thread_index()] =
-        1000 * ptx::block_index() + ptx::thread_index();
+        1000 * ptx::block_index() + ptx::thread_index_afresh();
 )");
 
 TEST(Kernel, NumbersThreadsWithinEachBlock) {

@@ -94,7 +94,7 @@ void UntypedProbe::run_on_card(std::span<const std::byte> in, std::span<std::byt
   Arguments arguments{
       {}, device_in.address(), device_out.address(), static_cast<int>(out.size() / sizeof(u32))};
   if (auto tensor = launch_.tensor) {
-    tensor->data = reinterpret_cast<const void*>(device_in.address() - launch_.bytes_before_input);
+    tensor->data = reinterpret_cast<const void*>(device_in.address());
     runtime::encode_tensor_map(&arguments.map, *tensor, kernel);
   }
   for (int time = 0; time < launch_.times; ++time) {

@@ -41,9 +41,8 @@ struct Launch {
   bool needs_hopper = false;
   runtime::LaunchOptions options = {};
   int times = 1;  ///< queued back to back, on the same buffers
-  /// How `arguments.map` describes the input, and how many bytes before it the map's base lies.
+  /// How `arguments.map` describes the input.
   std::optional<runtime::BoxedTensor> tensor = std::nullopt;
-  int bytes_before_input = 0;
 };
 
 class UntypedProbe {

@@ -35,9 +35,12 @@ constexpr std::string_view kBody = R"(
       const int* numbers = reinterpret_cast<const int*>(in) + kCornerAt;
       const Corner corner{numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
       ptx::prefetch_map(arguments.map);
-      ptx::prefetch_box(arguments.map, corner);
       ptx::arrive_expecting(barrier, 4 * out_count);
-      ptx::load_box(box, arguments.map, corner, barrier);
+      if (corner.head == 0) {
+        ptx::load_box_once(box, arguments.map, corner, barrier);
+      } else {
+        ptx::load_box(box, arguments.map, corner, barrier);
+      }
     }
     ptx::wait_for_phase(barrier, 0);
     for (int byte = 16 * thread; byte < 4 * out_count; byte += 16 * kThreads) {
@@ -124,28 +127,27 @@ TEST(Tma, AStrideOfZeroRepeatsAHead) {
                             [](int row, int word) { return word_of(2, 2 + row, 0, word); });
 }
 
-// The three samples as one packed run of rows. The row axis is as long as the box, and the origin
-// axis slides it along the rows, so the box can be made to end at any row.
+// The three samples as one packed run of rows, along which the origin axis slides the row axis.
 Launch with_sliding_box() {
   Launch launch = with_box(64);
-  launch.tensor.value().sizes = {72, kBoxRows, 3 * kRows + 1, 2, 1};
-  launch.bytes_before_input = kBoxRows * kRowBytes;
+  launch.tensor.value().sizes = {72, 3 * kRows, 3 * kRows, 2, 1};
   return launch;
 }
 
 const BoxProbe kSlidingBox("sliding_box", with_sliding_box());
 
-TEST(Tma, TwoAxesWithOneStrideClipABoxAtAnyRowFromABaseBeforeTheAllocation) {
+TEST(Tma, TwoAxesWithOneStrideGiveZerosBeforeAnyRow) {
   struct Clip {
     int first;
     int valid;
   };
-  for (const Clip clip : {Clip{0, 0}, {0, 1}, {0, kBoxRows}, {9, 5}, {3 * kRows - 3, 3}}) {
-    kSlidingBox.expect_box(
-        {0, kBoxRows - clip.valid, clip.first + clip.valid, 1, 0}, [&](int row, int word) {
-          const int packed = clip.first + row;
-          return row < clip.valid ? word_of(packed / kRows, packed % kRows, 1, word) : 0;
-        });
+  for (const Clip clip :
+       {Clip{0, 0}, {0, 1}, {0, kBoxRows}, {9, 5}, {3 * kRows - 3, 3}, {3 * kRows, 0}}) {
+    const int spare = kBoxRows - clip.valid;
+    kSlidingBox.expect_box({0, -spare, clip.first, 1, 0}, [&](int row, int word) {
+      const int packed = clip.first + row - spare;
+      return row >= spare ? word_of(packed / kRows, packed % kRows, 1, word) : 0;
+    });
   }
 }
 

@@ -4,7 +4,7 @@
 #include "cuda/cost.hpp"
 #include "cuda/known_cards.hpp"
 #include "cuda/occupancy.hpp"
-#include "device/shared/key_blocks.hpp"
+#include "device/shared/sequence.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -35,7 +35,10 @@ TEST(CostModel, TakesTheCausalStepsThatTheKernelTakes) {
     for (const int seq_k : {1, 32, 500, 3000}) {
       int steps = 0;
       for (int first = 0; first < seq_q; first += 128) {
-        steps += device::key_blocks<128, 32>(device::Visibility<true>{seq_q, seq_k}, first).end;
+        const device::Sequence sequence({0, seq_q}, {0, seq_k}, seq_k - seq_q, {});
+        steps += device::blocks_meeting<32>(
+                     sequence.seen_by_any<device::Variant{.causal = true}>({first, first + 128}))
+                     .end;
       }
       const Problem problem = problem_of({DType::fp16, 2, seq_q, seq_k, 3, 1, 128, true});
       EXPECT_EQ(ampere_cost(problem, {.B_r = 128, .B_c = 32}).steps, 6 * steps);

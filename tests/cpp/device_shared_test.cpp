@@ -1,15 +1,17 @@
 // The index arithmetic that host and kernels share.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <climits>
 #include <random>
 #include <set>
 #include <tuple>
+#include <vector>
 
 #include "device/shared/divisor.hpp"
-#include "device/shared/key_blocks.hpp"
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/schedule.hpp"
+#include "device/shared/sequence.hpp"
 #include "device/shared/swizzle.hpp"
 
 namespace tileattn::device {
@@ -45,41 +47,73 @@ TEST(TileOrder, VisitsEveryTileOnceAndLongTilesFirst) {
   }
 }
 
-TEST(PersistentSchedule, DealsEveryTileOnceInJobsOfEqualLength) {
-  for (const bool paired : {false, true}) {
-    for (int blocks = 1; blocks <= 7; ++blocks) {
-      const PersistentSchedule schedule(2, 4, blocks, paired, 4);
-      std::set<std::tuple<int, int, int>> seen;
-      std::set<int> loads;
-      for (int worker = 0; worker < 4; ++worker) {
-        int load = 0;
-        for (auto at = schedule.start(worker); schedule.has_tile(at); at = schedule.after(at)) {
-          const auto [sample, head, block] = schedule.tile(at);
-          ASSERT_TRUE(sample < 2 && head < 4 && block >= 0 && block < blocks);
-          ASSERT_TRUE(seen.insert({sample, head, block}).second);
-          load += paired ? block + 1 : 1;
-        }
-        loads.insert(load);
-      }
-      EXPECT_EQ(seen.size(), 2 * 4 * blocks);
-      EXPECT_EQ(loads.size(), 1);
+/// Each worker's blocks of keys under a causal mask. Every tile must be dealt once.
+std::vector<int> causal_loads(int samples, int heads, int blocks, Dealing dealing, int sms) {
+  const PersistentSchedule schedule(samples, heads, blocks, dealing, sms);
+  std::set<std::tuple<int, int, int>> seen;
+  std::vector<int> loads(schedule.workers());
+  for (u32 worker = 0; worker < schedule.workers(); ++worker) {
+    schedule.for_each_tile(worker, [&](TileIndex tile) {
+      EXPECT_TRUE(tile.sample < samples && tile.head < heads && tile.block >= 0 &&
+                  tile.block < blocks);
+      EXPECT_TRUE(seen.insert({tile.sample, tile.head, tile.block}).second);
+      loads[worker] += tile.block + 1;
+    });
+  }
+  EXPECT_EQ(seen.size(), samples * heads * blocks);
+  return loads;
+}
+
+TEST(PersistentSchedule, DealsEveryTileOnceAndLeavesNoWorkerIdle) {
+  std::mt19937 random(5);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  for (int trial = 0; trial < 500; ++trial) {
+    const auto loads =
+        causal_loads(up_to(4), up_to(9), up_to(20), static_cast<Dealing>(trial % 3), up_to(30));
+    EXPECT_GT(std::ranges::min(loads), 0);
+  }
+}
+
+TEST(PersistentSchedule, EndsCausalWorkersTogetherWhereverTheLastRoundBegins) {
+  for (const int blocks : {8, 33, 64, 128}) {
+    for (int heads = 512 / blocks; heads < 1024 / blocks + 5; ++heads) {
+      const auto [least, most] =
+          std::ranges::minmax(causal_loads(1, heads, blocks, Dealing::pairs_then_ramp, 132));
+      EXPECT_LE(most - least, 2 + blocks / 16) << heads << " heads of " << blocks;
     }
   }
 }
 
-TEST(KeyBlocks, CoverWhatIsSeenAndMaskWhatIsNot) {
+TEST(Sequence, BlocksCoverWhatIsSeenAndMaskWhatIsNot) {
+  constexpr Variant kWindow{.causal = true, .windowed = true};
   constexpr int kQueries = 8;
   constexpr int kKeys = 4;
-  for (int seq_q = 1; seq_q < 30; ++seq_q) {
-    for (int seq_k = 0; seq_k < 30; ++seq_k) {
-      for (int first = 0; first < seq_q; first += kQueries) {
-        const auto blocks = key_blocks<kQueries, kKeys>(Visibility<true>{seq_q, seq_k}, first);
-        const int last = std::min(first + kQueries, seq_q) - 1;
-        for (int block = 0; block < 10; ++block) {
-          EXPECT_EQ(block < blocks.end, block * kKeys <= last + seq_k - seq_q);
-          EXPECT_EQ(block < blocks.first_masked, (block + 1) * kKeys - 1 <= first + seq_k - seq_q);
+  std::mt19937 random(7);
+  const auto below = [&](int end) { return static_cast<int>(random() % end); };
+  for (int trial = 0; trial < 5'000; ++trial) {
+    const int queries = kQueries * (1 + below(4));
+    const int keys = below(40);
+    const int offset = below(100) - 50;
+    const Reach reach{trial % 9 == 0 ? i64{1} << 60 : below(30),
+                      trial % 7 == 0 ? i64{1} << 60 : below(30)};
+    const Sequence sequence({0, queries}, {0, keys}, offset, reach);
+    const int first = kQueries * below(queries / kQueries);
+    const Range visited =
+        blocks_meeting<kKeys>(sequence.seen_by_any<kWindow>({first, first + kQueries}));
+    const Range clear =
+        blocks_within<kKeys>(sequence.seen_by_all<kWindow>({first, first + kQueries}));
+    for (int block = 0; block < 12; ++block) {
+      int pairs = 0;
+      for (int query = first; query < first + kQueries; ++query) {
+        for (int key = block * kKeys; key < (block + 1) * kKeys; ++key) {
+          const int ahead = key - query - offset;
+          const bool sees = key < keys && -reach.back <= ahead && ahead <= reach.ahead;
+          ASSERT_EQ(sequence.seen_by<kWindow>(query).holds(key), sees);
+          pairs += sees ? 1 : 0;
         }
       }
+      ASSERT_EQ(visited.holds(block), pairs > 0);
+      ASSERT_EQ(clear.holds(block), pairs == kQueries * kKeys);
     }
   }
 }

@@ -53,7 +53,7 @@ def test_the_order_of_warps_changes_no_bit(monkeypatch, config):
 def test_a_card_with_less_shared_memory(capability):
     program = """
 import pytest
-inputs = random_inputs("bf16", batch=1, heads=1, seq_q=520, seq_k=520, dim=256)
+inputs = random_inputs("bf16", batch=1, heads=1, seq_q=1030, seq_k=1030, dim=256)
 card.check(*inputs, causal=True)
 with pytest.raises(ValueError, match="must fit the card's shared memory"):
     card.check(*inputs, config="(BF16, 256, 128, 128, 8)")

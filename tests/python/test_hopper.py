@@ -13,9 +13,9 @@ CONFIGS = [
     BASE,
     BASE.replace(dtype="bf16", q_in_registers=True),
     BASE.replace(B_r=192, B_c=48, stages=4),
-    BASE.replace(B_c=208, pingpong=False),
-    BASE.replace(d_head=96, B_c=80, stages=3, q_in_registers=True),
-    BASE.replace(d_head=128, B_c=176),  # room for only one tile of Q
+    BASE.replace(B_c=208, pingpong=False, persistent=False),
+    BASE.replace(d_head=96, B_c=80, stages=3, q_in_registers=True, overlap=True),
+    BASE.replace(d_head=128, B_c=176, cluster=2),  # room for only one tile of Q
 ]
 
 
@@ -34,8 +34,9 @@ def test_a_config_survives_every_round_trip(config):
 
 
 def test_the_short_form_and_a_kernel_name():
-    assert str(CONFIGS[1]) == "hopper (BF16, 64, 128, 128): q_in_registers+pingpong+2_stages"
-    name = "tileattn_hopper_forward_causal_BF16_64_128_128_q_in_registers_pingpong_2_stages"
+    assert str(CONFIGS[1]) == "hopper (BF16, 64, 128, 128): q_in_registers+pingpong+persistent+2_stages"
+    name = "tileattn_hopper_forward_causal_packed_BF16_64_128_128_"
+    name += "q_in_registers_pingpong_persistent_2_stages"
     assert Config.parse(name) == CONFIGS[1]
     with pytest.raises(ValueError, match="cut short"):
         Config.parse(name[:-9])
@@ -47,6 +48,8 @@ def test_the_short_form_and_a_kernel_name():
         ({"B_r": 64}, ValueError, "B_r must be 128 or 192"),
         ({"B_c": 100}, ValueError, "a multiple of 16"),
         ({"stages": 1}, ValueError, "stages must be"),
+        ({"cluster": 4}, ValueError, "cluster must be 1 or 2"),
+        ({"d_head": 512}, ValueError, "at most 256"),
         ({"B_r": 192}, ValueError, "must fit a thread's registers"),
         ({"stages": 4}, ValueError, "shared memory"),
         ({"n_warps": 4}, TypeError, "no field 'n_warps'"),
@@ -78,10 +81,19 @@ def test_each_block_runs_through_several_tiles(hopper, causal, seq_q, seq_k):
     hopper.check(*inputs, causal=causal, config="hopper")
 
 
-def test_strides_that_tma_cannot_take_are_refused_only_if_the_family_is_named(hopper):
+@pytest.mark.parametrize("config", [None, "hopper"])
+def test_strides_that_tma_cannot_take(hopper, config):
     q, k, v = random_inputs("fp16")
     backwards = guarded(k.shape, k.dtype)[:, ::-1]
     backwards[...] = k
-    hopper.check(q, backwards, v)
-    with pytest.raises(ValueError, match="the hopper family needs"):
-        hopper.check(q, backwards, v, config="hopper")
+    hopper.check(q, backwards, v, config=config)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2], ids=["twin-heads", "twin-blocks"])
+@pytest.mark.parametrize(
+    ("seq_q", "options"), [(500, {}), (8300, {"window": (150, 0), "q_offset": -7700})]
+)
+def test_clusters(hopper, kv_heads, seq_q, options):
+    batch = _core.Card.present(0).sm_count * 128 // seq_q + 1
+    inputs = random_inputs("fp16", batch=batch, kv_heads=kv_heads, seq_q=seq_q, seq_k=520, dim=32)
+    hopper.check(*inputs, **options, config=BASE.replace(d_head=32, B_c=64, cluster=2))

@@ -81,7 +81,8 @@ def test_nan_in_one_sequence_leaves_the_others_alone(backend, causal, spoiled):
     inputs, packing = packed_inputs("bf16", [100, 70, 140])
     clean = backend.check(*inputs, **packing, causal=causal)
     inputs[spoiled][100:170] = clean[100:170] = np.nan
-    np.testing.assert_array_equal(backend.check(*inputs, **packing, causal=causal), clean)
+    result = backend.check(*inputs, **packing, causal=causal)
+    np.testing.assert_array_equal(result.astype(np.float32), clean.astype(np.float32))
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,45 @@
+// Hiding the keys that lie outside a sequence, after a query's position or before its window.
 #pragma once
 
-#include "device/ptx/math.cuh"
-#include "device/shared/key_blocks.hpp"
+#include "device/shared/sequence.hpp"
+#include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
 
-/// Sets the scores of hidden keys to -inf, whatever they held.
-template <class Scores, bool kCausal>
-__forceinline__ void mask(Scores& scores, const Visibility<kCausal>& visibility, int first_query,
-                          int first_key) {
+/// Sets the scores of hidden keys to -inf, whatever they held, within some of the columns.
+template <Variant kVariant, class Scores>
+__forceinline__ void mask(Scores& scores, const Sequence& sequence, int first_query, int first_key,
+                          Range columns = {0, Scores::kColumns}) {
+  const u32 own = lane_afresh();
 #pragma unroll
   for (int i = 0; i < Scores::kLaneRows; ++i) {
     // Counted from the lane's first column, which leaves a constant on the other side.
-    const int end =
-        visibility.key_end(first_query + Scores::row(i)) - first_key - Scores::column(0);
+    const Range seen = sequence.seen_by<kVariant>(first_query + Scores::row(i, own))
+                           .from(first_key + Scores::column(0, own));
 #pragma unroll
-    for (int j = 0; j < Scores::kLaneColumns; ++j) {
-      if (Scores::column(j) - Scores::column(0) >= end) scores(i, j) = -ptx::infinity();
+    for (int j = columns.begin / 4; j < columns.end / 4; ++j) {
+      const int column = Scores::column(j, 0);
+      if (column >= seen.end || (kVariant.windowed && column < seen.begin)) {
+        scores(i, j) = -ptx::infinity();
+      }
     }
   }
+}
+
+/// The same, but only in the slices that an edge runs through. Returns the columns that any of the
+/// warp's queries sees: the slices outside them are left as they were, and must not be used.
+template <Variant kVariant, class Scores>
+__forceinline__ Range mask_edges(Scores& scores, const Sequence& sequence, int first_query,
+                                 int first_key) {
+  const Range queries{first_query, first_query + Scores::kRows};
+  const Range seen = sequence.seen_by_any<kVariant>(queries).from(first_key);
+  const Range clear = sequence.seen_by_all<kVariant>(queries).from(first_key);
+  Scores::for_each_slice([&](Range slice) {
+    if (seen.meets(slice) && !clear.covers(slice)) {
+      mask<kVariant>(scores, sequence, first_query, first_key, slice);
+    }
+  });
+  return seen;
 }
 
 }  // namespace tileattn::device

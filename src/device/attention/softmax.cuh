@@ -1,42 +1,23 @@
 // The online softmax, in base 2.
 //
 // Each row keeps a reference score, and the sum of its weights relative to that reference. Any
-// reference gives the same result, so long as no weight overflows.
+// reference gives the same result, so long as no weight overflows and the largest do not vanish.
 #pragma once
 
+#include "device/shared/forward_arguments.hpp"
 #include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
 
-/// Stands in for an output that a GEMM is still writing to.
-template <int kLaneRows>
-class DeferredRescale {
- public:
-  __forceinline__ void scale_row(int i, float factor) {
-    factors_[i] = factor;
-    needed_ = true;
-  }
-
-  template <class Output>
-  __forceinline__ void apply_to(Output& output) const {
-    if (needed_) [[unlikely]] {
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) output.scale_row(i, factors_[i]);
-    }
-  }
-
- private:
-  float factors_[kLaneRows];
-  bool needed_ = false;
-};
-
-/// kOptimized folds the scale into the exponent's FMA, which needs it positive, and lets the
-/// reference lag behind the row's maximum, so that most blocks need no rescaling. Without it the
-/// scores are scaled first and every block rescales.
+/// kOptimized folds the scores' unit into the exponent's FMA, and lets the reference lag behind the
+/// row's maximum, so that most blocks need no rescaling. Without it the scores are scaled first and
+/// every block rescales.
 template <int kLaneRows, bool kOptimized>
 class OnlineSoftmax {
  public:
-  explicit __forceinline__ OnlineSoftmax(float scale_log2) : scale_(scale_log2) {
+  explicit __forceinline__ OnlineSoftmax(const Scaling& scaling) : scaling_(scaling) { restart(); }
+
+  __forceinline__ void restart() {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       reference_[i] = kLowest;
@@ -44,19 +25,18 @@ class OnlineSoftmax {
     }
   }
 
-  /// To be called on fresh scores, before they are masked.
+  /// To be called once on each block of scores.
   template <class Scores>
   __forceinline__ void prepare(Scores& scores) const {
     if constexpr (!kOptimized) {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
-        scores.map_row(i, [&](float score) { return ptx::multiply(score, scale_); });
+        scores.map_row(i, [&](float score) { return ptx::multiply(score, scaling_.unit_log2); });
       }
     }
   }
 
-  /// Turns a block of scores into weights. To keep the output so far on the same footing, it may
-  /// call output.scale_row(i, factor) for each row.
+  /// Turns a block of scores into weights, and keeps the output so far on the same footing.
   template <bool kFirstBlock, class Scores, class Output>
   __forceinline__ void update(Scores& scores, Output& output) {
     float peak[kLaneRows];
@@ -73,39 +53,49 @@ class OnlineSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      scores.map_row(i, [&](float score) { return ptx::exp2(ptx::fma(score, unit(), shift[i])); });
+      scores.map_row(i, [&](float score) { return weight(score, shift[i]); });
       sum_[i] = scores.fold_row(i, sum_[i], kAdd);
     }
   }
 
   /// Divides the output by the sums, and gives each row's natural log-sum-exp.
-  template <class Output>
-  __forceinline__ void finish(Output& output, float (&lse)[kLaneRows]) const {
+  template <bool kHasSink, class Output>
+  __forceinline__ void finish(Output& output, float (&lse)[kLaneRows], float sink) const {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const float sum = reduce_quad(sum_[i], kAdd);
       const bool saw_nothing = sum == 0;
-      const float inverse = ptx::reciprocal(sum);
-      output.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value * inverse; });
-      lse[i] =
-          saw_nothing ? -ptx::infinity() : ptx::fma(reference_[i], unit(), ptx::log2(sum)) * kLn2;
+      float factor = ptx::reciprocal(sum);
+      lse[i] = ptx::fma(reference_[i], kOptimized ? scaling_.unit : kLn2, ptx::log2(sum) * kLn2);
+      if constexpr (kHasSink) {
+        const float lead = lse[i] - sink;
+        const float lesser_share = ptx::exp2(-ptx::abs(lead) * (1 / kLn2));
+        factor *= (lead < 0 ? lesser_share : 1.0F) * ptx::reciprocal(1 + lesser_share);
+        lse[i] = ptx::fma(ptx::log2(1 + lesser_share), kLn2, ptx::max(lse[i], sink));
+      }
+      output.scale_row(i, factor);
+      if (saw_nothing) lse[i] = kHasSink ? sink : -ptx::infinity();
+      if (ptx::any_lane(saw_nothing)) [[unlikely]] {
+        output.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value; });
+      }
     }
   }
 
- private:
+ protected:
   /// No finite score is lower, and unlike -inf it can be subtracted from a masked one.
   static constexpr float kLowest = -3.402823466e38F;
-  /// Weights may reach 2^8, which fp16 holds with room to spare.
-  static constexpr float kHeadroom = 8;
-  /// Beyond this, rounding reference * scale would show in the weights, and at last overflow them.
-  static constexpr float kLargestShift = 1024;
-  static constexpr float kLn2 = 0.693147180559945309F;
 
   static constexpr auto kMax = [](float a, float b) { return ptx::max(a, b); };
   static constexpr auto kAdd = [](float a, float b) { return a + b; };
 
   /// What is still to be multiplied into a score to make it an exponent.
-  [[nodiscard]] __forceinline__ float unit() const { return kOptimized ? scale_ : 1.0F; }
+  [[nodiscard]] __forceinline__ float unit() const {
+    return kOptimized ? scaling_.unit_log2 : 1.0F;
+  }
+
+  [[nodiscard]] __forceinline__ float weight(float score, float shift) const {
+    return ptx::exp2(ptx::fma(score, unit(), shift));
+  }
 
   template <bool kNothingToRescale, class Output>
   __forceinline__ void raise_references(const float (&peak)[kLaneRows], Output& output) {
@@ -142,9 +132,17 @@ class OnlineSoftmax {
     }
   }
 
-  float scale_;
   float reference_[kLaneRows];
   float sum_[kLaneRows];  // of this lane's columns only, until the end
+
+ private:
+  /// Weights may reach 2^8, which fp16 holds with room to spare.
+  static constexpr float kHeadroom = 8;
+  /// Beyond this, rounding reference * scale would show in the weights, and at last overflow them.
+  static constexpr float kLargestShift = 1024;
+  static constexpr float kLn2 = 0.693147180559945309F;
+
+  const Scaling& scaling_;
 };
 
 }  // namespace tileattn::device

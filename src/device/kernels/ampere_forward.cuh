@@ -1,8 +1,8 @@
 // FlashAttention-2's forward pass on mma.sync, ldmatrix and cp.async.
 //
 // Roles     A thread block owns B_r queries of one head, and each warp B_r / n_warps of them. All
-//           threads share the copies. Keys are walked backwards, so that the blocks which need a
-//           mask come first and the main loop has none.
+//           threads share the copies. Keys are walked backwards, so that the one block which may
+//           reach past their end comes first. Blocks that need a mask have a loop of their own.
 // Shared    [ Q, at the end O ][ K ][ V ]
 // Barriers  Two a block of keys. Each makes one tile visible and shows that the other is free:
 //             K has arrived, V is free  ->  copy V       while S = Q Kᵀ
@@ -12,6 +12,7 @@
 
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
+#include "device/attention/score_modifiers.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/shared/ampere_rules.hpp"
 #include "device/shared/forward_arguments.hpp"
@@ -30,12 +31,18 @@ class AmpereForward {
   static constexpr int kCtasPerSm = ampere::target_ctas_per_sm(kConfig);
 
   static __forceinline__ void run(const Arguments& arguments) {
-    const QueryTile tile = arguments.order[ptx::block_index()];
-    const Visibility<kVariant.causal> visibility{arguments.problem.seq_q, arguments.problem.seq_k};
-    const KeyBlocks blocks = key_blocks<kQueries, kKeys>(visibility, tile.block * kQueries);
+    const Tile tile(arguments.problem, arguments.order[ptx::block_index() / kBlocksPerTile],
+                    kQueries);
+    if (tile.is_empty() || (kBlocksPerTile > 1 && first_column() >= arguments.problem.dim_v))
+      return;
+    const Sequence& sequence = tile.sequence(arguments.problem);
+    const Range queries{tile.first_query, tile.first_query + kQueries};
+    const Range blocks = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(queries));
 
-    AmpereForward kernel(arguments, tile, blocks.end - 1);
-    if (blocks.end > 0) kernel.attend(blocks);
+    AmpereForward kernel(arguments, tile, blocks);
+    if (blocks.end > blocks.begin) {
+      kernel.attend(blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries)));
+    }
     kernel.write();
   }
 
@@ -44,15 +51,22 @@ class AmpereForward {
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
+  static constexpr int kValueDim =
+      kVariant.slim_values ? kSlimValueColumns : ampere::value_columns(kConfig);
+  static constexpr int kBlocksPerTile = ampere::blocks_per_tile(kConfig);
   static constexpr int kWarpQueries = kQueries / kConfig.n_warps;
   static constexpr bool kAsync = kConfig.async_copy;
   static constexpr bool kEager = kConfig.eager_load_blocks;
 
   using QLayout = TileLayout<kQueries, kDim, kConfig.swizzled>;
-  using KvLayout = TileLayout<kKeys, kDim, kConfig.swizzled>;
-  using KvCopy = TileCopy<KvLayout, kKeys, kThreads, const char>;
+  using KLayout = TileLayout<kKeys, kDim, kConfig.swizzled>;
+  using VLayout = TileLayout<kKeys, kValueDim, kConfig.swizzled>;
+  using OLayout = TileLayout<kQueries, kValueDim, kConfig.swizzled>;
+  template <class Layout>
+  using KvCopy = TileCopy<Layout, kKeys, kThreads, const char>;
+  using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<kWarpQueries, kKeys>;
-  using Output = Accumulator<kWarpQueries, kDim>;
+  using Output = Accumulator<kWarpQueries, kValueDim>;
 
   template <int kInner, int kFragments>
   using SlicedGemm = Gemm<kElement, kInner, kFragments == 0 ? kInner : 8 * kFragments,
@@ -63,30 +77,35 @@ class AmpereForward {
   /// The first block visited is the only one that can reach past the last key.
   enum class Block { first, masked, plain };
 
-  __forceinline__ AmpereForward(const Arguments& arguments, QueryTile tile, int first_block)
+  __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks)
       : arguments_(arguments),
         tile_(tile),
         warp_row_(static_cast<int>(warp()) * kWarpQueries),
-        k_copy_(kv_copy(k_tile(), arguments.k, first_block)),
-        v_copy_(kv_copy(v_tile(), arguments.v, first_block)),
-        softmax_(arguments.problem.scale_log2) {
+        last_block_(blocks.begin),
+        k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
+        v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
+        softmax_(arguments.problem.scaling) {
     output_.clear();
   }
 
-  __forceinline__ void attend(KeyBlocks blocks) {
+  __forceinline__ void attend(Range blocks, Range clear) {
     int block = blocks.end - 1;
     copy_q();
     copy_next<Block::first>(k_copy_, arguments_.problem.dim, block);
     await_copies();
     const auto q = q_operand();
 
-    step<Block::first>(q, block, block >= blocks.first_masked);
+    step<Block::first>(q, block, !clear.holds(block));
     if constexpr (kVariant.causal) {
 #pragma unroll 1
-      while (block > blocks.first_masked) step<Block::masked>(q, --block, true);
+      while (block > max_of(clear.end, last_block_)) step<Block::masked>(q, --block, true);
     }
 #pragma unroll 1
-    while (block > 0) step<Block::plain>(q, --block, false);
+    while (block > clear.begin) step<Block::plain>(q, --block, false);
+    if constexpr (kVariant.windowed) {
+#pragma unroll 1
+      while (block > last_block_) step<Block::masked>(q, --block, true);
+    }
   }
 
   template <Block kBlock, class Q>
@@ -95,44 +114,48 @@ class AmpereForward {
       if constexpr (!kEager) copy_next<kBlock>(k_copy_, arguments_.problem.dim, block);
       await_copies();
     }
-    if constexpr (kEager) copy_next<kBlock>(v_copy_, arguments_.problem.dim_v, block);
+    if constexpr (kEager) copy_next<kBlock>(v_copy_, value_columns(), block);
 
+    const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
+                                                               first_warp_query(), block * kKeys);
     Scores scores;
     scores.clear();
     QkGemm::into(scores, q, as_right_transposed(k_tile()));
+    modifiers.apply_to(scores);
     softmax_.prepare(scores);
 
-    if constexpr (!kEager) copy_next<kBlock>(v_copy_, arguments_.problem.dim_v, block);
+    if constexpr (!kEager) copy_next<kBlock>(v_copy_, value_columns(), block);
     await_copies();
-    if (kEager && block > 0) copy_next<Block::plain>(k_copy_, arguments_.problem.dim, block - 1);
+    if (kEager && block > last_block_)
+      copy_next<Block::plain>(k_copy_, arguments_.problem.dim, block - 1);
 
-    if (needs_mask) mask(scores, visibility(), first_warp_query(), block * kKeys);
+    if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     softmax_.template update<kBlock == Block::first>(scores, output_);
     PvGemm::into(output_, to_operand<kElement>(scores), as_right(v_tile()));
   }
 
   __forceinline__ void write() {
     float lse[Output::kLaneRows];
-    softmax_.finish(output_, lse);
-    write_results<kElement>(output_, lse, warp_q_tile(), arguments_.problem, tile_,
-                            first_warp_query(), columns(arguments_.problem.dim_v));
+    softmax_.template finish<kVariant.sinks>(output_, lse, tile_.sink);
+    write_results(output_, lse, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
+                  tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},
+                  columns(value_columns()), first_column());
   }
 
   __forceinline__ void copy_q() const {
-    const int first = tile_.block * kQueries;
+    const int first = tile_.first_query;
     const auto& q = arguments_.q;
     TileCopy<QLayout, kQueries, kThreads, const char>(
-        q_tile(), q.at(tile_.sample, tile_.head, first), q.row_stride)
-        .template load<kAsync>(Below{arguments_.problem.seq_q - first},
-                               columns(arguments_.problem.dim));
+        q_tile(), q.at(tile_.sample, tile_.head, tile_.first_query_row() + first), q.row_stride)
+        .template load<kAsync>(Below{sequence().queries - first}, columns(arguments_.problem.dim));
   }
 
   /// Copies a block of K or V, and moves on to the one before it. Zeros stand in for rows past the
   /// last key: a weight of 0 would not cancel a NaN there.
-  template <Block kBlock>
-  __forceinline__ void copy_next(KvCopy& copy, int dim, int block) const {
+  template <Block kBlock, class Layout>
+  __forceinline__ void copy_next(KvCopy<Layout>& copy, int dim, int block) const {
     if constexpr (kBlock == Block::first) {
-      copy.template load<kAsync>(Below{arguments_.problem.seq_k - block * kKeys}, columns(dim));
+      copy.template load<kAsync>(Below{sequence().keys - block * kKeys}, columns(dim));
     } else {
       copy.template load<kAsync>(Whole{}, columns(dim));
     }
@@ -162,32 +185,46 @@ class AmpereForward {
     }
   }
 
-  [[nodiscard]] __forceinline__ KvCopy kv_copy(SharedTile<KvLayout> to,
-                                               const Tensor<const char>& from, int block) const {
+  template <class Layout>
+  [[nodiscard]] __forceinline__ KvCopy<Layout> kv_copy(SharedTile<Layout> to,
+                                                       const Tensor<const char>& from, int block,
+                                                       int column) const {
     const int kv_head = arguments_.problem.group.divide(tile_.head).quotient;
-    return {to, from.at(tile_.sample, kv_head, block * kKeys), from.row_stride};
+    const int row = tile_.first_key_row() + block * kKeys;
+    return {to, from.at(tile_.sample, kv_head, row) + 2 * column, from.row_stride};
   }
 
-  [[nodiscard]] __forceinline__ Visibility<kVariant.causal> visibility() const {
-    return {arguments_.problem.seq_q, arguments_.problem.seq_k};
+  /// This block's share of V and O begins here, and that many columns exist from there on.
+  static __forceinline__ int first_column() {
+    return ptx::block_index() % kBlocksPerTile * kValueDim;
+  }
+  [[nodiscard]] __forceinline__ int value_columns() const {
+    return arguments_.problem.dim_v - first_column();
+  }
+
+  [[nodiscard]] __forceinline__ const Sequence& sequence() const {
+    return tile_.sequence(arguments_.problem);
   }
   [[nodiscard]] __forceinline__ int first_warp_query() const {
-    return tile_.block * kQueries + warp_row_;
+    return tile_.first_query + warp_row_;
   }
 
   static __forceinline__ SharedTile<QLayout> q_tile() { return {ptx::shared_memory()}; }
-  static __forceinline__ SharedTile<KvLayout> k_tile() { return {q_tile().end()}; }
-  static __forceinline__ SharedTile<KvLayout> v_tile() { return {k_tile().end()}; }
+  static __forceinline__ SharedTile<KLayout> k_tile() { return {q_tile().end()}; }
+  static __forceinline__ SharedTile<VLayout> v_tile() { return {k_tile().end()}; }
   [[nodiscard]] __forceinline__ SharedTile<QLayout> warp_q_tile() const {
     return q_tile().from_row(warp_row_);
   }
 
   const Arguments& arguments_;
-  QueryTile tile_;
+  Tile tile_;
   int warp_row_;  // the warp's first row within the tile
-  KvCopy k_copy_;
-  KvCopy v_copy_;
-  OnlineSoftmax<Output::kLaneRows, kConfig.optimized_softmax && kVariant.positive_scale> softmax_;
+  int last_block_;
+  KvCopy<KLayout> k_copy_;
+  KvCopy<VLayout> v_copy_;
+  // Scaling first would overflow the lowest finite bias, which models use to mask.
+  OnlineSoftmax<Output::kLaneRows, kConfig.optimized_softmax || kVariant.bias != Bias::none>
+      softmax_;
   Output output_;
 };
 

@@ -13,6 +13,14 @@
 namespace tileattn::device::ptx {
 
 __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+
+/// The same, but read where it stands: nothing that follows from it is kept through a loop.
+__forceinline__ int thread_index_afresh() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 __forceinline__ int block_index() { return static_cast<int>(blockIdx.x); }
 
 /// The address of the block's dynamic shared memory, aligned to 1,024 bytes.

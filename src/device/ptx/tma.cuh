@@ -19,20 +19,24 @@ __forceinline__ void load_box(u32 to, const TensorMap& map, Corner corner, u32 b
       : "memory");
 }
 
-/// The same into both blocks of a cluster of two, each at `to` and counted by its own `barrier`.
+/// The same for a box that nobody reads again: it is the first to leave the L2.
+__forceinline__ void load_box_once(u32 to, const TensorMap& map, Corner corner, u32 barrier) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%6], [%0, {%1, %2, %3, %4, %5}], [%7], policy;\n}" ::TILEATTN_BOX(map, corner),
+      "r"(to), "r"(barrier)
+      : "memory");
+}
+
+/// The same as load_box into both blocks of a cluster of two, each at `to` and counted by its own
+/// `barrier`.
 __forceinline__ void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%6], [%0, {%1, %2, %3, %4, %5}], [%7], %8;" ::TILEATTN_BOX(map, corner),
       "r"(to), "r"(barrier), "h"(u16{0b11})
       : "memory");
-}
-
-/// Starts to bring the box into the L2.
-__forceinline__ void prefetch_box(const TensorMap& map, Corner corner) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::TILEATTN_BOX(
-          map, corner));
 }
 
 /// Spares the first copy its wait for the map itself.

@@ -12,9 +12,13 @@ inline constexpr int kLargestSharedBytes = 227 * 1024;
 
 constexpr int threads(const auto& config) { return 32 * config.n_warps; }
 
+/// Registers hold no more of the output than this, so the widest heads take two blocks a tile.
+constexpr int value_columns(const auto& config) { return min_of(config.d_head, 256); }
+constexpr int blocks_per_tile(const auto& config) { return config.d_head / value_columns(config); }
+
 /// One Q, one K and one V tile of 16-bit elements.
 constexpr int shared_bytes(const auto& config) {
-  return (config.B_r + 2 * config.B_c) * config.d_head * 2;
+  return ((config.B_r + config.B_c) * config.d_head + config.B_c * value_columns(config)) * 2;
 }
 
 /// How many thread blocks the compiler must leave registers for: as many as fit beside the tiles
@@ -22,7 +26,7 @@ constexpr int shared_bytes(const auto& config) {
 constexpr int target_ctas_per_sm(const auto& config) {
   const int rows = config.B_r / config.n_warps;
   const int resident_q = config.Q_mma_load_K_tiles == 0 ? rows * config.d_head / 64 : 0;
-  const int registers = rows * (config.d_head + config.B_c) / 32 + resident_q + 40;
+  const int registers = rows * (value_columns(config) + config.B_c) / 32 + resident_q + 40;
   const int by_registers = 65536 / (threads(config) * registers);
   const int by_shared = 228 * 1024 / (shared_bytes(config) + 1024);
   return max_of(min_of(min_of(by_registers, by_shared), 4), 1);
@@ -61,7 +65,7 @@ constexpr const char* broken_rule(const auto& config, int shared_limit = kLarges
     return "mma_double_buffer_loads needs V_mma_load_K_tiles to be at most half of B_c / 8";
   }
   if (shared_bytes(config) > shared_limit) {
-    return "its (B_r + 2 * B_c) * d_head * 2 bytes must fit the card's shared memory";
+    return "its tiles of Q, K and V must fit the card's shared memory";
   }
   return nullptr;
 }

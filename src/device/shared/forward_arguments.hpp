@@ -1,26 +1,16 @@
-// What a forward kernel is told: at compile time its variant, at launch its arguments.
+// What a forward kernel is told at its launch. Strides count bytes.
 #pragma once
 
 #include "device/shared/divisor.hpp"
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/schedule.hpp"
+#include "device/shared/sequence.hpp"
 #include "device/shared/tensor_map.hpp"
 #include "device/shared/types.hpp"
 
 namespace tileattn::device {
 
-/// The properties of a problem that change a kernel's inner loop.
-struct Variant {
-  bool causal = false;
-  bool narrow = false;  ///< dim or dim_v is less than the tile's width
-  /// Only a positive scale can be folded into the exponent: it must keep the maximum a maximum, and
-  /// a mask's -inf at -inf.
-  bool positive_scale = true;
-
-  friend constexpr bool operator==(const Variant&, const Variant&) = default;
-};
-
-/// A tensor in global memory, addressed by (sample, head, row). Strides count bytes.
+/// A tensor in global memory, addressed by (sample, head, row).
 template <class Byte>
 struct Tensor {
   Byte* data;
@@ -33,16 +23,65 @@ struct Tensor {
   }
 };
 
+/// An integer for each sample.
+struct PerSample {
+  const char* data;  ///< null if there are none
+  i64 stride;
+  bool is_64_bit;
+};
+
+/// A number for each head of each sample.
+struct PerHead {
+  const char* data;
+  i64 sample_stride;
+  i64 head_stride;
+  bool is_fp32;  ///< or else like q
+};
+
+/// A bias or a mask.
+struct PerScore {
+  Tensor<const char> rows;
+  i64 key_stride;
+  bool in_pairs;  ///< an even key's entry and the next can be read as one
+};
+
+/// How the samples differ, unless the batch is dense.
+struct Raggedness {
+  int samples;
+  PerSample query_starts;  ///< one more than samples
+  PerSample key_starts;
+  PerSample key_ends;
+  PerSample offsets;
+  bool shares_offset;  ///< that of the whole, rather than each sample's default
+  Reach reach;
+};
+
+struct Softcap {
+  float factor;            ///< scale / softcap
+  float polynomial[3];     ///< the coefficients of x, x³ and x⁵ in tanh(factor * x)
+  float polynomial_reach;  ///< the largest |x| for which they hold
+};
+
+/// A score as the softmax gets it, times `unit`, is a logit.
+struct Scaling {
+  float before_bias;
+  float unit;
+  float unit_log2;  ///< unit * log2(e): the softmax works in base 2
+};
+
 /// What every family needs to know.
 struct ForwardProblem {
   Tensor<char> out;
   Tensor<char> lse;  ///< data is null when it is not wanted
-  int seq_q;
-  int seq_k;
+  Sequence whole;    ///< all rows of the tensors
   int dim;
   int dim_v;
-  float scale_log2;  ///< scale * log2(e): the kernels work in base 2
-  Divisor group;     ///< query heads per KV head
+  Divisor group;  ///< query heads per KV head
+  Softcap softcap;
+  Scaling scaling;
+  Raggedness ragged;
+  PerHead slopes, sinks;
+  PerScore bias, mask;
 };
 
 struct AmpereForwardArguments {
@@ -51,10 +90,23 @@ struct AmpereForwardArguments {
   TileOrder order;
 };
 
+/// What the two blocks of a cluster differ in. Either way they read the same K and V.
+enum class Twins { none, heads, blocks };
+
 struct HopperForwardArguments {
   TensorMap q, k, v;
   ForwardProblem problem;
+
+  // For a dense batch.
   PersistentSchedule schedule;
+  Twins twins;
+  int spare_rows;  ///< of a head's first tile, before its first query
+
+  // For the others.
+  TileOrder order;
+  u32 tiles;
+  u32 workers;
+  u32* tiles_taken;  ///< beyond each block's first; if null, the tiles are dealt in turn
 };
 
 }  // namespace tileattn::device

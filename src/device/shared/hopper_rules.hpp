@@ -10,6 +10,8 @@ inline constexpr int kSharedLimit = 227 * 1024;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kBarrierBytes = 256;
+inline constexpr int kMailboxBytes = 160;
+inline constexpr int kLargestHeadDim = 256;
 
 constexpr int consumers(const auto& config) { return config.B_r / kWarpgroupRows; }
 
@@ -28,7 +30,7 @@ constexpr int tile_registers(const auto& config) {
 constexpr int shared_bytes_with(const auto& config, int q_stages) {
   const int rows = q_stages * config.B_r + 2 * config.stages * config.B_c;
   const int output_panel = config.B_r * panel_columns(config.d_head);
-  return (rows * config.d_head + output_panel) * 2 + kBarrierBytes;
+  return (rows * config.d_head + output_panel) * 2 + kBarrierBytes + kMailboxBytes;
 }
 
 /// With a second tile of Q, the next one arrives while this one is in use.
@@ -43,11 +45,13 @@ constexpr int shared_bytes(const auto& config) {
 /// The first rule that the config breaks, or null if it is valid.
 constexpr const char* broken_rule(const auto& config) {
   if (const char* rule = broken_input_rule(config)) return rule;
+  if (config.d_head > kLargestHeadDim) return "d_head must be at most 256 in this family";
   if (config.B_r != 128 && config.B_r != 192) return "B_r must be 128 or 192";
   if (config.B_c < 32 || config.B_c > 256 || config.B_c % 16 != 0) {
     return "B_c must be a multiple of 16 from 32 to 256";
   }
   if (config.stages < 2 || config.stages > 4) return "stages must be 2, 3 or 4";
+  if (config.cluster != 1 && config.cluster != 2) return "cluster must be 1 or 2";
   if (tile_registers(config) + 32 > consumer_registers(config)) {
     return "its tiles must fit a thread's registers: 3 * B_c / 4 + d_head / 2, plus d_head / 4 "
            "with q_in_registers, must be at most 208, or 128 if B_r is 192";

@@ -5,54 +5,67 @@
 
 namespace tileattn::device {
 
-/// Deals the query tiles to thread blocks that stay until all are done.
+/// A worker's job in a round. Dealing back and forth evens out jobs that get shorter.
+constexpr u32 job_in_round(u32 round, u32 worker, u32 workers) {
+  return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
+}
+
+enum class Dealing { singly, pairs, pairs_then_ramp };
+
+/// Deals the query tiles to workers that stay until all are done, and needs no counter.
 ///
-/// The jobs go round in the order of the heads, so that the blocks share K and V in the L2. For
-/// that to be fair the jobs must be equally long. Under a causal mask a job is therefore a pair of
-/// a late tile and an early one; of an odd number, the last tile is a job alone.
+/// The jobs go in the order of the heads, so that the workers share K and V in the L2. For that to
+/// be fair the jobs must be equally long. Where tiles grow with their block, a job is therefore a
+/// pair of a late tile and an early one; of an odd number, the last tile is a job alone. The last
+/// heads' tiles go singly, longest first. A ramp is two rounds' worth of those: dealt back and
+/// forth, it ends all workers together wherever in a round it begins.
 class PersistentSchedule {
  public:
-  /// Its owner's place in the schedule.
-  struct Position {
-    u32 job;
-    bool second_of_pair;
-  };
-
   PersistentSchedule() = default;
 
   /// samples * heads * blocks is below 2^31.
-  constexpr PersistentSchedule(int samples, int heads, int blocks, bool paired, int most_workers)
+  constexpr PersistentSchedule(int samples, int heads, int blocks, Dealing dealing, int sms)
       : heads_(heads),
-        jobs_per_head_(paired ? ceil_div(blocks, 2) : blocks),
-        singles_per_head_(paired ? blocks % 2 : blocks),
+        jobs_per_head_(dealing == Dealing::singly ? blocks : ceil_div(blocks, 2)),
+        last_heads_(clamp(dealing == Dealing::pairs_then_ramp ? (2 * sms + blocks / 2) / blocks : 1,
+                          1, samples * heads)),
+        first_heads_(samples * heads - last_heads_.value()),
+        singles_per_head_(dealing == Dealing::singly ? blocks : blocks % 2),
         blocks_(blocks),
-        jobs_(samples * heads * jobs_per_head_.value()),
-        workers_(min_of<u32>(jobs_, most_workers)) {}
+        first_jobs_(first_heads_ * jobs_per_head_.value()),
+        jobs_(first_jobs_ + last_heads_.value() * blocks),
+        workers_(min_of<u32>(jobs_, sms)) {}
+
+  /// Gives each job a worker of its own, and so leaves the dealing to the card.
+  constexpr void hire_one_for_each_job() { workers_ = jobs_; }
 
   [[nodiscard]] constexpr u32 workers() const { return workers_; }
 
-  static constexpr Position start(int worker) { return {static_cast<u32>(worker), false}; }
-
-  [[nodiscard]] constexpr bool has_tile(Position at) const { return at.job < jobs_; }
-
-  [[nodiscard]] constexpr QueryTile tile(Position at) const {
-    const auto [any_head, rank] = jobs_per_head_.divide(static_cast<int>(at.job));
-    const auto [sample, head] = heads_.divide(any_head);
-    return {sample, head, at.second_of_pair ? rank - singles_per_head_ : blocks_ - 1 - rank};
-  }
-
-  [[nodiscard]] constexpr Position after(Position at) const {
-    const bool is_pair =
-        jobs_per_head_.divide(static_cast<int>(at.job)).remainder >= singles_per_head_;
-    return is_pair && !at.second_of_pair ? Position{at.job, true}
-                                         : Position{at.job + workers_, false};
+  /// Calls f(TileIndex) for each of the worker's tiles.
+  template <class F>
+  constexpr void for_each_tile(u32 worker, F f) const {
+    bool is_second = false;
+    for (u32 round = 0, job = worker; job < jobs_; job = job_in_round(round, worker, workers_)) {
+      const bool is_late = job >= first_jobs_;
+      const auto [major, minor] = is_late ? last_heads_.divide(static_cast<int>(job - first_jobs_))
+                                          : jobs_per_head_.divide(static_cast<int>(job));
+      const int rank = is_late ? major : minor;
+      const auto [sample, head] = heads_.divide(is_late ? first_heads_ + minor : major);
+      const int block = is_second ? rank - singles_per_head_ : blocks_ - 1 - rank;
+      is_second = !is_second && !is_late && rank >= singles_per_head_;
+      if (!is_second) ++round;
+      f(TileIndex{sample, head, block});
+    }
   }
 
  private:
   Divisor heads_;
   Divisor jobs_per_head_;
+  Divisor last_heads_;
+  int first_heads_;
   int singles_per_head_;
   int blocks_;
+  u32 first_jobs_;
   u32 jobs_;
   u32 workers_;
 };

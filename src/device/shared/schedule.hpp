@@ -6,7 +6,7 @@
 namespace tileattn::device {
 
 /// One block of query rows of one head of one sample.
-struct QueryTile {
+struct TileIndex {
   int sample;
   int head;
   int block;
@@ -28,7 +28,7 @@ class TileOrder {
         full_sections_(samples * heads / section_heads),
         blocks_(blocks) {}
 
-  [[nodiscard]] constexpr QueryTile operator[](int index) const {
+  [[nodiscard]] constexpr TileIndex operator[](int index) const {
     const auto [section, in_section] = section_tiles_.divide(index);
     const Divisor width = section < full_sections_ ? section_heads_ : last_section_heads_;
     const auto [rank, head_in_section] = width.divide(in_section);

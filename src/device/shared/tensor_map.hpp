@@ -13,7 +13,7 @@ struct alignas(64) TensorMap {
 struct Corner {
   int column;
   int row;
-  int origin;  ///< a second axis along the rows
+  int origin;  ///< the row of the tensor from which `row` counts
   int head;
   int sample;
 };

@@ -3,7 +3,6 @@
 
 namespace tileattn::device {
 
-using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
@@ -18,6 +17,13 @@ template <class T>
 constexpr T max_of(T a, T b) {
   return a < b ? b : a;
 }
+
+template <class T>
+constexpr T clamp(T value, T least, T most) {
+  return max_of(least, min_of(value, most));
+}
+
+constexpr float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 /// For non-negative numbers.
 template <class T>

@@ -25,8 +25,10 @@ template <class Layout, int kRows, int kThreads, class Byte>
 class TileCopy {
  public:
   /// `corner` is the tile's first element in global memory.
-  __forceinline__ TileCopy(SharedTile<Layout> tile, Byte* corner, i64 row_stride)
-      : shared_(tile.cursor(first_row(), first_column())),
+  __forceinline__ TileCopy(SharedTile<Layout> tile, Byte* corner, i64 row_stride,
+                           u32 thread = ptx::thread_index())
+      : rank_(thread % kThreads),
+        shared_(tile.cursor(first_row(), first_column())),
         global_(corner + first_row() * row_stride + first_column() * 2),
         row_stride_(row_stride) {}
 
@@ -61,10 +63,11 @@ class TileCopy {
   static constexpr int kThreadsPerRow = Layout::kPanelColumns / kChunkElements;
   static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
 
-  static __forceinline__ u32 rank() { return static_cast<u32>(ptx::thread_index()) % kThreads; }
-  static __forceinline__ int first_row() { return static_cast<int>(rank() / kThreadsPerRow); }
-  static __forceinline__ int first_column() {
-    return static_cast<int>(rank() % kThreadsPerRow * kChunkElements);
+  [[nodiscard]] __forceinline__ int first_row() const {
+    return static_cast<int>(rank_ / kThreadsPerRow);
+  }
+  [[nodiscard]] __forceinline__ int first_column() const {
+    return static_cast<int>(rank_ % kThreadsPerRow * kChunkElements);
   }
 
   template <class Rows, class Columns, class F>
@@ -82,6 +85,7 @@ class TileCopy {
     }
   }
 
+  u32 rank_;
   typename SharedTile<Layout>::Cursor shared_;
   Byte* global_;
   i64 row_stride_;

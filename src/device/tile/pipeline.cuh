@@ -1,28 +1,29 @@
-// A ring of shared tiles that one producer thread fills through TMA and consumer warps read.
+// Rings in shared memory that one producer thread fills and consumer warps read.
 //
-// Each stage has two mbarriers: `full` ends a phase when a tile has arrived, and `empty` when every
-// consumer warp has let go of it. Each thread keeps its own position in the ring.
+// Each stage has two mbarriers: `full` ends a phase when its contents have arrived, and `empty`
+// when every consumer warp has let go of them. Each thread keeps its own position in a ring.
 #pragma once
 
+#include "device/ptx/cluster.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {
 
-template <class Layout, int kStages>
-class Pipeline {
+template <int kStages, int kStageBytes>
+class Ring {
  public:
-  static constexpr int kTileBytes = kStages * Layout::kBytes;
+  static constexpr int kBytes = kStages * kStageBytes;
   static constexpr int kBarrierBytes = kStages * 16;
 
-  __forceinline__ Pipeline(u32 tiles, u32 barriers) : tiles_(tiles), barriers_(barriers) {}
+  __forceinline__ Ring(u32 stages, u32 barriers) : stages_(stages), barriers_(barriers) {}
 
-  [[nodiscard]] __forceinline__ u32 tiles_end() const { return tiles_ + kTileBytes; }
+  [[nodiscard]] __forceinline__ u32 end() const { return stages_ + kBytes; }
   [[nodiscard]] __forceinline__ u32 barriers_end() const { return barriers_ + kBarrierBytes; }
 
   /// For one thread, once.
-  __forceinline__ void initialise(int consumer_warps) {
+  __forceinline__ void initialise(int consumer_warps) const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       ptx::init_mbarrier(barriers_ + 16 * stage, 1);
@@ -30,33 +31,15 @@ class Pipeline {
     }
   }
 
-  /// Producer: waits for a free stage, and starts to fill it.
-  __forceinline__ void load(const TensorMap& map, int row, int head, int sample) {
-    ptx::wait_for_phase(empty(), parity_ ^ 1);
-    ptx::arrive_expecting(full(), Layout::kBytes);
-#pragma unroll
-    for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
-      ptx::load_box(tile() + Layout::offset(0, column), map, {column, row, 0, head, sample}, full());
-    }
-    advance();
+  /// Consumer: if `is_done`, the whole warp has finished reading the stage that it is at.
+  __forceinline__ void let_go(bool is_done = true) const {
+    if (is_done && lane() == 0) ptx::arrive(empty());
   }
 
-  /// Consumer: waits for the oldest tile that it has not released.
-  [[nodiscard]] __forceinline__ SharedTile<Layout> acquire() const {
-    ptx::wait_for_phase(full(), parity_);
-    return {tile()};
+  /// The same for the producers of all `blocks` of the cluster.
+  __forceinline__ void let_go_in_cluster(u32 blocks) const {
+    if (lane() < blocks) ptx::arrive_in_block(empty(), lane());
   }
-
-  /// Consumer: the whole warp has finished reading that tile.
-  __forceinline__ void release() {
-    if (lane() == 0) ptx::arrive(empty());
-    advance();
-  }
-
- private:
-  [[nodiscard]] __forceinline__ u32 tile() const { return tiles_ + stage_ * Layout::kBytes; }
-  [[nodiscard]] __forceinline__ u32 full() const { return barriers_ + 16 * stage_; }
-  [[nodiscard]] __forceinline__ u32 empty() const { return full() + 8; }
 
   __forceinline__ void advance() {
     const bool wraps = stage_ == kStages - 1;
@@ -64,10 +47,106 @@ class Pipeline {
     parity_ ^= wraps ? 1 : 0;
   }
 
-  u32 tiles_;
+  /// Producer: waits until the consumers have let go of everything.
+  __forceinline__ void drain() {
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) {
+      wait_until_empty();
+      advance();
+    }
+  }
+
+ protected:
+  [[nodiscard]] __forceinline__ u32 stage() const { return stages_ + stage_ * kStageBytes; }
+  [[nodiscard]] __forceinline__ u32 full() const { return barriers_ + 16 * stage_; }
+  [[nodiscard]] __forceinline__ u32 empty() const { return full() + 8; }
+
+  __forceinline__ void wait_until_full() const { ptx::wait_for_phase(full(), parity_); }
+  __forceinline__ void wait_until_empty() const { ptx::wait_for_phase(empty(), parity_ ^ 1); }
+
+  u32 stages_;
   u32 barriers_;
   u32 stage_ = 0;
   u32 parity_ = 0;
+};
+
+enum class Fetch {
+  alone,
+  once,      ///< alone, and no other block wants the tile
+  for_both,  ///< blocks of the cluster
+  by_twin,
+};
+
+/// A ring of tiles that arrive through TMA.
+template <class Layout, int kStages>
+class Pipeline : public Ring<kStages, Layout::kBytes> {
+ public:
+  using Ring<kStages, Layout::kBytes>::Ring;
+
+  /// Producer: waits for a free stage, and starts to fill it.
+  __forceinline__ void load(const TensorMap& map, Corner corner, Fetch fetch = Fetch::alone) {
+    this->wait_until_empty();
+    ptx::arrive_expecting(this->full(), Layout::kBytes);
+#pragma unroll
+    for (corner.column = 0; corner.column < Layout::kColumns;
+         corner.column += Layout::kPanelColumns) {
+      const u32 panel = this->stage() + Layout::offset(0, corner.column);
+      if (fetch == Fetch::alone) ptx::load_box(panel, map, corner, this->full());
+      if (fetch == Fetch::once) ptx::load_box_once(panel, map, corner, this->full());
+      if (fetch == Fetch::for_both) ptx::multicast_box(panel, map, corner, this->full());
+    }
+    this->advance();
+  }
+
+  [[nodiscard]] __forceinline__ Pipeline in_step_with(const Pipeline& other) const {
+    Pipeline moved = *this;
+    moved.stage_ = other.stage_;
+    moved.parity_ = other.parity_;
+    return moved;
+  }
+
+  /// Consumer: waits for the tile of the stage that it is at.
+  [[nodiscard]] __forceinline__ SharedTile<Layout> acquire() const {
+    this->wait_until_full();
+    return {this->stage()};
+  }
+};
+
+/// A ring of small messages, each a whole number of chunks.
+template <class Message>
+class Mailbox : public Ring<2, sizeof(Message)> {
+ public:
+  using Ring<2, sizeof(Message)>::Ring;
+
+  __forceinline__ void send(const Message& message) {
+    const auto words = __builtin_bit_cast(Words, message);
+    this->wait_until_empty();
+#pragma unroll
+    for (int n = 0; n < kChunks; ++n) ptx::store_shared(chunk(n), words.chunks[n]);
+    ptx::arrive(this->full());
+    this->advance();
+  }
+
+  /// For a whole warp.
+  __forceinline__ Message receive() {
+    Words words;
+    this->wait_until_full();
+#pragma unroll
+    for (int n = 0; n < kChunks; ++n) words.chunks[n] = ptx::load_shared(chunk(n));
+    ptx::sync_warp();
+    this->let_go();
+    this->advance();
+    return __builtin_bit_cast(Message, words);
+  }
+
+ private:
+  static constexpr int kChunks = sizeof(Message) / kChunkBytes;
+
+  struct Words {
+    Chunk chunks[kChunks];
+  };
+
+  [[nodiscard]] __forceinline__ u32 chunk(int n) const { return this->stage() + n * kChunkBytes; }
 };
 
 }  // namespace tileattn::device

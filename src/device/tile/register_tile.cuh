@@ -3,6 +3,7 @@
 
 #include "device/ptx/math.cuh"
 #include "device/ptx/warp.cuh"
+#include "device/shared/range.hpp"
 #include "device/tile/thread.cuh"
 
 namespace tileattn::device {
@@ -26,9 +27,21 @@ struct Accumulator {
   }
 
   /// Where the lane's (i, j) lies in the tile.
-  static __forceinline__ int row(int i) { return static_cast<int>(lane() / 4) + 8 * i; }
-  static __forceinline__ int column(int j) {
-    return static_cast<int>(lane() % 4 * 2) + j / 2 * 8 + j % 2;
+  static __forceinline__ int row(int i, u32 own = lane()) {
+    return static_cast<int>(own / 4) + 8 * i;
+  }
+  static __forceinline__ int column(int j, u32 own = lane()) {
+    return static_cast<int>(own % 4 * 2) + j / 2 * 8 + j % 2;
+  }
+
+  /// Calls f(Range) for slices of the columns: the steps in which work on a tile can be skipped.
+  template <class F>
+  static __forceinline__ void for_each_slice(F f) {
+    constexpr int kWidth = 32;
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kWidth) {
+      f(Range{first, min_of(first + kWidth, kColumns)});
+    }
   }
 
   /// Replaces each value of the lane's row i with f(value).
@@ -93,20 +106,25 @@ struct Operand {
         f(blocks[outer / 16][inner / 16], outer, inner);
     }
   }
+
+  /// Fills part of the inner axis. f(i, j) gives the pair that an Accumulator of the same shape has
+  /// at (i, j) and (i, j + 1): the layouts agree, so no data changes lanes.
+  template <class F>
+  __forceinline__ void fill_pairs(Range part, F f) {
+    fill([&](u32(&block)[4], int outer, int inner) {
+      if (!part.holds(inner)) return;
+#pragma unroll
+      for (int r = 0; r < 4; ++r) block[r] = f(outer / 8 + r % 2, inner / 4 + r / 2 * 2);
+    });
+  }
 };
 
-/// One GEMM's result as the next one's left operand. The layouts agree, so no data changes lanes.
+/// One GEMM's result as the next one's left operand.
 template <Element kElement, int kRows, int kColumns>
 __forceinline__ Operand<kRows, kColumns> to_operand(const Accumulator<kRows, kColumns>& tile) {
   Operand<kRows, kColumns> operand;
-  operand.fill([&](u32(&block)[4], int row, int column) {
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      const int i = row / 8 + r % 2;
-      const int j = column / 4 + r / 2 * 2;
-      block[r] = ptx::pack<kElement>(tile(i, j), tile(i, j + 1));
-    }
-  });
+  operand.fill_pairs({0, kColumns},
+                     [&](int i, int j) { return ptx::pack<kElement>(tile(i, j), tile(i, j + 1)); });
   return operand;
 }
 

@@ -85,11 +85,12 @@ __forceinline__ auto as_right_transposed(SharedTile<Layout> tile) {
 template <Element kElement, class Layout, class Tile>
 __forceinline__ void store_rounded(SharedTile<Layout> to, const Tile& from, int first_column) {
   auto rounded = to_operand<kElement>(from).template slice<Layout::kColumns>(first_column);
+  const u32 own = lane_afresh();
   rounded.fill([&](u32(&block)[4], int row, int column) {
     if constexpr (ptx::kHasStoreMatrices) {
-      ptx::store_matrices(to.cursor(lane() % 16, lane() / 16 * 8).at(row, column), block);
+      ptx::store_matrices(to.cursor(own % 16, own / 16 * 8).at(row, column), block);
     } else {
-      const auto cursor = to.cursor(Tile::row(0), Tile::column(0));
+      const auto cursor = to.cursor(Tile::row(0, own), Tile::column(0, own));
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         ptx::store_shared(cursor.at(row + r % 2 * 8, column + r / 2 * 8), block[r]);

@@ -90,6 +90,5 @@ void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Sit
 }
 
 // The L2 is coherent, so this may come before the wait for earlier kernels.
-void prefetch_box(const TensorMap& map, Corner corner, Site site) { read_box(map, corner, site); }
 
 }  // namespace emulator

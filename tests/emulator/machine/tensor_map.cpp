@@ -9,7 +9,7 @@
 namespace emulator {
 namespace {
 
-/// Null outside the tensor. The sum is of integers, because the base need not point at anything.
+/// Null outside the tensor.
 const char* row_at(const TensorDescription& tensor, const std::array<long, 4>& index) {
   auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
   for (int axis = 0; axis < 4; ++axis) {
@@ -25,6 +25,8 @@ Box read_box(const TensorMap& map, Corner corner, Site site) {
   TensorDescription tensor{};
   std::memcpy(&tensor, &map, sizeof tensor);
   if (tensor.row_bytes == 0) fault(site, "the tensor map was never encoded");
+  check_allocated(tensor.data, 1,
+                  site);  // a card needs that even for a box that reads nothing there
   if (corner.column % 8 != 0) fault(site, "column ", corner.column, " is not aligned to 16 bytes");
 
   Box box{tensor.row_bytes, std::vector<char>(std::size_t{tensor.box_rows} * tensor.row_bytes)};

@@ -61,7 +61,6 @@ void arrive_in_block(u32 barrier, u32 rank, Site site);
 void wait_for_phase(u32 barrier, u32 parity, Site site);
 void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
 void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
-void prefetch_box(const TensorMap& map, Corner corner, Site site);
 
 struct Wgmma {
   Element element;

@@ -15,6 +15,8 @@ using emulator::block_index;
 using emulator::shared_memory;
 using emulator::thread_index;
 
+inline int thread_index_afresh() { return thread_index(); }
+
 inline void sync_block(emulator::Site site = {}) { emulator::sync_block(site); }
 
 }  // namespace tileattn::device::ptx

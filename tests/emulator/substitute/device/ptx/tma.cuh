@@ -14,8 +14,9 @@ inline void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barri
   emulator::multicast_box(to, map, corner, barrier, site);
 }
 
-inline void prefetch_box(const TensorMap& map, Corner corner, emulator::Site site = {}) {
-  emulator::prefetch_box(map, corner, site);
+inline void load_box_once(u32 to, const TensorMap& map, Corner corner, u32 barrier,
+                          emulator::Site site = {}) {
+  emulator::load_box(to, map, corner, barrier, site);
 }
 
 inline void prefetch_map(const TensorMap& /*map*/) {}

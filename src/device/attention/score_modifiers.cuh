@@ -1,0 +1,110 @@
+// What happens to q·k before the softmax: the softcap, the bias, ALiBi and the caller's mask.
+//
+// The last factor that the scores need is left to the softmax, which multiplies anyway. So the
+// modifiers work in its unit; the host's Scaling follows the order here.
+#pragma once
+
+#include "device/attention/query_tile.cuh"
+#include "device/attention/score_operand.cuh"
+#include "device/attention/softcap.cuh"
+
+namespace tileattn::device {
+
+/// For one block of a warp's scores. It starts its loads when it is made, so make it early.
+template <Element kElement, Variant kVariant, class Scores>
+class ScoreModifiers {
+ public:
+  __forceinline__ ScoreModifiers(const ForwardProblem& problem,
+                                 const QueryTile<kElement, kVariant>& tile, int first_query,
+                                 int first_key)
+      : problem_(problem),
+        block_{tile.sample,
+               tile.head,
+               first_query,
+               problem.whole.queries,
+               tile.first_key_row() + first_key,
+               Range{0, tile.sequence(problem).keys}.from(first_key)},
+        slope_(tile.slope),
+        diagonal_(first_query - first_key + tile.sequence(problem).offset) {
+    if constexpr (kVariant.bias != Bias::none) bias_.load(problem.bias, block_);
+    if constexpr (kVariant.mask == Mask::per_score) mask_.load(problem.mask, block_);
+    if constexpr (kVariant.mask == Mask::per_key) load_key_flags();
+  }
+
+  __forceinline__ void apply_to(Scores& scores) const {
+    const Scaling& scaling = problem_.scaling;
+    if constexpr (kVariant.softcap) cap(scores, problem_.softcap);
+    const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < Scores::kLaneColumns; ++j) {
+        float& score = scores(i, j);
+        if constexpr (kVariant.bias != Bias::none) {
+          score = ptx::fma(score, scaling.before_bias, bias(i, j));
+        } else if constexpr (kVariant.scales_first) {
+          score = ptx::multiply(score, scaling.before_bias);
+        }
+        if constexpr (kVariant.alibi) {
+          // Each of the lane's rows shares most of these steps with the others.
+          const int step = Scores::row(i, 0) - Scores::column(j, 0);
+          score = ptx::fma(-slope_, ptx::abs(distance + static_cast<float>(step)), score);
+        }
+      }
+    }
+    if constexpr (kVariant.mask == Mask::per_score) hide(scores, mask_);
+    if constexpr (kVariant.mask == Mask::per_key) hide_keys(scores);
+  }
+
+ private:
+  static_assert(Scores::kColumns < 8 * 32 || kVariant.mask != Mask::per_key);
+
+  [[nodiscard]] __forceinline__ float bias(int i, int j) const {
+    if constexpr (kVariant.bias == Bias::fp32) {
+      return as_float(static_cast<u32>(bias_.pair(i, j) >> 32 * (j % 2)));
+    } else {
+      return ptx::unpack<kElement>(bias_.pair(i, j), j % 2);
+    }
+  }
+
+  template <class Flags>
+  static __forceinline__ void hide(Scores& scores, const Flags& flags) {
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < Scores::kLaneColumns; ++j) {
+        if ((flags.pair(i, j) & 0xff << 8 * (j % 2)) == 0) scores(i, j) = -ptx::infinity();
+      }
+    }
+  }
+
+  /// Padding leaves most blocks whole, which one load a lane can tell. It reads the aligned words
+  /// that hold the block's flags, if they lie within the keys.
+  __forceinline__ void load_key_flags() {
+    const char* first = block_.row_of(problem_.mask, 0);
+    const int skew = static_cast<int>(reinterpret_cast<u64>(first) % 8);
+    const Range words{-skew, Scores::kColumns + (skew > 0 ? 8 - skew : 0)};
+    const int own = min_of(words.begin + 8 * static_cast<int>(lane()), words.end - 8);
+    const bool can_read = problem_.mask.key_stride == 1 && block_.keys.covers(words);
+    key_flags_ = can_read ? ptx::load_bits<8>(first + own) : 0;
+  }
+
+  __forceinline__ void hide_keys(Scores& scores) const {
+    constexpr u64 kLowBits = 0x0101010101010101;
+    if (ptx::any_lane((key_flags_ & kLowBits) != kLowBits)) [[unlikely]] {
+      ScoreOperand<Scores, 1, 1> flags;
+      flags.load(problem_.mask, block_);
+      hide(scores, flags);
+    }
+  }
+
+  const ForwardProblem& problem_;
+  ScoreBlock block_;
+  float slope_;
+  int diagonal_;  // the first query's position, counted from the first key
+  ScoreOperand<Scores, kVariant.bias == Bias::fp32 ? 4 : 2> bias_;
+  ScoreOperand<Scores, 1> mask_;
+  u64 key_flags_;
+};
+
+}  // namespace tileattn::device

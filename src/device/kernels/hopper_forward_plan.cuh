@@ -1,0 +1,89 @@
+// What the producer and the consumers of the Hopper forward kernel agree on.
+#pragma once
+
+#include "device/attention/query_tile.cuh"
+#include "device/shared/hopper_rules.hpp"
+#include "device/tile/pipeline.cuh"
+
+namespace tileattn::device::hopper {
+
+template <auto kConfig, Variant kVariant>
+struct ForwardPlan {
+  static constexpr Element kElement = element_of(kConfig);
+  static constexpr int kQueries = kConfig.B_r;
+  static constexpr int kKeys = kConfig.B_c;
+  static constexpr int kDim = kConfig.d_head;
+  static constexpr int kValueDim = kVariant.slim_values ? kSlimValueColumns : kDim;
+  static constexpr int kConsumers = consumers(kConfig);
+  static constexpr bool kIsDense = kVariant.batching == Batching::dense;
+  static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense;
+
+  using QLayout = TileLayout<kWarpgroupRows, kDim, true>;
+  using StagingLayout = TileLayout<16, QLayout::kPanelColumns, true>;
+  using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
+
+  /// On the way to the diagonal, ALiBi would make each block's scores outgrow the softmax's
+  /// references. So the walk starts there, and comes round to the later blocks at the end.
+  static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
+
+  struct alignas(kChunkBytes) Job {
+    [[nodiscard]] __forceinline__ int lowest_block() const {
+      return kVariant.windowed ? blocks.begin : 0;
+    }
+    [[nodiscard]] __forceinline__ int last_block() const {
+      return kStartsAtDiagonal && first_block + 1 < blocks.end ? first_block + 1 : lowest_block();
+    }
+
+    int first_block;
+    Range blocks;        ///< of keys, to visit; empty when no job is left
+    Range clear_blocks;  ///< those of them in which every query sees every key
+    QueryTile<kElement, kVariant> tile;
+  };
+
+  /// How many rows of a sequence's first box lie before the sequence.
+  ///
+  /// TMA gives zeros outside an axis, and a weight of 0 would not cancel a NaN in a neighbour's
+  /// rows. A map can begin its row axis at any origin, but cannot end it just anywhere. So in a
+  /// ragged batch the boxes end with the sequence, and the one that is not full is the first.
+  template <int kRows>
+  static __forceinline__ int spare_rows(int length) {
+    return kIsDense ? 0 : static_cast<int>(round_up<u32>(max_of(length, 1), kRows)) - length;
+  }
+  static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
+
+  static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {
+    return kMayHaveTwin && arguments.twins != Twins::none ? 2 : 1;
+  }
+
+  /// Each thread has a copy, for its positions in the rings.
+  struct Shared {
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{ptx::shared_memory(), barriers()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages> v{k.end(), k.barriers_end()};
+    Mailbox<Job> jobs{barriers() + kBarrierBytes, v.barriers_end()};
+    static_assert(Mailbox<Job>::kBytes <= kMailboxBytes);
+
+    /// One for each consumer, so that the first to finish a tile need not wait for the others.
+    [[nodiscard]] __forceinline__ QPipeline q(int consumer) const {
+      return {v.end() + consumer * QPipeline::kBytes,
+              jobs.barriers_end() + consumer * QPipeline::kBarrierBytes};
+    }
+
+    [[nodiscard]] __forceinline__ SharedTile<StagingLayout> staging(int consumer_warp) const {
+      return {q(kConsumers - 1).end() + consumer_warp * StagingLayout::kBytes};
+    }
+
+    __forceinline__ void initialise(int cluster_size) const {
+      k.initialise(4 * kConsumers * cluster_size);
+      v.initialise(4 * kConsumers * cluster_size);
+      jobs.initialise(4 * kConsumers);
+#pragma unroll
+      for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
+    }
+
+    static __forceinline__ u32 barriers() {
+      return ptx::shared_memory() + shared_bytes(kConfig) - kMailboxBytes - kBarrierBytes;
+    }
+  };
+};
+
+}  // namespace tileattn::device::hopper

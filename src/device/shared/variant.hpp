@@ -1,0 +1,38 @@
+#pragma once
+
+namespace tileattn::device {
+
+enum class Batching {
+  dense,   ///< all samples alike
+  ranged,  ///< each has its own range of keys or its own offset
+  packed,  ///< each has its own range of rows in tensors without a batch axis
+};
+
+enum class Bias { none, like_q, fp32 };
+
+enum class Mask { none, per_key, per_score };
+
+/// The properties of a problem that change a kernel's code. What is off costs nothing.
+struct Variant {
+  bool causal = false;    ///< what a query sees ends with its position
+  bool windowed = false;  ///< what it sees begins with its position
+  Batching batching = Batching::dense;
+
+  bool narrow = false;       ///< dim or dim_v is less than the tile's width
+  bool slim_values = false;  ///< the tiles of V and O are kSlimValueColumns wide
+
+  /// Only a positive scale can be left to the softmax: it must keep the maximum a maximum, and a
+  /// mask's -inf at -inf.
+  bool scales_first = false;
+  bool softcap = false;
+  bool alibi = false;
+  Bias bias = Bias::none;
+  Mask mask = Mask::none;
+  bool sinks = false;
+
+  friend constexpr bool operator==(const Variant&, const Variant&) = default;
+};
+
+inline constexpr int kSlimValueColumns = 128;
+
+}  // namespace tileattn::device
