@@ -11,13 +11,20 @@ pytestmark = pytest.mark.gpu
 
 # Each tensor is an allocation of exactly its size, so a read one row too far is seen.
 PROGRAM = """
+from concurrent.futures import ThreadPoolExecutor
 import features, numpy, test_hopper, test_kernel_configs
 from backends import packed_inputs
 
+card.of_family(FAMILY)
+pool, calls = ThreadPoolExecutor(6), []  # so that the kernels compile side by side
+
+def call(*inputs, **options):
+    calls.append(pool.submit(card.run, *inputs, **options))
+
 def run(dtype, config, causal=True, **shape):
     inputs = map(card.place, random_inputs(dtype, batch=1, **shape))
-    for result in tileattn.attention(*inputs, causal=causal, return_lse=True, config=config):
-        card.download(result)
+    options = {"causal": causal, "return_lse": True, "config": config}
+    calls.append(pool.submit(lambda: [*map(card.download, tileattn.attention(*inputs, **options))]))
 
 for config in test_kernel_configs.CONFIGS + test_hopper.CONFIGS:
     if config.family == FAMILY:
@@ -27,17 +34,18 @@ for dim in (40, 128, 256):
         run("bf16", FAMILY, dim != 128, seq_q=seq_q, seq_k=seq_k, dim=dim, kv_heads=1)
 run("bf16", FAMILY, seq_q=20, seq_k=30, dim=40, heads=400)
 
-card.of_family(FAMILY)
 inputs = random_inputs("fp16", seq_q=131, seq_k=203, dim=128)
-card.run(*inputs, **features.draw_options(features.ALL_FEATURES, *inputs))
-card.run(*inputs, bias=numpy.ones((131, 203), numpy.float32), mask=numpy.ones(203, bool))
+call(*inputs, **features.draw_options(features.ALL_FEATURES, *inputs))
+call(*inputs, bias=numpy.ones((131, 203), numpy.float32), mask=numpy.ones(203, bool))
 inputs, packing = packed_inputs("bf16", [0, 150, 1, 70], [5, 200, 0, 131])
 options = features.draw_options(features.ALL_PACKED_FEATURES, *inputs, batch=4)
-card.run(*inputs, **packing, **options)
+call(*inputs, **packing, **options)
 wrong = numpy.array([-7, 150, 20, 2**32 + 5, 100])
-card.run(*inputs, cu_seqlens_q=numpy.sort(wrong), cu_seqlens_k=wrong)
+call(*inputs, cu_seqlens_q=numpy.sort(wrong), cu_seqlens_k=wrong)
 if FAMILY == "ampere":
     run("bf16", FAMILY, dim=320)
+for finished in calls:
+    finished.result()
 """
 
 
