@@ -1,9 +1,9 @@
 #include "cpu/attention.hpp"
 
 #include <atomic>
-#include <cfenv>
 #include <cstdlib>
 
+#include "cpu/floating_point_mode.hpp"
 #include "cpu/kernel.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/settings.hpp"
@@ -11,22 +11,6 @@
 
 namespace tileattn::cpu {
 namespace {
-
-/// While it lives, this thread rounds to nearest, keeps subnormals and traps nothing. Otherwise a
-/// row's bits would depend on the mode of whichever thread computed it.
-class DefaultFloatingPointMode {
- public:
-  DefaultFloatingPointMode() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatingPointMode() { std::fesetenv(&saved_); }
-  DefaultFloatingPointMode(const DefaultFloatingPointMode&) = delete;
-  DefaultFloatingPointMode& operator=(const DefaultFloatingPointMode&) = delete;
-
- private:
-  std::fenv_t saved_{};
-};
 
 std::string_view environment(const char* name) {
   const char* value = std::getenv(name);

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cfenv>
 #include <cmath>
 #include <cstring>
 
 #include "cpu/attention.hpp"
+#include "cpu/floating_point_mode.hpp"
 #include "cpu/thread_pool.hpp"
 
 // Merging is a sliver of the attention that it follows, so one build serves every processor.
@@ -103,17 +103,13 @@ void merge(const MergeProblem& problem) {
 
   std::atomic<Index> next = 0;
   run_on_threads(static_cast<int>(threads), [&] {
-    // Otherwise a row's bits would depend on the rounding mode of the thread that took it.
-    std::fenv_t mode{};
-    std::fegetenv(&mode);
-    std::fesetenv(FE_DFL_ENV);
+    const DefaultFloatingPointMode mode;
     for (Index first = next.fetch_add(task_rows); first < rows; first = next.fetch_add(task_rows)) {
       for (Index row = first; row < std::min(first + task_rows, rows); ++row) {
         const Index token = row / problem.heads;
         merge_one(problem, {token / problem.seq, token % problem.seq, row % problem.heads});
       }
     }
-    std::fesetenv(&mode);
   });
 }
 

@@ -83,8 +83,8 @@ AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::C
   return has_measured_defaults(card) ? measured(problem) : by_rule_of_thumb(problem, card);
 }
 
-AmpereConfig with_room(const AmpereConfig& config, int /*bytes*/) {
-  return smallest(config.dtype, config.d_head);
+AmpereConfig adapted(const AmpereConfig& config, const ExtraWork& work) {
+  return work.bytes_per_score == 0 ? config : smallest(config.dtype, config.d_head);
 }
 
 }  // namespace tileattn::cuda

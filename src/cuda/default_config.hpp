@@ -14,8 +14,14 @@ AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::C
 
 HopperConfig default_hopper_config(const ProblemClass& problem);
 
-/// A config for the same inputs whose threads have `bytes` of registers to spare for each score.
-AmpereConfig with_room(const AmpereConfig& config, int bytes);
-HopperConfig with_room(const HopperConfig& config, int bytes);
+/// What a problem's features add to each step.
+struct ExtraWork {
+  bool modifies_scores;
+  int bytes_per_score;  ///< of registers, for a bias or a mask
+};
+
+/// The config itself, or one for the same inputs that suits the work better.
+AmpereConfig adapted(const AmpereConfig& config, const ExtraWork& work);
+HopperConfig adapted(const HopperConfig& config, const ExtraWork& work);
 
 }  // namespace tileattn::cuda

@@ -1,7 +1,6 @@
 #include "cuda/forward_arguments.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -67,23 +66,14 @@ device::Raggedness raggedness_of(const Problem& problem) {
           .reach = reach_of(problem)};
 }
 
-device::Softcap softcap_of(const Problem& problem) {
-  if (problem.softcap == 0) return {};
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  const auto factor =
-      static_cast<float>(std::clamp(problem.scale / problem.softcap, -kLargest, kLargest));
-  const float square = factor * factor;
-  if (square < 1e-12F || square > 1e12F) return {factor, {}, -1};  // its powers would leave fp32
-  // The minimax fit of tanh up to 0.35, where its relative error is 4e-6.
-  return {factor,
-          {factor, -0.3330105F * square * factor, 0.1246307F * square * square * factor},
-          0.35F / std::abs(factor)};
-}
-
 device::Scaling scaling_of(const Problem& problem) {
-  const double last_factor = problem.softcap != 0 ? problem.softcap : problem.scale;
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  const bool is_capped = problem.softcap != 0;
+  const double last_factor = is_capped ? problem.softcap : problem.scale;
   const double unit = problem.bias || scales_first(problem) ? 1 : last_factor;
-  return {.before_bias = static_cast<float>(last_factor),
+  const double before_cap = is_capped ? problem.scale / problem.softcap : 0;
+  return {.before_cap = static_cast<float>(std::clamp(before_cap, -kLargest, kLargest)),
+          .before_bias = static_cast<float>(last_factor),
           .unit = static_cast<float>(unit),
           .unit_log2 = static_cast<float>(unit * std::numbers::log2e)};
 }
@@ -119,7 +109,6 @@ device::ForwardProblem forward_problem(const Problem& problem) {
       .dim = static_cast<int>(problem.dim),
       .dim_v = static_cast<int>(problem.dim_v),
       .group = device::Divisor(static_cast<int>(problem.heads / problem.kv_heads)),
-      .softcap = softcap_of(problem),
       .scaling = scaling_of(problem),
       .ragged = raggedness_of(problem),
       .slopes = per_head(problem.alibi_slopes),

@@ -100,10 +100,11 @@ Selection select(const ProblemClass& problem, const runtime::Card& card,
 Config config_for(const Problem& problem, const Selection& selection) {
   const int bias_bytes = problem.bias ? static_cast<int>(size_of(problem.bias.dtype)) : 0;
   // Two flags of a mask take a register.
-  const int bytes = bias_bytes + (mask_kind(problem) == device::Mask::per_score ? 2 : 0);
-  if (bytes == 0 || selection.is_forced) return selection.config;
-  return selection.config.visit(
-      [&](const auto& fields) { return Config(with_room(fields, bytes)); });
+  const int mask_bytes = mask_kind(problem) == device::Mask::per_score ? 2 : 0;
+  const ExtraWork work{problem.softcap != 0 || problem.alibi_slopes || problem.bias || problem.mask,
+                       bias_bytes + mask_bytes};
+  if (!work.modifies_scores || selection.is_forced) return selection.config;
+  return selection.config.visit([&](const auto& fields) { return Config(adapted(fields, work)); });
 }
 
 }  // namespace tileattn::cuda

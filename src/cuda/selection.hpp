@@ -26,8 +26,7 @@ Selection select(const ProblemClass& problem, const runtime::Card& card,
 Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& card,
                            std::optional<Family> family = std::nullopt);
 
-/// The config that a call runs: the selection, unless the library chose it and it has no registers
-/// to spare for the problem's bias or mask.
+/// The config that a call runs: the selection, adapted to the features unless it was forced.
 Config config_for(const Problem& problem, const Selection& selection);
 
 void reread_tuning_table();

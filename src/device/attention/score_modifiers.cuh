@@ -6,7 +6,6 @@
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/score_operand.cuh"
-#include "device/attention/softcap.cuh"
 
 namespace tileattn::device {
 
@@ -33,13 +32,13 @@ class ScoreModifiers {
 
   __forceinline__ void apply_to(Scores& scores) const {
     const Scaling& scaling = problem_.scaling;
-    if constexpr (kVariant.softcap) cap(scores, problem_.softcap);
     const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
 #pragma unroll
       for (int j = 0; j < Scores::kLaneColumns; ++j) {
         float& score = scores(i, j);
+        if constexpr (kVariant.softcap) score = ptx::tanh(score * scaling.before_cap);
         if constexpr (kVariant.bias != Bias::none) {
           score = ptx::fma(score, scaling.before_bias, bias(i, j));
         } else if constexpr (kVariant.scales_first) {

@@ -4,12 +4,10 @@
 //           is a consumer, and owns 64 queries of the tile. Keys are walked backwards. The two
 //           blocks of a cluster work on tiles with the same keys: one fetches K for both, one V.
 // Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ mbarriers ][ jobs ]
-// Barriers  Jobs, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on the
-// named
-//           barrier i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
+// Barriers  Jobs, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on barrier
+//           i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
 // A step    runs O += P V for the block before and S = Q Kᵀ for this one, then turns S into P. That
-//           goes on across tiles: a tile's results are written while the next one's first S is
-//           made.
+//           goes on across tiles: a tile is written while the next one's first S is made.
 #pragma once
 
 #include "device/attention/epilogue.cuh"

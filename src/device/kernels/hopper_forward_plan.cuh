@@ -75,7 +75,7 @@ struct ForwardPlan {
     __forceinline__ void initialise(int cluster_size) const {
       k.initialise(4 * kConsumers * cluster_size);
       v.initialise(4 * kConsumers * cluster_size);
-      jobs.initialise(4 * kConsumers);
+      jobs.initialise(kWarpgroupThreads * kConsumers);
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
     }

@@ -56,14 +56,9 @@ struct Raggedness {
   Reach reach;
 };
 
-struct Softcap {
-  float factor;            ///< scale / softcap
-  float polynomial[3];     ///< the coefficients of x, x³ and x⁵ in tanh(factor * x)
-  float polynomial_reach;  ///< the largest |x| for which they hold
-};
-
 /// A score as the softmax gets it, times `unit`, is a logit.
 struct Scaling {
+  float before_cap;  ///< scale / softcap
   float before_bias;
   float unit;
   float unit_log2;  ///< unit * log2(e): the softmax works in base 2
@@ -77,7 +72,6 @@ struct ForwardProblem {
   int dim;
   int dim_v;
   Divisor group;  ///< query heads per KV head
-  Softcap softcap;
   Scaling scaling;
   Raggedness ragged;
   PerHead slopes, sinks;

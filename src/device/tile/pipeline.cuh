@@ -23,11 +23,11 @@ class Ring {
   [[nodiscard]] __forceinline__ u32 barriers_end() const { return barriers_ + kBarrierBytes; }
 
   /// For one thread, once.
-  __forceinline__ void initialise(int consumer_warps) const {
+  __forceinline__ void initialise(int readers) const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       ptx::init_mbarrier(barriers_ + 16 * stage, 1);
-      ptx::init_mbarrier(barriers_ + 16 * stage + 8, consumer_warps);
+      ptx::init_mbarrier(barriers_ + 16 * stage + 8, readers);
     }
   }
 
@@ -127,14 +127,13 @@ class Mailbox : public Ring<2, sizeof(Message)> {
     this->advance();
   }
 
-  /// For a whole warp.
+  /// Each thread lets go for itself.
   __forceinline__ Message receive() {
     Words words;
     this->wait_until_full();
 #pragma unroll
     for (int n = 0; n < kChunks; ++n) words.chunks[n] = ptx::load_shared(chunk(n));
-    ptx::sync_warp();
-    this->let_go();
+    ptx::arrive(this->empty());
     this->advance();
     return __builtin_bit_cast(Message, words);
   }
