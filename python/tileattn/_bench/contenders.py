@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import tileattn
@@ -21,7 +21,7 @@ from tileattn._shape import Shape
 Role = Literal["tileattn", "rung", "tile", "peer"]
 
 # Other features and wider heads may get another config than the plain shape does.
-_FEATURES_OF_THE_PLAIN_CONFIG = {"window", "softcap", "alibi", "sinks", "key_range"}
+_FEATURES_OF_THE_PLAIN_CONFIG = {"sinks", "key_range"}
 _WIDEST_OF_THE_PLAIN_CONFIG = 256
 
 
@@ -51,8 +51,6 @@ def selected_config(workload: Workload, choice: Config | str | None = None) -> C
         or shape.dim > _WIDEST_OF_THE_PLAIN_CONFIG
     ):
         return None
-    if features.window and features.window[1] is not None:
-        shape = replace(shape, causal=True)  # as the library counts it
     return _core.selection_for(shape.on_gpu(), _core.Card.present(0), choice)[0]
 
 
