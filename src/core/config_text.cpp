@@ -57,6 +57,9 @@ Config Config::parse(std::string_view text) {
 }
 
 KernelChoice parse_kernel_choice(std::string_view text) {
+  for (const Family family : kFamilies) {
+    if (text == name_of(family)) return family;  // the usual spelling costs a call no parsing
+  }
   const ConfigText choice(text);
   for (const Family family : kFamilies) {
     Words words(choice, choice.plain());
