@@ -19,8 +19,13 @@ struct PrecompileOptions {
   std::vector<int> head_dims = {};  ///< of the tensors; the larger one where V's differs
   std::optional<bool> causal = std::nullopt;
 
-  /// Compiled in place of the configs that the library would choose.
+  /// Compiled in place of the configs that the library would choose, and of the merge kernels.
   std::vector<Config> configs = {};
+
+  /// Combinations to compile besides the plain kernels, each such as "varlen+window+sinks". The
+  /// words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range (also for
+  /// a tensor of offsets) and varlen. An entry serves the calls that have exactly its features.
+  std::vector<std::string> features = {};
 
   /// Called on the caller's thread, at least ten times a second. It may throw to stop; what is
   /// finished stays in the folder.
@@ -33,9 +38,9 @@ struct Precompiled {
   int compiled = 0;  ///< those of them that it did not hold before
 };
 
-/// Fills a cache with every kernel that a call can get on the architectures, such as "sm_80" or
-/// "H100", so that a process can run from it without NVRTC. Needs no GPU, and uses every core.
-/// Throws if the folder cannot be written.
+/// Fills a cache with every kernel that a merge, a plain call or one with the named features can
+/// get on the architectures, such as "sm_80" or "H100", so that a process can run from it without
+/// NVRTC. Needs no GPU, and uses every core. Throws if the folder cannot be written.
 Precompiled precompile(const std::vector<std::string>& architectures,
                        const PrecompileOptions& options = {});
 

@@ -7,6 +7,7 @@
 
 #include "binding.hpp"
 #include "core/shape.hpp"
+#include "cuda/families.hpp"
 #include "cuda/inspection.hpp"
 #include "cuda/selection.hpp"
 #include "tileattn/precompile.hpp"
@@ -20,15 +21,18 @@ using cuda::Occupancy;
 using runtime::Resources;
 
 nb::tuple selection_for(const Shape& shape, const runtime::Card& card, nb::handle config) {
+  const Problem problem = problem_of(shape);
   const cuda::Selection selection =
-      cuda::select(cuda::class_of(problem_of(shape)), card, to_kernel_choice(config));
-  return nb::make_tuple(selection.config, selection.origin);
+      cuda::select(cuda::class_of(problem), card, to_kernel_choice(config));
+  cuda::require_runnable(selection.config, card);
+  return nb::make_tuple(cuda::config_for(problem, selection), selection.origin);
 }
 
 nb::tuple fill_cache(const std::vector<std::string>& architectures,
                      const std::optional<std::filesystem::path>& folder, std::optional<DType> dtype,
                      const std::vector<int>& head_dims, std::optional<bool> causal,
-                     const std::vector<Config>& configs, nb::handle progress) {
+                     const std::vector<Config>& configs, const std::vector<std::string>& features,
+                     nb::handle progress) {
   const auto report = [progress](int done, int total) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -37,7 +41,8 @@ nb::tuple fill_cache(const std::vector<std::string>& architectures,
   Precompiled result;
   {
     const nb::gil_scoped_release unlocked;
-    result = precompile(architectures, {folder, dtype, head_dims, causal, configs, report});
+    result =
+        precompile(architectures, {folder, dtype, head_dims, causal, configs, features, report});
   }
   return nb::make_tuple(result.folder, result.kernels, result.compiled);
 }
@@ -90,7 +95,7 @@ void bind_kernels(nb::module_& module) {
   bind_inspection(module);
   module.def("selection_for", selection_for, nb::arg(), nb::arg(), nb::arg().none() = nb::none());
   module.def("precompile", fill_cache, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
-             nb::arg().none(), nb::arg(), nb::arg());
+             nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace tileattn::python

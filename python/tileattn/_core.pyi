@@ -246,6 +246,7 @@ def precompile(
     head_dims: list[int],
     causal: bool | None,
     configs: list[Config],
+    features: list[str],
     progress: Callable[[int, int], object],
     /,
 ) -> tuple[Path, int, int]: ...

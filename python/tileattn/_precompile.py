@@ -29,8 +29,9 @@ def precompile(
     head_dims: int | Iterable[int] | None = None,
     causal: bool | None = None,
     configs: Config | str | Iterable[Config | str] | None = None,
+    features: str | Iterable[str] | None = None,
 ) -> Precompiled:
-    """Compiles every kernel that a call can get, so that a process can run without NVRTC.
+    """Compiles every kernel that a plain call can get, so that a process can run without NVRTC.
 
     It needs no GPU and uses every core. All kernels of one architecture take minutes, which the
     filters cut down. A run that is interrupted keeps what it finished.
@@ -41,7 +42,12 @@ def precompile(
         dtype: Only for inputs of this dtype.
         head_dims: Only for these head dims; the larger one where V's differs.
         causal: Only with a causal mask, or only without.
-        configs: These in place of the configs that the library would choose.
+        configs: These in place of the configs that the library would choose, and of the kernels
+            of ``merge``.
+        features: Combinations to compile as well, each such as ``"varlen+window+sinks"``. The
+            words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range
+            (also for a ``q_offset`` tensor) and varlen. An entry serves the calls that have
+            exactly its features.
 
     Returns:
         The ``folder``, how many ``kernels`` were asked for, and how many had to be ``compiled``.
@@ -61,6 +67,7 @@ def precompile(
             [_head_dim(dim) for dim in _filter("head_dims", head_dims)],
             causal,
             [_config(config) for config in _filter("configs", configs)],
+            [] if features is None else [_combination(entry) for entry in listed(features)],
             partial(bar, "compiling"),
         )
     return Precompiled(*result)
@@ -92,3 +99,11 @@ def _config(config: object) -> Config:
     if not isinstance(config, (Config, str)):
         raise TypeError(f"a config is {config!r}, but it must be a Config or its short form")
     return Config.parse(config) if isinstance(config, str) else config
+
+
+def _combination(entry: object) -> str:
+    if not isinstance(entry, str):
+        raise TypeError(
+            f"features has {entry!r}, but an entry must be a str such as 'window+sinks'"
+        )
+    return entry

@@ -5,6 +5,7 @@
 #include "core/describe.hpp"
 #include "cuda/families.hpp"
 #include "cuda/forward_arguments.hpp"
+#include "device/shared/ampere_rules.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -29,18 +30,22 @@ Cost cost_of(const Problem& problem, const Config& config, const runtime::Card& 
   const int64_t tiles = tile_grid(problem, block.B_r).tiles();
   const auto* hopper = config.get_if<HopperConfig>();
   const bool is_persistent = hopper != nullptr && hopper->persistent;
+  // Each block of a split tile works out all the scores, for its own columns of the output.
+  const auto* ampere = config.get_if<AmpereConfig>();
+  const int splits = ampere != nullptr ? device::ampere::blocks_per_tile(*ampere) : 1;
   const double steps = static_cast<double>(problem.batch * problem.heads) *
                        static_cast<double>(steps_per_head(problem, block));
-  const double q_and_out_rows = 2.0 * static_cast<double>(tiles) * block.B_r;
-  const double k_and_v_rows = 2 * steps * block.B_c;
-  const auto row_bytes = static_cast<double>(problem.dim * size_of(problem.dtype));
+  // A row of Q comes with one of O, and a row of K with one of V.
+  const double rows = static_cast<double>(tiles) * block.B_r + steps * block.B_c;
+  const auto row_bytes =
+      static_cast<double>((splits * problem.dim + problem.dim_v) * size_of(problem.dtype));
   return {.threads = block.threads,
           .shared_bytes = block.shared_bytes,
-          .ctas = is_persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles,
+          .ctas = is_persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles * splits,
           .steps = steps,
-          .gemm_flops = steps * 4 * block.B_r * block.B_c * config.d_head(),
-          .softmax_flops = steps * block.B_r * (4 * block.B_c + config.d_head() + 4),
-          .bytes_moved = (q_and_out_rows + k_and_v_rows) * row_bytes};
+          .gemm_flops = steps * 2 * block.B_r * block.B_c * (splits + 1) * config.d_head(),
+          .softmax_flops = steps * block.B_r * (splits * (4 * block.B_c + 4) + config.d_head()),
+          .bytes_moved = rows * row_bytes};
 }
 
 }  // namespace tileattn::cuda

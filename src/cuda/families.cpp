@@ -1,5 +1,6 @@
 #include "cuda/families.hpp"
 
+#include "core/text.hpp"
 #include "cuda/ampere_forward.hpp"
 #include "cuda/forward_kernel.hpp"
 #include "cuda/hopper_forward.hpp"
@@ -34,6 +35,19 @@ const char* broken_rule_on(const runtime::Card& card, const Config& config) {
   }
   return best_family_for(card) == Family::hopper ? nullptr
                                                  : "the hopper family needs compute capability 9.0";
+}
+
+void require_runnable(const Config& config, const runtime::Card& card) {
+  const char* rule = broken_rule_on(card, config);
+  if (rule == nullptr) return;
+  const std::string card_text =
+      concat(runtime::architecture_of(card.capability), " (", card.name, ")");
+  if (config.family() == Family::hopper) {
+    refuse("config ", config.str(), " cannot run on ", card_text, ": ", rule);
+  }
+  refuse("config ", config.str(), " cannot run on ", card_text, ": ", rule, ", but at d_head ",
+         config.d_head(), " they take ", footprint_of(config).shared_bytes / 1024,
+         " KiB, and it gives a block ", card.shared_bytes_per_cta / 1024, " KiB");
 }
 
 runtime::KernelSource source_for(const Problem& problem, const Config& config) {

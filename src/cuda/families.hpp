@@ -27,6 +27,9 @@ Family best_family_for(const runtime::Card& card, int d_head);
 /// The rule that keeps the config off this card, or null.
 const char* broken_rule_on(const runtime::Card& card, const Config& config);
 
+/// Throws, with that rule, if there is one.
+void require_runnable(const Config& config, const runtime::Card& card);
+
 /// The kernel that a call with this config would run.
 runtime::KernelSource source_for(const Problem& problem, const Config& config);
 

@@ -85,9 +85,10 @@ void merge(const MergeProblem& problem, void* stream) {
   }
 }
 
-std::vector<runtime::KernelSource> merge_sources() {
+std::vector<runtime::KernelSource> merge_sources(std::optional<DType> only) {
   std::vector<runtime::KernelSource> sources;
   for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
+    if (only.value_or(dtype) != dtype) continue;
     for (const bool is_wide : {true, false}) sources.push_back(source_for(dtype, is_wide));
   }
   return sources;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/merge_problem.hpp"
@@ -11,6 +12,6 @@ namespace tileattn::cuda {
 void merge(const MergeProblem& problem, void* stream);
 
 /// Every kernel that a merge can get, on any card. They use no shared memory.
-std::vector<runtime::KernelSource> merge_sources();
+std::vector<runtime::KernelSource> merge_sources(std::optional<DType> only = std::nullopt);
 
 }  // namespace tileattn::cuda

@@ -1,13 +1,18 @@
 #include "cuda/reachable_kernels.hpp"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
 #include "cuda/families.hpp"
+#include "cuda/features.hpp"
+#include "cuda/merge.hpp"
 #include "cuda/selection.hpp"
 #include "device/shared/head_dims.hpp"
 #include "device/shared/types.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -25,22 +30,39 @@ std::vector<int> head_dims_within(int d_head, const PrecompileOptions& filters) 
 
 bool passes(const ProblemClass& kind, const PrecompileOptions& filters) {
   return filters.dtype.value_or(kind.dtype) == kind.dtype &&
-         filters.causal.value_or(kind.causal) == kind.causal &&
          !head_dims_within(kind.d_head, filters).empty();
 }
 
-/// One problem for each way in which calls of a class may need different kernels of one config.
+/// The plain problem of a class, and one for each combination of features.
+std::vector<Problem> feature_samples(const ProblemClass& kind, const PrecompileOptions& filters) {
+  std::vector<Problem> samples{sample_of(kind)};
+  for (const std::string& combination : filters.features) {
+    samples.push_back(with_features(sample_of(kind), combination));
+  }
+  std::erase_if(samples, [&](const Problem& sample) {
+    const bool may_have_right_side = sample.causal && sample.lookback;  // which counts as causal
+    return filters.causal.value_or(sample.causal) != sample.causal && !may_have_right_side;
+  });
+  return samples;
+}
+
+/// One problem for each way in which calls of a class may need different kernels.
 std::vector<Problem> samples_of(const ProblemClass& kind, const PrecompileOptions& filters) {
   std::vector<Problem> samples;
-  for (const int dim : head_dims_within(kind.d_head, filters)) {
-    for (const int dim_v : {dim, device::kHeadDimStep}) {
-      for (const double scale : {1.0, -1.0}) {
-        Problem& sample = samples.emplace_back();
-        sample.dtype = kind.dtype;
-        sample.causal = kind.causal;
-        sample.dim = dim;
-        sample.dim_v = dim_v;
-        sample.scale = scale;
+  for (Problem sample : feature_samples(kind, filters)) {
+    for (const int dim : head_dims_within(kind.d_head, filters)) {
+      const std::array<std::pair<int, int>, 4> widths = {
+          {{dim, dim},
+           {dim, std::min(dim, device::kSlimValueColumns)},
+           {dim, device::kHeadDimStep},
+           {device::kHeadDimStep, dim}}};
+      for (const auto& [of_keys, of_values] : widths) {
+        for (const double scale : {1.0, -1.0}) {
+          sample.dim = of_keys;
+          sample.dim_v = of_values;
+          sample.scale = scale;
+          samples.push_back(sample);
+        }
       }
     }
   }
@@ -48,33 +70,39 @@ std::vector<Problem> samples_of(const ProblemClass& kind, const PrecompileOption
 }
 
 /// The default too, because the process that runs may lack this one's table and variables.
-std::vector<Config> selectable_configs(const ProblemClass& kind, const runtime::Card& card) {
-  std::vector<Config> configs{default_ampere_config(kind, card),
-                              tuned_or_default(kind, card).config};
-  if (best_family_for(card, kind.d_head) == Family::hopper)
-    configs.emplace_back(default_hopper_config(kind));
+std::vector<Selection> possible_selections(const ProblemClass& kind, const runtime::Card& card,
+                                           const std::vector<Config>& named) {
+  std::vector<Selection> selections;
+  selections.reserve(named.size());
+  for (const Config& config : named) selections.push_back(select(kind, card, config));
+  if (!named.empty()) return selections;
+
+  selections.push_back({default_ampere_config(kind, card), "the defaults"});
+  if (best_family_for(card, kind.d_head) == Family::hopper) {
+    selections.push_back({default_hopper_config(kind), "the defaults"});
+  }
+  selections.push_back(tuned_or_default(kind, card));
   try {
-    configs.emplace_back(select(kind, card).config);
+    selections.push_back(select(kind, card));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): TILEATTN_CONFIG is for other calls
   }
-  return configs;
+  return selections;
 }
 
-void check_filters(const PrecompileOptions& filters) {
+void check_filters(const PrecompileOptions& filters, const runtime::Card& card) {
   if (filters.dtype == DType::fp32) refuse("dtype is fp32, but GPU kernels take fp16 or bf16");
   for (const int dim : filters.head_dims) {
     if (device::native_head_dim(dim) == 0) {
       refuse("a head dim is ", dim, ", but GPU kernels take 1 to ", device::kLargestHeadDim);
     }
+    const ProblemClass kind{.d_head = device::native_head_dim(dim)};
+    require_runnable(default_ampere_config(kind, card), card);
   }
 }
 
 void check_named(const Config& config, const std::vector<ProblemClass>& kinds,
                  const runtime::Card& card) {
-  if (const char* rule = broken_rule_on(card, config)) {
-    refuse("config ", config.str(), " cannot run on ", runtime::architecture_of(card.capability),
-           ": ", rule);
-  }
+  require_runnable(config, card);
   if (std::ranges::none_of(kinds, [&](const auto& kind) { return fits(config, kind); })) {
     refuse("config ", config.str(), " is not for the dtype and head dims that were asked for");
   }
@@ -84,18 +112,21 @@ void check_named(const Config& config, const std::vector<ProblemClass>& kinds,
 
 std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
                                                      const PrecompileOptions& filters) {
-  check_filters(filters);
+  check_filters(filters, card);
   std::vector<ProblemClass> kinds = all_problem_classes();
   std::erase_if(kinds, [&](const ProblemClass& kind) { return !passes(kind, filters); });
   for (const Config& config : filters.configs) check_named(config, kinds, card);
 
   std::vector<runtime::KernelSource> kernels;
+  if (filters.configs.empty()) kernels = merge_sources(filters.dtype);
   for (const ProblemClass& kind : kinds) {
-    const auto configs = filters.configs.empty() ? selectable_configs(kind, card) : filters.configs;
-    for (const Config& config : configs) {
-      if (!fits(config, kind) || broken_rule_on(card, config) != nullptr) continue;
-      for (const Problem& sample : samples_of(kind, filters)) {
-        runtime::KernelSource source = source_for(sample, config);
+    const std::vector<Problem> samples = samples_of(kind, filters);
+    for (const Selection& selection : possible_selections(kind, card, filters.configs)) {
+      if (!fits(selection.config, kind) || broken_rule_on(card, selection.config) != nullptr) {
+        continue;
+      }
+      for (const Problem& sample : samples) {
+        runtime::KernelSource source = source_for(sample, config_for(sample, selection));
         if (std::ranges::count(kernels, source.name, &runtime::KernelSource::name) == 0) {
           kernels.push_back(std::move(source));
         }

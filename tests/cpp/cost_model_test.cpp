@@ -30,6 +30,27 @@ TEST(CostModel, TallerTilesReadKeysLessOften) {
   EXPECT_NEAR(ampere_cost(problem, {.B_r = 128}).arithmetic_intensity(), 126, 1);
 }
 
+TEST(CostModel, ASplitOutputDoublesTheWorkOnScores) {
+  const Problem problem = problem_of({DType::fp16, 1, 64, 32, 1, 1, 512});
+  const Cost cost = ampere_cost(problem, {.d_head = 512, .B_c = 32});
+  EXPECT_EQ(cost.shared_bytes, 112 << 10);
+  EXPECT_EQ(cost.ctas, 2);
+  EXPECT_EQ(cost.gemm_flops, 1.5 * useful_flops(problem));
+  EXPECT_EQ(cost.softmax_flops, 2 * 64 * (4 * 32 + 256 + 4));
+  EXPECT_EQ(cost.bytes_moved, 3 * (64 + 32) * 512 * 2);
+}
+
+TEST(CostModel, PersistentBlocksNeverOutnumberTheSmsOrTheTiles) {
+  const runtime::Card& card = known_card("H100");
+  const auto ctas = [&](int batch, bool persistent) {
+    const Problem problem = problem_of({DType::fp16, batch, 256, 256, 5, 5, 128});
+    return cost_of(problem, HopperConfig{.persistent = persistent}, card).ctas;
+  };
+  EXPECT_EQ(ctas(1, true), 10);
+  EXPECT_EQ(ctas(100, true), card.sm_count);
+  EXPECT_EQ(ctas(100, false), 1000);
+}
+
 TEST(CostModel, TakesTheCausalStepsThatTheKernelTakes) {
   for (const int seq_q : {1, 128, 129, 1000}) {
     for (const int seq_k : {1, 32, 500, 3000}) {

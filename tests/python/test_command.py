@@ -95,6 +95,19 @@ def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkey
     assert "chosen by" in output
 
 
+@pytest.mark.parametrize(
+    ("card", "forced", "outcome"),
+    [
+        ("H100", "", "\n    (BF16, 512, 64, 32, 4)"),
+        ("H100", "hopper", "unavailable: the hopper family takes head dims up to 256"),
+        *((card, "", "they take 112 KiB") for card in ("sm_86", "sm_89", "sm_120")),
+    ],
+)
+def test_info_on_the_widest_heads(card, forced, outcome):
+    options = ["--card", card, "--shape", "1,64,1,512", "--dtype", "bf16"]
+    assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
+
+
 @pytest.mark.usefixtures("card")
 def test_info_shows_the_card_present(capsys):
     assert main(["info"]) == 0

@@ -29,6 +29,20 @@ def test_the_full_space_lacks_only_invalid_configs():
     assert len(set(full)) == len(full) == 2 * 3 * 3 * 3 * 2**3
 
 
+def test_the_hopper_space_tries_its_switches_one_at_a_time():
+    found = configs("hopper", dtype="bf16", B_r=128, B_c=128, stages=2, q_in_registers=False)
+    plain = Config(family="hopper", dtype="bf16")
+    changes = [{}, {"pingpong": False}, {"overlap": True}, {"cluster": 2}, {"persistent": False}]
+    assert found == [plain.replace(**change) for change in changes]
+    assert {config.cluster for config in configs("hopper", cluster=2)} == {2}
+
+
+def test_the_widest_heads_leave_only_the_tiles_that_fit():
+    expected = {(64, 32, 4), (64, 64, 4), (128, 32, 4), (128, 32, 8), (128, 64, 4), (128, 64, 8)}
+    assert tiles(configs("full", d_head=512)) == expected
+    assert {rung.d_head for rung in configs("ladder", d_head=512)} == {512}
+
+
 def test_the_ladder():
     *rungs, last = configs("ladder")
     assert [str(rung).removeprefix("(FP16, 128, 64, 64, 4): ") for rung in rungs] == [
@@ -61,6 +75,7 @@ def test_filters_take_one_value_or_several():
         ({"B_c": [64, 128]}, ValueError, "classic space has B_c=128; there it is 32 or 64"),
         ({"B_r": "64"}, TypeError, "B_r is '64'"),
         ({"d_head": 80}, ValueError, "d_head 80: d_head must be 32, 64"),
+        ({"space": "hopper", "d_head": 512}, ValueError, "up to 256; .* use the full space"),
         ({"dtype": "fp32"}, ValueError, "dtype is 'fp32'"),
     ],
 )

@@ -34,6 +34,12 @@ def test_the_report(inspect):
     assert re.search(r"A: \d+ per SM \(\d+ warps\), limited by registers", report)
 
 
+def test_persistent_blocks_against_one_a_tile(inspect):
+    config = Config(family="hopper", d_head=32, B_c=32)
+    report = inspect(config, config.replace(persistent=False), "--card", "H100")
+    assert row(report, "CTAs")[:2] == [132, 16 * 16 * 32]
+
+
 def test_a_config_too_large_for_the_card(inspect):
     large = Config(d_head=256, B_r=128, n_warps=8, Q_mma_load_K_tiles=2)
     assert "cannot run on this card, for lack of shared memory" in inspect(large, "--card", "4090")

@@ -42,6 +42,35 @@ for causal in (False, True):
     run_from(tmp_path, program)
 
 
+@pytest.mark.usefixtures("card")
+def test_features_run_without_a_compiler(tmp_path):
+    options = ["--folder", str(tmp_path), "--head-dims", "24", "--causal", "--config", str(SMALL)]
+    features = ["--features", "Sinks, WINDOW varlen", "--features", "key-mask+fp32_bias+key range"]
+    assert main(["precompile", _core.Card.present(0).architecture, *options, *features]) == 0
+    program = f"""
+import numpy as np
+from backends import packed_inputs
+common = dict(causal=True, config="{SMALL}")
+inputs, offsets = packed_inputs("fp16", [40, 7], dim=24)
+card.check(*inputs, **offsets, window=(9, None), sinks=np.ones(2, np.float32), **common)
+card.check(
+    *random_inputs("fp16", dim=24),
+    mask=np.arange(90) % 3 != 1,
+    bias=np.linspace(-1, 1, 90, dtype=np.float32),
+    q_offset=np.array([5, 20], np.int32),
+    **common,
+)
+"""
+    run_from(tmp_path, program)
+
+
+def test_a_combination_is_the_same_however_it_is_spelled(tmp_path):
+    spellings = ["key_mask+softcap", " SoftCap, Key-Mask ", "KeyMask|softcap|softcap"]
+    filters = {"head_dims": 20, "causal": False, "configs": SMALL}
+    assert precompile("sm_80", tmp_path, features=spellings, **filters).kernels == 2
+    assert len(list(tmp_path.glob("*softcap_keymask*"))) == 1
+
+
 def test_only_what_is_missing_or_damaged_is_compiled(tmp_path, capsys):
     folder = tmp_path / "new/cache"
     filters = {"head_dims": 20, "causal": False, "configs": str(SMALL)}
@@ -76,6 +105,13 @@ def test_a_folder_that_cannot_be_written(tmp_path):
         ({"causal": "yes"}, TypeError, "causal is 'yes'"),
         ({"configs": SMALL, "dtype": "bf16"}, ValueError, "is not for the dtype"),
         ({"configs": Config(d_head=256, B_r=128)}, ValueError, "cannot run on sm_86"),
+        ({"head_dims": 512}, ValueError, "cannot run on sm_86.* 112 KiB.* 99 KiB"),
+        ({"features": "window+sink"}, ValueError, '"sink" is not one of window, softcap'),
+        ({"features": "key+sinks"}, ValueError, '"key" is not one of'),
+        ({"features": ["sinks", " + "]}, ValueError, "names none of window"),
+        ({"features": "mask+varlen"}, ValueError, "no call has both varlen and mask"),
+        ({"features": "bias+fp32_bias"}, ValueError, "no call has both bias and fp32_bias"),
+        ({"features": [["window", "sinks"]]}, TypeError, "an entry must be a str"),
     ],
 )
 def test_bad_input_is_named(tmp_path, arguments, error, message):

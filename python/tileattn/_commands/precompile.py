@@ -20,6 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="such as sm_80, 9.0 or H100",
     )
     parser.add_argument("--folder", help="the cache to fill (default: the one that calls read)")
+    parser.add_argument(
+        "--features",
+        action="append",
+        metavar="WORD+...",
+        help="also compile this combination of window, softcap, alibi, sinks, bias, fp32_bias, "
+        "mask, key_mask, key_range and varlen; may be repeated",
+    )
     filters = parser.add_argument_group("filters", "Without any, an architecture takes minutes.")
     filters.add_argument("--dtype", type=parse_dtype, help="fp16 or bf16")
     filters.add_argument(
@@ -42,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         head_dims=arguments.head_dims,
         causal=arguments.causal,
         configs=arguments.config,
+        features=arguments.features,
     )
     print(f"{kernels} kernels in {folder}: {compiled} compiled, {kernels - compiled} already there")
     return 0

@@ -1,0 +1,59 @@
+#include "cuda/reachable_kernels.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "cuda/families.hpp"
+#include "cuda/features.hpp"
+#include "cuda/known_cards.hpp"
+#include "cuda/selection.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+bool reaches(std::string_view card, const PrecompileOptions& options, std::string_view name_part) {
+  return std::ranges::any_of(reachable_kernels(known_card(card), options), [&](const auto& source) {
+    return source.name.find(name_part) != std::string::npos;
+  });
+}
+
+TEST(ReachableKernels, HaveTheWidestTileWhereItFits) {
+  for (const char* card : {"sm_80", "sm_90a", "sm_100"}) EXPECT_TRUE(reaches(card, {}, "16_512_"));
+  for (const char* card : {"sm_86", "sm_89", "sm_120"}) EXPECT_FALSE(reaches(card, {}, "16_512_"));
+}
+
+TEST(ReachableKernels, HaveEveryWidthOfValues) {
+  for (const char* name :
+       {"forward_BF16", "forward_narrow_BF16", "forward_slim_BF16", "forward_narrow_slim_BF16"}) {
+    EXPECT_TRUE(reaches("sm_80", {.head_dims = {192}}, name)) << name;
+  }
+}
+
+TEST(ReachableKernels, HaveTheMergesOfTheDtype) {
+  EXPECT_TRUE(reaches("sm_80", {}, "merge_fp32"));
+  EXPECT_TRUE(reaches("sm_80", {.dtype = DType::bf16}, "merge_bf16"));
+  EXPECT_FALSE(reaches("sm_80", {.dtype = DType::bf16}, "merge_fp16"));
+}
+
+TEST(ReachableKernels, HaveTheConfigThatReplacesTheDefault) {
+  const ProblemClass kind{DType::bf16, 128, false, LengthClass::lengthy};
+  const Problem problem = with_features(sample_of(kind), "bias");
+  const Selection selection{default_hopper_config(kind), "the defaults"};
+  const Config replacement = config_for(problem, selection);
+  ASSERT_NE(replacement, selection.config);
+
+  const PrecompileOptions options{.head_dims = {128}, .features = {"bias"}};
+  EXPECT_TRUE(reaches("H100", options, source_for(problem, replacement).name));
+}
+
+TEST(ReachableKernels, HaveTwoSidedWindowsWithoutCausality) {
+  const PrecompileOptions options{.head_dims = {64}, .causal = false, .features = {"window"}};
+  EXPECT_TRUE(reaches("sm_80", options, "forward_window_BF16"));
+  EXPECT_TRUE(reaches("sm_80", options, "forward_causal_window_BF16"));
+  EXPECT_FALSE(reaches("sm_80", options, "forward_causal_BF16"));
+}
+
+}  // namespace
+}  // namespace tileattn::cuda
