@@ -33,7 +33,7 @@ for length in (9, 100, 1030):
 
 @pytest.mark.usefixtures("card")
 def test_every_mask_and_width_of_a_config_runs_without_a_compiler(tmp_path):
-    assert precompile(_core.Card.present(0).architecture, tmp_path, configs=SMALL).kernels == 4
+    assert precompile(_core.Card.present(0).architecture, tmp_path, configs=SMALL).kernels == 8
     program = f"""
 for causal in (False, True):
     for dim in (16, 32):
@@ -67,20 +67,21 @@ card.check(
 def test_a_combination_is_the_same_however_it_is_spelled(tmp_path):
     spellings = ["key_mask+softcap", " SoftCap, Key-Mask ", "KeyMask|softcap|softcap"]
     filters = {"head_dims": 20, "causal": False, "configs": SMALL}
-    assert precompile("sm_80", tmp_path, features=spellings, **filters).kernels == 2
+    result = precompile("sm_80", tmp_path, features=spellings, **filters)
+    assert result.kernels == 3, "the plain kernel for both signs of the scale, and the combination"
     assert len(list(tmp_path.glob("*softcap_keymask*"))) == 1
 
 
 def test_only_what_is_missing_or_damaged_is_compiled(tmp_path, capsys):
     folder = tmp_path / "new/cache"
     filters = {"head_dims": 20, "causal": False, "configs": str(SMALL)}
-    assert precompile(["A100", "sm_80", "8.9"], folder, **filters) == (folder, 2, 2)
-    (entry,) = folder.glob("*narrow*sm_89*")
+    assert precompile(["A100", "sm_80", "8.9"], folder, **filters) == (folder, 4, 4)
+    (entry,) = folder.glob("*narrow_FP16*sm_89*")
     entry.write_bytes(entry.read_bytes()[:-1])
 
     options = ["--folder", str(folder), "--head-dims", "20", "--no-causal", "--config", str(SMALL)]
     assert main(["precompile", "sm_80,sm_89", *options]) == 0
-    assert capsys.readouterr() == (f"2 kernels in {folder}: 1 compiled, 1 already there\n", "")
+    assert capsys.readouterr() == (f"4 kernels in {folder}: 1 compiled, 3 already there\n", "")
 
 
 def test_a_folder_that_cannot_be_written(tmp_path):
