@@ -2,32 +2,47 @@
 
 #include <algorithm>
 #include <array>
+#include <string_view>
 
+#include "core/text.hpp"
 #include "cuda/families.hpp"
+#include "cuda/features.hpp"
 #include "cuda/forward_kernel.hpp"
 #include "cuda/known_cards.hpp"
+#include "cuda/merge.hpp"
 #include "cuda/selection.hpp"
+#include "cuda/variant.hpp"
+#include "device/shared/head_dims.hpp"
 
 namespace tileattn::compile_gate {
 namespace {
 
 constexpr std::array kArchitectures = {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"};
 
-constexpr device::Variant kCausal{.causal = true};
-constexpr std::array<device::Variant, 3> kOtherVariants = {
-    {{}, {.narrow = true}, {.causal = true, .narrow = true}}};
+/// A long bf16 call.
+struct FeatureSample {
+  std::string_view features;
+  bool causal = false;
+  int dim = 128;
+  int dim_v = 128;
+};
 
-std::vector<Config> default_configs(const runtime::Card& card) {
-  std::vector<Config> configs;
-  for (const cuda::ProblemClass& problem : cuda::all_problem_classes()) {
-    std::vector<Config> of_class{cuda::default_ampere_config(problem, card)};
-    if (cuda::best_family_for(card, problem.d_head) == Family::hopper) {
-      of_class.emplace_back(cuda::default_hopper_config(problem));
-    }
-    for (const Config& config : of_class) {
-      const bool runs = problem.d_head <= 256 || cuda::broken_rule_on(card, config) == nullptr;
-      if (runs && std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
-    }
+constexpr std::array<FeatureSample, 8> kFeatureSamples = {{
+    {.features = "varlen", .causal = true},
+    {.features = "window", .causal = true},
+    {.features = "softcap+alibi+sinks", .causal = true},
+    {.features = "bias"},
+    {.features = "mask"},
+    {.features = "key_mask"},
+    {.features = "", .causal = true, .dim = 192},
+    {.features = "", .causal = true, .dim_v = 80},
+}};
+
+/// One of each family that the card has for the class; the one that calls get is last.
+std::vector<Config> defaults_for(const cuda::ProblemClass& problem, const runtime::Card& card) {
+  std::vector<Config> configs{cuda::default_ampere_config(problem, card)};
+  if (cuda::best_family_for(card, problem.d_head) == Family::hopper) {
+    configs.emplace_back(cuda::default_hopper_config(problem));
   }
   return configs;
 }
@@ -39,20 +54,59 @@ GatedKernel kernel_of(const runtime::Card& card, const Config& config, device::V
           .shared_bytes = cuda::footprint_of(config).shared_bytes};
 }
 
+/// With the config that the call gets where nothing is tuned, and a budget of its own.
+GatedKernel kernel_of(const runtime::Card& card, const FeatureSample& sample) {
+  const cuda::ProblemClass kind{DType::bf16, sample.dim, sample.causal, cuda::LengthClass::lengthy};
+  Problem problem = cuda::sample_of(kind);
+  problem.dim_v = sample.dim_v;
+  if (!sample.features.empty()) problem = cuda::with_features(problem, sample.features);
+
+  const Config config = cuda::config_for(problem, {defaults_for(kind, card).back(), "the gate"});
+  const device::Variant variant = cuda::variant_for(problem, config);
+  GatedKernel kernel = kernel_of(card, config, variant);
+  std::string words = cuda::words_of(variant);
+  words.pop_back();
+  kernel.config += concat(" as ", words);
+  return kernel;
+}
+
+/// Each config once: causal, which has the most code, unless only other calls get it.
+void add_plain_kernels(std::vector<GatedKernel>& kernels, const runtime::Card& card) {
+  std::vector<cuda::ProblemClass> kinds = cuda::all_problem_classes();
+  std::ranges::stable_partition(kinds, &cuda::ProblemClass::causal);
+  std::vector<Config> seen;
+  for (const cuda::ProblemClass& kind : kinds) {
+    for (const Config& config : defaults_for(kind, card)) {
+      const bool may_not_fit = kind.d_head == device::kLargestHeadDim;
+      if (may_not_fit && cuda::broken_rule_on(card, config) != nullptr) continue;
+      if (std::ranges::count(seen, config) > 0) continue;
+      seen.push_back(config);
+      kernels.push_back(kernel_of(card, config, {.causal = kind.causal}));
+    }
+  }
+}
+
+void add_feature_kernels(std::vector<GatedKernel>& kernels) {
+  for (std::size_t turn = 0; const FeatureSample& sample : kFeatureSamples) {
+    kernels.push_back(kernel_of(cuda::known_card("sm_90a"), sample));
+    kernels.push_back(kernel_of(cuda::known_card(turn++ % 2 == 0 ? "sm_80" : "sm_89"), sample));
+  }
+}
+
+void add_merge_kernels(std::vector<GatedKernel>& kernels) {
+  for (std::size_t turn = 0; const runtime::KernelSource& source : cuda::merge_sources()) {
+    const runtime::Card& card = cuda::known_card(kArchitectures[turn++ % kArchitectures.size()]);
+    kernels.push_back({.card = card, .config = source.name, .source = source});
+  }
+}
+
 }  // namespace
 
 std::vector<GatedKernel> default_kernels() {
   std::vector<GatedKernel> kernels;
-  std::size_t turn = 0;
-  for (std::size_t place = 0; place < kArchitectures.size(); ++place) {
-    const runtime::Card& card = cuda::known_card(kArchitectures[place]);
-    const std::vector<Config> configs = default_configs(card);
-    for (const Config& config : configs) kernels.push_back(kernel_of(card, config, kCausal));
-    for (std::size_t i = place; i < configs.size(); i += kArchitectures.size()) {
-      kernels.push_back(
-          kernel_of(card, configs[i], kOtherVariants[turn++ % kOtherVariants.size()]));
-    }
-  }
+  add_feature_kernels(kernels);
+  for (const char* name : kArchitectures) add_plain_kernels(kernels, cuda::known_card(name));
+  add_merge_kernels(kernels);
   return kernels;
 }
 

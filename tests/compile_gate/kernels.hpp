@@ -11,7 +11,7 @@ namespace tileattn::compile_gate {
 
 struct GatedKernel {
   runtime::Card card;
-  std::string config;  ///< its short form
+  std::string config;  ///< its short form, and its features; the key of its budget
   runtime::KernelSource source;
   int shared_bytes = 0;
 
@@ -20,8 +20,8 @@ struct GatedKernel {
   }
 };
 
-/// Each architecture's default configs in their causal variant. The other variants take turns, so
-/// that each meets every architecture.
+/// Each architecture's default configs, a sample of the other variants for sm_90a and an older
+/// architecture, and the merge kernels, which take turns at the architectures.
 std::vector<GatedKernel> default_kernels();
 
 /// A few of those, from every architecture.
