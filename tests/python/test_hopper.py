@@ -34,9 +34,9 @@ def test_a_config_survives_every_round_trip(config):
 
 
 def test_the_short_form_and_a_kernel_name():
-    assert str(CONFIGS[1]) == "hopper (BF16, 64, 128, 128): q_in_registers+pingpong+persistent+2_stages"
-    name = "tileattn_hopper_forward_causal_packed_BF16_64_128_128_"
-    name += "q_in_registers_pingpong_persistent_2_stages"
+    flags = "q_in_registers+pingpong+persistent+2_stages"
+    assert str(CONFIGS[1]) == f"hopper (BF16, 64, 128, 128): {flags}"
+    name = "tileattn_hopper_forward_causal_packed_BF16_64_128_128_" + flags.replace("+", "_")
     assert Config.parse(name) == CONFIGS[1]
     with pytest.raises(ValueError, match="cut short"):
         Config.parse(name[:-9])
