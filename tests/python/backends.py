@@ -98,8 +98,8 @@ class Backend:
         return result
 
     def _family_for(self, k, v):
-        """The hopper family refuses these two kinds of problem, so the library gets to choose."""
-        beyond_hopper = k.shape[-3] == 0 or max(k.shape[-1], v.shape[-1]) > 256
+        """The hopper family refuses the widest heads, so there the library gets to choose."""
+        beyond_hopper = max(k.shape[-1], v.shape[-1]) > 256
         return None if beyond_hopper and self.family == "hopper" else self.family
 
     def _place(self, view):
