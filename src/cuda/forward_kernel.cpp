@@ -46,11 +46,7 @@ std::string kernel_name(const Config& config, device::Variant variant) {
 }
 
 runtime::Kernel load(const Key& key, const runtime::Card& card) {
-  if (const char* rule = broken_rule_on(card, key.config)) {
-    refuse("config ", key.config.str(), " cannot run on the ", card.name, ", which is ",
-           runtime::architecture_of(card.capability), " with ", card.shared_bytes_per_cta,
-           " bytes of shared memory a block: ", rule);
-  }
+  require_runnable(key.config, card);
   const Footprint block = footprint_of(key.config);
   return {card, forward_source(key.config, key.variant), block.threads, block.shared_bytes};
 }

@@ -109,7 +109,7 @@ def test_the_check_notices_a_feature_that_is_ignored(monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "knows_config"),
     [
-        ("window", True),
+        ("window", False),
         ("with a workspace", True),
         ("mask", False),
         ("dim_v", False),

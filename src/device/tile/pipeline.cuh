@@ -119,7 +119,7 @@ class Mailbox : public Ring<2, sizeof(Message)> {
   using Ring<2, sizeof(Message)>::Ring;
 
   __forceinline__ void send(const Message& message) {
-    const auto words = __builtin_bit_cast(Words, message);
+    const Words words{.message = message};
     this->wait_until_empty();
 #pragma unroll
     for (int n = 0; n < kChunks; ++n) ptx::store_shared(chunk(n), words.chunks[n]);
@@ -129,19 +129,22 @@ class Mailbox : public Ring<2, sizeof(Message)> {
 
   /// Each thread lets go for itself.
   __forceinline__ Message receive() {
-    Words words;
+    Words words{.chunks = {}};
     this->wait_until_full();
 #pragma unroll
     for (int n = 0; n < kChunks; ++n) words.chunks[n] = ptx::load_shared(chunk(n));
     ptx::arrive(this->empty());
     this->advance();
-    return __builtin_bit_cast(Message, words);
+    return words.message;
   }
 
  private:
   static constexpr int kChunks = sizeof(Message) / kChunkBytes;
+  static_assert(sizeof(Message) % kChunkBytes == 0);
 
-  struct Words {
+  /// NVRTC 12.8 cannot bit_cast a struct.
+  union Words {
+    Message message;
     Chunk chunks[kChunks];
   };
 
