@@ -26,7 +26,7 @@ struct ForwardPlan {
   /// references. So the walk starts there, and comes round to the later blocks at the end.
   static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
 
-  struct alignas(kChunkBytes) Job {
+  struct Job {
     [[nodiscard]] __forceinline__ int lowest_block() const {
       return kVariant.windowed ? blocks.begin : 0;
     }
@@ -38,6 +38,7 @@ struct ForwardPlan {
     Range blocks;        ///< of keys, to visit; empty when no job is left
     Range clear_blocks;  ///< those of them in which every query sees every key
     QueryTile<kElement, kVariant> tile;
+    int filler[3] = {};
   };
 
   /// How many rows of a sequence's first box lie before the sequence.

@@ -113,6 +113,9 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
 };
 
 /// A ring of small messages, each a whole number of chunks.
+///
+/// No byte of a message may be padding or left unset. ptxas can put an undefined part of a vector
+/// in a register that the producer has given up, and the store is then an illegal instruction.
 template <class Message>
 class Mailbox : public Ring<2, sizeof(Message)> {
  public:
@@ -140,7 +143,7 @@ class Mailbox : public Ring<2, sizeof(Message)> {
 
  private:
   static constexpr int kChunks = sizeof(Message) / kChunkBytes;
-  static_assert(sizeof(Message) % kChunkBytes == 0);
+  static_assert(sizeof(Message) % kChunkBytes == 0 && alignof(Message) == sizeof(u32));
 
   /// NVRTC 12.8 cannot bit_cast a struct.
   union Words {
