@@ -1,18 +1,11 @@
 #include "tileattn/config_space.hpp"
 
-#include "core/text.hpp"
 #include "cuda/ampere_space.hpp"
 #include "cuda/hopper_space.hpp"
-#include "device/shared/hopper_rules.hpp"
 
 namespace tileattn {
 
 std::vector<Config> configs(Space space, std::optional<DType> dtype, int d_head) {
-  if (space == Space::hopper && d_head > device::hopper::kLargestHeadDim) {
-    refuse("the hopper space has no configs of d_head ", d_head,
-           ": the family takes head dims up to ", device::hopper::kLargestHeadDim,
-           "; for wider heads use the full space");
-  }
   const auto of_dtype = [&](DType one) {
     return space == Space::hopper ? cuda::hopper_space(one, d_head)
                                   : cuda::ampere_space(space, one, d_head);

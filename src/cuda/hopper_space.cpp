@@ -1,11 +1,17 @@
 #include "cuda/hopper_space.hpp"
 
+#include "core/text.hpp"
 #include "cuda/config_product.hpp"
 #include "device/shared/hopper_rules.hpp"
 
 namespace tileattn::cuda {
 
 std::vector<Config> hopper_space(DType dtype, int d_head) {
+  if (d_head > device::hopper::kLargestHeadDim) {
+    refuse("the hopper space has no configs of d_head ", d_head,
+           ": the family takes head dims up to ", device::hopper::kLargestHeadDim,
+           "; for wider heads use the full space");
+  }
   std::vector candidates{base_config<HopperConfig>(dtype, d_head)};
   vary(candidates, &HopperConfig::B_r, {128, 192});
   vary(candidates, &HopperConfig::B_c, {64, 80, 96, 112, 128, 160, 176, 208, 256});
