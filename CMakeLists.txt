@@ -36,6 +36,9 @@ target_include_directories(tileattn
   PRIVATE src)
 target_include_directories(tileattn SYSTEM PRIVATE ${TILEATTN_CUDA_INCLUDE_DIRS})
 target_link_libraries(tileattn PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Reading these is most of the time that a file takes to compile.
+target_precompile_headers(tileattn PRIVATE <algorithm> <array> <atomic> <filesystem> <functional>
+  <mutex> <optional> <span> <sstream> <string> <variant> <vector>)
 tileattn_enable_warnings(tileattn)
 
 include(cmake/EmbedSources.cmake)

@@ -38,7 +38,7 @@ test-cpp: build-tests
 	$(ctest) --test-dir $(BUILD)/cpp --label-exclude 'emulated|compile-gate' $(CTEST_ARGS)
 
 test-python: $(VENV)/.has-test install
-	$(pytest) $(PYTEST_ARGS)
+	$(pytest) -n $(JOBS) --maxprocesses 8 $(PYTEST_ARGS)
 
 test-emulated: build-tests $(VENV)/.has-test install
 	$(ctest) --test-dir $(BUILD)/cpp --label-regex emulated $(CTEST_ARGS)
