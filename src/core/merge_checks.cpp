@@ -91,16 +91,12 @@ device::MergePair<Byte> checked_pair(std::string_view out_name, const BasicView<
                   .column_stride = 0}};
 }
 
-[[noreturn]] void refuse_overlap(std::string_view written, std::string_view other) {
-  refuse(written, " overlaps ", other, " in memory; give it memory of its own");
-}
-
 void check_written(std::string_view name, const ConstView& view, std::span<const ConstView> outs,
                    std::span<const ConstView> lses) {
-  if (overlaps_itself(view)) refuse_overlap(name, "itself");
+  if (overlaps_itself(view)) refuse(name, " overlaps itself in memory; give it memory of its own");
   for (std::size_t i = 0; i < outs.size(); ++i) {
-    if (overlap(view, outs[i])) refuse_overlap(name, indexed("outs", i));
-    if (overlap(view, lses[i])) refuse_overlap(name, indexed("lses", i));
+    check_apart(name, view, indexed("outs", i), outs[i]);
+    check_apart(name, view, indexed("lses", i), lses[i]);
   }
 }
 
@@ -140,13 +136,13 @@ MergeProblem check_merge(std::span<const ConstView> outs, std::span<const ConstV
   problem.result = checked_pair<char>("out", out, "lse", lse, outs[0]);
   check_written("out", out, outs, lses);
   check_written("lse", lse, outs, lses);
-  if (overlap(lse, out)) refuse_overlap("lse", "out");
+  check_apart("lse", lse, "out", out);
   if (problem.workspace_bytes() == 0) return problem;
 
   const View scratch = checked_workspace(workspace, problem);
   check_written("workspace", scratch, outs, lses);
-  if (overlap(scratch, out)) refuse_overlap("workspace", "out");
-  if (overlap(scratch, lse)) refuse_overlap("workspace", "lse");
+  check_apart("workspace", scratch, "out", out);
+  check_apart("workspace", scratch, "lse", lse);
   problem.workspace = static_cast<float*>(scratch.data);
   return problem;
 }

@@ -101,13 +101,6 @@ void check_gpu_limits(std::string_view name, const ConstView& view) {
   }
 }
 
-void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
-                 const ConstView& other) {
-  if (overlap(view, other)) {
-    refuse(name, " overlaps ", other_name, " in memory; give it memory of its own");
-  }
-}
-
 void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
   if (overlaps_itself(view)) {
     refuse(name, " has shape ", view.shape, " and strides ", view.strides,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/describe.hpp"
+#include "core/overlap.hpp"
 #include "core/text.hpp"
 
 namespace tileattn {
@@ -90,6 +91,13 @@ void require_addressable(std::string_view name, const ConstView& view) {
   if (const char* fault = addressing_fault(view)) {
     refuse(name, " with shape ", view.shape, " and strides ", view.strides,
            " cannot be used in place: ", fault);
+  }
+}
+
+void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
+                 const ConstView& other) {
+  if (overlap(view, other)) {
+    refuse(name, " overlaps ", other_name, " in memory; give it memory of its own");
   }
 }
 

@@ -1,4 +1,4 @@
-// Checks of a single view. Each refusal is an Error that names the argument.
+// Checks of views. Each refusal is an Error that names the argument.
 #pragma once
 
 #include <cstdint>
@@ -34,5 +34,9 @@ bool is_addressable(const ConstView& view);
 
 /// Throws unless is_addressable(view), and says why.
 void require_addressable(std::string_view name, const ConstView& view);
+
+/// Throws if `view`, which is to be written, shares memory with `other`.
+void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
+                 const ConstView& other);
 
 }  // namespace tileattn

@@ -16,7 +16,7 @@ using std::int64_t;
 /// How many query heads run side by side. Tiles of equal length gain nothing from being mixed.
 int section_heads(const Problem& problem, const TileGrid& grid, const runtime::Card& card) {
   if (!problem.causal && !problem.packed()) return 1;
-  const int64_t keys = std::min(problem.max_seqlen_k.value_or(problem.seq_k), problem.seq_k);
+  const int64_t keys = problem.max_seqlen_k.value_or(problem.seq_k);
   const int64_t kv_head_bytes = std::max<int64_t>(keys, 1) * (problem.dim + problem.dim_v) * 2;
   const int64_t kv_heads = std::max<int64_t>(card.l2_bytes / 3 / kv_head_bytes, 1);
   const int64_t group = problem.heads / problem.kv_heads;
