@@ -65,7 +65,8 @@ struct AttentionOptions {
   void* stream = nullptr;
 
   /// Optional: kForwardWorkspaceBytes of GPU memory, aligned to 16 bytes, that nothing else uses
-  /// until the call has run. With it, samples of different lengths are spread evenly over the card.
+  /// until the call has run. With it, a call that is recorded in a graph spreads samples of
+  /// different lengths as evenly over the card as any other call.
   std::span<std::byte> workspace = {};
 };
 

@@ -11,6 +11,7 @@
 #include "call.hpp"
 #include "core/validate.hpp"
 #include "exchange.hpp"
+#include "runtime/stream_counter.hpp"
 #include "scalars.hpp"
 
 namespace tileattn::python {
@@ -96,14 +97,18 @@ nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) 
     std::tie(lse_tensor, options.lse) = allocate(DType::fp32, lse_shape(problem));
   }
   nb::object workspace_tensor;  // freed on return: torch reuses it only in stream order
-  if (wants_workspace(problem)) {
+  options.stream = exchange.current_stream(problem.device);
+  if (wants_workspace(problem) && runtime::is_recording(options.stream)) {
     View floats;
     std::tie(workspace_tensor, floats) = allocate(DType::fp32, {kWorkspaceFloats});
     options.workspace = as_workspace(floats);
   }
 
-  check_outputs(problem, inputs, out);
-  options.stream = exchange.current_stream(problem.device);
+  if (given) {
+    check_outputs(problem, inputs, out);
+  } else {
+    adopt_outputs(problem, options, out);
+  }
   {
     const nb::gil_scoped_release unlocked;
     run_checked(problem, options);

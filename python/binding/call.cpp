@@ -30,8 +30,10 @@ Call::Call(const nb::tuple& arguments, const Exchange* exchange)
   options_.config = to_kernel_choice(call[config]);
 
   if (call[packed].is(Py_True)) {
-    packing_ = Packing{.cu_seqlens_q = array(cu_seqlens_q),
-                       .cu_seqlens_k = array(cu_seqlens_k),
+    const View starts = array(cu_seqlens_q);
+    const bool is_shared = call[cu_seqlens_k].is(call[cu_seqlens_q]);
+    packing_ = Packing{.cu_seqlens_q = starts,
+                       .cu_seqlens_k = is_shared ? starts : array(cu_seqlens_k),
                        .max_seqlen_q = to_integer("max_seqlen_q", call[max_seqlen_q]),
                        .max_seqlen_k = to_integer("max_seqlen_k", call[max_seqlen_k])};
   }

@@ -124,7 +124,7 @@ void check_writable(std::string_view name, const ConstView& view, const Inputs& 
   }
 }
 
-Rows<float> checked_lse(const View& lse, const Problem& problem, const Inputs& inputs) {
+void check_lse(const View& lse, const Problem& problem, const Inputs& inputs) {
   const Axes shape = lse_shape(problem);
   check_view("lse", lse, shape.rank(), layout_of(inputs).lse);
   check_same_device("lse", lse, problem.device);
@@ -132,13 +132,17 @@ Rows<float> checked_lse(const View& lse, const Problem& problem, const Inputs& i
   if (lse.shape != shape) refuse("lse has shape ", lse.shape, ", but it must be ", shape);
   require_aligned("lse", lse);
   check_writable("lse", lse, inputs);
-  return {.data = static_cast<float*>(lse.data),
-          .batch_stride = problem.packed() ? 0 : stride_of(lse, 0),
-          .row_stride = stride_of(lse, shape.rank() - 1),
-          .head_stride = stride_of(lse, shape.rank() - 2)};
 }
 
-void* checked_workspace(const Inputs& inputs, const ConstView& out) {
+Rows<float> lse_rows(const View& lse) {
+  const int rank = lse.shape.rank();
+  return {.data = static_cast<float*>(lse.data),
+          .batch_stride = rank == 3 ? stride_of(lse, 0) : 0,
+          .row_stride = stride_of(lse, rank - 1),
+          .head_stride = stride_of(lse, rank - 2)};
+}
+
+void check_workspace(const Inputs& inputs, const ConstView& out) {
   const std::span<std::byte> workspace = inputs.options.workspace;
   if (workspace.size() < kForwardWorkspaceBytes) {
     refuse("workspace has ", workspace.size(), " bytes, but it must have ", kForwardWorkspaceBytes,
@@ -152,7 +156,6 @@ void* checked_workspace(const Inputs& inputs, const ConstView& out) {
   check_writable("workspace", bytes, inputs);
   check_apart("workspace", bytes, "out", out);
   if (inputs.options.lse) check_apart("workspace", bytes, "lse", *inputs.options.lse);
-  return data;
 }
 
 }  // namespace
@@ -202,13 +205,18 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
   check_like_q("out", written, inputs.q);
   if (out.shape != shape) refuse("out has shape ", out.shape, ", but it must be ", shape);
   check_writable("out", written, inputs);
-  problem.out = rows_of(out);
-
   if (const std::optional<View>& lse = inputs.options.lse) {
-    problem.lse = checked_lse(*lse, problem, inputs);
+    check_lse(*lse, problem, inputs);
     check_apart("lse", *lse, "out", written);
   }
-  if (!inputs.options.workspace.empty()) problem.workspace = checked_workspace(inputs, written);
+  if (!inputs.options.workspace.empty()) check_workspace(inputs, written);
+  adopt_outputs(problem, inputs.options, out);
+}
+
+void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out) {
+  problem.out = rows_of(out);
+  if (options.lse) problem.lse = lse_rows(*options.lse);
+  if (!options.workspace.empty()) problem.workspace = options.workspace.data();
 }
 
 Axes out_shape(const Problem& problem) {

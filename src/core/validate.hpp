@@ -24,6 +24,9 @@ Problem check_inputs(const Inputs& inputs);
 /// nor each other nor themselves. Any other layout of `out` passes.
 void check_outputs(Problem& problem, const Inputs& inputs, const View& out);
 
+/// What check_outputs() ends with. Outputs that were just allocated need no more than this.
+void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out);
+
 Axes out_shape(const Problem& problem);
 Axes lse_shape(const Problem& problem);
 

@@ -7,6 +7,7 @@
 #include "cuda/forward_arguments.hpp"
 #include "cuda/forward_kernel.hpp"
 #include "device/shared/hopper_rules.hpp"
+#include "runtime/stream_counter.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace tileattn::cuda {
@@ -100,9 +101,6 @@ unsigned plan_ragged(device::HopperForwardArguments& arguments, const Problem& p
   arguments.order = tile_order(problem, grid, card);
   arguments.tiles = grid.tiles();
   arguments.workers = config.persistent ? std::min(grid.tiles(), card.sm_count) : grid.tiles();
-  if (arguments.tiles > arguments.workers) {
-    arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);
-  }
   return arguments.workers;
 }
 
@@ -128,10 +126,18 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
   const unsigned blocks = problem.ragged() ? plan_ragged(arguments, problem, config, card)
                                            : plan_dense(arguments, problem, config, card.sm_count,
                                                         kernel.resident_pairs());
-  if (arguments.tiles_taken != nullptr) kernel.clear(arguments.tiles_taken, stream);
-  kernel.launch(blocks, &arguments, stream,
-                {.cluster = arguments.twins == Twins::none ? 1 : 2,
-                 .starts_early = arguments.tiles_taken == nullptr});
+  bool follows_memset = false;
+  if (arguments.tiles > arguments.workers) {
+    arguments.tiles_taken = runtime::counter_of(stream, kernel);
+    follows_memset = arguments.tiles_taken == nullptr && problem.workspace != nullptr;
+  }
+  if (follows_memset) {
+    arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);
+    kernel.clear(arguments.tiles_taken, stream);
+  }
+  kernel.launch(
+      blocks, &arguments, stream,
+      {.cluster = arguments.twins == Twins::none ? 1 : 2, .starts_early = !follows_memset});
 }
 
 }  // namespace tileattn::cuda

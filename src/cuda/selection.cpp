@@ -101,7 +101,8 @@ Config config_for(const Problem& problem, const Selection& selection) {
   const int bias_bytes = problem.bias ? static_cast<int>(size_of(problem.bias.dtype)) : 0;
   // Two flags of a mask take a register.
   const int mask_bytes = mask_kind(problem) == device::Mask::per_score ? 2 : 0;
-  const ExtraWork work{problem.softcap != 0 || problem.alibi_slopes || problem.bias || problem.mask,
+  // Of a mask of keys, most blocks cost one vote.
+  const ExtraWork work{problem.softcap != 0 || problem.alibi_slopes || bias_bytes + mask_bytes > 0,
                        bias_bytes + mask_bytes};
   if (!work.modifies_scores || selection.is_forced) return selection.config;
   return selection.config.visit([&](const auto& fields) { return Config(adapted(fields, work)); });

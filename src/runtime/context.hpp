@@ -34,4 +34,20 @@ class ContextScope {
   bool switched_ = false;
 };
 
+/// While any thread captures a graph, the driver forbids calls that may allocate, and fails the
+/// capture if one is made. What is no part of the graph asks to be exempt.
+class RelaxedCaptureScope {
+ public:
+  explicit RelaxedCaptureScope(const Driver& cuda) : cuda_(cuda) {
+    cuda_.check(cuda_.cuThreadExchangeStreamCaptureMode(&mode_), "relax the graph capture mode");
+  }
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
+  ~RelaxedCaptureScope() { cuda_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  const Driver& cuda_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 }  // namespace tileattn::runtime

@@ -11,22 +11,6 @@
 namespace tileattn::runtime {
 namespace {
 
-/// While any thread captures a graph, the driver forbids calls that may allocate, and fails the
-/// capture if one is made. Loading a kernel is no part of the graph, so it asks to be exempt.
-class RelaxedCaptureScope {
- public:
-  explicit RelaxedCaptureScope(const Driver& cuda) : cuda_(cuda) {
-    cuda_.check(cuda_.cuThreadExchangeStreamCaptureMode(&mode_), "relax the graph capture mode");
-  }
-  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
-  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
-  ~RelaxedCaptureScope() { cuda_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  const Driver& cuda_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 CUmodule load_module(const Driver& cuda, const Card& card, const KernelSource& source) {
   const std::string architecture = architecture_of(card.capability);
   CUmodule loaded = nullptr;

@@ -1,4 +1,4 @@
-// Device memory for callers that have no framework to allocate it. Attention itself allocates none.
+// Device memory for callers that have no framework to allocate it.
 #pragma once
 
 #include <cstddef>

@@ -126,5 +126,15 @@ TEST(Memory, IncrementHandsOutEachNumberOnce) {
   EXPECT_EQ(out, tabulate(kTickets + 1, [](u32 i) { return kUnwritten + i; }));
 }
 
+const Probe<> kWrapping("wrapping", {.threads = 32}, R"(
+    if (thread == 0) {
+      for (int i = 1; i < out_count; ++i) out[i] = ptx::increment(out, 2);
+    }
+)");
+
+TEST(Memory, IncrementStartsOverAfterItsLastNumber) {
+  kWrapping.expect({}, {1, kUnwritten, 0, 1, 2, 0});
+}
+
 }  // namespace
 }  // namespace tileattn::conformance

@@ -256,6 +256,7 @@ def test_host_time_is_taken_beside_sdpa(monkeypatch):
         ("tileattn", []),
         ("tileattn", ["window"]),
         ("tileattn", ["packed"]),
+        ("tileattn", ["packed"]),
         ("torch-sdpa", []),
     ]
 

@@ -272,6 +272,14 @@ def test_allocates_only_the_outputs():
     assert requested == out.nbytes + lse.nbytes
 
 
+@EACH_RAGGED_KIND
+def test_an_eager_ragged_call_allocates_only_the_outputs(kind, family):
+    batch = RaggedBatch(kind, family)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    results = batch()
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == len(results)
+
+
 def test_refuses_what_the_gpu_lacks():
     x, wide = normal(1, 8, 2, 64), normal(1, 8, 2, 520)
     with pytest.raises(TypeError, match="q has dtype fp32"):

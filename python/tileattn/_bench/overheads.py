@@ -24,6 +24,7 @@ FIRST_CALL_SIZES = (1, 4096, 2, 128)
 _PLAIN = self_attention(1, 128, 2, 128)
 _WINDOWED = self_attention(1, 128, 2, 128, causal=True, window=(63, 0))
 _PACKED = self_attention(1, 128, 2, 128, causal=True, packed=(50, 78))
+_MANY_TILES = self_attention(1, 40, 8, 64, causal=True, packed=(1,) * 40)  # which need a counter
 _CALLS_IN_A_BURST = 200
 _BURSTS = 15
 
@@ -56,7 +57,7 @@ def host_seconds(device: str) -> dict[tuple[str, Workload], float]:
 
     rig = machine.rig_for(device)
     calls: dict[tuple[str, Workload], Callable[[], object]] = {}
-    for workload in (_PLAIN, _WINDOWED, _PACKED):
+    for workload in (_PLAIN, _WINDOWED, _PACKED, _MANY_TILES):
         attend = DEFAULT.bind(workload, arguments_for(workload, rig))
         calls["tileattn", workload] = functools.partial(attend, *rig.inputs(workload))
     heads_first = [tensor.transpose(1, 2) for tensor in rig.inputs(_PLAIN)]

@@ -62,9 +62,11 @@ class ForwardProducer {
         tile.first_query -= Plan::template spare_rows<kQueries>(tile.own_sequence.queries);
         start(tile, {tile.first_query, tile.first_query + kQueries});
       }
-      index = arguments_.tiles_taken != nullptr
-                  ? arguments_.workers + ptx::increment(arguments_.tiles_taken)
-                  : job_in_round(++round, worker, arguments_.workers);
+      // One number is drawn for each tile, which brings the counter round to 0.
+      index =
+          arguments_.tiles_taken != nullptr
+              ? arguments_.workers + ptx::increment(arguments_.tiles_taken, arguments_.tiles - 1)
+              : job_in_round(++round, worker, arguments_.workers);
     }
   }
 

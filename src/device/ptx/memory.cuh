@@ -41,12 +41,12 @@ __forceinline__ void prefetch_global(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Adds one atomically, and returns the old value.
-__forceinline__ u32 increment(u32* counter) {
+/// Adds one atomically, and returns the old value. After `last` comes 0.
+__forceinline__ u32 increment(u32* counter, u32 last = ~0U) {
   u32 before;
-  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;"
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
                : "=r"(before)
-               : "l"(counter)
+               : "l"(counter), "r"(last)
                : "memory");
   return before;
 }

@@ -6,6 +6,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -37,6 +38,8 @@ struct CUgraphExec_st : CUgraph_st {};
 
 struct CUstream_st {
   CUgraph recording = nullptr;
+  static inline std::atomic<unsigned long long> count;
+  unsigned long long id = ++count;
 };
 
 struct CUevent_st {
@@ -262,6 +265,16 @@ CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
 }
 
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  return answer(id, stream == nullptr ? 0 : stream->id);
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  const bool is_recording = stream != nullptr && stream->recording != nullptr;
+  return answer(status,
+                is_recording ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   return answer(&stream->recording, new CUgraph_st);

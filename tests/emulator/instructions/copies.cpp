@@ -27,9 +27,11 @@ void store_global(char* address, const void* from, u32 size, Site site) {
   std::memcpy(address, from, size);
 }
 
-u32 increment(u32* counter, Site site) {
+u32 increment(u32* counter, u32 last, Site site) {
   check_global(reinterpret_cast<const char*>(counter), sizeof *counter, site);
-  return (*counter)++;
+  const u32 before = *counter;
+  *counter = before >= last ? 0 : before + 1;
+  return before;
 }
 
 void load_shared(void* to, u32 address, u32 size, Site site) {

@@ -43,7 +43,7 @@ bool any_lane(bool vote, Site site);
 
 void load_global(void* to, const char* address, u32 size, Site site);
 void store_global(char* address, const void* from, u32 size, Site site);
-u32 increment(u32* counter, Site site);
+u32 increment(u32* counter, u32 last, Site site);
 void load_shared(void* to, u32 address, u32 size, Site site);
 void store_shared(u32 address, const void* from, u32 size, Site site);
 

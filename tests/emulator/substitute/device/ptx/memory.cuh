@@ -29,8 +29,8 @@ auto load_bits(const char* address, emulator::Site site = {}) {
 // A hint, which a card takes for any address.
 inline void prefetch_global(const char* /*address*/) {}
 
-inline u32 increment(u32* counter, emulator::Site site = {}) {
-  return emulator::increment(counter, site);
+inline u32 increment(u32* counter, u32 last = ~0U, emulator::Site site = {}) {
+  return emulator::increment(counter, last, site);
 }
 
 inline void store_global(char* address, const Chunk& chunk, emulator::Site site = {}) {
