@@ -107,9 +107,10 @@ unsigned plan_ragged(device::HopperForwardArguments& arguments, const Problem& p
 }  // namespace
 
 bool suits_hopper(const Problem& problem) {
-  return std::ranges::all_of(std::array{problem.q, problem.k, problem.v}, [](const auto& rows) {
-    return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride) < kStrideLimit;
-  });
+  const auto bits = [](const Rows<const void>& rows) {
+    return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride);
+  };
+  return (bits(problem.q) | bits(problem.k) | bits(problem.v)) < kStrideLimit;
 }
 
 void launch(const Problem& problem, const HopperConfig& config, const runtime::Card& card,

@@ -40,7 +40,7 @@ struct Remembered {
 
 /// A caching allocator hands a model's loop the same few addresses over and over.
 Remembered& slot_for(const BoxedTensor& tensor) {
-  constexpr int kSlotBits = 6;
+  constexpr int kSlotBits = 8;
   constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
   thread_local std::array<Remembered, 1 << kSlotBits> slots{};
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);

@@ -10,11 +10,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
+from tileattn._attention import attention, attention_varlen
 from tileattn._bench import child, machine
 from tileattn._bench.arguments import arguments_for
-from tileattn._bench.contenders import DEFAULT, selected_config
+from tileattn._bench.contenders import selected_config
 from tileattn._bench.records import Record, rounded
 from tileattn._bench.report import Report
+from tileattn._bench.rigs import Rig
 from tileattn._bench.tables import duration
 from tileattn._bench.workloads import Workload, self_attention
 
@@ -58,8 +60,7 @@ def host_seconds(device: str) -> dict[tuple[str, Workload], float]:
     rig = machine.rig_for(device)
     calls: dict[tuple[str, Workload], Callable[[], object]] = {}
     for workload in (_PLAIN, _WINDOWED, _PACKED, _MANY_TILES):
-        attend = DEFAULT.bind(workload, arguments_for(workload, rig))
-        calls["tileattn", workload] = functools.partial(attend, *rig.inputs(workload))
+        calls["tileattn", workload] = _spelled_out(workload, rig)
     heads_first = [tensor.transpose(1, 2) for tensor in rig.inputs(_PLAIN)]
     sdpa = torch.nn.functional.scaled_dot_product_attention
     calls["torch-sdpa", _PLAIN] = functools.partial(sdpa, *heads_first)
@@ -74,6 +75,18 @@ def host_seconds(device: str) -> dict[tuple[str, Workload], float]:
                 call()
             samples[name].append((time.perf_counter() - began) / _CALLS_IN_A_BURST)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def _spelled_out(workload: Workload, rig: Rig) -> Callable[[], object]:
+    """The call as a model writes it. Unpacking a dict of options would be timed too."""
+    q, k, v = rig.inputs(workload)
+    causal, window = workload.shape.causal, workload.features.window
+    if not workload.features.packed:
+        return lambda: attention(q, k, v, causal=causal, window=window)
+    starts, most = arguments_for(workload, rig)["cu_seqlens_q"], max(workload.features.packed)
+    return lambda: attention_varlen(
+        q, k, v, starts, starts, max_seqlen_q=most, max_seqlen_k=most, causal=causal
+    )
 
 
 def _first_call_seconds(workload: Workload) -> Iterator[tuple[str, float]]:
