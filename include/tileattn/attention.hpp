@@ -18,6 +18,15 @@ struct Window {
   std::optional<std::int64_t> right = std::nullopt;
 };
 
+/// Zeroes each weight with `probability`, from 0 to 1, and scales up the others. The LSE is that of
+/// all weights. The mask follows from the seed and from each weight's sample, head, query and key.
+struct Dropout {
+  double probability = 0;
+
+  /// One int64 on the device of q. It is read when the call runs, so a graph can draw afresh.
+  ConstView seed;
+};
+
 /// The most workspace that attention() and attention_varlen() have use for.
 inline constexpr std::size_t kForwardWorkspaceBytes = 16;
 
@@ -54,6 +63,11 @@ struct AttentionOptions {
 
   /// (batch, 2) in int32 or int64: keeps start <= j < end. Other keys and values are never read.
   std::optional<ConstView> key_range = std::nullopt;
+
+  std::optional<Dropout> dropout = std::nullopt;
+
+  /// Makes the backward give the same bits on every run. The forward always does.
+  bool deterministic = false;
 
   /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q) or, packed, (heads, total_q).
   std::optional<View> lse = std::nullopt;

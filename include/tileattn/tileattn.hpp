@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tileattn/attention.hpp"
+#include "tileattn/backward.hpp"
 #include "tileattn/config.hpp"
 #include "tileattn/config_space.hpp"
 #include "tileattn/error.hpp"

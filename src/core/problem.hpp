@@ -63,6 +63,10 @@ struct Problem {
   double softcap = 0;  ///< 0 is none; else from 1e-12 to 1e12
   Strided alibi_slopes = {}, sinks = {}, bias = {}, mask = {};
 
+  // A query's number counts from its sequence's first. So does a key's, whatever the key_range.
+  double dropout = 0;
+  const std::uint64_t* seed = nullptr;  ///< on the device; null if and only if dropout is 0
+
   // With neither, a sample's offset is its number of keys less its number of queries.
   std::optional<std::int64_t> q_offset = std::nullopt;
   Strided q_offsets = {};

@@ -9,6 +9,13 @@ __forceinline__ float infinity() { return __int_as_float(0x7f800000); }
 
 __forceinline__ float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 
+/// The same, cut to the range from 0 to 1. NaN gives 0.
+__forceinline__ float saturated_fma(float a, float b, float c) {
+  float result;
+  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
 /// A product that is never fused into a later sum.
 __forceinline__ float multiply(float a, float b) { return __fmul_rn(a, b); }
 

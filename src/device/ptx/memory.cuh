@@ -41,6 +41,11 @@ __forceinline__ void prefetch_global(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Lets the L2 drop the aligned line of 128 bytes unwritten. What it held is then undefined.
+__forceinline__ void discard_global(char* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 /// Adds one atomically, and returns the old value. After `last` comes 0.
 __forceinline__ u32 increment(u32* counter, u32 last = ~0U) {
   u32 before;
@@ -73,6 +78,22 @@ __forceinline__ Chunk load_shared(u32 address) {
                : "r"(address)
                : "memory");
   return chunk;
+}
+
+__forceinline__ void load_shared(u32 address, u32& bits) {
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+}
+
+__forceinline__ void load_shared(u32 address, float& first, float& second) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(first), "=f"(second)
+               : "r"(address)
+               : "memory");
+}
+
+__forceinline__ void store_shared(u32 address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
+               : "memory");
 }
 
 __forceinline__ void store_shared(u32 address, const Chunk& chunk) {

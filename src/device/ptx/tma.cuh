@@ -39,6 +39,14 @@ __forceinline__ void multicast_box(u32 to, const TensorMap& map, Corner corner, 
       : "memory");
 }
 
+/// Starts to bring the box into the L2.
+__forceinline__ void prefetch_box(const TensorMap& map, Corner corner) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::TILEATTN_BOX(
+          map, corner)
+      : "memory");
+}
+
 /// Spares the first copy its wait for the map itself.
 __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

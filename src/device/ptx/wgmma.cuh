@@ -44,12 +44,17 @@ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)::"memory");
     TILEATTN_EACH_WIDTH(TILEATTN_WGMMA, "bf16", __VA_ARGS__) \
   }
 
-/// `a` and `b` are descriptors of tiles that hold A and Bᵀ. Unless `add`, C is overwritten.
-template <Element kElement, int kFragments>
+/// `a` and `b` are descriptors of tiles whose rows run along the inner axis: they hold A and Bᵀ. If
+/// kAcross, they hold Aᵀ and B. Unless `add`, C is overwritten.
+template <Element kElement, bool kAcross = false, int kFragments>
 __forceinline__ void wgmma(float (&c)[kFragments][4], u64 a, u64 b, int add) {
   constexpr int kColumns = 8 * kFragments;
   u32 unused[3];
-  TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "0, 0")
+  if constexpr (kAcross) {
+    TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "1, 1")
+  } else {
+    TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "0, 0")
+  }
 }
 
 /// With A in registers, and a tile that holds Bᵀ or else B.

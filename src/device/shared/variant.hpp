@@ -29,6 +29,7 @@ struct Variant {
   Bias bias = Bias::none;
   Mask mask = Mask::none;
   bool sinks = false;
+  bool dropout = false;
 
   friend constexpr bool operator==(const Variant&, const Variant&) = default;
 };

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "tileattn/attention.hpp"
+#include "tileattn/view.hpp"
+
+namespace tileattn {
+
+/// Each d_x is the loss's gradient with respect to x, and has the shape and dtype of x. What must
+/// hold for the layout of q holds for all tensors with a head dim.
+struct BackwardTensors {
+  ConstView q, k, v;
+
+  /// The forward call's results, or those of a merge that it was a part of. The gradients are then
+  /// that part's share.
+  ConstView out, lse;
+
+  ConstView d_out;
+  std::optional<ConstView> d_lse = std::nullopt;
+
+  View d_q, d_k, d_v;
+
+  /// Summed over the axes along which the bias is broadcast.
+  std::optional<View> d_bias = std::nullopt;
+  std::optional<View> d_sinks = std::nullopt;
+};
+
+/// Overwrites the gradients. `options` are those of the forward call; their `lse` is not used. On a
+/// GPU their `workspace` must have backward_workspace_bytes(), and may hold anything.
+void attention_backward(const BackwardTensors& tensors, const AttentionOptions& options = {});
+
+void attention_varlen_backward(const BackwardTensors& tensors, const Packing& packing,
+                               const AttentionOptions& options = {});
+
+/// Linear in the number of tokens, and 0 on the CPU.
+std::size_t backward_workspace_bytes(const BackwardTensors& tensors,
+                                     const AttentionOptions& options = {});
+
+std::size_t backward_workspace_bytes(const BackwardTensors& tensors, const Packing& packing,
+                                     const AttentionOptions& options = {});
+
+}  // namespace tileattn
