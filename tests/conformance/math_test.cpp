@@ -85,6 +85,22 @@ TEST(Math, FmaRoundsOnce) {
                        });
 }
 
+const Probe<float> kSaturatedFma("saturated_fma", {},
+                                 for_each_case(3, "ptx::saturated_fma(x[0], x[1], x[2])"));
+
+TEST(Math, SaturatedFmaRoundsOnceAndThenStaysBetweenZeroAndOne) {
+  expect_exactly(kSaturatedFma, {
+                                    {{2, 3, -5.25F}, 0.75F},
+                                    {{kRootOfTie, kRootOfTie, -kBelowTie}, 0x1p-24F},
+                                    {{2, 3, 5}, 1},
+                                    {{2, -3, 5}, 0},
+                                    {{kInfinity, 1, 0}, 1},
+                                    {{-kInfinity, 1, 0}, 0},
+                                    {{kInfinity, 0, 1}, 0},
+                                    {{kNan, 1, 1}, 0},
+                                });
+}
+
 const Probe<float> kMultiplyThenAdd("multiply", {},
                                     for_each_case(3, "ptx::multiply(x[0], x[1]) + x[2]"));
 

@@ -71,6 +71,47 @@ TEST(Memory, StoreSharedWritesChunksUpToTheLastByte) {
                        }));
 }
 
+const Probe<> kLoadSharedParts("load_shared_parts", {.shared_bytes = kLanes * 16}, R"(
+    const u32 chunk = ptx::shared_memory() + 16 * thread;
+    ptx::store_shared(chunk, ptx::load_global(in_bytes + 16 * thread));
+    ptx::load_shared(chunk, out[4 * thread]);
+    ptx::load_shared(chunk + 4, out[4 * thread + 1]);
+    float first, second;
+    ptx::load_shared(chunk + 8, first, second);
+    ptx::store_global(out_bytes + 16 * thread + 8, first);
+    ptx::store_global(out_bytes + 16 * thread + 12, second);
+)");
+
+TEST(Memory, LoadSharedReadsAWordOrTwoFloatsInAddressOrder) {
+  const Words in = tabulate(kWords, [](int i) { return std::bit_cast<u32>(i + 0.5F); });
+  kLoadSharedParts.expect(in, in);
+}
+
+const Probe<float> kStoreSharedPair("store_shared_pair", {.shared_bytes = kLanes * 16}, R"(
+    const u32 chunk = ptx::shared_memory() + 16 * thread;
+    ptx::store_shared(chunk, Chunk{});
+    ptx::store_shared(chunk + 8, in[4 * thread + 2], in[4 * thread + 3]);
+    ptx::store_global(out_bytes + 16 * thread, ptx::load_shared(chunk));
+)");
+
+TEST(Memory, StoreSharedWritesTwoFloatsAndNoMore) {
+  const auto in = tabulate<float>(kWords, [](int i) { return i + 0.5F; });
+  kStoreSharedPair.expect(in,
+                          tabulate<float>(kWords, [&](int i) { return i % 4 < 2 ? 0 : in[i]; }));
+}
+
+// What a discarded line holds is undefined, so it is written again.
+const Probe<> kDiscard("discard_global", {.threads = 1}, R"(
+    for (int i = 0; i < out_count; ++i) out[i] = in[i];
+    ptx::discard_global(out_bytes + 128);
+    for (int i = 32; i < 64; ++i) out[i] = ~in[i];
+)");
+
+TEST(Memory, DiscardSparesOtherLinesAndLaterStores) {
+  const Words in = distinct_words(kWords);
+  kDiscard.expect(in, tabulate(kWords, [&](int i) { return i / 32 == 1 ? ~in[i] : in[i]; }));
+}
+
 const Probe<> kOpaque("opaque", {}, R"(
     ptx::store_global(ptx::opaque(out_bytes) + 16 * thread,
                       ptx::load_global(ptx::opaque(in_bytes + 16 * thread)));

@@ -35,6 +35,7 @@ constexpr std::string_view kBody = R"(
       const int* numbers = reinterpret_cast<const int*>(in) + kCornerAt;
       const Corner corner{numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
       ptx::prefetch_map(arguments.map);
+      if (corner.sample == 2) ptx::prefetch_box(arguments.map, corner);
       ptx::arrive_expecting(barrier, 4 * out_count);
       if (corner.head == 0) {
         ptx::load_box_once(box, arguments.map, corner, barrier);

@@ -61,14 +61,29 @@ constexpr std::string_view kLeftInRegisters =
     "ptx::wgmma<Element::fp16, true>(c, a[k / 16], from(0, k), k > 0);";
 constexpr std::string_view kPlainRight =
     "ptx::wgmma<Element::bf16, false>(c, a[k / 16], from(k, 0), 1);";
+// The right operand's slices come in the opposite order, or the product would be symmetric.
+constexpr std::string_view kAcross =
+    "ptx::wgmma<Element::bf16, true>(c, from(k, 0), from(48 - k, 0), k > 0);";
 
 const Probe<> kSharedWide("shared_wide", in_panels_of(64), body(64, kBothShared));
 const Probe<> kSharedNarrow("shared_narrow", in_panels_of(32), body(32, kBothShared));
 const Probe<> kRegisters("registers", in_panels_of(64), body(64, kLeftInRegisters));
 const Probe<> kPlainWide("plain_wide", in_panels_of(64), body(64, kPlainRight));
 const Probe<> kPlainNarrow("plain_narrow", in_panels_of(32), body(32, kPlainRight));
+const Probe<> kAcrossWide("across_wide", in_panels_of(64), body(64, kAcross));
+const Probe<> kAcrossNarrow("across_narrow", in_panels_of(32), body(32, kAcross));
 
-enum class Product { m_times_its_transpose, hundred_plus_m_squared };
+struct Product {
+  int start;
+  int (*term)(int row, int column, int k);
+};
+
+constexpr Product kMTimesItsTranspose{
+    0, [](int row, int column, int k) { return m(row, k) * m(column, k); }};
+constexpr Product kHundredPlusMSquared{
+    100, [](int row, int column, int k) { return m(row, k) * m(k, column); }};
+constexpr Product kTransposeTimesReversedSlices{
+    0, [](int row, int column, int k) { return m(k, row) * m(k ^ 48, column); }};
 
 void expect_product(const Probe<>& probe, u32 (*encode)(int), Product product) {
   if (!probe.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
@@ -80,26 +95,29 @@ void expect_product(const Probe<>& probe, u32 (*encode)(int), Product product) {
                  const int i = index % kValuesPerThread;
                  const int row = thread / kLanes * 16 + thread % kLanes / 4 + i / 2 % 2 * 8;
                  const int column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-                 const bool squares = product == Product::hundred_plus_m_squared;
-                 int sum = squares ? 100 : 0;
-                 for (int k = 0; k < kSize; ++k)
-                   sum += m(row, k) * (squares ? m(k, column) : m(column, k));
+                 int sum = product.start;
+                 for (int k = 0; k < kSize; ++k) sum += product.term(row, column, k);
                  return sum;
                }));
 }
 
 TEST(Wgmma, ReadsBothOperandsFromSharedMemory) {
-  expect_product(kSharedWide, bf16_of, Product::m_times_its_transpose);
-  expect_product(kSharedNarrow, bf16_of, Product::m_times_its_transpose);
+  expect_product(kSharedWide, bf16_of, kMTimesItsTranspose);
+  expect_product(kSharedNarrow, bf16_of, kMTimesItsTranspose);
 }
 
 TEST(Wgmma, TakesTheLeftOperandFromRegisters) {
-  expect_product(kRegisters, fp16_of, Product::m_times_its_transpose);
+  expect_product(kRegisters, fp16_of, kMTimesItsTranspose);
 }
 
 TEST(Wgmma, AddsAProductWithAnUntransposedRightOperand) {
-  expect_product(kPlainWide, bf16_of, Product::hundred_plus_m_squared);
-  expect_product(kPlainNarrow, bf16_of, Product::hundred_plus_m_squared);
+  expect_product(kPlainWide, bf16_of, kHundredPlusMSquared);
+  expect_product(kPlainNarrow, bf16_of, kHundredPlusMSquared);
+}
+
+TEST(Wgmma, ReadsBothOperandsAcrossTheirRows) {
+  expect_product(kAcrossWide, bf16_of, kTransposeTimesReversedSlices);
+  expect_product(kAcrossNarrow, bf16_of, kTransposeTimesReversedSlices);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // The emulator notices each kind of mistake that it is there to notice.
+#include <dlfcn.h>
 #include <gmock/gmock.h>
 
+#include <cstdlib>
 #include <set>
 
 #include "conformance/probe.hpp"
@@ -236,6 +238,96 @@ TEST(Emulator, ChecksWhatABoxReadsAndNotWhatItsMapSpans) {
   EXPECT_NO_THROW(running(kLoadsABox, {8, 0})());
   EXPECT_THAT(running(kLoadsABox, {8, 1}), ThrowsErrorWith("kernel.cu:", "out of bounds"));
   EXPECT_THAT(running(kLoadsABox, {4, 0}), ThrowsErrorWith("column 4 is not aligned"));
+}
+
+const Probe<> kCopiesInBulk("copies_in_bulk", {.threads = 1, .shared_bytes = 1024}, R"(
+    const u32 words = ptx::shared_memory(), barrier = words + 1016;
+    const int bytes = static_cast<int>(in[2]);
+    ptx::init_mbarrier(barrier, 1);
+    ptx::store_shared(words, Chunk{});
+    ptx::load_bulk(words + in[0], in_bytes + in[1], bytes, barrier);
+    ptx::store_global(out_bytes, ptx::load_shared(words));
+    ptx::arrive_expecting(barrier, bytes);
+    ptx::wait_for_phase(barrier, 0);
+)");
+
+TEST(Emulator, ChecksABulkCopyAndPoisonsItsDestinationUntilTheWait) {
+  EXPECT_THAT(running(kCopiesInBulk, {0, 992, 32})(), Each(kPoison));
+  EXPECT_THAT(running(kCopiesInBulk, {0, 1008, 32}), ThrowsErrorWith("global", "out of bounds"));
+  EXPECT_THAT(running(kCopiesInBulk, {1008, 0, 32}), ThrowsErrorWith("shared", "out of bounds"));
+  EXPECT_THAT(running(kCopiesInBulk, {0, 8, 32}), ThrowsErrorWith("not aligned"));
+  EXPECT_THAT(running(kCopiesInBulk, {0, 0, 24}), ThrowsErrorWith("no bulk copy has 24 bytes"));
+}
+
+const Probe<> kWritesInBulk("writes_in_bulk", {.threads = 1, .shared_bytes = 16}, R"(
+    const bool fences = in[0], overwrites = in[1], waits = in[2];
+    ptx::fence_shared_for_async();
+    ptx::store_shared(ptx::shared_memory(), Chunk{});
+    if (fences) ptx::fence_shared_for_async();
+    ptx::store_bulk(out_bytes, ptx::shared_memory(), 16);
+    if (overwrites) ptx::store_shared(ptx::shared_memory() + 12, 1);
+    ptx::wait_for_bulk_reads();
+    const u32 early = out[1];
+    if (waits) ptx::wait_for_bulk_writes();
+    out[0] = early;
+)");
+
+TEST(Emulator, ABulkWriteNeedsItsFenceAndItsSourceAndLandsAtItsWait) {
+  EXPECT_EQ(running(kWritesInBulk, {1, 0, 1})(), (Words{kUnwritten, 0, 0, 0}));
+  EXPECT_THAT(running(kWritesInBulk, {0, 0, 1}), ThrowsErrorWith("without a fence"));
+  EXPECT_THAT(running(kWritesInBulk, {1, 1, 1}), ThrowsErrorWith("changed before its wait"));
+  EXPECT_THAT(running(kWritesInBulk, {1, 0, 0}), ThrowsErrorWith("still in flight"));
+}
+
+const Probe<> kMultipliesStores("multiplies_stores", {.threads = 128, .shared_bytes = 8192}, R"(
+    const u32 tile = ptx::shared_memory();
+    for (int at = 16 * thread; at < 8192; at += 2048) ptx::store_matrices(tile + at, {0, 0, 0, 0});
+    if (thread != in[0]) ptx::fence_shared_for_async();
+    ptx::sync_block();
+    const u64 descriptor = tile / 16 | u64{64} << 32 | u64{1} << 62;
+    float c[4][4] = {};
+    ptx::fence_wgmma();
+    ptx::wgmma<Element::bf16>(c, descriptor, descriptor, 0);
+    ptx::commit_wgmma();
+    ptx::wait_for_wgmma<0>();
+)");
+
+TEST(Emulator, EachThreadThatStoredAnOperandMustFence) {
+  EXPECT_NO_THROW(running(kMultipliesStores, {128})());
+  EXPECT_THAT(running(kMultipliesStores, {64}), ThrowsErrorWith("thread 64 has written without"));
+}
+
+const Probe<> kDiscards("discards", {.threads = 1}, "ptx::discard_global(out_bytes + in[0]);");
+
+TEST(Emulator, PoisonsADiscardedLine) {
+  kDiscards.expect({128}, tabulate(96, [](int i) { return i / 32 == 1 ? kPoison : kUnwritten; }));
+  EXPECT_THAT([] { return kDiscards.run({64}, 96); }, ThrowsErrorWith("not aligned to 128 bytes"));
+}
+
+const Probe<> kWaitsForALaterBlock("waits_for_a_later_block", {.blocks = 2, .threads = 1}, R"(
+    ptx::signal(out);
+    ptx::wait_for_signals(out, 0xcdcdcdcd + 2);
+)");
+
+TEST(Emulator, AWaitForABlockThatHasNotStartedIsADeadlock) {
+  EXPECT_THAT(running(kWaitsForALaterBlock), ThrowsErrorWith("deadlock", "waiting on a signal"));
+}
+
+const Probe<> kLoadsPairs("loads_pairs", {.shared_bytes = 4096}, R"(
+    float first, second;
+    ptx::load_shared(ptx::shared_memory() + thread / in[0] * in[1], first, second);
+)");
+
+TEST(Emulator, ServesEightBytesALaneToHalfAWarpAtATime) {
+  void* const emulator = dlopen(std::getenv("TILEATTN_DRIVER"), RTLD_NOW);
+  const auto conflicts = [&](u32 lanes_per_address, u32 stride) {
+    running(kLoadsPairs, {lanes_per_address, stride})();
+    return reinterpret_cast<long (*)()>(dlsym(emulator, "emulator_bank_conflicts"))();
+  };
+  EXPECT_EQ(conflicts(1, 8), 0);
+  EXPECT_EQ(conflicts(1, 16), 2);
+  EXPECT_EQ(conflicts(1, 128), 30);
+  EXPECT_EQ(conflicts(16, 128), 0);
 }
 
 }  // namespace

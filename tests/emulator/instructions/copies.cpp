@@ -1,6 +1,7 @@
 // Loads, stores and asynchronous copies.
 #include <cstring>
 
+#include "machine/async_proxy.hpp"
 #include "machine/memory.hpp"
 #include "machine/scheduler.hpp"
 
@@ -27,6 +28,12 @@ void store_global(char* address, const void* from, u32 size, Site site) {
   std::memcpy(address, from, size);
 }
 
+void discard_global(char* line, Site site) {
+  constexpr u32 kLineBytes = 128;
+  check_global(line, kLineBytes, site);
+  std::memset(line, Block::kPoison, kLineBytes);
+}
+
 u32 increment(u32* counter, u32 last, Site site) {
   check_global(reinterpret_cast<const char*>(counter), sizeof *counter, site);
   const u32 before = *counter;
@@ -40,6 +47,7 @@ void load_shared(void* to, u32 address, u32 size, Site site) {
 
 void store_shared(u32 address, const void* from, u32 size, Site site) {
   std::memcpy(access_shared(address, size, site), from, size);
+  note_plain_store(address, size);
 }
 
 // On a card the bytes land at any moment between the copy and its wait. Here the old ones are gone

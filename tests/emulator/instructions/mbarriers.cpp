@@ -1,6 +1,7 @@
-// mbarriers, and the TMA copies that report to them.
+// mbarriers, and the TMA and bulk copies that report to them.
 #include <cstring>
 
+#include "machine/async_proxy.hpp"
 #include "machine/cluster.hpp"
 #include "machine/memory.hpp"
 #include "machine/scheduler.hpp"
@@ -39,19 +40,24 @@ void arrive_in(Block& block, u32 barrier, int bytes, Site site) {
 }
 
 /// The copy may start before the block has announced its bytes.
-void start_copy(const Box& box, Block& block, u32 to, u32 barrier, Site site) {
-  check_earlier_kernels_ended(site);
-  if (to % (8 * box.row_bytes) != 0) fault(site, "the box does not begin a swizzle pattern");
-  checked_shared(block, to + box.bytes.size() - 16, 16, site);
+void start_copy(const std::vector<char>& bytes, Block& block, u32 to, u32 barrier, Site site) {
+  checked_shared(block, to + bytes.size() - 16, 16, site);
   char* const destination = checked_shared(block, to, 16, site);
-  std::memset(destination, Block::kPoison, box.bytes.size());
+  std::memset(destination, Block::kPoison, bytes.size());
+  note_async_store(block, to, bytes.size());
 
   Mbarrier& state = mbarrier_at(block, barrier, site);
-  state.transfers.emplace_back([destination, bytes = box.bytes] {
+  state.transfers.emplace_back([destination, bytes] {
     std::memcpy(destination, bytes.data(), bytes.size());
     return std::ssize(bytes);
   });
   make_progress(state);
+}
+
+void start_copy(const Box& box, Block& block, u32 to, u32 barrier, Site site) {
+  check_earlier_kernels_ended(site);
+  if (to % (8 * box.row_bytes) != 0) fault(site, "the box does not begin a swizzle pattern");
+  start_copy(box.bytes, block, to, barrier, site);
 }
 
 }  // namespace
@@ -90,5 +96,11 @@ void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Sit
 }
 
 // The L2 is coherent, so this may come before the wait for earlier kernels.
+void prefetch_box(const TensorMap& map, Corner corner, Site site) { read_box(map, corner, site); }
+
+void load_bulk(u32 to, const char* from, int bytes, u32 barrier, Site site) {
+  checked_bulk(from, to, bytes, site);
+  start_copy(std::vector(from, from + bytes), *current_thread().block, to, barrier, site);
+}
 
 }  // namespace emulator

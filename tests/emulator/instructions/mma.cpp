@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "instructions/numbers.hpp"
+#include "machine/async_proxy.hpp"
 #include "machine/memory.hpp"
 #include "machine/rendezvous.hpp"
 
@@ -53,6 +54,7 @@ void store_matrices(u32 row_address, const u32 (&matrices)[4], Site site) {
     u32 address;
     char* row;
   } mine{matrices, row_address, checked_shared(row_address, 16, site)};
+  note_plain_store(row_address, 16);
   as_warp("stmatrix", site, mine, [](auto of_lane) {
     std::array<u32, 32> addresses{};
     for (int lane = 0; lane < 32; ++lane) {

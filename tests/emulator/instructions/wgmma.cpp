@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "instructions/numbers.hpp"
+#include "machine/async_proxy.hpp"
 #include "machine/memory.hpp"
 #include "machine/rendezvous.hpp"
 #include "machine/tensor_map.hpp"
@@ -34,7 +35,9 @@ class SharedMatrix {
     const u32 byte = 2 * column;
     const u32 address = start_ + row / 8 * stride_ + row % 8 * row_bytes_ +
                         byte / row_bytes_ * leading_ + byte % row_bytes_;
-    std::memcpy(to, checked_shared(swizzled(address, row_bytes_), 16, site_), 16);
+    const u32 place = swizzled(address, row_bytes_);
+    std::memcpy(to, checked_shared(place, 16, site_), 16);
+    check_fenced(place, 16, site_);
   }
 
  private:
@@ -52,7 +55,15 @@ std::vector<std::uint16_t> read_operands(const Lanes& lanes, Site site) {
   if (common.a_registers == nullptr) {
     const SharedMatrix matrix(common.a_descriptor, site);
     const int first_row = thread_index() / 32 % 4 * 16;
-    for (int i = 0; i < 16 * kInner; i += 8) matrix.read(first_row + i / kInner, i % kInner, a + i);
+    for (int i = 0; i < 16 * kInner; i += 8) {
+      if (common.a_holds_transpose) {
+        std::uint16_t run[8];
+        matrix.read(i / 16, first_row + i % 16, run);
+        for (int j = 0; j < 8; ++j) a[(i % 16 + j) * kInner + i / 16] = run[j];
+      } else {
+        matrix.read(first_row + i / kInner, i % kInner, a + i);
+      }
+    }
   } else {
     for (int lane = 0; lane < 32; ++lane) {
       for (int r = 0; r < 4; ++r) {

@@ -30,6 +30,20 @@ struct NamedBarrier {
   std::vector<Thread*> waiting;
 };
 
+/// A bulk store or addition that has not landed.
+struct BulkWrite {
+  char* to;
+  const char* from;  ///< null once the reads have been waited for
+  std::vector<char> bytes;
+  bool adds;
+};
+
+/// The last store to a word of shared memory.
+struct PlainStore {
+  int thread = 0;
+  int fences = -1;  ///< how many the thread had made before it; -1 if it was no plain store
+};
+
 /// One warp's share of a wgmma.
 struct PendingWgmma {
   std::array<Wgmma, 32> lanes;

@@ -79,4 +79,12 @@ char* checked_shared(Block& block, u32 address, u32 size, Site site) {
   return shared.data() + offset;
 }
 
+char* checked_bulk(const char* global, u32 shared, int bytes, Site site) {
+  if (bytes <= 0 || bytes % sizeof(Chunk) != 0) fault(site, "no bulk copy has ", bytes, " bytes");
+  check_global(global, sizeof(Chunk), site);
+  check_allocated(global, bytes, site);
+  checked_shared(shared + bytes - sizeof(Chunk), sizeof(Chunk), site);
+  return checked_shared(shared, sizeof(Chunk), site);
+}
+
 }  // namespace emulator

@@ -31,4 +31,7 @@ void check_global(const char* address, u32 size, Site site);
 char* checked_shared(u32 address, u32 size, Site site);
 char* checked_shared(Block& block, u32 address, u32 size, Site site);
 
+/// The same for both ends of a bulk copy, which is made of whole chunks. Returns the shared one.
+char* checked_bulk(const char* global, u32 shared, int bytes, Site site);
+
 }  // namespace emulator

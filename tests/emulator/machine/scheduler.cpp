@@ -43,11 +43,18 @@ void Scheduler::suspend(const char* waits_on, Site site) {
   pass_on();
 }
 
+void Scheduler::yield() {
+  resume(*current_);
+  turns_left_ = 0;
+  pass_on();
+}
+
 void Scheduler::run_thread() {
   Scheduler& self = active();
   self.kernel_.run(self.arguments_);
   Thread& thread = self.current();
   if (!thread.copies.empty()) self.fault({"its exit", 0}, "copies are still in flight");
+  if (!thread.bulk_writes.empty()) self.fault({"its exit", 0}, "bulk writes are still in flight");
   thread.exited = true;
   ++thread.block->exited_threads;
   open_barrier_if_all_came(*thread.block->cluster);

@@ -32,6 +32,9 @@ class Scheduler {
   void suspend(const char* waits_on, Site site);
   static void resume(Thread& thread) { thread.warp->runnable |= 1U << thread.lane(); }
 
+  /// Gives any warp the chance to run first.
+  void yield();
+
   /// Ends the launch, blaming the current thread.
   template <class... Parts>
   [[noreturn]] void fault(Site site, const Parts&... parts) {

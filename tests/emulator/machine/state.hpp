@@ -44,6 +44,8 @@ struct Thread {
 
   std::deque<PendingCopy> copies;
   int committed_groups = 0;
+  std::vector<BulkWrite> bulk_writes;
+  int fences = 0;
 
   [[nodiscard]] int lane() const { return index % 32; }
 };
@@ -69,6 +71,7 @@ struct Block {
   bool earlier_kernels_may_run = false;
   std::vector<Warp> warps;
   std::vector<char> shared;
+  std::vector<PlainStore> plain_stores;
   Rendezvous barrier;
   std::array<NamedBarrier, 16> named_barriers;
   std::map<u32, Mbarrier> mbarriers;
@@ -79,6 +82,7 @@ struct Block {
 struct Cluster {
   std::vector<Block> blocks;
   Rendezvous barrier;
+  std::vector<Thread*> waiting_for_signals;
 };
 
 }  // namespace emulator

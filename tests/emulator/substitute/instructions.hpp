@@ -43,6 +43,7 @@ bool any_lane(bool vote, Site site);
 
 void load_global(void* to, const char* address, u32 size, Site site);
 void store_global(char* address, const void* from, u32 size, Site site);
+void discard_global(char* line, Site site);
 u32 increment(u32* counter, u32 last, Site site);
 void load_shared(void* to, u32 address, u32 size, Site site);
 void store_shared(u32 address, const void* from, u32 size, Site site);
@@ -61,6 +62,16 @@ void arrive_in_block(u32 barrier, u32 rank, Site site);
 void wait_for_phase(u32 barrier, u32 parity, Site site);
 void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
 void multicast_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
+void prefetch_box(const TensorMap& map, Corner corner, Site site);
+void load_bulk(u32 to, const char* from, int bytes, u32 barrier, Site site);
+
+void write_bulk(char* to, u32 from, int bytes, bool adds, Site site);
+void wait_for_bulk_reads(Site site);
+void wait_for_bulk_writes(Site site);
+void fence_shared_for_async();
+
+void signal(u32* count, Site site);
+void wait_for_signals(const u32* count, u32 least, Site site);
 
 struct Wgmma {
   Element element;
@@ -69,6 +80,7 @@ struct Wgmma {
   const u32* a_registers;  ///< null if A is in shared memory
   u64 a_descriptor;
   u64 b_descriptor;
+  bool a_holds_transpose;
   bool b_holds_transpose;
   bool add;
 };

@@ -18,6 +18,11 @@ inline float multiply(float a, float b) { return a * b; }
 inline float max(float a, float b) { return a > b || b != b ? a : b; }
 inline float abs(float x) { return __builtin_fabsf(x); }
 
+inline float saturated_fma(float a, float b, float c) {
+  const float result = fma(a, b, c);
+  return result > 1 ? 1 : result > 0 ? result : 0;
+}
+
 inline float exp2(float x) { return emulator::flush_subnormal(__builtin_exp2f(x)); }
 inline float log2(float x) { return __builtin_log2f(emulator::flush_subnormal(x)); }
 inline float reciprocal(float x) {

@@ -29,6 +29,10 @@ auto load_bits(const char* address, emulator::Site site = {}) {
 // A hint, which a card takes for any address.
 inline void prefetch_global(const char* /*address*/) {}
 
+inline void discard_global(char* line, emulator::Site site = {}) {
+  emulator::discard_global(line, site);
+}
+
 inline u32 increment(u32* counter, u32 last = ~0U, emulator::Site site = {}) {
   return emulator::increment(counter, last, site);
 }
@@ -49,6 +53,22 @@ inline Chunk load_shared(u32 address, emulator::Site site = {}) {
   Chunk chunk;
   emulator::load_shared(&chunk, address, sizeof chunk, site);
   return chunk;
+}
+
+inline void load_shared(u32 address, u32& bits, emulator::Site site = {}) {
+  emulator::load_shared(&bits, address, sizeof bits, site);
+}
+
+inline void load_shared(u32 address, float& first, float& second, emulator::Site site = {}) {
+  float pair[2];
+  emulator::load_shared(pair, address, sizeof pair, site);
+  first = pair[0];
+  second = pair[1];
+}
+
+inline void store_shared(u32 address, float first, float second, emulator::Site site = {}) {
+  const float pair[2] = {first, second};
+  emulator::store_shared(address, pair, sizeof pair, site);
 }
 
 inline void store_shared(u32 address, const Chunk& chunk, emulator::Site site = {}) {

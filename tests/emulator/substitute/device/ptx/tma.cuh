@@ -19,6 +19,10 @@ inline void load_box_once(u32 to, const TensorMap& map, Corner corner, u32 barri
   emulator::load_box(to, map, corner, barrier, site);
 }
 
+inline void prefetch_box(const TensorMap& map, Corner corner, emulator::Site site = {}) {
+  emulator::prefetch_box(map, corner, site);
+}
+
 inline void prefetch_map(const TensorMap& /*map*/) {}
 
 }  // namespace tileattn::device::ptx

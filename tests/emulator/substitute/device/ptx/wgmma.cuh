@@ -16,14 +16,16 @@ void wait_for_wgmma(emulator::Site site = {}) {
 inline void pin(float& /*value*/) {}
 inline void pin(u32& /*value*/) {}
 
-template <Element kElement, int kFragments>
+template <Element kElement, bool kAcross = false, int kFragments>
 void wgmma(float (&c)[kFragments][4], u64 a, u64 b, int add, emulator::Site site = {}) {
-  emulator::wgmma({kElement, 8 * kFragments, c[0], nullptr, a, b, true, add != 0}, site);
+  emulator::wgmma({kElement, 8 * kFragments, c[0], nullptr, a, b, kAcross, !kAcross, add != 0},
+                  site);
 }
 
 template <Element kElement, bool kHoldsTranspose, int kFragments>
 void wgmma(float (&c)[kFragments][4], const u32 (&a)[4], u64 b, int add, emulator::Site site = {}) {
-  emulator::wgmma({kElement, 8 * kFragments, c[0], a, 0, b, kHoldsTranspose, add != 0}, site);
+  emulator::wgmma({kElement, 8 * kFragments, c[0], a, 0, b, false, kHoldsTranspose, add != 0},
+                  site);
 }
 
 }  // namespace tileattn::device::ptx
