@@ -52,7 +52,8 @@ device::PerScore per_score(const Strided& operand) {
 }
 
 device::Reach reach_of(const Problem& problem) {
-  return {problem.lookback.value_or(std::numeric_limits<int64_t>::max() / 2), problem.lookahead};
+  constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max() / 2;
+  return {problem.lookback.value_or(kUnbounded), problem.causal ? problem.lookahead : kUnbounded};
 }
 
 device::Raggedness raggedness_of(const Problem& problem) {
@@ -78,19 +79,28 @@ device::Scaling scaling_of(const Problem& problem) {
           .unit_log2 = static_cast<float>(unit * std::numbers::log2e)};
 }
 
+TileGrid grid_of(std::string_view name, const Problem& problem, int64_t rows, int64_t heads,
+                 int tile_rows) {
+  // A slot more for each sequence, for the rows before the first and for those after the last.
+  const int64_t blocks = problem.packed() ? rows / tile_rows + problem.batch + 2
+                                          : device::ceil_div<int64_t>(rows, tile_rows);
+  const int64_t samples = problem.packed() ? 1 : problem.batch;
+  const double tiles = static_cast<double>(samples * heads) * static_cast<double>(blocks);
+  if (tiles >= 0x1p30) {
+    refuse(name, " has ", tiles, " tiles of ", tile_rows,
+           " rows, but one GPU call takes fewer than 2^30; split the batch");
+  }
+  return {static_cast<int>(samples), static_cast<int>(heads), static_cast<int>(blocks)};
+}
+
 }  // namespace
 
 TileGrid tile_grid(const Problem& problem, int tile_rows) {
-  // A slot more for each sequence, for the rows before the first and for those after the last.
-  const int64_t blocks = problem.packed() ? problem.seq_q / tile_rows + problem.batch + 2
-                                          : device::ceil_div<int64_t>(problem.seq_q, tile_rows);
-  const int64_t samples = problem.packed() ? 1 : problem.batch;
-  const double tiles = static_cast<double>(samples * problem.heads) * static_cast<double>(blocks);
-  if (tiles >= 0x1p30) {
-    refuse("q has ", tiles, " tiles of ", tile_rows,
-           " queries, but one GPU call takes fewer than 2^30; split the batch");
-  }
-  return {static_cast<int>(samples), static_cast<int>(problem.heads), static_cast<int>(blocks)};
+  return grid_of("q", problem, problem.seq_q, problem.heads, tile_rows);
+}
+
+TileGrid key_tile_grid(const Problem& problem, int tile_rows) {
+  return grid_of("k", problem, problem.seq_k, problem.kv_heads, tile_rows);
 }
 
 device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,
@@ -115,6 +125,8 @@ device::ForwardProblem forward_problem(const Problem& problem) {
       .sinks = per_head(problem.sinks),
       .bias = per_score(problem.bias),
       .mask = per_score(problem.mask),
+      .seed = reinterpret_cast<const char*>(problem.seed),
+      .dropout = device::DropoutRate::of(problem.dropout),
   };
 }
 

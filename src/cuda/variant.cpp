@@ -38,6 +38,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.mask == Mask::per_key, "keymask", ".mask = Mask::per_key"},
       {variant.mask == Mask::per_score, "mask", ".mask = Mask::per_score"},
       {variant.sinks, "sinks", ".sinks = true"},
+      {variant.dropout, "dropout", ".dropout = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });
   return settings;
@@ -59,23 +60,31 @@ bool scales_first(const Problem& problem) {
   return problem.scale < kSmallestDeferredScale && problem.softcap == 0 && !problem.bias;
 }
 
+Batching batching_of(const Problem& problem) {
+  if (problem.packed()) return Batching::packed;
+  return problem.ragged() ? Batching::ranged : Batching::dense;
+}
+
 device::Variant variant_for(const Problem& problem, const Config& config) {
+  return variant_for(problem, config.family(), config.d_head());
+}
+
+device::Variant variant_for(const Problem& problem, Family family, int d_head) {
   device::Variant variant{
       .causal = problem.causal,
       .windowed = problem.lookback.has_value(),
-      .batching = problem.packed()   ? Batching::packed
-                  : problem.ragged() ? Batching::ranged
-                                     : Batching::dense,
-      .slim_values = config.d_head() == 192 && problem.dim_v <= device::kSlimValueColumns,
+      .batching = batching_of(problem),
+      .slim_values = d_head == 192 && problem.dim_v <= device::kSlimValueColumns,
       .scales_first = scales_first(problem),
       .softcap = problem.softcap != 0,
       .alibi = static_cast<bool>(problem.alibi_slopes),
       .bias = bias_kind(problem),
       .mask = mask_kind(problem),
-      .sinks = static_cast<bool>(problem.sinks)};
-  if (config.family() == Family::ampere) {  // TMA fills up narrow tiles by itself
-    const int value_width = variant.slim_values ? device::kSlimValueColumns : config.d_head();
-    variant.narrow = problem.dim != config.d_head() || problem.dim_v != value_width;
+      .sinks = static_cast<bool>(problem.sinks),
+      .dropout = problem.seed != nullptr};
+  if (family == Family::ampere) {  // TMA fills up narrow tiles by itself
+    const int value_width = variant.slim_values ? device::kSlimValueColumns : d_head;
+    variant.narrow = problem.dim != d_head || problem.dim_v != value_width;
   } else if (problem.ragged()) {
     variant.windowed = true;  // a sequence's first block may begin before it
   }

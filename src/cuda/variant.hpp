@@ -9,6 +9,7 @@
 
 namespace tileattn::cuda {
 
+device::Batching batching_of(const Problem& problem);
 device::Bias bias_kind(const Problem& problem);
 device::Mask mask_kind(const Problem& problem);
 
@@ -17,6 +18,7 @@ bool scales_first(const Problem& problem);
 
 /// Leaves out what makes no difference to this config's kernel, so that it is compiled once.
 device::Variant variant_for(const Problem& problem, const Config& config);
+device::Variant variant_for(const Problem& problem, Family family, int d_head);
 
 /// What is on, as in "causal_packed_".
 std::string words_of(const device::Variant& variant);

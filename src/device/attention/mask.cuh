@@ -26,8 +26,31 @@ __forceinline__ void mask(Scores& scores, const Sequence& sequence, int first_qu
   }
 }
 
-/// The same, but only in the slices that an edge runs through. Returns the columns that any of the
-/// warp's queries sees: the slices outside them are left as they were, and must not be used.
+/// The same for transposed scores, of which a lane holds few keys. Queries that do not exist may be
+/// left as they are.
+template <Variant kVariant, class Held>
+__forceinline__ void mask(Transposed<Held>& scores, const Sequence& sequence, int first_query,
+                          int first_key) {
+  using Scores = Transposed<Held>;
+  const u32 own = lane_afresh();
+#pragma unroll
+  for (int j = 0; j < Scores::kLaneColumns; ++j) {
+    const int key = first_key + Scores::column(j, own);
+    const bool exists = Range{0, sequence.keys}.holds(key);
+    const Range seeing =
+        sequence.seeing<kVariant>(exists ? key : 0).from(first_query + Scores::row(0, own));
+    const int begin = exists ? seeing.begin : Scores::kRows;
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      const int row = Scores::row(i, 0);
+      if (row < begin || (kVariant.windowed && row >= seeing.end)) scores(i, j) = -ptx::infinity();
+    }
+  }
+}
+
+/// The same as the first, but only in the slices that an edge runs through. Returns the columns
+/// that any of the warp's queries sees: the slices outside them are left as they were, and must not
+/// be used.
 template <Variant kVariant, class Scores>
 __forceinline__ Range mask_edges(Scores& scores, const Sequence& sequence, int first_query,
                                  int first_key) {

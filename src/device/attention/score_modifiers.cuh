@@ -4,7 +4,7 @@
 // modifiers work in its unit; the host's Scaling follows the order here.
 #pragma once
 
-#include "device/attention/query_tile.cuh"
+#include "device/attention/sample_head.cuh"
 #include "device/attention/score_operand.cuh"
 
 namespace tileattn::device {
@@ -14,7 +14,7 @@ template <Element kElement, Variant kVariant, class Scores>
 class ScoreModifiers {
  public:
   __forceinline__ ScoreModifiers(const ForwardProblem& problem,
-                                 const QueryTile<kElement, kVariant>& tile, int first_query,
+                                 const SampleHead<kElement, kVariant>& tile, int first_query,
                                  int first_key)
       : problem_(problem),
         block_{tile.sample,
@@ -30,7 +30,25 @@ class ScoreModifiers {
     if constexpr (kVariant.mask == Mask::per_key) load_key_flags();
   }
 
-  __forceinline__ void apply_to(Scores& scores) const {
+  __forceinline__ void apply_to(Scores& scores) const { apply<kVariant.softcap>(scores); }
+
+  /// The same in two steps. The first leaves the tanh, of which the backward pass needs the slope.
+  __forceinline__ void cap(Scores& scores) const {
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < Scores::kLaneColumns; ++j) {
+        if constexpr (kVariant.softcap) scores(i, j) = capped(scores(i, j));
+      }
+    }
+  }
+  __forceinline__ void apply_after_cap(Scores& scores) const { apply<false>(scores); }
+
+ private:
+  static_assert(Scores::kColumns < 8 * 32 || kVariant.mask != Mask::per_key);
+
+  template <bool kCaps>
+  __forceinline__ void apply(Scores& scores) const {
     const Scaling& scaling = problem_.scaling;
     const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
 #pragma unroll
@@ -38,7 +56,7 @@ class ScoreModifiers {
 #pragma unroll
       for (int j = 0; j < Scores::kLaneColumns; ++j) {
         float& score = scores(i, j);
-        if constexpr (kVariant.softcap) score = ptx::tanh(score * scaling.before_cap);
+        if constexpr (kCaps) score = capped(score);
         if constexpr (kVariant.bias != Bias::none) {
           score = ptx::fma(score, scaling.before_bias, bias(i, j));
         } else if constexpr (kVariant.scales_first) {
@@ -55,8 +73,9 @@ class ScoreModifiers {
     if constexpr (kVariant.mask == Mask::per_key) hide_keys(scores);
   }
 
- private:
-  static_assert(Scores::kColumns < 8 * 32 || kVariant.mask != Mask::per_key);
+  [[nodiscard]] __forceinline__ float capped(float score) const {
+    return ptx::tanh(score * problem_.scaling.before_cap);
+  }
 
   [[nodiscard]] __forceinline__ float bias(int i, int j) const {
     if constexpr (kVariant.bias == Bias::fp32) {

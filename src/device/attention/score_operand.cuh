@@ -33,7 +33,7 @@ class ScoreOperand {
     for (int i = 0; i < kLaneRows; ++i) {
       rows[i] = block.row_of(operand, block.first_query + Scores::row(i));
     }
-    if (operand.in_pairs && block.first_column % 2 == 0 &&
+    if (Scores::column(1, 0) == 1 && operand.in_pairs && block.first_column % 2 == 0 &&
         block.keys.covers({0, Scores::kColumns})) {
       load_pairs(rows, block);
     } else {
@@ -76,10 +76,12 @@ class ScoreOperand {
 #pragma unroll
       for (int n = 0; n < kPairs; ++n) {
         const int key = Scores::column(2 * n);
+        const int step = Scores::column(1, 0);
         const Pair first = keys.holds(key) ? ptx::load_bits<kBytes>(entry) : 0;
-        const Pair second = keys.holds(key + 1) ? ptx::load_bits<kBytes>(entry + key_stride) : 0;
+        const Pair second =
+            keys.holds(key + step) ? ptx::load_bits<kBytes>(entry + step * key_stride) : 0;
         pairs_[i][n] = first | second << 8 * kBytes;
-        entry = ptx::opaque(entry + 8 * key_stride);
+        entry = ptx::opaque(entry + Scores::column(2, 0) * key_stride);
       }
     }
   }

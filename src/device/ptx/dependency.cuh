@@ -8,8 +8,9 @@ __forceinline__ void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+/// Does nothing on cards before Hopper.
 __forceinline__ void let_later_kernels_start() {
-  asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 }  // namespace tileattn::device::ptx

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/shared/divisor.hpp"
+#include "device/shared/dropout.hpp"
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/schedule.hpp"
 #include "device/shared/sequence.hpp"
@@ -76,6 +77,8 @@ struct ForwardProblem {
   Raggedness ragged;
   PerHead slopes, sinks;
   PerScore bias, mask;
+  const char* seed;
+  DropoutRate dropout;
 };
 
 struct AmpereForwardArguments {

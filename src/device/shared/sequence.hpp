@@ -45,6 +45,28 @@ struct Sequence {
     return {seen_by<kVariant>(some.end - 1).begin, seen_by<kVariant>(some.begin).end};
   }
 
+  /// The queries that see a key, which exists. The range may reach beyond them.
+  template <Variant kVariant>
+  [[nodiscard]] constexpr Range seeing(int key) const {
+    return {kVariant.causal ? key + 1 - seen_by_first.end : 0,
+            kVariant.windowed ? key + 1 - seen_by_first.begin : queries};
+  }
+
+  /// Empty or within the queries. At least one of the keys exists.
+  template <Variant kVariant>
+  [[nodiscard]] constexpr Range seeing_any(Range some) const {
+    return {max_of(seeing<kVariant>(max_of(some.begin, 0)).begin, 0),
+            min_of(seeing<kVariant>(min_of(some.end, keys) - 1).end, queries)};
+  }
+
+  /// The same. No query sees a key that does not exist.
+  template <Variant kVariant>
+  [[nodiscard]] constexpr Range seeing_all(Range some) const {
+    if (!Range{0, keys}.covers(some)) return {};
+    return {max_of(seeing<kVariant>(some.end - 1).begin, 0),
+            min_of(seeing<kVariant>(some.begin).end, queries)};
+  }
+
   int first_query_row;
   int first_key_row;
   int queries;

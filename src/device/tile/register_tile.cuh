@@ -73,6 +73,23 @@ struct Accumulator {
   }
 };
 
+/// A matrix of which the warp holds the transpose, so that it can be a GEMM's left operand as such.
+template <class Held>
+struct Transposed {
+  static constexpr int kRows = Held::kColumns;
+  static constexpr int kColumns = Held::kRows;
+  static constexpr int kLaneRows = Held::kLaneColumns;
+  static constexpr int kLaneColumns = Held::kLaneRows;
+
+  Held held;
+
+  __forceinline__ float& operator()(int i, int j) { return held(j, i); }
+  __forceinline__ float operator()(int i, int j) const { return held(j, i); }
+
+  static __forceinline__ int row(int i, u32 own = lane()) { return Held::column(i, own); }
+  static __forceinline__ int column(int j, u32 own = lane()) { return Held::row(j, own); }
+};
+
 /// Combines the values of the four lanes that share a row, and gives each the result.
 template <class F>
 __forceinline__ float reduce_quad(float value, F f) {

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "device/attention/sample_head.cuh"
+
+namespace tileattn::device {
+
+/// Some of the keys of one KV head of one sample. Its `head` is a query head that reads them.
+template <Element kElement, Variant kVariant>
+struct KeyTile : SampleHead<kElement, kVariant> {
+  using SampleHead<kElement, kVariant>::kPacked;
+
+  KeyTile() = default;
+
+  /// The index's head is a KV head. In a packed batch its block is a slot.
+  __forceinline__ KeyTile(const ForwardProblem& problem, TileIndex index, int rows)
+      : kv_head(index.head), first_key(index.block * rows) {
+    const Raggedness& ragged = problem.ragged;
+    this->sample = index.sample;
+    this->head = kv_head * problem.group.value();
+    Range query_rows{0, problem.whole.queries};
+    Range key_rows{0, problem.whole.keys};
+    if constexpr (kPacked) {
+      first_key = this->find_slot(problem, ragged.key_starts, key_rows, index.block, rows);
+      if (!this->is_a_sample(problem)) return;
+      query_rows.begin = this->read(ragged.query_starts, this->sample, 0, query_rows.end);
+      query_rows.end =
+          this->read(ragged.query_starts, this->sample + 1, query_rows.begin, query_rows.end);
+    } else if constexpr (kVariant.batching == Batching::ranged) {
+      key_rows = this->read_key_rows(problem);
+    }
+    if constexpr (kVariant.batching != Batching::dense) this->place(problem, query_rows, key_rows);
+  }
+
+  [[nodiscard]] __forceinline__ bool is_empty() const {
+    return kVariant.batching != Batching::dense && first_key >= this->own_sequence.keys;
+  }
+
+  int kv_head;
+  int first_key;
+};
+
+}  // namespace tileattn::device

@@ -1,0 +1,82 @@
+// Two ways for a warp to get at the RowStats of its block of scores.
+#pragma once
+
+#include "device/ptx/memory.cuh"
+#include "device/shared/backward_arguments.hpp"
+#include "device/tile/register_tile.cuh"
+
+namespace tileattn::device {
+
+/// A number for each of the lane's rows i and i + 1.
+struct RowPair {
+  float of[2];
+};
+
+inline constexpr int kDeltasOffset = RowStats::kRows * sizeof(float);
+inline constexpr int kHugeFlagOffset = 2 * kDeltasOffset;
+
+/// For a warp that keeps its queries, which lie within one record.
+template <class Scores>
+class StatsInRegisters {
+ public:
+  /// `row` counts from the record's first, and may lie in a later record.
+  __forceinline__ StatsInRegisters(const StatsTable& table, u32 record, u32 row) {
+    const char* own = table.at(record + row / RowStats::kRows);
+    has_huge_lse_ = ptx::load_bits<4>(own + kHugeFlagOffset) != 0;
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      const char* shift = own + (row % RowStats::kRows + Scores::row(i)) * sizeof(float);
+      shifts_[i / 2].of[i % 2] = as_float(ptx::load_bits<4>(shift));
+      deltas_[i / 2].of[i % 2] = as_float(ptx::load_bits<4>(shift + kDeltasOffset));
+    }
+  }
+
+  [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return shifts_[i / 2]; }
+  [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return deltas_[i / 2]; }
+  [[nodiscard]] __forceinline__ bool has_huge_lse() const { return has_huge_lse_; }
+
+ private:
+  RowPair shifts_[Scores::kLaneRows / 2];
+  RowPair deltas_[Scores::kLaneRows / 2];
+  bool has_huge_lse_;
+};
+
+/// For a warp that keeps its keys, and so holds its scores transposed.
+template <class Scores>
+class StatsInShared {
+ public:
+  static constexpr int kRecords = ceil_div(Scores::kRows, RowStats::kRows);
+
+  /// A block of less than a record may begin at a `row` of it.
+  explicit __forceinline__ StatsInShared(u32 records, int row = 0)
+      : records_(records), own_(records + (row + Scores::row(0)) * sizeof(float)) {}
+
+  [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return read(i, 0); }
+  [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return read(i, kDeltasOffset); }
+
+  [[nodiscard]] __forceinline__ bool has_huge_lse() const {
+    u32 any = 0;
+#pragma unroll
+    for (int record = 0; record < kRecords; ++record) {
+      u32 flag;
+      ptx::load_shared(records_ + record * sizeof(RowStats) + kHugeFlagOffset, flag);
+      any |= flag;
+    }
+    return any != 0;
+  }
+
+ private:
+  [[nodiscard]] __forceinline__ RowPair read(int i, int offset) const {
+    const int row = Scores::row(i, 0);
+    RowPair pair;
+    ptx::load_shared(own_ + row / RowStats::kRows * sizeof(RowStats) +
+                         row % RowStats::kRows * sizeof(float) + offset,
+                     pair.of[0], pair.of[1]);
+    return pair;
+  }
+
+  u32 records_;
+  u32 own_;
+};
+
+}  // namespace tileattn::device

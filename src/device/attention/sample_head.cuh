@@ -1,0 +1,106 @@
+// One head of one sample: what is read of it from memory before its first block of scores.
+#pragma once
+
+#include "device/ptx/math.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/shared/forward_arguments.hpp"
+
+namespace tileattn::device {
+
+template <Element kElement, Variant kVariant>
+struct SampleHead {
+  static constexpr bool kPacked = kVariant.batching == Batching::packed;
+
+  [[nodiscard]] __forceinline__ const Sequence& sequence(const ForwardProblem& problem) const {
+    return kVariant.batching == Batching::dense ? problem.whole : own_sequence;
+  }
+
+  /// The rows of the tensors at which the sample's queries and keys begin.
+  [[nodiscard]] __forceinline__ int first_query_row() const {
+    return kPacked ? own_sequence.first_query_row : 0;
+  }
+  [[nodiscard]] __forceinline__ int first_key_row() const {
+    return kVariant.batching == Batching::dense ? 0 : own_sequence.first_key_row;
+  }
+
+  /// Moves on to another head of the sample.
+  __forceinline__ void turn_to(const ForwardProblem& problem, int other_head) {
+    head = other_head;
+    if constexpr (kVariant.alibi) slope = read(problem.slopes) / problem.scaling.unit;
+  }
+
+  [[nodiscard]] __forceinline__ float read(const PerHead& numbers) const {
+    const char* address =
+        numbers.data + sample * numbers.sample_stride + head * numbers.head_stride;
+    return numbers.is_fp32 ? as_float(ptx::load_bits<4>(address))
+                           : ptx::unpack<kElement>(ptx::load_bits<2>(address), 0);
+  }
+
+  /// False for the rows of packed tensors before the first sequence, and after the last.
+  [[nodiscard]] __forceinline__ bool is_a_sample(const ForwardProblem& problem) const {
+    return !kPacked || Range{0, problem.ragged.samples}.holds(sample);
+  }
+
+  int sample;
+  int head;
+  float slope = 0;  ///< in the unit of the scores
+  float sink = 0;
+  Sequence own_sequence{};
+
+ protected:
+  static __forceinline__ int read(const PerSample& numbers, int index, int least, int most) {
+    const char* address = numbers.data + index * numbers.stride;
+    const i64 number = numbers.is_64_bit ? static_cast<i64>(ptx::load_bits<8>(address))
+                                         : static_cast<int>(ptx::load_bits<4>(address));
+    return static_cast<int>(clamp<i64>(number, least, most));
+  }
+
+  /// Sets the sample that a slot of a packed tensor belongs to, and narrows `rows` to its own. Each
+  /// sequence has one slot more than it spans boundaries of tiles, so a slot may be left empty.
+  /// The rows before the first sequence are sample -1, and those after the last are one more.
+  /// Returns the tile's first row within the sequence.
+  __forceinline__ int find_slot(const ForwardProblem& problem, const PerSample& starts, Range& rows,
+                                int slot, int tile_rows) {
+    Range samples{-1, problem.ragged.samples + 1};
+    while (samples.end - samples.begin > 1) {
+      const int middle = samples.begin + (samples.end - samples.begin) / 2;
+      const int row = read(starts, middle, rows.begin, rows.end);
+      if (row / tile_rows + middle + 1 <= slot) {
+        samples.begin = middle;
+        rows.begin = row;
+      } else {
+        samples.end = middle;
+        rows.end = row;
+      }
+    }
+    sample = samples.begin;
+    return (slot - (rows.begin / tile_rows + sample + 1)) * tile_rows;
+  }
+
+  [[nodiscard]] __forceinline__ Range read_key_rows(const ForwardProblem& problem) const {
+    const Raggedness& ragged = problem.ragged;
+    Range rows{0, problem.whole.keys};
+    if (kPacked || ragged.key_starts.data != nullptr) {
+      rows.begin = read(ragged.key_starts, sample, 0, rows.end);
+      rows.end = read(ragged.key_ends, sample, rows.begin, rows.end);
+    }
+    return rows;
+  }
+
+  __forceinline__ void place(const ForwardProblem& problem, Range query_rows, Range key_rows) {
+    const Raggedness& ragged = problem.ragged;
+    i64 offset = problem.whole.offset;
+    if (ragged.offsets.data != nullptr) {
+      offset = read(ragged.offsets, sample, -kLargestOffset, kLargestOffset);
+    } else if (kPacked && !ragged.shares_offset) {
+      offset = (key_rows.end - key_rows.begin) - (query_rows.end - query_rows.begin);
+    }
+    // A range of keys moves no position, but here the keys are numbered from its start.
+    own_sequence = {query_rows, key_rows, offset - (kPacked ? 0 : key_rows.begin), ragged.reach};
+  }
+
+ private:
+  static constexpr int kLargestOffset = 1 << 30;
+};
+
+}  // namespace tileattn::device

@@ -1,0 +1,126 @@
+// The backward pass between its GEMMs, for one block of a warp's scores:
+//
+//   P = exp(S - LSE)      dS = P (dP - delta)
+//
+// The scale, and dropout's gain in dV, are left for when the sums are complete.
+#pragma once
+
+#include "device/attention/dropout.cuh"
+#include "device/attention/mask.cuh"
+#include "device/attention/row_stats.cuh"
+#include "device/attention/score_modifiers.cuh"
+
+namespace tileattn::device {
+
+/// The gradient with respect to q·k, or to what is added after the softcap.
+enum class Wrt { product, bias };
+
+/// Calls f(i, j, number) for each of the lane's scores. read(i) gives a RowPair of the numbers.
+template <class Scores, class Read, class F>
+__forceinline__ void with_row_numbers(Read read, F f) {
+#pragma unroll
+  for (int pair = 0; pair < Scores::kLaneRows; pair += 2) {
+    const RowPair numbers = read(pair);
+#pragma unroll
+    for (int j = 0; j < Scores::kLaneColumns; ++j) {
+      f(pair, j, numbers.of[0]);
+      f(pair + 1, j, numbers.of[1]);
+    }
+  }
+}
+
+/// It starts its loads when it is made, so make it early.
+template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
+class Reweigher {
+ public:
+  __forceinline__ Reweigher(const ForwardProblem& problem,
+                            const SampleHead<kElement, kVariant>& head, int first_query,
+                            int first_key)
+      : problem_(problem),
+        sequence_(head.sequence(problem)),
+        first_query_(first_query),
+        first_key_(first_key),
+        modifiers_(problem, head, first_query, first_key),
+        dropout_(problem, head, first_query, first_key) {}
+
+  /// Returns the weights that met V. In place of the raw scores it leaves what differentiate()
+  /// needs: P times the softcap's slope, negated where the weight was dropped.
+  template <class Stats>
+  __forceinline__ Scores weigh(Scores& scores, const Stats& stats, bool is_at_edge) const {
+    const bool is_huge = !kPlainLogits && stats.has_huge_lse();
+    modifiers_.cap(scores);
+    const Scores capped = scores;
+    modifiers_.apply_after_cap(scores);
+    if (is_at_edge) mask<kVariant>(scores, sequence_, first_query_, first_key_);
+    if (is_huge) [[unlikely]]
+      round_like_lse(scores, stats);
+    const float unit = is_huge ? 1 : problem_.scaling.unit_log2;
+
+    Scores weights;
+    with_row_numbers<Scores>([&](int i) { return stats.shifts(i); },
+                             [&](int i, int j, float shift) {
+                               float& score = scores(i, j);
+                               // A bias can be so large that no logit is exact, and one may then
+                               // exceed the LSE.
+                               const float exponent = kPlainLogits
+                                                          ? at_most(score + shift, 0) * kLog2e
+                                                          : ptx::fma(score, unit, shift);
+                               score = weights(i, j) = ptx::exp2(exponent);
+                               if constexpr (kVariant.softcap && kWrt == Wrt::product) {
+                                 score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
+                               }
+                               if (kVariant.dropout && !dropout_.keeps(i, j)) {
+                                 weights(i, j) = 0;
+                                 score = -score;
+                               }
+                             });
+    return weights;
+  }
+
+ private:
+  static constexpr bool kPlainLogits = has_plain_logits(kVariant);
+
+  /// Keeps a NaN.
+  static __forceinline__ float at_most(float value, float most) {
+    return value > most ? most : value;
+  }
+
+  /// Takes the scores to base 2 by the roundings that the LSE went through, so that the key which
+  /// makes up all of a huge LSE gets a weight of exactly 1, and none gets more.
+  template <class Stats>
+  __forceinline__ void round_like_lse(Scores& scores, const Stats& stats) const {
+    with_row_numbers<Scores>([&](int i) { return stats.shifts(i); },
+                             [&](int i, int j, float shift) {
+                               const float logit =
+                                   ptx::multiply(scores(i, j), problem_.scaling.unit);
+                               scores(i, j) = at_most(ptx::multiply(logit, kLog2e), -shift);
+                             });
+  }
+
+  const ForwardProblem& problem_;
+  const Sequence& sequence_;
+  int first_query_;
+  int first_key_;
+  ScoreModifiers<kElement, kVariant, Scores> modifiers_;
+  DropoutMask<Scores> dropout_;
+};
+
+/// Turns dP into dS. `weighed` is what Reweigher::weigh() left.
+template <Variant kVariant, class Scores, class Stats>
+__forceinline__ void differentiate(Scores& gradients, const Scores& weighed, const Stats& stats,
+                                   const ForwardProblem& problem) {
+  with_row_numbers<Scores>(
+      [&](int i) { return stats.deltas(i); },
+      [&](int i, int j, float delta) {
+        const float weight = weighed(i, j);
+        float& gradient = gradients(i, j);
+        if constexpr (kVariant.dropout) {
+          gradient =
+              ptx::abs(weight) * ptx::fma(gradient, weight < 0 ? 0 : problem.dropout.gain, -delta);
+        } else {
+          gradient = weight * (gradient - delta);
+        }
+      });
+}
+
+}  // namespace tileattn::device

@@ -1,0 +1,87 @@
+// What the backward kernels are told at their launch. Strides count bytes.
+#pragma once
+
+#include "device/shared/element.hpp"
+#include "device/shared/forward_arguments.hpp"
+
+namespace tileattn::device {
+
+/// The template argument of every backward kernel. Each uses the fields that mean something to it.
+struct BackwardConfig {
+  Element element;
+  int d_head = 0;
+  int B_r = 0;  ///< queries of a tile or of a step
+  int B_c = 0;  ///< keys
+  int warps = 0;
+  int stages = 0;
+  int buffers = 0;
+
+  friend constexpr bool operator==(const BackwardConfig&, const BackwardConfig&) = default;
+};
+
+/// What is known of 64 queries before their keys are visited. A row that does not exist, or whose
+/// LSE is -inf, has a shift of -inf and a delta of 0.
+struct RowStats {
+  static constexpr int kRows = 64;
+
+  float shifts[kRows];  ///< minus the LSE, times shift_unit()
+  float deltas[kRows];  ///< dO · O - dLSE
+  u32 has_huge_lse;     ///< in one of the rows, so that rounding it in base 2 would show
+  u32 filler[3];
+};
+
+/// Whether the scores reach the softmax as logits, which may be too large to be put in base 2.
+constexpr bool has_plain_logits(Variant variant) {
+  return variant.bias != Bias::none || variant.scales_first;
+}
+
+inline constexpr float kLog2e = 1.442695040888963407F;
+
+constexpr float shift_unit(Variant variant) { return has_plain_logits(variant) ? 1 : kLog2e; }
+
+/// The RowStats of all heads. Each sequence has whole slots, as a grid of tiles of kSlotRows has.
+struct StatsTable {
+  static constexpr int kSlotRows = 128;
+  static constexpr int kSlotRecords = kSlotRows / RowStats::kRows;
+
+  /// The record with which a sequence's slots begin.
+  template <bool kPacked>
+  [[nodiscard]] constexpr u32 first_record(int sample, int head, int first_query_row) const {
+    const u32 slot = kPacked ? head * slots + first_query_row / kSlotRows + sample + 1
+                             : (sample * heads + head) * slots;
+    return slot * kSlotRecords;
+  }
+
+  /// How many rows of that record lie before the sequence.
+  [[nodiscard]] constexpr int spare_rows(int queries) const {
+    return ends_with_sequence ? -queries & (kSlotRows - 1) : 0;
+  }
+
+  [[nodiscard]] constexpr char* at(u32 record) const { return data + record * sizeof(RowStats); }
+
+  char* data;
+  int heads;
+  int slots;  ///< of a head of a sample, or of a head of a packed batch
+  bool ends_with_sequence;
+};
+
+/// What every backward kernel needs to know.
+struct BackwardProblem {
+  ForwardProblem forward;  ///< its out and lse are only read
+  Tensor<const char> q, k, v, d_out;
+  Tensor<char> d_q, d_k, d_v;
+  StatsTable stats;
+  float scale;
+};
+
+struct PrepareBackwardArguments {
+  static constexpr int kThreads = 256;
+
+  BackwardProblem problem;
+  Tensor<const char> d_lse;  ///< data is null when there is none
+  float shift_unit;
+  TileOrder order;
+  u32* counters;  ///< if not null, set to 0: one for each record, and one before them
+};
+
+}  // namespace tileattn::device
