@@ -7,6 +7,7 @@
 #include "core/overlap.hpp"
 #include "core/text.hpp"
 #include "core/validate_options.hpp"
+#include "core/view_rows.hpp"
 #include "device/shared/head_dims.hpp"
 
 namespace tileattn {
@@ -15,7 +16,6 @@ namespace {
 using device::kLargestHeadDim;
 
 constexpr std::int64_t kGpuLongestSequence = std::int64_t{1} << 30;
-constexpr std::size_t kWorkspaceAlignment = 16;
 
 /// The rank of q, and the axes of each tensor as messages spell them.
 struct Layout {
@@ -49,14 +49,6 @@ Sizes sizes_of(const ConstView& view) {
   const Axes& shape = view.shape;
   if (shape.rank() == kPacked.rank) return {1, shape[0], shape[1], shape[2]};
   return {shape[0], shape[1], shape[2], shape[3]};
-}
-
-template <class Void>
-Rows<Void> rows_of(const BasicView<Void>& view) {
-  if (view.shape.rank() == kPacked.rank) {
-    return {view.data, 0, stride_of(view, 0), stride_of(view, 1)};
-  }
-  return {view.data, stride_of(view, 0), stride_of(view, 1), stride_of(view, 2)};
 }
 
 void check_like_q(std::string_view name, const ConstView& view, const ConstView& q) {
@@ -101,29 +93,6 @@ void check_gpu_limits(std::string_view name, const ConstView& view) {
   }
 }
 
-void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
-  if (overlaps_itself(view)) {
-    refuse(name, " has shape ", view.shape, " and strides ", view.strides,
-           ", so its elements overlap each other");
-  }
-  check_apart(name, view, "q", inputs.q);
-  check_apart(name, view, "k", inputs.k);
-  check_apart(name, view, "v", inputs.v);
-  const AttentionOptions& options = inputs.options;
-  if (options.alibi_slopes) check_apart(name, view, "alibi_slopes", *options.alibi_slopes);
-  if (options.sinks) check_apart(name, view, "sinks", *options.sinks);
-  if (options.bias) check_apart(name, view, "bias", *options.bias);
-  if (options.mask) check_apart(name, view, "mask", *options.mask);
-  if (const auto* offsets = std::get_if<ConstView>(&options.q_offset)) {
-    check_apart(name, view, "q_offset", *offsets);
-  }
-  if (options.key_range) check_apart(name, view, "key_range", *options.key_range);
-  if (inputs.packing != nullptr) {
-    check_apart(name, view, "cu_seqlens_q", inputs.packing->cu_seqlens_q);
-    check_apart(name, view, "cu_seqlens_k", inputs.packing->cu_seqlens_k);
-  }
-}
-
 void check_lse(const View& lse, const Problem& problem, const Inputs& inputs) {
   const Axes shape = lse_shape(problem);
   check_view("lse", lse, shape.rank(), layout_of(inputs).lse);
@@ -134,25 +103,15 @@ void check_lse(const View& lse, const Problem& problem, const Inputs& inputs) {
   check_writable("lse", lse, inputs);
 }
 
-Rows<float> lse_rows(const View& lse) {
-  const int rank = lse.shape.rank();
-  return {.data = static_cast<float*>(lse.data),
-          .batch_stride = rank == 3 ? stride_of(lse, 0) : 0,
-          .row_stride = stride_of(lse, rank - 1),
-          .head_stride = stride_of(lse, rank - 2)};
-}
-
 void check_workspace(const Inputs& inputs, const ConstView& out) {
   const std::span<std::byte> workspace = inputs.options.workspace;
   if (workspace.size() < kForwardWorkspaceBytes) {
     refuse("workspace has ", workspace.size(), " bytes, but it must have ", kForwardWorkspaceBytes,
            " or more, or none");
   }
-  void* data = workspace.data();
-  if (reinterpret_cast<std::uintptr_t>(data) % kWorkspaceAlignment != 0) {
-    refuse("workspace is at ", data, ", but it must be aligned to ", kWorkspaceAlignment, " bytes");
-  }
-  const auto bytes = ConstView::contiguous(data, DType::boolean, {kForwardWorkspaceBytes});
+  require_aligned_workspace(workspace.data());
+  const auto bytes =
+      ConstView::contiguous(workspace.data(), DType::boolean, {kForwardWorkspaceBytes});
   check_writable("workspace", bytes, inputs);
   check_apart("workspace", bytes, "out", out);
   if (inputs.options.lse) check_apart("workspace", bytes, "lse", *inputs.options.lse);
@@ -215,8 +174,34 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
 
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out) {
   problem.out = rows_of(out);
-  if (options.lse) problem.lse = lse_rows(*options.lse);
+  if (options.lse) problem.lse = lse_rows<float>(*options.lse);
   if (!options.workspace.empty()) problem.workspace = options.workspace.data();
+}
+
+void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
+  if (overlaps_itself(view)) {
+    refuse(name, " has shape ", view.shape, " and strides ", view.strides,
+           ", so its elements overlap each other");
+  }
+  check_apart(name, view, "q", inputs.q);
+  check_apart(name, view, "k", inputs.k);
+  check_apart(name, view, "v", inputs.v);
+  const AttentionOptions& options = inputs.options;
+  if (options.alibi_slopes) check_apart(name, view, "alibi_slopes", *options.alibi_slopes);
+  if (options.sinks) check_apart(name, view, "sinks", *options.sinks);
+  if (options.bias) check_apart(name, view, "bias", *options.bias);
+  if (options.mask) check_apart(name, view, "mask", *options.mask);
+  if (const auto* offsets = std::get_if<ConstView>(&options.q_offset)) {
+    check_apart(name, view, "q_offset", *offsets);
+  }
+  if (options.key_range) check_apart(name, view, "key_range", *options.key_range);
+  if (options.dropout && options.dropout->probability != 0) {
+    check_apart(name, view, "dropout's seed", options.dropout->seed);
+  }
+  if (inputs.packing != nullptr) {
+    check_apart(name, view, "cu_seqlens_q", inputs.packing->cu_seqlens_q);
+    check_apart(name, view, "cu_seqlens_k", inputs.packing->cu_seqlens_k);
+  }
 }
 
 Axes out_shape(const Problem& problem) {

@@ -1,6 +1,8 @@
 // From views to a Problem. Each check throws an Error that names the argument.
 #pragma once
 
+#include <string_view>
+
 #include "core/problem.hpp"
 #include "core/view_checks.hpp"
 #include "tileattn/attention.hpp"
@@ -26,6 +28,10 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out);
 
 /// What check_outputs() ends with. Outputs that were just allocated need no more than this.
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out);
+
+/// Refuses a view that is to be written if it overlaps itself, q, k, v or a tensor that the options
+/// or the packing only read.
+void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs);
 
 Axes out_shape(const Problem& problem);
 Axes lse_shape(const Problem& problem);

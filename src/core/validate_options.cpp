@@ -177,6 +177,25 @@ Strided checked_boundaries(std::string_view name, const ConstView& view, const P
   return boundaries;
 }
 
+void check_dropout(Problem& problem, const Dropout& dropout) {
+  const auto& [probability, seed] = dropout;
+  if (probability == 0) return;
+  if (std::isnan(probability) || probability < 0 || probability > 1) {
+    refuse("dropout is ", probability, ", but it must be from 0 to 1");
+  }
+  check_well_formed("dropout's seed", seed);
+  check_same_device("dropout's seed", seed, problem.device);
+  if (seed.dtype != DType::int64) {
+    refuse_type("dropout's seed has dtype ", seed.dtype, ", but it must be int64");
+  }
+  if (std::ranges::count(seed.shape, 1) != seed.shape.rank()) {
+    refuse("dropout's seed has shape ", seed.shape, ", but it must have one element");
+  }
+  require_aligned("dropout's seed", seed);
+  problem.dropout = probability;
+  problem.seed = static_cast<const std::uint64_t*>(seed.data);
+}
+
 }  // namespace
 
 void check_packing(Problem& problem, const Packing& packing) {
@@ -207,6 +226,7 @@ void check_options(Problem& problem, const AttentionOptions& options) {
     problem.q_offsets = checked_offsets(*offsets, problem);
   }
   if (options.key_range) problem.key_range = checked_key_range(*options.key_range, problem);
+  if (options.dropout) check_dropout(problem, *options.dropout);
   if (const auto* config = std::get_if<Config>(&options.config)) {
     check_config_fits(*config, problem);
   }

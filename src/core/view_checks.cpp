@@ -11,6 +11,7 @@ namespace tileattn {
 namespace {
 
 constexpr std::int64_t kGpuRowAlignment = 16;
+constexpr std::size_t kWorkspaceAlignment = 16;
 // Far above any real memory, and low enough that sums of byte offsets cannot overflow.
 constexpr double kLargestExtent = 0x1p56;
 
@@ -81,6 +82,13 @@ bool is_aligned(const ConstView& view) {
 void require_aligned(std::string_view name, const ConstView& view) {
   if (!is_aligned(view)) {
     refuse(name, " is at ", view.data, ", but it must be aligned to ", size_of(view.dtype),
+           " bytes");
+  }
+}
+
+void require_aligned_workspace(const void* workspace) {
+  if (reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment != 0) {
+    refuse("workspace is at ", workspace, ", but it must be aligned to ", kWorkspaceAlignment,
            " bytes");
   }
 }

@@ -28,6 +28,8 @@ bool is_aligned(const ConstView& view);
 
 void require_aligned(std::string_view name, const ConstView& view);
 
+void require_aligned_workspace(const void* workspace);
+
 /// Whether the kernels of the view's device can use it in place as q, k, v or out.
 /// If not, a fresh contiguous copy will do, on a GPU with dim padded to a multiple of 8.
 bool is_addressable(const ConstView& view);

@@ -1,10 +1,11 @@
 target_sources(tileattn PRIVATE
-  attention.cpp instruction_sets.cpp merge.cpp samples.cpp schedule.cpp settings.cpp thread_pool.cpp)
+  attention.cpp backward.cpp backward_schedule.cpp dropout.cpp gradient_sums.cpp
+  instruction_sets.cpp merge.cpp samples.cpp schedule.cpp settings.cpp thread_pool.cpp)
 
 # Builds simd/ into the namespace tileattn::cpu::<isa>. The other arguments are compiler flags.
 function(tileattn_add_instruction_set isa)
   set(objects tileattn_cpu_${isa})
-  add_library(${objects} OBJECT simd/forward.cpp)
+  add_library(${objects} OBJECT simd/backward.cpp simd/forward.cpp)
   set_target_properties(${objects} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF)
   target_compile_features(${objects} PRIVATE cxx_std_20)

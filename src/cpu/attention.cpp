@@ -26,6 +26,8 @@ const InstructionSet& chosen_instruction_set() {
 
 }  // namespace
 
+const Kernel& chosen_kernel() { return *chosen_instruction_set().kernel; }
+
 std::string_view instruction_set() { return chosen_instruction_set().name; }
 
 int thread_count() {
@@ -37,9 +39,7 @@ int thread_count() {
   return chosen;
 }
 
-void attention(const Problem& problem) {
-  attention(problem, *chosen_instruction_set().kernel, thread_count());
-}
+void attention(const Problem& problem) { attention(problem, chosen_kernel(), thread_count()); }
 
 void attention(const Problem& problem, const Kernel& kernel, int max_threads) {
   Schedule schedule(problem, kernel.panel_rows, max_threads);

@@ -14,6 +14,9 @@ void attention(const Problem& problem);
 /// The same, with the caller's choices in place of the environment's.
 void attention(const Problem& problem, const Kernel& kernel, int max_threads);
 
+/// Those of instruction_set().
+const Kernel& chosen_kernel();
+
 /// The kernels in use: "baseline", "avx2", "avx512" or "neon".
 /// Throws an Error if TILEATTN_CPU_ISA names ones that this machine cannot run.
 std::string_view instruction_set();

@@ -35,18 +35,23 @@ Sample sample_at(const Problem& problem, std::int64_t batch) {
           .first_query = q_rows.begin,
           .first_key = k_rows.begin,
           .queries = queries,
+          .key_rows = keys,
           .keys = range ? read_span(range, batch, range.key_stride, keys) : Span{0, keys},
           .q_offset = problem.q_offsets ? std::clamp(read(problem.q_offsets, batch),
                                                      -kLargestOffset, kLargestOffset)
                                         : problem.q_offset.value_or(keys - queries),
           .lookback = problem.lookback.value_or(kUnbounded),
-          .lookahead = problem.causal ? problem.lookahead : kUnbounded};
+          .lookahead = problem.causal ? problem.lookahead : kUnbounded,
+          .is_padding = false};
 }
 
-Sample without_keys(std::int64_t first_query, std::int64_t end) {
+Sample padding(Span q_rows, Span k_rows) {
   Sample sample{};
-  sample.first_query = first_query;
-  sample.queries = end - first_query;
+  sample.first_query = q_rows.begin;
+  sample.first_key = k_rows.begin;
+  sample.queries = q_rows.end - q_rows.begin;
+  sample.key_rows = k_rows.end - k_rows.begin;
+  sample.is_padding = true;
   return sample;
 }
 
@@ -59,12 +64,14 @@ std::vector<Sample> samples_of(const Problem& problem) {
     samples.push_back(sample_at(problem, batch));
   }
   if (problem.packed()) {
-    const Strided& offsets = problem.cu_seqlens_q;
-    const Span owned = read_span(offsets, 0, problem.batch * offsets.batch_stride, problem.seq_q);
-    samples.push_back(without_keys(0, owned.begin));
-    samples.push_back(without_keys(owned.end, problem.seq_q));
+    const auto owned = [&](const Strided& offsets, std::int64_t size) {
+      return read_span(offsets, 0, problem.batch * offsets.batch_stride, size);
+    };
+    const Span q_rows = owned(problem.cu_seqlens_q, problem.seq_q);
+    const Span k_rows = owned(problem.cu_seqlens_k, problem.seq_k);
+    samples.push_back(padding({0, q_rows.begin}, {0, k_rows.begin}));
+    samples.push_back(padding({q_rows.end, problem.seq_q}, {k_rows.end, problem.seq_k}));
   }
-  std::erase_if(samples, [](const Sample& sample) { return sample.queries == 0; });
   return samples;
 }
 

@@ -20,16 +20,19 @@ struct Sample {
   std::int64_t first_query;  ///< the row of q that holds query 0
   std::int64_t first_key;    ///< the row of k and v that holds key 0
   std::int64_t queries;
+  std::int64_t key_rows;
   Span keys;  ///< no others may be read
 
   // Query i sees the keys from i + q_offset - lookback to i + q_offset + lookahead.
   std::int64_t q_offset;
   std::int64_t lookback;
   std::int64_t lookahead;
+
+  bool is_padding;  ///< it stands for packed rows outside all sequences
 };
 
-/// The samples that have queries. They cover every row of `out`: packed rows outside all sequences
-/// form samples without keys. Offsets that fall can make samples overlap.
+/// They cover every row of q and of k: packed rows outside all sequences form samples in which no
+/// key may be read. Offsets that fall can make samples overlap.
 std::vector<Sample> samples_of(const Problem& problem);
 
 }  // namespace tileattn::cpu

@@ -19,7 +19,9 @@ constexpr double kReadCost = 16;
 
 std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
-int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples,
+}  // namespace
+
+int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples, double passes,
                        int max_threads) {
   const std::int64_t group = problem.heads / problem.kv_heads;
   double products = 0;
@@ -30,16 +32,15 @@ int worthwhile_threads(const Problem& problem, const std::vector<Sample>& sample
     products += rows * keys + kReadCost * (rows + keys);
   }
   const double multiply_adds =
-      products * static_cast<double>(problem.kv_heads * (problem.dim + problem.dim_v));
+      passes * products * static_cast<double>(problem.kv_heads * (problem.dim + problem.dim_v));
   return static_cast<int>(
       std::clamp<double>(multiply_adds / kMinMultiplyAddsPerThread, 1, max_threads));
 }
 
-}  // namespace
-
 Schedule::Schedule(const Problem& problem, int panel_rows, int max_threads)
     : samples_(samples_of(problem)), group_(problem.heads / problem.kv_heads) {
-  const std::int64_t threads = worthwhile_threads(problem, samples_, max_threads);
+  std::erase_if(samples_, [](const Sample& sample) { return sample.queries == 0; });
+  const std::int64_t threads = worthwhile_threads(problem, samples_, 1, max_threads);
   const auto panels_of = [&](const Sample& sample) {
     return divide_up(sample.queries * group_, panel_rows);
   };

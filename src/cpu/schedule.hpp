@@ -18,6 +18,10 @@ struct Task {
   std::int64_t rows;
 };
 
+/// From 1 to `max_threads`, for `passes` times the work of the forward pass.
+int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples, double passes,
+                       int max_threads);
+
 /// Cuts a problem into tasks and hands each out once. A row lands in the same lane of the same
 /// panel however the cuts fall, which is why the thread count never changes a result.
 class Schedule {

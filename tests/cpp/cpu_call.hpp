@@ -1,6 +1,7 @@
 // The tensors of one call, for driving the CPU back end with a chosen kernel and thread count.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -49,6 +50,9 @@ class Tensor {
     reference::for_each_index(
         view_.shape, [&](const Axes& index) { reference::store(view_, index, value(index)); });
   }
+
+  /// Makes all of it NaN again.
+  void spoil() { std::ranges::fill(bytes_, std::byte{0xff}); }
 
   [[nodiscard]] const View& view() const { return view_; }
   [[nodiscard]] View& view() { return view_; }
@@ -99,6 +103,10 @@ struct Call {
     return operands_.back().view();
   }
 
+  void drop(double probability, std::int64_t seed) {
+    options.dropout = {probability, operand(DType::int64, {1}, [&](const Axes&) { return seed; })};
+  }
+
   [[nodiscard]] Problem problem() const {
     const auto* offset = std::get_if<std::int64_t>(&options.q_offset);
     const auto* offsets = std::get_if<ConstView>(&options.q_offset);
@@ -125,6 +133,9 @@ struct Call {
             .sinks = strided(options.sinks, {kHead}),
             .bias = strided(options.bias, {kBatch, kHead, kRow, kKey}),
             .mask = strided(options.mask, {kBatch, kHead, kRow, kKey}),
+            .dropout = options.dropout ? options.dropout->probability : 0,
+            .seed = options.dropout ? static_cast<const std::uint64_t*>(options.dropout->seed.data)
+                                    : nullptr,
             .q_offset = offset != nullptr ? std::optional(*offset) : std::nullopt,
             .q_offsets = offsets != nullptr ? strided(*offsets, {kBatch}) : Strided{},
             .key_range = strided(options.key_range, {kBatch, kKey})};

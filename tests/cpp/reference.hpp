@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "device/shared/dropout.hpp"
 #include "tileattn/attention.hpp"
 
 namespace tileattn::reference {
@@ -89,6 +90,19 @@ inline double load(const ConstView& view, const Axes& index) {
   }
 }
 
+/// The index of the element that `index` reads when `shape` is broadcast by NumPy's rules.
+inline Axes unbroadcast(const Axes& shape, const Axes& index) {
+  Axes own = shape;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    own[axis] = shape[axis] == 1 ? 0 : index[axis + index.rank() - shape.rank()];
+  }
+  return own;
+}
+
+inline double load_broadcast(const ConstView& view, const Axes& index) {
+  return load(view, unbroadcast(view.shape, index));
+}
+
 /// Rounds to the view's dtype.
 inline void store(const View& view, const Axes& index, double value) {
   const std::int64_t at = offset(view.strides, index);
@@ -140,73 +154,166 @@ inline double score(double product, const Axes& index, std::int64_t position,
   const auto& [left, right] = options.window;
   const auto& range = options.key_range;
   if ((options.causal && j > position) || (left && j < position - *left) ||
-      (right && j > position + *right) || (options.mask && load(*options.mask, index) == 0) ||
+      (right && j > position + *right) ||
+      (options.mask && load_broadcast(*options.mask, index) == 0) ||
       (range && (j < load(*range, {b, 0}) || j >= load(*range, {b, 1})))) {
     return -kInfinity;
   }
   if (options.softcap) product = *options.softcap * std::tanh(product / *options.softcap);
   if (options.alibi_slopes) {
-    product -= load(*options.alibi_slopes, {b, index[1]}) * std::abs(position - j);
+    product -= load_broadcast(*options.alibi_slopes, {b, index[1]}) * std::abs(position - j);
   }
-  return options.bias ? product + load(*options.bias, index) : product;
+  return options.bias ? product + load_broadcast(*options.bias, index) : product;
 }
 
 inline std::int64_t q_offset(const AttentionOptions& options, std::int64_t b, std::int64_t usual) {
   if (const auto* number = std::get_if<std::int64_t>(&options.q_offset)) return *number;
   const auto* each = std::get_if<ConstView>(&options.q_offset);
-  return each != nullptr ? static_cast<std::int64_t>(load(*each, {b})) : usual;
+  return each != nullptr ? static_cast<std::int64_t>(load_broadcast(*each, {b})) : usual;
 }
 
-/// The options' tensors must have all their axes at full length: broadcast with strides of 0.
+/// What dropout multiplies the weight at (batch, head, query, key) by.
+inline double dropout_gain(const AttentionOptions& options, const Axes& index) {
+  if (!options.dropout || options.dropout->probability == 0) return 1;
+  const auto& [probability, seed] = *options.dropout;
+  const auto at = [&](int axis) { return static_cast<std::uint32_t>(index[axis]); };
+  const device::DropoutDraws draws(*static_cast<const std::uint64_t*>(seed.data), at(0), at(1));
+  const bool keeps =
+      probability < 1 && device::DropoutRate::of(probability).keeps(draws(at(2), at(3)));
+  return keeps ? 1 / (1 - probability) : 0;
+}
+
+inline double dot(const double* a, const double* b, std::int64_t size) {
+  double sum = 0;
+  for (std::int64_t i = 0; i < size; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+inline void add_multiple(double* to, double factor, const double* from, std::int64_t size) {
+  for (std::int64_t i = 0; i < size; ++i) to[i] += factor * from[i];
+}
+
+/// The inputs of a call as row-major doubles.
+struct Inputs {
+  Inputs(const ConstView& q_view, const ConstView& k_view, const ConstView& v_view,
+         const AttentionOptions& options)
+      : batch(q_view.shape[0]),
+        seq_q(q_view.shape[1]),
+        heads(q_view.shape[2]),
+        dim(q_view.shape[3]),
+        seq_k(k_view.shape[1]),
+        kv_heads(k_view.shape[2]),
+        dim_v(v_view.shape[3]),
+        scale(options.scale.value_or(1 / std::sqrt(static_cast<double>(dim)))),
+        q(values(q_view)),
+        k(values(k_view)),
+        v(values(v_view)) {}
+
+  [[nodiscard]] std::int64_t q_row(std::int64_t b, std::int64_t i, std::int64_t h) const {
+    return (b * seq_q + i) * heads + h;
+  }
+  [[nodiscard]] std::int64_t kv_row(std::int64_t b, std::int64_t j, std::int64_t h) const {
+    return (b * seq_k + j) * kv_heads + h / (heads / kv_heads);
+  }
+  [[nodiscard]] std::int64_t lse_row(std::int64_t b, std::int64_t i, std::int64_t h) const {
+    return (b * heads + h) * seq_q + i;
+  }
+  [[nodiscard]] double scaled_product(std::int64_t q_row, std::int64_t kv_row) const {
+    return scale * dot(&q[q_row * dim], &k[kv_row * dim], dim);
+  }
+
+  std::int64_t batch, seq_q, heads, dim, seq_k, kv_heads, dim_v;
+  double scale;
+  std::vector<double> q, k, v;
+};
+
 inline Result attention(const ConstView& q, const ConstView& k, const ConstView& v,
                         const AttentionOptions& options = {}) {
-  const std::int64_t batch = q.shape[0];
-  const std::int64_t seq_q = q.shape[1];
-  const std::int64_t heads = q.shape[2];
-  const std::int64_t dim = q.shape[3];
-  const std::int64_t seq_k = k.shape[1];
-  const std::int64_t kv_heads = k.shape[2];
-  const std::int64_t dim_v = v.shape[3];
-  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(dim)));
-  const std::vector<double> all_q = values(q);
-  const std::vector<double> all_k = values(k);
-  const std::vector<double> all_v = values(v);
-
-  Result result{.out = std::vector<double>(batch * seq_q * heads * dim_v),
-                .lse = std::vector<double>(batch * heads * seq_q)};
-  for_each_index({batch, seq_q, heads}, [&](const Axes& index) {
+  const Inputs in(q, k, v, options);
+  Result result{.out = std::vector<double>(in.batch * in.seq_q * in.heads * in.dim_v),
+                .lse = std::vector<double>(in.batch * in.heads * in.seq_q)};
+  for_each_index({in.batch, in.seq_q, in.heads}, [&](const Axes& index) {
     const std::int64_t b = index[0];
     const std::int64_t i = index[1];
     const std::int64_t h = index[2];
-    const std::int64_t row = (b * seq_q + i) * heads + h;
-    const auto kv_row = [&](std::int64_t j) {
-      return (b * seq_k + j) * kv_heads + h / (heads / kv_heads);
-    };
-    const std::int64_t position = i + q_offset(options, b, seq_k - seq_q);
+    const std::int64_t row = in.q_row(b, i, h);
+    const std::int64_t position = i + q_offset(options, b, in.seq_k - in.seq_q);
     const double sink = options.sinks ? load(*options.sinks, {h}) : -kInfinity;
 
-    std::vector<double> scores(seq_k);
+    std::vector<double> scores(in.seq_k);
     double largest = std::max(sink, std::numeric_limits<double>::lowest());
-    for (std::int64_t j = 0; j < seq_k; ++j) {
-      double product = 0;
-      for (std::int64_t d = 0; d < dim; ++d)
-        product += all_q[row * dim + d] * all_k[kv_row(j) * dim + d];
-      scores[j] = score(scale * product, {b, h, i, j}, position, options);
+    for (std::int64_t j = 0; j < in.seq_k; ++j) {
+      scores[j] =
+          score(in.scaled_product(row, in.kv_row(b, j, h)), {b, h, i, j}, position, options);
       largest = std::max(largest, scores[j]);
     }
 
     double total = std::exp(sink - largest);
     for (const double logit : scores) total += std::exp(logit - largest);
-    result.lse[(b * heads + h) * seq_q + i] = largest + std::log(total);
+    result.lse[in.lse_row(b, i, h)] = largest + std::log(total);
 
-    for (std::int64_t j = 0; j < seq_k; ++j) {
+    for (std::int64_t j = 0; j < in.seq_k; ++j) {
       if (scores[j] == -kInfinity) continue;
-      const double weight = std::exp(scores[j] - largest) / total;
-      for (std::int64_t d = 0; d < dim_v; ++d)
-        result.out[row * dim_v + d] += weight * all_v[kv_row(j) * dim_v + d];
+      double weight = std::exp(scores[j] - largest) / total;
+      if (options.dropout) weight *= dropout_gain(options, {b, h, i, j});
+      add_multiple(&result.out[row * in.dim_v], weight, &in.v[in.kv_row(b, j, h) * in.dim_v],
+                   in.dim_v);
     }
   });
   return result;
+}
+
+/// Each is row-major in the shape of its tensor, and empty if there is none.
+struct Gradients {
+  std::vector<double> q, k, v, bias, sinks;
+};
+
+/// `d_result` is the loss's gradient with respect to `result`, which may be that of a merge.
+inline Gradients attention_backward(const ConstView& q, const ConstView& k, const ConstView& v,
+                                    const AttentionOptions& options, const Result& result,
+                                    const Result& d_result) {
+  const Inputs in(q, k, v, options);
+  Gradients d{.q = std::vector<double>(in.q.size()),
+              .k = std::vector<double>(in.k.size()),
+              .v = std::vector<double>(in.v.size()),
+              .bias = std::vector<double>(options.bias ? values(*options.bias).size() : 0),
+              .sinks = std::vector<double>(options.sinks ? in.heads : 0)};
+  const ConstView d_bias =
+      ConstView::contiguous(nullptr, DType::fp32, options.bias ? options.bias->shape : Axes{});
+
+  for_each_index({in.batch, in.seq_q, in.heads}, [&](const Axes& index) {
+    const std::int64_t b = index[0];
+    const std::int64_t i = index[1];
+    const std::int64_t h = index[2];
+    const std::int64_t row = in.q_row(b, i, h);
+    const std::int64_t position = i + q_offset(options, b, in.seq_k - in.seq_q);
+    const double lse = result.lse[in.lse_row(b, i, h)];
+    if (lse == -kInfinity) return;
+    const double* d_out = &d_result.out[row * in.dim_v];
+    const double delta =
+        dot(d_out, &result.out[row * in.dim_v], in.dim_v) - d_result.lse[in.lse_row(b, i, h)];
+    if (options.sinks) d.sinks[h] -= std::exp(load(*options.sinks, {h}) - lse) * delta;
+
+    for (std::int64_t j = 0; j < in.seq_k; ++j) {
+      const Axes place{b, h, i, j};
+      const std::int64_t key = in.kv_row(b, j, h);
+      const double product = in.scaled_product(row, key);
+      const double logit = score(product, place, position, options);
+      if (logit == -kInfinity) continue;
+      const double weight = std::exp(logit - lse);
+      const double gain = dropout_gain(options, place);
+      const double d_score = weight * (gain * dot(d_out, &in.v[key * in.dim_v], in.dim_v) - delta);
+      if (options.bias) d.bias[offset(d_bias.strides, unbroadcast(d_bias.shape, place))] += d_score;
+
+      const double cap_slope =
+          options.softcap ? std::pow(std::cosh(product / *options.softcap), -2) : 1;
+      const double d_product = d_score * cap_slope * in.scale;
+      add_multiple(&d.q[row * in.dim], d_product, &in.k[key * in.dim], in.dim);
+      add_multiple(&d.k[key * in.dim], d_product, &in.q[row * in.dim], in.dim);
+      add_multiple(&d.v[key * in.dim_v], weight * gain, d_out, in.dim_v);
+    }
+  });
+  return d;
 }
 
 }  // namespace tileattn::reference

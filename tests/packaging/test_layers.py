@@ -17,7 +17,7 @@ MAY_INCLUDE = {
     "include/tileattn": PUBLIC,
     "src/api": [*PUBLIC, "api/", "cuda/", "cpu/", "runtime/", "core/"],
     "src/cuda": [*PUBLIC, "cuda/", "runtime/", "core/", "device/shared/"],
-    "src/cpu": [*PUBLIC, "cpu/", "core/"],
+    "src/cpu": [*PUBLIC, "cpu/", "core/", "device/shared/"],
     "src/runtime": [r"tileattn/error\.hpp", "runtime/", r"core/text\.hpp"],
     "src/core": [*PUBLIC, "core/", "device/shared/"],
     "src/device/kernels": [*EMBEDDED_PUBLIC, "device/"],

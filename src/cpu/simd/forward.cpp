@@ -4,6 +4,7 @@
 #include "cpu/kernel.hpp"
 #include "cpu/samples.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/simd/backward.hpp"
 #include "cpu/simd/buffer.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/key_tile.hpp"
@@ -11,13 +12,11 @@
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/query_panel.hpp"
 #include "cpu/simd/single_query.hpp"
+#include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 namespace {
-
-// A sample with more rows to a KV head than this is better served by panels.
-constexpr Index kMaxSingleQueries = kLanes / 2;
 
 /// One thread's panels of one kind, for tasks of up to `max_rows` rows.
 template <class Panel>
@@ -63,7 +62,7 @@ void forward_as(const Problem& problem, Schedule& schedule) {
   for (Task task{}; schedule.next(task);) {
     const Operands<Element> operands(problem, task);
     const Sample& sample = task.sample;
-    if (sample.queries * (problem.heads / problem.kv_heads) <= kMaxSingleQueries) {
+    if (operands.rows_of_sample() <= kMaxSingleQueries) {
       single_queries.run(operands, sample.keys.begin, tile);
     } else {
       panels.run(operands, sample.keys.begin, tile);
@@ -72,21 +71,13 @@ void forward_as(const Problem& problem, Schedule& schedule) {
 }
 
 void forward(const Problem& problem, Schedule& schedule) {
-  switch (problem.dtype) {
-    case DType::fp16:
-      forward_as<Fp16>(problem, schedule);
-      break;
-    case DType::bf16:
-      forward_as<Bf16>(problem, schedule);
-      break;
-    default:
-      forward_as<Fp32>(problem, schedule);
-      break;
-  }
+  with_element(problem.dtype,
+               [&]<class Element>(Element /*tag*/) { forward_as<Element>(problem, schedule); });
 }
 
 }  // namespace
 
-extern constexpr Kernel kKernel{.panel_rows = QueryPanel::kRows, .forward = forward};
+extern constexpr Kernel kKernel{
+    .panel_rows = QueryPanel::kRows, .forward = forward, .backward = backward, .narrow = narrow};
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

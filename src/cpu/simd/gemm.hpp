@@ -24,32 +24,44 @@ template <int kWidth, class Visit>
   }
 }
 
-/// C = start(C) + A B, where A is (rows, depth) and each row of B and of C is kWidth vectors.
-/// `start(vector, column)` gives what a vector of C keeps. Rounds `rows` up to kBlockRows.
+/// C = start(C) + A B, where A is (rows, depth). The rows of B and of C are kWidth vectors long and
+/// `pitch` apart. `start(vector, column)` gives what a vector of C keeps. Rounds `rows` up to
+/// kBlockRows.
 template <int kWidth, class Start>
-[[gnu::noinline]] void gemm(ScalarMatrix a, const Floats* b, Floats* c, Index rows, Index depth,
-                            Start start) {
+[[gnu::noinline]] void gemm(ScalarMatrix a, const Floats* b, Floats* c, Index pitch, Index rows,
+                            Index depth, Start start) {
   for (Index row = 0; row < rows; row += kBlockRows) {
     const float* a_block = a.data + row * a.row_stride;
-    Floats* c_block = c + row * kWidth;
+    Floats* c_block = c + row * pitch;
     for (Index first = 0; first < depth; first += kMaxChain) {
       Array<Array<Floats, kWidth>, kBlockRows> sums{};
       const Index end = min(first + kMaxChain, depth);
 #pragma GCC unroll 2
       for (Index k = first; k < end; ++k) {
         for_block<kWidth>([&](Index i, Index j) {
-          sums[i][j] += a_block[i * a.row_stride + k * a.column_stride] * b[k * kWidth + j];
+          sums[i][j] += a_block[i * a.row_stride + k * a.column_stride] * b[k * pitch + j];
         });
       }
       if (first == 0) {
         for_block<kWidth>([&](Index i, Index j) {
-          c_block[i * kWidth + j] = start(c_block[i * kWidth + j], j) + sums[i][j];
+          c_block[i * pitch + j] = start(c_block[i * pitch + j], j) + sums[i][j];
         });
       } else {
-        for_block<kWidth>([&](Index i, Index j) { c_block[i * kWidth + j] += sums[i][j]; });
+        for_block<kWidth>([&](Index i, Index j) { c_block[i * pitch + j] += sums[i][j]; });
       }
     }
   }
+}
+
+/// gemm() at a width from 1 to kWidth. C keeps what it held if `adds`.
+template <int kWidth = kBlockVectors>
+void gemm_at_width(Index width, ScalarMatrix a, const Floats* b, Floats* c, Index pitch, Index rows,
+                   Index depth, bool adds) {
+  if constexpr (kWidth > 1) {
+    if (width < kWidth) return gemm_at_width<kWidth - 1>(width, a, b, c, pitch, rows, depth, adds);
+  }
+  gemm<kWidth>(a, b, c, pitch, rows, depth,
+               [adds](const Floats& old, Index /*column*/) { return adds ? old : Floats{}; });
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

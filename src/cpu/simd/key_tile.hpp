@@ -4,6 +4,7 @@
 #include "cpu/samples.hpp"
 #include "cpu/simd/buffer.hpp"
 #include "cpu/simd/elements.hpp"
+#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -34,10 +35,20 @@ class PackedRows {
 
   [[nodiscard]] Index width() const { return width_; }
   [[nodiscard]] const Floats* vectors(Index row) const { return &vectors_[row * pitch_]; }
+  [[nodiscard]] Floats* vectors(Index row) { return &vectors_[row * pitch_]; }
   [[nodiscard]] const float* scalars(Index row) const {
     return reinterpret_cast<const float*>(vectors(row));
   }
+  [[nodiscard]] Index pitch() const { return pitch_; }
   [[nodiscard]] Index scalars_per_row() const { return pitch_ * kLanes; }
+
+  /// The rows from `first` on, as a factor of a GEMM.
+  [[nodiscard]] ScalarMatrix matrix(Index first) const {
+    return {.data = scalars(first), .row_stride = scalars_per_row(), .column_stride = 1};
+  }
+  [[nodiscard]] ScalarMatrix transposed_matrix(Index first) const {
+    return {.data = scalars(first), .row_stride = 1, .column_stride = scalars_per_row()};
+  }
 
  private:
   // Interleaved heads put rows too far apart for the hardware's prefetcher.
@@ -74,6 +85,7 @@ class KeyTile {
   }
 
   [[nodiscard]] Index first_key() const { return first_; }
+  [[nodiscard]] Index size() const { return size_; }
 
   /// How many of the tile's keys come before `key`.
   [[nodiscard]] int keys_before(Index key) const {

@@ -58,6 +58,14 @@ class ScoreModifiers {
     return softcap_ == 0 ? scores : softcap_ * tanh(scores / softcap_);
   }
 
+  [[nodiscard]] bool caps() const { return softcap_ != 0; }
+
+  /// The softcap's derivative where it gave `capped`.
+  [[nodiscard]] Floats cap_slope(Floats capped) const {
+    const Floats ratio = capped / softcap_;
+    return (1 - ratio) * (1 + ratio);
+  }
+
   /// Takes one row's scores for the keys from `key` on, of which `left` exist.
   [[nodiscard]] Floats apply_terms(Floats scores, const RowTerms& row, Index key,
                                    Index left) const {

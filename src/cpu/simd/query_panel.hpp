@@ -1,12 +1,12 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "cpu/samples.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
+#include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -16,10 +16,8 @@ namespace tileattn::cpu::TILEATTN_ISA {
 ///
 /// Queries, scores and outputs are all held transposed. So the softmax never crosses lanes, and
 /// both GEMMs read K and V as scalars, in the layout they came in and at any head dim.
-class QueryPanel {
+class QueryPanel : public ScorePanel {
  public:
-  static constexpr int kRows = kBlockVectors * kLanes;
-
   /// The vectors of memory that a panel needs.
   static Index footprint(const Problem& problem) {
     return (round_up(problem.dim, kLanes) + round_up(problem.dim_v, kLanes)) * kBlockVectors;
@@ -29,17 +27,10 @@ class QueryPanel {
   template <class Element>
   void start(const Operands<Element>& operands, Index first_row, const ScoreModifiers& modifiers,
              Floats* memory) {
-    modifiers_ = &modifiers;
-    first_row_ = first_row;
-    rows_ = min<Index>(operands.rows() - first_row, kRows);
-    width_ = divide_up(rows_, kLanes);
+    place(operands, first_row, modifiers);
     queries_ = memory;
     output_ = memory + round_up(operands.dim(), kLanes) * width_;
 
-    for (Index row = 0; row < rows_; ++row) {
-      seen_[row] = operands.seen_keys(first_row + row);
-      if (modifiers.has_terms()) terms_[row] = operands.terms(first_row + row);
-    }
     for (Index i = 0; i < round_up(operands.dim_v(), kLanes) * width_; ++i) output_[i] = Floats{};
     for (Index column = 0; column < width_; ++column) {
       softmax_[column] = OnlineSoftmax(modifiers.scale());
@@ -69,79 +60,23 @@ class QueryPanel {
     if constexpr (kWidth > 1) {
       if (width_ < kWidth) return attend_at_width<kWidth - 1>(tile);
     }
-    // Only the keys that one of the rows sees, so that other panels have no say in the result.
-    const int skipped = tile.keys_before(seen_[0].begin);
-    const int keys = tile.keys_before(seen_[rows_ - 1].end) - skipped;
-    if (keys == 0) return;
-    const Index first_key = tile.first_key() + skipped;
+    const TilePart keys = part_seen(tile);
+    if (keys.count == 0) return;
 
     Scores<kWidth> scores;
-    score<kWidth>(tile.keys(), skipped, keys, scores);  // Sᵀ = K Qᵀ
-    modify(first_key, keys, &scores[0]);
-    mask<kWidth>(first_key, keys, scores);                   // -inf where a row cannot see
-    const Row<kWidth> shrink = weigh<kWidth>(keys, scores);  // Pᵀ = exp(Sᵀ - max)
-    accumulate<kWidth>(tile.values(), skipped, keys, scores, shrink);  // Oᵀ = shrink · Oᵀ + Vᵀ Pᵀ
+    score<kWidth>(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
+    scale_and_cap(keys, &scores[0]);
+    apply_terms(keys, &scores[0]);
+    mask(keys, &scores[0]);
+    const Row<kWidth> shrink = weigh<kWidth>(keys.count, scores);  // Pᵀ = exp(Sᵀ - max)
+    if (task_->drops()) drop(keys, &scores[0]);
+    accumulate<kWidth>(tile.values(), keys, scores, shrink);  // Oᵀ = shrink · Oᵀ + Vᵀ Pᵀ
   }
 
   template <int kWidth>
-  void score(const PackedRows& k, int skipped, int keys, Scores<kWidth>& scores) const {
-    const ScalarMatrix by_key{
-        .data = k.scalars(skipped), .row_stride = k.scalars_per_row(), .column_stride = 1};
-    gemm<kWidth>(by_key, queries_, &scores[0], keys, k.width(),
+  void score(const PackedRows& k, TilePart keys, Scores<kWidth>& scores) const {
+    gemm<kWidth>(k.matrix(keys.skipped), queries_, &scores[0], kWidth, keys.count, k.width(),
                  [](const Floats& /*unset*/, Index /*column*/) { return Floats{}; });
-  }
-
-  void modify(Index first_key, int keys, Floats* scores) const {
-    const ScoreModifiers modifiers = *modifiers_;  // a copy cannot alias the scores
-    if (modifiers.scales_early()) {
-      for (Index i = 0; i < keys * width_; ++i) scores[i] = modifiers.scale_and_cap(scores[i]);
-    }
-    if (!modifiers.has_terms()) return;
-
-    // A bias and a mask run along the keys, so each square of scores is turned to meet them.
-    for (Index column = 0; column < width_; ++column) {
-      for (int key = 0; key < keys; key += kLanes) {
-        const int left = keys - key;
-        Floats* const corner = scores + key * width_ + column;
-        Square square;
-        for (int i = 0; i < kLanes; ++i) square[i] = i < left ? corner[i * width_] : Floats{};
-        square = transposed(square);
-        for (int lane = 0; lane < lanes_used(column); ++lane) {
-          const RowTerms& terms = terms_[column * kLanes + lane];
-          square[lane] = modifiers.apply_terms(square[lane], terms, first_key + key, left);
-        }
-        square = transposed(square);
-        for (int i = 0; i < kLanes; ++i) corner[i * width_] = square[i];
-      }
-    }
-  }
-
-  template <int kWidth>
-  void mask(Index first_key, int keys, Scores<kWidth>& scores) const {
-    const auto keys_before = [&](Index key) {
-      return static_cast<int>(clamp(key - first_key, 0, keys));
-    };
-    // Between these two, every row sees every key.
-    const int last_begin = keys_before(seen_[rows_ - 1].begin);
-    const int first_end = keys_before(seen_[0].end);
-    if (last_begin == 0 && first_end == keys) return;
-
-    for (int column = 0; column < kWidth; ++column) {
-      Ints begin{};
-      Ints end{};
-      for (int lane = 0; lane < lanes_used(column); ++lane) {
-        begin[lane] = keys_before(seen_[column * kLanes + lane].begin);
-        end[lane] = keys_before(seen_[column * kLanes + lane].end);
-      }
-      for (int key = 0; key < last_begin; ++key) {
-        Floats& score = scores[key * kWidth + column];
-        score = key >= begin ? score : broadcast(-kInfinity);
-      }
-      for (int key = first_end; key < keys; ++key) {
-        Floats& score = scores[key * kWidth + column];
-        score = key < end ? score : broadcast(-kInfinity);
-      }
-    }
   }
 
   template <int kWidth>
@@ -169,17 +104,17 @@ class QueryPanel {
     return shrink;
   }
 
-  template <int kWidth>
-  void accumulate(const PackedRows& v, int skipped, int keys, const Scores<kWidth>& weights,
-                  const Row<kWidth>& shrink) {
-    const ScalarMatrix by_dim{
-        .data = v.scalars(skipped), .row_stride = 1, .column_stride = v.scalars_per_row()};
-    gemm<kWidth>(by_dim, &weights[0], output_, v.width(), keys,
-                 [&shrink](Floats old, Index column) { return old * shrink[column]; });
+  [[gnu::noinline]] void drop(TilePart keys, Floats* weights) const {
+    Scores<kBlockVectors> gains;
+    draw_gains(keys, &gains[0]);
+    for (Index i = 0; i < keys.count * width_; ++i) weights[i] *= gains[i];
   }
 
-  [[nodiscard]] Index lanes_used(Index column) const {
-    return min<Index>(rows_ - column * kLanes, kLanes);
+  template <int kWidth>
+  void accumulate(const PackedRows& v, TilePart keys, const Scores<kWidth>& weights,
+                  const Row<kWidth>& shrink) {
+    gemm<kWidth>(v.transposed_matrix(keys.skipped), &weights[0], output_, kWidth, v.width(),
+                 keys.count, [&shrink](Floats old, Index column) { return old * shrink[column]; });
   }
 
   template <class Element>
@@ -218,14 +153,8 @@ class QueryPanel {
   }
 
   Array<OnlineSoftmax, kBlockVectors> softmax_;
-  Array<Span, kRows> seen_;
-  Array<RowTerms, kRows> terms_;
-  const ScoreModifiers* modifiers_ = nullptr;
   Floats* queries_ = nullptr;  // (dim, width_)
   Floats* output_ = nullptr;   // (dim_v, width_), not yet normalized
-  Index first_row_ = 0;
-  Index rows_ = 0;
-  Index width_ = 0;  // in vectors
 };
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

@@ -7,15 +7,21 @@
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/softmax.hpp"
+#include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
+
+// A sample with more rows to a KV head than this is better served by panels.
+inline constexpr Index kMaxSingleQueries = kLanes / 2;
 
 /// Stands in for QueryPanel when there are too few rows to fill its lanes, as in decoding.
 /// Here the lanes run along the head dim in the products, and along the keys in the softmax.
 class SingleQuery {
  public:
   static constexpr int kRows = 1;
+
+  using Scores = Array<Floats, kTileKeys / kLanes>;
 
   static Index footprint(const Problem& problem) {
     return divide_up(problem.dim, kLanes) + divide_up(problem.dim_v, kLanes);
@@ -24,6 +30,7 @@ class SingleQuery {
   template <class Element>
   void start(const Operands<Element>& operands, Index row, const ScoreModifiers& modifiers,
              Floats* memory) {
+    task_ = &operands;
     modifiers_ = &modifiers;
     row_ = row;
     seen_ = operands.seen_keys(row);
@@ -45,10 +52,11 @@ class SingleQuery {
     if (keys == hidden) return;
 
     Scores scores;
-    score(tile.keys(), keys, scores);  // s = K q
+    score(query_, tile.keys(), keys, scores);  // s = K q
     modify(tile.first_key(), keys, scores);
     mask(hidden, keys, scores);
-    const Floats shrink = weigh(keys, scores);        // p = exp(s - max), in place
+    const Floats shrink = weigh(keys, scores);  // p = exp(s - max), in place
+    if (task_->drops()) drop(tile.first_key(), keys, scores);
     accumulate(tile.values(), keys, scores, shrink);  // o = shrink · o + Vᵀ p
   }
 
@@ -63,16 +71,13 @@ class SingleQuery {
     }
   }
 
- private:
-  using Scores = Array<Floats, kTileKeys / kLanes>;
-
-  void score(const PackedRows& k, int keys, Scores& scores) const {
+  static void score(const Floats* query, const PackedRows& k, int keys, Scores& scores) {
     for (int first = 0; first < keys; first += kLanes) {
       Square products{};
       for (Index i = 0; i < divide_up(k.width(), kLanes); ++i) {
 #pragma GCC unroll 16
         for (int key = 0; key < kLanes; ++key)
-          products[key] += query_[i] * k.vectors(first + key)[i];
+          products[key] += query[i] * k.vectors(first + key)[i];
       }
       products = transposed(products);
       Floats dots{};
@@ -81,6 +86,7 @@ class SingleQuery {
     }
   }
 
+ private:
   void modify(Index first_key, int keys, Scores& scores) const {
     if (!modifiers_->scales_early() && !modifiers_->has_terms()) return;
     for (int key = 0; key < keys; key += kLanes) {
@@ -114,6 +120,12 @@ class SingleQuery {
     return shrink;
   }
 
+  [[gnu::noinline]] void drop(Index first_key, int keys, Scores& weights) const {
+    Scores gains;
+    task_->draw_gains(row_, first_key, keys, &gains[0]);
+    for (Index i = 0; i < divide_up(keys, kLanes); ++i) weights[i] *= gains[i];
+  }
+
   void accumulate(const PackedRows& v, int keys, const Scores& weights, Floats shrink) {
     for (Index i = 0; i < divide_up(v.width(), kLanes); ++i) {
       Floats sum{};
@@ -134,6 +146,7 @@ class SingleQuery {
   Index row_ = 0;
   Span seen_{};
   RowTerms terms_{};
+  const TaskRows* task_ = nullptr;
   const ScoreModifiers* modifiers_ = nullptr;
 };
 

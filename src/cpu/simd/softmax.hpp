@@ -38,7 +38,17 @@ struct Scale {
     if (scale < -kTiny) return {.of_queries = -1, .of_scores = -scale};
     return {.of_queries = static_cast<float>(scale / kTiny), .of_scores = kTiny};
   }
+
+  /// Rounds as the log-sum-exp does, so that a score which dominates its row meets it exactly.
+  [[nodiscard]] Floats logits(Floats scores) const {
+    return __builtin_convertvector(__builtin_convertvector(scores, Doubles) * of_scores, Floats);
+  }
 };
+
+/// exp(logit - lse), but at most 1, which rounding or an overflow could otherwise exceed by far.
+inline Floats weight_under(Floats logit, Floats lse) {
+  return exp2(logit >= lse ? Floats{} : (logit - lse) * std::numbers::log2e_v<float>);
+}
 
 /// A softmax in each lane, fed a tile of scores at a time.
 class OnlineSoftmax {

@@ -1,5 +1,7 @@
-// Reading the operands whose dtype and strides are known only at run time.
+// Reading and writing the operands whose dtype and strides are known only at run time.
 #pragma once
+
+#include <cstring>
 
 #include "core/problem.hpp"
 #include "cpu/simd/elements.hpp"
@@ -15,6 +17,45 @@ Floats gather(const Element* from, Index stride, Index left) {
   Array<Element, kLanes> gathered{};
   for (Index i = 0; i < min<Index>(left, kLanes); ++i) gathered[i] = from[i * stride];
   return load(&gathered[0], kLanes);
+}
+
+/// Calls `visit` with an element of a floating-point dtype, whose type is all that matters.
+template <class Visit>
+void with_element(DType dtype, Visit visit) {
+  switch (dtype) {
+    case DType::fp16:
+      return visit(Fp16{});
+    case DType::bf16:
+      return visit(Bf16{});
+    default:
+      return visit(Fp32{});
+  }
+}
+
+/// Reads the `width` elements that start `offset` into a tensor. Zeros fill the last vector.
+[[gnu::noinline]] inline void load_row(const void* tensor, DType dtype, Index offset, Index width,
+                                       Floats* row) {
+  with_element(dtype, [&]<class Element>(Element /*tag*/) {
+    const auto* from = static_cast<const Element*>(tensor) + offset;
+    for (Index i = 0; i < width; i += kLanes) *row++ = load(from + i, width - i);
+  });
+}
+
+/// Writes `width` numbers, each times `factor`, from `offset` elements into a tensor on.
+[[gnu::noinline]] inline void store_row(const float* row, float factor, Index width, void* tensor,
+                                        DType dtype, Index offset) {
+  with_element(dtype, [&]<class Element>(Element /*tag*/) {
+    const auto* from = reinterpret_cast<const Fp32*>(row);
+    auto* to = static_cast<Element*>(tensor) + offset;
+    for (Index i = 0; i < width; i += kLanes)
+      store(load(from + i, width - i) * factor, to + i, width - i);
+  });
+}
+
+inline void zero_row(Index width, void* tensor, DType dtype, Index offset) {
+  with_element(dtype, [&]<class Element>(Element /*tag*/) {
+    std::memset(static_cast<Element*>(tensor) + offset, 0, width * sizeof(Element));
+  });
 }
 
 /// Like load(), from `key` on in the row that starts `row_offset` elements into the tensor.

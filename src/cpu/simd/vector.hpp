@@ -31,6 +31,7 @@ inline constexpr int kBlockVectors = 4;
 
 using Index = std::int64_t;
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Doubles [[gnu::vector_size(8 * kLanes)]] = double;
 using Ints [[gnu::vector_size(4 * kLanes)]] = std::int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 using HalfWords [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
@@ -114,6 +115,16 @@ inline Square transposed(Square square) {
     }
   }
   return square;
+}
+
+/// Turns the square whose vectors lie `from_pitch` apart into one whose vectors lie `to_pitch`
+/// apart.
+[[gnu::noinline]] inline void copy_transposed(const Floats* from, Index from_pitch, Floats* to,
+                                              Index to_pitch) {
+  Square square;
+  for (int i = 0; i < kLanes; ++i) square[i] = from[i * from_pitch];
+  square = transposed(square);
+  for (int i = 0; i < kLanes; ++i) to[i * to_pitch] = square[i];
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

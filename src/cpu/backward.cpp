@@ -1,0 +1,39 @@
+#include "cpu/backward.hpp"
+
+#include <optional>
+
+#include "cpu/attention.hpp"
+#include "cpu/backward_schedule.hpp"
+#include "cpu/floating_point_mode.hpp"
+#include "cpu/gradient_sums.hpp"
+#include "cpu/kernel.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace tileattn::cpu {
+
+void backward(const BackwardProblem& problem) {
+  backward(problem, chosen_kernel(), thread_count());
+}
+
+void backward(const BackwardProblem& problem, const Kernel& kernel, int max_threads) {
+  std::optional<GradientSums> d_bias;
+  std::optional<GradientSums> d_sinks;
+  if (problem.d_bias) d_bias.emplace(problem, problem.d_bias);
+  if (problem.d_sinks) d_sinks.emplace(problem, problem.d_sinks);
+
+  if (problem.kv_heads > 0) {
+    BackwardSchedule schedule(problem, kernel.panel_rows, d_bias && d_bias->is_shared(),
+                              max_threads);
+    run_on_threads(schedule.threads(), [&] {
+      const DefaultFloatingPointMode mode;
+      Claim claim(schedule);
+      kernel.backward(problem, claim, d_bias ? &*d_bias : nullptr, d_sinks ? &*d_sinks : nullptr);
+    });
+  }
+
+  const DefaultFloatingPointMode mode;
+  if (d_bias) d_bias->write(kernel);
+  if (d_sinks) d_sinks->write(kernel);
+}
+
+}  // namespace tileattn::cpu

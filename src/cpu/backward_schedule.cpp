@@ -1,0 +1,114 @@
+#include "cpu/backward_schedule.hpp"
+
+#include <algorithm>
+
+#include "device/shared/types.hpp"
+
+namespace tileattn::cpu {
+namespace {
+
+using device::ceil_div;
+
+// Enough rows that fetching a tile of keys and adding to its sums cost little.
+constexpr std::int64_t kMaxTaskRows = 192;
+
+// Five GEMMs to the forward's two.
+constexpr double kForwardPasses = 2.5;
+
+}  // namespace
+
+BackwardSchedule::BackwardSchedule(const Problem& problem, int panel_rows, bool shares_bias,
+                                   int max_threads)
+    : samples_(samples_of(problem)),
+      kv_heads_(problem.kv_heads),
+      group_(problem.heads / problem.kv_heads),
+      sums_per_key_(problem.dim + problem.dim_v),
+      panel_rows_(panel_rows),
+      shares_bias_(shares_bias) {
+  std::int64_t tasks = 0;
+  for (const Sample& sample : samples_) {
+    const Cuts cuts = cuts_of(sample);
+    tasks += kv_heads_ * cuts.tasks;
+    task_rows_ = std::max(task_rows_, cuts.task_rows);
+  }
+  threads_ = static_cast<int>(std::clamp<std::int64_t>(
+      tasks, 1, worthwhile_threads(problem, samples_, kForwardPasses, max_threads)));
+  running_.reserve(threads_);
+}
+
+int BackwardSchedule::threads() const { return threads_; }
+
+BackwardSchedule::Cuts BackwardSchedule::cuts_of(const Sample& sample) const {
+  const std::int64_t rows = sample.queries * group_;
+  if (rows == 0) return {.tasks = 1, .task_rows = 0};
+  const std::int64_t panels = ceil_div(rows, panel_rows_);
+  const std::int64_t tasks = ceil_div(panels, kMaxTaskRows / panel_rows_);
+  return {.tasks = tasks, .task_rows = std::min(ceil_div(panels, tasks) * panel_rows_, rows)};
+}
+
+std::int64_t Claim::task_rows() const { return schedule_->task_rows_; }
+
+bool Claim::next(BackwardTask& task) {
+  key_sums_.reset();
+  BackwardSchedule& schedule = *schedule_;
+  const std::scoped_lock lock(schedule.mutex_);
+  if (schedule.next_sample_ == schedule.samples_.size()) return false;
+
+  const Sample& sample = schedule.samples_[schedule.next_sample_];
+  const auto [tasks, task_rows] = schedule.cuts_of(sample);
+  const bool is_first = schedule.next_cut_ == 0;
+  if (is_first) {
+    const std::int64_t size = (sample.keys.end - sample.keys.begin) * schedule.sums_per_key_;
+    schedule.open_sums_ = std::make_shared<BackwardSchedule::KeySums>(BackwardSchedule::KeySums{
+        .sums = std::make_unique_for_overwrite<float[]>(size), .unfinished_tasks = tasks});
+  }
+  key_sums_ = schedule.open_sums_;
+  passed_ = 0;
+  schedule.running_.push_back(this);
+
+  // Late rows first: under a causal mask they take longest, and under a window they start furthest
+  // on, so the next task seldom catches up.
+  const std::int64_t first_row = (tasks - 1 - schedule.next_cut_) * task_rows;
+  task = {{.sample = sample,
+           .kv_head = schedule.next_kv_head_,
+           .first_row = first_row,
+           .rows = std::min(task_rows, sample.queries * schedule.group_ - first_row)},
+          key_sums_->sums.get(),
+          is_first};
+
+  if (++schedule.next_cut_ == tasks) {
+    schedule.next_cut_ = 0;
+    schedule.open_sums_.reset();
+    if (++schedule.next_kv_head_ == schedule.kv_heads_) {
+      schedule.next_kv_head_ = 0;
+      ++schedule.next_sample_;
+    }
+  }
+  return true;
+}
+
+void Claim::await(std::int64_t key) {
+  const auto is_in_the_way = [&](const Claim* older) {
+    return older->passed_ < key && (schedule_->shares_bias_ || older->key_sums_ == key_sums_);
+  };
+  const auto& running = schedule_->running_;
+  std::unique_lock lock(schedule_->mutex_);
+  schedule_->progressed_.wait(lock, [&] {
+    return std::none_of(running.begin(), std::ranges::find(running, this), is_in_the_way);
+  });
+}
+
+void Claim::pass(std::int64_t key) {
+  const std::scoped_lock lock(schedule_->mutex_);
+  passed_ = key;
+  schedule_->progressed_.notify_all();
+}
+
+bool Claim::finish() {
+  const std::scoped_lock lock(schedule_->mutex_);
+  std::erase(schedule_->running_, this);
+  schedule_->progressed_.notify_all();
+  return --key_sums_->unfinished_tasks == 0;
+}
+
+}  // namespace tileattn::cpu

@@ -1,0 +1,191 @@
+// The backward pass. A task's panels meet each tile of keys as in the forward, and keep their d_q.
+// The tile's d_k and d_v are then summed over all the task's rows, and added up when its turn
+// comes.
+
+#include "cpu/simd/backward.hpp"
+
+#include <cstring>
+
+#include "cpu/backward_schedule.hpp"
+#include "cpu/gradient_sums.hpp"
+#include "cpu/samples.hpp"
+#include "cpu/simd/buffer.hpp"
+#include "cpu/simd/elements.hpp"
+#include "cpu/simd/gemm.hpp"
+#include "cpu/simd/gradient_panel.hpp"
+#include "cpu/simd/key_tile.hpp"
+#include "cpu/simd/modifiers.hpp"
+#include "cpu/simd/operands.hpp"
+#include "cpu/simd/strided.hpp"
+#include "cpu/simd/task_rows.hpp"
+
+namespace tileattn::cpu::TILEATTN_ISA {
+namespace {
+
+constexpr Index kPanelRows = GradientPanel::kRows;
+
+/// result = by_key · by_row, over the task's `rows`.
+void sum_over_rows(const PackedRows& by_key, Index keys, const PackedRows& by_row, Span rows,
+                   PackedRows& result) {
+  ScalarMatrix factor = by_key.matrix(0);
+  factor.data += rows.begin;
+  // Strips of nearly equal widths, since one of a single vector would run at half speed.
+  const Index vectors = divide_up(by_row.width(), kLanes);
+  for (Index first = 0, strips = divide_up(vectors, kBlockVectors); strips > 0; --strips) {
+    const Index width = divide_up(vectors - first, strips);
+    gemm_at_width(width, factor, by_row.vectors(rows.begin) + first, result.vectors(0) + first,
+                  by_row.pitch(), keys, rows.end - rows.begin, /*adds=*/false);
+    first += width;
+  }
+}
+
+void add_row(const Floats* terms, Index width, float* sums) {
+  auto* const to = reinterpret_cast<Fp32*>(sums);
+  for (Index i = 0; i < width; i += kLanes) {
+    store(load(to + i, width - i) + *terms++, to + i, width - i);
+  }
+}
+
+/// One thread's memory, and its work on a task.
+class Worker {
+ public:
+  Worker(const BackwardProblem& problem, Claim& claim, GradientSums* d_bias, GradientSums* d_sinks)
+      : problem_(problem),
+        claim_(claim),
+        d_bias_(d_bias),
+        d_sinks_(d_sinks),
+        modifiers_(problem),
+        footprint_(GradientPanel::footprint(problem)),
+        memory_(divide_up(claim.task_rows(), kPanelRows) * footprint_),
+        panels_(divide_up(claim.task_rows(), kPanelRows)),
+        tile_(problem),
+        matrices_(problem, claim.task_rows(), max_tile_keys()),
+        d_keys_(max_tile_keys(), problem.dim),
+        d_values_(max_tile_keys(), problem.dim_v) {}
+
+  void run(const BackwardTask& task) {
+    const TaskRows rows(problem_, task);
+    const Span readable = task.sample.keys;
+    Span seen{.begin = readable.end, .end = readable.end};
+    if (task.rows > 0) seen = {rows.seen_keys(0).begin, rows.seen_keys(task.rows - 1).end};
+    if (task.is_first) {
+      std::memset(task.key_sums, 0,
+                  (readable.end - readable.begin) * sums_per_key() * sizeof(float));
+    }
+    claim_.pass(seen.begin);
+
+    const Index panels = divide_up(task.rows, kPanelRows);
+    for (Index i = 0; i < panels; ++i) {
+      panels_[i].start(problem_, rows, i * kPanelRows, modifiers_, matrices_,
+                       &memory_[i * footprint_]);
+    }
+    if (d_sinks_ != nullptr) add_to_sinks(rows);
+
+    for (Index key = seen.begin; key < seen.end; key += kTileKeys) {
+      const Span keys{.begin = key, .end = min(key + kTileKeys, seen.end)};
+      with_element(problem_.dtype, [&]<class Element>(Element /*tag*/) {
+        tile_.pack(Operands<Element>(problem_, task), keys, seen.end);
+      });
+      const Span active = attend(task.rows);
+      sum_over_rows(matrices_.weights, tile_.size(), matrices_.d_outs, active,
+                    d_values_);  // dV = Pᵀ dO
+      sum_over_rows(matrices_.d_products, tile_.size(), matrices_.queries, active,
+                    d_keys_);  // dK = dSᵀ Q
+
+      claim_.await(keys.end);
+      add_to_keys(task);
+      if (d_bias_ != nullptr) add_to_bias(rows, active);
+      claim_.pass(keys.end);
+    }
+
+    if (claim_.finish()) write_keys(task, rows);
+    for (Index i = 0; i < panels; ++i) panels_[i].finish();
+  }
+
+ private:
+  [[nodiscard]] Index max_tile_keys() const { return min<Index>(problem_.seq_k, kTileKeys); }
+  [[nodiscard]] Index sums_per_key() const { return problem_.dim + problem_.dim_v; }
+
+  [[nodiscard]] float* sums_of(const BackwardTask& task, Index key) const {
+    return task.key_sums + (key - task.sample.keys.begin) * sums_per_key();
+  }
+
+  /// Returns the rows of the panels that see the tile, of which there is at least one.
+  Span attend(Index rows) {
+    Span active{.begin = rows, .end = 0};
+    for (Index first = 0; first < rows; first += kPanelRows) {
+      if (panels_[first / kPanelRows].attend(tile_)) {
+        active = {.begin = min(active.begin, first), .end = min(first + kPanelRows, rows)};
+      }
+    }
+    return active;
+  }
+
+  void add_to_keys(const BackwardTask& task) const {
+    for (Index i = 0; i < tile_.size(); ++i) {
+      float* const sums = sums_of(task, tile_.first_key() + i);
+      add_row(d_keys_.vectors(i), problem_.dim, sums);
+      add_row(d_values_.vectors(i), problem_.dim_v, sums + problem_.dim);
+    }
+  }
+
+  void add_to_bias(const TaskRows& rows, Span active) const {
+    const PackedRows& d_scores = matrices_.d_scores;
+    for (Index row = active.begin; row < active.end; ++row) {
+      d_bias_->add(rows.sample().batch, rows.head(row), rows.tensor_row(row), tile_.first_key(),
+                   d_scores.scalars(0) + row, tile_.size(), d_scores.scalars_per_row());
+    }
+  }
+
+  void add_to_sinks(const TaskRows& rows) const {
+    for (Index row = 0; row < rows.rows(); ++row) {
+      const float term = panels_[row / kPanelRows].d_sink(row % kPanelRows);
+      d_sinks_->add(rows.sample().batch, rows.head(row), rows.tensor_row(row), 0, &term, 1, 0);
+    }
+  }
+
+  /// Writes d_k and d_v for the task's sample and KV head.
+  void write_keys(const BackwardTask& task, const TaskRows& rows) const {
+    const Sample& sample = task.sample;
+    const auto write = [&](const Rows<void>& to, Index first_sum, Index width, float factor) {
+      for (Index key = 0; key < sample.key_rows; ++key) {
+        const Index offset = rows.key_offset(to, key);
+        if (key >= sample.keys.begin && key < sample.keys.end) {
+          store_row(sums_of(task, key) + first_sum, factor, width, to.data, problem_.dtype, offset);
+        } else {
+          zero_row(width, to.data, problem_.dtype, offset);
+        }
+      }
+    };
+    write(problem_.d_k, 0, problem_.dim, static_cast<float>(problem_.scale));
+    write(problem_.d_v, problem_.dim, problem_.dim_v, 1);
+  }
+
+  const BackwardProblem& problem_;
+  Claim& claim_;
+  GradientSums* d_bias_;
+  GradientSums* d_sinks_;
+  ScoreModifiers modifiers_;
+  Index footprint_;
+  Buffer<Floats> memory_;
+  Buffer<GradientPanel> panels_;
+  KeyTile tile_;
+  TaskMatrices matrices_;
+  PackedRows d_keys_;  // of the tile, less the factor of the scale
+  PackedRows d_values_;
+};
+
+}  // namespace
+
+void backward(const BackwardProblem& problem, Claim& claim, GradientSums* d_bias,
+              GradientSums* d_sinks) {
+  Worker worker(problem, claim, d_bias, d_sinks);
+  for (BackwardTask task{}; claim.next(task);) worker.run(task);
+}
+
+void narrow(const float* from, Index count, DType dtype, void* to, Index stride) {
+  if (stride == 1) return store_row(from, 1, count, to, dtype, 0);
+  for (Index i = 0; i < count; ++i) store_row(from + i, 1, 1, to, dtype, i * stride);
+}
+
+}  // namespace tileattn::cpu::TILEATTN_ISA

@@ -1,0 +1,291 @@
+#pragma once
+
+#include <cstring>
+
+#include "core/backward_problem.hpp"
+#include "cpu/simd/gemm.hpp"
+#include "cpu/simd/key_tile.hpp"
+#include "cpu/simd/modifiers.hpp"
+#include "cpu/simd/score_panel.hpp"
+#include "cpu/simd/single_query.hpp"
+#include "cpu/simd/softmax.hpp"
+#include "cpu/simd/strided.hpp"
+#include "cpu/simd/task_rows.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace tileattn::cpu::TILEATTN_ISA {
+
+/// What the panels of a task fill in, each for its own rows, for the sums over all rows.
+struct TaskMatrices {
+  TaskMatrices(const BackwardProblem& problem, Index max_rows, Index max_keys)
+      : queries(max_rows, problem.dim),
+        d_outs(max_rows, problem.dim_v),
+        weights(max_keys, max_rows),
+        d_products(max_keys, max_rows),
+        d_scores(problem.d_bias.data != nullptr ? max_keys : 0, max_rows),
+        staging(kLanes, max(problem.dim, problem.dim_v)) {}
+
+  PackedRows queries, d_outs;
+
+  // (keys of the tile, rows of the task)
+  PackedRows weights;     ///< after dropout
+  PackedRows d_products;  ///< less the factor of the scale
+  PackedRows d_scores;    ///< only for the bias's gradient
+
+  PackedRows staging;  ///< one vector's rows, on their way to or from being transposed
+};
+
+/// The backward's counterpart of QueryPanel, in the same transposed layout.
+class GradientPanel : public ScorePanel {
+ public:
+  /// The vectors of memory that a panel needs.
+  static Index footprint(const Problem& problem) {
+    return (2 * round_up(problem.dim, kLanes) + round_up(problem.dim_v, kLanes)) * kBlockVectors;
+  }
+
+  void start(const BackwardProblem& problem, const TaskRows& task, Index first_row,
+             const ScoreModifiers& modifiers, TaskMatrices& matrices, Floats* memory) {
+    place(task, first_row, modifiers);
+    problem_ = &problem;
+    matrices_ = &matrices;
+    const Index query_vectors = round_up(problem.dim, kLanes) * width_;
+    queries_ = memory;
+    d_queries_ = memory + query_vectors;
+    d_outs_ = memory + 2 * query_vectors;
+
+    for (Index column = 0; column < width_; ++column) load_column(column);
+    for (Index i = 0; i < query_vectors; ++i) {
+      queries_[i] *= modifiers.scale().of_queries;
+      d_queries_[i] = Floats{};
+    }
+  }
+
+  /// The row's term of its sink's gradient.
+  [[nodiscard]] float d_sink(Index row) const {
+    const float lse = read_lse(row);
+    const float delta = delta_[row / kLanes][row % kLanes];
+    if (lse == -kInfinity || delta == 0) return 0;
+    return -weight_under(broadcast(task_->sink(first_row_ + row)), broadcast(lse))[0] * delta;
+  }
+
+  /// Adds the tile's share to the rows' d_q, and fills in their columns of the task's matrices.
+  /// Returns whether any of the rows sees the tile.
+  bool attend(const KeyTile& tile) {
+    const TilePart keys = part_seen(tile);
+    clear_columns(0, keys.skipped);
+    clear_columns(keys.skipped + keys.count, round_up(tile.size(), kBlockRows));
+    if (keys.count == 0) return false;
+
+    Scores scores;
+    Scores cap_slopes;
+    score(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
+    scale_and_cap(keys, &scores[0]);
+    if (modifiers_->caps()) {
+      for (Index i = 0; i < keys.count * width_; ++i)
+        cap_slopes[i] = modifiers_->cap_slope(scores[i]);
+    }
+    apply_terms(keys, &scores[0]);
+    mask(keys, &scores[0]);
+    weigh(keys, scores);  // Pᵀ = exp(Sᵀ - lse)
+
+    Scores& d_weights = scores;  // dPᵀ = V dOᵀ
+    gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_weights[0], width_,
+                  keys.count, problem_->dim_v, /*adds=*/false);
+    differentiate(keys, cap_slopes, d_weights);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
+
+    // dQᵀ += Kᵀ dSᵀ
+    gemm_at_width(width_, tile.keys().transposed_matrix(keys.skipped), &d_weights[0], d_queries_,
+                  width_, problem_->dim, keys.count, /*adds=*/true);
+    return true;
+  }
+
+  /// Writes the rows' d_q.
+  void finish() const {
+    const BackwardProblem& problem = *problem_;
+    PackedRows& staging = matrices_->staging;
+    for (Index column = 0; column < width_; ++column) {
+      for (Index i = 0; i < problem.dim; i += kLanes) {
+        copy_transposed(d_queries_ + i * width_ + column, width_, staging.vectors(0) + i / kLanes,
+                        staging.pitch());
+      }
+      for (Index lane = 0; lane < lanes_used(column); ++lane) {
+        const Index row = column * kLanes + lane;
+        const Index offset = task_->row_offset(problem.d_q, first_row_ + row);
+        if (is_idle(row)) {
+          zero_row(problem.dim, problem.d_q.data, problem.dtype, offset);
+        } else {
+          store_row(staging.scalars(lane), static_cast<float>(problem.scale), problem.dim,
+                    problem.d_q.data, problem.dtype, offset);
+        }
+      }
+    }
+  }
+
+ private:
+  using Scores = Array<Floats, kTileKeys * kBlockVectors>;
+
+  [[nodiscard]] float read_lse(Index row) const {
+    return problem_->lse.data[task_->row_offset(problem_->lse, first_row_ + row)];
+  }
+
+  /// Whether the row gives no key any weight.
+  [[nodiscard]] bool is_idle(Index row) const {
+    return seen_[row].begin == seen_[row].end || read_lse(row) == -kInfinity;
+  }
+
+  void load_column(Index column) {
+    const BackwardProblem& problem = *problem_;
+    const Index first = first_row_ + column * kLanes;
+    const bool has_rows = !task_->sample().is_padding;
+    const Index lanes = has_rows ? lanes_used(column) : 0;
+    load_rows(problem.q, first, lanes, problem.dim, matrices_->queries, first);
+    load_rows(problem.d_out, first, lanes, problem.dim_v, matrices_->d_outs, first);
+    load_rows(problem.out, first, lanes, problem.dim_v, matrices_->staging, 0);
+    transpose(matrices_->queries, first, queries_ + column);
+    transpose(matrices_->d_outs, first, d_outs_ + column);
+
+    delta_[column] = dot_with_staging(d_outs_ + column);
+    lse_[column] = broadcast(kInfinity);  // which makes every weight 0
+    for (Index lane = 0; lane < lanes_used(column); ++lane) {
+      const Index row = column * kLanes + lane;
+      if (problem.d_lse.data != nullptr) {
+        delta_[column][lane] -= problem.d_lse.data[task_->row_offset(problem.d_lse, first + lane)];
+      }
+      if (is_idle(row)) {
+        // A weight of 0 would not keep a NaN in them from the keys.
+        clear_row(matrices_->queries, first + lane);
+        clear_row(matrices_->d_outs, first + lane);
+      } else {
+        lse_[column][lane] = read_lse(row);
+      }
+    }
+  }
+
+  /// Fills kLanes rows of `to` with `count` of the task's, from `first` on, and then with zeros.
+  template <class Void>
+  void load_rows(const Rows<Void>& tensor, Index first, Index count, Index width, PackedRows& to,
+                 Index first_to) const {
+    for (Index i = 0; i < count; ++i) {
+      load_row(tensor.data, problem_->dtype, task_->row_offset(tensor, first + i), width,
+               to.vectors(first_to + i));
+    }
+    for (Index i = count; i < kLanes; ++i) clear_row(to, first_to + i);
+  }
+
+  static void clear_row(PackedRows& rows, Index row) {
+    std::memset(rows.vectors(row), 0, rows.pitch() * sizeof(Floats));
+  }
+
+  void transpose(const PackedRows& rows, Index first, Floats* column) const {
+    for (Index i = 0; i < rows.width(); i += kLanes) {
+      copy_transposed(rows.vectors(first) + i / kLanes, rows.pitch(), column + i * width_, width_);
+    }
+  }
+
+  /// Sums in the order of the GEMM for dP, so that dP - delta is 0 where `out` is a row of v.
+  [[nodiscard]] Floats dot_with_staging(const Floats* column) const {
+    const PackedRows& staging = matrices_->staging;
+    Floats total{};
+    for (Index first = 0; first < problem_->dim_v; first += kMaxChain) {
+      Floats sum{};
+      for (Index i = first; i < min(first + kMaxChain, problem_->dim_v); i += kLanes) {
+        Square square;
+        copy_transposed(staging.vectors(0) + i / kLanes, staging.pitch(), &square[0], 1);
+        for (int j = 0; j < kLanes; ++j) sum += square[j] * column[(i + j) * width_];
+      }
+      total += sum;
+    }
+    return total;
+  }
+
+  /// The panel's part of one key's row in a matrix of the task.
+  [[nodiscard]] Floats* columns(PackedRows& matrix, Index key) const {
+    return matrix.vectors(key) + first_row_ / kLanes;
+  }
+
+  void clear_columns(Index first_key, Index end) const {
+    const auto clear = [&](PackedRows& matrix) {
+      for (Index key = first_key; key < end; ++key) {
+        std::memset(columns(matrix, key), 0, width_ * sizeof(Floats));
+      }
+    };
+    clear(matrices_->weights);
+    clear(matrices_->d_products);
+    if (problem_->d_bias.data != nullptr) clear(matrices_->d_scores);
+  }
+
+  /// Sums each product as the forward did: at a huge logit, its last bit decides the weight.
+  void score(const PackedRows& k, TilePart keys, Scores& scores) const {
+    if (task_->rows_of_sample() > kMaxSingleQueries) {
+      gemm_at_width(width_, k.matrix(keys.skipped), queries_, &scores[0], width_, keys.count,
+                    k.width(), /*adds=*/false);
+      return;
+    }
+    for (int key = 0; key < keys.count; ++key) scores[key] = Floats{};
+    Floats* const query = matrices_->staging.vectors(0);
+    for (Index row = 0; row < rows_; ++row) {
+      for (Index i = 0; i < divide_up(k.width(), kLanes); ++i) {
+        query[i] = matrices_->queries.vectors(row)[i] * modifiers_->scale().of_queries;
+      }
+      SingleQuery::Scores products;
+      SingleQuery::score(query, k, keys.skipped + keys.count, products);
+      for (int key = 0; key < keys.count; ++key) {
+        const int place = keys.skipped + key;
+        scores[key][row] = products[place / kLanes][place % kLanes];
+      }
+    }
+  }
+
+  void weigh(TilePart keys, const Scores& scores) const {
+    const Scale scale = modifiers_->scale();
+    const Index pitch = matrices_->weights.pitch();
+    Floats* const weights = columns(matrices_->weights, keys.skipped);
+    for (Index column = 0, width = width_; column < width; ++column) {
+      const Floats lse = lse_[column];
+      for (Index key = 0; key < keys.count; ++key) {
+        weights[key * pitch + column] =
+            weight_under(scale.logits(scores[key * width + column]), lse);
+      }
+    }
+  }
+
+  /// Turns the gradients of the weights into those of the products, and applies dropout to both.
+  void differentiate(TilePart keys, const Scores& cap_slopes, Scores& gradients) const {
+    const bool drops = task_->drops();
+    const bool caps = modifiers_->caps();
+    Scores gains;
+    if (drops) draw_gains(keys, &gains[0]);
+
+    const Index pitch = matrices_->weights.pitch();
+    Floats* const weights = columns(matrices_->weights, keys.skipped);
+    Floats* const d_products = columns(matrices_->d_products, keys.skipped);
+    Floats* const d_scores =
+        problem_->d_bias.data != nullptr ? columns(matrices_->d_scores, keys.skipped) : nullptr;
+    for (Index key = 0, width = width_; key < keys.count; ++key) {
+      for (Index column = 0; column < width; ++column) {
+        const Index here = key * width + column;
+        const Index in_task = key * pitch + column;
+        const Floats weight = weights[in_task];
+        Floats gradient = gradients[here];
+        if (drops) {
+          weights[in_task] = weight * gains[here];
+          gradient *= gains[here];
+        }
+        gradient = weight * (gradient - delta_[column]);
+        if (d_scores != nullptr) d_scores[in_task] = weight == 0 ? Floats{} : gradient;
+        if (caps) gradient *= cap_slopes[here];
+        gradients[here] = d_products[in_task] = weight == 0 ? Floats{} : gradient;
+      }
+    }
+  }
+
+  Array<Floats, kBlockVectors> lse_;
+  Array<Floats, kBlockVectors> delta_;  // sum(d_out · out) - d_lse
+  const BackwardProblem* problem_ = nullptr;
+  TaskMatrices* matrices_ = nullptr;
+  Floats* queries_ = nullptr;    // (dim, width_)
+  Floats* d_queries_ = nullptr;  // (dim, width_), less the factor of the scale
+  Floats* d_outs_ = nullptr;     // (dim_v, width_)
+};
+
+}  // namespace tileattn::cpu::TILEATTN_ISA

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "core/problem.hpp"
+#include "cpu/dropout.hpp"
+#include "cpu/samples.hpp"
+#include "cpu/schedule.hpp"
+#include "cpu/simd/modifiers.hpp"
+#include "cpu/simd/strided.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace tileattn::cpu::TILEATTN_ISA {
+
+/// Where a task's rows are, and which keys each of them sees. Rows count from the task's first.
+class TaskRows {
+ public:
+  TaskRows(const Problem& problem, const Task& task)
+      : problem_(&problem), task_(task), group_(problem.heads / problem.kv_heads) {}
+
+  [[nodiscard]] const Sample& sample() const { return task_.sample; }
+  [[nodiscard]] Index rows() const { return task_.rows; }
+  [[nodiscard]] Index dim() const { return problem_->dim; }
+  [[nodiscard]] Index dim_v() const { return problem_->dim_v; }
+
+  /// All that read the task's KV head.
+  [[nodiscard]] Index rows_of_sample() const { return task_.sample.queries * group_; }
+
+  [[nodiscard]] Index tensor_row(Index row) const {
+    return query_index(row) + task_.sample.first_query;
+  }
+  [[nodiscard]] Index head(Index row) const {
+    return task_.kv_head * group_ + (task_.first_row + row) % group_;
+  }
+
+  /// In elements, into a tensor that has a row for each query.
+  template <class Void>
+  [[nodiscard]] Index row_offset(const Rows<Void>& tensor, Index row) const {
+    return offset(tensor, tensor_row(row), head(row));
+  }
+
+  /// In elements, into a tensor that has a row for each key.
+  template <class Void>
+  [[nodiscard]] Index key_offset(const Rows<Void>& tensor, Index key) const {
+    return offset(tensor, task_.sample.first_key + key, task_.kv_head);
+  }
+
+  /// The keys that its position lets the row see. Neither end falls from one row to the next.
+  [[nodiscard]] Span seen_keys(Index row) const {
+    const Sample& sample = task_.sample;
+    const Index here = position(row);
+    return {.begin = clamp(here - sample.lookback, sample.keys.begin, sample.keys.end),
+            .end = clamp(here + sample.lookahead + 1, sample.keys.begin, sample.keys.end)};
+  }
+
+  [[nodiscard]] RowTerms terms(Index row) const {
+    return {.position = position(row),
+            .slope = number(problem_->alibi_slopes, row, 0),
+            .bias_offset = offset(problem_->bias, row),
+            .mask_offset = offset(problem_->mask, row)};
+  }
+
+  /// -inf if there is none.
+  [[nodiscard]] float sink(Index row) const { return number(problem_->sinks, row, -kInfinity); }
+
+  [[nodiscard]] bool drops() const { return problem_->seed != nullptr; }
+
+  /// Dropout's factors for the row's weights, along the keys and in whole vectors.
+  void draw_gains(Index row, Index first_key, Index keys, Floats* gains) const {
+    draw_dropout_gains(*problem_, task_.sample.batch, head(row), query_index(row),
+                       {.begin = first_key, .end = first_key + round_up(keys, kLanes)},
+                       reinterpret_cast<float*>(gains));
+  }
+
+ protected:
+  const Problem* problem_;
+
+ private:
+  [[nodiscard]] Index query_index(Index row) const { return (task_.first_row + row) / group_; }
+  [[nodiscard]] Index position(Index row) const { return query_index(row) + task_.sample.q_offset; }
+
+  template <class Tensor>
+  [[nodiscard]] Index offset(const Tensor& tensor, Index row, Index head) const {
+    return task_.sample.batch * tensor.batch_stride + row * tensor.row_stride +
+           head * tensor.head_stride;
+  }
+
+  [[nodiscard]] Index offset(const Strided& tensor, Index row) const {
+    return offset(tensor, query_index(row), head(row));
+  }
+
+  [[nodiscard]] float number(const Strided& tensor, Index row, float if_absent) const {
+    if (tensor.data == nullptr) return if_absent;
+    return load_along_keys(tensor, offset(tensor, row), 0, 1)[0];
+  }
+
+  Task task_;
+  Index group_;
+};
+
+}  // namespace tileattn::cpu::TILEATTN_ISA

@@ -1,0 +1,84 @@
+// The tensors of a forward and a backward call, which run with a chosen kernel and thread count.
+#pragma once
+
+#include <optional>
+#include <random>
+
+#include "core/validate.hpp"
+#include "core/validate_backward.hpp"
+#include "cpu/backward.hpp"
+#include "cpu_call.hpp"
+#include "reference.hpp"
+
+namespace tileattn::cpu::test {
+
+/// The gradients of `out` and of the LSE start unit-normal.
+struct Step : Call {
+  explicit Step(const Spec& s)
+      : Call(s),
+        d_out(s.dtype, out.view().shape, s.layout),
+        d_lse(DType::fp32, lse.view().shape, s.layout),
+        d_q(s.dtype, q.view().shape, s.layout),
+        d_k(s.dtype, k.view().shape, s.layout),
+        d_v(s.dtype, v.view().shape, s.layout) {
+    std::mt19937 random(s.seed + 1000);
+    std::normal_distribution<double> normal;
+    for (Tensor* given : {&d_out, &d_lse}) given->fill([&](const Axes&) { return normal(random); });
+  }
+
+  void forward(const InstructionSet& isa) {
+    const ConstView q_view = given(q);
+    const ConstView k_view = given(k);
+    const ConstView v_view = given(v);
+    AttentionOptions with_lse = options;
+    with_lse.lse = given(lse);
+    const Inputs inputs{q_view, k_view, v_view, with_lse, packing ? &*packing : nullptr};
+    Problem checked = check_inputs(inputs);
+    check_outputs(checked, inputs, given(out));
+    if (!checked.empty()) attention(checked, *isa.kernel, 1);
+  }
+
+  /// Into gradients that are NaN, among them one for the bias and the sinks if there are any.
+  void backward(const InstructionSet& isa, int threads = 1) {
+    for (Tensor* gradient : {&d_q, &d_k, &d_v}) gradient->spoil();
+    BackwardTensors tensors{.q = given(q),
+                            .k = given(k),
+                            .v = given(v),
+                            .out = given(out),
+                            .lse = given(lse),
+                            .d_out = given(d_out),
+                            .d_lse = given(d_lse),
+                            .d_q = given(d_q),
+                            .d_k = given(d_k),
+                            .d_v = given(d_v)};
+    if (const auto& bias = options.bias)
+      tensors.d_bias = d_bias.emplace(bias->dtype, bias->shape, spec.layout).view();
+    if (const auto& sinks = options.sinks)
+      tensors.d_sinks = d_sinks.emplace(sinks->dtype, sinks->shape, spec.layout).view();
+    cpu::backward(check_backward({tensors, options, packing ? &*packing : nullptr}), *isa.kernel,
+                  threads);
+  }
+
+  [[nodiscard]] reference::Gradients expected_gradients(const reference::Result& result) const {
+    return reference::attention_backward(q.view(), k.view(), v.view(), options, result,
+                                         {.out = d_out.values(), .lse = d_lse.values()});
+  }
+
+  Tensor d_out, d_lse, d_q, d_k, d_v;
+  std::optional<Tensor> d_bias, d_sinks;
+
+  /// With one, the tensors must have a batch of 1, and are passed without that axis.
+  std::optional<Packing> packing;
+
+ private:
+  [[nodiscard]] View given(const Tensor& tensor) const {
+    View view = tensor.view();
+    if (packing) {
+      for (Axes* axes : {&view.shape, &view.strides})
+        *axes = Axes(std::span(axes->begin() + 1, axes->end()));
+    }
+    return view;
+  }
+};
+
+}  // namespace tileattn::cpu::test
