@@ -1,20 +1,78 @@
 #include "cuda/backward.hpp"
 
+#include "core/text.hpp"
+#include "cuda/ampere_backward.hpp"
 #include "cuda/backward_arguments.hpp"
+#include "cuda/families.hpp"
+#include "cuda/hopper_forward.hpp"
+#include "cuda/selection.hpp"
+#include "cuda/side_gradients.hpp"
+#include "device/shared/hopper_rules.hpp"
 #include "runtime/card.hpp"
 
 namespace tileattn::cuda {
+namespace {
 
-std::size_t backward_workspace_bytes(const BackwardProblem& problem,
-                                     const KernelChoice& /*choice*/) {
-  return problem.empty() ? 0 : stats_records(problem) * sizeof(device::RowStats);
+/// What keeps the problem from the Hopper family, or null.
+const char* obstacle_to_hopper(const BackwardProblem& problem, const runtime::Card& card) {
+  static_assert(device::hopper::kLargestHeadDim == 256);
+  if (best_family_for(card) != Family::hopper) return "needs compute capability 9.0";
+  if (d_head_of(problem) > device::hopper::kLargestHeadDim) return "takes head dims up to 256";
+  if (!suits_hopper(problem) || !suits_tma(problem.d_out)) {
+    return "needs strides of q, k, v and d_out from 0 to 2^39";
+  }
+  return nullptr;
 }
 
-void backward(const BackwardProblem& problem, const KernelChoice& /*choice*/, void* stream) {
-  if (problem.empty()) return;
+Family family_for(const BackwardProblem& problem, const KernelChoice& choice,
+                  const runtime::Card& card) {
+  const std::optional<Family> named = named_family(choice);
+  if (named == Family::ampere) return Family::ampere;
+  const char* obstacle = obstacle_to_hopper(problem, card);
+  if (obstacle == nullptr) return Family::hopper;
+  if (named) {
+    refuse("the hopper family ", obstacle,
+           "; name the ampere family, or leave the config to the library");
+  }
+  return Family::ampere;
+}
+
+/// Queues dQ, and the dK and dV of the keys that belong to a sequence.
+device::BackwardProblem launch_main_gradients(const BackwardProblem& problem,
+                                              const KernelChoice& choice, const runtime::Card& card,
+                                              void* stream) {
+  if (problem.empty() || problem.seq_k == 0) {
+    const auto on_device = backward_problem(problem, static_cast<std::byte*>(problem.workspace));
+    if (!problem.empty()) prepare_backward(problem, on_device, nullptr, card, stream);
+    return on_device;
+  }
+  [[maybe_unused]] const Family family = family_for(problem, choice, card);
+  return launch_ampere_backward(problem, card, stream);
+}
+
+}  // namespace
+
+std::size_t backward_workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {
+  if (problem.empty()) return 0;
+  [[maybe_unused]] const Family family =
+      family_for(problem, choice, runtime::card(problem.device.index));
+  return ampere_backward_workspace_bytes(problem);
+}
+
+void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Card& card = runtime::card(problem.device.index);
-  const auto on_device = backward_problem(problem, static_cast<std::byte*>(problem.workspace));
-  prepare_backward(problem, on_device, nullptr, card, stream);
+  launch_side_gradients(problem, launch_main_gradients(problem, choice, card, stream), card,
+                        stream);
+}
+
+std::vector<BackwardKernel> backward_kernels(const Problem& problem, [[maybe_unused]] Family family,
+                                             const runtime::Card& card) {
+  std::vector<BackwardKernel> kernels = side_gradient_kernels(problem);
+  if (problem.empty()) return kernels;
+  kernels.push_back(preparing_kernel(problem));
+  const std::vector<BackwardKernel> of_family = ampere_backward_kernels(problem, card);
+  kernels.insert(kernels.end(), of_family.begin(), of_family.end());
+  return kernels;
 }
 
 }  // namespace tileattn::cuda

@@ -118,7 +118,8 @@ device::ForwardProblem forward_problem(const Problem& problem) {
                 reach_of(problem)},
       .dim = static_cast<int>(problem.dim),
       .dim_v = static_cast<int>(problem.dim_v),
-      .group = device::Divisor(static_cast<int>(problem.heads / problem.kv_heads)),
+      .group =
+          device::Divisor(problem.empty() ? 1 : static_cast<int>(problem.heads / problem.kv_heads)),
       .scaling = scaling_of(problem),
       .ragged = raggedness_of(problem),
       .slopes = per_head(problem.alibi_slopes),

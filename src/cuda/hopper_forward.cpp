@@ -106,11 +106,12 @@ unsigned plan_ragged(device::HopperForwardArguments& arguments, const Problem& p
 
 }  // namespace
 
+bool suits_tma(const Rows<const void>& rows) {
+  return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride) < kStrideLimit;
+}
+
 bool suits_hopper(const Problem& problem) {
-  const auto bits = [](const Rows<const void>& rows) {
-    return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride);
-  };
-  return (bits(problem.q) | bits(problem.k) | bits(problem.v)) < kStrideLimit;
+  return suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v);
 }
 
 void launch(const Problem& problem, const HopperConfig& config, const runtime::Card& card,

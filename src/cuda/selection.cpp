@@ -25,6 +25,11 @@ KernelChoice read_forced_choice() {
   }
 }
 
+const KernelChoice& forced_choice() {
+  static const KernelChoice choice = read_forced_choice();  // runs again if it threw
+  return choice;
+}
+
 /// Tables are never freed, because another thread may be reading one.
 struct UserTable {
   TuningTable table;
@@ -82,19 +87,22 @@ Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& car
 Selection select(const ProblemClass& problem, const runtime::Card& card,
                  const KernelChoice& choice) {
   if (const auto* chosen = std::get_if<Config>(&choice)) return {*chosen, "the caller", true};
-  static const KernelChoice forced_choice = read_forced_choice();  // runs again if it threw
-  if (const auto* forced = std::get_if<Config>(&forced_choice)) {
+  if (const auto* forced = std::get_if<Config>(&forced_choice())) {
     if (!fits(*forced, problem)) {
       refuse("TILEATTN_CONFIG is ", forced->str(), ", but this call needs dtype ", problem.dtype,
              " and d_head ", problem.d_head);
     }
     return {*forced, "TILEATTN_CONFIG", true};
   }
-  for (const KernelChoice* named : {&choice, &forced_choice}) {
-    if (const auto* family = std::get_if<Family>(named))
-      return tuned_or_default(problem, card, *family);
-  }
-  return tuned_or_default(problem, card);
+  return tuned_or_default(problem, card, named_family(choice));
+}
+
+std::optional<Family> named_family(const KernelChoice& choice) {
+  const KernelChoice& named =
+      std::holds_alternative<std::monostate>(choice) ? forced_choice() : choice;
+  if (const auto* config = std::get_if<Config>(&named)) return config->family();
+  if (const auto* family = std::get_if<Family>(&named)) return *family;
+  return std::nullopt;
 }
 
 Config config_for(const Problem& problem, const Selection& selection) {

@@ -26,6 +26,9 @@ Selection select(const ProblemClass& problem, const runtime::Card& card,
 Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& card,
                            std::optional<Family> family = std::nullopt);
 
+/// That of the caller's choice or, failing that, of TILEATTN_CONFIG.
+std::optional<Family> named_family(const KernelChoice& choice);
+
 /// The config that a call runs: the selection, adapted to the features unless it was forced.
 Config config_for(const Problem& problem, const Selection& selection);
 

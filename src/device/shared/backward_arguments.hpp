@@ -15,6 +15,7 @@ struct BackwardConfig {
   int warps = 0;
   int stages = 0;
   int buffers = 0;
+  int warp_rows = 0;  ///< of the tile that a block keeps
 
   friend constexpr bool operator==(const BackwardConfig&, const BackwardConfig&) = default;
 };

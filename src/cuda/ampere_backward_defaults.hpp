@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/problem.hpp"
+#include "device/shared/ampere_backward_plan.hpp"
+#include "runtime/card.hpp"
+
+namespace tileattn::cuda {
+
+/// Throws if the card has too little shared memory for the problem's heads.
+device::BackwardConfig ampere_backward_config(const Problem& problem, device::Variant variant,
+                                              device::ampere::Kept kept, const runtime::Card& card);
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,179 @@
+// dK and dV on mma.sync, ldmatrix and cp.async.
+//
+// Roles     A thread block keeps B_c keys of one KV head, and walks the queries that see them, B_r
+//           at a time and backwards, in each head of the group in turn. A warp has warp_rows of the
+//           keys, and holds its scores transposed, as the left operands that they become.
+//           Either each warp makes both gradients, or the first half of the warps make P and dV,
+//           and the second half the copies, dS and dK.
+// Shared    [ K, V ][ stages of Q, dO ][ handover of P ][ pools of P, dS ][ stages of RowStats ]
+// Barriers  Those of ampere_backward_warp.cuh. With two roles, each pair of warps has one more, at
+//           which the second waits for the P of the first.
+#pragma once
+
+#include "device/attention/key_tile.cuh"
+#include "device/attention/score_gradients.cuh"
+#include "device/kernels/ampere_backward_warp.cuh"
+
+namespace tileattn::device {
+
+template <BackwardConfig kConfig, Variant kVariant>
+class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere::Kept::keys> {
+  using Base = ampere::BackwardWarp<kConfig, kVariant, ampere::Kept::keys>;
+
+ public:
+  using Arguments = ampere::BackwardArguments;
+  using Base::kPlan;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    TileIndex index = arguments.order[ptx::block_index()];
+    index.block = arguments.blocks - 1 - index.block;  // under a causal mask the first are longest
+    const Tile tile(arguments.problem.forward, index, kConfig.B_c);
+    if (tile.is_empty()) return;
+
+    const u32 own_warp = warp();
+    const AmpereBackwardKeys kernel(arguments.problem, tile, own_warp);
+    if constexpr (kPlan.roles == 1) {
+      kernel.make<true, true>();
+    } else if (own_warp < Base::kRoleWarps) {
+      kernel.make<true, false>();
+    } else {
+      kernel.make<false, true>();
+    }
+  }
+
+ private:
+  using Base::kElement;
+  using Base::problem_;
+  static constexpr int kQueries = kConfig.B_r;
+
+  using Tile = KeyTile<kElement, kVariant>;
+  using Scores = Transposed<typename Base::Products>;
+
+  struct Step {
+    int head;
+    Range queries;
+  };
+
+  __forceinline__ AmpereBackwardKeys(const BackwardProblem& problem, const Tile& tile, u32 own_warp)
+      : Base(problem, own_warp),
+        tile_(tile),
+        keys_{tile.first_key + this->own_row(),
+              tile.first_key + this->own_row() + kConfig.warp_rows},
+        blocks_(blocks_meeting<kQueries>(sequence().template seeing_any<kVariant>(
+            {tile.first_key, tile.first_key + kConfig.B_c}))) {}
+
+  template <bool kMakesDv, bool kMakesDk>
+  __forceinline__ void make() const {
+    const ForwardProblem& forward = problem_.forward;
+    const int steps = (blocks_.end - blocks_.begin) * forward.group.value();
+    const auto copy_step = [&](int step, int stage) { copy_queries(step_at(step), stage); };
+    const ampere::Rows rows{tile_.sample, tile_.kv_head, tile_.first_key_row() + tile_.first_key,
+                            sequence().keys - tile_.first_key};
+    if constexpr (kMakesDk) {
+      this->copy(this->kept_pair().first, problem_.k, rows, forward.dim);
+      this->copy(this->kept_pair().second, problem_.v, rows, forward.dim_v);
+    }
+    this->template start_walk<kMakesDk>(steps, copy_step);
+
+    const Range seeing =
+        keys_.begin < sequence().keys ? sequence().template seeing_any<kVariant>(keys_) : Range{};
+    const Range clear = sequence().template seeing_all<kVariant>(keys_);
+    const auto k = own_rows_if<kMakesDv>(this->kept_pair().first);
+    const auto v = own_rows_if<kMakesDk>(this->kept_pair().second);
+    typename Base::template Sums<Base::kDim> d_k;
+    typename Base::template Sums<Base::kValueDim> d_v;
+    d_k.clear();
+    d_v.clear();
+
+    this->template walk<kMakesDk>(steps, copy_step, [&](int index, int stage) {
+      if constexpr (kConfig.stages == 1) this->await_copies();
+      const Step step = step_at(index);
+      if (!seeing.meets(step.queries)) return;
+      const auto [q, d_out] = this->pair_in(stage);
+      const int first_query = step.queries.begin + this->part_row();
+      const StatsInShared<Scores> stats = stats_in(stage, first_query);
+      Scores scores;
+      if constexpr (kMakesDv) {
+        Tile head = tile_;
+        head.turn_to(forward, step.head);
+        const Reweigher<kElement, kVariant, Scores> reweigher(forward, head, first_query,
+                                                              keys_.begin);
+        scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ
+        const Scores weights = reweigher.weigh(scores, stats, !clear.covers(step.queries));
+        if constexpr (!kMakesDk) hand_over(scores);
+        this->add_weighted(d_v, weights.held, d_out);  // dV += Pᵀ dO
+      }
+      if constexpr (kMakesDk) {
+        Scores gradients{this->dot(v, d_out)};  // dPᵀ = V dOᵀ
+        if constexpr (!kMakesDv) scores = take_over();
+        differentiate<kVariant>(gradients, scores, stats, forward);
+        this->add_weighted(d_k, gradients.held, q);  // dK += dSᵀ Q
+      }
+    });
+
+    const float gain = kVariant.dropout ? forward.dropout.gain : 1;
+    if constexpr (kMakesDv) this->write(d_v, gain, problem_.d_v, rows, forward.dim_v);
+    if constexpr (kMakesDk) this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim);
+  }
+
+  /// With the heads innermost, blocks that start together read the same rows together.
+  [[nodiscard]] __forceinline__ Step step_at(int index) const {
+    const auto [block, head] = problem_.forward.group.divide(index);
+    const int first = (blocks_.begin + block) * kQueries;
+    return {tile_.head + head, {first, first + kQueries}};
+  }
+
+  __forceinline__ void copy_queries(Step step, int stage) const {
+    constexpr u32 kCopiers = 32 * Base::kRoleWarps;
+    constexpr u32 kChunks = kPlan.records * sizeof(RowStats) / kChunkBytes;
+    static_assert(kChunks <= kCopiers);
+    const u32 first = step.queries.begin;
+    const u32 record = problem_.stats.template first_record<Tile::kPacked>(tile_.sample, step.head,
+                                                                           tile_.first_query_row());
+    if (const u32 chunk = ptx::thread_index() % kCopiers; chunk < kChunks) {
+      ptx::copy_async(records_in(stage) + chunk * kChunkBytes,
+                      problem_.stats.at(record + first / RowStats::kRows) + chunk * kChunkBytes);
+    }
+    const ampere::Rows rows{tile_.sample, step.head, tile_.first_query_row() + step.queries.begin,
+                            sequence().queries - step.queries.begin};
+    this->copy(this->pair_in(stage).first, problem_.q, rows, problem_.forward.dim);
+    this->copy(this->pair_in(stage).second, problem_.d_out, rows, problem_.forward.dim_v);
+  }
+
+  static __forceinline__ u32 records_in(int stage) {
+    return ptx::shared_memory() + kPlan.stats_at + stage * kPlan.records * sizeof(RowStats);
+  }
+  static __forceinline__ StatsInShared<Scores> stats_in(int stage, u32 query) {
+    const u32 record = query / RowStats::kRows % kPlan.records;
+    return StatsInShared<Scores>(records_in(stage) + record * sizeof(RowStats),
+                                 Scores::kRows < RowStats::kRows ? query % RowStats::kRows : 0);
+  }
+
+  __forceinline__ void hand_over(const Scores& weighed) const {
+    this->handover().store(to_operand<kElement>(weighed.held));
+    ptx::arrive_named(this->handover_barrier(), 2 * 32);
+  }
+  [[nodiscard]] __forceinline__ Scores take_over() const {
+    ptx::sync_named(this->handover_barrier(), 2 * 32);
+    return {to_accumulator<kElement>(this->handover().template slice<Scores::kRows>(0))};
+  }
+
+  template <bool kNeeded, class Layout>
+  [[nodiscard]] __forceinline__ auto own_rows_if(SharedTile<Layout> tile) const {
+    if constexpr (kNeeded) {
+      return this->own_rows_of(tile);
+    } else {
+      return tile;
+    }
+  }
+
+  [[nodiscard]] __forceinline__ const Sequence& sequence() const {
+    return tile_.sequence(problem_.forward);
+  }
+
+  Tile tile_;
+  Range keys_;    // the warp's
+  Range blocks_;  // of the queries that see any of the tile
+};
+
+}  // namespace tileattn::device

@@ -1,0 +1,236 @@
+// What the two Ampere backward kernels share. Each keeps a pair of tiles, Q and dO or K and V, and
+// walks the other pair through a ring of stages.
+//
+// Shared    [ kept pair ][ stages ][ handover ][ pools ][ RowStats of each stage ]
+// Barriers  One for the block at each step shows that a stage has arrived and that the one before
+//           it is free, as are the handover and the pools. A single stage needs a second one.
+//           The warps of a role of a team wait for each other once they have filled their pool.
+#pragma once
+
+#include "device/ptx/warpgroup.cuh"
+#include "device/shared/ampere_backward_plan.hpp"
+#include "device/tile/copy.cuh"
+#include "device/tile/gemm.cuh"
+#include "device/tile/parked_operand.cuh"
+
+namespace tileattn::device::ampere {
+
+/// Where a tile begins in a tensor, and how many rows exist from there on.
+struct Rows {
+  int sample;
+  int head;
+  int first;
+  int count;
+};
+
+/// A warp's place in its block, and its way to the tiles.
+template <BackwardConfig kConfig, Variant kVariant, Kept kKept>
+class BackwardWarp {
+ public:
+  static constexpr BackwardPlan kPlan{kConfig, kVariant, kKept};
+  static constexpr int kThreads = 32 * kConfig.warps;
+  static constexpr int kCtasPerSm = kPlan.ctas_per_sm;
+
+ protected:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kDim = kConfig.d_head;
+  static constexpr int kValueDim = kPlan.value_dim;
+  static constexpr int kWarpRows = kConfig.warp_rows;
+  static constexpr int kStepRows = kPlan.step_rows;
+  static constexpr int kParts = kPlan.parts;
+  static constexpr int kPartRows = kStepRows / kParts;
+  static constexpr int kRoleWarps = kConfig.warps / kPlan.roles;
+
+  static_assert(kRoleWarps / kParts * kWarpRows == kPlan.kept_rows && kPartRows % 16 == 0);
+  static_assert(kConfig.warps <= 8, "there are too few barriers for more");
+
+  /// Rows of Q and dO, or of K and V.
+  template <int kRows>
+  struct Pair {
+    SharedTile<TileLayout<kRows, kDim, true>> first;
+    SharedTile<TileLayout<kRows, kValueDim, true>> second{first.end()};
+  };
+
+  /// The warp's rows, by its part of a step's.
+  using Products = Accumulator<kWarpRows, kPartRows>;
+
+  /// The warp's rows of a gradient, and its part of the columns.
+  template <int kColumns>
+  using Sums = Accumulator<kWarpRows, kColumns / kParts>;
+
+  __forceinline__ BackwardWarp(const BackwardProblem& problem, u32 own_warp)
+      : problem_(problem), warp_(own_warp) {}
+
+  static __forceinline__ Pair<kPlan.kept_rows> kept_pair() { return {{ptx::shared_memory()}}; }
+  static __forceinline__ Pair<kStepRows> pair_in(int stage) {
+    return {{ptx::shared_memory() + kPlan.stages_at + stage * kStepRows * (kDim + kValueDim) * 2}};
+  }
+
+  /// The first of the warp's kept rows, and of its part of a step's rows.
+  [[nodiscard]] __forceinline__ int own_row() const {
+    return static_cast<int>(warp_ % kRoleWarps / kParts) * kWarpRows;
+  }
+  [[nodiscard]] __forceinline__ int part_row() const { return part() * kPartRows; }
+
+  /// Starts a group of copies. Zeros stand in for rows that do not exist: a weight of 0 would not
+  /// cancel a NaN there.
+  template <class Layout>
+  static __forceinline__ void copy(SharedTile<Layout> to, const Tensor<const char>& from, Rows rows,
+                                   int dim) {
+    const TileCopy<Layout, Layout::kRows, 32 * kRoleWarps, const char> own(
+        to, from.at(rows.sample, rows.head, rows.first), from.row_stride);
+    if (rows.count >= Layout::kRows) {
+      own.template load<true>(Whole{}, columns_below(dim));
+    } else {
+      own.template load<true>(Below{rows.count}, columns_below(dim));
+    }
+  }
+
+  /// Waits for the block's copies, all but those of the last kPairs.
+  template <int kPairs = 0>
+  static __forceinline__ void await_copies() {
+    ptx::wait_for_copies<kPairs * kGroupsPerPair>();
+    ptx::sync_named(kBlockBarrier, kThreads);  // the roles come to it in different code
+  }
+
+  /// After the copy of the kept pair. copy_step(step, stage) copies a pair; steps count down to 0.
+  template <bool kCopies, class CopyStep>
+  static __forceinline__ void start_walk(int steps, CopyStep copy_step) {
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      copy_if_any<kCopies>(copy_step, steps - 1 - stage, stage);
+    }
+    if constexpr (kPlan.keeps_in_registers) await_copies<kStages - 1>();
+  }
+
+  /// Calls work(step, stage) as each pair arrives; with a single stage, as its copy starts.
+  /// In the end all shared memory is free.
+  template <bool kCopies, class CopyStep, class Work>
+  static __forceinline__ void walk(int steps, CopyStep copy_step, Work work) {
+    int stage = 0;
+    int free_stage = kStages - 1;
+#pragma unroll 1
+    for (int step = steps - 1; step >= 0; --step) {
+      await_copies<max_of(kStages - 2, 0)>();
+      copy_if_any<kCopies>(copy_step, step - (kStages - 1), free_stage);
+      work(step, stage);
+      free_stage = stage;
+      stage = stage == kStages - 1 ? 0 : stage + 1;
+    }
+    await_copies();
+  }
+
+  /// The warp's rows of a kept tile: in registers from now on, or read anew at each step.
+  template <class Layout>
+  [[nodiscard]] __forceinline__ auto own_rows_of(SharedTile<Layout> tile) const {
+    const auto in_shared = as_left<kWarpRows>(tile.from_row(own_row()));
+    if constexpr (kPlan.keeps_in_registers) {
+      return in_shared.template slice<Layout::kColumns>(0);
+    } else {
+      return in_shared;
+    }
+  }
+
+  /// The dot products of the warp's kept rows with its part of a step's.
+  template <class Left, class Layout>
+  [[nodiscard]] __forceinline__ Products dot(const Left& kept, SharedTile<Layout> walked) const {
+    Products products;
+    products.clear();
+    const SharedOperand<Role::right_transposed, kPartRows, Layout> rows{
+        walked.from_row(part_row())};
+    Gemm<kElement, Layout::kColumns, 16, false>::into(products, kept, rows);
+    return products;
+  }
+
+  /// Adds a step's rows to the sums, weighted by the factors of all parts.
+  template <class Layout>
+  __forceinline__ void add_weighted(Sums<Layout::kColumns>& sums, const Products& factors,
+                                    SharedTile<Layout> walked) const {
+    constexpr int kColumns = Layout::kColumns / kParts;
+    static_assert(kColumns % Layout::kPanelColumns == 0);
+    const SharedOperand<Role::right, kColumns, Layout> columns{
+        {walked.address + part() * (Layout::kBytes / kParts)}};
+    Gemm<kElement, kStepRows, 16, false>::into(sums, pooled(to_operand<kElement>(factors)),
+                                               columns);
+  }
+
+  /// Where the warp of the first role leaves its products for its partner in the second.
+  [[nodiscard]] __forceinline__ ParkedOperand<kWarpRows> handover() const {
+    return {ptx::shared_memory() + kPlan.handover_at + warp_ % kRoleWarps * kProductBytes};
+  }
+  [[nodiscard]] __forceinline__ int handover_barrier() const {
+    return kHandoverBarriers + static_cast<int>(warp_ % kRoleWarps);
+  }
+
+  /// After the walk. `rows` are the block's.
+  template <class Gradient>
+  __forceinline__ void write(Gradient& sums, float factor, const Tensor<char>& to, Rows rows,
+                             int dim) const {
+    using Staging = TileLayout<kWarpRows, panel_columns(Gradient::kColumns), true>;
+    static_assert(kConfig.warps * kWarpRows * panel_columns(kDim) * 2 <= kPlan.shared_bytes);
+    const SharedTile<Staging> staging{ptx::shared_memory() +
+                                      warp_ * kWarpRows * panel_columns(kDim) * 2};
+#pragma unroll
+    for (int i = 0; i < Gradient::kLaneRows; ++i) sums.scale_row(i, factor);
+    const int first_column = part() * Gradient::kColumns;
+    char* const corner = to.at(rows.sample, rows.head, rows.first + own_row()) + 2 * first_column;
+#pragma unroll
+    for (int column = 0; column < Gradient::kColumns; column += Staging::kColumns) {
+      ptx::sync_warp();
+      store_rounded<kElement>(staging, sums, column);
+      ptx::sync_warp();
+      TileCopy<Staging, kWarpRows, 32, char>(staging, corner + 2 * column, to.row_stride,
+                                             lane_afresh())
+          .store(Below{rows.count - own_row()}, columns_below(dim).from(first_column + column));
+    }
+  }
+
+  const BackwardProblem& problem_;
+
+ private:
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kProductBytes = kWarpRows * kPartRows * 2;
+  static constexpr int kGroupsPerPair = 2;  // of copies
+
+  static constexpr int kBlockBarrier = 1;
+  static constexpr int kHandoverBarriers = 2;
+  static constexpr int kPoolBarriers = 6;
+
+  [[nodiscard]] __forceinline__ int part() const { return static_cast<int>(warp_ % kParts); }
+
+  template <bool kCopies, class CopyStep>
+  static __forceinline__ void copy_if_any(CopyStep copy_step, int step, int stage) {
+    if constexpr (!kCopies) return;
+    if (step >= 0) {
+      copy_step(step, stage);
+    } else {
+#pragma unroll
+      for (int group = 0; group < kGroupsPerPair; ++group) ptx::commit_copies();
+    }
+  }
+
+  [[nodiscard]] __forceinline__ auto pooled(const Operand<kWarpRows, kPartRows>& own) const {
+    if constexpr (kParts == 1) {
+      return own;
+    } else {
+      const u32 index = warp_ / kParts;
+      const ParkedOperand<kWarpRows> pool{ptx::shared_memory() + kPlan.pools_at +
+                                          index * kParts * kProductBytes};
+      pool.from(part_row()).store(own);
+      ptx::sync_named(kPoolBarriers + static_cast<int>(index), 32 * kParts);
+      return pool;
+    }
+  }
+
+  static __forceinline__ auto columns_below(int dim) {
+    if constexpr (kVariant.narrow) {
+      return Below{dim};
+    } else {
+      return Whole{};
+    }
+  }
+
+  u32 warp_;
+};
+
+}  // namespace tileattn::device::ampere

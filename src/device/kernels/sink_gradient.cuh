@@ -1,0 +1,71 @@
+// The gradient of the sinks: minus the sum, over a head's queries, of the sink's weight times
+// delta.
+//
+// Roles     A block has one head. Each thread takes the same row of every so many RowStats.
+// Shared    [ the sum of each warp ]
+// Barriers  One, before the first warp adds those up.
+#pragma once
+
+#include "device/attention/row_stats.cuh"
+#include "device/attention/sample_head.cuh"
+#include "device/shared/side_gradient_arguments.hpp"
+#include "device/tile/number.cuh"
+
+namespace tileattn::device {
+
+template <BackwardConfig kConfig, Variant kVariant>
+class SinkGradient {
+ public:
+  using Arguments = SinkGradientArguments;
+  static constexpr int kThreads = Arguments::kThreads;
+  static constexpr int kCtasPerSm = 1;
+  static_assert(kThreads == 32 * 32, "a lane reads the sum of each warp");
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const int head = ptx::block_index();
+    const float of_warp = sum_of_warp(sum_of_thread(arguments, head));
+    const u32 own_warp = warp();
+    if (lane() == 0) ptx::store_shared(sum_of(own_warp), __builtin_bit_cast(u32, of_warp));
+    ptx::sync_block();
+    if (own_warp != 0) return;
+    const float sum = sum_of_warp(load_shared_number(sum_of(lane())));
+    if (lane() != 0) return;
+    store_number<kConfig.element>(arguments.gradient + head * arguments.stride, sum,
+                                  arguments.is_fp32);
+  }
+
+ private:
+  static __forceinline__ float sum_of_thread(const Arguments& arguments, int head) {
+    const StatsTable& stats = arguments.stats;
+    const SampleHead<kConfig.element, kVariant> place{.sample = 0, .head = head};
+    // Rounded as the shifts were, so that a sink which makes up all of an LSE has a weight of 1.
+    const float sink = ptx::multiply(place.read(arguments.sinks), arguments.shift_unit);
+    const float to_base_2 = kLog2e / arguments.shift_unit;
+    const u32 per_sample = stats.slots * StatsTable::kSlotRecords;
+    const u32 thread = ptx::thread_index();
+    float sum = 0;
+#pragma unroll 4
+    for (u32 index = thread / RowStats::kRows; index < arguments.samples * per_sample;
+         index += kThreads / RowStats::kRows) {
+      const u32 record = stats.first_record<false>(static_cast<int>(index / per_sample), head, 0) +
+                         index % per_sample;
+      const char* row = stats.at(record) + thread % RowStats::kRows * sizeof(float);
+      const float shift = as_float(ptx::load_bits<4>(row));
+      const float delta = as_float(ptx::load_bits<4>(row + kDeltasOffset));
+      sum -= ptx::exp2(min_of(sink + shift, 0.0F) * to_base_2) * delta;
+    }
+    return sum;
+  }
+
+  static __forceinline__ float sum_of_warp(float part) {
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) part += ptx::shuffle_xor(part, bit);
+    return part;
+  }
+
+  static __forceinline__ u32 sum_of(u32 some_warp) {
+    return ptx::shared_memory() + some_warp * sizeof(float);
+  }
+};
+
+}  // namespace tileattn::device
