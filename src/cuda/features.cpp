@@ -12,9 +12,9 @@
 namespace tileattn::cuda {
 namespace {
 
-constexpr std::array<std::string_view, 10> kFeatures = {
-    "window",    "softcap", "alibi",    "sinks",     "bias",
-    "fp32_bias", "mask",    "key_mask", "key_range", "varlen"};
+constexpr std::array<std::string_view, 11> kFeatures = {
+    "window", "softcap",  "alibi",     "sinks",  "bias",   "fp32_bias",
+    "mask",   "key_mask", "key_range", "varlen", "dropout"};
 
 constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kExclusions = {
     {{"bias", "fp32_bias"},
@@ -68,6 +68,8 @@ std::vector<std::string_view> parse_features(std::string_view combination) {
   return features;
 }
 
+constexpr std::uint64_t kSeed = 0;
+
 Strided stand_in(DType dtype, std::int64_t row_stride = 0) {
   return {.data = &kFeatures, .dtype = dtype, .row_stride = row_stride};  // never read
 }
@@ -106,6 +108,10 @@ Problem with_features(Problem sample, std::string_view combination) {
   if (has("key_mask")) sample.mask = stand_in(DType::boolean);
   if (has("key_range")) sample.key_range = stand_in(DType::int32);
   if (has("varlen")) sample.cu_seqlens_q = sample.cu_seqlens_k = stand_in(DType::int32);
+  if (has("dropout")) {
+    sample.dropout = 0.5;
+    sample.seed = &kSeed;
+  }
   return sample;
 }
 

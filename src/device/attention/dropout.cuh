@@ -1,9 +1,15 @@
 #pragma once
 
 #include "device/attention/sample_head.cuh"
-#include "device/tile/thread.cuh"
+#include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
+
+/// Of the weights that are kept.
+template <Variant kVariant>
+__forceinline__ float dropout_gain(const ForwardProblem& problem) {
+  return kVariant.dropout ? problem.dropout.gain : 1;
+}
 
 /// Which of a warp's block of weights dropout keeps. Their gain is left to the caller.
 template <class Scores>
@@ -24,6 +30,18 @@ class DropoutMask {
 
   [[nodiscard]] __forceinline__ bool keeps(int i, int j) const {
     return rate_.keeps(draws_(query_ + Scores::row(i, 0), key_ + Scores::column(j, 0)));
+  }
+
+  /// Zeroes the others, once they are rounded.
+  __forceinline__ void apply_to(Operand<Scores::kRows, Scores::kColumns>& weights) const {
+    Operand<Scores::kRows, Scores::kColumns> kept_bits;
+    kept_bits.fill_pairs({0, Scores::kColumns}, [&](int i, int j) {
+      return (keeps(i, j) ? 0xffffU : 0) | (keeps(i, j + 1) ? 0xffff0000U : 0);
+    });
+    weights.fill([&](u32(&block)[4], int outer, int inner) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) block[r] &= kept_bits.blocks[outer / 16][inner / 16][r];
+    });
   }
 
  private:

@@ -58,14 +58,15 @@ class OnlineSoftmax {
     }
   }
 
-  /// Divides the output by the sums, and gives each row's natural log-sum-exp.
+  /// Multiplies the output by `gain` over the sums, and gives each row's natural log-sum-exp.
   template <bool kHasSink, class Output>
-  __forceinline__ void finish(Output& output, float (&lse)[kLaneRows], float sink) const {
+  __forceinline__ void finish(Output& output, float (&lse)[kLaneRows], float sink,
+                              float gain) const {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const float sum = reduce_quad(sum_[i], kAdd);
       const bool saw_nothing = sum == 0;
-      float factor = ptx::reciprocal(sum);
+      float factor = gain * ptx::reciprocal(sum);
       lse[i] = ptx::fma(reference_[i], kOptimized ? scaling_.unit : kLn2, ptx::log2(sum) * kLn2);
       if constexpr (kHasSink) {
         const float lead = lse[i] - sink;

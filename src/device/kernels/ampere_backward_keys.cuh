@@ -111,7 +111,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       }
     });
 
-    const float gain = kVariant.dropout ? forward.dropout.gain : 1;
+    const float gain = dropout_gain<kVariant>(forward);
     if constexpr (kMakesDv) this->write(d_v, gain, problem_.d_v, rows, forward.dim_v);
     if constexpr (kMakesDk) this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim);
   }

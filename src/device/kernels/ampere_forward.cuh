@@ -10,6 +10,7 @@
 //           A warp stages O over its own rows of Q, which no other warp reads.
 #pragma once
 
+#include "device/attention/dropout.cuh"
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/score_modifiers.cuh"
@@ -131,12 +132,18 @@ class AmpereForward {
 
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     softmax_.template update<kBlock == Block::first>(scores, output_);
-    PvGemm::into(output_, to_operand<kElement>(scores), as_right(v_tile()));
+    auto weights = to_operand<kElement>(scores);
+    if constexpr (kVariant.dropout) {
+      DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys)
+          .apply_to(weights);
+    }
+    PvGemm::into(output_, weights, as_right(v_tile()));
   }
 
   __forceinline__ void write() {
     float lse[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, lse, tile_.sink);
+    softmax_.template finish<kVariant.sinks>(output_, lse, tile_.sink,
+                                             dropout_gain<kVariant>(arguments_.problem));
     write_results(output_, lse, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
                   tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},
                   columns(value_columns()), first_column());

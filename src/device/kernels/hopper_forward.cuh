@@ -10,6 +10,7 @@
 //           goes on across tiles: a tile is written while the next one's first S is made.
 #pragma once
 
+#include "device/attention/dropout.cuh"
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/optimistic_softmax.cuh"
@@ -83,7 +84,7 @@ class ForwardConsumer {
     is_seeded_ = !kVariant.causal && job_.clear_blocks.holds(job_.first_block);
     if (is_seeded_) {
       softmax_.seed(scores, kAllColumns);
-      softmax_.weigh(scores, kAllColumns, weights_, output_);
+      weigh(scores, kAllColumns, job_.first_block);
     } else {
       weigh_at_edge(scores, job_.first_block);
     }
@@ -111,7 +112,7 @@ class ForwardConsumer {
 #pragma unroll 1
       do {
         multiply(scores, --block);
-        softmax_.weigh(scores, kAllColumns, weights_, output_);
+        weigh(scores, kAllColumns, block);
       } while (block > last);
       is_seeded_ = true;
     }
@@ -151,7 +152,14 @@ class ForwardConsumer {
     }
     if (!is_seeded_) softmax_.seed(scores, seen);
     is_seeded_ = true;
-    softmax_.weigh(scores, seen, weights_, output_);
+    weigh(scores, seen, block);
+  }
+
+  __forceinline__ void weigh(Scores& scores, Range live, int block) {
+    softmax_.weigh(scores, live, weights_, output_);
+    if constexpr (kVariant.dropout) {
+      DropoutMask<Scores>(problem_, job_.tile, first_query(), first_key(block)).apply_to(weights_);
+    }
   }
 
   __forceinline__ void acquire_q() {
@@ -200,7 +208,8 @@ class ForwardConsumer {
 
   __forceinline__ void write() {
     float lse[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, lse, job_.tile.sink);
+    softmax_.template finish<kVariant.sinks>(output_, lse, job_.tile.sink,
+                                             dropout_gain<kVariant>(problem_));
     const Range rows = Range{0, job_.tile.sequence(problem_).queries}.from(first_query());
     write_results(output_, lse, shared_.staging(warp_), problem_, job_.tile, first_query(), rows,
                   Below{problem_.dim_v});
