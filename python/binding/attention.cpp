@@ -74,7 +74,6 @@ void attend_views(const nb::tuple& arguments, const View& out, const View* lse,
 /// The whole call, outputs included. Returns None, having written nothing, if a tensor must be
 /// copied or cannot be described: the caller then takes the way through views.
 nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) {
-  if (exchange.may_have_tangents()) return nb::none();
   Call call(arguments, &exchange);
   if (!call.is_described()) return nb::none();
   const Inputs inputs = call.inputs();
@@ -118,6 +117,10 @@ nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) 
   return out_tensor;
 }
 
+nb::object attend_outside_modes(const Exchange& exchange, const nb::tuple& arguments) {
+  return exchange.is_in_a_mode() ? nb::none() : attend_tensors(exchange, arguments);
+}
+
 }  // namespace
 
 void bind_attention(nb::module_& module) {
@@ -133,7 +136,8 @@ void bind_attention(nb::module_& module) {
       .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "capsule"_a, "torch"_a,
            "new_on_card"_a.none(), "current_card"_a.none())
       .def_static("understands", &Exchange::understands, "capsule"_a.none())
-      .def("attention", attend_tensors);
+      .def("attention", attend_tensors)
+      .def("attention_outside_modes", attend_outside_modes);
 }
 
 }  // namespace tileattn::python

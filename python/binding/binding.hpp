@@ -12,6 +12,7 @@ namespace tileattn::python {
 namespace nb = nanobind;
 
 void bind_attention(nb::module_& module);
+void bind_backward(nb::module_& module);
 void bind_config(nb::module_& module);
 void bind_config_space(nb::module_& module);
 void bind_kernels(nb::module_& module);

@@ -27,6 +27,8 @@ Call::Call(const nb::tuple& arguments, const Exchange* exchange)
   read_operand(mask, options_.mask);
   if (!call[q_offset].is_none()) read_q_offset();
   read_operand(key_range, options_.key_range);
+  read_dropout();
+  options_.deterministic = call[deterministic].is(Py_True);
   options_.config = to_kernel_choice(call[config]);
 
   if (call[packed].is(Py_True)) {
@@ -76,6 +78,18 @@ void Call::read_q_offset() {
   } else {
     options_.q_offset = offsets;
   }
+}
+
+void Call::read_dropout() {
+  PyObject* probability = (*this)[dropout].ptr();
+  if (!(*this)[seed].is_none()) {
+    options_.dropout =
+        Dropout{.probability = nb::cast<double>(nb::handle(probability)), .seed = array(seed)};
+    return;
+  }
+  // Python checks any other value, and draws the seed.
+  const bool is_number = PyFloat_CheckExact(probability) || PyLong_CheckExact(probability);
+  if (!is_number || PyObject_IsTrue(probability) != 0) is_described_ = false;
 }
 
 }  // namespace tileattn::python

@@ -15,24 +15,27 @@ enum class Argument : std::uint8_t {
   q,
   k,
   v,
+  bias,
+  sinks,
+  alibi_slopes,
+  mask,
+  key_range,
+  cu_seqlens_q,
+  cu_seqlens_k,
+  seed,
+  q_offset,
   causal,
   window,
   scale,
   softcap,
-  alibi_slopes,
-  sinks,
-  bias,
-  mask,
-  q_offset,
-  key_range,
-  return_lse,
-  out,
+  dropout,
+  deterministic,
   config,
   packed,
-  cu_seqlens_q,
-  cu_seqlens_k,
   max_seqlen_q,
   max_seqlen_k,
+  return_lse,
+  out,
   count,
 };
 
@@ -41,7 +44,8 @@ class Call {
   /// The arrays are torch's tensors if there is an `exchange`, and else Views.
   Call(const nb::tuple& arguments, const Exchange* exchange);
 
-  /// False if some array has no usable view. Nothing else of the call may then be relied on.
+  /// False if some array has no usable view, or dropout has no seed yet. Nothing else of the call
+  /// may then be relied on.
   [[nodiscard]] bool is_described() const { return is_described_; }
 
   [[nodiscard]] nb::handle operator[](Argument argument) const {
@@ -59,6 +63,7 @@ class Call {
   View array(Argument argument);
   void read_operand(Argument argument, std::optional<ConstView>& operand);
   void read_q_offset();
+  void read_dropout();
 
   nb::handle arguments_;
   const Exchange* exchange_;

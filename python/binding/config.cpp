@@ -177,6 +177,20 @@ KernelChoice parse_once(std::string_view text) {
   return parsed.emplace(text, parse_kernel_choice(text)).first->second;
 }
 
+/// torch.compile can read an attribute that is defined this way, but cannot call str().
+void add_short_form_attribute(nb::handle type) {
+  static PyGetSetDef definition{
+      .name = "_short_form",
+      .get = [](PyObject* config, void* /*closure*/) { return PyObject_Str(config); },
+      .set = nullptr,
+      .doc = nullptr,
+      .closure = nullptr};
+  PyObject* descriptor =
+      PyDescr_NewGetSet(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition);
+  if (descriptor == nullptr) throw nb::python_error();
+  type.attr(definition.name) = nb::steal(descriptor);
+}
+
 }  // namespace
 
 DType to_dtype(nb::handle dtype) {
@@ -222,6 +236,7 @@ void bind_config(nb::module_& module) {
     type.def_prop_ro(std::string(name).c_str(),
                      [name](const Config& config) { return attribute(config, name); });
   }
+  add_short_form_attribute(type);
   module.def("field_names", field_names);
   module.def("field_value", field_value, nb::arg(), nb::arg().none());
 }

@@ -62,6 +62,8 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
       fp32_(torch.attr("float32")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       is_inference_mode_enabled_(torch.attr("is_inference_mode_enabled")),
+      is_autocast_enabled_(torch.attr("_C").attr("_is_any_autocast_enabled")),
+      count_dispatch_modes_(torch.attr("_C").attr("_len_torch_dispatch_stack")),
       increment_version_(torch.attr("autograd").attr("graph").attr("increment_version")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
       level_name_(nb::steal(PyUnicode_InternFromString("_current_level"))),
@@ -76,8 +78,9 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
 
 bool Exchange::understands(nb::handle capsule) { return find_table(capsule) != nullptr; }
 
-bool Exchange::may_have_tangents() const {
-  return nb::cast<int>(nb::getattr(forward_ad_, level_name_)) >= 0;
+bool Exchange::is_in_a_mode() const {
+  return nb::cast<int>(nb::getattr(forward_ad_, level_name_)) >= 0 ||
+         is_autocast_enabled_().is(Py_True) || nb::cast<int>(count_dispatch_modes_()) > 0;
 }
 
 bool Exchange::is_tensor(nb::handle object) const {

@@ -19,8 +19,9 @@ class Exchange {
   /// Whether `capsule` is a table that the constructor takes.
   static bool understands(nb::handle capsule);
 
-  /// Whether forward-mode differentiation is on, under which any tensor may carry a tangent.
-  [[nodiscard]] bool may_have_tangents() const;
+  /// Whether torch is in a mode that has a say in every operation: forward-mode differentiation,
+  /// autocast, or a dispatch mode such as a tracer's.
+  [[nodiscard]] bool is_in_a_mode() const;
 
   [[nodiscard]] bool is_tensor(nb::handle object) const;
 
@@ -48,6 +49,8 @@ class Exchange {
   nb::object fp32_;
   nb::object is_grad_enabled_;
   nb::object is_inference_mode_enabled_;
+  nb::object is_autocast_enabled_;
+  nb::object count_dispatch_modes_;
   nb::object increment_version_;
   nb::object forward_ad_;
   nb::object level_name_;

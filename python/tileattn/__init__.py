@@ -1,6 +1,6 @@
 """Exact attention, tile by tile, on NVIDIA GPUs and on the CPU."""
 
-from tileattn import _core, _nvrtc
+from tileattn import _core, _dispatch, _nvrtc
 from tileattn._attention import attention, attention_varlen
 from tileattn._configs import configs
 from tileattn._core import Config
@@ -21,3 +21,4 @@ __all__ = [
 __version__: str = _core.version
 
 _nvrtc.register_pip_folders()
+_dispatch.register_operators_if_torch_is_loaded()

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Generic, Literal, SupportsIndex, overload
 
 from tileattn._arguments import as_bool
 from tileattn._core import Config
-from tileattn._frameworks import FRAMEWORK_BY_TYPE, find_framework
+from tileattn._dispatch import attend
 from tileattn._frameworks.base import Array
-from tileattn._staging import staged_attention
 
 if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
@@ -21,7 +20,9 @@ if TYPE_CHECKING:
         softcap: float | None
         alibi_slopes: Array | None
         sinks: Array | None
+        dropout: float
         q_offset: SupportsIndex | Array | None
+        deterministic: bool | None
         out: Array | None
         config: Config | str | None
 
@@ -60,8 +61,10 @@ def attention(
     sinks: Array | None = None,
     bias: Array | None = None,
     mask: Array | None = None,
+    dropout: float = 0.0,
     q_offset: SupportsIndex | Array | None = None,
     key_range: Array | None = None,
+    deterministic: bool | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -70,7 +73,8 @@ def attention(
 
     The arrays are all torch tensors, all NumPy arrays or all CuPy arrays, on one device. q, k and v
     share a dtype: float16 or bfloat16, or on the CPU also float32. Any strides will do. On a GPU
-    head dims go up to 512, and the work is queued on the current stream. There are no gradients.
+    head dims go up to 512, and the work is queued on the current stream. With torch tensors,
+    gradients flow from the output and the log-sum-exp to q, k, v, the bias and the sinks.
 
     Query ``i`` stands at position ``p = i + q_offset``. Its score for key ``j`` is scaled, capped,
     lowered by ALiBi, biased and masked, in that order.
@@ -88,11 +92,15 @@ def attention(
         sinks: Floats, (heads,): a logit that joins only the softmax's denominator.
         bias: Floats that broadcast to (batch, heads, seq_q, seq_k) and are added to the scores.
         mask: Booleans that broadcast likewise. True keeps.
+        dropout: The probability that a weight is zeroed; the others are scaled up. The mask
+            follows the framework's global generator.
         q_offset: An integer, or int32 or int64 of shape () or (batch,). The default is
             ``seq_k - seq_q``.
         key_range: int32 or int64, (batch, 2). Keeps ``start <= j < end`` and moves no position.
+        deterministic: Whether the gradients must have the same bits on every run. None follows
+            ``torch.are_deterministic_algorithms_enabled()``.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
-        out: Where to write the result. It must not overlap an input.
+        out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
 
     Returns:
@@ -106,13 +114,15 @@ def attention(
     # Host time counts here, so common arguments pass without a function call.
     if type(causal) is not bool or type(return_lse) is not bool:
         causal, return_lse = as_bool("causal", causal), as_bool("return_lse", return_lse)
+    if deterministic is not None:
+        deterministic = as_bool("deterministic", deterministic)
     call = (
-        q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, q_offset,
-        key_range, return_lse, out, config, False, None, None, None, None,
+        q, k, v, bias, sinks, alibi_slopes, mask, key_range, None, None, None, q_offset,
+        causal, window, scale, softcap, dropout, deterministic, config, False, None, None,
+        return_lse, out,
     )  # fmt: skip
-    framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
-    result = None if framework.exchange is None else framework.exchange.attention(call)
-    return staged_attention(framework, call) if result is None else result
+    result: Array | tuple[Array, Array] = attend(call)
+    return result
 
 
 @overload
@@ -145,7 +155,9 @@ def attention_varlen(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
     q_offset: SupportsIndex | Array | None = None,
+    deterministic: bool | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -170,10 +182,12 @@ def attention_varlen(
     """
     if type(causal) is not bool or type(return_lse) is not bool:
         causal, return_lse = as_bool("causal", causal), as_bool("return_lse", return_lse)
+    if deterministic is not None:
+        deterministic = as_bool("deterministic", deterministic)
     call = (
-        q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, None, None, q_offset,
-        None, return_lse, out, config, True, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        q, k, v, None, sinks, alibi_slopes, None, None, cu_seqlens_q, cu_seqlens_k, None, q_offset,
+        causal, window, scale, softcap, dropout, deterministic, config, True, max_seqlen_q,
+        max_seqlen_k, return_lse, out,
     )  # fmt: skip
-    framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
-    result = None if framework.exchange is None else framework.exchange.attention(call)
-    return staged_attention(framework, call) if result is None else result
+    result: Array | tuple[Array, Array] = attend(call)
+    return result

@@ -1,32 +1,52 @@
 """The arguments of an attention call, as they travel to the binding."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
+
+from tileattn._arguments import as_probability
 
 
 class Call(NamedTuple):
     """In the order of the binding's `Argument`. An Exchange takes a bare tuple, which is cheaper.
 
-    Only the flags have been checked. An array is a framework's, or its `_core.View`.
+    Only the flags have been checked. An array is a framework's, or its `_core.View`. The arrays
+    come first, and among them those that can have a gradient.
     """
 
     q: Any
     k: Any
     v: Any
-    causal: bool
-    window: object
-    scale: object
-    softcap: object
-    alibi_slopes: Any
-    sinks: Any
-    bias: Any
-    mask: Any
-    q_offset: Any
-    key_range: Any
-    return_lse: bool
-    out: Any
-    config: object
-    packed: bool
-    cu_seqlens_q: Any
-    cu_seqlens_k: Any
-    max_seqlen_q: object
-    max_seqlen_k: object
+    bias: Any = None
+    sinks: Any = None
+    alibi_slopes: Any = None
+    mask: Any = None
+    key_range: Any = None
+    cu_seqlens_q: Any = None
+    cu_seqlens_k: Any = None
+    seed: Any = None
+    q_offset: Any = None  # an array or a number
+    causal: bool = False
+    window: Any = None
+    scale: Any = None
+    softcap: Any = None
+    dropout: Any = 0.0
+    deterministic: bool | None = None
+    config: Any = None
+    packed: bool = False
+    max_seqlen_q: Any = None
+    max_seqlen_k: Any = None
+    return_lse: bool = False
+    out: Any = None
+
+
+DIFFERENTIABLE_COUNT = Call._fields.index("sinks") + 1
+ARRAY_COUNT = Call._fields.index("q_offset") + 1
+
+
+def call_with_seed(q: Any, k: Any, v: Any, **options: Any) -> Call:
+    """From the keywords of `attention` or `attention_varlen`, and the `seed` that dropout needs."""
+    call = Call(q, k, v, packed="cu_seqlens_q" in options, **options)
+    if as_probability("dropout", call.dropout) and call.seed is None:
+        raise ValueError(f"dropout is {call.dropout}, but there is no seed")
+    return call

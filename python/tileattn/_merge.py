@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tileattn import _core
 from tileattn._arguments import type_name
+from tileattn._dispatch import eager_torch
 from tileattn._frameworks import FRAMEWORK_BY_TYPE, find_framework
-from tileattn._frameworks.base import Array, Framework
-
-_DTYPES = {"outs": ("float16", "bfloat16", "float32"), "lses": ("float32",)}
+from tileattn._frameworks.base import Array
+from tileattn._merge_kernels import merge_parts
 
 
 def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple[Array, Array]:
@@ -19,7 +19,8 @@ def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple
 
     The arrays are all torch tensors, all NumPy arrays or all CuPy arrays, on one device. Any
     strides and head dim will do. Sums are in float32 and are rounded once. On a GPU the work is
-    queued on the current stream, as one launch for every 32 parts. There are no gradients.
+    queued on the current stream, as one launch for every 32 parts. With torch tensors, gradients
+    flow from both results to every part.
 
     Args:
         outs: One or more outputs, each (batch, seq, heads, dim) or, packed, (total, heads, dim),
@@ -35,25 +36,25 @@ def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple
         TypeError, ValueError: An argument is not accepted.
         RuntimeError: The driver, the compiler or the card failed.
     """
-    outs, lses = _as_list("outs", outs), _as_list("lses", lses)
-    first = outs[0]
-    framework = FRAMEWORK_BY_TYPE.get(type(first)) or find_framework("outs[0]", first)
-    out_views = _views(framework, "outs", outs)
-    lse_views = _views(framework, "lses", lses)
-    floats = _core.merge_workspace_floats(out_views, lse_views)
+    merged: tuple[Array, Array] = _merge(_as_list("outs", outs), _as_list("lses", lses))
+    return merged
 
-    out = framework.empty(first, first.shape)
-    lse = framework.empty(first, lses[0].shape, fp32=True)
-    workspace = framework.empty(first, (floats,), fp32=True) if floats else None
-    _core.merge(
-        out_views,
-        lse_views,
-        framework.view("out", out),
-        framework.view("lse", lse),
-        None if workspace is None else framework.view("workspace", workspace),
-        framework.current_stream(first),
-    )
-    return out, lse
+
+def _merge(outs: list[Any], lses: list[Any]) -> Any:
+    first = outs[0]
+    if not _is_tensor(first):
+        framework = FRAMEWORK_BY_TYPE.get(type(first)) or find_framework("outs[0]", first)
+        return merge_parts(framework, outs, lses)
+    if sys.modules["torch"].compiler.is_dynamo_compiling():
+        from tileattn._torch import traced
+
+        return traced.merge(outs, lses)
+    return eager_torch().merge(outs, lses)
+
+
+def _is_tensor(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
 
 
 def _as_list(name: str, parts: Any) -> list[Any]:
@@ -72,7 +73,8 @@ def _as_list(name: str, parts: Any) -> list[Any]:
 
 def _unstacked(name: str, stack: Any) -> list[Any]:
     """Views along the first axis."""
-    find_framework(name, stack).check_readable(name, stack)
+    if not (_is_tensor(stack) and sys.modules["torch"].compiler.is_compiling()):
+        find_framework(name, stack).check_readable(name, stack)
     if not stack.shape:
         raise ValueError(f"{name} has no axes, but it must have the parts along its first")
     if isinstance(stack, Iterable):
@@ -81,24 +83,3 @@ def _unstacked(name: str, stack: Any) -> list[Any]:
     (count, *shape), (step, *strides) = stack.shape, stack.strides
     part = dataclasses.replace(stack, shape=tuple(shape), strides=tuple(strides))
     return [dataclasses.replace(part, offset=part.offset + i * step) for i in range(count)]
-
-
-def _views(framework: Framework[Array], name: str, parts: list[Array]) -> list[_core.View]:
-    """A part that no view describes is replaced by a copy, which `parts` then keeps alive."""
-    views = []
-    for index, part in enumerate(parts):
-        label = f"{name}[{index}]"
-        if not isinstance(part, framework.array_type):
-            raise TypeError(
-                f"{label} is a {type_name(part)}, but it must be a {framework.name} like outs[0]"
-            )
-        if (dtype := framework.dtype_name(part)) not in _DTYPES[name]:
-            raise TypeError(
-                f"{label} has dtype {dtype}, but it must be {' or '.join(_DTYPES[name])}"
-            )
-        view = framework.view(label, part)
-        if not (view.aligned and framework.is_plain(part)):
-            parts[index] = framework.broadcast_copy(part, fp32=False)
-            view = framework.view(label, parts[index])
-        views.append(view)
-    return views

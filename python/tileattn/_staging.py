@@ -1,8 +1,8 @@
-"""Attention on any arrays: those that the kernels cannot address go through a fresh copy."""
+"""Views of any arrays: those that the kernels cannot address go through a fresh copy."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Generic
 
 from tileattn import _core
 from tileattn._arguments import type_name
@@ -12,63 +12,79 @@ from tileattn._frameworks.base import LOGITS, Array, Framework
 _GPU_DIM_MULTIPLE = 8
 
 
-def staged_attention(
-    framework: Framework[Array], arguments: tuple[Any, ...]
-) -> Array | tuple[Array, Array]:
-    call = Call._make(arguments)
-    q, v, out = call.q, call.v, call.out
-    inputs = {"q": q, "k": call.k, "v": v}
-    views: dict[str, Any] = {name: _view(framework, name, array) for name, array in inputs.items()}
-    out_view = None
-    if out is not None:
-        out_view = _view(framework, "out", out)
-        framework.check_writable("out", out)
-    # `inputs` also holds every copy, so that it outlives its view.
-    for name in _operand_names(framework, call):
-        inputs[name], views[name] = _operand(framework, name, getattr(call, name), q)
-    plan = _core.plan(call._replace(**views, out=out_view))
+class StagedCall(Generic[Array]):
+    """A valid call's inputs as the kernels can read them. It keeps its copies alive."""
 
-    for name in "qkv":
-        array, view = inputs[name], views[name]
-        is_reversed = plan.needs_forward_strides and view.runs_backwards
-        if is_reversed or not _is_usable(framework, array, view):
-            inputs[name] = framework.padded_copy(array, _width(array, view))
-            views[name] = framework.view(name, inputs[name])
+    def __init__(self, framework: Framework[Array], call: Call) -> None:
+        self._framework, self._q = framework, call.q
+        self.arrays: dict[str, Array] = {}
+        views: dict[str, Any] = {name: self.view(name, getattr(call, name)) for name in "qkv"}
+        if call.out is not None:
+            views["out"] = self.view("out", call.out)
+            framework.check_writable("out", call.out)
+        for name in _operand_names(framework, call):
+            views[name] = self.add_operand(name, getattr(call, name))
+        self.plan = _core.plan(call._replace(**views))
 
-    *batch, seq_q, heads, _ = q.shape
-    rows = (*batch, seq_q, heads)
-    dim_v, width_v = v.shape[-1], inputs["v"].shape[-1]
-    if out_view is not None and _is_usable(framework, out, out_view):
-        target = out
-    else:
-        target = framework.empty(q, (*rows, width_v))
-        out_view = framework.view("out", target)
-    lse = framework.empty(q, (*batch, heads, seq_q), fp32=True) if call.return_lse else None
-    floats = plan.workspace_floats
-    workspace = framework.empty(q, (floats,), fp32=True) if floats else None
-
-    _core.attention(
+        for name in "qkv":
+            views[name] = self.add_rows(name, getattr(call, name), views[name])
         # The default scale was fixed before padding changed the head dim.
-        call._replace(**views, out=None, scale=plan.scale),
-        out_view,
-        None if lse is None else framework.view("lse", lse),
-        None if workspace is None else framework.view("workspace", workspace),
-        framework.current_stream(q),
-    )
+        self.call = call._replace(**views, scale=self.plan.scale)
 
-    if out is None:
-        out = target if width_v == dim_v else framework.empty(q, (*rows, dim_v))
-    elif out is target:
-        framework.note_write(out)
-    if out is not target:
-        framework.copy_unpadded(out, target)
-    result: Array = out
-    return result if lse is None else (result, lse)
+    def view(self, name: str, array: Array) -> _core.View:
+        self._check_type(name, array)
+        return self._framework.view(name, array)
+
+    def add_rows(self, name: str, array: Array, view: _core.View) -> _core.View:
+        """For an input with a head dim: its `view`, or that of a padded copy."""
+        is_reversed = self.plan.needs_forward_strides and view.runs_backwards
+        if is_reversed or not self.is_usable(array, view):
+            array = self._framework.padded_copy(array, _width(array, view))
+            view = self._framework.view(name, array)
+        self.arrays[name] = array
+        return view
+
+    def add_operand(self, name: str, array: Array) -> _core.View:
+        """For any other input: its view, or that of a copy that the kernels can read."""
+        framework = self._framework
+        self._check_type(name, array)
+        dtype = framework.dtype_name(array)
+        readable = ("float32", framework.dtype_name(self._q))
+        to_fp32 = name in LOGITS and "float" in dtype and dtype not in readable
+        if to_fp32:
+            framework.check_readable(name, array)
+        else:
+            view = framework.view(name, array)
+            if view.aligned and framework.is_plain(array):
+                self.arrays[name] = array
+                return view
+        self.arrays[name] = framework.broadcast_copy(array, fp32=to_fp32)
+        return framework.view(name, self.arrays[name])
+
+    def is_usable(self, array: Array, view: _core.View) -> bool:
+        # An empty array is addressable at any width, but its width must still match the others'.
+        is_padded = _width(array, view) == array.shape[-1]
+        return view.addressable and self._framework.is_plain(array) and is_padded
+
+    def unpadded(self, result: Array, dim: int) -> Array:
+        """A result with its true head dim."""
+        if result.shape[-1] == dim:
+            return result
+        copy = self._framework.empty(self._q, (*result.shape[:-1], dim))
+        self._framework.copy_unpadded(copy, result)
+        return copy
+
+    def _check_type(self, name: str, array: Array) -> None:
+        if not isinstance(array, self._framework.array_type):
+            raise TypeError(
+                f"{name} is a {type_name(array)}, but it must be a {self._framework.name} like q"
+            )
 
 
 def _operand_names(framework: Framework[Array], call: Call) -> list[str]:
     """The arguments beside q, k, v and out that are arrays, or ought to be."""
-    names = [name for name in (*LOGITS, "mask", "key_range") if getattr(call, name) is not None]
+    optional = (*LOGITS, "mask", "key_range", "seed")
+    names = [name for name in optional if getattr(call, name) is not None]
     if isinstance(call.q_offset, framework.array_type):
         names.append("q_offset")
     if call.packed:
@@ -76,41 +92,7 @@ def _operand_names(framework: Framework[Array], call: Call) -> list[str]:
     return names
 
 
-def _operand(
-    framework: Framework[Array], name: str, array: Array, q: Array
-) -> tuple[Array, _core.View]:
-    """The array, or a copy that the kernels can read, and its view."""
-    _check_type(framework, name, array)
-    dtype = framework.dtype_name(array)
-    to_fp32 = (
-        name in LOGITS and "float" in dtype and dtype not in ("float32", framework.dtype_name(q))
-    )
-    if to_fp32:
-        framework.check_readable(name, array)
-    else:
-        view = framework.view(name, array)
-        if view.aligned and framework.is_plain(array):
-            return array, view
-    copy = framework.broadcast_copy(array, fp32=to_fp32)
-    return copy, framework.view(name, copy)
-
-
-def _check_type(framework: Framework[Array], name: str, array: Array) -> None:
-    if not isinstance(array, framework.array_type):
-        raise TypeError(f"{name} is a {type_name(array)}, but it must be a {framework.name} like q")
-
-
-def _view(framework: Framework[Array], name: str, array: Array) -> _core.View:
-    _check_type(framework, name, array)
-    return framework.view(name, array)
-
-
 def _width(array: Array, view: _core.View) -> int:
     """The head dim that the kernel sees."""
     dim = array.shape[-1]
     return dim + -dim % _GPU_DIM_MULTIPLE if view.on_gpu else dim
-
-
-def _is_usable(framework: Framework[Array], array: Array, view: _core.View) -> bool:
-    # An empty array is addressable at any width, but its width must still match the others'.
-    return view.addressable and framework.is_plain(array) and _width(array, view) == array.shape[-1]

@@ -232,11 +232,7 @@ def test_what_torch_keeps_beside_the_memory():
     outs, lses = (torch.from_numpy(np.stack(parts)) for parts in random_parts("fp32"))
     expected, _ = tileattn.merge(outs, lses)
     assert torch.equal(tileattn.merge(torch._neg_view(outs), lses)[0], -expected)
-    with pytest.raises(ValueError, match=r"lses\[2\] requires grad"):
-        tileattn.merge(outs, [*lses[:2], lses[2].clone().requires_grad_()])
     outs.requires_grad_()
-    with pytest.raises(ValueError, match="outs requires grad"):
-        tileattn.merge(outs, lses)
     with torch.no_grad():
         assert torch.equal(tileattn.merge(outs, lses)[0], expected)
 

@@ -241,10 +241,8 @@ def test_packed_inputs_and_out_are_staged(place):
 
 @pytest.mark.parametrize("name", ["alibi_slopes", "sinks", "bias"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_operands_that_require_grad(torch, name, dtype):
+def test_parameters_as_operands_without_grad_mode(torch, name, dtype):
     operand = {name: torch.nn.Parameter(torch.from_numpy(OPERANDS[name].astype(dtype)))}
-    with pytest.raises(ValueError, match=f"{name} requires grad"):
-        attend(torch.from_numpy, **operand)
     with torch.no_grad():
         assert_same(attend(torch.from_numpy, **operand), attend(**{name: OPERANDS[name]}))
 
@@ -271,7 +269,7 @@ def test_torch_calls_with_features_run_no_python_per_tensor(torch, monkeypatch):
     options = {"window": [np.int64(3), 1], "softcap": 5}
     expected = attend(**OPERANDS, **options), attend(inputs=PACKED, **options)
     learned = {"sinks": torch.nn.Parameter(torch.from_numpy(OPERANDS["sinks"]))}
-    monkeypatch.delattr("tileattn._attention.staged_attention")
+    monkeypatch.delattr("tileattn._dispatch.Call")
     with torch.no_grad():
         assert_same(attend(torch.from_numpy, **OPERANDS | learned, **options), expected[0])
     assert_same(attend(torch.from_numpy, PACKED, **options), expected[1])

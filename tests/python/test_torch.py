@@ -32,7 +32,6 @@ def test_matches_sdpa_and_is_contiguous(x):
         (lambda x: x.to("meta"), ValueError, "k is on meta"),
         (lambda x: x[None], ValueError, "k must have at most 4 axes"),
         (lambda x: x.sum(), ValueError, "k must have the 4 axes"),
-        (lambda x: x.clone().requires_grad_(), ValueError, "k requires grad"),
     ],
 )
 def test_bad_tensors_are_named(x, spoil, error, message):

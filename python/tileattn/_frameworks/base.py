@@ -17,6 +17,7 @@ class Shaped(Protocol):
 Array = TypeVar("Array", bound=Shaped)
 
 LOGITS = ("alibi_slopes", "sinks", "bias")
+SEED_LIMIT = 2**62
 
 _FLOATS = {"float16": _core.DType.fp16, "bfloat16": _core.DType.bf16, "float32": _core.DType.fp32}
 _INDICES = {"int32": _core.DType.int32, "int64": _core.DType.int64}
@@ -28,6 +29,8 @@ _ACCEPTED = {
     **dict.fromkeys(
         ("q_offset", "key_range", "cu_seqlens_q", "cu_seqlens_k"), (_INDICES, "int32 or int64")
     ),
+    **dict.fromkeys(("lse", "d_lse"), ({"float32": _core.DType.fp32}, "float32")),
+    "seed": ({"int64": _core.DType.int64}, "int64"),
     "mask": ({"bool": _core.DType.boolean}, "bool; pass an additive mask as bias"),
 }
 
@@ -61,6 +64,14 @@ class Framework(ABC, Generic[Array]):
 
     def current_stream(self, array: Array) -> int:
         return 0
+
+    def wants_determinism(self) -> bool:
+        """What `deterministic=None` stands for."""
+        return False
+
+    @abstractmethod
+    def draw_seed(self, like: Array) -> Array:
+        """One int64 from the framework's global generator, without waiting for the device."""
 
     @abstractmethod
     def empty(self, like: Array, shape: tuple[int, ...], *, fp32: bool = False) -> Array:

@@ -21,6 +21,10 @@ class CuPy(Framework[Any]):
         with _device_of(array):
             return int(cupy.cuda.get_current_stream().ptr)
 
+    def draw_seed(self, like: Any) -> Any:
+        with _device_of(like):  # the bits of a float, because randint waits for the device
+            return cupy.random.random(1).view(cupy.int64)
+
     def empty(self, like: Any, shape: tuple[int, ...], *, fp32: bool = False) -> Any:
         with _device_of(like):
             return cupy.empty(shape, cupy.float32 if fp32 else like.dtype)

@@ -22,6 +22,9 @@ class DeviceArrays(Framework[DeviceArray]):
     def current_stream(self, array: DeviceArray) -> int:
         return array.stream
 
+    def draw_seed(self, like: DeviceArray) -> DeviceArray:
+        return DeviceArray.from_numpy(numpy_arrays.FRAMEWORK.draw_seed(like), like.card)
+
     def empty(
         self, like: DeviceArray, shape: tuple[int, ...], *, fp32: bool = False
     ) -> DeviceArray:

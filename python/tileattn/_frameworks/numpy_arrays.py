@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
-from tileattn._frameworks.base import Framework, ndarray_view, without_repeats
+from tileattn._frameworks.base import SEED_LIMIT, Framework, ndarray_view, without_repeats
 
 
 class NumPy(Framework[NDArray[Any]]):
@@ -30,6 +30,9 @@ class NumPy(Framework[NDArray[Any]]):
     def check_writable(self, name: str, array: NDArray[Any]) -> None:
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only, but it must be writable")
+
+    def draw_seed(self, like: object) -> NDArray[Any]:
+        return np.random.randint(SEED_LIMIT, size=1, dtype=np.int64)
 
     def empty(
         self, like: NDArray[Any], shape: tuple[int, ...], *, fp32: bool = False

@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 
 from tileattn import _core
 from tileattn._arguments import type_name
-from tileattn._frameworks.base import Framework, dtype_named, without_repeats
+from tileattn._frameworks.base import SEED_LIMIT, Framework, dtype_named, without_repeats
 
 
 def _find_exchange() -> _core.Exchange | None:
@@ -58,6 +58,12 @@ class Torch(Framework[Tensor]):
     def current_stream(self, array: Tensor) -> int:
         return int(torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
 
+    def wants_determinism(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled())
+
+    def draw_seed(self, like: Tensor) -> Tensor:
+        return torch.randint(SEED_LIMIT, (1,), dtype=torch.int64, device=like.device)
+
     def empty(self, like: Tensor, shape: tuple[int, ...], *, fp32: bool = False) -> Tensor:
         return like.new_empty(shape, dtype=torch.float32 if fp32 else like.dtype)
 
@@ -79,20 +85,15 @@ class Torch(Framework[Tensor]):
 
 def _locate(name: str, tensor: Tensor) -> tuple[int | None, int]:
     """The card and the address of a tensor that may be read."""
-    _refuse_gradients(name, tensor)
+    _refuse_tangent(name, tensor)
     return _card_of(name, tensor), _address_of(name, tensor)
 
 
-def _refuse_gradients(name: str, tensor: Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad, but tileattn has no backward pass; "
-            f"call it under torch.no_grad() or pass {name}.detach()"
-        )
+def _refuse_tangent(name: str, tensor: Tensor) -> None:
     unpack_dual: Callable[[Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
     if unpack_dual(tensor).tangent is not None:
         raise ValueError(
-            f"{name} carries a forward-mode tangent, but tileattn computes no derivatives; "
+            f"{name} carries a forward-mode tangent, but tileattn has only a backward pass; "
             f"pass {name}.detach()"
         )
 
@@ -115,7 +116,8 @@ def _address_of(name: str, tensor: Tensor) -> int:
         return tensor.data_ptr()
     except RuntimeError as error:
         raise TypeError(
-            f"{name} has no memory of its own, as under torch.vmap; it must be a plain torch.Tensor"
+            f"{name} has no memory of its own, as under torch.vmap or torch.func.grad; "
+            "it must be a plain torch.Tensor"
         ) from error
 
 

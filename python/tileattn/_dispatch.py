@@ -1,0 +1,56 @@
+"""Picks the way from a public function to the kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from tileattn._arguments import as_probability
+from tileattn._call import Call, call_with_seed
+from tileattn._forward import forward
+from tileattn._frameworks import FRAMEWORK_BY_TYPE, find_framework
+
+
+def attend(arguments: tuple[Any, ...]) -> Any:
+    """`arguments` are the fields of a `Call`."""
+    q = arguments[0]
+    # This comes first, so that torch.compile sees none of the state below.
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(q, torch.Tensor):
+        from tileattn._torch import traced
+
+        return traced.attention(Call(*arguments))
+
+    framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
+    if framework.exchange is not None:
+        result = framework.exchange.attention_outside_modes(arguments)
+        if result is not None:
+            return result
+
+    call = Call._make(arguments)
+    if torch is not None and framework.array_type is torch.Tensor:
+        return eager_torch().attention(call)
+    if as_probability("dropout", call.dropout) and call.seed is None:
+        call = call._replace(seed=framework.draw_seed(q))
+    return forward(framework, call)
+
+
+def seeded_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """`attention` or, given `cu_seqlens_*`, `attention_varlen`, with dropout's `seed` given."""
+    return attend(call_with_seed(q, k, v, **options))
+
+
+@functools.cache
+def eager_torch() -> ModuleType:
+    """Cheaper than an import statement in each call."""
+    return importlib.import_module("tileattn._torch.eager")
+
+
+def register_operators_if_torch_is_loaded() -> None:
+    """Any call registers them too, but torch.export.load needs them without one."""
+    library = getattr(sys.modules.get("torch"), "library", None)
+    if hasattr(library, "register_fake"):  # from torch 2.4
+        importlib.import_module("tileattn._torch.operators")

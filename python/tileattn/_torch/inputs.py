@@ -1,0 +1,43 @@
+"""What happens to a call's tensors before autograd sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._call import DIFFERENTIABLE_COUNT, Call
+
+
+def autocast(tensors: Iterable[Any], device_type: str) -> list[Any]:
+    """As torch casts the inputs of its own attention."""
+    dtype = torch.get_autocast_dtype(device_type)
+    return [tensor.to(dtype) if _is_castable(tensor) else tensor for tensor in tensors]
+
+
+def any_requires_grad(arguments: Iterable[object]) -> bool:
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                return True
+    return False
+
+
+def refuse_missing_gradients(call: Call) -> None:
+    """Refuses a call that would cut a tensor off from its gradient."""
+    if call.alibi_slopes is not None and any_requires_grad([call.alibi_slopes]):
+        raise ValueError(
+            "alibi_slopes requires grad, but the slopes get no gradient; "
+            "pass alibi_slopes.detach(), or learn them through bias"
+        )
+    if call.out is not None and any_requires_grad([call.out, *call[:DIFFERENTIABLE_COUNT]]):
+        raise ValueError(
+            "out is given and a tensor requires grad, but a call with out has no gradients; "
+            "leave out unset, or call it under torch.no_grad()"
+        )
+
+
+def _is_castable(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64

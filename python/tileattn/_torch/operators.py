@@ -1,0 +1,166 @@
+"""torch.ops.tileattn: the kernels as operators that a graph can hold. Importing registers them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._backward import Results, backward
+from tileattn._call import Call
+from tileattn._forward import forward
+from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._merge_kernels import merge_parts
+from tileattn._torch import derivatives, inputs
+
+# No argument has a default, because the dispatcher would drop those that equal it.
+_CALL_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
+    "Tensor? mask, Tensor? key_range, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, "
+    "Tensor? q_offsets, SymInt? q_offset, bool causal, SymInt? window_left, SymInt? window_right, "
+    "float? scale, float? softcap, float dropout, bool? deterministic, str? config, "
+    "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
+)
+_SCHEMAS = {
+    "attention": f"({_CALL_SCHEMA}) -> (Tensor, Tensor)",
+    # Returns d_q, d_k, d_v and whichever of d_bias and d_sinks is wanted.
+    "attention_backward": (
+        "(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
+        f"bool wants_d_sinks, {_CALL_SCHEMA}) -> Tensor[]"
+    ),
+    "merge": "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
+}
+
+
+def arguments_of(call: Call) -> tuple[Any, ...]:
+    """As the schema orders them. The call's config must be text or None."""
+    is_tensor = isinstance(call.q_offset, Tensor)
+    left, right = (None, None) if call.window is None else call.window
+    return (
+        call.q, call.k, call.v, call.bias, call.sinks, call.alibi_slopes,
+        call.mask, call.key_range, call.cu_seqlens_q, call.cu_seqlens_k, call.seed,
+        call.q_offset if is_tensor else None, None if is_tensor else call.q_offset,
+        call.causal, left, right, call.scale, call.softcap, call.dropout, call.deterministic,
+        call.config, call.max_seqlen_q, call.max_seqlen_k,
+    )  # fmt: skip
+
+
+def _call_of(arguments: Sequence[Any]) -> Call:
+    (
+        *arrays, q_offsets, q_offset, causal, left, right, scale, softcap, dropout, deterministic,
+        config, max_seqlen_q, max_seqlen_k,
+    ) = arguments  # fmt: skip
+    packed = arrays[Call._fields.index("cu_seqlens_q")] is not None
+    return Call._make((
+        *arrays, q_offset if q_offsets is None else q_offsets, causal, (left, right), scale,
+        softcap, dropout, deterministic, config, packed, max_seqlen_q, max_seqlen_k, True, None,
+    ))  # fmt: skip
+
+
+def _attention(*arguments: Any) -> Any:
+    return forward(FRAMEWORK, _call_of(arguments))
+
+
+def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Checks only what decides the results' shapes. The kernel's own checks follow when it runs."""
+    call = _call_of(arguments)
+    rank = 3 if call.packed else 4
+    for name, tensor in [("q", call.q), ("v", call.v)]:
+        if tensor.dim() != rank:
+            raise ValueError(
+                f"{name} must have {rank} axes, but its shape is {tuple(tensor.shape)}"
+            )
+    *batch, seq_q, heads, _ = call.q.shape
+    out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]))
+    return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
+
+
+def _autocast_attention(device_type: str, key: Any, *arguments: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+        cast = inputs.autocast(arguments[:3], device_type)
+        return torch.ops.tileattn.attention.default(*cast, *arguments[3:])
+
+
+def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    derivatives.save_attention(ctx, _call_of(inputs), *output)
+
+
+def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+    gradients = derivatives.attention_gradients(ctx, d_out, d_lse, _backward_by_operator)
+    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+
+
+def _backward_by_operator(
+    call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
+) -> list[Tensor | None]:
+    operator = torch.ops.tileattn.attention_backward.default
+    d_q, d_k, d_v, *rest = operator(*results, wants_d_bias, wants_d_sinks, *arguments_of(call))
+    return [d_q, d_k, d_v, rest[0] if wants_d_bias else None, rest[-1] if wants_d_sinks else None]
+
+
+def _attention_backward(*arguments: Any) -> list[Tensor]:
+    results, wanted, call = Results(*arguments[:4]), arguments[4:6], _call_of(arguments[6:])
+    gradients = backward(FRAMEWORK, call, results, *wanted)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
+    (wants_d_bias, wants_d_sinks), call = arguments[4:6], _call_of(arguments[6:])
+    q = call.q
+    sources = (
+        q,
+        call.k,
+        call.v,
+        call.bias if wants_d_bias else None,
+        call.sinks if wants_d_sinks else None,
+    )
+    return [
+        q.new_empty(source.shape, dtype=q.dtype if source.dtype == q.dtype else torch.float32)
+        for source in sources
+        if source is not None
+    ]
+
+
+def _fake_merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
+
+
+def _save_merge(ctx: Any, inputs: Sequence[Any], output: object) -> None:
+    derivatives.save_merge(ctx, *inputs)
+
+
+def _differentiate_merge(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+    gradients = list(derivatives.merge_gradients(ctx, d_out, d_lse))
+    return gradients[: len(gradients) // 2], gradients[len(gradients) // 2 :]
+
+
+def _register() -> object:
+    new_library: Callable[[str, str], Any] = torch.library.Library
+    library = new_library("tileattn", "DEF")
+    for name, kernel, fake in [
+        ("attention", _attention, _fake_attention),
+        ("attention_backward", _attention_backward, _fake_attention_backward),
+        ("merge", functools.partial(merge_parts, FRAMEWORK), _fake_merge),
+    ]:
+        library.define(name + _SCHEMAS[name], tags=[torch.Tag.pt2_compliant_tag])
+        library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tileattn::{name}", fake, lib=library)
+    for name, differentiate, save in [
+        ("attention", _differentiate_attention, _save_attention),
+        ("merge", _differentiate_merge, _save_merge),
+    ]:
+        torch.library.register_autograd(
+            f"tileattn::{name}", differentiate, setup_context=save, lib=library
+        )
+    for device_type, key in [("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")]:
+        cast = functools.partial(
+            _autocast_attention, device_type, getattr(torch._C.DispatchKey, key)
+        )
+        library.impl("attention", cast, key)
+    return library
+
+
+_LIBRARY = _register()  # the operators last as long as it does

@@ -1,0 +1,52 @@
+"""Calls that torch.compile, torch.export or another tracer records. They become operators."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._arguments import as_probability
+from tileattn._call import Call
+from tileattn._core import Config
+from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._torch import inputs, operators
+
+
+def attention(call: Call) -> Any:
+    inputs.refuse_missing_gradients(call)
+    _check_what_the_schema_cannot(call)
+    dropout, seed = as_probability("dropout", call.dropout), call.seed
+    if dropout != 0 and seed is None:
+        seed = FRAMEWORK.draw_seed(call.q)
+    config = call.config._short_form if isinstance(call.config, Config) else call.config
+    arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed, config=config))
+    out, lse = torch.ops.tileattn.attention.default(*arguments)
+    if call.out is not None:
+        out = _copy_into(call.out, out)
+    return (out, lse) if call.return_lse else out
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
+    return torch.ops.tileattn.merge.default(outs, lses)
+
+
+def _check_what_the_schema_cannot(call: Call) -> None:
+    window = call.window
+    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise TypeError(
+            f"window is {reprlib.repr(window)}, but it must be a pair (left, right) or None"
+        )
+    if call.packed and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
+        raise TypeError("cu_seqlens_q or cu_seqlens_k is None, but both must be tensors")
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+    if out.dtype != result.dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but it must be {result.dtype}")
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but it must be {tuple(result.shape)}")
+    return out.copy_(result)
