@@ -1,14 +1,19 @@
 """Places to run a case. Cases are NumPy views; a back end rebuilds them, layout and all."""
 
+import copy
 import dataclasses
 
 import numpy as np
 import pytest
-from reference import DTYPES, judge
+from reference import DTYPES, judge, judge_gradients
 
 import tileattn
 from tileattn import _core
+from tileattn._backward import Results, staged_backward
+from tileattn._call import call_with_seed
 from tileattn._device_array import DeviceArray
+from tileattn._dispatch import seeded_attention
+from tileattn._frameworks import find_framework
 
 GUARD_ELEMENTS = 256
 
@@ -30,6 +35,14 @@ def packed_inputs(dtype, lengths_q, lengths_k=None, **shape):
     )
     inputs = random_inputs(dtype, batch=1, seq_q=offsets_q[-1], seq_k=offsets_k[-1], **shape)
     return [array[0] for array in inputs], {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
+
+
+def random_upstream(q, v, seed=0):
+    """(d_out, d_lse) for these inputs, dense or packed."""
+    random = np.random.default_rng([seed, 1])
+    *batch, seq_q, heads, _ = q.shape
+    d_out = random.standard_normal((*q.shape[:-1], v.shape[-1]), np.float32).astype(q.dtype)
+    return d_out, random.standard_normal((*batch, heads, seq_q), np.float32)
 
 
 def newest_family():
@@ -61,6 +74,9 @@ class Backend:
         self.family = family
         return self
 
+    def seed_generator(self, seed):
+        np.random.seed(seed)
+
     def place(self, view):
         return self._place(view)[1]
 
@@ -76,6 +92,8 @@ class Backend:
             out = guarded((*q.shape[:-1], v.shape[-1]), q.dtype)
         memory, placed_out = self._place(out)
         function = tileattn.attention_varlen if q.ndim == 3 else tileattn.attention
+        if "seed" in options:
+            function = seeded_attention
         # Held until the results are back, because a GPU reads them after the call has returned.
         inputs, placed = [*map(self.place, (q, k, v))], self.place_options(options)
         returned, lse = function(
@@ -96,6 +114,42 @@ class Backend:
         result, lse = self.run(q, k, v, out=out, config=config, **options)
         judge(q, k, v, result, lse, extreme=extreme, **options)
         return result
+
+    def run_backward(self, q, k, v, d_out, *, d_lse=None, results=None, **options):
+        """The gradients by name. They and the workspace start as NaN between guard zones.
+
+        `results` stand in for the (out, lse) of the forward.
+        """
+        inputs = [*map(self.place, (q, k, v))]
+        placed = {"config": self._family_for(k, v)} | self.place_options(options)
+        if results is None:
+            out, lse = seeded_attention(*inputs, return_lse=True, **placed)
+        else:
+            out, lse = map(self.place, results)
+        upstream = self.place(d_out), None if d_lse is None else self.place(d_lse)
+        allocations = []
+
+        def guarded_empty(_like, shape, *, fp32=False):
+            memory, array = self._place(guarded(shape, np.float32 if fp32 else q.dtype))
+            allocations.append(memory)
+            return array
+
+        framework = copy.copy(find_framework("q", inputs[0]))
+        framework.empty = guarded_empty
+        call = call_with_seed(*inputs, **placed)
+        gradients = staged_backward(framework, call, Results(out, lse, *upstream), True, True)
+        for memory in map(self.download, allocations):
+            guards = memory[:GUARD_ELEMENTS], memory[-GUARD_ELEMENTS:]
+            assert np.isnan(guards).all(), "wrote outside a gradient or the workspace"
+        return {name: self.download(x) for name, x in gradients._asdict().items() if x is not None}
+
+    def check_backward(self, q, k, v, d_out=None, *, d_lse=None, extreme=False, **options):
+        """Runs both directions, by default with a random d_out, and judges the gradients."""
+        if d_out is None:
+            d_out, _ = random_upstream(q, v)
+        gradients = self.run_backward(q, k, v, d_out, d_lse=d_lse, **options)
+        judge_gradients(q, k, v, d_out, gradients, d_lse=d_lse, extreme=extreme, **options)
+        return gradients
 
     def _family_for(self, k, v):
         """The hopper family refuses the widest heads, so there the library gets to choose."""
@@ -132,6 +186,9 @@ class TorchBackend(Backend):
         if device == "cuda" and not self.torch.cuda.is_available():
             pytest.skip("this build of torch cannot use the GPU")
 
+    def seed_generator(self, seed):
+        self.torch.manual_seed(seed)
+
     def upload(self, flat):
         bits = self.torch.from_numpy(flat.view(f"i{flat.itemsize}").copy())
         return bits.to(self.device).view(getattr(self.torch, flat.dtype.name))
@@ -142,12 +199,15 @@ class TorchBackend(Backend):
 
     def download(self, tensor):
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-        return tensor.cpu().float().numpy().astype(dtype)
+        return tensor.detach().cpu().float().numpy().astype(dtype)
 
 
 class CuPyBackend(Backend):
     def __init__(self):
         self.cupy = pytest.importorskip("cupy")
+
+    def seed_generator(self, seed):
+        self.cupy.random.seed(seed)
 
     def upload(self, flat):
         return self.cupy.asarray(flat.view(f"u{flat.itemsize}")).view(flat.dtype)

@@ -3,12 +3,18 @@
 Each set of features is a kernel of its own, which the emulator takes seconds to compile. So cases
 on the `backend` fixture keep to bf16 at d = 64 and to lengths from 65 to 1,024, and combine
 features only as the two sets below do: the first in fp16 and the second in bf16, both at d = 128.
+
+A backward is several kernels, so its cases on `backend` keep to six sets: bf16 at d = 64, full or
+causal; the two sets below with dropout, of which the first is deterministic; and, causal and
+deterministic in bf16, d = 256 and packed d = 64.
 """
 
 import numpy as np
 
 ALL_PACKED_FEATURES = ["left", "right", "softcap", "alibi", "sinks", "q_offsets"]
 ALL_FEATURES = [*ALL_PACKED_FEATURES, "bias", "mask", "key_range"]
+ALL_PACKED_TRAINING_FEATURES = [*ALL_PACKED_FEATURES, "dropout"]
+ALL_TRAINING_FEATURES = [*ALL_FEATURES, "dropout", "deterministic"]
 
 
 def draw_options(features, q, k, _v, *, batch=None, seed=0):
@@ -39,6 +45,9 @@ def draw_options(features, q, k, _v, *, batch=None, seed=0):
     def side():
         return int(whole(0, seq_k // 2, ()))
 
+    def any_seed():
+        return random.integers(-(2**63), 2**63 - 1, 1)
+
     draws = {
         "causal": lambda: {"causal": True},
         "softcap": lambda: {"softcap": random.uniform(0.5, 5)},
@@ -47,6 +56,8 @@ def draw_options(features, q, k, _v, *, batch=None, seed=0):
         "bias": lambda: {"bias": per_score().astype(q.dtype)},
         "fp32 bias": lambda: {"bias": per_score()},
         "mask": lambda: {"mask": per_score() > -0.7},
+        "dropout": lambda: {"dropout": random.uniform(0.1, 0.5), "seed": any_seed()},
+        "deterministic": lambda: {"deterministic": True},
         "q_offset": lambda: {"q_offset": int(offsets(()))},
         "q_offsets": lambda: {"q_offset": offsets(batch)},
         "key_range": lambda: {"key_range": whole([0, seq_k // 2], [seq_k // 2, seq_k], (batch, 2))},

@@ -10,7 +10,7 @@ from tileattn import _core
 pytestmark = pytest.mark.gpu
 
 # Each tensor is an allocation of exactly its size, so a read one row too far is seen.
-PROGRAM = """
+FORWARD = """
 from concurrent.futures import ThreadPoolExecutor
 import features, numpy, test_hopper, test_kernel_configs
 from backends import packed_inputs
@@ -48,10 +48,42 @@ for finished in calls:
     finished.result()
 """
 
+BACKWARD = """
+from concurrent.futures import ThreadPoolExecutor
+import features, numpy
+from backends import packed_inputs, random_upstream
+from tileattn._backward import attention_backward
+from tileattn._dispatch import seeded_attention
 
+def differentiate(inputs, options):
+    d_out, d_lse = map(card.place, random_upstream(inputs[0], inputs[2]))
+    inputs, options = [*map(card.place, inputs)], card.place_options(options | {"config": FAMILY})
+    results = seeded_attention(*inputs, return_lse=True, **options)
+    gradients = attention_backward(*inputs, *results, d_out, d_lse=d_lse, **options)
+    return [card.download(gradient) for gradient in gradients if gradient is not None]
+
+calls = []
+for dim, causal, deterministic in [(40, True, False), (128, False, False), (256, True, True)]:
+    for seq_q, seq_k in [(5, 2), (270, 331)]:
+        inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=seq_k, dim=dim, kv_heads=1)
+        calls.append((inputs, {"causal": causal, "deterministic": deterministic}))
+inputs = random_inputs("fp16", seq_q=131, seq_k=203, dim=128)
+calls.append((inputs, features.draw_options(features.ALL_TRAINING_FEATURES, *inputs)))
+inputs, packing = packed_inputs("bf16", [0, 150, 1, 70], [5, 200, 0, 131])
+options = features.draw_options(features.ALL_PACKED_TRAINING_FEATURES, *inputs, batch=4)
+calls.append((inputs, packing | options))
+wrong = numpy.array([-7, 150, 20, 2**32 + 5, 100])
+calls.append((inputs, {"cu_seqlens_q": numpy.sort(wrong), "cu_seqlens_k": wrong}))
+if FAMILY == "ampere":
+    calls.append((random_inputs("bf16", batch=1, dim=320), {"causal": True}))
+list(ThreadPoolExecutor(6).map(differentiate, *zip(*calls)))  # the kernels compile side by side
+"""
+
+
+@pytest.mark.parametrize("program", [FORWARD, BACKWARD], ids=["forward", "backward"])
 @pytest.mark.parametrize("family", ["ampere", "hopper"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-def test_compute_sanitizer_is_clean(tool, family):
+def test_compute_sanitizer_is_clean(tool, family, program):
     if family == "hopper" and _core.Card.present(0).architecture != "sm_90a":
         pytest.skip("needs a Hopper card")
     sanitizer = shutil.which("compute-sanitizer")
@@ -59,7 +91,7 @@ def test_compute_sanitizer_is_clean(tool, family):
         pytest.skip("compute-sanitizer is not on the PATH")
     unless_hung = ["timeout", "--signal=KILL", "220"]  # or the program would outlive the test
     output = programs.run(
-        f"FAMILY = {family!r}\n{PROGRAM}",
+        f"FAMILY = {family!r}\n{program}",
         wrapper=[*unless_hung, sanitizer, "--tool", tool, "--error-exitcode", "1"],
     )
     assert "SUMMARY: 0 " in output
