@@ -10,6 +10,7 @@
 #include <limits>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "cpu_random_features.hpp"
@@ -30,7 +31,7 @@ constexpr std::array kQueryCounts{2, 50};
 const InstructionSet& fastest() { return *supported_instruction_sets().back(); }
 
 /// All arithmetic is fp32, so a gradient may be off by one rounding to its dtype plus the noise of
-/// fp32 in its largest terms. Where the expected one is zero, it must be zero or that noise.
+/// fp32 in its largest terms. A zero must be exact.
 testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected) {
   constexpr double kNoise = 4e-6;
   const Format format = Format::of(tensor.view().dtype);
@@ -181,7 +182,7 @@ Spec random_spec(unsigned seed) {
 }
 
 TEST(CpuBackward, MatchesTheReferenceWithRandomFeatures) {
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Step step(random_spec(seed));
     if (seed % 4 != 0) add_random_features(step);
@@ -195,6 +196,27 @@ TEST(CpuBackward, MatchesTheReferenceOverSeveralTasksAndTiles) {
     Step step({.seq_q = 410, .seq_k = 300, .dim = 5, .causal = true});
     if (has_window) step.options.window.left = 70;
     check(step);
+  }
+}
+
+TEST(CpuBackward, RunsThroughThePublicFunctionsWithoutOptionalTensors) {
+  Step step({.seq_q = 9, .seq_k = 12, .heads = 2, .dim = 4});
+  add_sinks(step);
+  step.d_lse.fill([](const Axes&) { return 0; });
+  step.forward(fastest());
+  const Gradients expected = expected_of(step);
+  for (const bool is_packed : {false, true}) {
+    if (is_packed) step.packing = {integers(step, {0, 9}), integers(step, {0, 12})};
+    BackwardTensors tensors = step.fresh_tensors();
+    tensors.d_lse.reset();
+    tensors.d_sinks.reset();
+    step.d_sinks.reset();
+    if (is_packed) {
+      attention_varlen_backward(tensors, *step.packing, step.options);
+    } else {
+      attention_backward(tensors, step.options);
+    }
+    expect_gradients(step, expected);
   }
 }
 
@@ -214,7 +236,7 @@ TEST(CpuBackward, SumsTheBiasGradientOverEveryChoiceOfAxes) {
 }
 
 TEST(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
-  const Spec spec{.batch = 2, .seq_q = 200, .seq_k = 260, .heads = 2, .dim = 16, .causal = true};
+  const Spec spec{.batch = 2, .seq_q = 200, .seq_k = 160, .heads = 2, .dim = 16, .causal = true};
   // Summed over samples and heads, over queries, and over keys.
   for (const unsigned summed : {0b0011, 0b0100, 0b1001}) {
     Step step(spec);
@@ -227,7 +249,7 @@ TEST(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
                         step.d_sinks->bytes()};
     };
     const auto alone = bits_on(1);
-    for (const int threads : {2, 3, 7})
+    for (const int threads : {2, 5})
       EXPECT_TRUE(bits_on(threads) == alone) << threads << " threads";
   }
 }

@@ -38,8 +38,8 @@ struct Step : Call {
     if (!checked.empty()) attention(checked, *isa.kernel, 1);
   }
 
-  /// Into gradients that are NaN, among them one for the bias and the sinks if there are any.
-  void backward(const InstructionSet& isa, int threads = 1) {
+  /// Makes the gradients NaN. The bias and the sinks get one if they are there.
+  BackwardTensors fresh_tensors() {
     for (Tensor* gradient : {&d_q, &d_k, &d_v}) gradient->spoil();
     BackwardTensors tensors{.q = given(q),
                             .k = given(k),
@@ -55,6 +55,11 @@ struct Step : Call {
       tensors.d_bias = d_bias.emplace(bias->dtype, bias->shape, spec.layout).view();
     if (const auto& sinks = options.sinks)
       tensors.d_sinks = d_sinks.emplace(sinks->dtype, sinks->shape, spec.layout).view();
+    return tensors;
+  }
+
+  void backward(const InstructionSet& isa, int threads = 1) {
+    const BackwardTensors tensors = fresh_tensors();
     cpu::backward(check_backward({tensors, options, packing ? &*packing : nullptr}), *isa.kernel,
                   threads);
   }

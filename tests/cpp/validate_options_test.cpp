@@ -138,5 +138,33 @@ TEST_F(OptionValidation, WhatPackedSequencesDoNotTake) {
   EXPECT_THAT(packed_call(), Refuses("cu_seqlens_q has shape (1, 3), but it must be one axis"));
 }
 
+TEST_F(OptionValidation, RefusesBadDropout) {
+  const View seed = operand({}, DType::int64);
+  for (const double probability : {-0.1, 1.5, std::nan("")}) {
+    options.dropout = {probability, seed};
+    EXPECT_THAT(call(), Refuses("but it must be from 0 to 1"));
+  }
+  options.dropout = {0.5, operand({}, DType::int32)};
+  EXPECT_THAT(call(), Refuses("dropout's seed has dtype int32, but it must be int64", kType));
+  options.dropout = {0.5, operand({2}, DType::int64)};
+  EXPECT_THAT(call(), Refuses("dropout's seed has shape (2), but it must have one element"));
+  options.dropout = {0.5, {}};
+  EXPECT_THAT(call(), Refuses("dropout's seed has shape (), but its data is null"));
+  options.dropout = {0.5, seed};
+  options.dropout->seed.device = Device::cuda();
+  EXPECT_THAT(call(), Refuses("dropout's seed is on cuda:0, but q is on cpu"));
+  options.dropout = {0.5, ConstView::contiguous(out.data, DType::int64, {1})};
+  EXPECT_THAT(call(), Refuses("out overlaps dropout's seed"));
+}
+
+TEST_F(OptionValidation, LooksAtNoSeedWithoutDropout) {
+  options.dropout = {0, ConstView::contiguous(out.data, DType::fp32, {-1})};
+  const ConstView given_q = q, given_k = k, given_v = v;
+  const Inputs inputs{given_q, given_k, given_v, options};
+  Problem problem = check_inputs(inputs);
+  check_outputs(problem, inputs, out);
+  EXPECT_EQ(problem.seed, nullptr);
+}
+
 }  // namespace
 }  // namespace tileattn::test
