@@ -87,10 +87,9 @@ class Worker {
         tile_.pack(Operands<Element>(problem_, task), keys, seen.end);
       });
       const Span active = attend(task.rows);
-      sum_over_rows(matrices_.weights, tile_.size(), matrices_.d_outs, active,
-                    d_values_);  // dV = Pᵀ dO
-      sum_over_rows(matrices_.d_products, tile_.size(), matrices_.queries, active,
-                    d_keys_);  // dK = dSᵀ Q
+      // dV = Pᵀ dO and dK = dSᵀ Q
+      sum_over_rows(matrices_.weights, tile_.size(), matrices_.d_outs, active, d_values_);
+      sum_over_rows(matrices_.d_products, tile_.size(), matrices_.queries, active, d_keys_);
 
       claim_.await(keys.end);
       add_to_keys(task);
