@@ -19,7 +19,9 @@ def attend(arguments: tuple[Any, ...]) -> Any:
     q = arguments[0]
     # This comes first, so that torch.compile sees none of the state below.
     torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(q, torch.Tensor):
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        if not isinstance(q, torch.Tensor):
+            return torch.compiler.disable(attend)(arguments)
         from tileattn._torch import traced
 
         return traced.attention(Call(*arguments))

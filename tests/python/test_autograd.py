@@ -168,9 +168,9 @@ def test_dropout_survives_activation_checkpointing(place, reentrant):
 @pytest.mark.parametrize("learns", [False, True])
 def test_autocast(place, learns):
     inputs = [place.place(x).requires_grad_(learns) for x in random_inputs("fp32")]
-    expected = tileattn.attention(*(tensor.bfloat16() for tensor in inputs))
+    expected = tileattn.attention(*(tensor.bfloat16() for tensor in inputs), deterministic=True)
     with torch.autocast(place.device, torch.bfloat16):
-        out = tileattn.attention(inputs[0].bfloat16(), *inputs[1:])
+        out = tileattn.attention(inputs[0].bfloat16(), *inputs[1:], deterministic=True)
         with pytest.raises(TypeError, match="q has dtype float64"):
             tileattn.attention(*(tensor.double() for tensor in inputs))
     torch.testing.assert_close(out, expected, rtol=0, atol=0)

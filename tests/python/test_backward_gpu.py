@@ -1,5 +1,6 @@
 """The backward's sizes, streams, graphs and memory: what only a real card shows."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -177,13 +178,20 @@ def test_two_threads_on_two_streams(kind, family):
 
 
 @pytest.mark.huge
-def test_past_two_to_the_31_elements(cuda, family):
-    require_gibibytes(44)
-    x = normal(4100, 128, 32, 128)
-    gradients = differentiate(x, x, x, x, scale=0.01, config=family)
-    for sample in (0, 2048, 4095, 4096, 4099):
-        one_head = (sample, None, slice(None), slice(31, None))
-        judge_tensors(cuda, [x[one_head]] * 4, [d[one_head] for d in gradients], scale=0.01)
+def test_past_two_to_the_31_elements(cuda):
+    """The families take turns, because a card has no room for both at once."""
+    require_gibibytes(32)
+    many = normal(4100, 128, 32, 128)
+    few = normal(4100, 8, 32, 128)
+    for family, tensors in itertools.product(
+        {newest_family(), "ampere"}, [(many, few, few, many), (few, many, many, few)]
+    ):
+        gradients = differentiate(*tensors, config=family)
+        for sample in (0, 2048, 4095, 4096, 4099):
+            parts = [[x[sample, None, :, 31:] for x in each] for each in (tensors, gradients)]
+            judge_tensors(cuda, *parts)
+        del gradients, parts
+        torch.cuda.empty_cache()
 
 
 @pytest.mark.huge

@@ -116,6 +116,20 @@ def test_compiled_inference_into_out(place):
     assert torch.equal(out, tileattn.attention(*inputs))
 
 
+def test_a_compiled_backward_of_an_eager_forward(place):
+    inputs = leaves(place, random_inputs("bf16"))
+    loss = tileattn.attention(*inputs, deterministic=True).sum()
+    expected = torch.autograd.grad(loss, inputs, retain_graph=True)
+    torch.compile(lambda loss: loss.backward(), backend="eager")(loss)
+    assert all(map(torch.equal, (tensor.grad for tensor in inputs), expected))
+
+
+def test_numpy_arrays_in_a_compiled_function():
+    inputs = random_inputs("fp32")
+    compiled = torch.compile(lambda *inputs: tileattn.attention(*inputs), backend="eager")
+    assert (compiled(*inputs) == tileattn.attention(*inputs)).all()
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(place, strict):
     class Model(torch.nn.Module):
@@ -151,6 +165,8 @@ def test_bad_arguments_are_named_under_a_dispatch_mode(options, error, message):
 
 
 FIRST_USE = """
+import tileattn, torch
+
 def attend(x):
     return tileattn.attention(x, x, x, causal=True)
 
@@ -164,12 +180,12 @@ with torch.compiler.set_stance("fail_on_recompile"):
 
 
 @pytest.mark.parametrize(
-    "imports", ["import tileattn, torch", "import torch, tileattn; torch.ops.tileattn.attention"]
+    "program",
+    [FIRST_USE, "import torch, tileattn; torch.ops.tileattn.attention"],
+    ids=["compiling is the first use", "importing after torch registers the operators"],
 )
-def test_compiling_is_the_first_use(imports):
-    done = subprocess.run(
-        [sys.executable, "-c", imports + FIRST_USE], capture_output=True, text=True
-    )
+def test_in_a_new_process(program):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

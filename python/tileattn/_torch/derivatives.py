@@ -31,10 +31,10 @@ def attention_gradients(
 ) -> TensorGradients:
     """For q, k, v, the bias and the sinks, which must be the first inputs of `ctx`."""
     out, lse, *arrays, q_offsets = ctx.saved_tensors
-    arrays.append(ctx.q_offset if q_offsets is None else q_offsets)
+    fields = (*arrays, ctx.q_offset if q_offsets is None else q_offsets, *ctx.settings)
     if d_out is None:
         d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
-    call, results = Call(*arrays, *ctx.settings), Results(out, lse, d_out, d_lse)
+    call, results = Call(*fields), Results(out, lse, d_out, d_lse)
     wants_d_bias, wants_d_sinks = ctx.needs_input_grad[3:5]
     return _once(lambda: backward(call, results, wants_d_bias, wants_d_sinks), *results)
 

@@ -16,7 +16,7 @@ from tileattn._call import DIFFERENTIABLE_COUNT, Call
 from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._merge_kernels import merge_parts
-from tileattn._torch import derivatives, inputs, traced
+from tileattn._torch import derivatives, inputs, operators, traced
 
 _backward = functools.partial(backward, FRAMEWORK)
 
@@ -77,7 +77,10 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
-        return (*derivatives.attention_gradients(ctx, d_out, d_lse, _backward), None)
+        # torch.compile may trace the backward of a forward that it did not see.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        kernels = operators.backward_by_operator if is_traced else _backward
+        return (*derivatives.attention_gradients(ctx, d_out, d_lse, kernels), None)
 
 
 class _Merge(torch.autograd.Function):
@@ -93,5 +96,6 @@ class _Merge(torch.autograd.Function):
         return (None, *derivatives.merge_gradients(ctx, d_out, d_lse))
 
 
-_attend_with_gradients: Callable[..., Any] = _Attention.apply
+# Function.apply adds only the handling of torch.func, which is refused, for a fifth of the time.
+_attend_with_gradients: Callable[..., Any] = super(torch.autograd.Function, _Attention).apply
 _merge_with_gradients: Callable[..., Any] = _Merge.apply

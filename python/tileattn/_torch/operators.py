@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tileattn._backward import Results, backward
 from tileattn._call import Call
+from tileattn._core import Config
 from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._merge_kernels import merge_parts
@@ -36,7 +37,8 @@ _SCHEMAS = {
 
 
 def arguments_of(call: Call) -> tuple[Any, ...]:
-    """As the schema orders them. The call's config must be text or None."""
+    """As the schema orders them."""
+    config = call.config._short_form if isinstance(call.config, Config) else call.config
     is_tensor = isinstance(call.q_offset, Tensor)
     left, right = (None, None) if call.window is None else call.window
     return (
@@ -44,7 +46,7 @@ def arguments_of(call: Call) -> tuple[Any, ...]:
         call.mask, call.key_range, call.cu_seqlens_q, call.cu_seqlens_k, call.seed,
         call.q_offset if is_tensor else None, None if is_tensor else call.q_offset,
         call.causal, left, right, call.scale, call.softcap, call.dropout, call.deterministic,
-        call.config, call.max_seqlen_q, call.max_seqlen_k,
+        config, call.max_seqlen_q, call.max_seqlen_k,
     )  # fmt: skip
 
 
@@ -89,11 +91,11 @@ def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tenso
 
 
 def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
-    gradients = derivatives.attention_gradients(ctx, d_out, d_lse, _backward_by_operator)
+    gradients = derivatives.attention_gradients(ctx, d_out, d_lse, backward_by_operator)
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
 
 
-def _backward_by_operator(
+def backward_by_operator(
     call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
 ) -> list[Tensor | None]:
     operator = torch.ops.tileattn.attention_backward.default

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tileattn._arguments import as_probability
 from tileattn._call import Call
-from tileattn._core import Config
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._torch import inputs, operators
 
@@ -22,8 +21,7 @@ def attention(call: Call) -> Any:
     dropout, seed = as_probability("dropout", call.dropout), call.seed
     if dropout != 0 and seed is None:
         seed = FRAMEWORK.draw_seed(call.q)
-    config = call.config._short_form if isinstance(call.config, Config) else call.config
-    arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed, config=config))
+    arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed))
     out, lse = torch.ops.tileattn.attention.default(*arguments)
     if call.out is not None:
         out = _copy_into(call.out, out)
