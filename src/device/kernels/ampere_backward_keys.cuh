@@ -49,9 +49,18 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   using Tile = KeyTile<kElement, kVariant>;
   using Scores = Transposed<typename Base::Products>;
 
+  /// With the heads innermost, blocks that start together read the same rows together.
   struct Step {
-    int head;
-    Range queries;
+    /// True if it came round to the first head, and so to the queries before.
+    __forceinline__ bool advance(int group) {
+      if (++member < group) return false;
+      member = 0;
+      first_query -= kQueries;
+      return true;
+    }
+
+    int first_query;
+    int member = 0;  ///< of the group of heads
   };
 
   __forceinline__ AmpereBackwardKeys(const BackwardProblem& problem, const Tile& tile, u32 own_warp)
@@ -66,13 +75,26 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   __forceinline__ void make() const {
     const ForwardProblem& forward = problem_.forward;
     const int steps = (blocks_.end - blocks_.begin) * forward.group.value();
-    const auto copy_step = [&](int step, int stage) { copy_queries(step_at(step), stage); };
+    const int group = forward.group.value();
+    Step step{(blocks_.end - 1) * kQueries};
+    Step copied = step;
+    const ampere::Rows last_queries{tile_.sample, tile_.head,
+                                    tile_.first_query_row() + step.first_query};
+    auto next_q = this->copier(this->pair_in(0).first, problem_.q, last_queries);
+    auto next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, last_queries);
+    const auto copy_step = [&](int /*index*/, int stage) {
+      copy_stats(copied, stage);
+      const int queries = sequence().queries - copied.first_query;
+      this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
+      this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
+      const bool came_round = copied.advance(group);
+      next_q.move_bytes(stride_of_step(problem_.q, came_round));
+      next_d_out.move_bytes(stride_of_step(problem_.d_out, came_round));
+    };
+
     const ampere::Rows rows{tile_.sample, tile_.kv_head, tile_.first_key_row() + tile_.first_key,
                             sequence().keys - tile_.first_key};
-    if constexpr (kMakesDk) {
-      this->copy(this->kept_pair().first, problem_.k, rows, forward.dim);
-      this->copy(this->kept_pair().second, problem_.v, rows, forward.dim_v);
-    }
+    if constexpr (kMakesDk) this->copy_kept(problem_.k, problem_.v, rows);
     this->template start_walk<kMakesDk>(steps, copy_step);
 
     const Range seeing =
@@ -85,21 +107,23 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     d_k.clear();
     d_v.clear();
 
-    this->template walk<kMakesDk>(steps, copy_step, [&](int index, int stage) {
+    this->template walk<kMakesDk>(steps, copy_step, [&](int /*index*/, int stage) {
       if constexpr (kConfig.stages == 1) this->await_copies();
-      const Step step = step_at(index);
-      if (!seeing.meets(step.queries)) return;
+      const Range queries{step.first_query, step.first_query + kQueries};
+      const int own_head = tile_.head + step.member;
+      step.advance(group);
+      if (!seeing.meets(queries)) return;
       const auto [q, d_out] = this->pair_in(stage);
-      const int first_query = step.queries.begin + this->part_row();
+      const int first_query = queries.begin + this->part_row();
       const StatsInShared<Scores> stats = stats_in(stage, first_query);
       Scores scores;
       if constexpr (kMakesDv) {
         Tile head = tile_;
-        head.turn_to(forward, step.head);
+        head.turn_to(forward, own_head);
         const Reweigher<kElement, kVariant, Scores> reweigher(forward, head, first_query,
                                                               keys_.begin);
         scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ
-        const Scores weights = reweigher.weigh(scores, stats, !clear.covers(step.queries));
+        const Scores weights = reweigher.weigh(scores, stats, !clear.covers(queries));
         if constexpr (!kMakesDk) hand_over(scores);
         this->add_weighted(d_v, weights.held, d_out);  // dV += Pᵀ dO
       }
@@ -116,28 +140,25 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     if constexpr (kMakesDk) this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim);
   }
 
-  /// With the heads innermost, blocks that start together read the same rows together.
-  [[nodiscard]] __forceinline__ Step step_at(int index) const {
-    const auto [block, head] = problem_.forward.group.divide(index);
-    const int first = (blocks_.begin + block) * kQueries;
-    return {tile_.head + head, {first, first + kQueries}};
+  [[nodiscard]] __forceinline__ i64 stride_of_step(const Tensor<const char>& tensor,
+                                                   bool came_round) const {
+    const int other_heads = problem_.forward.group.value() - 1;
+    return came_round ? -(other_heads * tensor.head_stride + kQueries * tensor.row_stride)
+                      : tensor.head_stride;
   }
 
-  __forceinline__ void copy_queries(Step step, int stage) const {
+  /// As part of the next group of copies.
+  __forceinline__ void copy_stats(Step step, int stage) const {
     constexpr u32 kCopiers = 32 * Base::kRoleWarps;
     constexpr u32 kChunks = kPlan.records * sizeof(RowStats) / kChunkBytes;
     static_assert(kChunks <= kCopiers);
-    const u32 first = step.queries.begin;
-    const u32 record = problem_.stats.template first_record<Tile::kPacked>(tile_.sample, step.head,
-                                                                           tile_.first_query_row());
+    const u32 first = step.first_query;
+    const u32 record = problem_.stats.template first_record<Tile::kPacked>(
+        tile_.sample, tile_.head + step.member, tile_.first_query_row());
     if (const u32 chunk = ptx::thread_index() % kCopiers; chunk < kChunks) {
       ptx::copy_async(records_in(stage) + chunk * kChunkBytes,
                       problem_.stats.at(record + first / RowStats::kRows) + chunk * kChunkBytes);
     }
-    const ampere::Rows rows{tile_.sample, step.head, tile_.first_query_row() + step.queries.begin,
-                            sequence().queries - step.queries.begin};
-    this->copy(this->pair_in(stage).first, problem_.q, rows, problem_.forward.dim);
-    this->copy(this->pair_in(stage).second, problem_.d_out, rows, problem_.forward.dim_v);
   }
 
   static __forceinline__ u32 records_in(int stage) {

@@ -52,13 +52,24 @@ class AmpereBackwardQueries
     const ForwardProblem& forward = problem_.forward;
     const int steps = blocks.end - blocks.begin;
     const auto first_key = [&](int step) { return (blocks.begin + step) * kKeys; };
-    const auto copy_step = [&](int step, int stage) {
-      copy_k(first_key(step), stage);
-      if constexpr (!kTakeTurns) copy_v(first_key(step), stage);
+    const ampere::Rows last_keys{tile_.sample, forward.group.divide(tile_.head).quotient,
+                                 tile_.first_key_row() + first_key(steps - 1)};
+    auto next_k = this->copier(this->pair_in(0).first, problem_.k, last_keys);
+    auto next_v = this->copier(this->pair_in(0).second, problem_.v, last_keys);
+    const auto copy_next = [&](auto to, auto& next, int step, int dim) {
+      this->copy(to, next, sequence().keys - first_key(step), dim);
+      next.move(-kKeys);
     };
-    this->copy(this->kept_pair().first, problem_.q, query_rows(), forward.dim);
-    this->copy(this->kept_pair().second, problem_.d_out, query_rows(), forward.dim_v);
-    if constexpr (kTakeTurns) copy_v(first_key(steps - 1), 0);
+    const auto copy_v = [&](int step, int stage) {
+      copy_next(this->pair_in(stage).second, next_v, step, forward.dim_v);
+    };
+    const auto copy_step = [&](int step, int stage) {
+      copy_next(this->pair_in(stage).first, next_k, step, forward.dim);
+      if constexpr (!kTakeTurns) copy_v(step, stage);
+    };
+
+    this->copy_kept(problem_.q, problem_.d_out, query_rows());
+    if constexpr (kTakeTurns) copy_v(steps - 1, 0);
     const int first_query = tile_.first_query + this->own_row();
     const StatsInRegisters<Scores> stats(problem_.stats, first_record(), first_query);
     this->template start_walk<true>(steps, copy_step);
@@ -78,7 +89,7 @@ class AmpereBackwardQueries
       if constexpr (kTakeTurns) {
         gradients = this->dot(d_out, v);
         this->await_copies();
-        if (step > 0) copy_v(first_key(step - 1), stage);
+        if (step > 0) copy_v(step - 1, stage);
       }
       const Range keys{first_key(step), first_key(step) + kKeys};
       if (!seen.meets(keys)) return;
@@ -93,22 +104,10 @@ class AmpereBackwardQueries
     this->write(d_q, problem_.scale, problem_.d_q, query_rows(), forward.dim);
   }
 
-  __forceinline__ void copy_k(int first, int stage) const {
-    this->copy(this->pair_in(stage).first, problem_.k, key_rows(first), problem_.forward.dim);
-  }
-  __forceinline__ void copy_v(int first, int stage) const {
-    this->copy(this->pair_in(stage).second, problem_.v, key_rows(first), problem_.forward.dim_v);
-  }
-
   [[nodiscard]] __forceinline__ ampere::Rows query_rows() const {
     return {tile_.sample, tile_.head, tile_.first_query_row() + tile_.first_query,
             sequence().queries - tile_.first_query};
   }
-  [[nodiscard]] __forceinline__ ampere::Rows key_rows(int first) const {
-    return {tile_.sample, problem_.forward.group.divide(tile_.head).quotient,
-            tile_.first_key_row() + first, sequence().keys - first};
-  }
-
   [[nodiscard]] __forceinline__ u32 first_record() const {
     return problem_.stats.template first_record<Tile::kPacked>(tile_.sample, tile_.head,
                                                                tile_.first_query_row());

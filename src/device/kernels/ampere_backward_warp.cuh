@@ -20,7 +20,7 @@ struct Rows {
   int sample;
   int head;
   int first;
-  int count;
+  int count = 0;
 };
 
 /// A warp's place in its block, and its way to the tiles.
@@ -51,6 +51,9 @@ class BackwardWarp {
     SharedTile<TileLayout<kRows, kValueDim, true>> second{first.end()};
   };
 
+  template <class Layout>
+  using Copier = TileCopy<Layout, Layout::kRows, 32 * kRoleWarps, const char>;
+
   /// The warp's rows, by its part of a step's.
   using Products = Accumulator<kWarpRows, kPartRows>;
 
@@ -72,18 +75,30 @@ class BackwardWarp {
   }
   [[nodiscard]] __forceinline__ int part_row() const { return part() * kPartRows; }
 
+  /// The thread's share of a tile, which the warps of one role copy.
+  template <class Layout>
+  static __forceinline__ auto copier(SharedTile<Layout> to, const Tensor<const char>& from,
+                                     Rows rows) {
+    return Copier<Layout>(to, from.at(rows.sample, rows.head, rows.first), from.row_stride);
+  }
+
   /// Starts a group of copies. Zeros stand in for rows that do not exist: a weight of 0 would not
   /// cancel a NaN there.
   template <class Layout>
-  static __forceinline__ void copy(SharedTile<Layout> to, const Tensor<const char>& from, Rows rows,
-                                   int dim) {
-    const TileCopy<Layout, Layout::kRows, 32 * kRoleWarps, const char> own(
-        to, from.at(rows.sample, rows.head, rows.first), from.row_stride);
-    if (rows.count >= Layout::kRows) {
-      own.template load<true>(Whole{}, columns_below(dim));
+  static __forceinline__ void copy(SharedTile<Layout> to, Copier<Layout> from, int rows, int dim) {
+    from.turn_to(to);
+    if (rows >= Layout::kRows) {
+      from.template load<true>(Whole{}, columns_below(dim));
     } else {
-      own.template load<true>(Below{rows.count}, columns_below(dim));
+      from.template load<true>(Below{rows}, columns_below(dim));
     }
+  }
+
+  __forceinline__ void copy_kept(const Tensor<const char>& first, const Tensor<const char>& second,
+                                 Rows rows) const {
+    const auto to = kept_pair();
+    copy(to.first, copier(to.first, first, rows), rows.count, problem_.forward.dim);
+    copy(to.second, copier(to.second, second, rows), rows.count, problem_.forward.dim_v);
   }
 
   /// Waits for the block's copies, all but those of the last kPairs.

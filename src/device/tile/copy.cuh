@@ -34,6 +34,10 @@ class TileCopy {
 
   /// Moves the global side of the copy by some rows.
   __forceinline__ void move(int rows) { global_ += rows * row_stride_; }
+  __forceinline__ void move_bytes(i64 bytes) { global_ += bytes; }
+
+  /// Moves the shared side to another tile.
+  __forceinline__ void turn_to(SharedTile<Layout> tile) { shared_.tile = tile.address; }
 
   /// Global to shared. What lies outside the extents is not read, and arrives as zeros.
   template <bool kAsync, class Rows, class Columns>
