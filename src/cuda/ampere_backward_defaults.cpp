@@ -1,5 +1,6 @@
 #include "cuda/ampere_backward_defaults.hpp"
 
+#include <algorithm>
 #include <span>
 
 #include "core/text.hpp"
@@ -17,7 +18,7 @@ struct Tiles {
   int warps;
   int warp_rows;
   int stages;
-  bool is_roomy;  ///< has registers to spare for what features need for each score
+  bool is_roomy;  ///< has registers to spare for a bias or a mask
 };
 
 // For each width the best come first, and the last need the least shared memory.
@@ -64,9 +65,8 @@ constexpr Tiles kForKeys[] = {
 device::BackwardConfig ampere_backward_config(const Problem& problem, device::Variant variant,
                                               Kept kept, const runtime::Card& card) {
   const int d_head = d_head_of(problem);
-  const bool needs_room = variant.softcap || variant.dropout ||
-                          variant.bias != device::Bias::none ||
-                          variant.mask == device::Mask::per_score;
+  const bool needs_room =
+      variant.bias != device::Bias::none || variant.mask == device::Mask::per_score;
   using Table = std::span<const Tiles>;
   for (const Tiles& tiles : kept == Kept::queries ? Table(kForQueries) : Table(kForKeys)) {
     if (tiles.d_head != d_head || (needs_room && !tiles.is_roomy)) continue;

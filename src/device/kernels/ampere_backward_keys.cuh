@@ -74,8 +74,8 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   template <bool kMakesDv, bool kMakesDk>
   __forceinline__ void make() const {
     const ForwardProblem& forward = problem_.forward;
-    const int steps = (blocks_.end - blocks_.begin) * forward.group.value();
     const int group = forward.group.value();
+    const int steps = (blocks_.end - blocks_.begin) * group;
     Step step{(blocks_.end - 1) * kQueries};
     Step copied = step;
     const ampere::Rows last_queries{tile_.sample, tile_.head,
@@ -83,10 +83,10 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     auto next_q = this->copier(this->pair_in(0).first, problem_.q, last_queries);
     auto next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, last_queries);
     const auto copy_step = [&](int /*index*/, int stage) {
-      copy_stats(copied, stage);
       const int queries = sequence().queries - copied.first_query;
       this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
       this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
+      copy_stats(copied, stage);
       const bool came_round = copied.advance(group);
       next_q.move_bytes(stride_of_step(problem_.q, came_round));
       next_d_out.move_bytes(stride_of_step(problem_.d_out, came_round));
@@ -147,7 +147,6 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
                       : tensor.head_stride;
   }
 
-  /// As part of the next group of copies.
   __forceinline__ void copy_stats(Step step, int stage) const {
     constexpr u32 kCopiers = 32 * Base::kRoleWarps;
     constexpr u32 kChunks = kPlan.records * sizeof(RowStats) / kChunkBytes;
@@ -159,6 +158,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       ptx::copy_async(records_in(stage) + chunk * kChunkBytes,
                       problem_.stats.at(record + first / RowStats::kRows) + chunk * kChunkBytes);
     }
+    ptx::commit_copies();
   }
 
   static __forceinline__ u32 records_in(int stage) {

@@ -101,10 +101,10 @@ class BackwardWarp {
     copy(to.second, copier(to.second, second, rows), rows.count, problem_.forward.dim_v);
   }
 
-  /// Waits for the block's copies, all but those of the last kPairs.
-  template <int kPairs = 0>
+  /// Waits for the block's copies, all but those of the last kSteps.
+  template <int kSteps = 0>
   static __forceinline__ void await_copies() {
-    ptx::wait_for_copies<kPairs * kGroupsPerPair>();
+    ptx::wait_for_copies<kSteps * kGroupsPerStep>();
     ptx::sync_named(kBlockBarrier, kThreads);  // the roles come to it in different code
   }
 
@@ -205,7 +205,7 @@ class BackwardWarp {
  private:
   static constexpr int kStages = kConfig.stages;
   static constexpr int kProductBytes = kWarpRows * kPartRows * 2;
-  static constexpr int kGroupsPerPair = 2;  // of copies
+  static constexpr int kGroupsPerStep = kPlan.records > 0 ? 3 : 2;  // of copies
 
   static constexpr int kBlockBarrier = 1;
   static constexpr int kHandoverBarriers = 2;
@@ -220,7 +220,7 @@ class BackwardWarp {
       copy_step(step, stage);
     } else {
 #pragma unroll
-      for (int group = 0; group < kGroupsPerPair; ++group) ptx::commit_copies();
+      for (int group = 0; group < kGroupsPerStep; ++group) ptx::commit_copies();
     }
   }
 

@@ -57,6 +57,7 @@ constexpr int kL2Bytes = 256 << 10;
 CUctx_st primary_context;
 thread_local CUcontext current_context = nullptr;
 thread_local emulator::Outcome last_outcome;
+thread_local long bank_conflicts_so_far = 0;
 
 int setting(const char* name, int otherwise) {
   const char* value = std::getenv(name);
@@ -92,6 +93,7 @@ CUresult submit(const std::function<CUresult()>& step, CUstream stream) {
 CUresult execute(const emulator::Launch& launch) {
   const std::scoped_lock lock(card_mutex);
   last_outcome = emulator::run(launch);
+  bank_conflicts_so_far += last_outcome.bank_conflicts;
   return last_outcome.fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
 
@@ -143,6 +145,9 @@ CUresult destroy(Object* object) {
 
 /// Of the calling thread's last launch.
 extern "C" long emulator_bank_conflicts() { return last_outcome.bank_conflicts; }
+
+/// Of all its launches.
+extern "C" long emulator_bank_conflicts_so_far() { return bank_conflicts_so_far; }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
