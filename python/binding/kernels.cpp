@@ -32,7 +32,7 @@ nb::tuple fill_cache(const std::vector<std::string>& architectures,
                      const std::optional<std::filesystem::path>& folder, std::optional<DType> dtype,
                      const std::vector<int>& head_dims, std::optional<bool> causal,
                      const std::vector<Config>& configs, const std::vector<std::string>& features,
-                     nb::handle progress) {
+                     bool backward, nb::handle progress) {
   const auto report = [progress](int done, int total) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -41,8 +41,8 @@ nb::tuple fill_cache(const std::vector<std::string>& architectures,
   Precompiled result;
   {
     const nb::gil_scoped_release unlocked;
-    result =
-        precompile(architectures, {folder, dtype, head_dims, causal, configs, features, report});
+    result = precompile(architectures,
+                        {folder, dtype, head_dims, causal, configs, features, backward, report});
   }
   return nb::make_tuple(result.folder, result.kernels, result.compiled);
 }
@@ -95,7 +95,7 @@ void bind_kernels(nb::module_& module) {
   bind_inspection(module);
   module.def("selection_for", selection_for, nb::arg(), nb::arg(), nb::arg().none() = nb::none());
   module.def("precompile", fill_cache, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
-             nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace tileattn::python

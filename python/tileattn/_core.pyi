@@ -268,6 +268,7 @@ def precompile(
     causal: bool | None,
     configs: list[Config],
     features: list[str],
+    backward: bool,
     progress: Callable[[int, int], object],
     /,
 ) -> tuple[Path, int, int]: ...

@@ -30,6 +30,7 @@ def precompile(
     causal: bool | None = None,
     configs: Config | str | Iterable[Config | str] | None = None,
     features: str | Iterable[str] | None = None,
+    backward: bool = False,
 ) -> Precompiled:
     """Compiles every kernel that a plain call can get, so that a process can run without NVRTC.
 
@@ -46,8 +47,9 @@ def precompile(
             of ``merge``.
         features: Combinations to compile as well, each such as ``"varlen+window+sinks"``. The
             words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range
-            (also for a ``q_offset`` tensor) and varlen. An entry serves the calls that have
-            exactly its features.
+            (also for a ``q_offset`` tensor), varlen and dropout. An entry serves the calls that
+            have exactly its features.
+        backward: Adds the backward pass of the same calls.
 
     Returns:
         The ``folder``, how many ``kernels`` were asked for, and how many had to be ``compiled``.
@@ -59,6 +61,8 @@ def precompile(
         raise TypeError(f"folder is {folder!r}, but it must be a path or None")
     if not isinstance(causal, (bool, type(None))):
         raise TypeError(f"causal is {causal!r}, but it must be True, False or None")
+    if not isinstance(backward, bool):
+        raise TypeError(f"backward is {backward!r}, but it must be True or False")
     with ProgressBar() as bar:
         result = _core.precompile(
             [_architecture(name) for name in listed(architectures)],
@@ -68,6 +72,7 @@ def precompile(
             causal,
             [_config(config) for config in _filter("configs", configs)],
             [] if features is None else [_combination(entry) for entry in listed(features)],
+            backward,
             partial(bar, "compiling"),
         )
     return Precompiled(*result)

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <utility>
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
+#include "cuda/backward.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
 #include "cuda/merge.hpp"
@@ -89,6 +91,15 @@ std::vector<Selection> possible_selections(const ProblemClass& kind, const runti
   return selections;
 }
 
+/// Also those of a call without queries, which still has gradients to zero.
+std::vector<BackwardKernel> backward_kernels_like(Problem sample, Family family,
+                                                  const runtime::Card& card) {
+  std::vector<BackwardKernel> kernels = backward_kernels(sample, family, card);
+  sample.seq_q = 0;
+  std::ranges::copy(backward_kernels(sample, family, card), std::back_inserter(kernels));
+  return kernels;
+}
+
 void check_filters(const PrecompileOptions& filters, const runtime::Card& card) {
   if (filters.dtype == DType::fp32) refuse("dtype is fp32, but GPU kernels take fp16 or bf16");
   for (const int dim : filters.head_dims) {
@@ -119,6 +130,11 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
 
   std::vector<runtime::KernelSource> kernels;
   if (filters.configs.empty()) kernels = merge_sources(filters.dtype);
+  const auto add = [&](runtime::KernelSource source) {
+    if (std::ranges::count(kernels, source.name, &runtime::KernelSource::name) == 0) {
+      kernels.push_back(std::move(source));
+    }
+  };
   for (const ProblemClass& kind : kinds) {
     const std::vector<Problem> samples = samples_of(kind, filters);
     for (const Selection& selection : possible_selections(kind, card, filters.configs)) {
@@ -126,9 +142,10 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
         continue;
       }
       for (const Problem& sample : samples) {
-        runtime::KernelSource source = source_for(sample, config_for(sample, selection));
-        if (std::ranges::count(kernels, source.name, &runtime::KernelSource::name) == 0) {
-          kernels.push_back(std::move(source));
+        add(source_for(sample, config_for(sample, selection)));
+        if (!filters.backward) continue;
+        for (const auto& kernel : backward_kernels_like(sample, selection.config.family(), card)) {
+          add(kernel.source());
         }
       }
     }

@@ -48,6 +48,24 @@ TEST(ReachableKernels, HaveTheConfigThatReplacesTheDefault) {
   EXPECT_TRUE(reaches("H100", options, source_for(problem, replacement).name));
 }
 
+TEST(ReachableKernels, HaveTheBackwardPassOnlyOnRequest) {
+  PrecompileOptions options{.features = {"bias+sinks+key_range+dropout"}};
+  EXPECT_FALSE(reaches("sm_86", options, "backward"));
+  options.backward = true;
+  for (const char* name :
+       {"prepare_backward", "backward_keys_ranged_bias_dropout", "backward_queries_causal",
+        "zero_unused_keys_ranged", "sink_gradient", "bias_gradient"}) {
+    EXPECT_TRUE(reaches("sm_86", options, name)) << name;
+  }
+}
+
+TEST(ReachableKernels, HaveTheWidestBackwardPassWhereTheForwardFits) {
+  for (const char* card : {"sm_80", "sm_87", "sm_90a", "sm_100"}) {
+    const PrecompileOptions options{.head_dims = {512}, .features = {"bias"}, .backward = true};
+    EXPECT_TRUE(reaches(card, options, "backward_keys_bias_bf16_512")) << card;
+  }
+}
+
 TEST(ReachableKernels, HaveTwoSidedWindowsWithoutCausality) {
   const PrecompileOptions options{.head_dims = {64}, .causal = false, .features = {"window"}};
   EXPECT_TRUE(reaches("sm_80", options, "forward_window_BF16"));

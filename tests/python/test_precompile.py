@@ -43,6 +43,18 @@ for causal in (False, True):
 
 
 @pytest.mark.usefixtures("card")
+def test_the_backward_pass_runs_without_a_compiler(tmp_path):
+    options = ["--folder", str(tmp_path), "--head-dims", "24", "--causal", "--config", str(SMALL)]
+    assert main(["precompile", _core.Card.present(0).architecture, *options, "--backward"]) == 0
+    program = f"""
+for seq_q in (70, 0):
+    q, k, v = random_inputs("fp16", seq_q=seq_q, dim=24)
+    card.run_backward(q, k, v, q, causal=True, config="{SMALL}")
+"""
+    run_from(tmp_path, program)
+
+
+@pytest.mark.usefixtures("card")
 def test_features_run_without_a_compiler(tmp_path):
     options = ["--folder", str(tmp_path), "--head-dims", "24", "--causal", "--config", str(SMALL)]
     features = ["--features", "Sinks, WINDOW varlen", "--features", "key-mask+fp32_bias+key range"]

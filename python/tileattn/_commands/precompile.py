@@ -25,8 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="WORD+...",
         help="also compile this combination of window, softcap, alibi, sinks, bias, fp32_bias, "
-        "mask, key_mask, key_range and varlen; may be repeated",
+        "mask, key_mask, key_range, varlen and dropout; may be repeated",
     )
+    parser.add_argument("--backward", action="store_true", help="also compile the backward pass")
     filters = parser.add_argument_group("filters", "Without any, an architecture takes minutes.")
     filters.add_argument("--dtype", type=parse_dtype, help="fp16 or bf16")
     filters.add_argument(
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         causal=arguments.causal,
         configs=arguments.config,
         features=arguments.features,
+        backward=arguments.backward,
     )
     print(f"{kernels} kernels in {folder}: {compiled} compiled, {kernels - compiled} already there")
     return 0
