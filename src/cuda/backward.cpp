@@ -4,6 +4,7 @@
 #include "cuda/ampere_backward.hpp"
 #include "cuda/backward_arguments.hpp"
 #include "cuda/families.hpp"
+#include "cuda/hopper_backward.hpp"
 #include "cuda/hopper_forward.hpp"
 #include "cuda/selection.hpp"
 #include "cuda/side_gradients.hpp"
@@ -46,17 +47,18 @@ device::BackwardProblem launch_main_gradients(const BackwardProblem& problem,
     if (!problem.empty()) prepare_backward(problem, on_device, nullptr, card, stream);
     return on_device;
   }
-  [[maybe_unused]] const Family family = family_for(problem, choice, card);
-  return launch_ampere_backward(problem, card, stream);
+  return family_for(problem, choice, card) == Family::hopper
+             ? launch_hopper_backward(problem, card, stream)
+             : launch_ampere_backward(problem, card, stream);
 }
 
 }  // namespace
 
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {
   if (problem.empty()) return 0;
-  [[maybe_unused]] const Family family =
-      family_for(problem, choice, runtime::card(problem.device.index));
-  return ampere_backward_workspace_bytes(problem);
+  return family_for(problem, choice, runtime::card(problem.device.index)) == Family::hopper
+             ? hopper_backward_workspace_bytes(problem)
+             : ampere_backward_workspace_bytes(problem);
 }
 
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
@@ -65,12 +67,14 @@ void backward(const BackwardProblem& problem, const KernelChoice& choice, void* 
                         stream);
 }
 
-std::vector<BackwardKernel> backward_kernels(const Problem& problem, [[maybe_unused]] Family family,
+std::vector<BackwardKernel> backward_kernels(const Problem& problem, Family family,
                                              const runtime::Card& card) {
   std::vector<BackwardKernel> kernels = side_gradient_kernels(problem);
   if (problem.empty()) return kernels;
   kernels.push_back(preparing_kernel(problem));
-  const std::vector<BackwardKernel> of_family = ampere_backward_kernels(problem, card);
+  const std::vector<BackwardKernel> of_family = family == Family::hopper
+                                                    ? hopper_backward_kernels(problem)
+                                                    : ampere_backward_kernels(problem, card);
   kernels.insert(kernels.end(), of_family.begin(), of_family.end());
   return kernels;
 }

@@ -55,6 +55,7 @@ void prepare_backward(const BackwardProblem& problem, const device::BackwardProb
       .d_lse = in_bytes<const char>(problem.d_lse, sizeof(float)),
       .shift_unit = device::shift_unit(variant_for(problem, Family::ampere, d_head_of(problem))),
       .order = {grid.samples, grid.heads, grid.blocks, grid.heads},  // as the rows usually lie
+      .tiles = grid.tiles(),
       .counters = counters};
   preparing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream);
 }

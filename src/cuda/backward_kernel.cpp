@@ -37,7 +37,7 @@ runtime::KernelSource BackwardKernel::source() const {
   std::string symbol = concat("tileattn_", name, '_', words_of(variant), element);
   std::string literal = concat("BackwardConfig{Element::", element);
   for (const int field : {config.d_head, config.B_r, config.B_c, config.warps, config.stages,
-                          config.buffers, config.warp_rows}) {
+                          config.v_stages, config.warp_rows}) {
     if (field != 0) symbol += concat('_', field);
     literal += concat(", ", field);
   }

@@ -6,9 +6,9 @@
 #include "core/text.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/forward_kernel.hpp"
+#include "cuda/hopper_maps.hpp"
 #include "device/shared/hopper_rules.hpp"
 #include "runtime/stream_counter.hpp"
-#include "runtime/tensor_map.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -20,41 +20,6 @@ using std::uint64_t;
 
 constexpr uint64_t kElementBytes = 2;
 constexpr uint64_t kStrideLimit = (uint64_t{1} << 40) / kElementBytes;
-
-struct Input {
-  Rows<const void> rows;
-  uint64_t dim;
-  uint64_t seq;
-  uint64_t heads;
-};
-
-/// The axes are those of a Corner.
-runtime::BoxedTensor boxed(const Problem& problem, const Input& input, int d_head, int box_rows) {
-  const uint64_t row_bytes = input.rows.row_stride * kElementBytes;
-  return {.data = input.rows.data,
-          .sizes = {input.dim, input.seq, problem.ragged() ? input.seq : 1, input.heads,
-                    problem.packed() ? 1 : uint64_t(problem.batch)},
-          .strides = {row_bytes, row_bytes, input.rows.head_stride * kElementBytes,
-                      input.rows.batch_stride * kElementBytes},
-          .box_columns = static_cast<std::uint32_t>(device::panel_columns(d_head)),
-          .box_rows = static_cast<std::uint32_t>(box_rows)};
-}
-
-void describe_inputs(device::HopperForwardArguments& arguments, const Problem& problem,
-                     const HopperConfig& config, const runtime::Kernel& kernel) {
-  const auto input = [](const Rows<const void>& rows, uint64_t dim, uint64_t seq, uint64_t heads) {
-    return Input{rows, dim, seq, heads};
-  };
-  const Input q = input(problem.q, problem.dim, problem.seq_q, problem.heads);
-  // A map cannot be empty. Without keys, what stands in for them is masked whole.
-  const bool has_keys = problem.seq_k > 0;
-  const Input k = has_keys ? input(problem.k, problem.dim, problem.seq_k, problem.kv_heads) : q;
-  const Input v = has_keys ? input(problem.v, problem.dim_v, problem.seq_k, problem.kv_heads) : q;
-  runtime::encode_tensor_map(&arguments.q, boxed(problem, q, config.d_head, kWarpgroupRows),
-                             kernel);
-  runtime::encode_tensor_map(&arguments.k, boxed(problem, k, config.d_head, config.B_c), kernel);
-  runtime::encode_tensor_map(&arguments.v, boxed(problem, v, config.d_head, config.B_c), kernel);
-}
 
 /// Twin heads cost nothing. Twin blocks waste a tile if there is an odd number, and both visit the
 /// keys of either. The batch plays no part, so that a sample's bits do not depend on it.
@@ -124,7 +89,10 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
   const runtime::Kernel& kernel = forward_kernel(problem, config, card);
   device::HopperForwardArguments arguments{};
   arguments.problem = forward_problem(problem);
-  describe_inputs(arguments, problem, config, kernel);
+  const MapMaker maps{problem, kernel, config.d_head};
+  maps.like_q(arguments.q, problem.q, problem.dim, kWarpgroupRows);
+  maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
+  maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   const unsigned blocks = problem.ragged() ? plan_ragged(arguments, problem, config, card)
                                            : plan_dense(arguments, problem, config, card.sm_count,
                                                         kernel.resident_pairs());

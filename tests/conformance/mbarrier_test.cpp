@@ -23,7 +23,7 @@ const Probe<> kHandOver("hand_over",
       } else {
         ptx::wait_for_phase(full, round % 2);
         out[2 * round + thread / 32 - 1] = ptx::load_shared(slot).pairs[0];
-        ptx::arrive(empty);
+        for (int turn = 0; turn < 3; ++turn) ptx::arrive_if(turn == round % 3, empty);
       }
     }
 )");

@@ -35,6 +35,13 @@ struct KeyTile : SampleHead<kElement, kVariant> {
     return kVariant.batching != Batching::dense && first_key >= this->own_sequence.keys;
   }
 
+  /// One of the group's query heads, counted from the tile's own.
+  [[nodiscard]] __forceinline__ KeyTile member(const ForwardProblem& problem, int index) const {
+    KeyTile other = *this;
+    other.turn_to(problem, this->head + index);
+    return other;
+  }
+
   int kv_head;
   int first_key;
 };

@@ -22,7 +22,7 @@ class StatsInRegisters {
   /// `row` counts from the record's first, and may lie in a later record.
   __forceinline__ StatsInRegisters(const StatsTable& table, u32 record, u32 row) {
     const char* own = table.at(record + row / RowStats::kRows);
-    has_huge_lse_ = ptx::load_bits<4>(own + kHugeFlagOffset) != 0;
+    has_huge_lse_ = ptx::any_lane(ptx::load_bits<4>(own + kHugeFlagOffset) != 0);
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
       const char* shift = own + (row % RowStats::kRows + Scores::row(i)) * sizeof(float);
@@ -77,6 +77,28 @@ class StatsInShared {
 
   u32 records_;
   u32 own_;
+};
+
+/// Reads the flag and the first kRows shifts at once. A load that follows a wgmma waits behind it.
+template <class Scores, int kRows>
+class EarlyStats : public StatsInShared<Scores> {
+  using Base = StatsInShared<Scores>;
+
+ public:
+  explicit __forceinline__ EarlyStats(const Base& stats)
+      : Base(stats), has_huge_lse_(stats.has_huge_lse()) {
+#pragma unroll
+    for (int i = 0; i < kRows; i += 2) shifts_[i / 2] = stats.shifts(i);
+  }
+
+  [[nodiscard]] __forceinline__ RowPair shifts(int i) const {
+    return i < kRows ? shifts_[i / 2] : Base::shifts(i);
+  }
+  [[nodiscard]] __forceinline__ bool has_huge_lse() const { return has_huge_lse_; }
+
+ private:
+  bool has_huge_lse_;
+  RowPair shifts_[Scores::kLaneRows / 2];
 };
 
 }  // namespace tileattn::device

@@ -110,7 +110,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     this->template walk<kMakesDk>(steps, copy_step, [&](int /*index*/, int stage) {
       if constexpr (kConfig.stages == 1) this->await_copies();
       const Range queries{step.first_query, step.first_query + kQueries};
-      const int own_head = tile_.head + step.member;
+      const int member = step.member;
       step.advance(group);
       if (!seeing.meets(queries)) return;
       const auto [q, d_out] = this->pair_in(stage);
@@ -118,8 +118,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       const StatsInShared<Scores> stats = stats_in(stage, first_query);
       Scores scores;
       if constexpr (kMakesDv) {
-        Tile head = tile_;
-        head.turn_to(forward, own_head);
+        const Tile head = tile_.member(forward, member);
         const Reweigher<kElement, kVariant, Scores> reweigher(forward, head, first_query,
                                                               keys_.begin);
         scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ

@@ -16,7 +16,6 @@
 #include "device/attention/optimistic_softmax.cuh"
 #include "device/attention/score_modifiers.cuh"
 #include "device/kernels/hopper_forward_producer.cuh"
-#include "device/ptx/warpgroup.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -269,14 +268,11 @@ struct HopperForward {
       ptx::sync_block();
     }
 
-    const int own_warp = static_cast<int>(warp());
-    if (own_warp < 4) {
-      ptx::shrink_registers_to<hopper::producer_registers(kConfig)>();
-      if (own_warp == 0 && lane() == 0) hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
-    } else {
-      ptx::grow_registers_to<hopper::consumer_registers(kConfig)>();
-      hopper::ForwardConsumer<kConfig, kVariant>(arguments, own_warp - 4).run();
-    }
+    hopper::take_roles<Plan::kConsumers>(
+        [&](int warp) {
+          if (warp == 0) hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
+        },
+        [&](int warp) { hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run(); });
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/attention/query_tile.cuh"
-#include "device/shared/hopper_rules.hpp"
+#include "device/kernels/hopper_roles.cuh"
 #include "device/tile/pipeline.cuh"
 
 namespace tileattn::device::hopper {
@@ -41,14 +41,9 @@ struct ForwardPlan {
     int filler[3] = {};
   };
 
-  /// How many rows of a sequence's first box lie before the sequence.
-  ///
-  /// TMA gives zeros outside an axis, and a weight of 0 would not cancel a NaN in a neighbour's
-  /// rows. A map can begin its row axis at any origin, but cannot end it just anywhere. So in a
-  /// ragged batch the boxes end with the sequence, and the one that is not full is the first.
   template <int kRows>
   static __forceinline__ int spare_rows(int length) {
-    return kIsDense ? 0 : static_cast<int>(round_up<u32>(max_of(length, 1), kRows)) - length;
+    return kIsDense ? 0 : rows_before<kRows>(length);
   }
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 

@@ -21,11 +21,18 @@ class PrepareBackward {
   static __forceinline__ void run(const Arguments& arguments) {
     ptx::let_later_kernels_start();
     const PrepareBackward kernel(arguments);
+    // Each of a row's first lanes finishes the row of another pass.
+    const int own_pass = ptx::thread_index() % kRowLanes;
+    const Row own = own_pass < kPasses ? kernel.read_row(row_of(own_pass)) : Row{};
     float products[kPasses] = {};
     if (kernel.tile_.is_a_sample(arguments.problem.forward)) kernel.multiply_rows(products);
+    float own_product = 0;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      kernel.write_row(row_of(pass), sum_of_row(products[pass]));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float sum = sum_of_row(products[pass]);
+      if (pass == own_pass) own_product = sum;
+    }
+    if (own_pass < kPasses) kernel.write_row(row_of(own_pass), own, own_product);
     ptx::sync_block();
     if (ptx::thread_index() < 32 * StatsTable::kSlotRecords)
       kernel.finish_record(ptx::thread_index() / 32);
@@ -40,10 +47,17 @@ class PrepareBackward {
 
   using Tile = QueryTile<kElement, kVariant>;
 
+  struct Row {
+    float lse;
+    float d_lse;
+  };
+
+  /// The blocks go backwards, which leaves in the L2 the dO that the next kernel reads first.
   explicit __forceinline__ PrepareBackward(const Arguments& arguments)
       : arguments_(arguments),
         problem_(arguments.problem),
-        tile_(problem_.forward, arguments.order[ptx::block_index()], StatsTable::kSlotRows),
+        tile_(problem_.forward, arguments.order[arguments.tiles - 1 - ptx::block_index()],
+              StatsTable::kSlotRows),
         queries_{0, tile_.sequence(problem_.forward).queries},
         first_query_(tile_.first_query - problem_.stats.spare_rows(queries_.end)),
         record_(problem_.stats.first_record<Tile::kPacked>(tile_.sample, tile_.head,
@@ -73,26 +87,27 @@ class PrepareBackward {
     }
   }
 
-  __forceinline__ void write_row(int row, float product) const {
-    const bool exists = queries_.holds(first_query_ + row);
-    const Range seen =
-        tile_.sequence(problem_.forward).template seen_by<kVariant>(first_query_ + row);
-    if (exists && seen.begin >= seen.end) {
-      for (int column = first_column(); column < problem_.forward.dim;
-           column += kRowLanes * kChunkElements) {
-        ptx::store_global(at(problem_.d_q, row) + 2 * column, Chunk{});
-      }
-    }
-    if (first_column() != 0) return;
+  [[nodiscard]] __forceinline__ Row read_row(int row) const {
+    if (!queries_.holds(first_query_ + row)) return {-ptx::infinity(), 0};
+    return {read(problem_.forward.lse, row),
+            arguments_.d_lse.data != nullptr ? read(arguments_.d_lse, row) : 0};
+  }
 
-    const float lse = exists ? read(problem_.forward.lse, row) : -ptx::infinity();
-    const bool is_void = lse == -ptx::infinity();
-    if (!is_void && arguments_.d_lse.data != nullptr) product -= read(arguments_.d_lse, row);
+  __forceinline__ void write_row(int row, Row known, float product) const {
+    const bool is_void = known.lse == -ptx::infinity();
     char* shift =
         problem_.stats.at(record_ + row / RowStats::kRows) + row % RowStats::kRows * sizeof(float);
-    ptx::store_global(shift, is_void ? lse : ptx::multiply(-lse, arguments_.shift_unit));
-    ptx::store_global(shift + kDeltasOffset, is_void ? 0 : product);
-    ptx::store_shared(flag_of(row), u32{!is_void && ptx::abs(lse) > kLargestPlainLse});
+    ptx::store_global(shift,
+                      is_void ? known.lse : ptx::multiply(-known.lse, arguments_.shift_unit));
+    ptx::store_global(shift + kDeltasOffset, is_void ? 0 : product - known.d_lse);
+    ptx::store_shared(flag_of(row), u32{!is_void && ptx::abs(known.lse) > kLargestPlainLse});
+
+    const Range seen =
+        tile_.sequence(problem_.forward).template seen_by<kVariant>(first_query_ + row);
+    if (!queries_.holds(first_query_ + row) || seen.begin < seen.end) return;
+    for (int column = 0; column < problem_.forward.dim; column += kChunkElements) {
+      ptx::store_global(at(problem_.d_q, row) + 2 * column, Chunk{});
+    }
   }
 
   __forceinline__ void finish_record(int index) const {

@@ -16,6 +16,11 @@ __forceinline__ void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// Makes no branch, after which the compiler might take the warp for divergent.
+__forceinline__ void arrive_if(bool condition, u32 barrier) {
+  asm volatile("{\n.reg .pred due;\nsetp.ne.b32 due, %1, 0;\n@due mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier), "r"(int{condition}) : "memory");
+}
+
 __forceinline__ void arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

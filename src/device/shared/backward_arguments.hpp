@@ -14,7 +14,7 @@ struct BackwardConfig {
   int B_c = 0;  ///< keys
   int warps = 0;
   int stages = 0;
-  int buffers = 0;
+  int v_stages = 0;   ///< where V has its own
   int warp_rows = 0;  ///< of the tile that a block keeps
 
   friend constexpr bool operator==(const BackwardConfig&, const BackwardConfig&) = default;
@@ -82,6 +82,7 @@ struct PrepareBackwardArguments {
   Tensor<const char> d_lse;  ///< data is null when there is none
   float shift_unit;
   TileOrder order;
+  int tiles;
   u32* counters;  ///< if not null, set to 0: one for each record, and one before them
 };
 

@@ -19,8 +19,8 @@ constexpr int consumers(const auto& config) { return config.B_r / kWarpgroupRows
 constexpr int threads(const auto& config) { return (consumers(config) + 1) * kWarpgroupThreads; }
 
 /// The producer gives up its registers, so that the consumers can have more.
-constexpr int producer_registers(const auto& config) { return consumers(config) == 2 ? 24 : 32; }
-constexpr int consumer_registers(const auto& config) { return consumers(config) == 2 ? 240 : 160; }
+constexpr int producer_registers(int consumers) { return consumers == 2 ? 24 : 32; }
+constexpr int consumer_registers(int consumers) { return consumers == 2 ? 240 : 160; }
 
 /// Scores, weights and output, which a consumer thread holds all at once.
 constexpr int tile_registers(const auto& config) {
@@ -52,7 +52,7 @@ constexpr const char* broken_rule(const auto& config) {
   }
   if (config.stages < 2 || config.stages > 4) return "stages must be 2, 3 or 4";
   if (config.cluster != 1 && config.cluster != 2) return "cluster must be 1 or 2";
-  if (tile_registers(config) + 32 > consumer_registers(config)) {
+  if (tile_registers(config) + 32 > consumer_registers(consumers(config))) {
     return "its tiles must fit a thread's registers: 3 * B_c / 4 + d_head / 2, plus d_head / 4 "
            "with q_in_registers, must be at most 208, or 128 if B_r is 192";
   }

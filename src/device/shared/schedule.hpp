@@ -36,6 +36,12 @@ class TileOrder {
     return {sample, head, blocks_ - 1 - rank};
   }
 
+  /// For tiles of keys, of which a causal mask makes the first the longest.
+  [[nodiscard]] constexpr TileIndex first_blocks_first(int index) const {
+    const auto [sample, head, block] = (*this)[index];
+    return {sample, head, blocks_ - 1 - block};
+  }
+
  private:
   Divisor heads_;
   Divisor section_tiles_;

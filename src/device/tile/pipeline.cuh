@@ -23,17 +23,17 @@ class Ring {
   [[nodiscard]] __forceinline__ u32 barriers_end() const { return barriers_ + kBarrierBytes; }
 
   /// For one thread, once.
-  __forceinline__ void initialise(int readers) const {
+  __forceinline__ void initialise(int readers, int writers = 1) const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      ptx::init_mbarrier(barriers_ + 16 * stage, 1);
+      ptx::init_mbarrier(barriers_ + 16 * stage, writers);
       ptx::init_mbarrier(barriers_ + 16 * stage + 8, readers);
     }
   }
 
   /// Consumer: if `is_done`, the whole warp has finished reading the stage that it is at.
   __forceinline__ void let_go(bool is_done = true) const {
-    if (is_done && lane() == 0) ptx::arrive(empty());
+    ptx::arrive_if(is_done && lane() == 0, empty());
   }
 
   /// The same for the producers of all `blocks` of the cluster.
@@ -77,6 +77,29 @@ enum class Fetch {
   by_twin,
 };
 
+/// Starts the copy of a tile, whose bytes count towards `barrier`.
+template <class Layout>
+__forceinline__ void load_tile(SharedTile<Layout> tile, const TensorMap& map, Corner corner,
+                               u32 barrier, Fetch fetch = Fetch::alone) {
+#pragma unroll
+  for (corner.column = 0; corner.column < Layout::kColumns;
+       corner.column += Layout::kPanelColumns) {
+    const u32 panel = tile.address + Layout::offset(0, corner.column);
+    if (fetch == Fetch::alone) ptx::load_box(panel, map, corner, barrier);
+    if (fetch == Fetch::once) ptx::load_box_once(panel, map, corner, barrier);
+    if (fetch == Fetch::for_both) ptx::multicast_box(panel, map, corner, barrier);
+  }
+}
+
+template <class Layout>
+__forceinline__ void prefetch_tile(const TensorMap& map, Corner corner) {
+#pragma unroll
+  for (corner.column = 0; corner.column < Layout::kColumns;
+       corner.column += Layout::kPanelColumns) {
+    ptx::prefetch_box(map, corner);
+  }
+}
+
 /// A ring of tiles that arrive through TMA.
 template <class Layout, int kStages>
 class Pipeline : public Ring<kStages, Layout::kBytes> {
@@ -87,14 +110,7 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
   __forceinline__ void load(const TensorMap& map, Corner corner, Fetch fetch = Fetch::alone) {
     this->wait_until_empty();
     ptx::arrive_expecting(this->full(), Layout::kBytes);
-#pragma unroll
-    for (corner.column = 0; corner.column < Layout::kColumns;
-         corner.column += Layout::kPanelColumns) {
-      const u32 panel = this->stage() + Layout::offset(0, corner.column);
-      if (fetch == Fetch::alone) ptx::load_box(panel, map, corner, this->full());
-      if (fetch == Fetch::once) ptx::load_box_once(panel, map, corner, this->full());
-      if (fetch == Fetch::for_both) ptx::multicast_box(panel, map, corner, this->full());
-    }
+    load_tile(SharedTile<Layout>{this->stage()}, map, corner, this->full(), fetch);
     this->advance();
   }
 
@@ -109,6 +125,31 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
   [[nodiscard]] __forceinline__ SharedTile<Layout> acquire() const {
     this->wait_until_full();
     return {this->stage()};
+  }
+};
+
+/// A ring that consumer warps fill for each other.
+template <int kStages, int kStageBytes>
+class Relay : public Ring<kStages, kStageBytes> {
+ public:
+  using Ring<kStages, kStageBytes>::Ring;
+
+  /// Writer: waits until the stage that it is at is free.
+  [[nodiscard]] __forceinline__ u32 reserve() const {
+    this->wait_until_empty();
+    return this->stage();
+  }
+
+  /// Writer: the warp has stored its share.
+  __forceinline__ void publish() {
+    ptx::sync_warp();
+    ptx::arrive_if(lane() == 0, this->full());
+    this->advance();
+  }
+
+  [[nodiscard]] __forceinline__ u32 acquire() const {
+    this->wait_until_full();
+    return this->stage();
   }
 };
 

@@ -80,13 +80,12 @@ __forceinline__ auto as_right_transposed(SharedTile<Layout> tile) {
   return SharedOperand<Role::right_transposed, Layout::kRows, Layout>{tile};
 }
 
-/// Rounds a warp's accumulator to 16 bits, and fills the first rows of the tile from `first_column`
-/// of it on.
-template <Element kElement, class Layout, class Tile>
-__forceinline__ void store_rounded(SharedTile<Layout> to, const Tile& from, int first_column) {
-  auto rounded = to_operand<kElement>(from).template slice<Layout::kColumns>(first_column);
+/// Fills the first rows of the tile.
+template <class Layout, int kRows>
+__forceinline__ void store(SharedTile<Layout> to, Operand<kRows, Layout::kColumns> from) {
+  using Tile = Accumulator<kRows, Layout::kColumns>;
   const u32 own = lane_afresh();
-  rounded.fill([&](u32(&block)[4], int row, int column) {
+  from.fill([&](u32(&block)[4], int row, int column) {
     if constexpr (ptx::kHasStoreMatrices) {
       ptx::store_matrices(to.cursor(own % 16, own / 16 * 8).at(row, column), block);
     } else {
@@ -97,6 +96,12 @@ __forceinline__ void store_rounded(SharedTile<Layout> to, const Tile& from, int 
       }
     }
   });
+}
+
+/// The same with a warp's accumulator from `first_column` on, rounded to 16 bits.
+template <Element kElement, class Layout, class Tile>
+__forceinline__ void store_rounded(SharedTile<Layout> to, const Tile& from, int first_column) {
+  store(to, to_operand<kElement>(from).template slice<Layout::kColumns>(first_column));
 }
 
 }  // namespace tileattn::device

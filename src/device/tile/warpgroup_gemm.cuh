@@ -45,6 +45,19 @@ struct WarpgroupGemm {
     ptx::commit_wgmma();
   }
 
+  /// C = Aᵀ B, for the 64 columns of A from `first_column` on.
+  template <class C, class ALayout, class BLayout>
+  static __forceinline__ void start_product_across(C& c, SharedTile<ALayout> a, int first_column,
+                                                   SharedTile<BLayout> b) {
+    a.address += ALayout::offset(0, first_column);
+    ptx::fence_wgmma();
+#pragma unroll
+    for (int k = 0; k < BLayout::kRows; k += 16) {
+      ptx::wgmma<kElement, true>(c.fragments[0], descriptor(a, k, 0), descriptor(b, k, 0), k > 0);
+    }
+    ptx::commit_wgmma();
+  }
+
   /// C += A B.
   template <class C, class A, class Layout>
   static __forceinline__ void start_adding(C& c, A& a, SharedTile<Layout> b) {

@@ -10,6 +10,10 @@ inline void init_mbarrier(u32 barrier, int arrivals, emulator::Site site = {}) {
 
 inline void arrive(u32 barrier, emulator::Site site = {}) { emulator::arrive(barrier, 0, site); }
 
+inline void arrive_if(bool condition, u32 barrier, emulator::Site site = {}) {
+  if (condition) emulator::arrive(barrier, 0, site);
+}
+
 inline void arrive_expecting(u32 barrier, int bytes, emulator::Site site = {}) {
   emulator::arrive(barrier, bytes, site);
 }

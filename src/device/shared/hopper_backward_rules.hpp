@@ -1,0 +1,70 @@
+// The Hopper backward kernels' arguments, and their shared memory, for host and device alike.
+#pragma once
+
+#include "device/shared/backward_arguments.hpp"
+#include "device/shared/hopper_rules.hpp"
+
+namespace tileattn::device {
+
+struct HopperBackwardArguments {
+  TensorMap q, k, v, d_out;
+  BackwardProblem problem;
+
+  TileOrder order;
+  u32 tiles;
+  u32* tiles_taken;
+
+  // For the kernel that makes all three gradients.
+  u32* contributions;  ///< to the dQ of each record of RowStats, so far
+  Tensor<char> dq_sums;
+  bool keeps_order;  ///< of all contributions, not only of the first and the last
+};
+
+namespace hopper {
+
+/// Beyond this width a warpgroup cannot hold both dK and dV.
+inline constexpr int kWidestFusedHead = 128;
+
+/// For barriers, jobs and notes.
+inline constexpr int kSmallPartsBytes = 512;
+inline constexpr int kStagingBytes = 16 * 128;
+
+/// Whether the variant takes registers for each score, beside those of S and dP.
+constexpr bool needs_room(Variant variant) {
+  return variant.softcap || variant.dropout || variant.bias != Bias::none ||
+         variant.mask == Mask::per_score;
+}
+
+constexpr int value_width(const BackwardConfig& config, Variant variant) {
+  return variant.slim_values ? kSlimValueColumns : config.d_head;
+}
+
+constexpr int stats_bytes(const BackwardConfig& config) {
+  return ceil_div(config.B_r, RowStats::kRows) * static_cast<int>(sizeof(RowStats));
+}
+
+constexpr int fused_shared_bytes(const BackwardConfig& config, int kv_stages) {
+  const int inputs = 2 * (kv_stages * config.B_c + config.stages * config.B_r) * config.d_head * 2;
+  const int gradients = 2 * config.B_c * config.B_r * 2 + config.B_c * config.d_head * 4;
+  return inputs + gradients + config.stages * stats_bytes(config) + kSmallPartsBytes;
+}
+
+/// With a second tile of K and of V, the next job's arrive during this one.
+constexpr int fused_kv_stages(const BackwardConfig& config) {
+  return fused_shared_bytes(config, 2) <= kSharedLimit ? 2 : 1;
+}
+
+constexpr int keys_shared_bytes(const BackwardConfig& config, Variant variant) {
+  const int row_bytes = (config.d_head + value_width(config, variant)) * 2;
+  return (config.B_c + config.stages * config.B_r) * row_bytes + config.B_c * config.B_r * 4 +
+         8 * kStagingBytes + config.stages * stats_bytes(config) + kSmallPartsBytes;
+}
+
+constexpr int queries_shared_bytes(const BackwardConfig& config, Variant variant) {
+  return (config.B_r + config.stages * config.B_c) * config.d_head * 2 +
+         (config.B_r + config.v_stages * config.B_c) * value_width(config, variant) * 2 +
+         kSmallPartsBytes;
+}
+
+}  // namespace hopper
+}  // namespace tileattn::device
