@@ -44,21 +44,22 @@ std::size_t ampere_backward_workspace_bytes(const BackwardProblem& problem) {
 }
 
 device::BackwardProblem launch_ampere_backward(const BackwardProblem& problem,
+                                               const device::KeyShares& shares,
                                                const runtime::Card& card, void* stream) {
   const BackwardKernel for_keys = kernel_keeping(Kept::keys, problem, card);
   const BackwardKernel for_queries = kernel_keeping(Kept::queries, problem, card);
-  const TileGrid keys = key_tile_grid(problem, for_keys.config.B_c);
+  const TileGrid keys = key_tile_grid(problem, for_keys.config.B_c, shares.count);
   const TileGrid queries = tile_grid(problem, for_queries.config.B_r);
-  const auto on_device = backward_problem(problem, static_cast<std::byte*>(problem.workspace));
+  const auto on_device =
+      backward_problem(problem, shares, static_cast<std::byte*>(problem.workspace));
   prepare_backward(problem, on_device, nullptr, card, stream);
 
   const BackwardArguments of_keys{
       .problem = on_device,
-      .order = {keys.samples, keys.heads, keys.blocks, section_heads(problem, keys, card)},
-      .blocks = keys.blocks};
+      .order = {keys.samples, keys.heads, keys.blocks, section_heads(problem, keys, card)}};
   for_keys.on(card).launch(keys.tiles(), &of_keys, stream);
-  const BackwardArguments of_queries{
-      .problem = on_device, .order = tile_order(problem, queries, card), .blocks = queries.blocks};
+  const BackwardArguments of_queries{.problem = on_device,
+                                     .order = tile_order(problem, queries, card)};
   for_queries.on(card).launch(queries.tiles(), &of_queries, stream);
   return on_device;
 }

@@ -6,6 +6,7 @@
 #include "cuda/families.hpp"
 #include "cuda/hopper_backward.hpp"
 #include "cuda/hopper_forward.hpp"
+#include "cuda/key_shares.hpp"
 #include "cuda/selection.hpp"
 #include "cuda/side_gradients.hpp"
 #include "device/shared/hopper_rules.hpp"
@@ -40,31 +41,37 @@ Family family_for(const BackwardProblem& problem, const KernelChoice& choice,
 
 /// Queues dQ, and the dK and dV of the keys that belong to a sequence.
 device::BackwardProblem launch_main_gradients(const BackwardProblem& problem,
+                                              const device::KeyShares& shares,
                                               const KernelChoice& choice, const runtime::Card& card,
                                               void* stream) {
   if (problem.empty() || problem.seq_k == 0) {
-    const auto on_device = backward_problem(problem, static_cast<std::byte*>(problem.workspace));
+    const auto on_device =
+        backward_problem(problem, shares, static_cast<std::byte*>(problem.workspace));
     if (!problem.empty()) prepare_backward(problem, on_device, nullptr, card, stream);
     return on_device;
   }
   return family_for(problem, choice, card) == Family::hopper
-             ? launch_hopper_backward(problem, card, stream)
-             : launch_ampere_backward(problem, card, stream);
+             ? launch_hopper_backward(problem, shares, card, stream)
+             : launch_ampere_backward(problem, shares, card, stream);
 }
 
 }  // namespace
 
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {
   if (problem.empty()) return 0;
-  return family_for(problem, choice, runtime::card(problem.device.index)) == Family::hopper
-             ? hopper_backward_workspace_bytes(problem)
-             : ampere_backward_workspace_bytes(problem);
+  const runtime::Card& card = runtime::card(problem.device.index);
+  return bytes_of_shares(problem, key_shares(problem, card)) +
+         (family_for(problem, choice, card) == Family::hopper
+              ? hopper_backward_workspace_bytes(problem)
+              : ampere_backward_workspace_bytes(problem));
 }
 
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Card& card = runtime::card(problem.device.index);
-  launch_side_gradients(problem, launch_main_gradients(problem, choice, card, stream), card,
-                        stream);
+  const device::KeyShares shares = key_shares(problem, card);
+  const device::BackwardProblem on_device =
+      launch_main_gradients(writing_shares(problem, shares), shares, choice, card, stream);
+  launch_side_gradients(problem, on_device, card, stream);
 }
 
 std::vector<BackwardKernel> backward_kernels(const Problem& problem, Family family,

@@ -23,7 +23,8 @@ std::int64_t stats_records(const Problem& problem) {
   return std::int64_t{tile_grid(problem, StatsTable::kSlotRows).tiles()} * StatsTable::kSlotRecords;
 }
 
-device::BackwardProblem backward_problem(const BackwardProblem& problem, std::byte* stats,
+device::BackwardProblem backward_problem(const BackwardProblem& problem,
+                                         const device::KeyShares& shares, std::byte* stats,
                                          bool end_with_sequence) {
   const TileGrid grid = tile_grid(problem, StatsTable::kSlotRows);
   return {.forward = forward_problem(problem),
@@ -34,6 +35,7 @@ device::BackwardProblem backward_problem(const BackwardProblem& problem, std::by
           .d_q = in_bytes<char>(problem.d_q),
           .d_k = in_bytes<char>(problem.d_k),
           .d_v = in_bytes<char>(problem.d_v),
+          .shares = shares,
           .stats = {reinterpret_cast<char*>(stats), grid.heads, grid.blocks, end_with_sequence},
           .scale = static_cast<float>(problem.scale)};
 }

@@ -18,7 +18,8 @@ std::int64_t stats_records(const Problem& problem);
 
 /// `stats` has room for stats_records(). With `end_with_sequence`, the record that is not full is a
 /// sequence's first.
-device::BackwardProblem backward_problem(const BackwardProblem& problem, std::byte* stats,
+device::BackwardProblem backward_problem(const BackwardProblem& problem,
+                                         const device::KeyShares& shares, std::byte* stats,
                                          bool end_with_sequence = false);
 
 BackwardKernel preparing_kernel(const Problem& problem);

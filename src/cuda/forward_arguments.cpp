@@ -99,8 +99,8 @@ TileGrid tile_grid(const Problem& problem, int tile_rows) {
   return grid_of("q", problem, problem.seq_q, problem.heads, tile_rows);
 }
 
-TileGrid key_tile_grid(const Problem& problem, int tile_rows) {
-  return grid_of("k", problem, problem.seq_k, problem.kv_heads, tile_rows);
+TileGrid key_tile_grid(const Problem& problem, int tile_rows, int shares) {
+  return grid_of("k", problem, problem.seq_k, problem.kv_heads * shares, tile_rows);
 }
 
 device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,

@@ -30,8 +30,8 @@ struct TileGrid {
 /// Throws if there are too many tiles.
 TileGrid tile_grid(const Problem& problem, int tile_rows);
 
-/// The same for tiles of keys, whose heads are KV heads.
-TileGrid key_tile_grid(const Problem& problem, int tile_rows);
+/// The same for tiles of keys, with `shares` heads for each KV head.
+TileGrid key_tile_grid(const Problem& problem, int tile_rows, int shares = 1);
 
 /// Longest first, among as many heads as the card's L2 holds the keys and values of.
 device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,

@@ -101,7 +101,7 @@ struct Workspace {
 /// How many KV heads run side by side in the fused kernel. A job must begin a little after the one
 /// whose dQ it adds to, and the other heads' jobs fill that time. But the longer it is, the more of
 /// Q, dO and dQ must stay in the L2.
-int heads_abreast(const Problem& problem, int all_heads, int sms) {
+int heads_abreast(const Problem& problem, int shares, int all_heads, int sms) {
   constexpr double kElementsApart = 90 * 128;  // of Q
   if (problem.lookback.value_or(problem.seq_k) < problem.seq_k / 2)
     return 1;  // the window staggers them
@@ -109,7 +109,7 @@ int heads_abreast(const Problem& problem, int all_heads, int sms) {
   if (problem.packed()) queries /= 2;
   if (problem.causal) queries /= 2;
   const int64_t row_elements = problem.heads / problem.kv_heads * d_head_of(problem);
-  const double job_elements = std::max(queries, 1.0) * static_cast<double>(row_elements);
+  const double job_elements = std::max(queries, 1.0) * static_cast<double>(row_elements) / shares;
   const auto wanted =
       static_cast<int>(std::min<double>(std::ceil(sms * kElementsApart / job_elements), all_heads));
   return device::ceil_div(all_heads, all_heads / wanted);  // so that the last section is wide too
@@ -139,6 +139,7 @@ std::size_t hopper_backward_workspace_bytes(const BackwardProblem& problem) {
 }
 
 device::BackwardProblem launch_hopper_backward(const BackwardProblem& problem,
+                                               const device::KeyShares& shares,
                                                const runtime::Card& card, void* stream) {
   const Workspace parts(problem);
   auto* start = static_cast<std::byte*>(problem.workspace);
@@ -146,9 +147,9 @@ device::BackwardProblem launch_hopper_backward(const BackwardProblem& problem,
   auto* const counters = reinterpret_cast<std::uint32_t*>(start);
 
   HopperBackwardArguments arguments{};
-  arguments.problem = backward_problem(problem, start + parts.stats, problem.packed());
+  arguments.problem = backward_problem(problem, shares, start + parts.stats, problem.packed());
   const BackwardKernel by_keys = is_fused(problem) ? fused_kernel(problem) : keys_kernel(problem);
-  const TileGrid keys = key_tile_grid(problem, by_keys.config.B_c);
+  const TileGrid keys = key_tile_grid(problem, by_keys.config.B_c, shares.count);
   prepare_backward(problem, arguments.problem, counters + 1, card, stream);
 
   arguments.tiles = keys.tiles();
@@ -156,8 +157,9 @@ device::BackwardProblem launch_hopper_backward(const BackwardProblem& problem,
   if (is_fused(problem)) {
     const int64_t row_bytes = by_keys.config.d_head * int64_t{sizeof(float)};
     const int64_t head_bytes = problem.seq_q * row_bytes;
-    arguments.order = {keys.samples, keys.heads, keys.blocks,
-                       heads_abreast(problem, keys.samples * keys.heads, card.sm_count)};
+    arguments.order = {
+        keys.samples, keys.heads, keys.blocks,
+        heads_abreast(problem, shares.count, keys.samples * keys.heads, card.sm_count)};
     arguments.contributions = counters + 1;
     arguments.dq_sums = {reinterpret_cast<char*>(start + parts.dq_sums),
                          problem.packed() ? 0 : problem.heads * head_bytes, head_bytes, row_bytes};

@@ -13,8 +13,8 @@ namespace {
 
 using device::Batching;
 using device::BiasGradientArguments;
+using device::FinishKeyGradientsArguments;
 using device::SinkGradientArguments;
-using device::ZeroUnusedKeysArguments;
 using std::int64_t;
 
 device::Variant variant_of(const Problem& problem) {
@@ -25,11 +25,11 @@ bool may_have_unused_keys(const Problem& problem) {
   return problem.empty() || problem.packed() || problem.key_range;
 }
 
-BackwardKernel zeroing_kernel(const Problem& problem) {
-  return {.name = "zero_unused_keys",
-          .config = {device::Element::fp16},  // whose zero is that of bf16 too
-          .variant = {.batching = problem.empty() ? Batching::dense : batching_of(problem)},
-          .threads = ZeroUnusedKeysArguments::kThreads,
+BackwardKernel finishing_kernel(const Problem& problem) {
+  return {.name = "finish_key_gradients",
+          .config = {element_of(problem)},
+          .variant = {.batching = problem.packed() ? Batching::packed : Batching::ranged},
+          .threads = FinishKeyGradientsArguments::kThreads,
           .shared_bytes = 0};
 }
 
@@ -53,15 +53,19 @@ BackwardKernel bias_kernel(const Problem& problem) {
           .shared_bytes = BiasGradientArguments::kSharedBytes};
 }
 
-void zero_unused_keys(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                      const runtime::Card& card, void* stream) {
-  constexpr int kRows = ZeroUnusedKeysArguments::kRows;
+void finish_key_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
+                          const runtime::Card& card, void* stream) {
+  constexpr int kRows = FinishKeyGradientsArguments::kRows;
   TileGrid grid = key_tile_grid(problem, kRows);
   grid.blocks = static_cast<int>(device::ceil_div<int64_t>(problem.seq_k, kRows));  // not slots
   if (grid.tiles() == 0) return;
-  const ZeroUnusedKeysArguments arguments{on_device,
-                                          {grid.samples, grid.heads, grid.blocks, grid.heads}};
-  zeroing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream);
+  const FinishKeyGradientsArguments arguments{
+      .problem = on_device,
+      .d_k = in_bytes<char>(problem.d_k),
+      .d_v = in_bytes<char>(problem.d_v),
+      .shares = problem.empty() ? 0 : on_device.shares.count,
+      .order = {grid.samples, grid.heads, grid.blocks, grid.heads}};
+  finishing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream);
 }
 
 void sum_sink_gradient(const BackwardProblem& problem, const device::BackwardProblem& on_device,
@@ -104,14 +108,14 @@ void sum_bias_gradient(const BackwardProblem& problem, const device::BackwardPro
 
 void launch_side_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
                            const runtime::Card& card, void* stream) {
-  if (may_have_unused_keys(problem)) zero_unused_keys(problem, on_device, card, stream);
+  if (may_have_unused_keys(problem) || on_device.shares.count > 1)
+    finish_key_gradients(problem, on_device, card, stream);
   if (problem.d_sinks) sum_sink_gradient(problem, on_device, card, stream);
   if (problem.d_bias) sum_bias_gradient(problem, on_device, card, stream);
 }
 
 std::vector<BackwardKernel> side_gradient_kernels(const Problem& problem) {
-  std::vector<BackwardKernel> kernels;
-  if (may_have_unused_keys(problem)) kernels.push_back(zeroing_kernel(problem));
+  std::vector<BackwardKernel> kernels{finishing_kernel(problem)};
   if (problem.sinks) kernels.push_back(sink_kernel(problem));
   if (problem.bias) kernels.push_back(bias_kernel(problem));
   return kernels;

@@ -1,4 +1,4 @@
-// What ends the backward pass of every family: the dK and dV of keys that belong to no sequence,
+// What ends the backward pass of every family: what is left to do of dK and dV,
 // and the gradients of the sinks and the bias.
 #pragma once
 

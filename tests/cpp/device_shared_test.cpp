@@ -140,5 +140,39 @@ TYPED_TEST(Swizzle, GivesEachChunkItsOwnPlaceAndEightRowsAllBanks) {
   EXPECT_EQ(*places.rbegin(), TypeParam::kBytes - kChunkBytes);
 }
 
+// The fused backward kernel would wait for ever if its two views of a tile disagreed.
+TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
+  constexpr Variant kWindow{.causal = true, .windowed = true};
+  std::mt19937 random(0);
+  const auto draw = [&](int least, int most) {
+    return std::uniform_int_distribution(least, most)(random);
+  };
+  const auto some_of = [&](int count) {
+    const int first = draw(0, count - 1);
+    return Range{first, draw(first + 1, count)};
+  };
+  for (int trial = 0; trial < 20'000; ++trial) {
+    const Sequence sequence({0, draw(1, 12)}, {0, draw(1, 12)}, draw(-16, 16),
+                            {draw(0, 14), draw(0, 14)});
+    const Range queries = some_of(sequence.queries);
+    const Range keys = some_of(sequence.keys);
+    int pairs = 0;
+    for (int query = queries.begin; query < queries.end; ++query) {
+      for (int key = keys.begin; key < keys.end; ++key) {
+        const bool sees = sequence.seen_by<kWindow>(query).holds(key);
+        ASSERT_EQ(sequence.seeing<kWindow>(key).holds(query), sees);
+        pairs += static_cast<int>(sees);
+      }
+    }
+    const auto shares_any = [](Range one, Range other) {
+      return one.begin < one.end && one.meets(other);
+    };
+    ASSERT_EQ(shares_any(sequence.seeing_any<kWindow>(keys), queries), pairs > 0);
+    ASSERT_EQ(shares_any(sequence.seen_by_any<kWindow>(queries), keys), pairs > 0);
+    ASSERT_EQ(sequence.seeing_all<kWindow>(keys).covers(queries),
+              pairs == (queries.end - queries.begin) * (keys.end - keys.begin));
+  }
+}
+
 }  // namespace
 }  // namespace tileattn::device

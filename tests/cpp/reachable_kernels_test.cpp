@@ -54,7 +54,7 @@ TEST(ReachableKernels, HaveTheBackwardPassOnlyOnRequest) {
   options.backward = true;
   for (const char* name :
        {"prepare_backward", "backward_keys_ranged_bias_dropout", "backward_queries_causal",
-        "zero_unused_keys_ranged", "sink_gradient", "bias_gradient"}) {
+        "finish_key_gradients_ranged", "sink_gradient", "bias_gradient"}) {
     EXPECT_TRUE(reaches("sm_86", options, name)) << name;
   }
 }

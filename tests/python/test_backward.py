@@ -48,6 +48,26 @@ def test_grouped_heads(backend, causal, heads, kv_heads):
     backend.check_backward(*inputs, causal=causal)
 
 
+@pytest.mark.parametrize(
+    ("seq_q", "seq_k", "heads"), [(1100, 140, 1), (400, 400, 4), (700, 200, 3)]
+)
+def test_so_few_tiles_of_keys_that_each_is_cut_into_shares(backend, causal, seq_q, seq_k, heads):
+    inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=seq_k, heads=heads, kv_heads=1)
+    backend.check_backward(*inputs, causal=causal, q_offset=0)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_shares_of_packed_sequences(hardware, dim):
+    inputs, packing = packed_inputs("bf16", [1200, 70], [150, 70], kv_heads=1, dim=dim)
+    hardware.check_backward(*inputs, **packing, causal=True, q_offset=0, max_seqlen_q=900)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_many_blocks_of_keys_add_to_each_query(backend, deterministic):
+    inputs = random_inputs("bf16", batch=1, seq_q=200, seq_k=800, kv_heads=1)
+    backend.check_backward(*inputs, causal=True, deterministic=deterministic)
+
+
 def test_through_the_lse(backend, causal):
     q, _, v = inputs = random_inputs("bf16", seq_q=150, seq_k=140)
     check_with_d_lse(backend, inputs, causal=causal)

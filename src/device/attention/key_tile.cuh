@@ -1,22 +1,24 @@
 #pragma once
 
 #include "device/attention/sample_head.cuh"
+#include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::device {
 
-/// Some of the keys of one KV head of one sample. Its `head` is a query head that reads them.
+/// Some of the keys of one KV head of one sample. Its `head` is the first query head of its share.
 template <Element kElement, Variant kVariant>
 struct KeyTile : SampleHead<kElement, kVariant> {
   using SampleHead<kElement, kVariant>::kPacked;
 
   KeyTile() = default;
 
-  /// The index's head is a KV head. In a packed batch its block is a slot.
-  __forceinline__ KeyTile(const ForwardProblem& problem, TileIndex index, int rows)
-      : kv_head(index.head), first_key(index.block * rows) {
+  /// The index's head is a share. In a packed batch its block is a slot.
+  __forceinline__ KeyTile(const BackwardProblem& backward, TileIndex index, int rows)
+      : share(index.head), first_key(index.block * rows) {
+    const ForwardProblem& problem = backward.forward;
     const Raggedness& ragged = problem.ragged;
     this->sample = index.sample;
-    this->head = kv_head * problem.group.value();
+    this->head = backward.shares.query_parts.divide(share).quotient * backward.shares.members;
     Range query_rows{0, problem.whole.queries};
     Range key_rows{0, problem.whole.keys};
     if constexpr (kPacked) {
@@ -35,14 +37,14 @@ struct KeyTile : SampleHead<kElement, kVariant> {
     return kVariant.batching != Batching::dense && first_key >= this->own_sequence.keys;
   }
 
-  /// One of the group's query heads, counted from the tile's own.
+  /// One of the share's query heads, counted from the tile's own.
   [[nodiscard]] __forceinline__ KeyTile member(const ForwardProblem& problem, int index) const {
     KeyTile other = *this;
     other.turn_to(problem, this->head + index);
     return other;
   }
 
-  int kv_head;
+  int share;  ///< counted over all KV heads
   int first_key;
 };
 

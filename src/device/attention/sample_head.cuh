@@ -23,6 +23,10 @@ struct SampleHead {
     return kVariant.batching == Batching::dense ? 0 : own_sequence.first_key_row;
   }
 
+  [[nodiscard]] __forceinline__ int kv_head(const ForwardProblem& problem) const {
+    return problem.group.divide(head).quotient;
+  }
+
   /// Moves on to another head of the sample.
   __forceinline__ void turn_to(const ForwardProblem& problem, int other_head) {
     head = other_head;

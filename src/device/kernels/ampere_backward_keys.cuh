@@ -1,7 +1,7 @@
 // dK and dV on mma.sync, ldmatrix and cp.async.
 //
 // Roles     A thread block keeps B_c keys of one KV head, and walks the queries that see them, B_r
-//           at a time and backwards, in each head of the group in turn. A warp has warp_rows of the
+//           at a time and backwards, in each head of its share in turn. A warp has warp_rows of the
 //           keys, and holds its scores transposed, as the left operands that they become.
 //           Either each warp makes both gradients, or the first half of the warps make P and dV,
 //           and the second half the copies, dS and dK.
@@ -25,9 +25,8 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   using Base::kPlan;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    TileIndex index = arguments.order[ptx::block_index()];
-    index.block = arguments.blocks - 1 - index.block;  // under a causal mask the first are longest
-    const Tile tile(arguments.problem.forward, index, kConfig.B_c);
+    const Tile tile(arguments.problem, arguments.order.first_blocks_first(ptx::block_index()),
+                    kConfig.B_c);
     if (tile.is_empty()) return;
 
     const u32 own_warp = warp();
@@ -52,15 +51,15 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   /// With the heads innermost, blocks that start together read the same rows together.
   struct Step {
     /// True if it came round to the first head, and so to the queries before.
-    __forceinline__ bool advance(int group) {
-      if (++member < group) return false;
+    __forceinline__ bool advance(int members) {
+      if (++member < members) return false;
       member = 0;
       first_query -= kQueries;
       return true;
     }
 
     int first_query;
-    int member = 0;  ///< of the group of heads
+    int member = 0;  ///< of the share's heads
   };
 
   __forceinline__ AmpereBackwardKeys(const BackwardProblem& problem, const Tile& tile, u32 own_warp)
@@ -68,14 +67,15 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
         tile_(tile),
         keys_{tile.first_key + this->own_row(),
               tile.first_key + this->own_row() + kConfig.warp_rows},
-        blocks_(blocks_meeting<kQueries>(sequence().template seeing_any<kVariant>(
-            {tile.first_key, tile.first_key + kConfig.B_c}))) {}
+        blocks_(problem.shares.blocks_of<kQueries>(
+            tile.share, blocks_meeting<kQueries>(sequence().template seeing_any<kVariant>(
+                            {tile.first_key, tile.first_key + kConfig.B_c})))) {}
 
   template <bool kMakesDv, bool kMakesDk>
   __forceinline__ void make() const {
     const ForwardProblem& forward = problem_.forward;
-    const int group = forward.group.value();
-    const int steps = (blocks_.end - blocks_.begin) * group;
+    const int members = problem_.shares.members;
+    const int steps = (blocks_.end - blocks_.begin) * members;
     Step step{(blocks_.end - 1) * kQueries};
     Step copied = step;
     const ampere::Rows last_queries{tile_.sample, tile_.head,
@@ -87,13 +87,13 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
       this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
       copy_stats(copied, stage);
-      const bool came_round = copied.advance(group);
+      const bool came_round = copied.advance(members);
       next_q.move_bytes(stride_of_step(problem_.q, came_round));
       next_d_out.move_bytes(stride_of_step(problem_.d_out, came_round));
     };
 
-    const ampere::Rows rows{tile_.sample, tile_.kv_head, tile_.first_key_row() + tile_.first_key,
-                            sequence().keys - tile_.first_key};
+    ampere::Rows rows{tile_.sample, tile_.kv_head(forward), tile_.first_key_row() + tile_.first_key,
+                      sequence().keys - tile_.first_key};
     if constexpr (kMakesDk) this->copy_kept(problem_.k, problem_.v, rows);
     this->template start_walk<kMakesDk>(steps, copy_step);
 
@@ -111,7 +111,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       if constexpr (kConfig.stages == 1) this->await_copies();
       const Range queries{step.first_query, step.first_query + kQueries};
       const int member = step.member;
-      step.advance(group);
+      step.advance(members);
       if (!seeing.meets(queries)) return;
       const auto [q, d_out] = this->pair_in(stage);
       const int first_query = queries.begin + this->part_row();
@@ -134,6 +134,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       }
     });
 
+    rows.head = tile_.share;
     const float gain = dropout_gain<kVariant>(forward);
     if constexpr (kMakesDv) this->write(d_v, gain, problem_.d_v, rows, forward.dim_v);
     if constexpr (kMakesDk) this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim);
@@ -141,7 +142,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
   [[nodiscard]] __forceinline__ i64 stride_of_step(const Tensor<const char>& tensor,
                                                    bool came_round) const {
-    const int other_heads = problem_.forward.group.value() - 1;
+    const int other_heads = problem_.shares.members - 1;
     return came_round ? -(other_heads * tensor.head_stride + kQueries * tensor.row_stride)
                       : tensor.head_stride;
   }

@@ -52,7 +52,7 @@ class AmpereBackwardQueries
     const ForwardProblem& forward = problem_.forward;
     const int steps = blocks.end - blocks.begin;
     const auto first_key = [&](int step) { return (blocks.begin + step) * kKeys; };
-    const ampere::Rows last_keys{tile_.sample, forward.group.divide(tile_.head).quotient,
+    const ampere::Rows last_keys{tile_.sample, tile_.kv_head(forward),
                                  tile_.first_key_row() + first_key(steps - 1)};
     auto next_k = this->copier(this->pair_in(0).first, problem_.k, last_keys);
     auto next_v = this->copier(this->pair_in(0).second, problem_.v, last_keys);

@@ -196,7 +196,7 @@ class AmpereForward {
   [[nodiscard]] __forceinline__ KvCopy<Layout> kv_copy(SharedTile<Layout> to,
                                                        const Tensor<const char>& from, int block,
                                                        int column) const {
-    const int kv_head = arguments_.problem.group.divide(tile_.head).quotient;
+    const int kv_head = tile_.kv_head(arguments_.problem);
     const int row = tile_.first_key_row() + block * kKeys;
     return {to, from.at(tile_.sample, kv_head, row) + 2 * column, from.row_stride};
   }

@@ -109,7 +109,7 @@ class BiasGradient {
     };
     const Range queries = Range{0, forward.whole.queries}.from(tile.first_query);
     const Range keys = Range{0, tile.sequence(forward).keys}.from(first_key);
-    const int kv_head = forward.group.divide(tile.head).quotient;
+    const int kv_head = tile.kv_head(forward);
     const int key_row = tile.first_key_row() + first_key;
     ptx::sync_block();
     copy(q, problem_.q, tile.head, tile.first_query, queries, forward.dim);

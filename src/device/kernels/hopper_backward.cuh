@@ -158,9 +158,9 @@ class BackwardConsumer {
     const int first_row = tile.first_key_row() + first_key();
     const Range rows = Range{0, sequence().keys}.from(first_key());
     write_gradient<kElement>(d_v_, kVariant.dropout ? problem_.forward.dropout.gain : 1, staging,
-                             problem_.d_v, tile.sample, tile.kv_head, first_row, rows,
+                             problem_.d_v, tile.sample, tile.share, first_row, rows,
                              problem_.forward.dim_v);
-    write_gradient<kElement>(d_k_, problem_.scale, staging, problem_.d_k, tile.sample, tile.kv_head,
+    write_gradient<kElement>(d_k_, problem_.scale, staging, problem_.d_k, tile.sample, tile.share,
                              first_row, rows, problem_.forward.dim);
     ptx::sync_warp();
   }

@@ -141,7 +141,7 @@ class HopperBackwardKeys {
     const SharedTile<TileLayout<16, 64, true>> staging{shared_.weights.end() +
                                                        warp_ * hopper::kStagingBytes};
     const auto& tile = job_.tile;
-    write_gradient<kElement>(gradient, factor, staging, to, tile.sample, tile.kv_head,
+    write_gradient<kElement>(gradient, factor, staging, to, tile.sample, tile.share,
                              tile.first_key_row() + first_key(),
                              Range{0, sequence().keys}.from(first_key()), columns);
   }

@@ -118,7 +118,7 @@ class HopperBackwardQueries {
   static __forceinline__ void load(const Job& job, const Arguments& arguments, Shared& shared) {
     const Tile& tile = job.tile;
     const int sample = Tile::kPacked ? 0 : tile.sample;
-    const int kv_head = arguments.problem.forward.group.divide(tile.head).quotient;
+    const int kv_head = tile.kv_head(arguments.problem.forward);
     const Corner queries{0, tile.first_query, tile.first_query_row(), tile.head, sample};
     prefetch_tile<DOutLayout>(arguments.d_out, queries);
     prefetch_tile<QLayout>(arguments.q, queries);

@@ -88,7 +88,7 @@ class ForwardProducer {
         {first_block, blocks,
          blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)), tile});
 
-    const int kv_head = arguments_.problem.group.divide(tile.head).quotient;
+    const int kv_head = tile.kv_head(arguments_.problem);
     if constexpr (kQIsEarly) load_q(tile);
 #pragma unroll 1
     for (int step = 0; step < blocks.end - blocks.begin; ++step) {

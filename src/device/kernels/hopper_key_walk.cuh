@@ -1,6 +1,6 @@
 // The jobs of the Hopper backward kernels that keep a tile of keys, and the thread that feeds them.
 //
-// A job walks backwards through the queries that see its keys, in all the heads of its group.
+// A job walks backwards through the queries that see its keys, in all the heads of its share.
 // Jobs are handed out by a counter, a head's first keys first.
 #pragma once
 
@@ -29,7 +29,7 @@ struct KeyWalk {
 
   struct Step {
     int first_query;
-    int member;  ///< of the group of heads
+    int member;  ///< of the share's heads
   };
 
   struct Job {
@@ -42,7 +42,7 @@ struct KeyWalk {
     /// Under a window the job before is a little ahead in each head's queries, so the heads go one
     /// by one. Otherwise it has more queries, and this one would catch up with it at each head.
     [[nodiscard]] __forceinline__ Step after(Step step, const BackwardProblem& problem) const {
-      const bool has_next_member = step.member + 1 < problem.forward.group.value();
+      const bool has_next_member = step.member + 1 < problem.shares.members;
       if constexpr (kVariant.windowed) {
         if (has_next_member && step.first_query == queries.begin)
           return {queries.end - kQueries, step.member + 1};
@@ -146,7 +146,7 @@ struct KeyWalk {
 
     // Even the first comes from the counter, so that no job can wait for a block that has no SM.
     for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
-      const Tile tile(arguments.problem.forward,
+      const Tile tile(arguments.problem,
                       arguments.order.first_blocks_first(static_cast<int>(index)), kKeys);
       if (tile.is_empty()) continue;
       const Job job = job_for(tile, arguments.problem);
@@ -163,8 +163,9 @@ struct KeyWalk {
     tile.first_key -= spare_keys(sequence);
     const int spare = spare_queries(sequence);
     const Range seeing = sequence.seeing_any<kVariant>({tile.first_key, tile.first_key + kKeys});
-    const Range blocks =
+    const Range all =
         seeing.begin < seeing.end ? blocks_meeting<kQueries>(seeing.from(-spare)) : Range{};
+    const Range blocks = problem.shares.blocks_of<kQueries>(tile.share, all);
     return {tile, Range{blocks.begin * kQueries, blocks.end * kQueries}.from(spare), key_block};
   }
 
@@ -180,7 +181,8 @@ struct KeyWalk {
     };
 
     // In the order in which the job before lets go of their places.
-    const Corner keys{0, tile.first_key, tile.first_key_row(), tile.kv_head, sample};
+    const Corner keys{0, tile.first_key, tile.first_key_row(),
+                      tile.kv_head(arguments.problem.forward), sample};
     Step step = job.first_step();
     load_step(step);
     shared.v.load(arguments.v, keys, Fetch::once);

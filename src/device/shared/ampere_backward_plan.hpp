@@ -64,7 +64,6 @@ struct BackwardPlan {
 struct BackwardArguments {
   BackwardProblem problem;
   TileOrder order;
-  int blocks;  ///< of a head
 };
 
 }  // namespace tileattn::device::ampere

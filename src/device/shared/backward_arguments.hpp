@@ -66,11 +66,33 @@ struct StatsTable {
   bool ends_with_sequence;
 };
 
+/// How the work on a KV head is cut up: by the heads of its group, and then by their queries.
+struct KeyShares {
+  /// Those of `blocks` that belong to a share. They have kRows queries, and count from the first of
+  /// the sequence's slots.
+  template <int kRows>
+  [[nodiscard]] constexpr Range blocks_of(int share, Range blocks) const {
+    const int part = query_parts.divide(share).remainder;
+    const int span = part_rows / kRows;
+    const int begin = max_of(blocks.begin, part * span);
+    const int end =
+        part + 1 == query_parts.value() ? blocks.end : min_of(blocks.end, (part + 1) * span);
+    return {begin, max_of(begin, end)};
+  }
+
+  int count = 1;
+  int members = 1;  ///< query heads of a share
+  Divisor query_parts{1};
+  int part_rows = 0;  ///< whole slots; the last part has all that remain
+};
+
 /// What every backward kernel needs to know.
 struct BackwardProblem {
   ForwardProblem forward;  ///< its out and lse are only read
   Tensor<const char> q, k, v, d_out;
-  Tensor<char> d_q, d_k, d_v;
+  Tensor<char> d_q;
+  Tensor<char> d_k, d_v;  ///< with a head for each share
+  KeyShares shares;
   StatsTable stats;
   float scale;
 };

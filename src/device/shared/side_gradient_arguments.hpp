@@ -5,11 +5,13 @@
 
 namespace tileattn::device {
 
-struct ZeroUnusedKeysArguments {
+struct FinishKeyGradientsArguments {
   static constexpr int kThreads = 256;
-  static constexpr int kRows = 256;
+  static constexpr int kRows = 32;
 
   BackwardProblem problem;
+  Tensor<char> d_k, d_v;
+  int shares;  ///< 0 in a call without queries
   TileOrder order;
 };
 

@@ -1,0 +1,22 @@
+// Few KV heads and few keys make too few tiles of keys to fill a card. The work on each KV head is
+// then cut into shares, whose dK and dV go to the workspace as those of heads of their own.
+#pragma once
+
+#include <cstddef>
+
+#include "core/backward_problem.hpp"
+#include "device/shared/backward_arguments.hpp"
+#include "runtime/card.hpp"
+
+namespace tileattn::cuda {
+
+device::KeyShares key_shares(const Problem& problem, const runtime::Card& card);
+
+/// 0 for a single share. Else it is bounded by the card's size, since there are few tiles.
+std::size_t bytes_of_shares(const Problem& problem, const device::KeyShares& shares);
+
+/// The problem that the kernels see: its d_k and d_v are the shares', which take the start of its
+/// workspace.
+BackwardProblem writing_shares(BackwardProblem problem, const device::KeyShares& shares);
+
+}  // namespace tileattn::cuda
