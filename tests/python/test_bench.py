@@ -224,6 +224,8 @@ def test_an_interrupt_keeps_what_was_measured(monkeypatch, bench, tmp_path):
         ("--suite cpu --dtype fp16", "no fp16 workload"),
         ("--ladder --device cpu", "--ladder is about the GPU"),
         ("--overheads --ncu", "cannot be combined with --ncu"),
+        ("--backward --sweep", "--backward cannot be combined with --sweep"),
+        ("--deterministic", "needs --backward"),
         ("--saved old.csv", "needs --plot"),
         ("--plot speed.gif", ".png or .svg"),
         ("--output no/such/folder.csv", "there is no folder no/such"),
@@ -241,6 +243,30 @@ def test_a_missing_matplotlib_is_explained_before_any_timing(monkeypatch, bench,
     output = bench(ON_CPU, "--plot", tmp_path / "speed.png", status=1)
     assert "tileattn[plot]" in output.err
     assert not output.out
+
+
+@pytest.mark.usefixtures("without_torch")
+def test_the_backward_needs_torch_except_to_be_listed(bench):
+    assert "needs a PyTorch" in bench(ON_CPU, "--backward", status=1).err
+    lines = bench("--list --backward").out.splitlines()
+    assert len(lines) == sum(map(len, SUITES.values()))
+    assert all(line.endswith(" backward") for line in lines)
+
+
+@pytest.mark.parametrize("mode", ["--backward", "--backward --deterministic"])
+def test_the_backward_is_set_beside_torchs(records, mode):
+    pytest.importorskip("torch")
+    by_contender = records(f"{ON_CPU} --causal {mode}")
+    assert statuses(by_contender) == {"tileattn": "ok", "torch-sdpa": "ok"}
+    assert by_contender["tileattn"]["features"] == mode.replace("--", "")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("torch_on_gpu")
+@pytest.mark.parametrize("more", ["", "--deterministic", "--causal --window 63,0"])
+def test_the_backward_is_timed_in_a_graph(records, more):
+    by_contender = records(f"--shape 2,300,4,64 --backward --peers torch-fa2 {more}")
+    assert statuses(by_contender) == {"tileattn": "ok", "torch-fa2": "ok"}
 
 
 def test_a_missing_gpu_is_explained(bench):

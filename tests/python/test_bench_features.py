@@ -1,5 +1,6 @@
 """The features of ``tileattn bench``'s workloads: their FLOPs, their check and their peers."""
 
+import math
 import sys
 import types
 from dataclasses import replace
@@ -182,3 +183,65 @@ def test_a_peer_built_without_a_feature_is_skipped(torch_rig, gpu_peers_on_the_c
     result = result_of(SMALL["softcap"], torch_rig, Contender("flash-attn-3", "peer"))
     assert result.status == "skipped"
     assert "softcapping" in result.note
+
+
+def backward_of(workload, **more):
+    return replace(workload, features=replace(workload.features, backward=True, **more))
+
+
+def test_the_backward_counts_two_and_a_half_forwards():
+    assert backward_of(ALL["dim_v"]).flops == 2.5 * ALL["dim_v"].flops
+
+
+UNEVEN = {
+    "queries without a key": Workload(Shape("bf16", 2, 50, 9, 2, 1, 16, True)),
+    "keys that underflow": Workload(
+        Shape("fp16", 1, 3, 900, 8, 8, 16, False), Features(alibi=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ALL | UNEVEN)
+def test_the_check_accepts_the_librarys_gradients(monkeypatch, torch_rig, name):
+    monkeypatch.setattr("tileattn._bench.gradient_reference._SCORES_AT_A_TIME", 500)
+    result = result_of(backward_of((ALL | UNEVEN)[name]), torch_rig)
+    assert result.status == "ok", result
+
+
+@pytest.mark.parametrize("damage", [0, math.nan])
+@pytest.mark.parametrize("gradient", range(3), ids=list("qkv"))
+def test_the_check_notices_one_wrong_row_of_a_gradient(monkeypatch, torch_rig, gradient, damage):
+    def damaged(values):
+        values[-1, 700, -1] = damage
+
+    def attend(*inputs, attention=tileattn.attention, **options):
+        inputs[gradient].register_hook(damaged)
+        return attention(*inputs, **options)
+
+    monkeypatch.setattr(tileattn, "attention", attend)
+    workload = backward_of(self_attention(2, 1000, 2, 16, causal=True))
+    assert result_of(workload, torch_rig).status == "wrong"
+
+
+@pytest.mark.usefixtures("gpu_peers_on_the_cpu")
+@pytest.mark.parametrize("peer", ["flash-attn-2", "flash-attn-3", "torch-sdpa"])
+def test_a_peers_gradients_are_right(torch_rig, peer):
+    for name in RUNS[peer]:
+        result = result_of(backward_of(ALL[name]), torch_rig, Contender(peer, "peer"))
+        assert result.status == "ok", result
+
+
+@pytest.mark.usefixtures("gpu_peers_on_the_cpu")
+def test_determinism_is_asked_of_all_that_offer_it(monkeypatch, torch_rig):
+    torch, asked = sys.modules["torch"], []
+
+    def attend(*inputs, attention=tileattn.attention, **options):
+        asked.append((options["deterministic"], torch.are_deterministic_algorithms_enabled()))
+        return attention(*inputs, **options)
+
+    monkeypatch.setattr(tileattn, "attention", attend)
+    entrants = [DEFAULT, Contender("flash-attn-2", "peer"), Contender("torch-cudnn", "peer")]
+    results = measure(backward_of(small(), deterministic=True), entrants, torch_rig)
+    assert [result.status for result in results] == ["ok", "ok", "skipped"]
+    assert asked == [(True, True)] * 2
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -42,4 +42,6 @@ def arguments_for(workload: Workload, rig: Rig) -> Arguments:
         arguments["key_range"] = rig.from_numpy(
             np.array([[0, shape.seq_k]] * shape.batch, np.int32)
         )
+    if features.deterministic:
+        arguments["deterministic"] = True
     return arguments

@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         print("\n".join(each.title(width) for each in workloads))
         return 0
 
+    if arguments.backward and not machine.torch_runs_on(device):
+        raise RuntimeError(f"--backward needs a PyTorch that can use the device {device}")
     report = Report(device, arguments.format, arguments.output)
     problems = []
     try:

@@ -20,6 +20,8 @@ class Features:
     # "padding" is (batch, 1, 1, seq_k) and keeps all; "random" has seq_q rows and keeps half.
     mask: Literal["padding", "random"] | None = None
     key_range: bool = False  # keeps all
+    backward: bool = False  # the gradients of q, k and v are timed, and the output is not
+    deterministic: bool = False
 
     @property
     def names(self) -> list[str]:

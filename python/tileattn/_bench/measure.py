@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tileattn import _core
-from tileattn._bench.arguments import arguments_for
+from tileattn._bench.arguments import Arguments, arguments_for
 from tileattn._bench.contenders import Contender, selected_config
 from tileattn._bench.reference import ERROR_LIMITS, Reference
-from tileattn._bench.rigs import Rig, Trial
+from tileattn._bench.rigs import Attend, Inputs, Rig, Trial
 from tileattn._bench.workloads import Workload
 
 _L2_CACHES_OF_INPUT = 3
@@ -39,7 +40,7 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
     set_count = _input_set_count(workload) if rig.on_gpu else 1
     input_sets = [rig.inputs(workload) for _ in range(set_count)]
     arguments = arguments_for(workload, rig)
-    reference = Reference(workload, rig, input_sets[0], arguments)
+    prepare, error_of = _steps_for(workload, rig, input_sets, arguments)
     results = [Result(workload, contender) for contender in contenders]
 
     right: list[tuple[Result, Trial]] = []
@@ -48,8 +49,8 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="tileattn._bench.peers")
-                trial = rig.prepare(contender.bind(workload, arguments), input_sets)
-            result.error = reference.error_of(trial.output)
+                trial = prepare(contender.bind(workload, arguments))
+            result.error = error_of(trial.output)
         except Exception as error:  # a peer may raise anything
             result.status = "skipped" if _is_refusal(error, contender) else "failed"
             result.note = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -68,9 +69,24 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
     return results
 
 
+def _steps_for(
+    workload: Workload, rig: Rig, input_sets: list[Inputs], arguments: Arguments
+) -> tuple[Callable[[Attend], Trial], Callable[[Any], float]]:
+    """What makes a trial of a contender, and what gives the error of a trial's output."""
+    if not workload.features.backward:
+        reference = Reference(workload, rig, input_sets[0], arguments)
+        return lambda attend: rig.prepare(attend, input_sets), reference.error_of
+    from tileattn._bench.backward import Backward
+    from tileattn._bench.torch_rigs import TorchRig
+
+    assert isinstance(rig, TorchRig)
+    backward = Backward(workload, rig, input_sets, arguments)
+    return backward.prepare, backward.reference.error_of
+
+
 def _is_refusal(error: Exception, contender: Contender) -> bool:
     # flash-attn can be built without a feature, and then says so in a RuntimeError.
-    lacks_feature = contender.role == "peer" and "does not support" in str(error)
+    lacks_feature = contender.role == "peer" and "not support" in str(error)
     return lacks_feature or isinstance(error, ValueError)
 
 

@@ -33,11 +33,15 @@ _SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
 _EXCLUDED = {
     "overheads": ("ncu", "config", "peers", "plot"),
     "saved": ("shape", "suite", "only", "list", "peers", "format", "output", *_GPU_OPTIONS),
+    "backward": ("ladder", "sweep", "overheads", "ncu", "saved"),
 }
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add = parser.add_argument
+    add("--backward", action="store_true", help="time the gradients instead; needs PyTorch")
+    add("--deterministic", action="store_true", help="with the same bits on every run")
     add_shape_options(parser)
 
     add = parser.add_argument_group("features of those shapes").add_argument
@@ -77,6 +81,8 @@ def refuse_conflicts(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{option} cannot be combined with {other}")
     if arguments.saved and not arguments.plot:
         raise ValueError("--saved needs --plot FILE, to say where the picture goes")
+    if arguments.deterministic and not arguments.backward:
+        raise ValueError("--deterministic needs --backward; the forward always is")
 
 
 def device_from(arguments: argparse.Namespace) -> str:
@@ -123,7 +129,8 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
             raise ValueError(f"--kv-heads {shape.kv_heads} must divide the {shape.heads} heads")
         if device == "cuda" and not arguments.list:
             shape.on_gpu()
-    return workloads
+    mode = {"backward": arguments.backward, "deterministic": arguments.deterministic}
+    return [replace(each, features=replace(each.features, **mode)) for each in workloads]
 
 
 def _needed(features: Features, shape: Shape) -> Features:

@@ -24,7 +24,8 @@ class Peer:
     features: tuple[str, ...] = ()
 
     def bind(self, workload: Workload, arguments: Arguments) -> Attend:
-        if lacking := [name for name in workload.features.names if name not in self.features]:
+        offered = ("backward", *self.features)
+        if lacking := [name for name in workload.features.names if name not in offered]:
             raise ValueError(f"it has no counterpart of {' or '.join(lacking)}")
         if self.device == "cuda" and workload.shape.dim > _LARGEST_GPU_DIM:
             raise ValueError(f"it takes head dims up to {_LARGEST_GPU_DIM}")
@@ -64,7 +65,7 @@ def _sdpa(backends: list[str], workload: Workload, arguments: Arguments) -> Atte
 
 def _torch_fa2(workload: Workload, arguments: Arguments) -> Attend:
     """SDPA offers neither windows nor packing, but the operator behind it does."""
-    if not workload.features.names:
+    if not (workload.features.packed or workload.features.window):
         return _sdpa(["FLASH_ATTENTION"], workload, arguments)
     import torch
 
@@ -83,7 +84,7 @@ def _torch_fa2(workload: Workload, arguments: Arguments) -> Attend:
 def _flash_attn(module: str, workload: Workload, arguments: Arguments) -> Attend:
     package, packing = importlib.import_module(module), _packing(arguments)
     function = package.flash_attn_varlen_func if packing else package.flash_attn_func
-    alike = ("causal", "softcap", "alibi_slopes")
+    alike = ("causal", "softcap", "alibi_slopes", "deterministic")
     options = {name: arguments[name] for name in alike if name in arguments}
     if "window" in arguments:
         options["window_size"] = _window_size(arguments)
@@ -105,22 +106,24 @@ def _window_size(arguments: Arguments) -> tuple[int, ...]:
     return tuple(-1 if side is None else side for side in arguments["window"])
 
 
-def _in_sdpa(device: str, *backends: str) -> Peer:
-    adapter = functools.partial(_sdpa, list(backends))
-    return Peer(device, "torch", adapter, ("dim_v", "bias", "mask"))
+def _in_sdpa(device: str, backends: list[str], *features: str) -> Peer:
+    adapter = functools.partial(_sdpa, backends)
+    return Peer(device, "torch", adapter, ("dim_v", "bias", "mask", *features))
 
 
 def _in_package(module: str, *features: str) -> Peer:
     adapter = functools.partial(_flash_attn, module)
-    return Peer("cuda", module, adapter, ("packed", "window", "softcap", *features))
+    return Peer(
+        "cuda", module, adapter, ("packed", "window", "softcap", "deterministic", *features)
+    )
 
 
 PEERS = {
-    "torch-fa2": Peer("cuda", "torch", _torch_fa2, ("packed", "window")),
-    "torch-cudnn": _in_sdpa("cuda", "CUDNN_ATTENTION"),
+    "torch-fa2": Peer("cuda", "torch", _torch_fa2, ("packed", "window", "deterministic")),
+    "torch-cudnn": _in_sdpa("cuda", ["CUDNN_ATTENTION"]),
     "flash-attn-2": _in_package("flash_attn", "alibi"),
     "flash-attn-3": _in_package("flash_attn_interface", "dim_v"),
-    "torch-sdpa": _in_sdpa("cpu", "FLASH_ATTENTION", "MATH"),
+    "torch-sdpa": _in_sdpa("cpu", ["FLASH_ATTENTION", "MATH"], "deterministic"),
 }
 
 

@@ -60,7 +60,9 @@ def plot(records: list[Record], path: Path) -> None:
 
     draw = _ladder if "rung" in roles.values() else _sweep if "tile" in roles.values() else _bars
     columns = ["device"] if draw is _ladder else ["device", "dtype"]  # its panels name their shapes
-    facts = (record.get(column) for column in columns for record in records)
+    facts = [record.get(column) for column in columns for record in records]
+    features = [word for record in records for word in str(record.get("features")).split()]
+    facts += [word for word in features if word in ("backward", "deterministic")]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08))
         draw(figure, rates, roles)

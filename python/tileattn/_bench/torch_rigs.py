@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,10 @@ class TorchRig(Rig):
         parts = [array[place] for place in places]
         return torch.stack(parts).cpu().double().numpy()
 
+    @contextlib.contextmanager
+    def on_timed_stream(self) -> Iterator[None]:
+        yield
+
 
 class TorchGraphRig(TorchRig):
     on_gpu = True
@@ -40,11 +46,16 @@ class TorchGraphRig(TorchRig):
         super().__init__()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
+    @contextlib.contextmanager
+    def on_timed_stream(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            yield
+
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
         # The outer scope restores the stream, which a capture that fails does not.
-        with torch.cuda.stream(self._stream):
+        with self.on_timed_stream():
             attend(*input_sets[0])  # loads the kernel, or refuses, before the capture begins
             with torch.cuda.graph(graph, stream=self._stream):
                 outputs = [attend(*inputs) for inputs in input_sets]
@@ -58,7 +69,8 @@ class TorchGraphRig(TorchRig):
             stop.synchronize()
             return float(start.elapsed_time(stop)) / 1e3 / (passes * len(outputs))
 
-        outputs[0].fill_(torch.nan)
+        for tensor in outputs[0] if isinstance(outputs[0], tuple) else outputs[:1]:
+            tensor.fill_(torch.nan)
         seconds(1)
         return Trial(outputs[0], seconds, outputs)
 

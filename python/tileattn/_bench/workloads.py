@@ -73,10 +73,11 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        """Of the two products, over the pairs of a query and a key in its sight."""
+        """Of the two products, or the backward's five, over the pairs in sight."""
         shape, sight = self.shape, self.sight()
         pairs = int((sight.end - sight.first).sum())
-        return 2 * shape.batch * shape.heads * pairs * (shape.dim + self.dim_v)
+        products = 5 if self.features.backward else 2
+        return products * shape.batch * shape.heads * pairs * (shape.dim + self.dim_v)
 
 
 def self_attention(
