@@ -8,6 +8,7 @@ project(tileattn VERSION ${version} LANGUAGES CXX)
 option(TILEATTN_BUILD_PYTHON "Build the Python extension module, as pip always does" OFF)
 option(TILEATTN_BUILD_TESTS "Build the C++ tests" OFF)
 option(TILEATTN_WERROR "Treat warnings as errors" OFF)
+option(TILEATTN_UNITY_BUILD "Compile each folder as one file: faster, except after an edit" OFF)
 
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -17,12 +18,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-if(SKBUILD)
-  # The module then calls the library directly, and cannot clash with another copy of it.
-  set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-endif()
 
 include(cmake/CudaHeaders.cmake)
+include(cmake/UnityBuild.cmake)
 include(cmake/Warnings.cmake)
 find_package(Threads REQUIRED)
 
@@ -31,6 +29,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
 add_library(tileattn ${sources})
 add_library(tileattn::tileattn ALIAS tileattn)
 target_compile_features(tileattn PUBLIC cxx_std_20)
+if(NOT BUILD_SHARED_LIBS)
+  # The Python module then calls the library directly, and cannot clash with another copy of it.
+  set_target_properties(tileattn PROPERTIES CXX_VISIBILITY_PRESET hidden)
+endif()
 target_include_directories(tileattn
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE src)
@@ -43,6 +45,9 @@ tileattn_enable_warnings(tileattn)
 
 include(cmake/EmbedSources.cmake)
 add_subdirectory(src/cpu)
+tileattn_unite_folders(tileattn)
+# Its neighbours have a kElementBytes of their own.
+set_source_files_properties(src/cuda/hopper_forward.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SKBUILD OR TILEATTN_BUILD_PYTHON)
   add_subdirectory(python)

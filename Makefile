@@ -17,14 +17,16 @@ ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 pytest := $(venv_python) -m pytest
 emulator := $(abspath $(BUILD))/cpp/tests/emulator/libtileattn_emulator.so
 oldest_nvrtc := $(abspath $(VENV))/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
-sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1
+# At -O0 the CPU kernels take longer to run than -Og takes to compile.
+sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
+  -g1 -Og
 # Folders are listed too, so that removing a file counts as a change.
 package_sources := CMakeLists.txt pyproject.toml \
   $(shell find cmake include python src -name __pycache__ -prune -o -print)
 
 .PHONY: run install lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
-.PHONY: configure-tests build-tests require-card oldest-nvrtc
+.PHONY: configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
 run: install
@@ -66,7 +68,7 @@ test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 	  -DCMAKE_CXX_FLAGS='$(sanitizer_flags)' $(CMAKE_ARGS)
 	cmake --build $(BUILD)/sanitized
 	UBSAN_OPTIONS=print_stacktrace=1 $(ctest) --test-dir $(BUILD)/sanitized \
-	  --label-exclude 'gpu|compile-gate' --exclude-regex '^Package' $(CTEST_ARGS)
+	  --label-exclude 'gpu|compile-gate' --exclude-regex '^Package|^conformance.sources' $(CTEST_ARGS)
 
 # Builds the package twice, each time in a new environment, and so needs the network.
 test-install: $(VENV)/.has-test
@@ -83,10 +85,14 @@ require-card:
 
 oldest-nvrtc: $(oldest_nvrtc)
 
-# clang-tidy cannot read g++'s precompiled headers.
-lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-googletest
+test-tools: $(VENV)/.has-test
+
+lint-tools: $(VENV)/.has-lint
+
+# clang-tidy cannot read g++'s precompiled headers, and so gains most from a unity build.
+lint: lint-tools test-tools $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/lint -DTILEATTN_BUILD_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DTILEATTN_UNITY_BUILD=ON
 	scripts/lint.sh $(BUILD)/lint $(JOBS)
 
 format: $(VENV)/.has-lint

@@ -15,5 +15,7 @@ target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(_core SYSTEM PRIVATE "${NB_DIR}/include" ${Python_INCLUDE_DIRS})
 target_link_libraries(_core PRIVATE tileattn)
 tileattn_enable_warnings(_core)
+tileattn_unite_folders(_core)
+tileattn_unite_folders(nanobind-static)
 
 install(TARGETS _core LIBRARY DESTINATION tileattn COMPONENT python)

@@ -10,10 +10,26 @@ failed=()
 
 check_cpp_format() { scripts/cpp-files.sh | xargs clang-format --dry-run --Werror; }
 
-# Leaves out the CUDA example, whose headers only a toolkit has.
+unity_files() {
+  grep -o '"file": ".*/Unity/.*"' "$compile_commands/compile_commands.json" | cut -d'"' -f4 |
+    grep -v nanobind-static
+}
+
+# Those that no unity file includes, less the CUDA example, whose headers only a toolkit has.
+lone_files() {
+  local united file
+  united=$(unity_files | xargs -d '\n' cat)
+  scripts/cpp-files.sh | grep '\.cpp$' | grep -v '^examples/cpp/cuda' | while read -r file; do
+    [[ $united == *"/$file\""* ]] || echo "$file"
+  done
+}
+
+# To clang-tidy, what a unity file includes is a header.
 check_cpp() {
-  scripts/cpp-files.sh | grep '\.cpp$' | grep -v '^examples/cpp/cuda' |
-    xargs -n 1 -P "$jobs" clang-tidy --quiet -p "$compile_commands"
+  { unity_files && lone_files; } |
+    xargs -d '\n' -n 1 -P "$jobs" clang-tidy --quiet -p "$compile_commands" \
+      --config-file=.clang-tidy --checks=-bugprone-suspicious-include \
+      --header-filter='/(include/tileattn|python|src|tests)/.*\.(cpp|hpp|cuh)$'
 }
 
 check_cpp_format || failed+=(clang-format)

@@ -15,6 +15,7 @@ function(tileattn_use_internals target)
   # Optimising would cost longer to compile than the tests take to run.
   target_compile_options(${target} PRIVATE -O0)
   tileattn_enable_warnings(${target})
+  tileattn_unite_folders(${target})
 endfunction()
 
 # The other arguments are its sources.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string_view>
+#include <utility>
 
 #include "core/text.hpp"
 #include "cuda/families.hpp"
@@ -71,17 +72,33 @@ GatedKernel kernel_of(const runtime::Card& card, const FeatureSample& sample) {
 }
 
 /// Each config once: causal, which has the most code, unless only other calls get it.
-void add_plain_kernels(std::vector<GatedKernel>& kernels, const runtime::Card& card) {
+std::vector<GatedKernel> plain_kernels(const runtime::Card& card, DType dtype) {
   std::vector<cuda::ProblemClass> kinds = cuda::all_problem_classes();
+  std::erase_if(kinds, [&](const cuda::ProblemClass& kind) { return kind.dtype != dtype; });
   std::ranges::stable_partition(kinds, &cuda::ProblemClass::causal);
-  std::vector<Config> seen;
+  std::vector<GatedKernel> kernels;
   for (const cuda::ProblemClass& kind : kinds) {
     for (const Config& config : defaults_for(kind, card)) {
       const bool may_not_fit = kind.d_head == device::kLargestHeadDim;
       if (may_not_fit && cuda::broken_rule_on(card, config) != nullptr) continue;
-      if (std::ranges::count(seen, config) > 0) continue;
-      seen.push_back(config);
+      if (std::ranges::count(kernels, config.str(), &GatedKernel::config) > 0) continue;
       kernels.push_back(kernel_of(card, config, {.causal = kind.causal}));
+    }
+  }
+  return kernels;
+}
+
+/// The dtypes give the same code but for its mnemonics, so the architectures take turns at them. An
+/// architecture also gets a config in the other dtype if it would else be compiled nowhere.
+void add_plain_kernels(std::vector<GatedKernel>& kernels) {
+  constexpr std::array kDtypes = {DType::bf16, DType::fp16};
+  for (const bool fills_gaps : {false, true}) {
+    for (std::size_t turn = fills_gaps ? 1 : 0; const char* name : kArchitectures) {
+      for (GatedKernel& kernel : plain_kernels(cuda::known_card(name), kDtypes[turn++ % 2])) {
+        if (!fills_gaps || std::ranges::count(kernels, kernel.config, &GatedKernel::config) == 0) {
+          kernels.push_back(std::move(kernel));
+        }
+      }
     }
   }
 }
@@ -105,7 +122,7 @@ void add_merge_kernels(std::vector<GatedKernel>& kernels) {
 std::vector<GatedKernel> default_kernels() {
   std::vector<GatedKernel> kernels;
   add_feature_kernels(kernels);
-  for (const char* name : kArchitectures) add_plain_kernels(kernels, cuda::known_card(name));
+  add_plain_kernels(kernels);
   add_merge_kernels(kernels);
   return kernels;
 }

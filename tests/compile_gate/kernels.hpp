@@ -20,8 +20,8 @@ struct GatedKernel {
   }
 };
 
-/// Each architecture's default configs, a sample of the other variants for sm_90a and an older
-/// architecture, and the merge kernels, which take turns at the architectures.
+/// Each architecture's default configs in at least one dtype, a sample of the other variants for
+/// sm_90a and an older architecture, and the merge kernels, which take turns at the architectures.
 std::vector<GatedKernel> default_kernels();
 
 /// A few of those, from every architecture.

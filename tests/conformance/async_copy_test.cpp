@@ -5,10 +5,9 @@
 namespace tileattn::conformance {
 namespace {
 
-constexpr int kThreads = 2 * kLanes;
-constexpr int kStageWords = kThreads * kChunkWords;
-constexpr Launch kOneStage = {.threads = kThreads, .shared_bytes = 4 * kStageWords};
-constexpr Launch kThreeStages = {.threads = kThreads, .shared_bytes = 3 * 4 * kStageWords};
+constexpr int kStageWords = kTwoWarps * kChunkWords;
+constexpr Launch kOneStage = {.threads = kTwoWarps, .shared_bytes = 4 * kStageWords};
+constexpr Launch kThreeStages = {.threads = kTwoWarps, .shared_bytes = 3 * 4 * kStageWords};
 
 const Probe<> kCopy("copy_async", kOneStage, R"(
     ptx::copy_async(ptx::shared_memory() + 16 * thread, in_bytes + 16 * thread);

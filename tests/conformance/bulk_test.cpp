@@ -5,8 +5,6 @@
 namespace tileattn::conformance {
 namespace {
 
-constexpr int kWords = kLanes * kChunkWords;
-
 // The run is no power of two, and begins at an odd chunk on both sides.
 const Probe<> kLoadBulk("load_bulk", {.shared_bytes = 512 + 8, .needs_hopper = true}, R"(
     const u32 words = ptx::shared_memory(), barrier = words + 512;
@@ -24,8 +22,9 @@ const Probe<> kLoadBulk("load_bulk", {.shared_bytes = 512 + 8, .needs_hopper = t
 
 TEST(Bulk, ALoadCopiesItsRunUnswizzledAndCountsItsBytes) {
   if (!kLoadBulk.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
-  const Words in = distinct_words(kWords);
-  kLoadBulk.expect(in, tabulate(kWords, [&](int i) { return i >= 4 && i < 104 ? in[i + 8] : 0; }));
+  const Words in = distinct_words(kWarpWords);
+  kLoadBulk.expect(in,
+                   tabulate(kWarpWords, [&](int i) { return i >= 4 && i < 104 ? in[i + 8] : 0; }));
 }
 
 const Probe<> kStoreBulk("store_bulk", {.shared_bytes = 512, .needs_hopper = true}, R"(
@@ -45,9 +44,9 @@ const Probe<> kStoreBulk("store_bulk", {.shared_bytes = 512, .needs_hopper = tru
 
 TEST(Bulk, AStoreWritesItsRunAndIsDoneWithItsSourceOnceItHasRead) {
   if (!kStoreBulk.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
-  const Words in = distinct_words(kWords);
+  const Words in = distinct_words(kWarpWords);
   kStoreBulk.expect(
-      in, tabulate(kWords, [&](int i) { return i >= 4 && i < 104 ? in[i + 8] : kUnwritten; }));
+      in, tabulate(kWarpWords, [&](int i) { return i >= 4 && i < 104 ? in[i + 8] : kUnwritten; }));
 }
 
 // In the order of their tickets, the first block stores its floats and the others add theirs. The

@@ -3,7 +3,7 @@
 namespace tileattn::conformance {
 namespace {
 
-constexpr int kRounds = 5;
+constexpr int kHandOvers = 5;
 
 // One slot between a producer and two consumers. Each must see every value, and see it once.
 const Probe<> kHandOver("hand_over",
@@ -30,8 +30,8 @@ const Probe<> kHandOver("hand_over",
 
 TEST(Mbarrier, PhasesAlternateAndCountTheirArrivals) {
   if (!kHandOver.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
-  const Words in = distinct_words(kRounds);
-  kHandOver.expect(in, tabulate(2 * kRounds, [&](int i) { return in[i / 2]; }));
+  const Words in = distinct_words(kHandOvers);
+  kHandOver.expect(in, tabulate(2 * kHandOvers, [&](int i) { return in[i / 2]; }));
 }
 
 }  // namespace

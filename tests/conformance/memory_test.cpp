@@ -5,8 +5,6 @@
 namespace tileattn::conformance {
 namespace {
 
-constexpr int kWords = kLanes * kChunkWords;
-
 // Loads and stores are each checked against plain indexing, so that their faults cannot cancel.
 const Probe<> kLoadGlobal("load_global", {}, R"(
     const Chunk chunk = ptx::load_global(in_bytes + 16 * thread);
@@ -14,7 +12,7 @@ const Probe<> kLoadGlobal("load_global", {}, R"(
 )");
 
 TEST(Memory, LoadGlobalReadsFourWordsInAddressOrder) {
-  const Words in = distinct_words(kWords);
+  const Words in = distinct_words(kWarpWords);
   kLoadGlobal.expect(in, in);
 }
 
@@ -25,9 +23,10 @@ const Probe<> kStoreGlobalChunk("store_global_chunk", {}, R"(
 )");
 
 TEST(Memory, StoreGlobalWritesOneChunkAndNoMore) {
-  const Words in = distinct_words(kWords);
-  kStoreGlobalChunk.expect(
-      in, tabulate(kWords, [&](int i) { return i / kChunkWords % 2 == 0 ? in[i] : kUnwritten; }));
+  const Words in = distinct_words(kWarpWords);
+  kStoreGlobalChunk.expect(in, tabulate(kWarpWords, [&](int i) {
+                             return i / kChunkWords % 2 == 0 ? in[i] : kUnwritten;
+                           }));
 }
 
 const Probe<float, u32> kStoreGlobalFloat("store_global_float", {.threads = 2}, R"(
@@ -49,7 +48,7 @@ const Probe<> kSharedWords("shared_words", {.shared_bytes = kLanes * 16}, R"(
 )");
 
 TEST(Memory, LoadSharedReadsStoredWordsInAddressOrder) {
-  const Words in = distinct_words(kWords);
+  const Words in = distinct_words(kWarpWords);
   kSharedWords.expect(in, in);
 }
 
@@ -64,8 +63,8 @@ const Probe<> kSharedChunks("shared_chunks", {.shared_bytes = 96 << 10}, R"(
 )");
 
 TEST(Memory, StoreSharedWritesChunksUpToTheLastByte) {
-  const Words in = distinct_words(kWords);
-  kSharedChunks.expect(in, tabulate(kWords, [&](int i) {
+  const Words in = distinct_words(kWarpWords);
+  kSharedChunks.expect(in, tabulate(kWarpWords, [&](int i) {
                          const int writer = kLanes - 1 - i / kChunkWords;
                          return in[writer * kChunkWords + i % kChunkWords];
                        }));
@@ -83,7 +82,7 @@ const Probe<> kLoadSharedParts("load_shared_parts", {.shared_bytes = kLanes * 16
 )");
 
 TEST(Memory, LoadSharedReadsAWordOrTwoFloatsInAddressOrder) {
-  const Words in = tabulate(kWords, [](int i) { return std::bit_cast<u32>(i + 0.5F); });
+  const Words in = tabulate(kWarpWords, [](int i) { return std::bit_cast<u32>(i + 0.5F); });
   kLoadSharedParts.expect(in, in);
 }
 
@@ -95,9 +94,9 @@ const Probe<float> kStoreSharedPair("store_shared_pair", {.shared_bytes = kLanes
 )");
 
 TEST(Memory, StoreSharedWritesTwoFloatsAndNoMore) {
-  const auto in = tabulate<float>(kWords, [](int i) { return i + 0.5F; });
-  kStoreSharedPair.expect(in,
-                          tabulate<float>(kWords, [&](int i) { return i % 4 < 2 ? 0 : in[i]; }));
+  const auto in = tabulate<float>(kWarpWords, [](int i) { return i + 0.5F; });
+  kStoreSharedPair.expect(
+      in, tabulate<float>(kWarpWords, [&](int i) { return i % 4 < 2 ? 0 : in[i]; }));
 }
 
 // What a discarded line holds is undefined, so it is written again.
@@ -108,8 +107,8 @@ const Probe<> kDiscard("discard_global", {.threads = 1}, R"(
 )");
 
 TEST(Memory, DiscardSparesOtherLinesAndLaterStores) {
-  const Words in = distinct_words(kWords);
-  kDiscard.expect(in, tabulate(kWords, [&](int i) { return i / 32 == 1 ? ~in[i] : in[i]; }));
+  const Words in = distinct_words(kWarpWords);
+  kDiscard.expect(in, tabulate(kWarpWords, [&](int i) { return i / 32 == 1 ? ~in[i] : in[i]; }));
 }
 
 const Probe<> kOpaque("opaque", {}, R"(
@@ -118,7 +117,7 @@ const Probe<> kOpaque("opaque", {}, R"(
 )");
 
 TEST(Memory, OpaqueKeepsTheAddress) {
-  const Words in = distinct_words(kWords);
+  const Words in = distinct_words(kWarpWords);
   kOpaque.expect(in, in);
 }
 

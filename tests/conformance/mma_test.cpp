@@ -4,8 +4,6 @@
 namespace tileattn::conformance {
 namespace {
 
-constexpr int kThreads = 2 * kLanes;
-
 struct Position {
   int row;
   int column;
@@ -18,7 +16,7 @@ int place_in_group(int thread) { return thread % 4; }
 
 // Shared memory holds 128 rows of eight elements, and each element is its own index. Every thread
 // names one row, in no order.
-constexpr Launch kLoadLaunch = {.threads = kThreads, .shared_bytes = 128 * 16};
+constexpr Launch kLoadLaunch = {.threads = kTwoWarps, .shared_bytes = 128 * 16};
 
 const std::string kFillRows = R"(
     for (u32 pair = thread; pair < 128 * 4; pair += kThreads) {
@@ -41,8 +39,8 @@ const Probe<> kLoadTransposed("load_matrices_transposed", kLoadLaunch, kFillRows
 /// `position` says which element of each 8x8 matrix a thread gets in each half of a register.
 void expect_matrices(const Probe<>& probe, Position (*position)(int thread, int half)) {
   const Words named_rows =
-      tabulate(kThreads, [](int t) { return (6 * t * t + 37 * t + 11) % 128; });
-  probe.expect(named_rows, tabulate(4 * kThreads, [&](int i) {
+      tabulate(kTwoWarps, [](int t) { return (6 * t * t + 37 * t + 11) % 128; });
+  probe.expect(named_rows, tabulate(4 * kTwoWarps, [&](int i) {
                  const int thread = i / 4;
                  const int matrix = i % 4;
                  const auto element = [&](int half) {
@@ -95,7 +93,7 @@ int c_at(int warp, Position at) { return 70001 + 1000 * warp + 8 * at.row + at.c
 /// For each thread: four registers of A, two of B, and four values of C as integers.
 Words fragments(u32 (*encode)(int)) {
   Words words;
-  for (int thread = 0; thread < kThreads; ++thread) {
+  for (int thread = 0; thread < kTwoWarps; ++thread) {
     const int warp = thread / kLanes;
     const auto a = [&](int i) { return encode(a_at(warp, position_in_a(thread, i))); };
     const auto b = [&](int i) { return encode(b_at(warp, position_in_b(thread, i))); };
@@ -107,7 +105,7 @@ Words fragments(u32 (*encode)(int)) {
 }
 
 std::vector<float> product_fragments() {
-  return tabulate<float>(4 * kThreads, [](int i) {
+  return tabulate<float>(4 * kTwoWarps, [](int i) {
     const int thread = i / 4;
     const int warp = thread / kLanes;
     const Position at = position_in_c(thread, i % 4);
@@ -128,8 +126,8 @@ std::string mma_body(const std::string& element) {
 )";
 }
 
-const Probe<u32, float> kMmaFp16("mma_fp16", {.threads = kThreads}, mma_body("fp16"));
-const Probe<u32, float> kMmaBf16("mma_bf16", {.threads = kThreads}, mma_body("bf16"));
+const Probe<u32, float> kMmaFp16("mma_fp16", {.threads = kTwoWarps}, mma_body("fp16"));
+const Probe<u32, float> kMmaBf16("mma_bf16", {.threads = kTwoWarps}, mma_body("bf16"));
 
 TEST(Mma, AddsTheProductOfFp16Matrices) {
   kMmaFp16.expect(fragments(fp16_of), product_fragments());

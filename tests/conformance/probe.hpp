@@ -27,6 +27,8 @@ using Words = std::vector<u32>;
 
 inline constexpr int kLanes = 32;
 inline constexpr int kChunkWords = 4;
+inline constexpr int kTwoWarps = 2 * kLanes;
+inline constexpr int kWarpWords = kLanes * kChunkWords;  ///< a chunk for each lane
 
 /// What an output word holds if the kernel never wrote it. As a float it is finite.
 inline constexpr u32 kUnwritten = 0xcdcdcdcd;

@@ -8,7 +8,7 @@ constexpr int kWarps = 3;
 
 // The output is a ticket counter, a count of signals, and a chain that each warp extends by one
 // link. A block's warps go in falling order. None waits for a block that has not started.
-const Probe<> kChain("chain", {.blocks = kBlocks, .threads = kWarps * kLanes, .shared_bytes = 4},
+const Probe<> kRelay("relay", {.blocks = kBlocks, .threads = kWarps * kLanes, .shared_bytes = 4},
                      R"(
     if (thread == 0) ptx::store_shared(ptx::shared_memory(), ptx::increment(out) - 0xcdcdcdcd);
     ptx::sync_block();
@@ -25,7 +25,7 @@ const Probe<> kChain("chain", {.blocks = kBlocks, .threads = kWarps * kLanes, .s
 TEST(Semaphore, WhoSeesASignalSeesTheWritesBeforeIt) {
   Words expected{kUnwritten + kBlocks, kUnwritten + kBlocks * kWarps, 1};
   for (int turn = 1; turn < kBlocks * kWarps; ++turn) expected.push_back(3 * expected.back());
-  kChain.expect({}, expected);
+  kRelay.expect({}, expected);
 }
 
 const Probe<> kSignalled("signalled", {.threads = 1}, R"(

@@ -4,12 +4,10 @@
 namespace tileattn::conformance {
 namespace {
 
-constexpr int kThreads = 2 * kLanes;
-
 int first_of_warp(int thread) { return thread - thread % kLanes; }
 
 // The warps take one and two rounds, so a barrier for the whole block would not do.
-const Probe<> kSyncWarp("sync_warp", {.threads = kThreads, .shared_bytes = kThreads * 16}, R"(
+const Probe<> kSyncWarp("sync_warp", {.threads = kTwoWarps, .shared_bytes = kTwoWarps * 16}, R"(
     const int warp = thread / 32;
     Chunk held = {{in[thread]}};
     for (int round = 0; round <= warp; ++round) {
@@ -22,36 +20,36 @@ const Probe<> kSyncWarp("sync_warp", {.threads = kThreads, .shared_bytes = kThre
 )");
 
 TEST(Warp, SyncWarpOrdersSharedMemoryBetweenLanes) {
-  const Words in = distinct_words(kThreads);
-  kSyncWarp.expect(in, tabulate(kThreads, [&](int thread) {
+  const Words in = distinct_words(kTwoWarps);
+  kSyncWarp.expect(in, tabulate(kTwoWarps, [&](int thread) {
                      const int rounds = thread / kLanes + 1;
                      return in[first_of_warp(thread) + (thread + 5 * rounds) % kLanes];
                    }));
 }
 
-const Probe<float> kShuffleXor("shuffle_xor", {.threads = kThreads}, R"(
+const Probe<float> kShuffleXor("shuffle_xor", {.threads = kTwoWarps}, R"(
     for (int lane_bits = 0; lane_bits < 32; ++lane_bits) {
       out[lane_bits * kThreads + thread] = ptx::shuffle_xor(in[thread], lane_bits);
     }
 )");
 
 TEST(Warp, ShuffleXorReadsThePartnerForEveryMask) {
-  const auto in = tabulate<float>(kThreads, [](int thread) { return 0.25 * thread - 3; });
-  kShuffleXor.expect(in, tabulate<float>(kLanes * kThreads, [&](int i) {
-                       return in[(i % kThreads) ^ (i / kThreads)];
+  const auto in = tabulate<float>(kTwoWarps, [](int thread) { return 0.25 * thread - 3; });
+  kShuffleXor.expect(in, tabulate<float>(kLanes * kTwoWarps, [&](int i) {
+                       return in[(i % kTwoWarps) ^ (i / kTwoWarps)];
                      }));
 }
 
-const Probe<> kBroadcast("broadcast", {.threads = kThreads}, R"(
+const Probe<> kBroadcast("broadcast", {.threads = kTwoWarps}, R"(
     out[thread] = ptx::broadcast(in[thread]);
 )");
 
 TEST(Warp, BroadcastReadsLaneZero) {
-  const Words in = distinct_words(kThreads);
-  kBroadcast.expect(in, tabulate(kThreads, [&](int thread) { return in[first_of_warp(thread)]; }));
+  const Words in = distinct_words(kTwoWarps);
+  kBroadcast.expect(in, tabulate(kTwoWarps, [&](int thread) { return in[first_of_warp(thread)]; }));
 }
 
-const Probe<> kAnyLane("any_lane", {.threads = kThreads}, R"(
+const Probe<> kAnyLane("any_lane", {.threads = kTwoWarps}, R"(
     for (int i = thread; i < out_count; i += kThreads) {
       const u32 voters = in[i / 32];
       out[i] = ptx::any_lane(((voters >> (i % 32)) & 1) != 0);

@@ -6,13 +6,13 @@ namespace tileattn::conformance {
 namespace {
 
 constexpr int kSize = 64;
-constexpr int kThreads = 4 * kLanes;
-constexpr int kValuesPerThread = kSize * kSize / kThreads;
+constexpr int kWarpgroup = 4 * kLanes;
+constexpr int kValuesPerThread = kSize * kSize / kWarpgroup;
 
 int m(int row, int column) { return (row * 7 + column * 3 + row * column * column) % 67 % 9 - 4; }
 
 Launch in_panels_of(u32 columns) {
-  return {.threads = kThreads,
+  return {.threads = kWarpgroup,
           .shared_bytes = 8192 + 8,
           .needs_hopper = true,
           .tensor = runtime::BoxedTensor{

@@ -12,6 +12,7 @@ target_compile_options(tileattn_emulator PRIVATE -O3 -fno-sanitize=all -fno-sema
 target_link_options(tileattn_emulator PRIVATE -fno-sanitize=all LINKER:-Bsymbolic)
 target_link_libraries(tileattn_emulator PRIVATE ${CMAKE_DL_LIBS})
 tileattn_enable_warnings(tileattn_emulator)
+tileattn_unite_folders(tileattn_emulator)
 
 tileattn_add_test_program(emulator_checks checks_test.cpp ../conformance/probe.cpp)
 add_dependencies(emulator_checks tileattn_emulator)

@@ -26,8 +26,10 @@ assert tileattn.__file__.startswith(sys.prefix), tileattn.__file__
 """
 
 
-def run(*command: str | Path, cwd: Path) -> str:
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command: str | Path, cwd: Path, cmake_args: str = "") -> str:
+    not_a_users = {"PYTHONPATH", "PIP_CONSTRAINT", "CMAKE_CXX_COMPILER_LAUNCHER"}
+    environment = {name: value for name, value in os.environ.items() if name not in not_a_users}
+    environment["CMAKE_ARGS"] = cmake_args
     environment["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # unoptimised code builds much faster
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -53,7 +55,10 @@ def check_installing(requirement: str | Path, folder: Path) -> None:
 def checkout(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A repository whose one commit is the working tree, uncommitted changes included."""
     copy = tmp_path_factory.mktemp("checkout") / "tileattn"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "build", "dist"))
+    generated = shutil.ignore_patterns(
+        ".git", ".venv", "build", "dist", "__pycache__", "pytest-cache-*", ".*_cache"
+    )
+    shutil.copytree(ROOT, copy, ignore=generated)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     run("git", "init", cwd=copy)
     run("git", "add", ".", cwd=copy)
@@ -67,7 +72,8 @@ def wheel(checkout: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
     folder = tmp_path_factory.mktemp("wheel")
     programs = new_environment(folder)
     run(programs / "pip", "install", "build", cwd=folder)
-    run(programs / "python", "-m", "build", "--outdir", folder, checkout, cwd=folder)
+    build = [programs / "python", "-m", "build", "--outdir", folder, checkout]
+    run(*build, cwd=folder, cmake_args="-DTILEATTN_UNITY_BUILD=ON")
     (built,) = folder.glob("*.whl")
     return built
 
