@@ -46,8 +46,6 @@ tileattn_enable_warnings(tileattn)
 include(cmake/EmbedSources.cmake)
 add_subdirectory(src/cpu)
 tileattn_unite_folders(tileattn)
-# Its neighbours have a kElementBytes of their own.
-set_source_files_properties(src/cuda/hopper_forward.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SKBUILD OR TILEATTN_BUILD_PYTHON)
   add_subdirectory(python)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,27 +14,36 @@ from tileattn._call import Call, call_with_seed
 from tileattn._forward import forward
 from tileattn._frameworks import FRAMEWORK_BY_TYPE, find_framework
 
+# By the type of q. Each makes the whole call without running Python, or returns None.
+_SHORTCUTS: dict[type, Callable[[tuple[Any, ...]], Any]] = {}
+
 
 def attend(arguments: tuple[Any, ...]) -> Any:
-    """`arguments` are the fields of a `Call`."""
-    q = arguments[0]
+    """`arguments` are the fields of a `Call`. Each step here shows in a call's host time."""
     # This comes first, so that torch.compile sees none of the state below.
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
-        if not isinstance(q, torch.Tensor):
-            return torch.compiler.disable(attend)(arguments)
-        from tileattn._torch import traced
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and compiler.is_dynamo_compiling():
+        return _attend_in_trace(arguments)
+    shortcut = _SHORTCUTS.get(type(arguments[0]))
+    result = None if shortcut is None else shortcut(arguments)
+    return _attend_in_python(Call._make(arguments)) if result is None else result
 
-        return traced.attention(Call(*arguments))
 
+def _attend_in_trace(arguments: tuple[Any, ...]) -> Any:
+    torch = sys.modules["torch"]
+    if not isinstance(arguments[0], torch.Tensor):
+        return torch.compiler.disable(attend)(arguments)
+    from tileattn._torch import traced
+
+    return traced.attention(Call(*arguments))
+
+
+def _attend_in_python(call: Call) -> Any:
+    q = call.q
     framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
     if framework.exchange is not None:
-        result = framework.exchange.attention_outside_modes(arguments)
-        if result is not None:
-            return result
-
-    call = Call._make(arguments)
-    if torch is not None and framework.array_type is torch.Tensor:
+        _SHORTCUTS[type(q)] = framework.exchange.attention_outside_modes
+    if framework.name == "torch.Tensor":
         return eager_torch().attention(call)
     if as_probability("dropout", call.dropout) and call.seed is None:
         call = call._replace(seed=framework.draw_seed(q))

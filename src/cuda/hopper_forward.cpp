@@ -18,8 +18,7 @@ using device::Twins;
 using device::hopper::kWarpgroupRows;
 using std::uint64_t;
 
-constexpr uint64_t kElementBytes = 2;
-constexpr uint64_t kStrideLimit = (uint64_t{1} << 40) / kElementBytes;
+constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
 
 /// Twin heads cost nothing. Twin blocks waste a tile if there is an odd number, and both visit the
 /// keys of either. The batch plays no part, so that a sample's bits do not depend on it.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "cuda/backward.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
 #include "cuda/forward_kernel.hpp"
@@ -110,6 +111,35 @@ void add_feature_kernels(std::vector<GatedKernel>& kernels) {
   }
 }
 
+void add_backward_kernels_of(std::vector<GatedKernel>& kernels, const Problem& problem,
+                             Family family, const char* architecture) {
+  const runtime::Card& card = cuda::known_card(architecture);
+  for (const cuda::BackwardKernel& kernel : cuda::backward_kernels(problem, family, card)) {
+    const runtime::KernelSource source = kernel.source();
+    if (std::ranges::count(kernels, source.name, &GatedKernel::config) > 0) continue;
+    kernels.push_back({card, source.name, source, kernel.shared_bytes});
+  }
+}
+
+/// Each width in both families, and all the features in two calls.
+void add_backward_kernels(std::vector<GatedKernel>& kernels) {
+  using enum cuda::LengthClass;
+  const auto sample = [](int dim, cuda::LengthClass lengths) {
+    return cuda::sample_of({DType::bf16, dim, true, lengths});
+  };
+  for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256}) {
+    add_backward_kernels_of(kernels, sample(dim, lengthy), Family::hopper, "sm_90a");
+    add_backward_kernels_of(kernels, sample(dim, lengthy), Family::ampere, kArchitectures[turn++]);
+  }
+  add_backward_kernels_of(kernels, sample(64, brief), Family::hopper, "sm_90a");
+  add_backward_kernels_of(kernels, sample(512, lengthy), Family::ampere, "sm_80");
+  for (const char* features : {"varlen+window+softcap+alibi+sinks", "bias+key_mask+dropout"}) {
+    const Problem problem = cuda::with_features(sample(128, lengthy), features);
+    add_backward_kernels_of(kernels, problem, Family::hopper, "sm_90a");
+    add_backward_kernels_of(kernels, problem, Family::ampere, "sm_89");
+  }
+}
+
 void add_merge_kernels(std::vector<GatedKernel>& kernels) {
   for (std::size_t turn = 0; const runtime::KernelSource& source : cuda::merge_sources()) {
     const runtime::Card& card = cuda::known_card(kArchitectures[turn++ % kArchitectures.size()]);
@@ -123,6 +153,7 @@ std::vector<GatedKernel> default_kernels() {
   std::vector<GatedKernel> kernels;
   add_feature_kernels(kernels);
   add_plain_kernels(kernels);
+  add_backward_kernels(kernels);
   add_merge_kernels(kernels);
   return kernels;
 }

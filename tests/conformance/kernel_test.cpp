@@ -31,7 +31,11 @@ const Probe<> kSyncBlock("sync_block", {.blocks = 2, .threads = 128, .shared_byt
       ptx::store_shared(ptx::shared_memory() + 16 * thread, held);
       ptx::sync_block();
       held = ptx::load_shared(ptx::shared_memory() + 16 * ((thread + 45) % kThreads));
-      ptx::sync_block();
+      if (thread < 64) {
+        ptx::sync_roles();
+      } else {
+        ptx::sync_roles();
+      }
     }
     out[slot] = held.pairs[0];
 )");

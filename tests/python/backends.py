@@ -157,7 +157,7 @@ class Backend:
         return None if beyond_hopper and self.family == "hopper" else self.family
 
     def _place(self, view):
-        if not self.has_negative_strides and min(view.strides) < 0:
+        if not self.has_negative_strides and min(view.strides, default=0) < 0:
             pytest.skip("the framework has no negative strides")
         flat, offset = memory_of(view)
         memory = self.upload(flat)

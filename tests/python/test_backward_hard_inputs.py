@@ -148,7 +148,7 @@ def test_nan_stays_in_its_packed_sequence(backend):
         array[70:170] = np.nan
     for name, gradient in backend.run_backward(q, k, v, d_out, **options).items():
         clean[name][70:170] = np.nan
-        np.testing.assert_array_equal(gradient, clean[name], name)
+        np.testing.assert_array_equal(gradient.astype(float), clean[name].astype(float), name)
 
 
 def test_offsets_beyond_the_tensors_are_clamped(hardware):

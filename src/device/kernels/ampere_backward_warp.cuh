@@ -105,7 +105,11 @@ class BackwardWarp {
   template <int kSteps = 0>
   static __forceinline__ void await_copies() {
     ptx::wait_for_copies<kSteps * kGroupsPerStep>();
-    ptx::sync_named(kBlockBarrier, kThreads);  // the roles come to it in different code
+    if constexpr (kPlan.roles == 1) {
+      ptx::sync_block();
+    } else {
+      ptx::sync_roles();
+    }
   }
 
   /// After the copy of the kept pair. copy_step(step, stage) copies a pair; steps count down to 0.
@@ -207,7 +211,6 @@ class BackwardWarp {
   static constexpr int kProductBytes = kWarpRows * kPartRows * 2;
   static constexpr int kGroupsPerStep = kPlan.records > 0 ? 3 : 2;  // of copies
 
-  static constexpr int kBlockBarrier = 1;
   static constexpr int kHandoverBarriers = 2;
   static constexpr int kPoolBarriers = 6;
 

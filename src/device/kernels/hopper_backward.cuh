@@ -102,7 +102,7 @@ class BackwardConsumer {
     shared_.d_scores.publish();
     Gemm::template finish<0>(d_k_);
     pin(d_v_);
-    inputs.let_go();
+    inputs.let_go_singly();
     inputs.advance();
   }
 
@@ -146,8 +146,7 @@ class BackwardConsumer {
                                Range{0, sequence().queries}.from(first_query),
                                problem_.forward.dim);
     }
-    ptx::sync_warp();
-    ptx::arrive_if(lane() == 0, desk_.filled());
+    ptx::arrive(desk_.filled());
     ++pieces_;
   }
 

@@ -56,8 +56,8 @@ class HopperBackwardKeys {
       this->jobs.initialise(2 * hopper::kWarpgroupThreads);
       this->k.initialise(4);
       this->v.initialise(4);
-      this->inputs.initialise(8);
-      weights.initialise(4, 4);
+      this->inputs.initialise(2 * hopper::kWarpgroupThreads);
+      weights.initialise(hopper::kWarpgroupThreads, hopper::kWarpgroupThreads);
     }
   };
 
@@ -84,7 +84,7 @@ class HopperBackwardKeys {
         auto weights = to_operand<kElement>(reweigher.weigh(scores, stats, is_at_edge).held);
         Gemm::start_adding(d_v, weights, inputs.d_out());
         passed.store(scores.held);
-        shared_.weights.publish();
+        shared_.weights.publish_singly();
         Gemm::template finish<0>(d_v);
       });
       write(d_v, kVariant.dropout ? problem_.forward.dropout.gain : 1, problem_.d_v,
@@ -103,8 +103,7 @@ class HopperBackwardKeys {
         Gemm::start_product(gradients.held, v, inputs.d_out());
         Scores weighed;
         own_rows(shared_.weights.acquire()).load(weighed.held);
-        ptx::sync_warp();
-        shared_.weights.let_go();
+        shared_.weights.let_go_singly();
         shared_.weights.advance();
         Gemm::template finish<0>(gradients.held);
         let_go_of_v();
@@ -128,7 +127,7 @@ class HopperBackwardKeys {
       const Step next = job_.after(step, problem_);
       shared_.inputs.acquire();
       f(rows, step, [&] { pipeline.let_go(!job_.has(next)); });
-      shared_.inputs.let_go();
+      shared_.inputs.let_go_singly();
       shared_.inputs.advance();
       step = next;
     } while (job_.has(step));

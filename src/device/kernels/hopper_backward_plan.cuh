@@ -62,12 +62,12 @@ struct BackwardPlan : KeyWalk<kConfig, kVariant, fused_kv_stages(kConfig)> {
       this->jobs.initialise((kWarpgroupThreads + 1) * kConsumers);
       this->k.initialise(4 * kConsumers);
       this->v.initialise(4 * kConsumers);
-      this->inputs.initialise(4 * kConsumers);
+      this->inputs.initialise(kWarpgroupThreads * kConsumers);
       d_scores.initialise(4 * kPiecesPerStep, 4 * kConsumers);
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
         ptx::init_mbarrier(desk(consumer).vacated(), 1);
-        ptx::init_mbarrier(desk(consumer).filled(), 4);
+        ptx::init_mbarrier(desk(consumer).filled(), kWarpgroupThreads);
         ptx::init_mbarrier(desk(consumer).fetched(), 1);
         ptx::arrive(desk(consumer).vacated());
       }

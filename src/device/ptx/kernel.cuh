@@ -31,4 +31,7 @@ __forceinline__ u32 shared_memory() {
 
 __forceinline__ void sync_block() { __syncthreads(); }
 
+/// The same for warps that come to it in different code.
+__forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 }  // namespace tileattn::device::ptx

@@ -18,7 +18,11 @@ __forceinline__ void arrive(u32 barrier) {
 
 /// Makes no branch, after which the compiler might take the warp for divergent.
 __forceinline__ void arrive_if(bool condition, u32 barrier) {
-  asm volatile("{\n.reg .pred due;\nsetp.ne.b32 due, %1, 0;\n@due mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier), "r"(int{condition}) : "memory");
+  asm volatile(
+      "{\n.reg .pred due;\nsetp.ne.b32 due, %1, 0;\n@due mbarrier.arrive.shared::cta.b64 _, "
+      "[%0];\n}" ::"r"(barrier),
+      "r"(int{condition})
+      : "memory");
 }
 
 __forceinline__ void arrive_expecting(u32 barrier, int bytes) {

@@ -36,7 +36,11 @@ class Ring {
     ptx::arrive_if(is_done && lane() == 0, empty());
   }
 
-  /// The same for the producers of all `blocks` of the cluster.
+  /// For a stage that threads read with plain loads: compute-sanitizer wants each of them to
+  /// arrive.
+  __forceinline__ void let_go_singly() const { ptx::arrive(empty()); }
+
+  /// The same as the first for the producers of all `blocks` of the cluster.
   __forceinline__ void let_go_in_cluster(u32 blocks) const {
     if (lane() < blocks) ptx::arrive_in_block(empty(), lane());
   }
@@ -147,6 +151,12 @@ class Relay : public Ring<kStages, kStageBytes> {
     this->advance();
   }
 
+  /// The same for each thread, where the readers use plain loads.
+  __forceinline__ void publish_singly() {
+    ptx::arrive(this->full());
+    this->advance();
+  }
+
   [[nodiscard]] __forceinline__ u32 acquire() const {
     this->wait_until_full();
     return this->stage();
@@ -177,7 +187,7 @@ class Mailbox : public Ring<2, sizeof(Message)> {
     this->wait_until_full();
 #pragma unroll
     for (int n = 0; n < kChunks; ++n) words.chunks[n] = ptx::load_shared(chunk(n));
-    ptx::arrive(this->empty());
+    this->let_go_singly();
     this->advance();
     return words.message;
   }

@@ -19,4 +19,7 @@ inline int thread_index_afresh() { return thread_index(); }
 
 inline void sync_block(emulator::Site site = {}) { emulator::sync_block(site); }
 
+// All callers count as being at this one line.
+inline void sync_roles() { emulator::sync_block({}); }
+
 }  // namespace tileattn::device::ptx
