@@ -5,6 +5,8 @@
 #include <span>
 #include <utility>
 
+#include "runtime/card.hpp"
+
 namespace tileattn::python {
 namespace {
 
@@ -131,14 +133,18 @@ std::optional<View> Exchange::borrow(nb::handle tensor) const {
               .device = *device};
 }
 
+bool Exchange::is_current(int card) const {
+  static const bool is_the_only_one = runtime::card_count() == 1;
+  return is_the_only_one || PyLong_AsLong(call(current_card_).ptr()) == card;
+}
+
 std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, DType dtype,
                                                const Axes& shape) const {
   const nb::object torch_dtype = dtype == DType::fp32 ? fp32_ : read_property(dtype_, like);
   const View layout = View::contiguous(nullptr, dtype, shape);
   // Going round torch's dispatcher saves a tenth of the whole call.
   const bool is_direct = !new_on_card_.is_none() && device.kind == Device::Kind::cuda &&
-                         !layout.empty() &&
-                         PyLong_AsLong(call(current_card_).ptr()) == device.index;
+                         !layout.empty() && is_current(device.index);
   nb::object tensor =
       is_direct ? call(new_on_card_, to_tuple(shape), to_tuple(layout.strides), torch_dtype)
                 : like.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = torch_dtype);

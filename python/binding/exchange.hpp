@@ -41,6 +41,7 @@ class Exchange {
                                                      const Axes& shape) const;
 
  private:
+  [[nodiscard]] bool is_current(int card) const;
   [[nodiscard]] std::optional<View> borrow(nb::handle tensor) const;
 
   const dlpack::ExchangeTable* table_;  // lives as long as the process
