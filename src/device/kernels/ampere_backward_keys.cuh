@@ -6,8 +6,8 @@
 //           Either each warp makes both gradients, or the first half of the warps make P and dV,
 //           and the second half the copies, dS and dK.
 // Shared    [ K, V ][ stages of Q, dO ][ handover of P ][ pools of P, dS ][ stages of RowStats ]
-// Barriers  Those of ampere_backward_warp.cuh. With two roles, each pair of warps has one more, at
-//           which the second waits for the P of the first.
+// Barriers  Those of ampere_backward_warp.cuh. With two roles there is one more, at which
+//           the second waits for the P of the first.
 #pragma once
 
 #include "device/attention/key_tile.cuh"
@@ -112,7 +112,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       const Range queries{step.first_query, step.first_query + kQueries};
       const int member = step.member;
       step.advance(members);
-      if (!seeing.meets(queries)) return;
+      if (Base::kWorksAlone && !seeing.meets(queries)) return;
       const auto [q, d_out] = this->pair_in(stage);
       const int first_query = queries.begin + this->part_row();
       const StatsInShared<Scores> stats = stats_in(stage, first_query);
@@ -172,10 +172,10 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
   __forceinline__ void hand_over(const Scores& weighed) const {
     this->handover().store(to_operand<kElement>(weighed.held));
-    ptx::arrive_named(this->handover_barrier(), 2 * 32);
+    this->meet();
   }
   [[nodiscard]] __forceinline__ Scores take_over() const {
-    ptx::sync_named(this->handover_barrier(), 2 * 32);
+    this->meet();
     return {to_accumulator<kElement>(this->handover().template slice<Scores::kRows>(0))};
   }
 

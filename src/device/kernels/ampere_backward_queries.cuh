@@ -92,7 +92,7 @@ class AmpereBackwardQueries
         if (step > 0) copy_v(step - 1, stage);
       }
       const Range keys{first_key(step), first_key(step) + kKeys};
-      if (!seen.meets(keys)) return;
+      if (Base::kWorksAlone && !seen.meets(keys)) return;
       const Reweigher<kElement, kVariant, Scores> reweigher(forward, tile_, first_query,
                                                             keys.begin + this->part_row());
       Scores scores = this->dot(q, k);  // S = Q Kᵀ

@@ -4,10 +4,10 @@
 // Shared    [ kept pair ][ stages ][ handover ][ pools ][ RowStats of each stage ]
 // Barriers  One for the block at each step shows that a stage has arrived and that the one before
 //           it is free, as are the handover and the pools. A single stage needs a second one.
-//           The warps of a role of a team wait for each other once they have filled their pool.
+//           One more follows the filling of the pools. All are for the whole block: beside
+//           barriers for a few warps, compute-sanitizer loses track of those.
 #pragma once
 
-#include "device/ptx/warpgroup.cuh"
 #include "device/shared/ampere_backward_plan.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
@@ -40,9 +40,10 @@ class BackwardWarp {
   static constexpr int kParts = kPlan.parts;
   static constexpr int kPartRows = kStepRows / kParts;
   static constexpr int kRoleWarps = kConfig.warps / kPlan.roles;
+  /// Whether a warp needs no other within a step, and so may skip one.
+  static constexpr bool kWorksAlone = kPlan.roles == 1 && kParts == 1;
 
   static_assert(kRoleWarps / kParts * kWarpRows == kPlan.kept_rows && kPartRows % 16 == 0);
-  static_assert(kConfig.warps <= 8, "there are too few barriers for more");
 
   /// Rows of Q and dO, or of K and V.
   template <int kRows>
@@ -105,6 +106,10 @@ class BackwardWarp {
   template <int kSteps = 0>
   static __forceinline__ void await_copies() {
     ptx::wait_for_copies<kSteps * kGroupsPerStep>();
+    meet();
+  }
+
+  static __forceinline__ void meet() {
     if constexpr (kPlan.roles == 1) {
       ptx::sync_block();
     } else {
@@ -177,9 +182,6 @@ class BackwardWarp {
   [[nodiscard]] __forceinline__ ParkedOperand<kWarpRows> handover() const {
     return {ptx::shared_memory() + kPlan.handover_at + warp_ % kRoleWarps * kProductBytes};
   }
-  [[nodiscard]] __forceinline__ int handover_barrier() const {
-    return kHandoverBarriers + static_cast<int>(warp_ % kRoleWarps);
-  }
 
   /// After the walk. `rows` are the block's.
   template <class Gradient>
@@ -211,9 +213,6 @@ class BackwardWarp {
   static constexpr int kProductBytes = kWarpRows * kPartRows * 2;
   static constexpr int kGroupsPerStep = kPlan.records > 0 ? 3 : 2;  // of copies
 
-  static constexpr int kHandoverBarriers = 2;
-  static constexpr int kPoolBarriers = 6;
-
   [[nodiscard]] __forceinline__ int part() const { return static_cast<int>(warp_ % kParts); }
 
   template <bool kCopies, class CopyStep>
@@ -235,7 +234,7 @@ class BackwardWarp {
       const ParkedOperand<kWarpRows> pool{ptx::shared_memory() + kPlan.pools_at +
                                           index * kParts * kProductBytes};
       pool.from(part_row()).store(own);
-      ptx::sync_named(kPoolBarriers + static_cast<int>(index), 32 * kParts);
+      meet();
       return pool;
     }
   }
