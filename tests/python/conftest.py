@@ -110,6 +110,11 @@ def card(request):
     return BACKENDS[request.param]()
 
 
+@pytest.fixture(params=["newest", "ampere"])
+def family(request):
+    return backends.newest_family() if request.param == "newest" else request.param
+
+
 @pytest.fixture(params=["fp16", "bf16", "fp32"])
 def dtype(request, backend):
     if request.param not in backend.dtypes:

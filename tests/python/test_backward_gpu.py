@@ -19,11 +19,6 @@ pytestmark = pytest.mark.gpu
 NAMES = ("d_q", "d_k", "d_v")
 
 
-@pytest.fixture(params=["newest", "ampere"])
-def family(request):
-    return newest_family() if request.param == "newest" else request.param
-
-
 @pytest.fixture(autouse=True)
 def cuda():
     torch.manual_seed(0)

@@ -4,18 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends import CuPyBackend, TorchBackend, newest_family, packed_inputs, random_inputs
+from backends import CuPyBackend, TorchBackend, packed_inputs, random_inputs
 from reference import judge
 
 import tileattn
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(params=["newest", "ampere"])
-def family(request):
-    return newest_family() if request.param == "newest" else request.param
 
 
 @pytest.fixture(autouse=True)
