@@ -145,7 +145,10 @@ class PrepareBackward {
   static __forceinline__ int first_column() {
     return ptx::thread_index() % kRowLanes * kChunkElements;
   }
-  static __forceinline__ u32 flag_of(u32 row) { return ptx::shared_memory() + row * sizeof(u32); }
+  /// A warp finishes four rows of each pass, which would share banks.
+  static __forceinline__ u32 flag_of(u32 row) {
+    return ptx::shared_memory() + (row ^ row / 32 * 4) * sizeof(u32);
+  }
 
   const Arguments& arguments_;
   const BackwardProblem& problem_;
