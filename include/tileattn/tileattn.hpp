@@ -7,6 +7,7 @@
 #include "tileattn/config_space.hpp"
 #include "tileattn/error.hpp"
 #include "tileattn/merge.hpp"
+#include "tileattn/paged.hpp"
 #include "tileattn/precompile.hpp"
 #include "tileattn/shape.hpp"
 #include "tileattn/tune.hpp"

@@ -33,6 +33,14 @@ struct Strided {
 /// Offsets are within ±kLargestOffset: a number beyond is refused, a tensor's entry is clamped.
 inline constexpr std::int64_t kLargestOffset = std::int64_t{1} << 30;
 
+/// A KV cache. A contiguous one is a page for each request, and has no table.
+struct Cache {
+  Strided lengths = {};  ///< null unless the problem has a cache; batch_stride apart
+  Strided table = {};    ///< batch_stride between requests, key_stride between a request's pages
+  std::int64_t pages = 0;
+  std::int64_t page_size = 0;
+};
+
 /// An attention call that has been validated: back ends check none of it again.
 struct Problem {
   DType dtype = DType::fp32;
@@ -76,12 +84,20 @@ struct Problem {
   Strided cu_seqlens_q = {}, cu_seqlens_k = {};  ///< batch + 1 entries, batch_stride apart
 
   std::optional<std::int64_t> max_seqlen_q = std::nullopt, max_seqlen_k = std::nullopt;
-  void* workspace = nullptr;  ///< null, or kForwardWorkspaceBytes
+
+  // With a cache, the batch_stride of k and v is that of a page, and seq_k is the most that a
+  // request can hold. Only the queries may be packed: cu_seqlens_k is null.
+  Cache cache = {};
+  bool batch_invariant = false;
+
+  void* workspace = nullptr;  ///< null, or as large as the back end asked for
 
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 
+  [[nodiscard]] bool paged() const { return static_cast<bool>(cache.lengths); }
+
   /// Whether the samples differ in a way that only their device knows.
-  [[nodiscard]] bool ragged() const { return packed() || key_range || q_offsets; }
+  [[nodiscard]] bool ragged() const { return packed() || paged() || key_range || q_offsets; }
 
   [[nodiscard]] bool empty() const { return (batch == 0 && !packed()) || seq_q == 0 || heads == 0; }
 };
