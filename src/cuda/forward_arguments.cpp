@@ -6,6 +6,7 @@
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
+#include "cuda/decode.hpp"
 #include "cuda/variant.hpp"
 
 namespace tileattn::cuda {
@@ -61,10 +62,26 @@ device::Raggedness raggedness_of(const Problem& problem) {
   return {.samples = static_cast<int>(problem.batch),
           .query_starts = per_sample(problem.cu_seqlens_q),
           .key_starts = per_sample(keys),
-          .key_ends = per_sample(keys, problem.packed() ? keys.batch_stride : keys.key_stride),
+          .key_ends = problem.paged() ? per_sample(problem.cache.lengths)
+                                      : per_sample(keys, problem.packed() ? keys.batch_stride
+                                                                          : keys.key_stride),
           .offsets = per_sample(problem.q_offsets),
           .shares_offset = problem.q_offset.has_value(),
           .reach = reach_of(problem)};
+}
+
+device::PageTable page_table_of(const Problem& problem) {
+  if (!problem.paged()) return {};
+  const Cache& cache = problem.cache;
+  const int64_t size = size_of(cache.table.dtype);
+  return {.data = bytes_of(cache.table),
+          .sample_stride = cache.table.batch_stride * size,
+          .entry_stride = cache.table.key_stride * size,
+          .page_size = device::Divisor(static_cast<int>(
+              std::clamp<int64_t>(cache.page_size, 1, std::max<int64_t>(problem.seq_k, 1)))),
+          .pages = static_cast<int>(cache.pages),
+          .most_decoded = most_decoded(problem),
+          .is_64_bit = size == 8};
 }
 
 device::Scaling scaling_of(const Problem& problem) {
@@ -128,6 +145,7 @@ device::ForwardProblem forward_problem(const Problem& problem) {
       .mask = per_score(problem.mask),
       .seed = reinterpret_cast<const char*>(problem.seed),
       .dropout = device::DropoutRate::of(problem.dropout),
+      .pages = page_table_of(problem),
   };
 }
 

@@ -1,6 +1,6 @@
 #include "cuda/hopper_maps.hpp"
 
-#include "device/shared/swizzle.hpp"
+#include "device/shared/hopper_rules.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace tileattn::cuda {
@@ -10,15 +10,13 @@ using std::uint64_t;
 
 /// The axes are those of a Corner.
 void describe(device::TensorMap& map, const MapMaker& maker, const Rows<const void>& rows,
-              uint64_t dim, uint64_t seq, uint64_t heads, int box_rows) {
+              const std::array<uint64_t, 5>& sizes, int box_rows) {
   constexpr uint64_t kElementBytes = 2;
-  const Problem& problem = maker.problem;
   const uint64_t row_bytes = rows.row_stride * kElementBytes;
   runtime::encode_tensor_map(
       &map,
       {.data = rows.data,
-       .sizes = {dim, seq, problem.ragged() ? seq : 1, heads,
-                 problem.packed() ? 1 : uint64_t(problem.batch)},
+       .sizes = sizes,
        .strides = {row_bytes, row_bytes, rows.head_stride * kElementBytes,
                    rows.batch_stride * kElementBytes},
        .box_columns = static_cast<std::uint32_t>(device::panel_columns(maker.d_head)),
@@ -26,17 +24,29 @@ void describe(device::TensorMap& map, const MapMaker& maker, const Rows<const vo
       maker.reader);
 }
 
+std::array<uint64_t, 5> sizes_of_map(const Problem& problem, uint64_t dim, uint64_t seq,
+                                     uint64_t heads) {
+  return {dim, seq, problem.ragged() ? seq : 1, heads,
+          problem.packed() ? 1 : uint64_t(problem.batch)};
+}
+
 }  // namespace
 
 void MapMaker::like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                       int box_rows) const {
-  describe(map, *this, rows, dim, problem.seq_q, problem.heads, box_rows);
+  describe(map, *this, rows, sizes_of_map(problem, dim, problem.seq_q, problem.heads), box_rows);
 }
 
 void MapMaker::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                       int box_rows) const {
+  if (problem.paged()) box_rows = device::hopper::kPageBoxRows;
   if (problem.seq_k == 0) return like_q(map, problem.q, problem.dim, box_rows);
-  describe(map, *this, rows, dim, problem.seq_k, problem.kv_heads, box_rows);
+  std::array sizes = sizes_of_map(problem, dim, problem.seq_k, problem.kv_heads);
+  if (problem.paged()) {
+    sizes = {sizes[0], uint64_t(problem.cache.page_size), 1, sizes[3],
+             uint64_t(problem.cache.pages)};
+  }
+  describe(map, *this, rows, sizes, box_rows);
 }
 
 }  // namespace tileattn::cuda

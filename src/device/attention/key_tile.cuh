@@ -24,9 +24,7 @@ struct KeyTile : SampleHead<kElement, kVariant> {
     if constexpr (kPacked) {
       first_key = this->find_slot(problem, ragged.key_starts, key_rows, index.block, rows);
       if (!this->is_a_sample(problem)) return;
-      query_rows.begin = this->read(ragged.query_starts, this->sample, 0, query_rows.end);
-      query_rows.end =
-          this->read(ragged.query_starts, this->sample + 1, query_rows.begin, query_rows.end);
+      query_rows = this->read_query_rows(problem);
     } else if constexpr (kVariant.batching == Batching::ranged) {
       key_rows = this->read_key_rows(problem);
     }

@@ -26,6 +26,9 @@ struct QueryTile : SampleHead<kElement, kVariant> {
       this->own_sequence = {query_rows, {0, 0}, 0, {}};
       return;
     }
+    if (kVariant.paged && kPacked &&
+        query_rows.end - query_rows.begin <= problem.pages.most_decoded)
+      return;  // empty
     this->turn_to(problem, index.head);
     if constexpr (kVariant.batching != Batching::dense) {
       this->place(problem, query_rows, this->read_key_rows(problem));

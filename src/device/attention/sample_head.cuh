@@ -81,10 +81,21 @@ struct SampleHead {
     return (slot - (rows.begin / tile_rows + sample + 1)) * tile_rows;
   }
 
+  [[nodiscard]] __forceinline__ Range read_query_rows(const ForwardProblem& problem) const {
+    Range rows{0, problem.whole.queries};
+    if constexpr (kPacked) {
+      rows.begin = read(problem.ragged.query_starts, sample, 0, rows.end);
+      rows.end = read(problem.ragged.query_starts, sample + 1, rows.begin, rows.end);
+    }
+    return rows;
+  }
+
   [[nodiscard]] __forceinline__ Range read_key_rows(const ForwardProblem& problem) const {
     const Raggedness& ragged = problem.ragged;
     Range rows{0, problem.whole.keys};
-    if (kPacked || ragged.key_starts.data != nullptr) {
+    if constexpr (kVariant.paged) {
+      rows.end = read(ragged.key_ends, sample, 0, rows.end);
+    } else if (kPacked || ragged.key_starts.data != nullptr) {
       rows.begin = read(ragged.key_starts, sample, 0, rows.end);
       rows.end = read(ragged.key_ends, sample, rows.begin, rows.end);
     }
@@ -96,7 +107,7 @@ struct SampleHead {
     i64 offset = problem.whole.offset;
     if (ragged.offsets.data != nullptr) {
       offset = read(ragged.offsets, sample, -kLargestOffset, kLargestOffset);
-    } else if (kPacked && !ragged.shares_offset) {
+    } else if ((kPacked || kVariant.paged) && !ragged.shares_offset) {
       offset = (key_rows.end - key_rows.begin) - (query_rows.end - query_rows.begin);
     }
     // A range of keys moves no position, but here the keys are numbered from its start.

@@ -20,7 +20,7 @@ class OnlineSoftmax {
   __forceinline__ void restart() {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      reference_[i] = kLowest;
+      reference_[i] = kLowestFloat;
       sum_[i] = 0;
     }
   }
@@ -83,9 +83,6 @@ class OnlineSoftmax {
   }
 
  protected:
-  /// No finite score is lower, and unlike -inf it can be subtracted from a masked one.
-  static constexpr float kLowest = -3.402823466e38F;
-
   static constexpr auto kMax = [](float a, float b) { return ptx::max(a, b); };
   static constexpr auto kAdd = [](float a, float b) { return a + b; };
 

@@ -13,6 +13,7 @@
 #include "device/attention/dropout.cuh"
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
+#include "device/attention/paged_keys.cuh"
 #include "device/attention/score_modifiers.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/shared/ampere_rules.hpp"
@@ -92,7 +93,7 @@ class AmpereForward {
   __forceinline__ void attend(Range blocks, Range clear) {
     int block = blocks.end - 1;
     copy_q();
-    copy_next<Block::first>(k_copy_, arguments_.problem.dim, block);
+    copy_k<Block::first>(block);
     await_copies();
     const auto q = q_operand();
 
@@ -112,10 +113,10 @@ class AmpereForward {
   template <Block kBlock, class Q>
   __forceinline__ void step(const Q& q, int block, bool needs_mask) {
     if constexpr (kBlock != Block::first) {
-      if constexpr (!kEager) copy_next<kBlock>(k_copy_, arguments_.problem.dim, block);
+      if constexpr (!kEager) copy_k<kBlock>(block);
       await_copies();
     }
-    if constexpr (kEager) copy_next<kBlock>(v_copy_, value_columns(), block);
+    if constexpr (kEager) copy_v<kBlock>(block);
 
     const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
                                                                first_warp_query(), block * kKeys);
@@ -125,10 +126,9 @@ class AmpereForward {
     modifiers.apply_to(scores);
     softmax_.prepare(scores);
 
-    if constexpr (!kEager) copy_next<kBlock>(v_copy_, value_columns(), block);
+    if constexpr (!kEager) copy_v<kBlock>(block);
     await_copies();
-    if (kEager && block > last_block_)
-      copy_next<Block::plain>(k_copy_, arguments_.problem.dim, block - 1);
+    if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
 
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     softmax_.template update<kBlock == Block::first>(scores, output_);
@@ -155,6 +155,28 @@ class AmpereForward {
     TileCopy<QLayout, kQueries, kThreads, const char>(
         q_tile(), q.at(tile_.sample, tile_.head, tile_.first_query_row() + first), q.row_stride)
         .template load<kAsync>(Below{sequence().queries - first}, columns(arguments_.problem.dim));
+  }
+
+  template <Block kBlock>
+  __forceinline__ void copy_k(int block) {
+    if constexpr (kVariant.paged) {
+      copy_from_cache<kThreads, kAsync>(k_tile(), arguments_.k, arguments_.problem, tile_,
+                                        block * kKeys, columns(arguments_.problem.dim));
+    } else {
+      copy_next<kBlock>(k_copy_, arguments_.problem.dim, block);
+    }
+  }
+
+  template <Block kBlock>
+  __forceinline__ void copy_v(int block) {
+    if constexpr (kVariant.paged) {
+      Tensor<const char> own_columns = arguments_.v;
+      own_columns.data += 2 * first_column();
+      copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
+                                        block * kKeys, columns(value_columns()));
+    } else {
+      copy_next<kBlock>(v_copy_, value_columns(), block);
+    }
   }
 
   /// Copies a block of K or V, and moves on to the one before it. Zeros stand in for rows past the

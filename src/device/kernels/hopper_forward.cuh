@@ -16,6 +16,7 @@
 #include "device/attention/optimistic_softmax.cuh"
 #include "device/attention/score_modifiers.cuh"
 #include "device/kernels/hopper_forward_producer.cuh"
+#include "device/ptx/bulk.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -77,6 +78,7 @@ class ForwardConsumer {
 
   /// From the scores of the tile's first block to the weights of its last.
   __forceinline__ void attend(Scores& scores) {
+    if constexpr (kVariant.paged) clear_tail();
     output_.clear();
     softmax_.restart();
     modifiers(job_.first_block).apply_to(scores);
@@ -95,6 +97,23 @@ class ForwardConsumer {
       blocks = {job_.first_block + 1, job_.blocks.end};
     }
     if constexpr (!kConfig.q_in_registers) q_.advance();
+  }
+
+  /// The last box of V may hold anything past the last key, and a weight of 0 would not cancel a
+  /// NaN.
+  __forceinline__ void clear_tail() const {
+    const int end = job_.tile.own_sequence.keys - first_key(job_.first_block);
+    if (end >= kKeys || end % kPageBoxRows == 0) return;
+    constexpr int kThreads = Plan::kConsumers * kWarpgroupThreads;
+    constexpr int kRowChunks = Plan::kValueDim / kChunkElements;
+    const auto v = shared_.v.acquire();
+    for (int chunk = end * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
+         chunk < round_up(end, kPageBoxRows) * kRowChunks; chunk += kThreads) {
+      ptx::store_shared(v.cursor(chunk / kRowChunks, chunk % kRowChunks * kChunkElements).at(0, 0),
+                        Chunk{});
+    }
+    ptx::fence_shared_for_async();
+    ptx::sync_named(1 + Plan::kConsumers, kThreads);
   }
 
   __forceinline__ void walk_back(Scores& scores, Range blocks) {
@@ -232,7 +251,7 @@ class ForwardConsumer {
     return job_.tile.first_query + 16 * warp_;
   }
   [[nodiscard]] __forceinline__ int first_key(int block) const {
-    return block * kKeys - Plan::template spare_rows<kKeys>(job_.tile.own_sequence.keys);
+    return block * kKeys - Plan::spare_keys(job_.tile.own_sequence.keys);
   }
 
   const ForwardProblem& problem_;

@@ -45,6 +45,11 @@ struct ForwardPlan {
   static __forceinline__ int spare_rows(int length) {
     return kIsDense ? 0 : rows_before<kRows>(length);
   }
+  /// Boxes in a cache must begin with their page, so there the consumers clear the tail of V.
+  static __forceinline__ int spare_keys(int keys) {
+    return kVariant.paged ? 0 : spare_rows<kKeys>(keys);
+  }
+  static_assert(!(kVariant.paged && kStartsAtDiagonal));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {

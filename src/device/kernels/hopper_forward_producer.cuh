@@ -1,6 +1,7 @@
 // The one thread that chooses a block's tiles, announces them and starts their copies.
 #pragma once
 
+#include "device/attention/paged_keys.cuh"
 #include "device/kernels/hopper_forward_plan.cuh"
 #include "device/ptx/dependency.cuh"
 
@@ -74,7 +75,7 @@ class ForwardProducer {
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
     const Range queries{tile.first_query, tile.first_query + kQueries};
-    const int first_key = -Plan::template spare_rows<kKeys>(sequence.keys);
+    const int first_key = -Plan::spare_keys(sequence.keys);
     Range blocks =
         blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(cluster_queries).from(first_key));
     // A tile that sees no key still visits one block, all masked, which keeps the steps in rhythm.
@@ -96,9 +97,22 @@ class ForwardProducer {
       if (Plan::kStartsAtDiagonal && block < blocks.begin) block += blocks.end - blocks.begin;
       const Corner keys{0, first_key + block * kKeys, tile.first_key_row(), kv_head,
                         sample_of(tile)};
-      shared_.k.load(arguments_.k, keys, fetched_by(0));
+      load(shared_.k, arguments_.k, tile, keys, fetched_by(0));
       if (!kQIsEarly && step == 0) load_q(tile);
-      shared_.v.load(arguments_.v, keys, fetched_by(1));
+      load(shared_.v, arguments_.v, tile, keys, fetched_by(1));
+    }
+  }
+
+  template <class Tiles>
+  __forceinline__ void load(Tiles& tiles, const TensorMap& map, const Tile& tile, Corner keys,
+                            Fetch fetch) const {
+    if constexpr (kVariant.paged) {
+      tiles.template gather<kPageBoxRows>(map, [&](int first) {
+        const auto [page, row] = find_key(arguments_.problem.pages, tile, keys.row + first);
+        return Corner{0, row, 0, keys.head, page};
+      });
+    } else {
+      tiles.load(map, keys, fetch);
     }
   }
 

@@ -36,8 +36,6 @@ constexpr bool has_plain_logits(Variant variant) {
   return variant.bias != Bias::none || variant.scales_first;
 }
 
-inline constexpr float kLog2e = 1.442695040888963407F;
-
 constexpr float shift_unit(Variant variant) { return has_plain_logits(variant) ? 1 : kLog2e; }
 
 /// The RowStats of all heads. Each sequence has whole slots, as a grid of tiles of kSlotRows has.

@@ -57,6 +57,17 @@ struct Raggedness {
   Reach reach;
 };
 
+/// Of a cache. Its lengths are the key_ends, and its tensors' samples are pages.
+struct PageTable {
+  const char* data;  ///< null if each sample has the one page of its own number
+  i64 sample_stride;
+  i64 entry_stride;
+  Divisor page_size;
+  int pages;
+  int most_decoded;  ///< the forward kernels pass over a sample with no more queries
+  bool is_64_bit;
+};
+
 /// A score as the softmax gets it, times `unit`, is a logit.
 struct Scaling {
   float before_cap;  ///< scale / softcap
@@ -79,6 +90,7 @@ struct ForwardProblem {
   PerScore bias, mask;
   const char* seed;
   DropoutRate dropout;
+  PageTable pages;
 };
 
 struct AmpereForwardArguments {

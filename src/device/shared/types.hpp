@@ -8,6 +8,11 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
+inline constexpr float kLog2e = 1.442695040888963407F;
+
+/// No finite number is lower, and unlike -inf it can be subtracted from that.
+inline constexpr float kLowestFloat = -3.402823466e38F;
+
 template <class T>
 constexpr T min_of(T a, T b) {
   return b < a ? b : a;

@@ -54,6 +54,28 @@ class TileCopy {
     if constexpr (kAsync) ptx::commit_copies();
   }
 
+  /// The same for rows that lie anywhere: find(row) gives where one begins, or null for zeros.
+  template <bool kAsync, class Find, class Columns>
+  __forceinline__ void gather(Find find, Columns columns) const {
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowsPerPass) {
+      if (kRowsPerPass > kRows && first_row() >= kRows) break;
+      Byte* const found = find(first_row() + row);
+      Byte* const own = found != nullptr ? found + first_column() * 2 : global_;
+#pragma unroll
+      for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
+        const bool exists = found != nullptr && columns.holds(first_column() + column);
+        if constexpr (kAsync) {
+          ptx::copy_async_or_zero(shared_.at(row, column), own + column * 2, exists);
+        } else {
+          ptx::store_shared(shared_.at(row, column),
+                            exists ? ptx::load_global(own + column * 2) : Chunk{});
+        }
+      }
+    }
+    if constexpr (kAsync) ptx::commit_copies();
+  }
+
   /// Shared to global, within the extents.
   template <class Rows, class Columns>
   __forceinline__ void store(Rows rows, Columns columns) const {

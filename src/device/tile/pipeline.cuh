@@ -118,6 +118,18 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
     this->advance();
   }
 
+  /// The same from boxes of kBoxRows that lie anywhere. corner_of(row) says where.
+  template <int kBoxRows, class CornerOf>
+  __forceinline__ void gather(const TensorMap& map, CornerOf corner_of) {
+    this->wait_until_empty();
+    ptx::arrive_expecting(this->full(), Layout::kBytes);
+#pragma unroll 1
+    for (int row = 0; row < Layout::kRows; row += kBoxRows) {
+      load_tile(SharedTile<Layout>{this->stage()}.from_row(row), map, corner_of(row), this->full());
+    }
+    this->advance();
+  }
+
   [[nodiscard]] __forceinline__ Pipeline in_step_with(const Pipeline& other) const {
     Pipeline moved = *this;
     moved.stage_ = other.stage_;

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "device/attention/sample_head.cuh"
+
+namespace tileattn::device {
+
+/// A sample with a cache, as the kernels that decode see it.
+template <Element kElement, Variant kVariant>
+struct Request : SampleHead<kElement, kVariant> {
+  __forceinline__ Request(const ForwardProblem& problem, int index) {
+    this->sample = index;
+    this->place(problem, this->read_query_rows(problem), this->read_key_rows(problem));
+  }
+
+  /// 0 if it has so many that a forward kernel takes them.
+  [[nodiscard]] __forceinline__ int tokens(const ForwardProblem& problem) const {
+    const int queries = this->own_sequence.queries;
+    return queries <= problem.pages.most_decoded ? queries : 0;
+  }
+
+  /// At least one, so that a request that sees nothing gets its zeros too.
+  template <int kKeys>
+  [[nodiscard]] __forceinline__ Range blocks() const {
+    const Sequence& sequence = this->own_sequence;
+    const Range seen = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>({0, sequence.queries}));
+    return seen.begin < seen.end ? seen : Range{0, 1};
+  }
+};
+
+}  // namespace tileattn::device

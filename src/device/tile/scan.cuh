@@ -1,0 +1,52 @@
+// A warp's search through items that lie end to end. size_of(index) gives 0 past the last.
+#pragma once
+
+#include "device/tile/thread.cuh"
+
+namespace tileattn::device {
+
+struct WarpSum {
+  int before;  ///< of the lower lanes
+  int total;
+};
+
+__forceinline__ WarpSum sum_over_warp(int own) {
+  WarpSum sum{0, own};
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) {
+    const int other = __builtin_bit_cast(int, ptx::shuffle_xor(as_float(sum.total), bit));
+    if ((lane() & bit) != 0) sum.before += other;
+    sum.total += other;
+  }
+  return sum;
+}
+
+template <class SizeOf>
+__forceinline__ int sum_of_items(int count, SizeOf size_of) {
+  int own = 0;
+#pragma unroll 4
+  for (int index = static_cast<int>(lane()); index < count; index += 32) own += size_of(index);
+  return sum_over_warp(own).total;
+}
+
+struct Item {
+  int index;
+  int start;
+};
+
+/// The one that holds `position`, which must be below the sum of all.
+template <class SizeOf>
+__forceinline__ Item find_item(int position, SizeOf size_of) {
+  for (Item first{0, 0};; first.index += 32) {
+    const int size = size_of(first.index + static_cast<int>(lane()));
+    const WarpSum sum = sum_over_warp(size);
+    if (position < first.start + sum.total) {
+      const bool is_earlier = first.start + sum.before + size <= position;
+      return {first.index + sum_over_warp(is_earlier ? 1 : 0).total,
+              first.start + sum_over_warp(is_earlier ? size : 0).total};
+    }
+    first.start += sum.total;
+  }
+}
+
+}  // namespace tileattn::device
