@@ -12,17 +12,23 @@
 namespace tileattn::cuda {
 namespace {
 
-constexpr std::array<std::string_view, 11> kFeatures = {
-    "window", "softcap",  "alibi",     "sinks",  "bias",   "fp32_bias",
-    "mask",   "key_mask", "key_range", "varlen", "dropout"};
+constexpr std::array<std::string_view, 12> kFeatures = {
+    "window", "softcap",  "alibi",     "sinks",  "bias",    "fp32_bias",
+    "mask",   "key_mask", "key_range", "varlen", "dropout", "paged"};
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kExclusions = {
+constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kExclusions = {
     {{"bias", "fp32_bias"},
      {"mask", "key_mask"},
      {"varlen", "bias"},
      {"varlen", "fp32_bias"},
      {"varlen", "mask"},
-     {"varlen", "key_mask"}}};
+     {"varlen", "key_mask"},
+     {"paged", "bias"},
+     {"paged", "fp32_bias"},
+     {"paged", "mask"},
+     {"paged", "key_mask"},
+     {"paged", "key_range"},
+     {"paged", "dropout"}}};
 
 std::string all_features() {
   std::string names;
@@ -108,6 +114,8 @@ Problem with_features(Problem sample, std::string_view combination) {
   if (has("key_mask")) sample.mask = stand_in(DType::boolean);
   if (has("key_range")) sample.key_range = stand_in(DType::int32);
   if (has("varlen")) sample.cu_seqlens_q = sample.cu_seqlens_k = stand_in(DType::int32);
+  if (has("paged"))
+    sample.cache = {.lengths = stand_in(DType::int32), .pages = 1, .page_size = sample.seq_k};
   if (has("dropout")) {
     sample.dropout = 0.5;
     sample.seed = &kSeed;

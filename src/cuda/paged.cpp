@@ -2,10 +2,14 @@
 // which a packed batch has, so there both run, and each passes over the other's.
 #include "cuda/paged.hpp"
 
+#include <algorithm>
+#include <iterator>
+
 #include "cuda/decode.hpp"
 #include "cuda/families.hpp"
 #include "cuda/hopper_forward.hpp"
 #include "cuda/selection.hpp"
+#include "device/shared/decode_arguments.hpp"
 #include "device/shared/hopper_rules.hpp"
 #include "tileattn/attention.hpp"
 
@@ -45,6 +49,18 @@ void attention_paged(const Problem& problem, const KernelChoice& choice, void* s
     launch_decode(problem, static_cast<std::byte*>(problem.workspace) + kForwardWorkspaceBytes,
                   card, stream);
   }
+}
+
+std::vector<runtime::KernelSource> paged_sources(Problem problem, const Config& config) {
+  std::vector<runtime::KernelSource> sources;
+  if (config.family() == Family::ampere || hopper_takes_pages(problem))
+    sources.push_back(source_for(problem, config));
+  if (most_decoded(problem) == 0) return sources;
+  problem.kv_heads = 1;
+  for (problem.heads = 1; problem.heads <= device::DecodeConfig::kRows; problem.heads *= 2) {
+    std::ranges::move(decode_sources(problem), std::back_inserter(sources));
+  }
+  return sources;
 }
 
 }  // namespace tileattn::cuda

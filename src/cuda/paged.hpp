@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "core/problem.hpp"
+#include "runtime/compiler.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
@@ -12,5 +14,8 @@ std::size_t paged_workspace_bytes(const Problem& problem);
 
 /// Queues it on a stream of its device.
 void attention_paged(const Problem& problem, const KernelChoice& choice, void* stream);
+
+/// The kernels of calls like this one with any group of heads, where long requests get `config`.
+std::vector<runtime::KernelSource> paged_sources(Problem problem, const Config& config);
 
 }  // namespace tileattn::cuda

@@ -11,6 +11,7 @@
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
 #include "cuda/merge.hpp"
+#include "cuda/paged.hpp"
 #include "cuda/selection.hpp"
 #include "device/shared/head_dims.hpp"
 #include "device/shared/types.hpp"
@@ -142,6 +143,10 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
         continue;
       }
       for (const Problem& sample : samples) {
+        if (sample.paged()) {
+          std::ranges::for_each(paged_sources(sample, config_for(sample, selection)), add);
+          continue;
+        }
         add(source_for(sample, config_for(sample, selection)));
         if (!filters.backward) continue;
         for (const auto& kernel : backward_kernels_like(sample, selection.config.family(), card)) {

@@ -7,6 +7,7 @@
 
 #include "core/text.hpp"
 #include "cuda/backward.hpp"
+#include "cuda/decode.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
 #include "cuda/forward_kernel.hpp"
@@ -29,7 +30,7 @@ struct FeatureSample {
   int dim_v = 128;
 };
 
-constexpr std::array<FeatureSample, 8> kFeatureSamples = {{
+constexpr std::array<FeatureSample, 9> kFeatureSamples = {{
     {.features = "varlen", .causal = true},
     {.features = "window", .causal = true},
     {.features = "softcap+alibi+sinks", .causal = true},
@@ -38,6 +39,7 @@ constexpr std::array<FeatureSample, 8> kFeatureSamples = {{
     {.features = "key_mask"},
     {.features = "", .causal = true, .dim = 192},
     {.features = "", .causal = true, .dim_v = 80},
+    {.features = "paged+varlen", .causal = true},
 }};
 
 /// One of each family that the card has for the class; the one that calls get is last.
@@ -140,6 +142,17 @@ void add_backward_kernels(std::vector<GatedKernel>& kernels) {
   }
 }
 
+void add_decode_kernels(std::vector<GatedKernel>& kernels) {
+  for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256}) {
+    Problem problem = cuda::with_features(cuda::sample_of({DType::bf16, dim, true}), "paged");
+    problem.heads = 4;
+    const runtime::Card& card = cuda::known_card(kArchitectures[turn++]);
+    for (const runtime::KernelSource& source : cuda::decode_sources(problem)) {
+      kernels.push_back({.card = card, .config = source.name, .source = source});
+    }
+  }
+}
+
 void add_merge_kernels(std::vector<GatedKernel>& kernels) {
   for (std::size_t turn = 0; const runtime::KernelSource& source : cuda::merge_sources()) {
     const runtime::Card& card = cuda::known_card(kArchitectures[turn++ % kArchitectures.size()]);
@@ -154,6 +167,7 @@ std::vector<GatedKernel> default_kernels() {
   add_feature_kernels(kernels);
   add_plain_kernels(kernels);
   add_backward_kernels(kernels);
+  add_decode_kernels(kernels);
   add_merge_kernels(kernels);
   return kernels;
 }

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "device/shared/decode_arguments.hpp"
 #include "device/shared/divisor.hpp"
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/schedule.hpp"
@@ -171,6 +172,50 @@ TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
     ASSERT_EQ(shares_any(sequence.seen_by_any<kWindow>(queries), keys), pairs > 0);
     ASSERT_EQ(sequence.seeing_all<kWindow>(keys).covers(queries),
               pairs == (queries.end - queries.begin) * (keys.end - keys.begin));
+  }
+}
+
+/// Checks that the teams do each step of a unit once, and fill the slots that it notes in turn.
+void expect_whole_unit(decltype(&fixed_stint) stint_of, int ordinal, Range unit, int stretch,
+                       std::set<int>& slots) {
+  int next_step = 0;
+  int pieces = 0;
+  Pieces noted{};
+  for (int team = unit.begin / stretch; team * stretch < unit.end; ++team) {
+    const Stint stint = stint_of(ordinal, unit, team, stretch);
+    noted = stint.pieces;
+    for (int step = stint.steps.begin, slot = stint.slot; step < stint.steps.end;
+         step += stint.piece_steps, ++slot) {
+      ASSERT_EQ(step, next_step);
+      ASSERT_EQ(slot, noted.first_slot + pieces++);
+      ASSERT_TRUE(slots.insert(slot).second);
+      next_step = std::min(step + stint.piece_steps, stint.steps.end);
+    }
+  }
+  EXPECT_EQ(next_step, unit.end - unit.begin);
+  EXPECT_EQ(pieces, noted.count);
+}
+
+TEST(DecodeStints, CoverEachUnitAndShareNoSlot) {
+  std::mt19937 random(1);
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  for (int trial = 0; trial < 400; ++trial) {
+    std::vector<Range> units;
+    for (int count = up_to(6), start = 0; count > 0; --count) {
+      units.push_back({start, start + up_to(trial % 2 == 0 ? 9 : 900)});
+      start = units.back().end;
+    }
+    const int teams = up_to(40);
+    const int count = static_cast<int>(units.size());
+    for (const auto stint_of : {&balanced_stint, &fixed_stint}) {
+      std::set<int> slots;
+      for (int ordinal = 0; ordinal < count; ++ordinal) {
+        expect_whole_unit(stint_of, ordinal, units[ordinal], stretch_steps(units.back().end, teams),
+                          slots);
+      }
+      ASSERT_LT(*slots.rbegin(),
+                stint_of == &fixed_stint ? count * kMostFixedPieces : count + teams);
+    }
   }
 }
 
