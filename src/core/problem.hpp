@@ -38,7 +38,7 @@ struct Cache {
   Strided lengths = {};  ///< null unless the problem has a cache; batch_stride apart
   Strided table = {};    ///< batch_stride between requests, key_stride between a request's pages
   std::int64_t pages = 0;
-  std::int64_t page_size = 0;
+  std::int64_t page_size = 0;  ///< may be 0 if a request can hold nothing
 };
 
 /// An attention call that has been validated: back ends check none of it again.

@@ -7,6 +7,7 @@
 #include "core/overlap.hpp"
 #include "core/text.hpp"
 #include "core/validate_options.hpp"
+#include "core/validate_paging.hpp"
 #include "core/view_rows.hpp"
 #include "device/shared/head_dims.hpp"
 
@@ -20,24 +21,41 @@ constexpr std::int64_t kGpuLongestSequence = std::int64_t{1} << 30;
 /// The rank of q, and the axes of each tensor as messages spell them.
 struct Layout {
   int rank;
-  std::string_view q, k, v, out, lse;
+  std::string_view q, out, lse;
 };
 
 constexpr Layout kDense{.rank = 4,
                         .q = "(batch, seq_q, heads, dim)",
-                        .k = "(batch, seq_k, kv_heads, dim)",
-                        .v = "(batch, seq_k, kv_heads, dim_v)",
                         .out = "(batch, seq_q, heads, dim_v)",
                         .lse = "(batch, heads, seq_q)"};
 constexpr Layout kPacked{.rank = 3,
                          .q = "(total_q, heads, dim)",
-                         .k = "(total_k, kv_heads, dim)",
-                         .v = "(total_k, kv_heads, dim_v)",
                          .out = "(total_q, heads, dim_v)",
                          .lse = "(heads, total_q)"};
 
 const Layout& layout_of(const Inputs& inputs) {
+  if (inputs.paging != nullptr) return inputs.paging->cu_seqlens ? kPacked : kDense;
   return inputs.packing != nullptr ? kPacked : kDense;
+}
+
+/// The same for k and v, with their names.
+struct KeyLayout {
+  int rank;
+  std::string_view k_name, v_name, k, v;
+};
+
+constexpr KeyLayout kDenseKeys{4, "k", "v", "(batch, seq_k, kv_heads, dim)",
+                               "(batch, seq_k, kv_heads, dim_v)"};
+constexpr KeyLayout kPackedKeys{3, "k", "v", "(total_k, kv_heads, dim)",
+                                "(total_k, kv_heads, dim_v)"};
+constexpr KeyLayout kCachedKeys{4, "k_cache", "v_cache", "(batch, capacity, kv_heads, dim)",
+                                "(batch, capacity, kv_heads, dim_v)"};
+constexpr KeyLayout kPagedKeys{4, "k_cache", "v_cache", "(pages, page_size, kv_heads, dim)",
+                               "(pages, page_size, kv_heads, dim_v)"};
+
+const KeyLayout& key_layout_of(const Inputs& inputs) {
+  if (inputs.paging != nullptr) return inputs.paging->page_table ? kPagedKeys : kCachedKeys;
+  return inputs.packing != nullptr ? kPackedKeys : kDenseKeys;
 }
 
 /// The sizes of q, k or v. A packed tensor is one sample.
@@ -59,25 +77,28 @@ void check_like_q(std::string_view name, const ConstView& view, const ConstView&
 }
 
 void check_shapes(const Inputs& inputs) {
-  const Layout& layout = layout_of(inputs);
+  const KeyLayout& keys = key_layout_of(inputs);
+  const bool shares_batch = inputs.packing == nullptr && inputs.paging == nullptr;
   const Sizes q = sizes_of(inputs.q);
   const Sizes k = sizes_of(inputs.k);
   const Sizes v = sizes_of(inputs.v);
-  if (k.batch != q.batch || k.dim != q.dim) {
-    refuse("k has shape ", inputs.k.shape, ", but its ",
-           inputs.packing != nullptr ? "dim must equal that" : "batch and dim must equal those",
-           " of q, ", inputs.q.shape, "; the axes are ", layout.k);
+  if ((shares_batch && k.batch != q.batch) || k.dim != q.dim) {
+    refuse(keys.k_name, " has shape ", inputs.k.shape, ", but its ",
+           shares_batch ? "batch and dim must equal those" : "dim must equal that", " of q, ",
+           inputs.q.shape, "; the axes are ", keys.k);
   }
   if (v.batch != k.batch || v.seq != k.seq || v.heads != k.heads) {
-    refuse("v has shape ", inputs.v.shape, ", but all axes but its last must equal those of k, ",
-           inputs.k.shape);
+    refuse(keys.v_name, " has shape ", inputs.v.shape,
+           ", but all axes but its last must equal those of ", keys.k_name, ", ", inputs.k.shape);
   }
   if (k.heads == 0 ? q.heads != 0 : q.heads % k.heads != 0) {
-    refuse("q has ", q.heads, " heads, which is not a multiple of the ", k.heads,
-           " heads of k and v; the axes are ", layout.q);
+    refuse("q has ", q.heads, " heads, which is not a multiple of the ", k.heads, " heads of ",
+           keys.k_name, " and ", keys.v_name, "; the axes are ", layout_of(inputs).q);
   }
   if (q.dim == 0) refuse("q has shape ", inputs.q.shape, ", but the head dim must be at least 1");
-  if (v.dim == 0) refuse("v has shape ", inputs.v.shape, ", but the head dim must be at least 1");
+  if (v.dim == 0) {
+    refuse(keys.v_name, " has shape ", inputs.v.shape, ", but the head dim must be at least 1");
+  }
 }
 
 void check_gpu_limits(std::string_view name, const ConstView& view) {
@@ -109,31 +130,34 @@ void check_workspace(const Inputs& inputs, const ConstView& out) {
     refuse("workspace has ", workspace.size(), " bytes, but it must have ", kForwardWorkspaceBytes,
            " or more, or none");
   }
-  require_aligned_workspace(workspace.data());
-  const auto bytes =
-      ConstView::contiguous(workspace.data(), DType::boolean, {kForwardWorkspaceBytes});
-  check_writable("workspace", bytes, inputs);
-  check_apart("workspace", bytes, "out", out);
-  if (inputs.options.lse) check_apart("workspace", bytes, "lse", *inputs.options.lse);
+  check_workspace_memory(inputs, out, kForwardWorkspaceBytes);
+}
+
+void adopt_requests(Problem& problem, const Requests& requests) {
+  problem.batch = requests.batch;
+  problem.seq_k = requests.capacity;
+  problem.cache = requests.cache;
+  problem.cu_seqlens_q = requests.cu_seqlens;
 }
 
 }  // namespace
 
 Problem check_inputs(const Inputs& inputs) {
-  const auto& [q, k, v, options, packing] = inputs;
+  const auto& [q, k, v, options, packing, paging] = inputs;
+  const KeyLayout& keys = key_layout_of(inputs);
   const Layout& layout = layout_of(inputs);
   check_view("q", q, layout.rank, layout.q);
-  check_view("k", k, layout.rank, layout.k);
-  check_view("v", v, layout.rank, layout.v);
+  check_view(keys.k_name, k, keys.rank, keys.k);
+  check_view(keys.v_name, v, keys.rank, keys.v);
   if (q.dtype != DType::fp16 && q.dtype != DType::bf16 && q.dtype != DType::fp32) {
     refuse_type("q has dtype ", q.dtype, ", but it must be fp16, bf16 or, on the CPU, fp32");
   }
-  check_like_q("k", k, q);
-  check_like_q("v", v, q);
+  check_like_q(keys.k_name, k, q);
+  check_like_q(keys.v_name, v, q);
   check_shapes(inputs);
   if (on_gpu(q)) {
     check_gpu_limits("q", q);
-    check_gpu_limits("v", v);
+    check_gpu_limits(keys.v_name, v);
   }
 
   const Sizes queries = sizes_of(q);
@@ -153,6 +177,7 @@ Problem check_inputs(const Inputs& inputs) {
       .v = rows_of(v),
   };
   if (packing != nullptr) check_packing(problem, *packing);
+  if (paging != nullptr) adopt_requests(problem, check_paging(*paging, q, k, kQueryNames));
   check_options(problem, options);
   return problem;
 }
@@ -168,7 +193,9 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
     check_lse(*lse, problem, inputs);
     check_apart("lse", *lse, "out", written);
   }
-  if (!inputs.options.workspace.empty()) check_workspace(inputs, written);
+  if (!inputs.options.workspace.empty() && inputs.paging == nullptr) {
+    check_workspace(inputs, written);
+  }
   adopt_outputs(problem, inputs.options, out);
 }
 
@@ -184,8 +211,8 @@ void check_writable(std::string_view name, const ConstView& view, const Inputs& 
            ", so its elements overlap each other");
   }
   check_apart(name, view, "q", inputs.q);
-  check_apart(name, view, "k", inputs.k);
-  check_apart(name, view, "v", inputs.v);
+  check_apart(name, view, key_layout_of(inputs).k_name, inputs.k);
+  check_apart(name, view, key_layout_of(inputs).v_name, inputs.v);
   const AttentionOptions& options = inputs.options;
   if (options.alibi_slopes) check_apart(name, view, "alibi_slopes", *options.alibi_slopes);
   if (options.sinks) check_apart(name, view, "sinks", *options.sinks);
@@ -202,6 +229,17 @@ void check_writable(std::string_view name, const ConstView& view, const Inputs& 
     check_apart(name, view, "cu_seqlens_q", inputs.packing->cu_seqlens_q);
     check_apart(name, view, "cu_seqlens_k", inputs.packing->cu_seqlens_k);
   }
+  if (inputs.paging != nullptr) check_apart_from_paging(name, view, *inputs.paging, kQueryNames);
+}
+
+void check_workspace_memory(const Inputs& inputs, const ConstView& out, std::size_t bytes) {
+  const void* workspace = inputs.options.workspace.data();
+  require_aligned_workspace(workspace);
+  const auto used =
+      ConstView::contiguous(workspace, DType::boolean, {static_cast<std::int64_t>(bytes)});
+  check_writable("workspace", used, inputs);
+  check_apart("workspace", used, "out", out);
+  if (inputs.options.lse) check_apart("workspace", used, "lse", *inputs.options.lse);
 }
 
 Axes out_shape(const Problem& problem) {

@@ -1,21 +1,24 @@
 // From views to a Problem. Each check throws an Error that names the argument.
 #pragma once
 
+#include <cstddef>
 #include <string_view>
 
 #include "core/problem.hpp"
 #include "core/view_checks.hpp"
 #include "tileattn/attention.hpp"
+#include "tileattn/paged.hpp"
 
 namespace tileattn {
 
-/// The arguments of attention() or attention_varlen(), less `out`.
+/// The arguments of attention(), attention_varlen() or attention_paged(), less `out`.
 struct Inputs {
   const ConstView& q;
   const ConstView& k;
   const ConstView& v;
   const AttentionOptions& options;
   const Packing* packing = nullptr;
+  const Paging* paging = nullptr;  ///< k and v are then caches
 };
 
 /// Checks all that is only read: ranks, shapes, dtypes, devices, limits and options. Any layout
@@ -23,15 +26,19 @@ struct Inputs {
 Problem check_inputs(const Inputs& inputs);
 
 /// Checks `out` and the options' `lse` and `workspace`, and that they overlap neither an input
-/// nor each other nor themselves. Any other layout of `out` passes.
+/// nor each other nor themselves. Any other layout of `out` passes. With a cache, the
+/// workspace is left to check_paged_workspace().
 void check_outputs(Problem& problem, const Inputs& inputs, const View& out);
 
 /// What check_outputs() ends with. Outputs that were just allocated need no more than this.
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out);
 
 /// Refuses a view that is to be written if it overlaps itself, q, k, v or a tensor that the options
-/// or the packing only read.
+/// or the packing or paging only read.
 void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs);
+
+/// Refuses the workspace's first `bytes` if they are misaligned, or the call uses them otherwise.
+void check_workspace_memory(const Inputs& inputs, const ConstView& out, std::size_t bytes);
 
 Axes out_shape(const Problem& problem);
 Axes lse_shape(const Problem& problem);

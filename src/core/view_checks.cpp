@@ -62,14 +62,16 @@ void check_well_formed(std::string_view name, const ConstView& view) {
 
 void check_view(std::string_view name, const ConstView& view, int rank, std::string_view axes) {
   if (view.shape.rank() != rank) {
-    refuse(name, " must have the ", rank, " axes ", axes, ", but its shape is ", view.shape);
+    refuse(name, " must have the ", rank, rank == 1 ? " axis " : " axes ", axes,
+           ", but its shape is ", view.shape);
   }
   check_well_formed(name, view);
 }
 
-void check_same_device(std::string_view name, const ConstView& view, Device device_of_q) {
-  if (view.device != device_of_q) {
-    refuse(name, " is on ", view.device, ", but q is on ", device_of_q,
+void check_same_device(std::string_view name, const ConstView& view, Device device,
+                       std::string_view owner) {
+  if (view.device != device) {
+    refuse(name, " is on ", view.device, ", but ", owner, " is on ", device,
            "; they must share a device");
   }
 }

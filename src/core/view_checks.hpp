@@ -21,7 +21,9 @@ void check_well_formed(std::string_view name, const ConstView& view);
 /// check_well_formed(), for a view that must have `rank` axes, which messages call `axes`.
 void check_view(std::string_view name, const ConstView& view, int rank, std::string_view axes);
 
-void check_same_device(std::string_view name, const ConstView& view, Device device_of_q);
+/// `owner` names the tensor that is on `device`.
+void check_same_device(std::string_view name, const ConstView& view, Device device,
+                       std::string_view owner = "q");
 
 /// Whether the view's data lies on a multiple of its element's size.
 bool is_aligned(const ConstView& view);

@@ -2,32 +2,28 @@
 
 #include <algorithm>
 
+#include "core/requests.hpp"
+
 namespace tileattn::cpu {
 namespace {
 
 // Beyond every key, yet far from overflowing when a position is added.
 constexpr std::int64_t kUnbounded = std::int64_t{1} << 61;
 
-std::int64_t read(const Strided& tensor, std::int64_t batch, std::int64_t further = 0) {
-  const std::int64_t at = batch * tensor.batch_stride + further;
-  if (tensor.dtype == DType::int32) return static_cast<const std::int32_t*>(tensor.data)[at];
-  return static_cast<const std::int64_t*>(tensor.data)[at];
-}
-
 /// The span within [0, size] between an entry and the one that lies `to_end` elements further.
 Span read_span(const Strided& tensor, std::int64_t batch, std::int64_t to_end, std::int64_t size) {
-  const auto begin = std::clamp<std::int64_t>(read(tensor, batch), 0, size);
-  return {.begin = begin, .end = std::clamp(read(tensor, batch, to_end), begin, size)};
+  const auto begin = std::clamp<std::int64_t>(read_index(tensor, batch), 0, size);
+  return {.begin = begin, .end = std::clamp(read_index(tensor, batch, to_end), begin, size)};
 }
 
-Span rows_of(const Strided& cu_seqlens, std::int64_t batch, std::int64_t size) {
-  if (!cu_seqlens) return {.begin = 0, .end = size};
-  return read_span(cu_seqlens, batch, cu_seqlens.batch_stride, size);
+Span key_rows_of(const Problem& problem, std::int64_t batch) {
+  if (!problem.paged()) return token_rows(problem.cu_seqlens_k, batch, problem.seq_k);
+  return {0, std::clamp<std::int64_t>(read_index(problem.cache.lengths, batch), 0, problem.seq_k)};
 }
 
 Sample sample_at(const Problem& problem, std::int64_t batch) {
-  const Span q_rows = rows_of(problem.cu_seqlens_q, batch, problem.seq_q);
-  const Span k_rows = rows_of(problem.cu_seqlens_k, batch, problem.seq_k);
+  const Span q_rows = token_rows(problem.cu_seqlens_q, batch, problem.seq_q);
+  const Span k_rows = key_rows_of(problem, batch);
   const std::int64_t queries = q_rows.end - q_rows.begin;
   const std::int64_t keys = k_rows.end - k_rows.begin;
   const Strided& range = problem.key_range;
@@ -37,7 +33,7 @@ Sample sample_at(const Problem& problem, std::int64_t batch) {
           .queries = queries,
           .key_rows = keys,
           .keys = range ? read_span(range, batch, range.key_stride, keys) : Span{0, keys},
-          .q_offset = problem.q_offsets ? std::clamp(read(problem.q_offsets, batch),
+          .q_offset = problem.q_offsets ? std::clamp(read_index(problem.q_offsets, batch),
                                                      -kLargestOffset, kLargestOffset)
                                         : problem.q_offset.value_or(keys - queries),
           .lookback = problem.lookback.value_or(kUnbounded),
@@ -57,6 +53,22 @@ Sample padding(Span q_rows, Span k_rows) {
 
 }  // namespace
 
+Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64_t size) {
+  if (!cu_seqlens) return {.begin = 0, .end = size};
+  return read_span(cu_seqlens, batch, cu_seqlens.batch_stride, size);
+}
+
+KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row) {
+  if (!cache.table) return {.page = batch, .row = row, .keys = kUnbounded, .exists = true};
+  const std::int64_t column = row / cache.page_size;
+  const std::int64_t row_in_page = row % cache.page_size;
+  const std::int64_t page = read_index(cache.table, batch, column * cache.table.key_stride);
+  return {.page = page,
+          .row = row_in_page,
+          .keys = cache.page_size - row_in_page,
+          .exists = page >= 0 && page < cache.pages};
+}
+
 std::vector<Sample> samples_of(const Problem& problem) {
   std::vector<Sample> samples;
   samples.reserve(problem.batch + 2);
@@ -68,7 +80,8 @@ std::vector<Sample> samples_of(const Problem& problem) {
       return read_span(offsets, 0, problem.batch * offsets.batch_stride, size);
     };
     const Span q_rows = owned(problem.cu_seqlens_q, problem.seq_q);
-    const Span k_rows = owned(problem.cu_seqlens_k, problem.seq_k);
+    const Span k_rows =
+        problem.paged() ? Span{0, problem.seq_k} : owned(problem.cu_seqlens_k, problem.seq_k);
     samples.push_back(padding({0, q_rows.begin}, {0, k_rows.begin}));
     samples.push_back(padding({q_rows.end, problem.seq_q}, {k_rows.end, problem.seq_k}));
   }

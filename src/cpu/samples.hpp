@@ -31,6 +31,20 @@ struct Sample {
   bool is_padding;  ///< it stands for packed rows outside all sequences
 };
 
+/// The rows of a sample in a tensor of `size` rows: all of them, unless it is packed.
+Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64_t size);
+
+/// Consecutive keys that lie one row stride apart.
+struct KeyRun {
+  std::int64_t page;  ///< their index along the first axis of k and v
+  std::int64_t row;
+  std::int64_t keys;  ///< up to the end of the page, wherever the sample ends
+  bool exists;
+};
+
+/// The run that starts at one of a sample's rows of keys. Without a table, that is all the rest.
+KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row);
+
 /// They cover every row of q and of k: packed rows outside all sequences form samples in which no
 /// key may be read. Offsets that fall can make samples overlap.
 std::vector<Sample> samples_of(const Problem& problem);

@@ -18,20 +18,25 @@ class PackedRows {
   PackedRows(Index max_rows, Index width)
       : width_(width), pitch_(choose_pitch(width)), vectors_(padded(max_rows) * pitch_) {}
 
-  /// Copies `rows` rows. `available` rows exist, for prefetching.
+  /// Fills `rows` rows from `first` on. The source has `available` rows, for prefetching.
   template <class Element>
-  void pack(RowSource<Element> source, Index rows, Index available) {
+  void pack(RowSource<Element> source, Index first, Index rows, Index available) {
     for (Index row = 0; row < rows; ++row) {
       const Element* from = source.first + row * source.stride;
       const Element* later = source.first + min(row + kPrefetchRows, available - 1) * source.stride;
-      Floats* to = &vectors_[row * pitch_];
+      Floats* to = vectors(first + row);
       for (Index i = 0, width = width_; i < width; i += kLanes) {
         __builtin_prefetch(later + i);
         *to++ = load(from + i, width - i);
       }
     }
-    for (Index i = rows * pitch_; i < padded(rows) * pitch_; ++i) vectors_[i] = Floats{};
   }
+
+  void clear(Index first, Index rows) {
+    for (Index i = first * pitch_; i < (first + rows) * pitch_; ++i) vectors_[i] = Floats{};
+  }
+
+  void pad_after(Index rows) { clear(rows, padded(rows) - rows); }
 
   [[nodiscard]] Index width() const { return width_; }
   [[nodiscard]] const Floats* vectors(Index row) const { return &vectors_[row * pitch_]; }
@@ -80,8 +85,21 @@ class KeyTile {
   void pack(const Operands<Element>& operands, Span keys, Index prefetch_end) {
     first_ = keys.begin;
     size_ = keys.end - first_;
-    keys_.pack(operands.keys_from(first_), size_, prefetch_end - first_);
-    values_.pack(operands.values_from(first_), size_, prefetch_end - first_);
+    for (Index done = 0; done < size_;) {
+      const KeyRun run = operands.run_from(first_ + done);
+      const Index rows = min(run.keys, size_ - done);
+      if (run.exists) {
+        const Index available = min(run.keys, prefetch_end - first_ - done);
+        keys_.pack(operands.keys_of(run), done, rows, available);
+        values_.pack(operands.values_of(run), done, rows, available);
+      } else {
+        keys_.clear(done, rows);
+        values_.clear(done, rows);
+      }
+      done += rows;
+    }
+    keys_.pad_after(size_);
+    values_.pad_after(size_);
   }
 
   [[nodiscard]] Index first_key() const { return first_; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cpu/samples.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
@@ -19,8 +20,15 @@ class Operands : public TaskRows {
  public:
   using TaskRows::TaskRows;
 
-  [[nodiscard]] RowSource<Element> keys_from(Index j) const { return rows_from(problem_->k, j); }
-  [[nodiscard]] RowSource<Element> values_from(Index j) const { return rows_from(problem_->v, j); }
+  [[nodiscard]] KeyRun run_from(Index key) const {
+    return key_run(problem_->cache, sample().batch, sample().first_key + key);
+  }
+  [[nodiscard]] RowSource<Element> keys_of(const KeyRun& run) const {
+    return rows_of(problem_->k, run);
+  }
+  [[nodiscard]] RowSource<Element> values_of(const KeyRun& run) const {
+    return rows_of(problem_->v, run);
+  }
   [[nodiscard]] const Element* query(Index row) const {
     return static_cast<const Element*>(problem_->q.data) + row_offset(problem_->q, row);
   }
@@ -37,9 +45,11 @@ class Operands : public TaskRows {
   }
 
  private:
-  [[nodiscard]] RowSource<Element> rows_from(const Rows<const void>& tensor, Index j) const {
-    return {.first = static_cast<const Element*>(tensor.data) + key_offset(tensor, j),
-            .stride = tensor.row_stride};
+  [[nodiscard]] RowSource<Element> rows_of(const Rows<const void>& tensor,
+                                           const KeyRun& run) const {
+    const Index first = run.page * tensor.batch_stride + run.row * tensor.row_stride +
+                        kv_head() * tensor.head_stride;
+    return {.first = static_cast<const Element*>(tensor.data) + first, .stride = tensor.row_stride};
   }
 };
 

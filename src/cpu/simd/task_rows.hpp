@@ -18,6 +18,7 @@ class TaskRows {
 
   [[nodiscard]] const Sample& sample() const { return task_.sample; }
   [[nodiscard]] Index rows() const { return task_.rows; }
+  [[nodiscard]] Index kv_head() const { return task_.kv_head; }
   [[nodiscard]] Index dim() const { return problem_->dim; }
   [[nodiscard]] Index dim_v() const { return problem_->dim_v; }
 

@@ -281,6 +281,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
                 is_recording ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
+CUresult cuStreamSynchronize(CUstream stream) {
+  return require(current_context != nullptr && (stream == nullptr || stream->recording == nullptr));
+}
+
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   return answer(&stream->recording, new CUgraph_st);
 }

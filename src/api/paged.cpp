@@ -1,0 +1,44 @@
+#include "api/paged.hpp"
+
+#include "api/paging_entries.hpp"
+#include "cpu/attention.hpp"
+#include "cuda/paged.hpp"
+
+namespace tileattn {
+
+void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstView& v_cache,
+                     const View& out, const Paging& paging, const PagedOptions& options) {
+  const PagedCall call{q, k_cache, v_cache, paging, options};
+  Problem problem = check_paged_inputs(call);
+  check_outputs(problem, call.inputs(), out);
+  require_addressable("q", q);
+  require_addressable("out", out);
+  check_paged_workspace(problem, call, out, checked_paged_workspace_bytes(problem));
+  run_checked_paged(problem, call);
+}
+
+std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
+                                  const ConstView& v_cache, const Paging& paging,
+                                  const PagedOptions& options) {
+  return checked_paged_workspace_bytes(check_paged_inputs({q, k_cache, v_cache, paging, options}));
+}
+
+std::size_t checked_paged_workspace_bytes(const Problem& problem) {
+  if (problem.empty() || problem.device.kind == Device::Kind::cpu) return 0;
+  return cuda::paged_workspace_bytes(problem);
+}
+
+void run_checked_paged(const Problem& problem, const PagedCall& call) {
+  const PagedOptions& options = call.options;
+  if (call.paging.check) {
+    read_and_check_entries(call.paging, requests_of(problem), kQueryNames, options.stream);
+  }
+  if (problem.empty()) return;
+  if (problem.device.kind == Device::Kind::cpu) {
+    cpu::attention(problem);
+  } else {
+    cuda::attention_paged(problem, options.config, options.stream);
+  }
+}
+
+}  // namespace tileattn

@@ -1,0 +1,39 @@
+#include "core/validate_paged.hpp"
+
+#include "core/text.hpp"
+
+namespace tileattn {
+namespace {
+
+void refuse_if_given(std::string_view name, bool is_given) {
+  if (is_given) refuse(name, " is given, but attention_paged takes none");
+}
+
+}  // namespace
+
+Problem check_paged_inputs(const PagedCall& call) {
+  const PagedOptions& options = call.options;
+  refuse_if_given("bias", options.bias.has_value());
+  refuse_if_given("mask", options.mask.has_value());
+  refuse_if_given("key_range", options.key_range.has_value());
+  refuse_if_given("dropout", options.dropout && options.dropout->probability != 0);
+  Problem problem = check_inputs(call.inputs());
+  require_addressable("k_cache", call.k_cache);
+  require_addressable("v_cache", call.v_cache);
+  problem.batch_invariant = options.batch_invariant;
+  return problem;
+}
+
+void check_paged_workspace(Problem& problem, const PagedCall& call, const ConstView& out,
+                           std::size_t bytes) {
+  if (bytes == 0) return;
+  const std::span<std::byte> workspace = call.options.workspace;
+  if (workspace.size() < bytes) {
+    refuse("workspace has ", workspace.size(), " bytes, but this call needs ", bytes,
+           "; see paged_workspace_bytes()");
+  }
+  check_workspace_memory(call.inputs(), out, bytes);
+  problem.workspace = workspace.data();
+}
+
+}  // namespace tileattn

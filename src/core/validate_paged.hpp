@@ -1,0 +1,30 @@
+// From the views of attention_paged() to a Problem. Each check throws an Error that names the
+// argument.
+#pragma once
+
+#include <cstddef>
+
+#include "core/validate.hpp"
+#include "tileattn/paged.hpp"
+
+namespace tileattn {
+
+/// The arguments of attention_paged(), less `out`.
+struct PagedCall {
+  const ConstView& q;
+  const ConstView& k_cache;
+  const ConstView& v_cache;
+  const Paging& paging;
+  const PagedOptions& options;
+
+  [[nodiscard]] Inputs inputs() const { return {q, k_cache, v_cache, options, nullptr, &paging}; }
+};
+
+/// Checks all that is only read. Any layout of q passes, but the caches must be usable in place.
+Problem check_paged_inputs(const PagedCall& call);
+
+/// Checks that the workspace has `bytes` that nothing else in the call uses, and adopts it.
+void check_paged_workspace(Problem& problem, const PagedCall& call, const ConstView& out,
+                           std::size_t bytes);
+
+}  // namespace tileattn

@@ -1,0 +1,39 @@
+#include "runtime/readback.hpp"
+
+#include "runtime/context.hpp"
+#include "runtime/stream_counter.hpp"
+
+namespace tileattn::runtime {
+namespace {
+
+/// The driver's functions that only this file needs.
+struct ReadbackDriver {
+  const SharedLibrary& library;
+
+  TILEATTN_IMPORT(cuStreamSynchronize);
+  TILEATTN_IMPORT(cuMemcpyDtoH);
+};
+
+const ReadbackDriver& readback_driver() {
+  static const ReadbackDriver functions{driver().library};
+  return functions;
+}
+
+}  // namespace
+
+bool wait_for_stream(const Card& card, void* stream) {
+  const ContextScope current(driver(), retain_primary_context(driver(), card));
+  if (is_recording(stream)) return false;
+  driver().check(readback_driver().cuStreamSynchronize(static_cast<CUstream>(stream)),
+                 "finish the stream's work");
+  return true;
+}
+
+void read_back(const Card& card, const void* source, std::span<std::byte> destination) {
+  const ContextScope current(driver(), retain_primary_context(driver(), card));
+  const auto address = reinterpret_cast<CUdeviceptr>(source);
+  driver().check(readback_driver().cuMemcpyDtoH(destination.data(), address, destination.size()),
+                 "copy from the card");
+}
+
+}  // namespace tileattn::runtime
