@@ -18,6 +18,7 @@ void bind_config_space(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_merge(nb::module_& module);
+void bind_paged(nb::module_& module);
 void bind_shape(nb::module_& module);
 void bind_timing(nb::module_& module);
 void bind_tune(nb::module_& module);

@@ -56,6 +56,7 @@ NB_MODULE(_core, module) {
   bind_kernels(module);
   bind_machine(module);
   bind_merge(module);
+  bind_paged(module);
   bind_shape(module);
   bind_timing(module);
   bind_tune(module);

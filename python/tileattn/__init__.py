@@ -5,6 +5,7 @@ from tileattn._attention import attention, attention_varlen
 from tileattn._configs import configs
 from tileattn._core import Config
 from tileattn._merge import merge
+from tileattn._paged import attention_paged
 from tileattn._precompile import precompile
 from tileattn._tune import tune
 
@@ -12,6 +13,7 @@ __all__ = [
     "Config",
     "__version__",
     "attention",
+    "attention_paged",
     "attention_varlen",
     "configs",
     "merge",

@@ -40,6 +40,27 @@ class Call(NamedTuple):
     out: Any = None
 
 
+class Paging(NamedTuple):
+    """Where each request's tokens lie in a cache."""
+
+    seqlens_k: Any
+    page_table: Any
+    cu_seqlens: Any
+    check: bool
+
+
+class Append(NamedTuple):
+    """The other arguments of `append_kv`."""
+
+    k_cache: Any
+    v_cache: Any
+    k: Any
+    v: Any
+    rotary_cos: Any
+    rotary_sin: Any
+    rotary_interleaved: bool
+
+
 DIFFERENTIABLE_COUNT = Call._fields.index("sinks") + 1
 ARRAY_COUNT = Call._fields.index("q_offset") + 1
 

@@ -66,3 +66,4 @@ def register_operators_if_torch_is_loaded() -> None:
     library = getattr(sys.modules.get("torch"), "library", None)
     if hasattr(library, "register_fake"):  # from torch 2.4
         importlib.import_module("tileattn._torch.operators")
+        importlib.import_module("tileattn._torch.paged")

@@ -78,7 +78,14 @@ class Backend:
         np.random.seed(seed)
 
     def place(self, view):
-        return self._place(view)[1]
+        return self.place_with_memory(view)[1]
+
+    def place_with_memory(self, view):
+        if not self.has_negative_strides and min(view.strides, default=0) < 0:
+            pytest.skip("the framework has no negative strides")
+        flat, offset = memory_of(view)
+        memory = self.upload(flat)
+        return memory, self.view(memory, view.shape, view.strides, offset)
 
     def place_options(self, options):
         return {
@@ -90,7 +97,7 @@ class Backend:
         """(out, lse) of attention, dense or packed, into NaN. Checks the memory around `out`."""
         if out is None:
             out = guarded((*q.shape[:-1], v.shape[-1]), q.dtype)
-        memory, placed_out = self._place(out)
+        memory, placed_out = self.place_with_memory(out)
         function = tileattn.attention_varlen if q.ndim == 3 else tileattn.attention
         if "seed" in options:
             function = seeded_attention
@@ -100,14 +107,18 @@ class Backend:
             *inputs,
             return_lse=True,
             out=placed_out,
-            config=config or self._family_for(k, v),
+            config=config or self.family_for(k, v),
             **placed,
         )
         assert returned is placed_out
-        result = self.download(placed_out)
+        return self.download_guarded(placed_out, memory), self.download(lse)
+
+    def download_guarded(self, out, memory):
+        """Checks that the rest of `memory` is still NaN."""
+        result = self.download(out)
         written = np.count_nonzero(~np.isnan(self.download(memory)))
         assert written == np.count_nonzero(~np.isnan(result)), "wrote outside out"
-        return result, self.download(lse)
+        return result
 
     def check(self, q, k, v, *, out=None, extreme=False, config=None, **options):
         """Runs attention and judges the result."""
@@ -121,7 +132,7 @@ class Backend:
         `results` stand in for the (out, lse) of the forward.
         """
         inputs = [*map(self.place, (q, k, v))]
-        placed = {"config": self._family_for(k, v)} | self.place_options(options)
+        placed = {"config": self.family_for(k, v)} | self.place_options(options)
         if results is None:
             out, lse = seeded_attention(*inputs, return_lse=True, **placed)
         else:
@@ -130,7 +141,7 @@ class Backend:
         allocations = []
 
         def guarded_empty(_like, shape, *, fp32=False):
-            memory, array = self._place(guarded(shape, np.float32 if fp32 else q.dtype))
+            memory, array = self.place_with_memory(guarded(shape, np.float32 if fp32 else q.dtype))
             allocations.append(memory)
             return array
 
@@ -151,17 +162,10 @@ class Backend:
         judge_gradients(q, k, v, d_out, gradients, d_lse=d_lse, extreme=extreme, **options)
         return gradients
 
-    def _family_for(self, k, v):
+    def family_for(self, k, v):
         """The hopper family refuses the widest heads, so there the library gets to choose."""
         beyond_hopper = max(k.shape[-1], v.shape[-1]) > 256
         return None if beyond_hopper and self.family == "hopper" else self.family
-
-    def _place(self, view):
-        if not self.has_negative_strides and min(view.strides, default=0) < 0:
-            pytest.skip("the framework has no negative strides")
-        flat, offset = memory_of(view)
-        memory = self.upload(flat)
-        return memory, self.view(memory, view.shape, view.strides, offset)
 
 
 class NumPyBackend(Backend):

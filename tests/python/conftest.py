@@ -10,7 +10,7 @@ os.environ.pop("TILEATTN_CONFIG", None)
 
 import pytest
 
-pytest.register_assert_rewrite("backends", "reference")
+pytest.register_assert_rewrite("backends", "caches", "reference")
 
 import backends  # noqa: E402
 

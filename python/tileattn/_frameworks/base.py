@@ -21,14 +21,17 @@ SEED_LIMIT = 2**62
 
 _FLOATS = {"float16": _core.DType.fp16, "bfloat16": _core.DType.bf16, "float32": _core.DType.fp32}
 _INDICES = {"int32": _core.DType.int32, "int64": _core.DType.int64}
+_INDEX_ARGUMENTS = (
+    "q_offset", "key_range", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k",
+    "page_table",
+)  # fmt: skip
 
 # The dtypes that an argument may have, and how a refusal says so.
 _LIKE_Q = (_FLOATS, "float16, bfloat16 or, on the CPU, float32")
 _ACCEPTED = {
     **dict.fromkeys(LOGITS, (_FLOATS, "a float dtype")),
-    **dict.fromkeys(
-        ("q_offset", "key_range", "cu_seqlens_q", "cu_seqlens_k"), (_INDICES, "int32 or int64")
-    ),
+    **dict.fromkeys(_INDEX_ARGUMENTS, (_INDICES, "int32 or int64")),
+    **dict.fromkeys(("rotary_cos", "rotary_sin"), (_FLOATS, "float32 or that of the cache")),
     **dict.fromkeys(("lse", "d_lse"), ({"float32": _core.DType.fp32}, "float32")),
     "seed": ({"int64": _core.DType.int64}, "int64"),
     "mask": ({"bool": _core.DType.boolean}, "bool; pass an additive mask as bias"),

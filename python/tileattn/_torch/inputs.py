@@ -39,5 +39,14 @@ def refuse_missing_gradients(call: Call) -> None:
         )
 
 
+def refuse_gradients(function: str, arguments: Iterable[tuple[str, object]]) -> None:
+    for name, value in arguments:
+        if any_requires_grad([value]):
+            raise ValueError(
+                f"{name} requires grad, but {function} is for inference only; "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )
+
+
 def _is_castable(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64

@@ -18,7 +18,7 @@ from tileattn._merge_kernels import merge_parts
 from tileattn._torch import derivatives, inputs
 
 # No argument has a default, because the dispatcher would drop those that equal it.
-_CALL_SCHEMA = (
+CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
     "Tensor? mask, Tensor? key_range, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, "
     "Tensor? q_offsets, SymInt? q_offset, bool causal, SymInt? window_left, SymInt? window_right, "
@@ -26,11 +26,11 @@ _CALL_SCHEMA = (
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
 )
 _SCHEMAS = {
-    "attention": f"({_CALL_SCHEMA}) -> (Tensor, Tensor)",
+    "attention": f"({CALL_SCHEMA}) -> (Tensor, Tensor)",
     # Returns d_q, d_k, d_v and whichever of d_bias and d_sinks is wanted.
     "attention_backward": (
         "(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
-        f"bool wants_d_sinks, {_CALL_SCHEMA}) -> Tensor[]"
+        f"bool wants_d_sinks, {CALL_SCHEMA}) -> Tensor[]"
     ),
     "merge": "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
 }
@@ -50,7 +50,7 @@ def arguments_of(call: Call) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
-def _call_of(arguments: Sequence[Any]) -> Call:
+def call_of(arguments: Sequence[Any]) -> Call:
     (
         *arrays, q_offsets, q_offset, causal, left, right, scale, softcap, dropout, deterministic,
         config, max_seqlen_q, max_seqlen_k,
@@ -63,18 +63,23 @@ def _call_of(arguments: Sequence[Any]) -> Call:
 
 
 def _attention(*arguments: Any) -> Any:
-    return forward(FRAMEWORK, _call_of(arguments))
+    return forward(FRAMEWORK, call_of(arguments))
 
 
 def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Checks only what decides the results' shapes. The kernel's own checks follow when it runs."""
-    call = _call_of(arguments)
-    rank = 3 if call.packed else 4
+    call = call_of(arguments)
     for name, tensor in [("q", call.q), ("v", call.v)]:
-        if tensor.dim() != rank:
-            raise ValueError(
-                f"{name} must have {rank} axes, but its shape is {tuple(tensor.shape)}"
-            )
+        check_rank(name, tensor, 3 if call.packed else 4)
+    return empty_results(call)
+
+
+def check_rank(name: str, tensor: Tensor, rank: int) -> None:
+    if tensor.dim() != rank:
+        raise ValueError(f"{name} must have {rank} axes, but its shape is {tuple(tensor.shape)}")
+
+
+def empty_results(call: Call) -> tuple[Tensor, Tensor]:
     *batch, seq_q, heads, _ = call.q.shape
     out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]))
     return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
@@ -87,7 +92,7 @@ def _autocast_attention(device_type: str, key: Any, *arguments: Any) -> Any:
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    derivatives.save_attention(ctx, _call_of(inputs), *output)
+    derivatives.save_attention(ctx, call_of(inputs), *output)
 
 
 def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
@@ -104,13 +109,13 @@ def backward_by_operator(
 
 
 def _attention_backward(*arguments: Any) -> list[Tensor]:
-    results, wanted, call = Results(*arguments[:4]), arguments[4:6], _call_of(arguments[6:])
+    results, wanted, call = Results(*arguments[:4]), arguments[4:6], call_of(arguments[6:])
     gradients = backward(FRAMEWORK, call, results, *wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
-    (wants_d_bias, wants_d_sinks), call = arguments[4:6], _call_of(arguments[6:])
+    (wants_d_bias, wants_d_sinks), call = arguments[4:6], call_of(arguments[6:])
     q = call.q
     sources = (
         q,

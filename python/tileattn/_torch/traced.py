@@ -17,14 +17,14 @@ from tileattn._torch import inputs, operators
 
 def attention(call: Call) -> Any:
     inputs.refuse_missing_gradients(call)
-    _check_what_the_schema_cannot(call)
+    check_what_the_schema_cannot(call)
     dropout, seed = as_probability("dropout", call.dropout), call.seed
     if dropout != 0 and seed is None:
         seed = FRAMEWORK.draw_seed(call.q)
     arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed))
     out, lse = torch.ops.tileattn.attention.default(*arguments)
     if call.out is not None:
-        out = _copy_into(call.out, out)
+        out = copy_into(call.out, out)
     return (out, lse) if call.return_lse else out
 
 
@@ -32,7 +32,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
     return torch.ops.tileattn.merge.default(outs, lses)
 
 
-def _check_what_the_schema_cannot(call: Call) -> None:
+def check_what_the_schema_cannot(call: Call) -> None:
     window = call.window
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(
@@ -42,7 +42,7 @@ def _check_what_the_schema_cannot(call: Call) -> None:
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None, but both must be tensors")
 
 
-def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+def copy_into(out: Tensor, result: Tensor) -> Tensor:
     if out.dtype != result.dtype:
         raise TypeError(f"out has dtype {out.dtype}, but it must be {result.dtype}")
     if out.shape != result.shape:

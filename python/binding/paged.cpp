@@ -1,0 +1,128 @@
+// attention_paged, on views that Python describes or straight on torch's tensors.
+#include "api/paged.hpp"
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "binding.hpp"
+#include "call.hpp"
+#include "paging.hpp"
+#include "scalars.hpp"
+
+namespace tileattn::python {
+namespace {
+
+using namespace nb::literals;
+
+/// From the fields of a tileattn._call.Call, whose k and v are the caches, and of a Paging.
+struct PagedArguments {
+  PagedArguments(const nb::tuple& fields, const nb::tuple& paging_fields, bool batch_invariant,
+                 const Exchange* exchange)
+      : call(fields, exchange),
+        reader(exchange),
+        paging(reader.read_paging(paging_fields)),
+        options{call.options(), batch_invariant} {}
+
+  [[nodiscard]] PagedCall paged_call() const {
+    const Inputs inputs = call.inputs();
+    return {inputs.q, inputs.k, inputs.v, paging, options};
+  }
+
+  Call call;
+  ViewReader reader;
+  Paging paging;
+  PagedOptions options;
+};
+
+std::int64_t paged_workspace_floats(const Problem& problem) {
+  const std::size_t bytes = checked_paged_workspace_bytes(problem);
+  return static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
+}
+
+/// Refuses what no copy could mend, and returns the floats of the workspace.
+std::int64_t plan_paged(const nb::tuple& fields, const nb::tuple& paging, bool batch_invariant) {
+  const PagedArguments arguments(fields, paging, batch_invariant, nullptr);
+  const PagedCall call = arguments.paged_call();
+  Problem problem = check_paged_inputs(call);
+  if (const std::optional<View>& out = arguments.call.given_out()) {
+    check_outputs(problem, call.inputs(), *out);
+  }
+  return paged_workspace_floats(problem);
+}
+
+void attend_paged_views(const nb::tuple& fields, const nb::tuple& paging, bool batch_invariant,
+                        const View& out, const View* lse, const View* workspace,
+                        std::uintptr_t stream) {
+  PagedArguments arguments(fields, paging, batch_invariant, nullptr);
+  PagedOptions& options = arguments.options;
+  if (lse != nullptr) options.lse = *lse;
+  if (workspace != nullptr) {
+    options.workspace = {static_cast<std::byte*>(workspace->data),
+                         workspace->shape[0] * sizeof(float)};
+  }
+  options.stream = to_pointer(stream);
+  const PagedCall call = arguments.paged_call();
+  const nb::gil_scoped_release unlocked;
+  attention_paged(call.q, call.k_cache, call.v_cache, out, call.paging, options);
+}
+
+/// The whole call, outputs included. Returns None, having written nothing, if the caller must take
+/// the way through views.
+nb::object attend_paged_tensors(const Exchange& exchange, const nb::tuple& fields,
+                                const nb::tuple& paging, bool batch_invariant) {
+  if (exchange.is_in_a_mode()) return nb::none();
+  PagedArguments arguments(fields, paging, batch_invariant, &exchange);
+  const Call& given = arguments.call;
+  if (!given.is_described() || !arguments.reader.described_all()) return nb::none();
+  const PagedCall call = arguments.paged_call();
+  Problem problem = check_paged_inputs(call);
+  if (!is_addressable(call.q)) return nb::none();
+
+  const auto allocate = [&](DType dtype, const Axes& shape) {
+    return exchange.allocate(given[Argument::q], problem.device, dtype, shape);
+  };
+  const std::optional<View>& given_out = given.given_out();
+  const auto [out_tensor, out] = given_out ? std::pair(nb::borrow(given[Argument::out]), *given_out)
+                                           : allocate(problem.dtype, out_shape(problem));
+  if (!is_addressable(out) || (given_out && !exchange.is_writable(out_tensor))) return nb::none();
+
+  PagedOptions& options = arguments.options;
+  options.stream = exchange.current_stream(problem.device);
+  nb::object lse_tensor;
+  if (given[Argument::return_lse].is(Py_True)) {
+    std::tie(lse_tensor, options.lse) = allocate(DType::fp32, lse_shape(problem));
+  }
+  if (given_out) {
+    check_outputs(problem, call.inputs(), out);
+  } else {
+    adopt_outputs(problem, options, out);
+  }
+  nb::object workspace_tensor;  // freed on return: torch reuses it only in stream order
+  if (const std::int64_t floats = paged_workspace_floats(problem)) {
+    View workspace;
+    std::tie(workspace_tensor, workspace) = allocate(DType::fp32, {floats});
+    problem.workspace = workspace.data;
+  }
+
+  {
+    const nb::gil_scoped_release unlocked;
+    run_checked_paged(problem, call);
+  }
+  if (given_out) exchange.note_write(out_tensor);
+  if (options.lse) return nb::make_tuple(out_tensor, lse_tensor);
+  return out_tensor;
+}
+
+}  // namespace
+
+void bind_paged(nb::module_& module) {
+  module.def("plan_paged", plan_paged);
+  module.def("attention_paged", attend_paged_views, "call"_a, "paging"_a, "batch_invariant"_a,
+             "out"_a, "lse"_a.none(), "workspace"_a.none(), "stream"_a);
+  module.def("attention_paged_of_tensors", attend_paged_tensors);
+}
+
+}  // namespace tileattn::python

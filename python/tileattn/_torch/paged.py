@@ -1,0 +1,89 @@
+"""The calls on a KV cache, for torch's tensors. Importing registers their operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn import _paged_kernels
+from tileattn._call import Append, Call, Paging
+from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._torch import inputs, operators, traced
+
+_PAGING_SCHEMA = "Tensor seqlens_k, Tensor? page_table, Tensor? cu_seqlens, bool check"
+_PAGING_COUNT = len(Paging._fields)
+_SCHEMAS = {
+    "attention_paged": (
+        f"({_PAGING_SCHEMA}, bool batch_invariant, {operators.CALL_SCHEMA}) -> (Tensor, Tensor)"
+    ),
+    "append_kv": (
+        "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
+        f"Tensor? rotary_sin, bool rotary_interleaved, {_PAGING_SCHEMA}) -> ()"
+    ),
+}
+
+
+def attention_paged(call: Call, paging: Paging, batch_invariant: bool) -> Any:
+    names = ("q", "k_cache", "v_cache", "sinks", "alibi_slopes", "out")
+    floats = (call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.out)
+    inputs.refuse_gradients("attention_paged", zip(names, floats, strict=True))
+    if not _is_traced():
+        return _paged_kernels.attention_paged(FRAMEWORK, call, paging, batch_invariant)
+    traced.check_what_the_schema_cannot(call)
+    arguments = (*paging, batch_invariant, *operators.arguments_of(call))
+    out, lse = torch.ops.tileattn.attention_paged.default(*arguments)
+    if call.out is not None:
+        out = traced.copy_into(call.out, out)
+    return (out, lse) if call.return_lse else out
+
+
+def append_kv(append: Append, paging: Paging) -> None:
+    inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
+    if _is_traced():
+        torch.ops.tileattn.append_kv.default(*append, *paging)
+    else:
+        _paged_kernels.append_kv(FRAMEWORK, append, paging)
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_dynamo_compiling() or bool(torch._C._len_torch_dispatch_stack())
+
+
+def _attention_arguments(arguments: tuple[Any, ...]) -> tuple[Call, Paging, bool]:
+    batch_invariant, *call = arguments[_PAGING_COUNT:]
+    return operators.call_of(call), Paging(*arguments[:_PAGING_COUNT]), batch_invariant
+
+
+def _attention_operator(*arguments: Any) -> Any:
+    return _paged_kernels.attention_paged(FRAMEWORK, *_attention_arguments(arguments))
+
+
+def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call, paging, _ = _attention_arguments(arguments)
+    operators.check_rank("q", call.q, 4 if paging.cu_seqlens is None else 3)
+    operators.check_rank("v_cache", call.v, 4)
+    return operators.empty_results(call)
+
+
+def _append_operator(*arguments: Any) -> None:
+    append, paging = Append(*arguments[:-_PAGING_COUNT]), Paging(*arguments[-_PAGING_COUNT:])
+    _paged_kernels.append_kv(FRAMEWORK, append, paging)
+
+
+def _register() -> object:
+    new_library: Callable[[str, str], Any] = torch.library.Library
+    library = new_library("tileattn", "FRAGMENT")
+    for name, kernel, fake in [
+        ("attention_paged", _attention_operator, _fake_attention),
+        ("append_kv", _append_operator, lambda *_: None),
+    ]:
+        library.define(name + _SCHEMAS[name], tags=[torch.Tag.pt2_compliant_tag])
+        library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tileattn::{name}", fake, lib=library)
+    return library
+
+
+_LIBRARY = _register()  # the operators last as long as it does

@@ -1,0 +1,306 @@
+"""attention_paged.
+
+Cases on `backend` keep to causal bf16 at d = 64 and to one set of all features, because the
+emulator compiles each kernel anew. Up to 8 queries take the decode kernel, and more the forward's.
+"""
+
+import numpy as np
+import pytest
+from backends import NumPyBackend, guarded
+from caches import (
+    check_paged,
+    judge_paged,
+    normal,
+    random_cache,
+    random_queries,
+    run_paged,
+)
+
+import tileattn
+
+LENGTHS = [300, 0, 81, 1]
+EACH_KERNEL = pytest.mark.parametrize("seq_q", [1, 70], ids=["decode", "chunk"])
+EACH_QUERY_SHAPE = pytest.mark.parametrize(
+    "seq_q", [1, 4, 70, [70, 2, 0, 1]], ids=["one", "four", "chunk", "packed"]
+)
+
+
+def all_features(heads, batch):
+    return {
+        "causal": False,
+        "window": (100, 2),
+        "scale": 0.11,
+        "softcap": 3.0,
+        "alibi_slopes": np.linspace(0.005, 0.05, batch * heads, dtype="f").reshape(batch, heads),
+        "sinks": np.linspace(-1, 6, heads, dtype="f"),
+    }
+
+
+def bits(array):
+    return array.view(f"u{array.itemsize}")
+
+
+@EACH_QUERY_SHAPE
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_query_shapes(backend, page_size, seq_q):
+    check_paged(backend, random_cache(LENGTHS, page_size, kv_heads=1), seq_q)
+
+
+@pytest.mark.parametrize("page_size", [1, 5, 48, 256])
+def test_page_sizes(backend, page_size):
+    check_paged(backend, random_cache(LENGTHS, page_size, kv_heads=1), [3, 1, 40, 1])
+
+
+@EACH_KERNEL
+def test_k_and_v_in_one_allocation_with_heads_before_tokens(backend, seq_q):
+    check_paged(backend, random_cache([150, 77], fused=True), seq_q)
+
+
+@EACH_KERNEL
+def test_shared_pages(backend, seq_q):
+    cache = random_cache([150, 90, 70], kv_heads=1)
+    cache.page_table[1:, :4] = cache.page_table[0, :4]
+    cache.page_table[0, 6] = cache.page_table[0, 5]
+    check_paged(backend, cache, seq_q)
+
+
+def test_a_packed_mix_with_empty_requests_and_rows_outside_every_request(backend):
+    cache = random_cache([200, 33, 0, 140, 0, 64, 9, 5], kv_heads=1)
+    offsets = np.cumsum([3, 1, 0, 0, 130, 2, 8, 9, 7], dtype=np.int32)
+    q = normal(cache.k.dtype, offsets[-1] + 5, 4, 64)
+    options = {"causal": True, "cu_seqlens_q": offsets}
+    judge_paged(q, cache, *run_paged(backend, q, cache, **options), **options)
+
+
+@pytest.mark.parametrize("group", [1, 3, 20])
+def test_groups(backend, group):
+    check_paged(backend, random_cache([130, 17, 40]), [1, 8, 12], group)
+
+
+@EACH_QUERY_SHAPE
+@pytest.mark.parametrize("group", [1, 3, 4, 16, 20])
+def test_groups_with_each_query_shape(hardware, group, seq_q):
+    check_paged(hardware, random_cache(LENGTHS), seq_q, group)
+
+
+def test_very_uneven_lengths(backend):
+    check_paged(backend, random_cache([0, 1, 2500, 2, 0, 15, 16, 17, 700, 0], kv_heads=1), 1)
+
+
+@pytest.mark.parametrize("seq_q", [1, 3])
+def test_one_long_request_among_hundreds(hardware, seq_q):
+    lengths = [request % 7 for request in range(300)]
+    lengths[111] = 20_000
+    check_paged(hardware, random_cache(lengths, kv_heads=1), seq_q)
+
+
+@pytest.mark.parametrize(("lengths", "seq_q"), [([], 1), ([5], 0), ([0, 0], 1), ([5, 9], [0, 0])])
+def test_nothing_to_do(backend, lengths, seq_q):
+    check_paged(backend, random_cache(lengths), seq_q)
+
+
+@EACH_QUERY_SHAPE
+def test_all_features_at_once(backend, seq_q):
+    cache = random_cache(LENGTHS, dtype="fp16", kv_heads=1, dim=128)
+    check_paged(backend, cache, seq_q, **all_features(4, len(LENGTHS)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": False},
+        {"window": (0, 0)},
+        {"window": (37, None)},
+        {"causal": False, "window": (None, 1)},
+        {"softcap": 2.0},
+        {"scale": 0.0},
+        {"scale": -0.2},
+        {"alibi_slopes": np.linspace(0.005, 0.05, 8, dtype="f")},
+        {"sinks": np.linspace(-1, 6, 8, dtype="f")},
+        {"q_offset": 20},
+        {"q_offset": np.int64([150, 3, -2, 0])},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_each_option(hardware, options):
+    check_paged(hardware, random_cache(LENGTHS), [4, 2, 70, 1], **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "dim_v"),
+    [
+        ("fp16", 40, 40),
+        ("fp32", 64, 64),
+        ("bf16", 72, 72),
+        ("fp16", 96, 96),
+        ("bf16", 128, 128),
+        ("bf16", 192, 128),
+        ("fp16", 256, 256),
+        ("bf16", 512, 512),
+    ],
+)
+def test_head_dims(hardware, dtype, dim, dim_v):
+    if dtype not in hardware.dtypes:
+        pytest.skip("only the CPU takes fp32")
+    cache = random_cache(LENGTHS, dtype=dtype, dim=dim, dim_v=dim_v)
+    check_paged(hardware, cache, [1, 2, 70, 1])
+
+
+def test_a_head_dim_below_the_kernels_width(backend):
+    check_paged(backend, random_cache([90, 150], kv_heads=1, dim=40), [20, 2])
+
+
+def test_nan_in_a_query_reaches_its_row_only(backend):
+    cache = random_cache([300, 81], kv_heads=1)
+    q, _ = random_queries(cache, 2)
+    q[0, 1, 2, 5] = np.nan
+    judge_paged(q, cache, *run_paged(backend, q, cache, causal=True), causal=True)
+
+
+@pytest.mark.parametrize("seq_q", [1, 4, 40])
+def test_batch_invariance(backend, seq_q):
+    cache = random_cache([1100, 70, 0, 600], kv_heads=1)
+    q, _ = random_queries(cache, seq_q)
+    options = {"causal": True, "batch_invariant": True}
+    out, lse = run_paged(backend, q, cache, **options)
+    judge_paged(q, cache, out, lse, causal=True)
+
+    def assert_same(request, own_out, own_lse):
+        np.testing.assert_array_equal(bits(own_out), bits(out[request]))
+        np.testing.assert_array_equal(bits(own_lse), bits(lse[request]))
+
+    for request in (0, 3):
+        alone = cache.of_requests([request])
+        alone.page_table = alone.page_table[:, : -(-alone.seqlens_k[0] // 16)]
+        (own_out,), (own_lse,) = run_paged(backend, q[[request]], alone, **options)
+        assert_same(request, own_out, own_lse)
+
+    packed = np.concatenate([normal(q.dtype, 30, 4, 64), q[0], q[3, :1]])
+    offsets = np.cumsum([0, 30, seq_q, 1], dtype=np.int32)
+    mix = run_paged(backend, packed, cache.of_requests([1, 0, 3]), cu_seqlens_q=offsets, **options)
+    assert_same(0, mix[0][30:-1], mix[1][:, 30:-1])
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_lengths_out_of_range_are_clamped(backend, page_size, seq_q):
+    cache = random_cache([96] * 4, page_size, kv_heads=1)
+    if page_size is None:
+        cache.k, cache.v = cache.k[:, :96], cache.v[:, :96]
+    else:
+        cache.page_table = cache.page_table[:, :6]
+    cache.seqlens_k = np.int64([97, -5, 2**32 + 3, -(2**40)])
+    check_paged(backend, cache, seq_q)
+
+
+@EACH_KERNEL
+def test_pages_that_do_not_exist_read_as_zeros(backend, seq_q):
+    cache = random_cache([150, 90], kv_heads=1)
+    cache.page_table = cache.page_table.astype(np.int64)
+    cache.page_table[0, [0, 4, 9]] = -1, len(cache.k), 2**32 + 1
+    cache.page_table[1, 2] = 2**31 - 1
+    check_paged(backend, cache, seq_q)
+
+
+def test_offsets_out_of_range_are_clamped(backend):
+    cache = random_cache([50, 90, 20], kv_heads=1)
+    q = normal(cache.k.dtype, 30, 4, 64)
+    options = {"causal": True, "cu_seqlens_q": np.int64([-7, 2, 2**32 + 5, 2**40])}
+    judge_paged(q, cache, *run_paged(backend, q, cache, **options), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "value", "message"),
+    [
+        ("seqlens_k", 1, -3, r"seqlens_k\[1\] is -3"),
+        ("seqlens_k", 0, 999, r"seqlens_k\[0\] is 999"),
+        ("page_table", (1, 2), 77, r"page_table\[1, 2\] is 77"),
+        ("page_table", (0, 0), -1, r"page_table\[0, 0\] is -1"),
+        ("cu_seqlens_q", 2, 50, r"cu_seqlens_q\[2\] is 50"),
+    ],
+)
+def test_check_names_the_entry(backend, name, entry, value, message):
+    cache = random_cache([20, 40], kv_heads=1)
+    q, packing = random_queries(cache, [1, 2])
+    results = run_paged(backend, q, cache, causal=True, check=True, **packing)
+    judge_paged(q, cache, *results, causal=True, **packing)
+    (cache.paging | packing)[name][entry] = value
+    with pytest.raises(ValueError, match=message):
+        run_paged(backend, q, cache, causal=True, check=True, **packing)
+
+
+def test_each_framework_allocates_the_results(framework):
+    cache = random_cache([130, 17], kv_heads=1)
+    q, _ = random_queries(cache, 2)
+    inputs, paging = (
+        [*map(framework.place, (q, cache.k, cache.v))],
+        framework.place_options(cache.paging),
+    )
+    out, lse = tileattn.attention_paged(*inputs, causal=True, return_lse=True, **paging)
+    judge_paged(q, cache, framework.download(out), framework.download(lse), causal=True)
+    alone = tileattn.attention_paged(*inputs, causal=True, **paging)
+    np.testing.assert_array_equal(bits(framework.download(alone)), bits(framework.download(out)))
+
+
+def test_awkward_layouts_of_all_but_the_cache(framework):
+    cache = random_cache([130, 17], kv_heads=1)
+    cache.seqlens_k = cache.seqlens_k.repeat(2)[::2]
+    cache.page_table = np.asfortranarray(cache.page_table)
+    q = normal(cache.k.dtype, 2, 2, 4, 128)[..., 1::2]
+    out = guarded((2, 2, 64, 4), q.dtype, shift=1).swapaxes(-1, -2)
+    judge_paged(q, cache, *run_paged(framework, q, cache, out=out, causal=True), causal=True)
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_cache_is_never_copied(framework, name):
+    cache = random_cache([20])
+    setattr(cache, name, getattr(cache, name).repeat(2, axis=-1)[..., ::2])
+    with pytest.raises(ValueError, match=f"{name}_cache"):
+        check_paged(framework, cache, 1)
+
+
+def test_a_gpu_refuses_a_cache_of_an_odd_head_dim(card):
+    with pytest.raises(ValueError, match="k_cache"):
+        check_paged(card, random_cache([20], dim=59), 1)
+
+
+def test_the_cpu_takes_any_head_dim():
+    check_paged(NumPyBackend(), random_cache([20, 50], dim=59), 3)
+
+
+CACHE = random_cache([20, 40], dtype="fp32")
+Q, _ = random_queries(CACHE, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": [1.0]}, TypeError, "q is a list"),
+        ({"q": Q[0]}, ValueError, "q must have the 4 axes"),
+        ({"k_cache": None}, TypeError, "k_cache is a NoneType"),
+        ({"k_cache": CACHE.k[0]}, ValueError, "k_cache must have the 4 axes"),
+        ({"k_cache": CACHE.k.astype(">f4")}, ValueError, "k_cache is byte-swapped"),
+        ({"v_cache": CACHE.v.astype(np.float16)}, TypeError, "v_cache has dtype fp16"),
+        ({"v_cache": CACHE.v[1:]}, ValueError, "v_cache has shape"),
+        ({"seqlens_k": None}, TypeError, "seqlens_k is a NoneType"),
+        ({"seqlens_k": [20, 40]}, TypeError, "seqlens_k is a list"),
+        ({"seqlens_k": np.ones(2, "f")}, TypeError, "seqlens_k has dtype float32"),
+        ({"seqlens_k": np.int32([20])}, ValueError, "seqlens_k"),
+        ({"page_table": CACHE.page_table[0]}, ValueError, "page_table"),
+        ({"page_table": CACHE.page_table.astype("i2")}, TypeError, "page_table has dtype int16"),
+        ({"page_table": None}, ValueError, "k_cache"),
+        ({"cu_seqlens_q": np.int32([0, 1, 2])}, ValueError, "q must have the 3 axes"),
+        ({"batch_invariant": 1}, TypeError, "batch_invariant is 1"),
+        ({"check": "yes"}, TypeError, "check is 'yes'"),
+        ({"window": (-1, 0)}, ValueError, "window"),
+        ({"out": np.zeros((2, 1, 8, 64), "f")[..., ::2]}, ValueError, "out has shape"),
+        ({"out": Q}, ValueError, "out overlaps q"),
+        ({"out": np.broadcast_to(Q.copy(), Q.shape)}, ValueError, "out is read-only"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    out = np.zeros_like(Q)
+    arguments = {"q": Q, "k_cache": CACHE.k, "v_cache": CACHE.v, "out": out, **CACHE.paging}
+    with pytest.raises(error, match=message):
+        tileattn.attention_paged(**arguments | change)
+    assert not out.any()
