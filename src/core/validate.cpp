@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "core/describe.hpp"
-#include "core/overlap.hpp"
 #include "core/text.hpp"
 #include "core/validate_options.hpp"
 #include "core/validate_paging.hpp"
@@ -206,10 +205,7 @@ void adopt_outputs(Problem& problem, const AttentionOptions& options, const View
 }
 
 void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
-  if (overlaps_itself(view)) {
-    refuse(name, " has shape ", view.shape, " and strides ", view.strides,
-           ", so its elements overlap each other");
-  }
+  check_apart_from_itself(name, view);
   check_apart(name, view, "q", inputs.q);
   check_apart(name, view, key_layout_of(inputs).k_name, inputs.k);
   check_apart(name, view, key_layout_of(inputs).v_name, inputs.v);

@@ -104,6 +104,13 @@ void require_addressable(std::string_view name, const ConstView& view) {
   }
 }
 
+void check_apart_from_itself(std::string_view name, const ConstView& view) {
+  if (overlaps_itself(view)) {
+    refuse(name, " has shape ", view.shape, " and strides ", view.strides,
+           ", so its elements overlap each other");
+  }
+}
+
 void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
                  const ConstView& other) {
   if (overlap(view, other)) {

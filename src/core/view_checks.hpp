@@ -39,6 +39,9 @@ bool is_addressable(const ConstView& view);
 /// Throws unless is_addressable(view), and says why.
 void require_addressable(std::string_view name, const ConstView& view);
 
+/// Throws if two elements of `view`, which is to be written, share memory.
+void check_apart_from_itself(std::string_view name, const ConstView& view);
+
 /// Throws if `view`, which is to be written, shares memory with `other`.
 void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
                  const ConstView& other);

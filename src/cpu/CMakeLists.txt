@@ -1,5 +1,5 @@
 target_sources(tileattn PRIVATE
-  attention.cpp backward.cpp backward_schedule.cpp dropout.cpp gradient_sums.cpp
+  append.cpp attention.cpp backward.cpp backward_schedule.cpp dropout.cpp gradient_sums.cpp
   instruction_sets.cpp merge.cpp samples.cpp schedule.cpp settings.cpp thread_pool.cpp)
 
 # Builds simd/ into the namespace tileattn::cpu::<isa>. The other arguments are compiler flags.

@@ -7,6 +7,7 @@
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
+#include "cuda/append.hpp"
 #include "cuda/backward.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
@@ -130,7 +131,10 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
   for (const Config& config : filters.configs) check_named(config, kinds, card);
 
   std::vector<runtime::KernelSource> kernels;
-  if (filters.configs.empty()) kernels = merge_sources(filters.dtype);
+  if (filters.configs.empty()) {
+    kernels = merge_sources(filters.dtype);
+    std::ranges::move(append_sources(filters.dtype), std::back_inserter(kernels));
+  }
   const auto add = [&](runtime::KernelSource source) {
     if (std::ranges::count(kernels, source.name, &runtime::KernelSource::name) == 0) {
       kernels.push_back(std::move(source));

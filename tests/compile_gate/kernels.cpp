@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "cuda/append.hpp"
 #include "cuda/backward.hpp"
 #include "cuda/decode.hpp"
 #include "cuda/families.hpp"
@@ -153,8 +154,9 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
   }
 }
 
-void add_merge_kernels(std::vector<GatedKernel>& kernels) {
-  for (std::size_t turn = 0; const runtime::KernelSource& source : cuda::merge_sources()) {
+void add_kernels_for_any_card(std::vector<GatedKernel>& kernels,
+                              const std::vector<runtime::KernelSource>& sources) {
+  for (std::size_t turn = 0; const runtime::KernelSource& source : sources) {
     const runtime::Card& card = cuda::known_card(kArchitectures[turn++ % kArchitectures.size()]);
     kernels.push_back({.card = card, .config = source.name, .source = source});
   }
@@ -168,7 +170,8 @@ std::vector<GatedKernel> default_kernels() {
   add_plain_kernels(kernels);
   add_backward_kernels(kernels);
   add_decode_kernels(kernels);
-  add_merge_kernels(kernels);
+  add_kernels_for_any_card(kernels, cuda::merge_sources());
+  add_kernels_for_any_card(kernels, cuda::append_sources());
   return kernels;
 }
 

@@ -21,8 +21,8 @@ struct GatedKernel {
 };
 
 /// Each architecture's default configs in at least one dtype, a sample of the other variants for
-/// sm_90a and an older architecture, and the backward, decode and merge kernels, which take turns
-/// at the architectures.
+/// sm_90a and an older architecture, and the backward, decode, merge and append kernels, which
+/// take turns at the architectures.
 std::vector<GatedKernel> default_kernels();
 
 /// A few of those, from every architecture.

@@ -1,0 +1,30 @@
+#include "cpu/append.hpp"
+
+#include "api/paging_entries.hpp"
+#include "core/validate_append.hpp"
+#include "core/view_checks.hpp"
+#include "cuda/append.hpp"
+#include "tileattn/paged.hpp"
+
+namespace tileattn {
+
+void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, const ConstView& v,
+               const Paging& paging, const AppendOptions& options) {
+  const AppendProblem problem = check_append({k_cache, v_cache, k, v, paging, options});
+  require_addressable("k", k);
+  require_addressable("v", v);
+  if (paging.check) {
+    std::optional<std::int64_t> rotary_positions;
+    if (options.rotary) rotary_positions = options.rotary->cos.shape[0];
+    read_and_check_entries(paging, problem.requests, kNewKeyNames, options.stream,
+                           rotary_positions);
+  }
+  if (problem.empty()) return;
+  if (problem.device.kind == Device::Kind::cpu) {
+    cpu::append(problem);
+  } else {
+    cuda::append(problem, options.stream);
+  }
+}
+
+}  // namespace tileattn

@@ -1,0 +1,131 @@
+// Copies new keys and values into a cache, and turns the keys on the way. Threads share nothing, so
+// there is no shared memory and no barrier. Each finds the place of its token, and then moves some
+// of that token's 16-byte chunks.
+#pragma once
+
+#include "device/ptx/kernel.cuh"
+#include "device/ptx/math.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/shared/append_arguments.hpp"
+#include "device/shared/element.hpp"
+
+namespace tileattn::device {
+
+template <Element kElement>
+struct Append {
+  using Arguments = AppendArguments;
+
+  static constexpr int kThreads = Arguments::kThreads;
+  static constexpr int kCtasPerSm = 4;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const auto [in_block, first_chunk] = arguments.threads_per_token.divide(ptx::thread_index());
+    if (in_block >= arguments.tokens_per_block) return;
+#pragma unroll 1
+    for (i64 token = i64{ptx::block_index()} * arguments.tokens_per_block + in_block;
+         token < arguments.tokens; token += arguments.tokens_per_sweep) {
+      append_token(arguments, token, first_chunk);
+    }
+  }
+
+ private:
+  static constexpr int kElementBytes = 2;
+
+  struct Source {
+    AppendPlace place;
+    i64 left;  ///< its request's new tokens from this one on; not positive if it has no request
+  };
+
+  static __forceinline__ i64 read_index(const AppendTable& table, i64 row, i64 column = 0) {
+    const char* address = table.at(row, column);
+    if (table.is_wide) return static_cast<i64>(ptx::load_bits<8>(address));
+    return static_cast<int>(ptx::load_bits<4>(address));
+  }
+
+  static __forceinline__ float read_number(const char* address, bool is_fp32 = false) {
+    return is_fp32 ? as_float(ptx::load_bits<4>(address))
+                   : ptx::unpack<kElement>(ptx::load_bits<kElementBytes>(address), 0);
+  }
+
+  static __forceinline__ Source source_of(const Arguments& arguments, i64 token) {
+    const AppendTable& offsets = arguments.cu_seqlens;
+    if (offsets.data == nullptr) {
+      const i64 request = token / arguments.new_tokens;
+      const i64 row = token - request * arguments.new_tokens;
+      return {{request, row}, arguments.new_tokens - row};
+    }
+    // The last request that starts at the token or before it.
+    i64 request = 0;
+    for (i64 beyond = arguments.batch; beyond - request > 1;) {
+      const i64 middle = (request + beyond) / 2;
+      if (read_index(offsets, middle) <= token) {
+        request = middle;
+      } else {
+        beyond = middle;
+      }
+    }
+    const i64 end = clamp<i64>(read_index(offsets, request + 1), 0, arguments.tokens);
+    return {{request, token}, read_index(offsets, request) <= token ? end - token : 0};
+  }
+
+  static __forceinline__ void append_token(const Arguments& arguments, i64 token, int first_chunk) {
+    const auto [from, left] = source_of(arguments, token);
+    const i64 length = read_index(arguments.lengths, from.outer);
+    if (left <= 0 || length < left || length - left >= arguments.positions) return;
+    const auto position = static_cast<int>(length - left);
+
+    AppendPlace to{from.outer, position};
+    if (arguments.page_table.data != nullptr) {
+      const auto [column, row] = arguments.page_size.divide(position);
+      to = {read_index(arguments.page_table, from.outer, column), row};
+      if (to.outer < 0 || to.outer >= arguments.pages) return;
+    }
+
+#pragma unroll 1
+    for (int index = first_chunk; index < arguments.chunks_per_token; index += kThreads) {
+      const auto [head, chunk] = arguments.chunks_per_head.divide(index);
+      if (chunk < arguments.chunks_per_key) {
+        ptx::store_global(arguments.k_cache.at(to, head) + i64{chunk} * kChunkBytes,
+                          key_chunk(arguments, arguments.k.at(from, head), chunk, position));
+      } else {
+        const i64 offset = i64{chunk - arguments.chunks_per_key} * kChunkBytes;
+        ptx::store_global(arguments.v_cache.at(to, head) + offset,
+                          ptx::load_global(arguments.v.at(from, head) + offset));
+      }
+    }
+  }
+
+  static __forceinline__ Chunk key_chunk(const Arguments& arguments, const char* key, int index,
+                                         int position) {
+    Chunk chunk = ptx::load_global(key + i64{index} * kChunkBytes);
+#pragma unroll
+    for (int i = 0; i < kChunkElements / 2; ++i) {
+      // An even number of elements is turned, so the two in a register are both turned or neither.
+      const int column = index * kChunkElements + 2 * i;
+      if (column >= 2 * arguments.rotary_pairs) continue;
+      const auto turned_half = [&](int half) {
+        const float own = ptx::unpack<kElement>(chunk.pairs[i], half);
+        return turned(arguments, key, column + half, position, own);
+      };
+      chunk.pairs[i] = ptx::pack<kElement>(turned_half(0), turned_half(1));
+    }
+    return chunk;
+  }
+
+  /// The partner is read alone, as it may lie anywhere in another chunk.
+  static __forceinline__ float turned(const Arguments& arguments, const char* key, int column,
+                                      int position, float own) {
+    const bool interleaved = arguments.interleaved;
+    const int distance = interleaved ? 1 : arguments.rotary_pairs;
+    const bool is_first = interleaved ? column % 2 == 0 : column < distance;
+    const int partner_column = is_first ? column + distance : column - distance;
+    const int pair = interleaved ? column / 2 : min_of(column, partner_column);
+
+    const float partner = read_number(key + i64{partner_column} * kElementBytes);
+    const float cos = read_number(arguments.cos.at(position, pair), arguments.cos.is_wide);
+    const float sin = read_number(arguments.sin.at(position, pair), arguments.sin.is_wide);
+    return ptx::fma(own, cos, ptx::multiply(is_first ? -partner : partner, sin));
+  }
+};
+
+}  // namespace tileattn::device

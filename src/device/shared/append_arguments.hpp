@@ -1,0 +1,65 @@
+#pragma once
+
+#include "device/shared/divisor.hpp"
+#include "device/shared/types.hpp"
+
+namespace tileattn::device {
+
+/// Indices or angles, with one axis or two. Strides count bytes.
+struct AppendTable {
+  const char* data;  ///< null if it is not given
+  i64 row_stride;
+  i64 column_stride;
+  bool is_wide;  ///< int64 rather than int32, or fp32 rather than 16 bits
+
+  [[nodiscard]] constexpr const char* at(i64 row, i64 column) const {
+    return data + (row * row_stride + column * column_stride);
+  }
+};
+
+/// A token in k and v, or in the caches, where `outer` is its page rather than its request.
+struct AppendPlace {
+  i64 outer;
+  i64 row;
+};
+
+/// Strides count bytes.
+template <class Byte>
+struct AppendTensor {
+  Byte* data;
+  i64 outer_stride;
+  i64 row_stride;
+  i64 head_stride;
+
+  [[nodiscard]] constexpr Byte* at(AppendPlace place, int head) const {
+    return data + (place.outer * outer_stride + place.row * row_stride + head * head_stride);
+  }
+};
+
+struct AppendArguments {
+  static constexpr int kThreads = 256;
+
+  AppendTensor<const char> k, v;
+  AppendTensor<char> k_cache, v_cache;
+  AppendTable lengths, page_table, cu_seqlens, cos, sin;
+
+  i64 batch;
+  i64 tokens;            ///< of all requests
+  i64 new_tokens;        ///< of each, unless they are packed
+  i64 tokens_per_sweep;  ///< what the whole grid takes at once
+  int tokens_per_block;
+  Divisor threads_per_token;
+
+  int chunks_per_token;
+  Divisor chunks_per_head;  ///< those of the key, then those of the value
+  int chunks_per_key;
+
+  int positions;
+  int pages;
+  Divisor page_size;
+
+  int rotary_pairs;
+  bool interleaved;
+};
+
+}  // namespace tileattn::device
