@@ -11,6 +11,7 @@ namespace tileattn::python {
 
 namespace nb = nanobind;
 
+void bind_append(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_backward(nb::module_& module);
 void bind_config(nb::module_& module);

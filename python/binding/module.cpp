@@ -51,6 +51,7 @@ NB_MODULE(_core, module) {
   bind_config(module);
   bind_view(module);
   bind_attention(module);
+  bind_append(module);
   bind_backward(module);
   bind_config_space(module);
   bind_kernels(module);

@@ -5,13 +5,14 @@ from tileattn._attention import attention, attention_varlen
 from tileattn._configs import configs
 from tileattn._core import Config
 from tileattn._merge import merge
-from tileattn._paged import attention_paged
+from tileattn._paged import append_kv, attention_paged
 from tileattn._precompile import precompile
 from tileattn._tune import tune
 
 __all__ = [
     "Config",
     "__version__",
+    "append_kv",
     "attention",
     "attention_paged",
     "attention_varlen",

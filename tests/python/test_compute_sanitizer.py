@@ -79,8 +79,40 @@ if FAMILY == "ampere":
 list(ThreadPoolExecutor(6).map(differentiate, *zip(*calls)))  # the kernels compile side by side
 """
 
+PAGED = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy
+from caches import random_cache, random_queries
+from test_append_kv import random_tokens, rotary_tables
+from test_paged import all_features
 
-@pytest.mark.parametrize("program", [FORWARD, BACKWARD], ids=["forward", "backward"])
+def serve(cache, seq, group, options):
+    (q, packing), (tokens, _) = random_queries(cache, seq, group), random_tokens(cache, seq)
+    q, k, v, *caches = (card.place(x.copy()) for x in (q, *tokens, cache.k, cache.v))
+    paging, options = card.place_options(cache.paging), card.place_options(options | packing)
+    rotary = card.place_options(rotary_tables(cache.capacity, 16))
+    tileattn.append_kv(*caches, k, v, cu_seqlens=options.get("cu_seqlens_q"), **paging, **rotary)
+    results = tileattn.attention_paged(
+        q, *caches, return_lse=True, config=FAMILY, **paging, **options
+    )
+    return [*map(card.download, results)]
+
+lengths, mix, causal, calls = [1500, 0, 81, 7], [150, 0, 1, 5], {"causal": True}, []
+for page_size, dim, group in [(None, 40, 1), (5, 256, 20), (16, 128, 4)]:
+    for seq in (1, mix):
+        calls.append((random_cache(lengths, page_size, dim=dim), seq, group, causal))
+calls.append((random_cache(lengths, dtype="fp16"), mix, 4, all_features(8, 4)))
+wrong = random_cache(lengths, dim=128)
+wrong.seqlens_k[1:] = -5, 2**31 - 1, 40
+wrong.page_table[0, [3, 90]] = -1, len(wrong.k)
+calls += [(wrong, seq, 4, causal) for seq in (2, 20)]
+list(ThreadPoolExecutor(6).map(serve, *zip(*calls)))  # the kernels compile side by side
+"""
+
+
+@pytest.mark.parametrize(
+    "program", [FORWARD, BACKWARD, PAGED], ids=["forward", "backward", "paged"]
+)
 @pytest.mark.parametrize("family", ["ampere", "hopper"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def test_compute_sanitizer_is_clean(tool, family, program):
