@@ -81,7 +81,8 @@ device::PageTable page_table_of(const Problem& problem) {
               std::clamp<int64_t>(cache.page_size, 1, std::max<int64_t>(problem.seq_k, 1)))),
           .pages = static_cast<int>(cache.pages),
           .most_decoded = most_decoded(problem),
-          .is_64_bit = size == 8};
+          .is_64_bit = size == 8,
+          .has_whole_runs = has_whole_runs(cache)};
 }
 
 device::Scaling scaling_of(const Problem& problem) {
@@ -111,6 +112,10 @@ TileGrid grid_of(std::string_view name, const Problem& problem, int64_t rows, in
 }
 
 }  // namespace
+
+bool has_whole_runs(const Cache& cache) {
+  return !cache.table || cache.page_size % device::kPageRun == 0;
+}
 
 TileGrid tile_grid(const Problem& problem, int tile_rows) {
   return grid_of("q", problem, problem.seq_q, problem.heads, tile_rows);

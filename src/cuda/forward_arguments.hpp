@@ -17,6 +17,9 @@ device::Tensor<Byte> in_bytes(const Rows<Element>& rows, std::int64_t element_si
           .row_stride = rows.row_stride * element_size};
 }
 
+/// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
+bool has_whole_runs(const Cache& cache);
+
 /// The tiles of a problem: `blocks` for each head of each sample. A packed batch is one sample,
 /// whose blocks are slots.
 struct TileGrid {

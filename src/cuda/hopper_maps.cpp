@@ -1,6 +1,7 @@
 #include "cuda/hopper_maps.hpp"
 
-#include "device/shared/hopper_rules.hpp"
+#include "device/shared/forward_arguments.hpp"
+#include "device/shared/swizzle.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace tileattn::cuda {
@@ -39,7 +40,7 @@ void MapMaker::like_q(device::TensorMap& map, const Rows<const void>& rows, std:
 
 void MapMaker::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                       int box_rows) const {
-  if (problem.paged()) box_rows = device::hopper::kPageBoxRows;
+  if (problem.paged()) box_rows = device::kPageRun;
   if (problem.seq_k == 0) return like_q(map, problem.q, problem.dim, box_rows);
   std::array sizes = sizes_of_map(problem, dim, problem.seq_k, problem.kv_heads);
   if (problem.paged()) {

@@ -7,10 +7,10 @@
 
 #include "cuda/decode.hpp"
 #include "cuda/families.hpp"
+#include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_forward.hpp"
 #include "cuda/selection.hpp"
 #include "device/shared/decode_arguments.hpp"
-#include "device/shared/hopper_rules.hpp"
 #include "tileattn/attention.hpp"
 
 namespace tileattn::cuda {
@@ -18,10 +18,9 @@ namespace {
 
 bool hopper_takes_pages(const Problem& problem) {
   const Cache& cache = problem.cache;
-  const bool has_whole_boxes = !cache.table || cache.page_size % device::hopper::kPageBoxRows == 0;
   // Its consumers clear the tail of V at a tile's first block, which must be the last keys'.
   const bool starts_at_end = problem.causal || !problem.alibi_slopes;
-  return cache.pages > 0 && has_whole_boxes && starts_at_end && suits_hopper(problem);
+  return cache.pages > 0 && has_whole_runs(cache) && starts_at_end && suits_hopper(problem);
 }
 
 void prefill(const Problem& problem, const KernelChoice& choice, const runtime::Card& card,

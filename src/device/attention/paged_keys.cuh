@@ -28,14 +28,31 @@ template <int kThreads, bool kAsync, class Layout, class Sample, class Columns>
 __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const char>& cache,
                                      const ForwardProblem& problem, const Sample& sample,
                                      int first_key, Columns columns) {
+  using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char>;
+  const Copy copy(to, cache.data, 0);
   const int kv_head = sample.kv_head(problem);
-  TileCopy<Layout, Layout::kRows, kThreads, const char>(to, cache.data, 0)
-      .template gather<kAsync>(
-          [&](int key) {
-            const auto [page, row] = find_key(problem.pages, sample, first_key + key);
-            return page < 0 ? nullptr : cache.at(page, kv_head, row);
-          },
-          columns);
+  const auto address_of = [&](int key) {
+    const auto [page, row] = find_key(problem.pages, sample, first_key + key);
+    return page < 0 ? nullptr : cache.at(page, kv_head, row);
+  };
+  if (Copy::kRowsPerPass > kPageRun || !problem.pages.has_whole_runs) {
+    copy.template gather<kAsync>([&](int pass, int rest) { return address_of(pass + rest); },
+                                 columns);
+    return;
+  }
+
+  const char* runs[Layout::kRows / kPageRun];
+#pragma unroll
+  for (int run = 0; run < Layout::kRows / kPageRun; ++run) runs[run] = address_of(run * kPageRun);
+  const int keys = sample.own_sequence.keys - first_key;
+  copy.template gather<kAsync>(
+      [&](int pass, int rest) {
+        const char* run = runs[pass / kPageRun];
+        return run != nullptr && pass + rest < keys
+                   ? run + (pass % kPageRun + rest) * cache.row_stride
+                   : nullptr;
+      },
+      columns);
 }
 
 }  // namespace tileattn::device

@@ -103,12 +103,12 @@ class ForwardConsumer {
   /// NaN.
   __forceinline__ void clear_tail() const {
     const int end = job_.tile.own_sequence.keys - first_key(job_.first_block);
-    if (end >= kKeys || end % kPageBoxRows == 0) return;
+    if (end >= kKeys || end % kPageRun == 0) return;
     constexpr int kThreads = Plan::kConsumers * kWarpgroupThreads;
     constexpr int kRowChunks = Plan::kValueDim / kChunkElements;
     const auto v = shared_.v.acquire();
     for (int chunk = end * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
-         chunk < round_up(end, kPageBoxRows) * kRowChunks; chunk += kThreads) {
+         chunk < round_up(end, kPageRun) * kRowChunks; chunk += kThreads) {
       ptx::store_shared(v.cursor(chunk / kRowChunks, chunk % kRowChunks * kChunkElements).at(0, 0),
                         Chunk{});
     }

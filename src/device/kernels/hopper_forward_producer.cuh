@@ -107,7 +107,7 @@ class ForwardProducer {
   __forceinline__ void load(Tiles& tiles, const TensorMap& map, const Tile& tile, Corner keys,
                             Fetch fetch) const {
     if constexpr (kVariant.paged) {
-      tiles.template gather<kPageBoxRows>(map, [&](int first) {
+      tiles.template gather<kPageRun>(map, [&](int first) {
         const auto [page, row] = find_key(arguments_.problem.pages, tile, keys.row + first);
         return Corner{0, row, 0, keys.head, page};
       });

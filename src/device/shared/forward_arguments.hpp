@@ -57,6 +57,9 @@ struct Raggedness {
   Reach reach;
 };
 
+/// The keys that are looked up at a time, where the pages allow it.
+inline constexpr int kPageRun = 16;
+
 /// Of a cache. Its lengths are the key_ends, and its tensors' samples are pages.
 struct PageTable {
   const char* data;  ///< null if each sample has the one page of its own number
@@ -66,6 +69,7 @@ struct PageTable {
   int pages;
   int most_decoded;  ///< the forward kernels pass over a sample with no more queries
   bool is_64_bit;
+  bool has_whole_runs;
 };
 
 /// A score as the softmax gets it, times `unit`, is a logit.

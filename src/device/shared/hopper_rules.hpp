@@ -11,7 +11,6 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kBarrierBytes = 256;
 inline constexpr int kMailboxBytes = 160;
-inline constexpr int kPageBoxRows = 16;  ///< what TMA copies of a cache at a time
 inline constexpr int kLargestHeadDim = 256;
 
 constexpr int consumers(const auto& config) { return config.B_r / kWarpgroupRows; }

@@ -23,7 +23,11 @@ struct Below {
 /// One thread's share of the first kRows rows of a tile that kThreads threads copy together.
 template <class Layout, int kRows, int kThreads, class Byte>
 class TileCopy {
+  static constexpr int kThreadsPerRow = Layout::kPanelColumns / kChunkElements;
+
  public:
+  static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
+
   /// `corner` is the tile's first element in global memory.
   __forceinline__ TileCopy(SharedTile<Layout> tile, Byte* corner, i64 row_stride,
                            u32 thread = ptx::thread_index())
@@ -54,13 +58,14 @@ class TileCopy {
     if constexpr (kAsync) ptx::commit_copies();
   }
 
-  /// The same for rows that lie anywhere: find(row) gives where one begins, or null for zeros.
+  /// The same for rows that lie anywhere: find(pass, rest) gives where the row pass + rest begins,
+  /// or null for zeros. `pass` is a constant.
   template <bool kAsync, class Find, class Columns>
   __forceinline__ void gather(Find find, Columns columns) const {
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsPerPass) {
       if (kRowsPerPass > kRows && first_row() >= kRows) break;
-      Byte* const found = find(first_row() + row);
+      Byte* const found = find(row, first_row());
       Byte* const own = found != nullptr ? found + first_column() * 2 : global_;
 #pragma unroll
       for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
@@ -86,9 +91,6 @@ class TileCopy {
   }
 
  private:
-  static constexpr int kThreadsPerRow = Layout::kPanelColumns / kChunkElements;
-  static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
-
   [[nodiscard]] __forceinline__ int first_row() const {
     return static_cast<int>(rank_ / kThreadsPerRow);
   }
