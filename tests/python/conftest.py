@@ -110,6 +110,15 @@ def card(request):
     return BACKENDS[request.param]()
 
 
+@pytest.fixture
+def cuda():
+    """PyTorch on the card, seeded. The memory that the test cached is given back afterwards."""
+    backend = backends.TorchBackend("cuda")
+    backend.seed_generator(0)
+    yield backend
+    backend.torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["newest", "ampere"])
 def family(request):
     return backends.newest_family() if request.param == "newest" else request.param

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends import TorchBackend, newest_family, packed_inputs, random_inputs
+from backends import newest_family, packed_inputs, random_inputs
 from features import ALL_TRAINING_FEATURES, draw_options
 from reference import dropout_keeps, judge_gradients
 from test_gpu import captured, count_differences, normal, require_gibibytes
@@ -14,16 +14,9 @@ import tileattn
 from tileattn._dispatch import seeded_attention
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
 NAMES = ("d_q", "d_k", "d_v")
-
-
-@pytest.fixture(autouse=True)
-def cuda():
-    torch.manual_seed(0)
-    yield TorchBackend("cuda")
-    torch.cuda.empty_cache()
 
 
 def differentiate(q, k, v, d_out, **options):

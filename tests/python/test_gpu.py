@@ -4,20 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends import CuPyBackend, TorchBackend, packed_inputs, random_inputs
+from backends import CuPyBackend, packed_inputs, random_inputs
 from reference import judge
 
 import tileattn
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def cuda():
-    torch.manual_seed(0)
-    yield TorchBackend("cuda")
-    torch.cuda.empty_cache()
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
 
 def normal(*shape):

@@ -2,20 +2,12 @@
 
 import numpy as np
 import pytest
-from backends import TorchBackend
 from caches import Cache, judge_paged, random_cache, random_queries
 
 import tileattn
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def cuda():
-    torch.manual_seed(0)
-    yield TorchBackend("cuda")
-    torch.cuda.empty_cache()
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
 
 def prepared(cuda, family, cache, seq_q):
