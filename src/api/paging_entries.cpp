@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/describe.hpp"
+#include "core/overlap.hpp"
 #include "core/text.hpp"
 #include "core/view_checks.hpp"
 #include "runtime/readback.hpp"
@@ -13,14 +14,9 @@ namespace {
 /// Copies all the bytes that the view spans, and points `tensor` into the copy.
 std::vector<std::byte> move_to_host(const std::optional<ConstView>& view, Strided& tensor) {
   if (!view || view->empty()) return {};
-  std::int64_t begin = 0;
-  std::int64_t end = size_of(view->dtype);
-  for (int axis = 0; axis < view->shape.rank(); ++axis) {
-    const std::int64_t reach =
-        stride_of(*view, axis) * (view->shape[axis] - 1) * size_of(view->dtype);
-    (reach < 0 ? begin : end) += reach;
-  }
-  std::vector<std::byte> bytes(end - begin);
+  const ByteRange range = byte_range(*view);
+  const std::int64_t begin = range.first - reinterpret_cast<std::intptr_t>(view->data);
+  std::vector<std::byte> bytes(range.last - range.first + 1);
   runtime::read_back(runtime::card(view->device.index),
                      static_cast<const std::byte*>(view->data) + begin, bytes);
   tensor.data = bytes.data() - begin;

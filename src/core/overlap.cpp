@@ -55,10 +55,7 @@ class Lattice {
   std::int64_t span_ = 0;
 };
 
-struct ByteRange {
-  std::int64_t first;
-  std::int64_t last;
-};
+}  // namespace
 
 ByteRange byte_range(const ConstView& view) {
   const auto address = static_cast<std::int64_t>(reinterpret_cast<std::intptr_t>(view.data));
@@ -69,8 +66,6 @@ ByteRange byte_range(const ConstView& view) {
   }
   return range;
 }
-
-}  // namespace
 
 bool overlap(const ConstView& first, const ConstView& second) {
   if (first.empty() || second.empty()) return false;

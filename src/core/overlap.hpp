@@ -2,9 +2,19 @@
 // slices of one fused tensor; a layout too tangled to decide quickly counts as overlapping.
 #pragma once
 
+#include <cstdint>
+
 #include "tileattn/view.hpp"
 
 namespace tileattn {
+
+struct ByteRange {
+  std::int64_t first;
+  std::int64_t last;
+};
+
+/// The lowest and highest address of a view that is not empty.
+ByteRange byte_range(const ConstView& view);
 
 bool overlap(const ConstView& first, const ConstView& second);
 
