@@ -99,8 +99,10 @@ device::Scaling scaling_of(const Problem& problem) {
 
 TileGrid grid_of(std::string_view name, const Problem& problem, int64_t rows, int64_t heads,
                  int tile_rows) {
+  const int64_t sequences =
+      problem.paged() ? std::min(problem.batch, rows / (most_decoded(problem) + 1)) : problem.batch;
   // A slot more for each sequence, for the rows before the first and for those after the last.
-  const int64_t blocks = problem.packed() ? rows / tile_rows + problem.batch + 2
+  const int64_t blocks = problem.packed() ? rows / tile_rows + sequences + 2
                                           : device::ceil_div<int64_t>(rows, tile_rows);
   const int64_t samples = problem.packed() ? 1 : problem.batch;
   const double tiles = static_cast<double>(samples * heads) * static_cast<double>(blocks);

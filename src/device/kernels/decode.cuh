@@ -82,7 +82,7 @@ class Decode {
     const Range own{team * stretch, min_of((team + 1) * stretch, all_steps)};
     if (own.begin >= own.end) return;
 
-    for (auto [index, start] = find_item(own.begin, steps_of); start < own.end; ++index) {
+    for (auto [index, start] = find_item(own.begin, problem_.ragged.samples, steps_of); start < own.end; ++index) {
       const Sample request(problem_, index);
       const Range blocks = request.template blocks<kKeys>();
       for (int tile = 0; tile * kTokens < request.tokens(problem_); ++tile) {

@@ -287,7 +287,7 @@ struct HopperForward {
       ptx::sync_block();
     }
 
-    hopper::take_roles<Plan::kConsumers>(
+    hopper::take_roles<Plan::kConsumers, Plan::kSearchesRequests>(
         [&](int warp) {
           if (warp == 0) hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
         },

@@ -16,6 +16,8 @@ struct ForwardPlan {
   static constexpr int kValueDim = kVariant.slim_values ? kSlimValueColumns : kDim;
   static constexpr int kConsumers = consumers(kConfig);
   static constexpr bool kIsDense = kVariant.batching == Batching::dense;
+  /// The producer's whole warp then finds each tile.
+  static constexpr bool kSearchesRequests = kVariant.paged && kVariant.batching == Batching::packed;
   static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense;
 
   using QLayout = TileLayout<kWarpgroupRows, kDim, true>;

@@ -27,6 +27,9 @@ class ForwardProducer {
 
     if constexpr (Plan::kIsDense) {
       follow_schedule();
+    } else if constexpr (Plan::kSearchesRequests) {
+      take_long_requests();
+      if (lane() != 0) return;
     } else {
       take_tiles();
     }
@@ -56,19 +59,36 @@ class ForwardProducer {
   }
 
   __forceinline__ void take_tiles() {
-    const u32 worker = ptx::block_index();
-    for (u32 round = 0, index = worker; index < arguments_.tiles;) {
-      Tile tile(arguments_.problem, arguments_.order[static_cast<int>(index)], kQueries);
-      if (!tile.is_empty()) {
-        tile.first_query -= Plan::template spare_rows<kQueries>(tile.own_sequence.queries);
-        start(tile, {tile.first_query, tile.first_query + kQueries});
-      }
-      // One number is drawn for each tile, which brings the counter round to 0.
-      index =
-          arguments_.tiles_taken != nullptr
-              ? arguments_.workers + ptx::increment(arguments_.tiles_taken, arguments_.tiles - 1)
-              : job_in_round(++round, worker, arguments_.workers);
+    for (u32 round = 0, index = ptx::block_index(); index < arguments_.tiles;) {
+      start_ragged(Tile(arguments_.problem, arguments_.order[static_cast<int>(index)], kQueries));
+      index = draw(++round, arguments_.tiles);
     }
+  }
+
+  __forceinline__ void take_long_requests() {
+    const TileOrder& order = arguments_.order;
+    const int slots = Tile::count_slots(arguments_.problem, order.blocks(), kQueries);
+    const u32 tiles = slots * order.heads();
+    for (u32 round = 0, index = ptx::block_index(); index < tiles; index = ptx::broadcast(index)) {
+      const Tile tile(arguments_.problem, order.among_first(slots, static_cast<int>(index)),
+                      kQueries);
+      if (lane() != 0) continue;
+      start_ragged(tile);
+      index = draw(++round, tiles);
+    }
+  }
+
+  /// One number is drawn for each tile, which brings the counter round to 0.
+  [[nodiscard]] __forceinline__ u32 draw(u32 round, u32 tiles) const {
+    return arguments_.tiles_taken != nullptr
+               ? arguments_.workers + ptx::increment(arguments_.tiles_taken, tiles - 1)
+               : job_in_round(round, ptx::block_index(), arguments_.workers);
+  }
+
+  __forceinline__ void start_ragged(Tile tile) {
+    if (tile.is_empty()) return;
+    tile.first_query -= Plan::template spare_rows<kQueries>(tile.own_sequence.queries);
+    start(tile, {tile.first_query, tile.first_query + kQueries});
   }
 
   /// Twins visit the keys that any of the cluster's queries sees.

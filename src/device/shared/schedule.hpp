@@ -36,6 +36,17 @@ class TileOrder {
     return {sample, head, blocks_ - 1 - rank};
   }
 
+  /// The same if only the first `blocks` of each head are counted.
+  [[nodiscard]] constexpr TileIndex among_first(int blocks, int index) const {
+    const int tiles = section_heads_.value() * blocks;
+    const auto section = static_cast<int>(static_cast<u32>(index) / tiles);
+    const auto [sample, head, block] = (*this)[index + section * (section_tiles_.value() - tiles)];
+    return {sample, head, block - (blocks_ - blocks)};
+  }
+
+  [[nodiscard]] constexpr int heads() const { return heads_.value(); }
+  [[nodiscard]] constexpr int blocks() const { return blocks_; }
+
   /// For tiles of keys, of which a causal mask makes the first the longest.
   [[nodiscard]] constexpr TileIndex first_blocks_first(int index) const {
     const auto [sample, head, block] = (*this)[index];

@@ -34,10 +34,12 @@ struct Item {
   int start;
 };
 
-/// The one that holds `position`, which must be below the sum of all.
+/// The one that holds `position`. If none does, `count` and the sum of all.
 template <class SizeOf>
-__forceinline__ Item find_item(int position, SizeOf size_of) {
-  for (Item first{0, 0};; first.index += 32) {
+__forceinline__ Item find_item(int position, int count, SizeOf size_of) {
+  Item first{0, 0};
+#pragma unroll 1
+  for (; first.index < count; first.index += 32) {
     const int size = size_of(first.index + static_cast<int>(lane()));
     const WarpSum sum = sum_over_warp(size);
     if (position < first.start + sum.total) {
@@ -47,6 +49,7 @@ __forceinline__ Item find_item(int position, SizeOf size_of) {
     }
     first.start += sum.total;
   }
+  return {count, first.start};
 }
 
 }  // namespace tileattn::device
