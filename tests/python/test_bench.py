@@ -226,6 +226,10 @@ def test_an_interrupt_keeps_what_was_measured(monkeypatch, bench, tmp_path):
         ("--overheads --ncu", "cannot be combined with --ncu"),
         ("--backward --sweep", "--backward cannot be combined with --sweep"),
         ("--deterministic", "needs --backward"),
+        ("--suite decode --backward", "b1-k1024: it has a KV cache, and that is for inference"),
+        ("--only mixed --ncu", "--ncu does not apply to serving/mixed"),
+        ("--suite dense --batch-invariant", "needs a workload with a KV cache"),
+        ("--batch-invariant --backward", "--batch-invariant cannot be combined with --backward"),
         ("--saved old.csv", "needs --plot"),
         ("--plot speed.gif", ".png or .svg"),
         ("--output no/such/folder.csv", "there is no folder no/such"),
@@ -249,7 +253,7 @@ def test_a_missing_matplotlib_is_explained_before_any_timing(monkeypatch, bench,
 def test_the_backward_needs_torch_except_to_be_listed(bench):
     assert "needs a PyTorch" in bench(ON_CPU, "--backward", status=1).err
     lines = bench("--list --backward").out.splitlines()
-    assert len(lines) == sum(map(len, SUITES.values()))
+    assert len(lines) == sum(len(SUITES[name]) for name in SUITES.keys() - {"decode", "serving"})
     assert all(line.endswith(" backward") for line in lines)
 
 

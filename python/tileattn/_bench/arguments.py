@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tileattn._bench.pages import page_table
 from tileattn._bench.rigs import Rig
 from tileattn._bench.workloads import Workload
 
@@ -22,6 +23,12 @@ def arguments_for(workload: Workload, rig: Rig) -> Arguments:
         bounds = rig.from_numpy(np.cumsum([0, *features.packed], dtype=np.int32))
         arguments["cu_seqlens_q"] = arguments["cu_seqlens_k"] = bounds
         arguments["max_seqlen_q"] = arguments["max_seqlen_k"] = max(features.packed)
+    if features.page_size:
+        arguments["seqlens_k"] = rig.from_numpy(np.array(workload.key_counts, np.int32))
+        arguments["page_table"] = rig.from_numpy(page_table(workload))
+    if features.seqlens_q:
+        bounds = rig.from_numpy(np.cumsum([0, *features.seqlens_q], dtype=np.int32))
+        arguments["cu_seqlens_q"] = bounds
     if features.window:
         arguments["window"] = features.window
     if features.softcap:

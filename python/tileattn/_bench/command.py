@@ -74,6 +74,8 @@ def _plan(arguments: argparse.Namespace, workloads: list[Workload], device: str)
     def own(workload: Workload) -> list[Contender]:
         if arguments.ladder:
             return contenders.rungs(workload.shape)
+        if arguments.batch_invariant and workload.features.page_size:
+            return [contenders.DEFAULT, contenders.BATCH_INVARIANT]
         return [*(contenders.tiles(workload.shape) if arguments.sweep else []), contenders.DEFAULT]
 
     return {workload: own(workload) + others for workload in workloads}
@@ -88,6 +90,7 @@ def _compare(arguments: argparse.Namespace, plan: _Plan, device: str, report: Re
     rig = machine.rig_for(device)
     as_matrix = arguments.sweep and not counters
     name_width = max(len(workload.name) for workload in plan)
+    with_bandwidth = any(workload.kv_bytes for workload in plan)
 
     results: list[Result] = []
     for workload, entrants in plan.items():
@@ -97,7 +100,7 @@ def _compare(arguments: argparse.Namespace, plan: _Plan, device: str, report: Re
         if as_matrix:
             lines = tables.matrix_row(new, name_width, first=not results)
         else:
-            lines = tables.listing(new, first=not results)
+            lines = tables.listing(new, first=not results, with_bandwidth=with_bandwidth)
         report.add(lines, [record_of(result, profiled=bool(counters)) for result in new])
         results += new
 

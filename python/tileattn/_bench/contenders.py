@@ -30,20 +30,29 @@ class Contender:
     name: str
     role: Role
     config: Config | str | None = None
+    batch_invariant: bool = False
+
+    @property
+    def reads_pages(self) -> bool:
+        return self.role != "peer" or PEERS[self.name].reads_pages
 
     def bind(self, workload: Workload, arguments: Arguments) -> Attend:
         if self.role == "peer":
             return PEERS[self.name].bind(workload, arguments)
+        if workload.features.page_size:
+            options = arguments | {"batch_invariant": self.batch_invariant}
+            return functools.partial(tileattn.attention_paged, **options, config=self.config)
         function = tileattn.attention_varlen if workload.features.packed else tileattn.attention
         return functools.partial(function, **arguments, config=self.config)
 
 
 DEFAULT = Contender("tileattn", "tileattn")
+BATCH_INVARIANT = Contender("batch-invariant", "tileattn", batch_invariant=True)
 
 
 def selected_config(workload: Workload, choice: Config | str | None = None) -> Config | None:
     """The kernel that a call on the GPU runs, if the workload's shape is enough to tell."""
-    if isinstance(choice, Config):
+    if isinstance(choice, Config) and not workload.features.page_size:  # a decode ignores it
         return choice
     shape, features = workload.shape, workload.features
     if (

@@ -20,6 +20,10 @@ class Features:
     # "padding" is (batch, 1, 1, seq_k) and keeps all; "random" has seq_q rows and keeps half.
     mask: Literal["padding", "random"] | None = None
     key_range: bool = False  # keeps all
+    page_size: int | None = None  # k and v are a cache of shuffled pages
+    # With a cache, each request's own length. The shape holds the longest.
+    seqlens_q: tuple[int, ...] = ()  # q is packed
+    seqlens_k: tuple[int, ...] = ()
     backward: bool = False  # the gradients of q, k and v are timed, and the output is not
     deterministic: bool = False
 
@@ -33,7 +37,9 @@ class Features:
 
     def _word_for(self, name: str) -> str:
         value = len(self.packed) if name == "packed" else getattr(self, name)
-        if isinstance(value, tuple):
+        if name in ("seqlens_q", "seqlens_k"):
+            value = f"{min(getattr(self, name))}..{max(getattr(self, name))}"
+        elif isinstance(value, tuple):
             value = ",".join(map(str, value)).lower()
         elif isinstance(value, float):
             value = f"{value:g}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from typing import Any, Literal
 from tileattn import _core
 from tileattn._bench.arguments import Arguments, arguments_for
 from tileattn._bench.contenders import Contender, selected_config
+from tileattn._bench.pages import unpaged
 from tileattn._bench.reference import ERROR_LIMITS, Reference
-from tileattn._bench.rigs import Attend, Inputs, Rig, Trial
+from tileattn._bench.rigs import Inputs, Rig, Trial
 from tileattn._bench.workloads import Workload
 
 _L2_CACHES_OF_INPUT = 3
@@ -34,6 +36,11 @@ class Result:
     def tflops(self) -> float | None:
         return self.workload.flops / self.seconds / 1e12 if self.seconds else None
 
+    @property
+    def kv_tb_per_s(self) -> float | None:
+        kv_bytes = self.workload.kv_bytes
+        return kv_bytes / self.seconds / 1e12 if kv_bytes and self.seconds else None
+
 
 def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[Result]:
     shape = workload.shape
@@ -49,7 +56,7 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="tileattn._bench.peers")
-                trial = prepare(contender.bind(workload, arguments))
+                trial = prepare(contender)
             result.error = error_of(trial.output)
         except Exception as error:  # a peer may raise anything
             result.status = "skipped" if _is_refusal(error, contender) else "failed"
@@ -71,17 +78,28 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
 
 def _steps_for(
     workload: Workload, rig: Rig, input_sets: list[Inputs], arguments: Arguments
-) -> tuple[Callable[[Attend], Trial], Callable[[Any], float]]:
+) -> tuple[Callable[[Contender], Trial], Callable[[Any], float]]:
     """What makes a trial of a contender, and what gives the error of a trial's output."""
+
+    @functools.cache  # which also keeps the copies allocated while graphs read them
+    def unpaged_sets() -> list[Inputs]:
+        return [unpaged(workload, inputs, arguments["page_table"]) for inputs in input_sets]
+
+    def forward(contender: Contender) -> Trial:
+        attend = contender.bind(workload, arguments)
+        needs_copies = workload.features.page_size and not contender.reads_pages
+        return rig.prepare(attend, unpaged_sets() if needs_copies else input_sets)
+
     if not workload.features.backward:
-        reference = Reference(workload, rig, input_sets[0], arguments)
-        return lambda attend: rig.prepare(attend, input_sets), reference.error_of
+        return forward, Reference(workload, rig, input_sets[0], arguments).error_of
     from tileattn._bench.backward import Backward
     from tileattn._bench.torch_rigs import TorchRig
 
     assert isinstance(rig, TorchRig)
     backward = Backward(workload, rig, input_sets, arguments)
-    return backward.prepare, backward.reference.error_of
+    return lambda each: backward.prepare(
+        each.bind(workload, arguments)
+    ), backward.reference.error_of
 
 
 def _is_refusal(error: Exception, contender: Contender) -> bool:

@@ -27,6 +27,7 @@ from tileattn._shape import Shape
 
 _GPU_SUITES = [suite for suite in SUITES if suite != "cpu"]
 _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
+_CACHELESS_OPTIONS = ("backward", "ladder", "sweep", "overheads", "ncu")
 _FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks")
 _SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
 # The options that would have no effect beside each of these.
@@ -34,6 +35,7 @@ _EXCLUDED = {
     "overheads": ("ncu", "config", "peers", "plot"),
     "saved": ("shape", "suite", "only", "list", "peers", "format", "output", *_GPU_OPTIONS),
     "backward": ("ladder", "sweep", "overheads", "ncu", "saved"),
+    "batch_invariant": (*_CACHELESS_OPTIONS, "saved"),
 }
 
 
@@ -60,6 +62,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     peers = f"of {', '.join(PEERS)}; or none (default: all that are installed)"
     add("--peers", type=_parse_peers, metavar="A,B", help=peers)
     add("--config", type=_parse_config, action="append", help="add a config or a family")
+    add("--batch-invariant", action="store_true", help="add that mode, where there is a KV cache")
 
     studies = parser.add_argument_group("studies of the GPU kernels")
     add = studies.add_mutually_exclusive_group().add_argument
@@ -78,7 +81,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def refuse_conflicts(arguments: argparse.Namespace) -> None:
     for option, excluded in _EXCLUDED.items():
         if getattr(arguments, option) and (other := _first_given(arguments, *excluded)):
-            raise ValueError(f"--{option} cannot be combined with {other}")
+            raise ValueError(f"{_first_given(arguments, option)} cannot be combined with {other}")
     if arguments.saved and not arguments.plot:
         raise ValueError("--saved needs --plot FILE, to say where the picture goes")
     if arguments.deterministic and not arguments.backward:
@@ -123,6 +126,7 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
     workloads += [Workload(shape, _needed(features, shape)) for shape in dict.fromkeys(shapes)]
     if not workloads:
         raise ValueError(f"the cpu suite has no {dtype} workload; it has fp32 and bf16")
+    _refuse_cache_conflicts(arguments, workloads)
 
     for shape in (workload.shape for workload in workloads):
         if shape.heads % shape.kv_heads:
@@ -131,6 +135,15 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
             shape.on_gpu()
     mode = {"backward": arguments.backward, "deterministic": arguments.deterministic}
     return [replace(each, features=replace(each.features, **mode)) for each in workloads]
+
+
+def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workload]) -> None:
+    cached = [workload.name for workload in workloads if workload.features.page_size]
+    if cached and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
+        reason = ", and that is for inference only" if arguments.backward else ""
+        raise ValueError(f"{option} does not apply to {cached[0]}: it has a KV cache{reason}")
+    if arguments.batch_invariant and not cached:
+        raise ValueError("--batch-invariant needs a workload with a KV cache, as in --suite decode")
 
 
 def _needed(features: Features, shape: Shape) -> Features:
@@ -145,7 +158,10 @@ def _suites(arguments: argparse.Namespace) -> list[str]:
         return ["cpu"] if arguments.device == "cpu" else _GPU_SUITES
     if arguments.shape or arguments.ladder or arguments.overheads:
         return []
-    return ["classic"] if arguments.sweep else list(SUITES) if arguments.list else []
+    if arguments.sweep:
+        return ["classic"]
+    unfit = ("decode", "serving") if _first_given(arguments, *_CACHELESS_OPTIONS) else ()
+    return [suite for suite in SUITES if suite not in unfit] if arguments.list else []
 
 
 def _first_given(arguments: argparse.Namespace, *options: str) -> str | None:

@@ -22,9 +22,10 @@ class Peer:
     module: str
     adapter: Callable[[Workload, Arguments], Attend]
     features: tuple[str, ...] = ()
+    reads_pages: bool = False  # the others get a paged cache's keys as a contiguous one
 
     def bind(self, workload: Workload, arguments: Arguments) -> Attend:
-        offered = ("backward", *self.features)
+        offered = ("backward", "page_size", *self.features)
         if lacking := [name for name in workload.features.names if name not in offered]:
             raise ValueError(f"it has no counterpart of {' or '.join(lacking)}")
         if self.device == "cuda" and workload.shape.dim > _LARGEST_GPU_DIM:
@@ -81,7 +82,9 @@ def _torch_fa2(workload: Workload, arguments: Arguments) -> Attend:
     return lambda *inputs: torch.ops.aten._flash_attention_forward(*inputs, *packing, **options)[0]
 
 
-def _flash_attn(module: str, workload: Workload, arguments: Arguments) -> Attend:
+def _flash_attn(module: str, reads_pages: bool, workload: Workload, arguments: Arguments) -> Attend:
+    if workload.features.page_size:
+        return _flash_attn_on_a_cache(module, reads_pages, workload, arguments)
     package, packing = importlib.import_module(module), _packing(arguments)
     function = package.flash_attn_varlen_func if packing else package.flash_attn_func
     alike = ("causal", "softcap", "alibi_slopes", "deterministic")
@@ -94,6 +97,17 @@ def _flash_attn(module: str, workload: Workload, arguments: Arguments) -> Attend
         return result[0] if isinstance(result, tuple) else result  # early 3.0 adds the LSE
 
     return attend
+
+
+def _flash_attn_on_a_cache(
+    module: str, reads_pages: bool, workload: Workload, arguments: Arguments
+) -> Attend:
+    options = {"causal": workload.shape.causal, "cache_seqlens": arguments["seqlens_k"]}
+    if reads_pages:
+        options["page_table"] = arguments["page_table"]
+    if workload.features.seqlens_q:
+        options |= {"cu_seqlens_q": arguments["cu_seqlens_q"], "max_seqlen_q": workload.shape.seq_q}
+    return functools.partial(importlib.import_module(module).flash_attn_with_kvcache, **options)
 
 
 def _packing(arguments: Arguments) -> list[Any]:
@@ -111,18 +125,17 @@ def _in_sdpa(device: str, backends: list[str], *features: str) -> Peer:
     return Peer(device, "torch", adapter, ("dim_v", "bias", "mask", *features))
 
 
-def _in_package(module: str, *features: str) -> Peer:
-    adapter = functools.partial(_flash_attn, module)
-    return Peer(
-        "cuda", module, adapter, ("packed", "window", "softcap", "deterministic", *features)
-    )
+def _in_package(module: str, *features: str, reads_pages: bool = False) -> Peer:
+    adapter = functools.partial(_flash_attn, module, reads_pages)
+    common = ("packed", "window", "softcap", "seqlens_k", "deterministic")
+    return Peer("cuda", module, adapter, (*common, *features), reads_pages)
 
 
 PEERS = {
     "torch-fa2": Peer("cuda", "torch", _torch_fa2, ("packed", "window", "deterministic")),
     "torch-cudnn": _in_sdpa("cuda", ["CUDNN_ATTENTION"]),
-    "flash-attn-2": _in_package("flash_attn", "alibi"),
-    "flash-attn-3": _in_package("flash_attn_interface", "dim_v"),
+    "flash-attn-2": _in_package("flash_attn", "alibi"),  # its pages are multiples of 256
+    "flash-attn-3": _in_package("flash_attn_interface", "dim_v", "seqlens_q", reads_pages=True),
     "torch-sdpa": _in_sdpa("cpu", ["FLASH_ATTENTION", "MATH"], "deterministic"),
 }
 

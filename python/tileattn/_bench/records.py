@@ -29,6 +29,7 @@ def record_of(result: Result, *, profiled: bool) -> Record:
         "status": result.status,
         "microseconds": rounded(result.seconds and result.seconds * 1e6),
         "tflops": rounded(result.tflops),
+        "kv_tb_per_s": rounded(result.kv_tb_per_s),
         "error": rounded(result.error, 2),
         **{name: result.counters.get(name) for name in METRICS if profiled},
         "config": result.config,

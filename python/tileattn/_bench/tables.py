@@ -24,12 +24,13 @@ def rate(tflops: float) -> str:
     return f"{tflops:.1f}" if tflops >= 10 else f"{tflops:#.3g}"
 
 
-def listing(results: list[Result], *, first: bool) -> Iterator[str]:
+def listing(results: list[Result], *, first: bool, with_bandwidth: bool) -> Iterator[str]:
     """A row for each contender of one workload."""
     profiled = any(result.counters for result in results)
     counters = _COUNTER_COLUMNS if profiled else {}
     name_width = max(len(result.contender.name) for result in results)
-    widths = [11, 10, 10, 9, *(len(title) + 2 for title, _ in counters.values())]
+    speeds = ["TFLOP/s", "KV TB/s"] if with_bandwidth else ["TFLOP/s"]
+    widths = [11, *[10] * len(speeds), 10, 9, *(len(title) + 2 for title, _ in counters.values())]
 
     def row(name: str, cells: list[str], remark: str = "") -> str:
         aligned = "".join(map(str.rjust, cells, widths))
@@ -37,7 +38,7 @@ def listing(results: list[Result], *, first: bool) -> Iterator[str]:
 
     if first:
         titles = [title for title, _ in counters.values()]
-        yield row("", ["time", "TFLOP/s", "error", "vs peer", *titles])
+        yield row("", ["time", *speeds, "error", "vs peer", *titles])
     yield results[0].workload.title()
 
     peers = [each.seconds for each in results if each.contender.role == "peer" and each.seconds]
@@ -45,7 +46,10 @@ def listing(results: list[Result], *, first: bool) -> Iterator[str]:
         if not (result.seconds and result.tflops):
             yield row(result.contender.name, [], _trouble(result))
             continue
-        cells = [duration(result.seconds), rate(result.tflops), f"{result.error:.1e}"]
+        cells = [duration(result.seconds), rate(result.tflops)]
+        if with_bandwidth:
+            cells.append(rate(result.kv_tb_per_s) if result.kv_tb_per_s else "-")
+        cells.append(f"{result.error:.1e}")
         cells.append(f"{min(peers) / result.seconds:.2f}x" if peers else "-")
         for name, (_, form) in counters.items():
             cells.append(form.format(result.counters[name]) if name in result.counters else "-")

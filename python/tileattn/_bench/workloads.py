@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from tileattn._bench.features import Features
 from tileattn._shape import Shape
 
+_MOST_QUERIES_OF_A_DECODE = 8
+
 
 class Sight(NamedTuple):
     """For each query of a sample: where it stands among the keys, and which of them it sees."""
@@ -43,23 +45,44 @@ class Workload:
     def dim_v(self) -> int:
         return self.features.dim_v or self.shape.dim
 
+    def lengths(self, sample: int) -> tuple[int, int]:
+        """Its numbers of queries and of keys."""
+        queries, keys = self.features.seqlens_q, self.features.seqlens_k
+        return (
+            queries[sample] if queries else self.shape.seq_q,
+            keys[sample] if keys else self.shape.seq_k,
+        )
+
+    @property
+    def key_counts(self) -> list[int]:
+        return [self.lengths(sample)[1] for sample in range(self.shape.batch)]
+
+    @property
+    def page_counts(self) -> list[int]:
+        assert self.features.page_size
+        return [-(-keys // self.features.page_size) for keys in self.key_counts]
+
     @property
     def input_sizes(self) -> list[tuple[int, ...]]:
         """Of q, k and v."""
-        shape = self.shape
-        batch = () if self.features.packed else (shape.batch,)
-        keys = (*batch, shape.seq_k, shape.kv_heads)
+        shape, features = self.shape, self.features
+        batch = () if features.packed else (shape.batch,)
+        queries = (sum(features.seqlens_q),) if features.seqlens_q else (*batch, shape.seq_q)
+        keys = (*batch, shape.seq_k)
+        if features.page_size:
+            keys = (sum(self.page_counts), features.page_size)
         return [
-            (*batch, shape.seq_q, shape.heads, shape.dim),
-            (*keys, shape.dim),
-            (*keys, self.dim_v),
+            (*queries, shape.heads, shape.dim),
+            (*keys, shape.kv_heads, shape.dim),
+            (*keys, shape.kv_heads, self.dim_v),
         ]
 
-    def sight(self) -> Sight:
+    def sight(self, sample: int = 0) -> Sight:
         """By causality, the window and the packing. A mask tensor plays no part."""
         shape, lengths = self.shape, self.features.packed
-        position = np.arange(shape.seq_k - shape.seq_q, shape.seq_k, dtype=np.int64)
-        first, end = np.zeros_like(position), np.full_like(position, shape.seq_k)
+        seq_q, seq_k = self.lengths(sample)
+        position = np.arange(seq_k - seq_q, seq_k, dtype=np.int64)
+        first, end = np.zeros_like(position), np.full_like(position, seq_k)
         if lengths:
             end = np.repeat(np.cumsum(lengths), lengths)
             first = end - np.repeat(lengths, lengths)
@@ -74,10 +97,21 @@ class Workload:
     @property
     def flops(self) -> int:
         """Of the two products, or the backward's five, over the pairs in sight."""
-        shape, sight = self.shape, self.sight()
-        pairs = int((sight.end - sight.first).sum())
+        shape = self.shape
+        samples = shape.batch if self.features.page_size else 1  # only requests differ
+        sights = map(self.sight, range(samples))
+        pairs = shape.batch // samples * sum(int((end - first).sum()) for _, first, end in sights)
         products = 5 if self.features.backward else 2
-        return products * shape.batch * shape.heads * pairs * (shape.dim + self.dim_v)
+        return products * shape.heads * pairs * (shape.dim + self.dim_v)
+
+    @property
+    def kv_bytes(self) -> int | None:
+        """Of K and V, where reading them bounds the speed: in a decode."""
+        shape = self.shape
+        if not self.features.page_size or shape.seq_q > _MOST_QUERIES_OF_A_DECODE:
+            return None
+        elements = sum(self.key_counts) * shape.kv_heads * (shape.dim + self.dim_v)
+        return elements * (4 if shape.dtype == "fp32" else 2)
 
 
 def self_attention(
@@ -95,8 +129,15 @@ def self_attention(
     return Workload(shape, Features(**features))
 
 
+def _on_a_cache(batch: int, seq_q: int, seq_k: int, **features: Any) -> Workload:
+    """With the heads of Llama 3 8B."""
+    shape = Shape("bf16", batch, seq_q, seq_k, 32, 8, 128, causal=True)
+    return Workload(shape, Features(page_size=16, **features))
+
+
 _MASKS = {"none": False, "causal": True}
 _DOCUMENTS = (37, 5210, 812, 96, 2048, 311, 1, 1530, 64, 2900, 450, 129, 1024, 700, 73, 999)
+_REQUESTS = (65536, 300, 1200, 40, 8000, 512, 2500, 17, 900, 20000, 128, 3100, 640, 77, 1500, 4096)
 _SCORE_MODIFIERS: dict[str, dict[str, Any]] = {
     "plain": {},
     "softcap": {"softcap": 50.0},
@@ -143,6 +184,21 @@ SUITES = {
         "d192-v128": self_attention(2, 8192, 16, 192, dim_v=128),
         "d192-v128-causal": self_attention(2, 8192, 16, 192, causal=True, dim_v=128),
         "d512": self_attention(2, 8192, 4, 512),
+    },
+    "decode": {
+        **{f"b1-k{keys}": _on_a_cache(1, 1, keys) for keys in (1024, 32768, 131072)},
+        "b16-k4096": _on_a_cache(16, 1, 4096),
+        "b64-k4096": _on_a_cache(64, 1, 4096),
+        "b256-k1024": _on_a_cache(256, 1, 1024),
+        "ragged": _on_a_cache(len(_REQUESTS), 1, max(_REQUESTS), seqlens_k=_REQUESTS),
+        "speculative-4": _on_a_cache(32, 4, 4096),
+    },
+    "serving": {
+        "prefill-paged": _on_a_cache(1, 8192, 8192),
+        "prefill-dense": self_attention(1, 8192, 32, 128, causal=True, kv_heads=8),
+        "mixed": _on_a_cache(65, 4096, 4096, seqlens_q=(4096, *[1] * 64)),
+        "mixed-chunk": _on_a_cache(1, 4096, 4096),
+        "mixed-decodes": _on_a_cache(64, 1, 4096),
     },
     "cpu": {
         f"{dtype}-{mask}": self_attention(1, 2048, 8, 128, causal, dtype=dtype)
