@@ -69,6 +69,18 @@ def test_each_study_has_its_picture(tmp_path, role, label):
     assert "300.0" in picture.read_text()
 
 
+@pytest.mark.parametrize(
+    ("other", "labels"), [("2.5", ["TB/s", "2.75"]), ("", ["TFLOP/s", "11.0"])]
+)
+def test_decodes_alone_are_drawn_by_bandwidth(tmp_path, other, labels):
+    pytest.importorskip("matplotlib")
+    saved, picture = tmp_path / "saved.csv", tmp_path / "picture.svg"
+    rows = ["a,own,tileattn,11,2.75", "a,absent,peer,,", f"b,own,tileattn,10,{other}"]
+    saved.write_text("\n".join([f"{HEADER.strip()},kv_tb_per_s", *rows]))
+    assert _cli.main(["bench", "--saved", str(saved), "--plot", str(picture)]) == 0
+    assert all(label in picture.read_text() for label in labels)
+
+
 def test_a_run_can_be_drawn_again(tmp_path):
     pytest.importorskip("matplotlib")
     saved, first, second = (tmp_path / name for name in ("saved.csv", "first.png", "second.png"))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_Rates = dict[str, dict[str, float]]  # TFLOP/s by workload, then by contender
+_Rates = dict[str, dict[str, float]]  # by workload, then by contender
 _Roles = dict[str, str]  # by contender
 
 _OWN_COLOURS = ("#1f6fb2", "#6fb1e0", "#123c63", "#3fa9a0", "#8c7bc7")
@@ -49,10 +49,12 @@ def plot(records: list[Record], path: Path) -> None:
 
     rates: _Rates = defaultdict(dict)
     roles: _Roles = {}
+    all_decodes = all(record["kv_tb_per_s"] for record in records if record["tflops"])
     for record in records:
-        if isinstance(tflops := record["tflops"], float) and tflops > 0:
+        speed = record["kv_tb_per_s" if all_decodes else "tflops"]
+        if isinstance(speed, float) and speed > 0:
             workload, contender = str(record["workload"]), str(record["contender"])
-            if rates[workload].setdefault(contender, tflops) != tflops:
+            if rates[workload].setdefault(contender, speed) != speed:
                 raise ValueError(f"{contender} has two results on {workload}; plot one run")
             roles[contender] = str(record["role"])
     if not rates:
@@ -66,6 +68,8 @@ def plot(records: list[Record], path: Path) -> None:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08))
         draw(figure, rates, roles)
+        if all_decodes:
+            figure.axes[0].set_xlabel("TB/s of K and V")
         figure.suptitle(", ".join(dict.fromkeys(str(fact) for fact in facts if fact)))
         figure.savefig(path, dpi=160, metadata={"Date": None})
 

@@ -15,6 +15,7 @@ from tileattn._bench.contenders import Role
 from tileattn._bench.records import Record
 
 _NEEDED = ("workload", "contender", "role", "tflops")
+_RATES = ("tflops", "kv_tb_per_s")
 _Rows = dict[str, dict[str, str]]  # by the words that tell where each stands in the file
 
 
@@ -75,7 +76,7 @@ def _csv_rows(text: str) -> _Rows:
 def _decimal_mark(rows: _Rows) -> str | None:
     """As shown by any number in which the last mark cannot be one that groups thousands."""
     for row in rows.values():
-        for column in ("tflops", "microseconds", "error"):
+        for column in (*_RATES, "microseconds", "error"):
             number = row.get(column, "")
             marks = re.findall(r"[.,]", number)
             if marks and not re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", number):
@@ -90,19 +91,20 @@ def _record(where: str, row: dict[str, str], mark: str | None) -> Record:
     role = row["role"].lower()
     if role not in get_args(Role):
         raise ValueError(f"{where} has the role {role!r}, not one of {', '.join(get_args(Role))}")
-    return {**row, "role": role, "tflops": _rate(where, row["tflops"], mark)}
+    rates = {column: _rate(where, column, row.get(column, ""), mark) for column in _RATES}
+    return {**row, "role": role, **rates}
 
 
-def _rate(where: str, text: str, mark: str | None) -> float | None:
+def _rate(where: str, column: str, text: str, mark: str | None) -> float | None:
     if text.lower() in ("", "-", "na", "n/a", "#n/a", "nan", "null", "none"):
         return None
     if mark is None and "," in text:
-        raise ValueError(f"{where} has the ambiguous tflops {text!r}; write it with a point")
+        raise ValueError(f"{where} has the ambiguous {column} {text!r}; write it with a point")
     whole, _, fraction = text.partition(mark or ".")
     try:
         value = float(re.sub(r"[.,'’\s](?=\d{3}(\D|$))", "", whole) + f".{fraction}".rstrip("."))
     except ValueError:
         value = math.nan
     if not 0 <= value < math.inf:
-        raise ValueError(f"{where} has the tflops {text!r}, which is not a speed")
+        raise ValueError(f"{where} has the {column} {text!r}, which is not a speed")
     return value
