@@ -97,7 +97,7 @@ void append(const AppendProblem& problem, void* stream) {
       .rotary_pairs = static_cast<int>(rotary.pairs),
       .interleaved = rotary.interleaved};
   append_kernel({problem.dtype, problem.device.index})
-      .launch(static_cast<unsigned>(blocks), &arguments, stream);
+      .launch(static_cast<unsigned>(blocks), &arguments, stream, {.starts_early = true});
 }
 
 std::vector<runtime::KernelSource> append_sources(std::optional<DType> only) {

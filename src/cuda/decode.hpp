@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "core/problem.hpp"
+#include "device/shared/decode_arguments.hpp"
 #include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/kernel.hpp"
 
 namespace tileattn::cuda {
 
@@ -16,11 +18,27 @@ int most_decoded(const Problem& problem);
 /// Whether some request of the problem may have no more than that.
 bool may_decode(const Problem& problem);
 
+/// It begins with the forward kernels' workspace.
 std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Card& card);
 
-void launch_decode(const Problem& problem, std::byte* workspace, const runtime::Card& card,
-                   void* stream);
+class DecodeLaunch {
+ public:
+  /// With `makes_room`, long requests in the batch leave some SMs to a forward kernel, which must
+  /// be launched between the two steps.
+  DecodeLaunch(const Problem& problem, const runtime::Card& card, bool makes_room);
 
-std::vector<runtime::KernelSource> decode_sources(const Problem& problem);
+  void launch_pieces(void* stream) const;
+  void launch_combining(void* stream) const;
+
+ private:
+  const runtime::Kernel& decode_;
+  const runtime::Kernel& combine_;
+  device::DecodeArguments arguments_;
+  unsigned decode_blocks_;
+  unsigned combine_blocks_;
+};
+
+/// For any size of group, with and without batch invariance.
+std::vector<runtime::KernelSource> decode_sources(Problem problem);
 
 }  // namespace tileattn::cuda

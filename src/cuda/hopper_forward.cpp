@@ -96,7 +96,9 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
                                            : plan_dense(arguments, problem, config, card.sm_count,
                                                         kernel.resident_pairs());
   bool follows_memset = false;
-  if (arguments.tiles > arguments.workers) {
+  if (problem.paged() && problem.packed()) {  // the decode kernel has cleared it
+    arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);
+  } else if (arguments.tiles > arguments.workers) {
     arguments.tiles_taken = runtime::counter_of(stream, kernel);
     follows_memset = arguments.tiles_taken == nullptr && problem.workspace != nullptr;
   }

@@ -16,6 +16,6 @@ std::size_t paged_workspace_bytes(const Problem& problem);
 void attention_paged(const Problem& problem, const KernelChoice& choice, void* stream);
 
 /// The kernels of calls like this one with any group of heads, where long requests get `config`.
-std::vector<runtime::KernelSource> paged_sources(Problem problem, const Config& config);
+std::vector<runtime::KernelSource> paged_sources(const Problem& problem, const Config& config);
 
 }  // namespace tileattn::cuda

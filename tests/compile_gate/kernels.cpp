@@ -145,11 +145,12 @@ void add_backward_kernels(std::vector<GatedKernel>& kernels) {
 
 void add_decode_kernels(std::vector<GatedKernel>& kernels) {
   for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256}) {
-    Problem problem = cuda::with_features(cuda::sample_of({DType::bf16, dim, true}), "paged");
-    problem.heads = 4;
+    const Problem problem = cuda::with_features(cuda::sample_of({DType::bf16, dim, true}), "paged");
     const runtime::Card& card = cuda::known_card(kArchitectures[turn++]);
     for (const runtime::KernelSource& source : cuda::decode_sources(problem)) {
-      kernels.push_back({.card = card, .config = source.name, .source = source});
+      const bool is_in_sample = source.name.ends_with(dim == 128 ? "_4" : "_16_4") ||
+                                (dim == 128 && source.name.ends_with("bf16"));
+      if (is_in_sample) kernels.push_back({.card = card, .config = source.name, .source = source});
     }
   }
 }

@@ -40,6 +40,27 @@ TEST(AsyncCopy, WritesZerosWithoutReadingWhatDoesNotExist) {
       in, tabulate(kStageWords, [&](int i) { return i / kChunkWords % 3 == 0 ? in[i] : 0; }));
 }
 
+// The stage is the same for the whole warp, which tempts the compiler to keep it apart.
+const Probe<> kCopyOnce("copy_once_or_zero", kThreeStages, R"(
+#pragma unroll 1
+    for (int stage = 0; stage < out_count / (4 * kThreads); ++stage) {
+      const int own = 16 * (stage * kThreads + thread);
+      const u32 slot = ptx::shared_memory() + stage % 3 * 16 * kThreads + 16 * thread;
+      ptx::store_shared(slot, Chunk{{1, 2, 3, 4}});
+      ptx::sync_block();
+      ptx::copy_once_or_zero(slot, in_bytes + own, thread % 2 == 0);
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+      ptx::store_global(out_bytes + own, ptx::load_shared(slot));
+    }
+)");
+
+TEST(AsyncCopy, ACopyForOneUseIsLikeAnyOther) {
+  const Words in = distinct_words(4 * kStageWords);
+  kCopyOnce.expect(
+      in, tabulate(4 * kStageWords, [&](int i) { return i / kChunkWords % 2 == 0 ? in[i] : 0; }));
+}
+
 const Probe<> kGroups("copy_groups", kThreeStages, R"(
     const int first = 16 * thread, second = first + 16 * kThreads, third = second + 16 * kThreads;
     const u32 shared = ptx::shared_memory();

@@ -38,6 +38,27 @@ TEST(Memory, StoreGlobalWritesOneFloatAndNoMore) {
                            {kUnwritten, 0x3fc00000, kUnwritten, 0x80000000, kUnwritten});
 }
 
+const Probe<float, u32> kStoreGlobalPair("store_global_pair", {.threads = 1}, R"(
+    ptx::store_global(out_bytes + 8, in[0], in[1]);
+)");
+
+TEST(Memory, StoreGlobalWritesTwoFloatsAndNoMore) {
+  kStoreGlobalPair.expect({1.5F, -0.0F},
+                          {kUnwritten, kUnwritten, 0x3fc00000, 0x80000000, kUnwritten});
+}
+
+const Probe<> kPeek("peek_bits", {.threads = 1}, R"(
+    const u64 pair = ptx::peek_bits<8>(in_bytes);
+    out[0] = static_cast<u32>(pair);
+    out[1] = static_cast<u32>(pair >> 32);
+    out[2] = ptx::peek_bits<4>(in_bytes + 8);
+)");
+
+TEST(Memory, APeekReadsWhatNobodyIsWriting) {
+  const Words in = distinct_words(3);
+  kPeek.expect(in, in);
+}
+
 const Probe<> kSharedWords("shared_words", {.shared_bytes = kLanes * 16}, R"(
     for (int i = thread; i < out_count; i += kThreads) {
       ptx::store_shared(ptx::shared_memory() + 4 * i, in[i]);

@@ -42,11 +42,15 @@ TEST(Warp, ShuffleXorReadsThePartnerForEveryMask) {
 
 const Probe<> kBroadcast("broadcast", {.threads = kTwoWarps}, R"(
     out[thread] = ptx::broadcast(in[thread]);
+    out[kThreads + thread] = ptx::broadcast(in[thread], 30 + thread / 32);
 )");
 
-TEST(Warp, BroadcastReadsLaneZero) {
+TEST(Warp, BroadcastReadsLaneZeroOrTheOneThatIsNamed) {
   const Words in = distinct_words(kTwoWarps);
-  kBroadcast.expect(in, tabulate(kTwoWarps, [&](int thread) { return in[first_of_warp(thread)]; }));
+  kBroadcast.expect(in, tabulate(2 * kTwoWarps, [&](int i) {
+                      const int thread = i % kTwoWarps;
+                      return in[first_of_warp(thread) + (i < kTwoWarps ? 0 : 30 + thread / kLanes)];
+                    }));
 }
 
 const Probe<> kAnyLane("any_lane", {.threads = kTwoWarps}, R"(

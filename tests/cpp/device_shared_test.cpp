@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "device/shared/decode_arguments.hpp"
+#include "device/shared/decode_schedule.hpp"
 #include "device/shared/divisor.hpp"
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/schedule.hpp"
@@ -176,46 +176,53 @@ TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
 }
 
 /// Checks that the teams do each step of a unit once, and fill the slots that it notes in turn.
-void expect_whole_unit(decltype(&fixed_stint) stint_of, int ordinal, Range unit, int stretch,
-                       std::set<int>& slots) {
+void expect_whole_unit(const std::vector<Stint>& stints, int steps, std::set<int>& slots) {
+  const Pieces noted = stints.front().pieces(steps);
   int next_step = 0;
-  int pieces = 0;
-  Pieces noted{};
-  for (int team = unit.begin / stretch; team * stretch < unit.end; ++team) {
-    const Stint stint = stint_of(ordinal, unit, team, stretch);
-    noted = stint.pieces;
-    for (int step = stint.steps.begin, slot = stint.slot; step < stint.steps.end;
-         step += stint.piece_steps, ++slot) {
-      ASSERT_EQ(step, next_step);
-      ASSERT_EQ(slot, noted.first_slot + pieces++);
-      ASSERT_TRUE(slots.insert(slot).second);
-      next_step = std::min(step + stint.piece_steps, stint.steps.end);
+  int results = 0;
+  for (const Stint& stint : stints) {
+    ASSERT_EQ(stint.steps.begin, next_step);
+    ASSERT_EQ(stint.is_whole, stints.size() == 1);
+    next_step = stint.steps.end;
+    const int own =
+        results == 0 ? 1 : ceil_div(stint.steps.end - stint.steps.begin, stint.piece_steps);
+    for (int slot = stint.slot; slot < stint.slot + own; ++slot) {
+      ASSERT_EQ(slot, noted.first_slot + results++);
+      ASSERT_TRUE(stint.is_whole || slots.insert(slot).second);
     }
   }
-  EXPECT_EQ(next_step, unit.end - unit.begin);
-  EXPECT_EQ(pieces, noted.count);
+  EXPECT_EQ(next_step, steps);
+  EXPECT_EQ(results, noted.count);
 }
 
 TEST(DecodeStints, CoverEachUnitAndShareNoSlot) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
-  for (int trial = 0; trial < 400; ++trial) {
+  for (int trial = 0; trial < 800; ++trial) {
     std::vector<Range> units;
-    for (int count = up_to(6), start = 0; count > 0; --count) {
+    for (int count = up_to(20), start = kStartingSteps; count > 0; --count) {
       units.push_back({start, start + up_to(trial % 2 == 0 ? 9 : 900)});
-      start = units.back().end;
+      start = units.back().end + kStartingSteps;
     }
+    const bool is_fixed = trial % 4 < 2;
     const int teams = up_to(40);
+    const int tokens = up_to(8);
     const int count = static_cast<int>(units.size());
-    for (const auto stint_of : {&balanced_stint, &fixed_stint}) {
-      std::set<int> slots;
-      for (int ordinal = 0; ordinal < count; ++ordinal) {
-        expect_whole_unit(stint_of, ordinal, units[ordinal], stretch_steps(units.back().end, teams),
-                          slots);
+    std::set<int> slots;
+    for (int ordinal = 0; const Range unit : units) {
+      std::vector<Stint> stints;
+      for (int team = 0; team < teams; ++team) {
+        const Stretch stretch(units.back().end, teams, team);
+        if (!unit.meets(stretch.steps())) continue;
+        const Stint stint = is_fixed ? stretch.fixed_stint(ordinal, unit, tokens)
+                                     : stretch.balanced_stint(ordinal, unit);
+        if (stint.steps.begin < stint.steps.end) stints.push_back(stint);
       }
-      ASSERT_LT(*slots.rbegin(),
-                stint_of == &fixed_stint ? count * kMostFixedPieces : count + teams);
+      expect_whole_unit(stints, unit.end - unit.begin, slots);
+      ++ordinal;
     }
+    const int room = is_fixed ? std::min(count, teams) * kMostFixedPieces : count + teams;
+    ASSERT_TRUE(slots.empty() || *slots.rbegin() < room);
   }
 }
 

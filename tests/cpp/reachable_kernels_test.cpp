@@ -52,7 +52,8 @@ TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
   EXPECT_FALSE(reaches("H100", {.head_dims = {128}}, "paged"));
   const PrecompileOptions options{.head_dims = {128}, .features = {"paged"}};
   for (const char* name :
-       {"decode_causal_ranged_paged_bf16_128_4", "combine_pieces_ranged_paged",
+       {"decode_causal_ranged_paged_bf16_128_8_4", "decode_causal_ranged_paged_bf16_128_16_4",
+        "decode_causal_ranged_paged_invariant_bf16_128_16_4", "combine_pieces_ranged_paged",
         "hopper_forward_causal_window_ranged_paged", "ampere_forward_causal_ranged_paged"}) {
     EXPECT_TRUE(reaches("H100", options, name)) << name;
   }

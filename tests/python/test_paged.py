@@ -181,6 +181,27 @@ def test_batch_invariance(backend, seq_q):
     assert_same(0, mix[0][30:-1], mix[1][:, 30:-1])
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+def test_batch_invariance_between_whole_and_shared_requests(hardware, dim):
+    """Alone a request is split over the card; in a large batch most are not split at all."""
+    lengths = np.random.default_rng(0).integers(1, 900, 300)
+    cache = random_cache(lengths, kv_heads=4, dim=dim)
+    q, _ = random_queries(cache, 1)
+    options = {"causal": True, "batch_invariant": True}
+    together = run_paged(hardware, q, cache, **options)
+    for request in range(0, 300, 23):
+        alone = run_paged(hardware, q[[request]], cache.of_requests([request]), **options)
+        for own, of_all in zip(alone, together, strict=True):
+            np.testing.assert_array_equal(bits(own[0]), bits(of_all[request]))
+
+
+def test_chunks_among_more_decodes_than_a_warp_has_lanes(backend):
+    lengths_q = [1] * 33 + [150] + [0, 2] * 17 + [9, 1]
+    check_paged(
+        backend, random_cache([200 if n > 8 else 20 for n in lengths_q], kv_heads=1), lengths_q
+    )
+
+
 @EACH_KERNEL
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_lengths_out_of_range_are_clamped(backend, page_size, seq_q):

@@ -1,5 +1,7 @@
 """Graphs, streams and sizes of a KV cache: what only a real card shows."""
 
+import functools
+
 import numpy as np
 import pytest
 from caches import Cache, judge_paged, random_cache, random_queries
@@ -42,6 +44,40 @@ def test_one_graph_serves_new_lengths_and_pages(cuda, family, packed):
             result.fill_(torch.nan)
         graph.replay()
         judge_paged(q, cache, *map(cuda.download, results), causal=True, **packing)
+
+
+def test_a_call_sees_what_the_kernels_just_before_it_wrote(cuda):
+    """Its kernels start early, and the prefill of a packed batch never waits for the decoding."""
+    steps, lengths_q = 40, [1, 30, 1, 1]
+    new = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    q, k, v = new(steps, 33, 8, 128), new(steps, 33, 2, 128), new(steps, 33, 2, 128)
+    offsets = cuda.place(np.cumsum([0, *lengths_q], dtype=np.int32))
+    growth, table = offsets.diff(), torch.randperm(4 * 256, device="cuda").int().view(4, 256)
+    start = new(2, 4 * 256, 16, 2, 128)
+
+    def serve(pause):
+        caches, lengths, outs = start.clone(), torch.full_like(growth, 2000), []
+        paging = {"seqlens_k": lengths, "page_table": table}
+        for step in range(steps):
+            lengths += growth
+            pause()
+            tileattn.append_kv(*caches, k[step], v[step], cu_seqlens=offsets, **paging)
+            pause()
+            outs.append(
+                tileattn.attention_paged(
+                    q[step], *caches, cu_seqlens_q=offsets, causal=True, **paging
+                )
+            )
+            pause()
+        return torch.stack(outs)
+
+    expected = serve(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = serve(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(replayed, expected)
 
 
 def test_two_streams_at_once(cuda, family):

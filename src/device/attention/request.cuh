@@ -18,6 +18,12 @@ struct Request : SampleHead<kElement, kVariant> {
     return queries <= problem.pages.most_decoded ? queries : 0;
   }
 
+  /// Its rows of q, without a look at its length. Empty if a forward kernel takes them.
+  static __forceinline__ Range decoded_rows(const ForwardProblem& problem, int index) {
+    const Range rows = Request(index).read_query_rows(problem);
+    return rows.end - rows.begin <= problem.pages.most_decoded ? rows : Range{};
+  }
+
   /// At least one, so that a request that sees nothing gets its zeros too.
   template <int kKeys>
   [[nodiscard]] __forceinline__ Range blocks() const {
@@ -25,6 +31,9 @@ struct Request : SampleHead<kElement, kVariant> {
     const Range seen = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>({0, sequence.queries}));
     return seen.begin < seen.end ? seen : Range{0, 1};
   }
+
+ private:
+  explicit __forceinline__ Request(int index) { this->sample = index; }
 };
 
 }  // namespace tileattn::device

@@ -7,6 +7,18 @@
 
 namespace tileattn::device {
 
+/// A length, an offset or the number of a page.
+template <bool kPeeks>
+__forceinline__ i64 load_index(const char* address, bool is_64_bit) {
+  if constexpr (kPeeks) {
+    return is_64_bit ? static_cast<i64>(ptx::peek_bits<8>(address))
+                     : static_cast<int>(ptx::peek_bits<4>(address));
+  } else {
+    return is_64_bit ? static_cast<i64>(ptx::load_bits<8>(address))
+                     : static_cast<int>(ptx::load_bits<4>(address));
+  }
+}
+
 template <Element kElement, Variant kVariant>
 struct SampleHead {
   static constexpr bool kPacked = kVariant.batching == Batching::packed;
@@ -54,8 +66,7 @@ struct SampleHead {
  protected:
   static __forceinline__ int read(const PerSample& numbers, int index, int least, int most) {
     const char* address = numbers.data + index * numbers.stride;
-    const i64 number = numbers.is_64_bit ? static_cast<i64>(ptx::load_bits<8>(address))
-                                         : static_cast<int>(ptx::load_bits<4>(address));
+    const i64 number = load_index<kVariant.peeks>(address, numbers.is_64_bit);
     return static_cast<int>(clamp<i64>(number, least, most));
   }
 

@@ -3,6 +3,7 @@
 // of that token's 16-byte chunks.
 #pragma once
 
+#include "device/ptx/dependency.cuh"
 #include "device/ptx/kernel.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
@@ -19,6 +20,8 @@ struct Append {
   static constexpr int kCtasPerSm = 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
+    ptx::let_later_kernels_start();
+    ptx::wait_for_earlier_kernels();
     const auto [in_block, first_chunk] = arguments.threads_per_token.divide(ptx::thread_index());
     if (in_block >= arguments.tokens_per_block) return;
 #pragma unroll 1

@@ -1,19 +1,18 @@
-// Merges the pieces that the decode kernel left, in an order that follows from their number alone.
+// Merges the pieces that the decode kernel left.
 //
-// Roles     A block has one head of one request. Its warps take the pieces in turn, a lane four
-//           columns in every 128, and then all add up their sums.
-// Shared    [ each warp's sums, and the total of its weights ]
+// Roles     Each warp works alone, on a slice of the columns of one head. A lane has four columns
+//           of some of the pieces. The narrower the slice, the more pieces are loaded at once.
 #pragma once
 
+#include "device/attention/piece_weights.cuh"
 #include "device/attention/request.cuh"
 #include "device/ptx/dependency.cuh"
 #include "device/shared/decode_arguments.hpp"
-#include "device/tile/number.cuh"
-#include "device/tile/thread.cuh"
 
 namespace tileattn::device {
 
-template <DecodeConfig kConfig, Variant kVariant>
+/// With kHasFixedPieces it goes on from the decode kernel's sums, piece by piece as that does.
+template <Element kElement, bool kHasFixedPieces, Variant kVariant>
 class CombinePieces {
  public:
   using Arguments = DecodeArguments;
@@ -21,100 +20,108 @@ class CombinePieces {
   static constexpr int kCtasPerSm = 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    ptx::wait_for_earlier_kernels();
-    ptx::let_later_kernels_start();
     const ForwardProblem& problem = arguments.problem;
-    const int head = ptx::block_index() % arguments.heads;
-    const Request<kElement, kVariant> request(problem, ptx::block_index() / arguments.heads);
-    for (int token = 0; token < request.tokens(problem); ++token) {
-      const int ordinal = request.sample * arguments.units_per_request + token / kConfig.tokens();
+    const auto [row, slice] =
+        arguments.slices.divide(ptx::block_index() * (kThreads / 32) + warp());
+    const auto [tokens, head] = arguments.heads.divide(row);
+    const auto [index, first_token] = arguments.combined_tokens.divide(tokens);
+    const int lanes = arguments.slice_lanes.value();
+    const auto [first_piece, in_slice] = arguments.slice_lanes.divide(static_cast<int>(lane()));
+    const int piece_stride = arguments.slice_lanes.divide(32).quotient;
+    const int column = 4 * (slice * lanes + in_slice);
+    ptx::let_later_kernels_start();
+    ptx::wait_for_earlier_kernels();
+    if (index >= problem.ragged.samples) return;
+
+    const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index);
+#pragma unroll 1
+    for (int token = first_token; token < rows.end - rows.begin;
+         token += arguments.combined_tokens.value()) {
+      const auto [tile, in_unit] = arguments.unit_tokens.divide(token);
+      const int ordinal = index * arguments.units_per_request + tile;
       const u64 noted = ptx::load_bits<8>(arguments.pieces + ordinal * sizeof(Pieces));
       const Pieces pieces{static_cast<int>(noted), static_cast<int>(noted >> 32)};
       if (pieces.count == 1) continue;
 
-      const auto row_of = [&](int piece) {
-        return arguments.row_in(pieces.first_slot + piece, token % kConfig.tokens(), head);
-      };
-      const float peak = highest_lse(row_of, pieces.count, problem.dim_v);
-      leave_sums(row_of, pieces.count, problem.dim_v, peak);
-      ptx::sync_block();
-      const int row = request.first_query_row() + token;
-      char* const lse =
-          problem.lse.data == nullptr ? nullptr : problem.lse.at(request.sample, head, row);
-      write(problem.out.at(request.sample, head, row), lse, problem.dim_v, peak);
-      ptx::sync_block();
+      Sum sum;
+#pragma unroll 1
+      for (int piece = first_piece; piece < pieces.count; piece += kAtOnce * piece_stride) {
+        sum.add(SomePieces(arguments, arguments.row_in(pieces.first_slot + piece, in_unit, head),
+                           pieces.count - piece, piece_stride, min_of(column, problem.dim_v - 4)));
+      }
+      for (int bit = lanes; bit < 32; bit *= 2) sum.add_lane(bit);
+      if (first_piece != 0 || column >= problem.dim_v) continue;
+      sum.write(problem.out.at(index, head, rows.begin + token) + 2 * column);
+      if (column == 0 && problem.lse.data != nullptr) {
+        ptx::store_global(problem.lse.at(index, head, rows.begin + token), sum.weights.lse());
+      }
     }
   }
 
  private:
-  static constexpr Element kElement = kConfig.element;
-  static constexpr int kWarps = kThreads / 32;
-  static constexpr int kPasses = ceil_div(kConfig.d_head, 128);
+  static constexpr int kAtOnce = Arguments::kPiecesAtOnce;
 
-  static __forceinline__ float lse_in(const char* row, int dim) {
-    return as_float(ptx::load_bits<4>(row + 4 * dim));
-  }
-
-  /// Finite, so that a piece that saw nothing gets a weight of 0 even if all did.
-  template <class RowOf>
-  static __forceinline__ float highest_lse(RowOf row_of, int count, int dim) {
-    float peak = kLowestFloat;
-    for (int piece = static_cast<int>(lane()); piece < count; piece += 32)
-      peak = ptx::max(peak, lse_in(row_of(piece), dim));
+  /// Of the `left` pieces from `row` on, every `stride`-th. Past the end the last one is repeated
+  /// without weight, because a branch round the loads would part them.
+  struct SomePieces {
+    __forceinline__ SomePieces(const Arguments& arguments, const char* row, int left, int stride,
+                               int column) {
 #pragma unroll
-    for (int bit = 1; bit < 32; bit *= 2) peak = ptx::max(peak, ptx::shuffle_xor(peak, bit));
-    return peak;
-  }
-
-  template <class RowOf>
-  static __forceinline__ void leave_sums(RowOf row_of, int count, int dim, float peak) {
-    const int own_warp = ptx::thread_index() / 32;
-    float sums[kPasses][4] = {};
-    float total = 0;
-#pragma unroll 8
-    for (int piece = own_warp; piece < count; piece += kWarps) {
-      const float weight = ptx::exp2((lse_in(row_of(piece), dim) - peak) * kLog2e);
-      total += weight;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const Chunk values =
-            column_of(pass) < dim ? ptx::load_global(row_of(piece) + 4 * column_of(pass)) : Chunk{};
-#pragma unroll
-        for (int n = 0; n < 4; ++n)
-          sums[pass][n] = ptx::fma(weight, as_float(values.pairs[n]), sums[pass][n]);
+      for (int n = 0; n < kAtOnce; ++n) {
+        const u64 pair = ptx::load_bits<8>(row + 4 * arguments.problem.dim_v);
+        values[n] = ptx::load_global(row + 4 * column);
+        weights[n] = {n * stride < left ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
+                      as_float(static_cast<u32>(pair >> 32))};
+        if ((n + 1) * stride < left) row += stride * arguments.slot_bytes;
       }
     }
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (column_of(pass) >= dim) continue;
-      ptx::store_shared(sum_of(own_warp, column_of(pass)), sums[pass][0], sums[pass][1]);
-      ptx::store_shared(sum_of(own_warp, column_of(pass) + 2), sums[pass][2], sums[pass][3]);
-    }
-    if (lane() == 0) ptx::store_shared(sum_of(own_warp, dim), total, total);
-  }
 
-  static __forceinline__ void write(char* out, char* lse, int dim, float peak) {
-    const auto add_up = [](int column) {
-      float sum = 0;
-#pragma unroll
-      for (int other = 0; other < kWarps; ++other) sum += load_shared_number(sum_of(other, column));
-      return sum;
-    };
-    const float total = add_up(dim);
-    const float factor = total == 0 ? 0 : ptx::reciprocal(total);
-    for (int column = ptx::thread_index(); column < dim; column += kThreads) {
-      store_number<kElement>(out + 2 * column, add_up(column) * factor, false);
-    }
-    if (lse != nullptr && ptx::thread_index() == 0)
-      ptx::store_global(lse, ptx::fma(ptx::log2(total), 1 / kLog2e, peak));
-  }
+    PieceWeights weights[kAtOnce];
+    Chunk values[kAtOnce];
+  };
 
-  static __forceinline__ int column_of(int pass) {
-    return 128 * pass + 4 * static_cast<int>(lane());
-  }
-  static __forceinline__ u32 sum_of(int of_warp, int column) {
-    return ptx::shared_memory() + (of_warp * (kConfig.d_head + 4) + column) * sizeof(float);
-  }
+  /// Four columns of the pieces so far.
+  struct Sum {
+    __forceinline__ void add(const SomePieces& some) {
+      if constexpr (!kHasFixedPieces) {  // one rescaling then serves them all
+        PieceWeights highest;
+#pragma unroll
+        for (const PieceWeights& one : some.weights)
+          highest.peak = ptx::max(highest.peak, one.peak);
+        blend_in(weights.add(highest), [](int) { return 0.0F; });
+      }
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) {
+        blend_in(
+            kHasFixedPieces ? weights.add(some.weights[n]) : weights.add_lower(some.weights[n]),
+            [&](int j) { return as_float(some.values[n].pairs[j]); });
+      }
+    }
+
+    __forceinline__ void add_lane(int bit) {
+      blend_in(
+          weights.add({ptx::shuffle_xor(weights.peak, bit), ptx::shuffle_xor(weights.total, bit)}),
+          [&](int j) { return ptx::shuffle_xor(values[j], bit); });
+    }
+
+    template <class ValueOf>
+    __forceinline__ void blend_in(PieceWeights::Blend blend, ValueOf value_of) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[j] = blend(values[j], value_of(j));
+    }
+
+    __forceinline__ void write(char* out) const {
+      const float factor = weights.output_factor();
+#pragma unroll
+      for (int j = 0; j < 4; j += 2) {
+        ptx::store_global(
+            out + 2 * j, as_float(ptx::pack<kElement>(values[j] * factor, values[j + 1] * factor)));
+      }
+    }
+
+    PieceWeights weights;
+    float values[4] = {};
+  };
 };
 
 }  // namespace tileattn::device

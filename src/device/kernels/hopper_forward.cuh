@@ -38,7 +38,7 @@ class ForwardConsumer {
 
   __forceinline__ void run() {
     job_ = shared_.jobs.receive();
-    if (!exists(job_)) return;
+    if (!job_.exists()) return;
     if (warp_ / 4 == Plan::kConsumers - 1) pass_turn();
 
     Scores scores;
@@ -50,7 +50,7 @@ class ForwardConsumer {
     while (true) {
       attend(scores);
       const Job next = shared_.jobs.receive();
-      if (!exists(next)) break;
+      if (!next.exists()) break;
       take_turn();
       start_pv();
       acquire_q();
@@ -242,8 +242,6 @@ class ForwardConsumer {
     if constexpr (kConfig.pingpong) ptx::arrive_named(1 + next, 2 * kWarpgroupThreads);
   }
 
-  static __forceinline__ bool exists(const Job& job) { return job.blocks.end > 0; }
-
   [[nodiscard]] __forceinline__ Modifiers modifiers(int block) const {
     return {problem_, job_.tile, first_query(), first_key(block)};
   }
@@ -287,9 +285,14 @@ struct HopperForward {
       ptx::sync_block();
     }
 
-    hopper::take_roles<Plan::kConsumers, Plan::kSearchesRequests>(
+    hopper::take_roles<Plan::kConsumers, Plan::kJoinsDecode>(
         [&](int warp) {
-          if (warp == 0) hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
+          using Producer = hopper::ForwardProducer<kConfig, kVariant>;
+          if (warp == 0) {
+            Producer(arguments, 0).run();
+          } else if constexpr (Plan::kLoaders > 1) {
+            if (lane() == 0) Producer(arguments, warp).help();
+          }
         },
         [&](int warp) { hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run(); });
   }

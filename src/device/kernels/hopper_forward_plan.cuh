@@ -16,8 +16,9 @@ struct ForwardPlan {
   static constexpr int kValueDim = kVariant.slim_values ? kSlimValueColumns : kDim;
   static constexpr int kConsumers = consumers(kConfig);
   static constexpr bool kIsDense = kVariant.batching == Batching::dense;
-  /// The producer's whole warp then finds each tile.
-  static constexpr bool kSearchesRequests = kVariant.paged && kVariant.batching == Batching::packed;
+  /// The kernel then runs beside the decode kernel, and the producer's whole warp finds each tile.
+  static constexpr bool kJoinsDecode = kVariant.paged && kVariant.batching == Batching::packed;
+  static constexpr int kLoaders = kVariant.paged ? 4 : 1;
   static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense;
 
   using QLayout = TileLayout<kWarpgroupRows, kDim, true>;
@@ -29,6 +30,7 @@ struct ForwardPlan {
   static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
 
   struct Job {
+    [[nodiscard]] __forceinline__ bool exists() const { return blocks.end > 0; }
     [[nodiscard]] __forceinline__ int lowest_block() const {
       return kVariant.windowed ? blocks.begin : 0;
     }
@@ -76,9 +78,9 @@ struct ForwardPlan {
     }
 
     __forceinline__ void initialise(int cluster_size) const {
-      k.initialise(4 * kConsumers * cluster_size);
-      v.initialise(4 * kConsumers * cluster_size);
-      jobs.initialise(kWarpgroupThreads * kConsumers);
+      k.initialise(4 * kConsumers * cluster_size, kLoaders);
+      v.initialise(4 * kConsumers * cluster_size, kLoaders);
+      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
     }

@@ -1,4 +1,5 @@
-// The one thread that chooses a block's tiles, announces them and starts their copies.
+// The thread that chooses a block's tiles, announces them and starts their copies. A cache comes in
+// more boxes than one thread can start, so there a thread of each other warp takes a share.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
@@ -14,30 +15,39 @@ class ForwardProducer {
   using Tile = QueryTile<Plan::kElement, kVariant>;
 
  public:
-  explicit __forceinline__ ForwardProducer(const HopperForwardArguments& arguments)
-      : arguments_(arguments), q_(shared_.q(0)) {}
+  __forceinline__ ForwardProducer(const HopperForwardArguments& arguments, int warp)
+      : arguments_(arguments), warp_(warp), q_(shared_.q(0)) {}
 
   __forceinline__ void run() {
     ptx::prefetch_map(arguments_.q);
     ptx::prefetch_map(arguments_.k);
     ptx::prefetch_map(arguments_.v);
     // The consumers touch global memory only for a job, so this holds them back too.
-    ptx::wait_for_earlier_kernels();
+    if constexpr (Plan::kJoinsDecode) {
+      ptx::fence_between_kernels();
+    } else {
+      ptx::wait_for_earlier_kernels();
+    }
     ptx::let_later_kernels_start();
 
     if constexpr (Plan::kIsDense) {
       follow_schedule();
-    } else if constexpr (Plan::kSearchesRequests) {
+    } else if constexpr (Plan::kJoinsDecode) {
       take_long_requests();
       if (lane() != 0) return;
     } else {
       take_tiles();
     }
     shared_.jobs.send(Job{});
+    if (Plan::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
     if (has_twin()) {  // whose consumers signal this block until they are done
       shared_.k.drain();
       shared_.v.drain();
     }
+  }
+
+  __forceinline__ void help() {
+    for (Job job; (job = shared_.jobs.receive()).exists();) gather_blocks(job);
   }
 
  private:
@@ -59,30 +69,28 @@ class ForwardProducer {
   }
 
   __forceinline__ void take_tiles() {
-    for (u32 round = 0, index = ptx::block_index(); index < arguments_.tiles;) {
+    const u32 worker = ptx::block_index();
+    for (u32 round = 0, index = worker; index < arguments_.tiles;) {
       start_ragged(Tile(arguments_.problem, arguments_.order[static_cast<int>(index)], kQueries));
-      index = draw(++round, arguments_.tiles);
+      // One number is drawn for each tile, which brings the counter round to 0.
+      index =
+          arguments_.tiles_taken != nullptr
+              ? arguments_.workers + ptx::increment(arguments_.tiles_taken, arguments_.tiles - 1)
+              : job_in_round(++round, worker, arguments_.workers);
     }
   }
 
+  /// Even the first tile comes from the counter: a block may get its SM only when decoding is over.
   __forceinline__ void take_long_requests() {
     const TileOrder& order = arguments_.order;
     const int slots = Tile::count_slots(arguments_.problem, order.blocks(), kQueries);
-    const u32 tiles = slots * order.heads();
-    for (u32 round = 0, index = ptx::block_index(); index < tiles; index = ptx::broadcast(index)) {
-      const Tile tile(arguments_.problem, order.among_first(slots, static_cast<int>(index)),
-                      kQueries);
-      if (lane() != 0) continue;
-      start_ragged(tile);
-      index = draw(++round, tiles);
+    while (slots > 0) {
+      const auto index = static_cast<int>(
+          ptx::broadcast(lane() == 0 ? ptx::increment(arguments_.tiles_taken) : 0));
+      if (index >= slots * order.heads()) return;
+      const Tile tile(arguments_.problem, order.among_first(slots, index), kQueries);
+      if (lane() == 0) start_ragged(tile);
     }
-  }
-
-  /// One number is drawn for each tile, which brings the counter round to 0.
-  [[nodiscard]] __forceinline__ u32 draw(u32 round, u32 tiles) const {
-    return arguments_.tiles_taken != nullptr
-               ? arguments_.workers + ptx::increment(arguments_.tiles_taken, tiles - 1)
-               : job_in_round(round, ptx::block_index(), arguments_.workers);
   }
 
   __forceinline__ void start_ragged(Tile tile) {
@@ -105,9 +113,11 @@ class ForwardProducer {
       const i64 position = i64{cluster_queries.end - 1} + sequence.offset - first_key;
       first_block = static_cast<int>(clamp<i64>(position / kKeys, blocks.begin, first_block));
     }
-    shared_.jobs.send(
-        {first_block, blocks,
-         blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)), tile});
+    const Job job{first_block, blocks,
+                  blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)),
+                  tile};
+    shared_.jobs.send(job);
+    if constexpr (kVariant.paged) return gather_blocks(job);
 
     const int kv_head = tile.kv_head(arguments_.problem);
     if constexpr (kQIsEarly) load_q(tile);
@@ -117,22 +127,32 @@ class ForwardProducer {
       if (Plan::kStartsAtDiagonal && block < blocks.begin) block += blocks.end - blocks.begin;
       const Corner keys{0, first_key + block * kKeys, tile.first_key_row(), kv_head,
                         sample_of(tile)};
-      load(shared_.k, arguments_.k, tile, keys, fetched_by(0));
+      shared_.k.load(arguments_.k, keys, fetched_by(0));
       if (!kQIsEarly && step == 0) load_q(tile);
-      load(shared_.v, arguments_.v, tile, keys, fetched_by(1));
+      shared_.v.load(arguments_.v, keys, fetched_by(1));
     }
   }
 
-  template <class Tiles>
-  __forceinline__ void load(Tiles& tiles, const TensorMap& map, const Tile& tile, Corner keys,
-                            Fetch fetch) const {
-    if constexpr (kVariant.paged) {
-      tiles.template gather<kPageRun>(map, [&](int first) {
-        const auto [page, row] = find_key(arguments_.problem.pages, tile, keys.row + first);
-        return Corner{0, row, 0, keys.head, page};
-      });
-    } else {
-      tiles.load(map, keys, fetch);
+  /// The first warp has the most else to do, and so gets the fewest runs of keys.
+  __forceinline__ void gather_blocks(const Job& job) {
+    constexpr int kRowStep = Plan::kLoaders * kPageRun;
+    const int first_row = (Plan::kLoaders - 1 - warp_) * kPageRun;
+    const int kv_head = job.tile.kv_head(arguments_.problem);
+    if (kQIsEarly && warp_ == 0) load_q(job.tile);
+#pragma unroll 1
+    for (int block = job.first_block; block >= job.blocks.begin; --block) {
+      Corner runs[ceil_div(kKeys, kRowStep)];
+#pragma unroll
+      for (int n = 0; n < ceil_div(kKeys, kRowStep); ++n) {
+        const int row = first_row + n * kRowStep;
+        const auto place = row < kKeys
+                               ? find_key(arguments_.problem.pages, job.tile, block * kKeys + row)
+                               : PlaceInCache{};
+        runs[n] = {0, place.row, 0, kv_head, place.page};
+      }
+      shared_.k.template gather<kPageRun, kRowStep>(arguments_.k, first_row, runs);
+      if (!kQIsEarly && warp_ == 0 && block == job.first_block) load_q(job.tile);
+      shared_.v.template gather<kPageRun, kRowStep>(arguments_.v, first_row, runs);
     }
   }
 
@@ -160,6 +180,7 @@ class ForwardProducer {
   }
 
   const HopperForwardArguments& arguments_;
+  int warp_;
   typename Plan::Shared shared_;
   typename Plan::QPipeline q_;  // the first consumer's; the others' keep step with it
 };

@@ -17,6 +17,21 @@ __forceinline__ void copy_async_or_zero(u32 to, const char* from, bool exists) {
                : "memory");
 }
 
+/// The same for bytes that nobody reads again: they are the first to leave the L2. The block must
+/// be in no cluster.
+///
+/// ptxas 13.0 makes an illegal instruction of a cache hint if it moves part of the shared address
+/// into a uniform register. The mask, which changes nothing, keeps it from that.
+__forceinline__ void copy_once_or_zero(u32 to, const char* from, bool exists) {
+  asm volatile(
+      "{\n.reg .b64 policy;\n.reg .b32 whole;\nand.b32 whole, %0, 0xffffff;\n"
+      "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [whole], [%1], 16, %2, policy;\n}" ::"r"(
+          to),
+      "l"(from), "r"(exists ? kChunkBytes : 0)
+      : "memory");
+}
+
 /// Closes the group of the copies that this thread has started since the last commit.
 __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -36,6 +36,21 @@ __forceinline__ auto load_bits(const char* address) {
   }
 }
 
+/// A number of 4 or 8 bytes that an earlier kernel may still be writing. It is good for a guess,
+/// and leaves nothing in the L1 that a later load could find.
+template <int kBytes>
+__forceinline__ auto peek_bits(const char* address) {
+  if constexpr (kBytes == 8) {
+    u64 bits;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(bits) : "l"(address));
+    return bits;
+  } else {
+    u32 bits;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+    return bits;
+  }
+}
+
 /// Starts to bring the address's line into the L2.
 __forceinline__ void prefetch_global(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -64,6 +79,11 @@ __forceinline__ void store_global(char* address, const Chunk& chunk) {
 
 __forceinline__ void store_global(char* address, float value) {
   asm volatile("st.global.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+
+__forceinline__ void store_global(char* address, float first, float second) {
+  asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second)
+               : "memory");
 }
 
 __forceinline__ void store_global(char* address, u16 bits) {

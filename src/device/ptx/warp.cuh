@@ -12,8 +12,10 @@ __forceinline__ float shuffle_xor(float value, int lane_bits) {
   return __shfl_xor_sync(kAllLanes, value, lane_bits);
 }
 
-/// Lane 0's value. It also tells the compiler that all lanes agree.
-__forceinline__ unsigned broadcast(unsigned value) { return __shfl_sync(kAllLanes, value, 0); }
+/// One lane's value. It also tells the compiler that all lanes agree.
+__forceinline__ unsigned broadcast(unsigned value, int from_lane = 0) {
+  return __shfl_sync(kAllLanes, value, from_lane);
+}
 
 __forceinline__ bool any_lane(bool vote) { return __any_sync(kAllLanes, vote) != 0; }
 

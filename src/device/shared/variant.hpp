@@ -33,6 +33,9 @@ struct Variant {
   bool sinks = false;
   bool dropout = false;
 
+  /// For code within a kernel that reads lengths and pages before earlier kernels have ended.
+  bool peeks = false;
+
   friend constexpr bool operator==(const Variant&, const Variant&) = default;
 };
 

@@ -58,8 +58,17 @@ class TileCopy {
     if constexpr (kAsync) ptx::commit_copies();
   }
 
-  /// The same for rows that lie anywhere: find(pass, rest) gives where the row pass + rest begins,
-  /// or null for zeros. `pass` is a constant.
+  /// The same, asynchronously, for a tile that nobody reads again.
+  template <class Rows, class Columns>
+  __forceinline__ void load_once(Rows rows, Columns columns) const {
+    for_each_chunk(rows, columns, [](u32 shared, Byte* global, bool exists) {
+      ptx::copy_once_or_zero(shared, global, exists);
+    });
+    ptx::commit_copies();
+  }
+
+  /// The same as `load` for rows that lie anywhere: find(pass, rest) gives where the row pass +
+  /// rest begins, or null for zeros. `pass` is a constant.
   template <bool kAsync, class Find, class Columns>
   __forceinline__ void gather(Find find, Columns columns) const {
 #pragma unroll

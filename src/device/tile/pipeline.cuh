@@ -118,14 +118,17 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
     this->advance();
   }
 
-  /// The same from boxes of kBoxRows that lie anywhere. corner_of(row) says where.
-  template <int kBoxRows, class CornerOf>
-  __forceinline__ void gather(const TensorMap& map, CornerOf corner_of) {
+  /// The same for one of several producers. Its share is a box of kBoxRows in every kRowStep rows.
+  template <int kBoxRows, int kRowStep, int kBoxes>
+  __forceinline__ void gather(const TensorMap& map, int first_row,
+                              const Corner (&corners)[kBoxes]) {
+    const int boxes = (Layout::kRows + kRowStep - 1 - first_row) / kRowStep;
     this->wait_until_empty();
-    ptx::arrive_expecting(this->full(), Layout::kBytes);
-#pragma unroll 1
-    for (int row = 0; row < Layout::kRows; row += kBoxRows) {
-      load_tile(SharedTile<Layout>{this->stage()}.from_row(row), map, corner_of(row), this->full());
+    ptx::arrive_expecting(this->full(), boxes * (Layout::kBytes / Layout::kRows * kBoxRows));
+    const auto share = SharedTile<Layout>{this->stage()}.from_row(first_row);
+#pragma unroll
+    for (int n = 0; n < kBoxes; ++n) {
+      if (n < boxes) load_tile(share.from_row(n * kRowStep), map, corners[n], this->full());
     }
     this->advance();
   }

@@ -21,14 +21,6 @@ __forceinline__ WarpSum sum_over_warp(int own) {
   return sum;
 }
 
-template <class SizeOf>
-__forceinline__ int sum_of_items(int count, SizeOf size_of) {
-  int own = 0;
-#pragma unroll 4
-  for (int index = static_cast<int>(lane()); index < count; index += 32) own += size_of(index);
-  return sum_over_warp(own).total;
-}
-
 struct Item {
   int index;
   int start;
@@ -51,5 +43,30 @@ __forceinline__ Item find_item(int position, int count, SizeOf size_of) {
   }
   return {count, first.start};
 }
+
+/// For a position that follows from the sum of all items. Each lane adds up a run of neighbours.
+class ItemRuns {
+ public:
+  template <class SizeOf>
+  __forceinline__ ItemRuns(int count, SizeOf size_of) : run_(ceil_div<u32>(count, 32)) {
+#pragma unroll 1
+    for (int n = 0; n < run_; ++n) own_ += size_of(static_cast<int>(lane()) * run_ + n);
+    sum_ = sum_over_warp(own_);
+  }
+
+  [[nodiscard]] __forceinline__ int total() const { return sum_.total; }
+
+  /// The first item of the run that holds `position`.
+  [[nodiscard]] __forceinline__ Item near(int position) const {
+    const bool is_earlier = sum_.before + own_ <= position;
+    return {run_ * sum_over_warp(is_earlier ? 1 : 0).total,
+            sum_over_warp(is_earlier ? own_ : 0).total};
+  }
+
+ private:
+  int run_;
+  int own_ = 0;
+  WarpSum sum_;
+};
 
 }  // namespace tileattn::device

@@ -18,6 +18,11 @@ char* access_shared(u32 address, u32 size, Site site) {
 
 u32 shared_memory() { return Block::kSharedBase; }
 
+void peek_global(void* to, const char* address, u32 size, Site site) {
+  check_allocated(address, size, site);
+  std::memcpy(to, address, size);
+}
+
 void load_global(void* to, const char* address, u32 size, Site site) {
   check_global(address, size, site);
   std::memcpy(to, address, size);

@@ -42,6 +42,7 @@ u32 shuffle(u32 value, int from_lane, Site site);
 bool any_lane(bool vote, Site site);
 
 void load_global(void* to, const char* address, u32 size, Site site);
+void peek_global(void* to, const char* address, u32 size, Site site);
 void store_global(char* address, const void* from, u32 size, Site site);
 void discard_global(char* line, Site site);
 u32 increment(u32* counter, u32 last, Site site);

@@ -12,6 +12,10 @@ inline void copy_async_or_zero(u32 to, const char* from, bool exists, emulator::
   emulator::copy_async(to, from, exists, site);
 }
 
+inline void copy_once_or_zero(u32 to, const char* from, bool exists, emulator::Site site = {}) {
+  emulator::copy_async(to, from, exists, site);
+}
+
 using emulator::commit_copies;
 
 template <int kPending>

@@ -26,6 +26,17 @@ auto load_bits(const char* address, emulator::Site site = {}) {
   }
 }
 
+template <int kBytes>
+auto peek_bits(const char* address, emulator::Site site = {}) {
+  u64 bits = 0;
+  emulator::peek_global(&bits, address, kBytes, site);
+  if constexpr (kBytes == 8) {
+    return bits;
+  } else {
+    return static_cast<u32>(bits);
+  }
+}
+
 // A hint, which a card takes for any address.
 inline void prefetch_global(const char* /*address*/) {}
 
@@ -43,6 +54,11 @@ inline void store_global(char* address, const Chunk& chunk, emulator::Site site 
 
 inline void store_global(char* address, float value, emulator::Site site = {}) {
   emulator::store_global(address, &value, sizeof value, site);
+}
+
+inline void store_global(char* address, float first, float second, emulator::Site site = {}) {
+  const float pair[] = {first, second};
+  emulator::store_global(address, pair, sizeof pair, site);
 }
 
 inline void store_global(char* address, u16 bits, emulator::Site site = {}) {

@@ -12,8 +12,8 @@ inline float shuffle_xor(float value, int lane_bits, emulator::Site site = {}) {
                             emulator::shuffle(__builtin_bit_cast(u32, value), from_lane, site));
 }
 
-inline unsigned broadcast(unsigned value, emulator::Site site = {}) {
-  return emulator::shuffle(value, 0, site);
+inline unsigned broadcast(unsigned value, int from_lane = 0, emulator::Site site = {}) {
+  return emulator::shuffle(value, from_lane, site);
 }
 
 inline bool any_lane(bool vote, emulator::Site site = {}) { return emulator::any_lane(vote, site); }
