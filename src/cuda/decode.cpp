@@ -124,10 +124,10 @@ struct DecodePlan {
     bytes = slots_at + slots * slot_bytes;
   }
 
-  /// Narrow enough to load a unit's pieces at once, if all units are alike. Fixed pieces must be
-  /// added in order, and so by one lane.
+  /// Narrow enough to load a unit's pieces at once, if all units are alike. Of fixed pieces a slice
+  /// has 32 columns.
   [[nodiscard]] int slice_lanes() const {
-    if (config.has_fixed_pieces) return 32;
+    if (config.has_fixed_pieces) return 8;
     const auto rounds = ceil_div<std::uint64_t>(teams / units + 1, DecodeArguments::kPiecesAtOnce);
     return std::max(32 / static_cast<int>(std::bit_ceil(rounds)), 2);
   }

@@ -1,23 +1,23 @@
 // Merges the pieces that the decode kernel left.
 //
-// Roles     Each warp works alone, on a slice of the columns of one head. A lane has four columns
-//           of some of the pieces. The narrower the slice, the more pieces are loaded at once.
+// Roles     Each warp works alone, on a slice of the columns of one head. Its time is that of its
+//           loads, so it starts as many at once as it can.
 #pragma once
 
 #include "device/attention/piece_weights.cuh"
 #include "device/attention/request.cuh"
 #include "device/ptx/dependency.cuh"
 #include "device/shared/decode_arguments.hpp"
+#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 
-/// With kHasFixedPieces it goes on from the decode kernel's sums, piece by piece as that does.
 template <Element kElement, bool kHasFixedPieces, Variant kVariant>
 class CombinePieces {
  public:
   using Arguments = DecodeArguments;
   static constexpr int kThreads = Arguments::kCombiningThreads;
-  static constexpr int kCtasPerSm = 4;
+  static constexpr int kCtasPerSm = kHasFixedPieces ? 6 : 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
     const ForwardProblem& problem = arguments.problem;
@@ -25,10 +25,6 @@ class CombinePieces {
         arguments.slices.divide(ptx::block_index() * (kThreads / 32) + warp());
     const auto [tokens, head] = arguments.heads.divide(row);
     const auto [index, first_token] = arguments.combined_tokens.divide(tokens);
-    const int lanes = arguments.slice_lanes.value();
-    const auto [first_piece, in_slice] = arguments.slice_lanes.divide(static_cast<int>(lane()));
-    const int piece_stride = arguments.slice_lanes.divide(32).quotient;
-    const int column = 4 * (slice * lanes + in_slice);
     ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
     if (index >= problem.ragged.samples) return;
@@ -43,85 +39,127 @@ class CombinePieces {
       const Pieces pieces{static_cast<int>(noted), static_cast<int>(noted >> 32)};
       if (pieces.count == 1) continue;
 
-      Sum sum;
-#pragma unroll 1
-      for (int piece = first_piece; piece < pieces.count; piece += kAtOnce * piece_stride) {
-        sum.add(SomePieces(arguments, arguments.row_in(pieces.first_slot + piece, in_unit, head),
-                           pieces.count - piece, piece_stride, min_of(column, problem.dim_v - 4)));
-      }
-      for (int bit = lanes; bit < 32; bit *= 2) sum.add_lane(bit);
-      if (first_piece != 0 || column >= problem.dim_v) continue;
-      sum.write(problem.out.at(index, head, rows.begin + token) + 2 * column);
-      if (column == 0 && problem.lse.data != nullptr) {
-        ptx::store_global(problem.lse.at(index, head, rows.begin + token), sum.weights.lse());
+      const CombinePieces own(arguments, arguments.row_in(pieces.first_slot, in_unit, head),
+                              pieces.count, problem.out.at(index, head, rows.begin + token));
+      const PieceWeights all = kHasFixedPieces ? own.in_order(slice) : own.in_any_order(slice);
+      if (slice == 0 && lane() == 0 && problem.lse.data != nullptr) {
+        ptx::store_global(problem.lse.at(index, head, rows.begin + token), all.lse());
       }
     }
   }
 
  private:
-  static constexpr int kAtOnce = Arguments::kPiecesAtOnce;
+  __forceinline__ CombinePieces(const Arguments& arguments, const char* first, int count, char* out)
+      : arguments_(arguments),
+        dim_(arguments.problem.dim_v),
+        first_(first),
+        count_(count),
+        out_(out) {}
 
-  /// Of the `left` pieces from `row` on, every `stride`-th. Past the end the last one is repeated
-  /// without weight, because a branch round the loads would part them.
-  struct SomePieces {
-    __forceinline__ SomePieces(const Arguments& arguments, const char* row, int left, int stride,
-                               int column) {
+  /// A lane has four columns of some of the pieces. The narrower the slice, the fewer those are.
+  [[nodiscard]] __forceinline__ PieceWeights in_any_order(int slice) const {
+    constexpr int kAtOnce = Arguments::kPiecesAtOnce;
+    const int lanes = arguments_.slice_lanes.value();
+    const auto [first_piece, in_slice] = arguments_.slice_lanes.divide(static_cast<int>(lane()));
+    const int stride = arguments_.slice_lanes.divide(32).quotient;
+    const int column = 4 * (slice * lanes + in_slice);
+    PieceWeights all;
+    float sums[4] = {};
+    const auto blend_in = [&](PieceWeights::Blend blend, auto value_of) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[j] = blend(sums[j], value_of(j));
+    };
+
+#pragma unroll 1
+    for (int piece = first_piece; piece < count_; piece += kAtOnce * stride) {
+      PieceWeights weights[kAtOnce];
+      Chunk values[kAtOnce];
+      PieceWeights highest;
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        const u64 pair = ptx::load_bits<8>(row + 4 * arguments.problem.dim_v);
-        values[n] = ptx::load_global(row + 4 * column);
-        weights[n] = {n * stride < left ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
-                      as_float(static_cast<u32>(pair >> 32))};
-        if ((n + 1) * stride < left) row += stride * arguments.slot_bytes;
+        weights[n] = weights_of(piece + n * stride);
+        values[n] = ptx::load_global(row_of(piece + n * stride) + 4 * min_of(column, dim_ - 4));
+        highest.peak = ptx::max(highest.peak, weights[n].peak);
       }
-    }
-
-    PieceWeights weights[kAtOnce];
-    Chunk values[kAtOnce];
-  };
-
-  /// Four columns of the pieces so far.
-  struct Sum {
-    __forceinline__ void add(const SomePieces& some) {
-      if constexpr (!kHasFixedPieces) {  // one rescaling then serves them all
-        PieceWeights highest;
-#pragma unroll
-        for (const PieceWeights& one : some.weights)
-          highest.peak = ptx::max(highest.peak, one.peak);
-        blend_in(weights.add(highest), [](int) { return 0.0F; });
-      }
+      blend_in(all.add(highest), [](int) { return 0.0F; });
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        blend_in(
-            kHasFixedPieces ? weights.add(some.weights[n]) : weights.add_lower(some.weights[n]),
-            [&](int j) { return as_float(some.values[n].pairs[j]); });
+        blend_in(all.add_lower(weights[n]), [&](int j) { return as_float(values[n].pairs[j]); });
       }
     }
-
-    __forceinline__ void add_lane(int bit) {
-      blend_in(
-          weights.add({ptx::shuffle_xor(weights.peak, bit), ptx::shuffle_xor(weights.total, bit)}),
-          [&](int j) { return ptx::shuffle_xor(values[j], bit); });
+    for (int bit = lanes; bit < 32; bit *= 2) {
+      blend_in(all.add({ptx::shuffle_xor(all.peak, bit), ptx::shuffle_xor(all.total, bit)}),
+               [&](int j) { return ptx::shuffle_xor(sums[j], bit); });
     }
 
-    template <class ValueOf>
-    __forceinline__ void blend_in(PieceWeights::Blend blend, ValueOf value_of) {
+    const float factor = all.output_factor();
+    if (first_piece != 0 || column >= dim_) return all;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[j] = blend(values[j], value_of(j));
+    for (int j = 0; j < 4; j += 2) {
+      ptx::store_global(out_ + 2 * (column + j),
+                        as_float(ptx::pack<kElement>(sums[j] * factor, sums[j + 1] * factor)));
     }
+    return all;
+  }
 
-    __forceinline__ void write(char* out) const {
-      const float factor = weights.output_factor();
+  /// Goes on from the decode kernel's sum, piece by piece as that does. A lane has one column, and
+  /// works out one piece's Blend for all.
+  [[nodiscard]] __forceinline__ PieceWeights in_order(int slice) const {
+    static_assert(kMostFixedPieces == 32);
+    const int column = 32 * slice + static_cast<int>(lane());
+    float values[kMostFixedPieces];
+    for_each_eight([&](int piece) {
+      values[piece] = as_float(ptx::load_bits<4>(row_of(piece) + 4 * min_of(column, dim_ - 1)));
+    });
+    const PieceWeights own = weights_of(static_cast<int>(lane()));
+
+    PieceWeights before;
+    PieceWeights all{ptx::max(kLowestFloat, own.peak)};
 #pragma unroll
-      for (int j = 0; j < 4; j += 2) {
-        ptx::store_global(
-            out + 2 * j, as_float(ptx::pack<kElement>(values[j] * factor, values[j + 1] * factor)));
-      }
+    for (int bit = 1; bit < 32; bit *= 2) {
+      const float other = ptx::shuffle_xor(all.peak, bit);
+      if ((lane() & bit) != 0) before.peak = ptx::max(before.peak, other);
+      all.peak = ptx::max(all.peak, other);
     }
+    const auto [of_old, of_new] = before.add(own);
 
-    PieceWeights weights;
-    float values[4] = {};
-  };
+    float sum = 0;
+    for_each_eight([&](int piece) {
+      const auto of_piece = [&](float number) {
+        return as_float(ptx::broadcast(__builtin_bit_cast(u32, number), piece));
+      };
+      const PieceWeights::Blend blend{of_piece(of_old), of_piece(of_new)};
+      all.total = blend(all.total, of_piece(own.total));
+      sum = blend(sum, values[piece]);
+    });
+    if (column < dim_) store_number<kElement>(out_ + 2 * column, sum * all.output_factor(), false);
+    return all;
+  }
+
+  template <class F>
+  __forceinline__ void for_each_eight(F f) const {
+#pragma unroll
+    for (int piece = 0; piece < kMostFixedPieces; ++piece) {
+      if (piece % 8 == 0 && piece >= count_) break;
+      f(piece);
+    }
+  }
+
+  /// Past the end the last piece is repeated without weight: a branch would part the loads.
+  [[nodiscard]] __forceinline__ const char* row_of(int piece) const {
+    return first_ + static_cast<u32>(min_of(piece, count_ - 1)) * arguments_.slot_bytes;
+  }
+  [[nodiscard]] __forceinline__ PieceWeights weights_of(int piece) const {
+    const u64 pair = ptx::load_bits<8>(row_of(piece) + 4 * dim_);
+    return {piece < count_ ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
+            as_float(static_cast<u32>(pair >> 32))};
+  }
+
+  const Arguments& arguments_;
+  int dim_;
+  const char* first_;
+  int count_;
+  char* out_;
 };
 
 }  // namespace tileattn::device

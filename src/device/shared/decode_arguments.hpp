@@ -56,7 +56,7 @@ struct DecodeArguments {
   i64 slot_bytes;
 
   // A warp combines a slice of the columns of one head, for every `combined_tokens`-th token.
-  Divisor slice_lanes;  ///< of four columns each; the warp's other lanes take other pieces
+  Divisor slice_lanes;  ///< a quarter of the slice's columns
   Divisor slices;
   Divisor combined_tokens;
 };

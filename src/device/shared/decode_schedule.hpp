@@ -55,7 +55,7 @@ class Stretch {
   /// stretch ends needs slots.
   [[nodiscard]] constexpr Stint fixed_stint(int ordinal, Range unit, int tokens) const {
     const int steps = unit.end - unit.begin;
-    const int piece = max_of(ceil_div(steps, kMostFixedPieces / tokens), 2 * kFewestSteps);
+    const int piece = max_of(ceil_div(steps, kMostFixedPieces / tokens), kFewestSteps);
     const Range part = part_of(unit);
     const Range pieces{ceil_div(part.begin, piece), ceil_div(part.end, piece)};
     const Range own{pieces.begin * piece, min_of(pieces.end * piece, steps)};
