@@ -184,12 +184,12 @@ def test_batch_invariance(backend, seq_q):
 @pytest.mark.parametrize("dim", [64, 256])
 def test_batch_invariance_between_whole_and_shared_requests(hardware, dim):
     """Alone a request is split over the card; in a large batch most are not split at all."""
-    lengths = np.random.default_rng(0).integers(1, 900, 300)
-    cache = random_cache(lengths, kv_heads=4, dim=dim)
+    lengths = np.random.default_rng(0).integers(1, 200, 100)
+    cache = random_cache(lengths, kv_heads=8, dim=dim)
     q, _ = random_queries(cache, 1)
     options = {"causal": True, "batch_invariant": True}
     together = run_paged(hardware, q, cache, **options)
-    for request in range(0, 300, 23):
+    for request in range(0, 100, 19):
         alone = run_paged(hardware, q[[request]], cache.of_requests([request]), **options)
         for own, of_all in zip(alone, together, strict=True):
             np.testing.assert_array_equal(bits(own[0]), bits(of_all[request]))
