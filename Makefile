@@ -26,7 +26,7 @@ package_sources := CMakeLists.txt pyproject.toml \
 
 .PHONY: run install lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
-.PHONY: configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
+.PHONY: test-pretrained configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
 run: install
@@ -73,6 +73,9 @@ test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 # Builds the package twice, each time in a new environment, and so needs the network.
 test-install: $(VENV)/.has-test
 	$(pytest) -m install tests/packaging $(PYTEST_ARGS)
+
+test-pretrained: $(VENV)/.has-test install
+	$(pytest) -m pretrained tests/python/test_pretrained.py $(PYTEST_ARGS)
 
 configure-tests: $(VENV)/.has-build $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/cpp $(CMAKE_ARGS)

@@ -1,0 +1,1 @@
+"""What transformers calls once `tileattn.transformers.register` has run."""
