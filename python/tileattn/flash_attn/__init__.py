@@ -1,0 +1,23 @@
+"""The functions of flash-attn 2, with its names, signatures and defaults, on tileattn's kernels."""
+
+from tileattn.flash_attn._dense import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+)
+from tileattn.flash_attn._kvcache import flash_attn_with_kvcache
+from tileattn.flash_attn._varlen import (
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]

@@ -1,0 +1,114 @@
+"""flash-attn's functions on a batch of sequences of one length."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tileattn._attention import attention
+from tileattn.flash_attn._arguments import as_flag, score_options, unpack
+from tileattn.flash_attn._checks import check_tensor, renamed
+
+_KV_NAMES = {"k": "kv[:, :, 0]", "v": "kv[:, :, 1]"}
+_QKV_NAMES = {"q": "qkv[:, :, 0]", "k": "qkv[:, :, 1]", "v": "qkv[:, :, 2]"}
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Computes ``softmax(softmax_scale * q @ k.T) @ v``, with gradients for q, k and v.
+
+    Query ``i`` stands at position ``p = i + seqlen_k - seqlen_q``.
+
+    Args:
+        q: (batch, seqlen_q, nheads, headdim).
+        k: (batch, seqlen_k, nheads_k, headdim), where nheads_k divides nheads.
+        v: Likewise.
+        dropout_p: The probability that a weight is zeroed. Pass 0 in evaluation.
+        softmax_scale: The default is ``headdim ** -0.5``.
+        causal: Keeps the keys ``j <= p``.
+        window_size: ``(left, right)`` keeps ``p - left <= j <= p + right``; -1 is unbounded.
+        softcap: If above 0, turns a score into ``softcap * tanh(score / softcap)``.
+        alibi_slopes: (nheads,) or (batch, nheads). Subtracts ``slope * abs(p - j)``.
+        deterministic: Whether the gradients must have the same bits on every run.
+        return_attn_probs: Return ``(out, softmax_lse, None)``. No probabilities are stored.
+
+    Returns:
+        The output, shaped as q. The log-sum-exp is float32, (batch, nheads, seqlen_q).
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, {})
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """``flash_attn_func`` with k and v in one tensor, (batch, seqlen_k, 2, nheads_k, headdim)."""
+    k, v = unpack("kv", kv, ("batch", "seqlen_k", "2", "nheads_k", "headdim"))
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, _KV_NAMES)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """``flash_attn_func`` with q, k and v in one tensor, (batch, seqlen, 3, nheads, headdim)."""
+    q, k, v = unpack("qkv", qkv, ("batch", "seqlen", "3", "nheads", "headdim"))
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, _QKV_NAMES)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Mapping[str, Any],
+    dropout_p: float,
+    deterministic: bool,
+    return_attn_probs: bool,
+    names: Mapping[str, str],
+) -> Any:
+    check_tensor("q", q)
+    return_lse = as_flag("return_attn_probs", return_attn_probs)
+    try:
+        result = attention(
+            q,
+            k,
+            v,
+            dropout=dropout_p,
+            deterministic=as_flag("deterministic", deterministic) or None,
+            return_lse=return_lse,
+            **options,
+        )
+    except (TypeError, ValueError) as error:
+        raise renamed(error, names) from None
+    return (*result, None) if return_lse else result

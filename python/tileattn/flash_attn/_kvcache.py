@@ -1,0 +1,230 @@
+"""flash-attn's function on a KV cache."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._paged import append_kv, attention_paged
+from tileattn._torch.inputs import any_requires_grad
+from tileattn.flash_attn._arguments import as_flag, score_options
+from tileattn.flash_attn._checks import (
+    check_axes,
+    check_device,
+    check_indices,
+    check_tensor,
+    renamed,
+)
+from tileattn.flash_attn._leftpad import without_left_padding
+from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
+
+_Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, the caches, k and v
+_Paging = tuple[Tensor, Tensor | None, Tensor | None]  # the lengths, the table and the left padding
+
+_DIM_MULTIPLE = 8
+_CACHE_AXES = (
+    "batch_cache or num_blocks",
+    "seqlen_cache or page_block_size",
+    "nheads_k",
+    "headdim",
+)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends k and v to the caches in place, and attends to all that they then hold.
+
+    The options of the scores are those of ``flash_attn_func``. The results have no gradient.
+
+    Args:
+        q: (batch, seqlen_q, nheads, headdim).
+        k_cache: (batch_cache, seqlen_cache, nheads_k, headdim) or, with ``block_table``,
+            (num_blocks, page_block_size, nheads_k, headdim).
+        v_cache: Likewise.
+        k: New keys, (batch, seqlen_new, nheads_k, headdim), written from ``cache_seqlens`` on.
+        v: New values, likewise.
+        rotary_cos: (seqlen_ro, rotary_dim / 2). New key ``i`` is rotated at ``cache_seqlens + i``.
+            So is query ``i`` if the call is causal or windowed; else each is at ``cache_seqlens``.
+        rotary_sin: Likewise.
+        cache_seqlens: An integer or (batch,): the lengths before the append, which are left as
+            they are. None stands for full caches.
+        cache_batch_idx: (batch,): each sequence's index in the caches. The default is its own.
+        cache_leftpad: (batch,): each sequence's first row. ``cache_seqlens`` counts those before.
+        block_table: (batch, blocks of a sequence): where its keys lie.
+        rotary_interleaved: Whether the pairs that turn are neighbours, not rotary_dim / 2 apart.
+        num_splits: Above 0, a sequence's results have the same bits in any batch.
+        return_softmax_lse: Also return the log-sum-exp: float32, (batch, nheads, seqlen_q).
+
+    Returns:
+        The output, shaped as q, or the pair of that and the log-sum-exp.
+    """
+    _check_tensors(q, k_cache, v_cache, k, v)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = as_flag("return_softmax_lse", return_softmax_lse)
+    options["batch_invariant"] = _fixes_splits(num_splits)
+    table, capacity = _page_table(q, k_cache, cache_batch_idx, cache_leftpad, block_table)
+    lengths = _lengths_after_append(q, k, cache_seqlens, capacity)
+    rotary = None
+    if rotary_cos is not None or rotary_sin is not None:
+        rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, k, capacity)
+
+    batch, _, _, dim = q.shape
+    if table is None and k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    tensors, paging = (q, k_cache, v_cache, k, v), (lengths, table, cache_leftpad)
+    step = _step_on_padded_copies if dim % _DIM_MULTIPLE else _step
+    try:
+        if not any_requires_grad((*tensors, rotary_cos, rotary_sin)):
+            return step(tensors, paging, rotary, options)
+        with torch.no_grad():
+            return step(tensors, paging, rotary, options)
+    except (TypeError, ValueError) as error:
+        raise renamed(error, {"seqlens_k": "cache_seqlens"}) from None
+
+
+def _step(
+    tensors: _Tensors, paging: _Paging, rotary: Rotary | None, options: dict[str, Any]
+) -> Any:
+    q, k_cache, v_cache, k, v = tensors
+    lengths, table, leftpad = paging
+    if k is not None and v is not None:
+        if rotary is None:
+            append_kv(k_cache, v_cache, k, v, seqlens_k=lengths, page_table=table)
+        else:
+            append_kv(k_cache, v_cache, k, v, seqlens_k=lengths, page_table=table, **rotary)
+            advances = options["causal"] or options["window"] != (None, None)
+            q = rotated(q, rotary, lengths, k.shape[1], advances)
+    if leftpad is not None:
+        k_cache, v_cache, lengths, table = without_left_padding(
+            k_cache, v_cache, lengths, table, leftpad
+        )
+    return attention_paged(q, k_cache, v_cache, seqlens_k=lengths, page_table=table, **options)
+
+
+def _step_on_padded_copies(
+    tensors: _Tensors, paging: _Paging, rotary: Rotary | None, options: dict[str, Any]
+) -> Any:
+    """For a head dim that the GPU cannot address in a cache."""
+    q, k_cache, v_cache, k, _ = tensors
+    extra = -q.shape[-1] % _DIM_MULTIPLE
+    padded: Any = [None if x is None else torch.nn.functional.pad(x, (0, extra)) for x in tensors]
+    if options["scale"] is None:
+        options["scale"] = q.shape[-1] ** -0.5
+    out, lse = _step(padded, paging, rotary, {**options, "return_lse": True})
+    if k is not None:
+        k_cache.copy_(padded[1][..., :-extra])
+        v_cache.copy_(padded[2][..., :-extra])
+    out = out[..., :-extra].contiguous()
+    return (out, lse) if options["return_lse"] else out
+
+
+def _check_tensors(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None
+) -> None:
+    """What the adapter relies on, and what of q must be right before the caches are written."""
+    check_axes("q", q, ("batch", "seqlen_q", "nheads", "headdim"))
+    check_axes("k_cache", k_cache, _CACHE_AXES)
+    check_axes("v_cache", v_cache, _CACHE_AXES)
+    batch, _, heads, dim = q.shape
+    _, _, kv_heads, kv_dim = k_cache.shape
+    if dim != kv_dim or kv_heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"q has shape {tuple(q.shape)}, but it must have the headdim of k_cache, {kv_dim}, "
+            f"and a multiple of its {kv_heads} heads"
+        )
+    if k is None and v is None:
+        return
+    if k is None or v is None:
+        raise ValueError("only one of k and v is given, but it must be both")
+    check_axes("k", k, ("batch", "seqlen_new", "nheads_k", "headdim"))
+    check_tensor("v", v)
+    if k.shape[0] != batch:
+        raise ValueError(f"k has shape {tuple(k.shape)}, but it must have the batch of q, {batch}")
+    if k_cache.dtype != q.dtype:
+        raise TypeError(
+            f"k_cache has dtype {k_cache.dtype}, but q has {q.dtype}; they must be equal"
+        )
+    check_device("k_cache", k_cache, q)
+
+
+def _fixes_splits(num_splits: int) -> bool:
+    """A fixed count is how flash-attn is made to treat a sequence alike in every batch."""
+    if not isinstance(num_splits, (int, numbers.Integral)):
+        raise TypeError(f"num_splits is {reprlib.repr(num_splits)}, but it must be an integer")
+    return bool(num_splits > 0)
+
+
+def _page_table(
+    q: Tensor,
+    k_cache: Tensor,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+) -> tuple[Tensor | None, int]:
+    """The table, if one is needed, and the most keys that a sequence can hold."""
+    batch, (pages, page_size, _, _) = q.shape[0], k_cache.shape
+    if block_table is not None:
+        if cache_batch_idx is not None or cache_leftpad is not None:
+            name = "cache_leftpad" if cache_batch_idx is None else "cache_batch_idx"
+            raise ValueError(f"{name} is given, but with block_table it must be None")
+        check_axes("block_table", block_table, ("batch", "max_num_blocks_per_seq"))
+        return block_table, block_table.shape[1] * page_size
+    if cache_leftpad is not None:
+        check_indices("cache_leftpad", cache_leftpad, batch, q)
+    if cache_batch_idx is not None:
+        check_indices("cache_batch_idx", cache_batch_idx, batch, q)
+        return cache_batch_idx.unsqueeze(1), page_size
+    if pages < batch:
+        raise ValueError(
+            f"k_cache has shape {tuple(k_cache.shape)}, but without block_table or "
+            f"cache_batch_idx it must hold the {batch} sequences of q"
+        )
+    return None, page_size
+
+
+def _lengths_after_append(
+    q: Tensor, k: Tensor | None, cache_seqlens: int | Tensor | None, capacity: int
+) -> Tensor:
+    batch, new = q.shape[0], 0 if k is None else k.shape[1]
+    if isinstance(cache_seqlens, Tensor):
+        check_indices("cache_seqlens", cache_seqlens, batch, q)
+        return cache_seqlens + new if new else cache_seqlens
+    if cache_seqlens is None:
+        if k is not None:
+            raise ValueError("cache_seqlens is None, but it must say where k and v are appended")
+        cache_seqlens = capacity
+    elif not isinstance(cache_seqlens, (int, numbers.Integral)):
+        raise TypeError(
+            f"cache_seqlens is {reprlib.repr(cache_seqlens)}, "
+            "but it must be an integer, a tensor or None"
+        )
+    elif not 0 <= cache_seqlens <= capacity - new:
+        raise ValueError(
+            f"cache_seqlens is {cache_seqlens}, but it must be 0 or more, and leave room for "
+            f"{new} new keys among the {capacity} that a sequence can hold"
+        )
+    return q.new_full((batch,), cache_seqlens + new, dtype=torch.int32)

@@ -1,0 +1,55 @@
+"""Caches whose sequences start after some padding, as caches with a page for each token."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def without_left_padding(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    slots: Tensor | None,
+    cache_leftpad: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Both caches, the lengths and a page table that starts at each sequence's first token.
+
+    `slots`, (batch, 1), has each sequence's index in the caches.
+    """
+    if v_cache.shape[:3] != k_cache.shape[:3]:
+        raise ValueError(
+            f"v_cache has shape {tuple(v_cache.shape)}, "
+            f"but all axes but its last must equal those of k_cache, {tuple(k_cache.shape)}"
+        )
+    capacity, device = k_cache.shape[1], lengths.device
+    k_pages, v_pages, sequence_step, token_step = _as_pages(k_cache, v_cache)
+    slots = torch.arange(lengths.shape[0], device=device) if slots is None else slots.squeeze(1)
+    # Clamped, so that no sequence reaches into its neighbours.
+    starts = cache_leftpad.clamp(min=0)
+    lengths = lengths.clamp(max=capacity) - starts
+    firsts = torch.add(slots * sequence_step, starts, alpha=token_step)
+    table = torch.add(firsts.unsqueeze(1), torch.arange(capacity, device=device), alpha=token_step)
+    return k_pages, v_pages, lengths, table
+
+
+def _as_pages(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, int, int]:
+    """Both caches' pages, and how many lie between two sequences and between two tokens."""
+    sequences, capacity = k_cache.shape[:2]
+    strides = k_cache.stride()[:2]
+    # A compiler may move a tensor, and need not keep the gaps that as_strided would count on.
+    is_fixed = not torch.compiler.is_compiling()
+    if not (is_fixed and strides == v_cache.stride()[:2] and any(strides) and k_cache.numel()):
+        return k_cache.flatten(0, 1).unsqueeze(1), v_cache.flatten(0, 1).unsqueeze(1), capacity, 1
+
+    # Every token starts at a multiple of this, in any layout. Pages between tokens are never read.
+    stride = math.gcd(*strides)
+    sequence_step, token_step = strides[0] // stride, strides[1] // stride
+    pages = (sequences - 1) * sequence_step + (capacity - 1) * token_step + 1
+    k_pages, v_pages = (
+        cache.as_strided((pages, 1, *cache.shape[2:]), (stride, stride, *cache.stride()[2:]))
+        for cache in (k_cache, v_cache)
+    )
+    return k_pages, v_pages, sequence_step, token_step

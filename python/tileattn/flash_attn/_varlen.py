@@ -1,0 +1,183 @@
+"""flash-attn's functions on sequences that are packed one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tileattn._arguments import as_probability
+from tileattn._attention import attention_varlen
+from tileattn._paged import attention_paged
+from tileattn.flash_attn._arguments import as_flag, score_options, unpack
+from tileattn.flash_attn._checks import check_axes, check_indices, check_tensor, renamed
+
+_KV_NAMES = {"k": "kv[:, 0]", "v": "kv[:, 1]"}
+_QKV_NAMES = {
+    "q": "qkv[:, 0]",
+    "k": "qkv[:, 1]",
+    "v": "qkv[:, 2]",
+    "cu_seqlens_q": "cu_seqlens",
+    "cu_seqlens_k": "cu_seqlens",
+    "max_seqlen_q": "max_seqlen",
+    "max_seqlen_k": "max_seqlen",
+}
+_PAGED_NAMES = {"k_cache": "k", "v_cache": "v", "attention_paged": "a call with block_table"}
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """``flash_attn_func`` on sequences of different lengths, each with its own positions.
+
+    Args:
+        q: (total_q, nheads, headdim).
+        k: (total_k, nheads_k, headdim) or, with ``block_table``,
+            (num_blocks, page_block_size, nheads_k, headdim).
+        v: Likewise.
+        cu_seqlens_q: (batch + 1,). Sequence ``s`` has the queries from entry ``s`` up to entry
+            ``s + 1``.
+        cu_seqlens_k: The same for keys. With ``block_table`` only its differences count.
+        max_seqlen_q: The most queries in a sequence: a hint, which if wrong only costs time.
+        max_seqlen_k: The same for keys.
+        block_table: (batch, blocks of a sequence): where its keys lie. For inference only.
+
+    Returns:
+        The output, shaped as q. With ``return_attn_probs``, ``(out, softmax_lse, None)``, where
+        the log-sum-exp is float32, (nheads, total_q).
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is not None:
+        paging = (cu_seqlens_q, cu_seqlens_k, block_table)
+        return _attend_to_blocks(q, k, v, paging, options, dropout_p, return_attn_probs)
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return _attend(q, k, v, packing, options, dropout_p, deterministic, return_attn_probs, {})
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """``flash_attn_varlen_func`` with k and v in one tensor, (total_k, 2, nheads_k, headdim)."""
+    k, v = unpack("kv", kv, ("total_k", "2", "nheads_k", "headdim"))
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(
+        q, k, v, packing, options, dropout_p, deterministic, return_attn_probs, _KV_NAMES
+    )
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """``flash_attn_varlen_func`` with q, k and v in one tensor, (total, 3, nheads, headdim)."""
+    q, k, v = unpack("qkv", qkv, ("total", "3", "nheads", "headdim"))
+    packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(
+        q, k, v, packing, options, dropout_p, deterministic, return_attn_probs, _QKV_NAMES
+    )
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: tuple[Tensor, Tensor, int, int],
+    options: Mapping[str, Any],
+    dropout_p: float,
+    deterministic: bool,
+    return_attn_probs: bool,
+    names: Mapping[str, str],
+) -> Any:
+    check_tensor("q", q)
+    cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packing
+    return_lse = as_flag("return_attn_probs", return_attn_probs)
+    try:
+        result = attention_varlen(
+            q,
+            k,
+            v,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            # A hint is not worth the wait for a tensor's value.
+            max_seqlen_q=None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
+            max_seqlen_k=None if isinstance(max_seqlen_k, Tensor) else max_seqlen_k,
+            dropout=dropout_p,
+            deterministic=as_flag("deterministic", deterministic) or None,
+            return_lse=return_lse,
+            **options,
+        )
+    except (TypeError, ValueError) as error:
+        raise renamed(error, names) from None
+    return (*result, None) if return_lse else result
+
+
+def _attend_to_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    paging: tuple[Tensor, Tensor, Tensor],
+    options: Mapping[str, Any],
+    dropout_p: float,
+    return_attn_probs: bool,
+) -> Any:
+    cu_seqlens_q, cu_seqlens_k, block_table = paging
+    if as_probability("dropout_p", dropout_p):
+        raise ValueError(f"dropout_p is {dropout_p}, but with block_table it must be 0")
+    check_tensor("q", q)
+    check_axes("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
+    check_indices("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0], q)
+    return_lse = as_flag("return_attn_probs", return_attn_probs)
+    try:
+        result = attention_paged(
+            q,
+            k,
+            v,
+            seqlens_k=cu_seqlens_k.diff(),
+            page_table=block_table,
+            cu_seqlens_q=cu_seqlens_q,
+            return_lse=return_lse,
+            **options,
+        )
+    except (TypeError, ValueError) as error:
+        raise renamed(error, _PAGED_NAMES) from None
+    return (*result, None) if return_lse else result
