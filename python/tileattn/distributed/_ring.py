@@ -1,0 +1,129 @@
+"""Ring attention: the queries stay, and the keys and values go round."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._backward import Gradients, Results, backward
+from tileattn._call import DIFFERENTIABLE_COUNT, Call
+from tileattn._forward import forward
+from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._merge_kernels import merge_parts
+from tileattn._torch import derivatives
+from tileattn.distributed._group import Group, Transfer
+from tileattn.distributed._layout import Layout
+from tileattn.distributed._schedule import Block, Reach, Step, steps_of
+
+
+def attend(call: Call, group: Group, layout: Layout) -> Any:
+    sides = call.window or (None, None)
+    left, right = (None if side is None else operator.index(side) for side in sides)
+    reach = Reach(left, 0 if call.causal else right)
+    steps = steps_of(group.rank, layout, call.q.shape[1], reach, call.alibi_slopes is not None)
+    apply: Any = _RingAttention.apply
+    results = apply(*call[:DIFFERENTIABLE_COUNT], call, _Ring(group, steps))
+    return results if call.return_lse else results[0]
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        call, ctx.ring = arguments[-2:]
+        results = ctx.ring.forward(call)
+        derivatives.save_attention(ctx, call, *results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+        return (*derivatives.attention_gradients(ctx, d_out, d_lse, ctx.ring.backward), None, None)
+
+
+class _Ring:
+    """Both directions on one rank. All sums over blocks are float32 and are rounded once."""
+
+    def __init__(self, group: Group, steps: Sequence[Step]) -> None:
+        self._group, self._steps = group, steps
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        batch, tokens, heads, _ = call.q.shape
+        out = call.q.new_empty((batch, tokens, heads, call.v.shape[-1]), dtype=torch.float32)
+        lse = call.q.new_empty((batch, heads, tokens), dtype=torch.float32)
+        for step, _, in_hand in self._visits(call):
+            for block in step.blocks:
+                rows = block.rows
+                part, part_lse = forward(FRAMEWORK, _call_of(block, in_hand))
+                if not block.is_diagonal:
+                    outs, lses = [out[:, rows], part.float()], [lse[..., rows], part_lse]
+                    part, part_lse = merge_parts(FRAMEWORK, outs, lses)
+                out[:, rows], lse[..., rows] = part, part_lse
+        return out.to(call.q.dtype), lse
+
+    def backward(
+        self, call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
+    ) -> Gradients:
+        """The sums for another rank's keys follow those keys one step behind, and then go home."""
+        d_q, *own = _zeros_like(call.q, call.k, call.v)
+        d_sinks = _zeros_like(call.sinks)[0] if wants_d_sinks else None
+        arriving: Transfer | None = None
+        for step, onward, in_hand in self._visits(call):
+            shares = [_share_of(block, in_hand, results, wants_d_sinks) for block in step.blocks]
+            if step.distance == 0:
+                d_k, d_v = own
+            else:
+                d_k, d_v = _zeros_like(*own) if arriving is None else arriving.wait()
+            for block, share in zip(step.blocks, shares, strict=True):
+                d_q[:, block.rows].add_(share.d_q)
+                d_k[:, block.keys].add_(share.d_k)
+                d_v[:, block.keys].add_(share.d_v)
+                if d_sinks is not None and block.is_diagonal:
+                    d_sinks.add_(share.d_sinks)
+            if step.distance != 0:
+                arriving = self._group.shift([d_k, d_v], onward)
+        if arriving is not None:
+            for total, from_others in zip(own, arriving.wait(), strict=True):
+                total.add_(from_others)
+        d_q, d_k, d_v = (total.to(call.q.dtype) for total in (d_q, *own))
+        return Gradients(d_q, d_k, d_v, d_sinks=d_sinks)
+
+    def _visits(self, call: Call) -> Iterator[tuple[Step, int, Call]]:
+        """Each step, how far it is from there to the next or home, and a call with its keys."""
+        for step, following in zip(self._steps, self._steps[1:], strict=False):
+            onward = following.distance - step.distance
+            # A transfer waits for all that is queued before it, so it must precede the kernels.
+            transfer = self._group.shift([call.k, call.v], onward)
+            yield step, onward, call
+            k, v = transfer.wait()
+            call = call._replace(k=k, v=v)
+        last = self._steps[-1]
+        yield last, self._group.size - last.distance, call
+
+
+def _call_of(block: Block, call: Call) -> Call:
+    return call._replace(
+        q=call.q[:, block.rows],
+        k=call.k[:, block.keys],
+        v=call.v[:, block.keys],
+        sinks=call.sinks if block.is_diagonal else None,
+        q_offset=block.q_offset,
+        causal=call.causal and block.is_masked,
+        window=call.window if block.is_masked else None,
+        return_lse=True,
+    )
+
+
+def _share_of(block: Block, call: Call, results: Results, wants_d_sinks: bool) -> Gradients:
+    rows = block.rows
+    out, lse, d_out, d_lse = results
+    d_lse = None if d_lse is None else d_lse[..., rows].contiguous()
+    of_rows = Results(out[:, rows], lse[..., rows].contiguous(), d_out[:, rows], d_lse)
+    wants_d_sinks = wants_d_sinks and block.is_diagonal
+    return Gradients(*backward(FRAMEWORK, _call_of(block, call), of_rows, False, wants_d_sinks))
+
+
+def _zeros_like(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in tensors]
