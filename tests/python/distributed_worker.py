@@ -2,8 +2,11 @@
 
 import contextlib
 import datetime
+import io
 import itertools
+import runpy
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -317,6 +320,21 @@ def check_staging():
     for backends, wire in [("cuda:nccl", card), ("cpu:gloo,cuda:nccl", card), ("cpu:gloo", host)]:
         with mock.patch.object(dist, "get_backend_config", return_value=backends):
             assert _group.Group(None)._wire(card) == wire
+
+
+def check_example():
+    """In these processes and their group, which saves a launch."""
+    example = Path(__file__).parents[2] / "examples" / "context_parallel.py"
+    with (
+        mock.patch.object(sys, "argv", [example.name, "--device=cpu", "--tokens-per-rank=32"]),
+        mock.patch.object(dist, "init_process_group") as start,
+        mock.patch.object(dist, "destroy_process_group"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(example))
+    start.assert_called_once_with("gloo")
+    agreements = printed.getvalue().count("agrees with one process: True")
+    assert agreements == (0 if dist.get_rank() else 2), printed.getvalue()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import pytest
 torch = pytest.importorskip("torch")
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
-EXAMPLE = Path(__file__).parents[2] / "examples" / "context_parallel.py"
 TIMEOUT_SECONDS = 240
 
 
@@ -47,17 +46,12 @@ def test_two_ranks():
 
 
 def test_four_ranks():
-    run_checks(4, "sharding", "cases", "subgroups", "rounding", "overlap")
+    run_checks(4, "sharding", "cases", "subgroups", "rounding", "overlap", "example")
 
 
 @pytest.mark.gpu
 def test_two_ranks_that_share_a_card():
     run_checks(2, "card")
-
-
-def test_example():
-    output = torchrun(2, EXAMPLE, "--device=cpu", "--tokens-per-rank=32")
-    assert output.count("agrees with one process: True") == 2, output
 
 
 def test_a_process_group_is_needed():
