@@ -223,6 +223,8 @@ def test_generation_on_a_card(padding, cache):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_continuous_batching(name):
+    if "paged|sdpa" not in transformers.AttentionInterface():
+        pytest.skip("this version of transformers batches only with its own implementations")
     model, tokens = random_model(name).eval(), random_tokens(3, 20)
     prompts = [row[:length].tolist() for row, length in zip(tokens, [20, 3, 11], strict=True)]
     settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
