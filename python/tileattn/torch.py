@@ -1,0 +1,12 @@
+"""tileattn behind PyTorch's own attention interfaces.
+
+Importing this also offers "tileattn" to ``torch.nn.attention.activate_flash_attention_impl``.
+"""
+
+from tileattn._torch import flash_operators as _flash_operators
+from tileattn._torch.routing import route_sdpa
+from tileattn._torch.sdpa import scaled_dot_product_attention
+
+__all__ = ["route_sdpa", "scaled_dot_product_attention"]
+
+_flash_operators.register()
