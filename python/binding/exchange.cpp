@@ -76,6 +76,7 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
       is_inference_mode_enabled_(torch.attr("is_inference_mode_enabled")),
       is_autocast_enabled_(torch.attr("_C").attr("_is_any_autocast_enabled")),
       count_dispatch_modes_(torch.attr("_C").attr("_len_torch_dispatch_stack")),
+      is_jit_tracing_(torch.attr("_C").attr("_is_tracing")),
       increment_version_(torch.attr("autograd").attr("graph").attr("increment_version")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
       level_name_(nb::steal(PyUnicode_InternFromString("_current_level"))),
@@ -92,7 +93,7 @@ bool Exchange::understands(nb::handle capsule) { return find_table(capsule) != n
 
 bool Exchange::is_in_a_mode() const {
   return PyLong_AsLong(nb::getattr(forward_ad_, level_name_).ptr()) >= 0 ||
-         call(is_autocast_enabled_).is(Py_True) ||
+         call(is_autocast_enabled_).is(Py_True) || call(is_jit_tracing_).is(Py_True) ||
          PyLong_AsLong(call(count_dispatch_modes_).ptr()) > 0;
 }
 

@@ -52,6 +52,7 @@ class Exchange {
   nb::object is_inference_mode_enabled_;
   nb::object is_autocast_enabled_;
   nb::object count_dispatch_modes_;
+  nb::object is_jit_tracing_;
   nb::object increment_version_;
   nb::object forward_ad_;
   nb::object level_name_;

@@ -201,3 +201,20 @@ def test_inductor_with_cuda_graphs():
     for _ in range(4):  # a warm-up, the recording and replays
         torch.compiler.cudagraph_mark_step_begin()
         assert all(map(torch.equal, results_and_gradients(compiled, inputs, 0.0), expected))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_jit_trace_computes_with_new_inputs():
+    def attend(q, k, v):
+        lengths = torch.tensor([9, 4])
+        parts = [
+            tileattn.attention(q, k, v, causal=True, return_lse=True),
+            tileattn.attention_paged(q, k, v, seqlens_k=lengths, return_lse=True),
+        ]
+        return tileattn.merge(*zip(*parts, strict=True))[0]
+
+    old, new = torch.randn(2, 3, 2, 9, 2, 16)
+    attend(*old)  # later calls take a shortcut
+    with pytest.warns(torch.jit.TracerWarning, match="torch.tensor"):
+        trace = torch.jit.trace(attend, tuple(old))
+    assert torch.equal(trace(*new), attend(*new))

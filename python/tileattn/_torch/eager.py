@@ -22,7 +22,7 @@ _backward = functools.partial(backward, FRAMEWORK)
 
 
 def attention(call: Call) -> Any:
-    if _is_watched():
+    if traced.is_recorded():
         return traced.attention(call)
     if _is_transformed():
         _check_readable(zip(call._fields, call, strict=True))
@@ -41,7 +41,7 @@ def attention(call: Call) -> Any:
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
-    if _is_watched():
+    if traced.is_recorded():
         return traced.merge(outs, lses)
     if _is_transformed():
         for name, parts in [("outs", outs), ("lses", lses)]:
@@ -49,11 +49,6 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
     if not inputs.any_requires_grad([*outs, *lses]):
         return merge_parts(FRAMEWORK, outs, lses)
     return _merge_with_gradients(len(outs), *outs, *lses)
-
-
-def _is_watched() -> bool:
-    """Whether a dispatch mode, such as that of torch.export, must see every operation."""
-    return bool(torch._C._len_torch_dispatch_stack())
 
 
 def _is_transformed() -> bool:

@@ -30,7 +30,7 @@ def attention_paged(call: Call, paging: Paging, batch_invariant: bool) -> Any:
     names = ("q", "k_cache", "v_cache", "sinks", "alibi_slopes", "out")
     floats = (call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.out)
     inputs.refuse_gradients("attention_paged", zip(names, floats, strict=True))
-    if not _is_traced():
+    if not traced.is_recorded():
         return _paged_kernels.attention_paged(FRAMEWORK, call, paging, batch_invariant)
     traced.check_what_the_schema_cannot(call)
     arguments = (*paging, batch_invariant, *operators.arguments_of(call))
@@ -42,14 +42,10 @@ def attention_paged(call: Call, paging: Paging, batch_invariant: bool) -> Any:
 
 def append_kv(append: Append, paging: Paging) -> None:
     inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
-    if _is_traced():
+    if traced.is_recorded():
         torch.ops.tileattn.append_kv.default(*append, *paging)
     else:
         _paged_kernels.append_kv(FRAMEWORK, append, paging)
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_dynamo_compiling() or bool(torch._C._len_torch_dispatch_stack())
 
 
 def _attention_arguments(arguments: tuple[Any, ...]) -> tuple[Call, Paging, bool]:

@@ -15,6 +15,15 @@ from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._torch import inputs, operators
 
 
+def is_recorded() -> bool:
+    """Whether a tracer or a dispatch mode, such as that of torch.export, must see every call."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
 def attention(call: Call) -> Any:
     inputs.refuse_missing_gradients(call)
     check_what_the_schema_cannot(call)
