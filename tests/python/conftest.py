@@ -37,15 +37,8 @@ def on_gpu(name):
 def pytest_addoption(parser):
     parser.addoption("--emulator", type=Path, help="run the emulated cases, on this library")
     parser.addoption(
-        "--random-problems", type=int, default=80, help="how many to draw over all features"
+        "--random-problems", type=int, default=100, help="how many to draw for each back end"
     )
-
-
-def pytest_generate_tests(metafunc):
-    count = metafunc.config.getoption("random_problems")
-    for name, seeds in [("seed_of_many", range(count)), ("seed_of_few", range(count // 10))]:
-        if name in metafunc.fixturenames:
-            metafunc.parametrize(name, seeds)
 
 
 def pytest_configure(config):

@@ -128,6 +128,7 @@ def test_a_bias_and_sinks_in_another_dtype_get_fp32_gradients(hardware):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(8))
 def test_all_features_together(backend, seed):
     seq_q, seq_k = np.random.default_rng(seed).integers(65, [200, 300])
     inputs = random_inputs("fp16", seq_q=seq_q, seq_k=seq_k, kv_heads=1, dim=128, seed=seed)
@@ -135,6 +136,7 @@ def test_all_features_together(backend, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(8))
 def test_all_features_together_on_packed_sequences(backend, seed):
     lengths = np.random.default_rng(seed).integers(65, 200, (2, 3))
     inputs, packing = packed_inputs("bf16", *lengths, kv_heads=1, dim=128, seed=seed)
@@ -210,28 +212,13 @@ def test_bad_arguments_are_named(change, error, message):
         attention_backward(q, k, v, **{"out": d_out, "lse": lse, "d_out": d_out} | change)
 
 
-def test_random_sizes(hardware, seed_of_many):
+@pytest.mark.parametrize("seed", range(80))
+def test_random_sizes(hardware, seed):
     """Needs no kernels beyond those of test_a_feature."""
-    random = np.random.default_rng(seed_of_many)
+    random = np.random.default_rng(seed)
     batch, kv_heads, group = random.integers(1, 3, 3)
     seq_q, seq_k = random.integers(4, random.choice([20, 70, 140, 300]), 2)
     shape = {"batch": batch, "heads": kv_heads * group, "kv_heads": kv_heads}
-    inputs = random_inputs("bf16", **shape, seq_q=seq_q, seq_k=seq_k, seed=seed_of_many)
-    features = FEW_FEATURES[seed_of_many % len(FEW_FEATURES)]
-    check_with_d_lse(hardware, inputs, **draw_options(features, *inputs, seed=seed_of_many))
-
-
-def test_random_features(hardware, seed_of_few):
-    random = np.random.default_rng(seed_of_few)
-    element, dim = random.choice(hardware.dtypes), random.choice([32, 64, 96, 128, 192, 256])
-    lengths = random.integers(30, 300, (2, 2))
-    shape = {"heads": 2, "kv_heads": random.integers(1, 3), "dim": dim, "seed": seed_of_few}
-    if seed_of_few % 3 == 0:
-        inputs, options = packed_inputs(element, *lengths, **shape)
-        offered, batch = [*ALL_PACKED_TRAINING_FEATURES, "deterministic"], 2
-    else:
-        inputs = random_inputs(element, seq_q=lengths[0, 0], seq_k=lengths[1, 0], **shape)
-        options, offered, batch = {}, ALL_TRAINING_FEATURES, None
-    features = [name for name in ["causal", *offered] if random.random() < 0.4]
-    options |= draw_options(features, *inputs, batch=batch, seed=seed_of_few)
-    check_with_d_lse(hardware, inputs, **options, scale=random.uniform(0.5, 1.5) * dim**-0.5)
+    inputs = random_inputs("bf16", **shape, seq_q=seq_q, seq_k=seq_k, seed=seed)
+    features = FEW_FEATURES[seed % len(FEW_FEATURES)]
+    check_with_d_lse(hardware, inputs, **draw_options(features, *inputs, seed=seed))

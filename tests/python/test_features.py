@@ -1,4 +1,4 @@
-"""Each feature alone, all of them together, and random choices of them, on every back end."""
+"""Each feature alone, and all of them together, on every back end."""
 
 import numpy as np
 import pytest
@@ -38,16 +38,18 @@ def test_a_feature_on_one_query_and_on_many(hardware, features, seq_q, seq_k):
     hardware.check(*inputs, **draw_options(features, *inputs, seed=2))
 
 
-def test_all_features_together(backend, seed_of_few):
-    seq_q, seq_k = np.random.default_rng(seed_of_few).integers(65, [300, 500])
-    inputs = random_inputs("fp16", seq_q=seq_q, seq_k=seq_k, kv_heads=1, dim=128, seed=seed_of_few)
-    backend.check(*inputs, **draw_options(ALL_FEATURES, *inputs, seed=seed_of_few))
+@pytest.mark.parametrize("seed", range(8))
+def test_all_features_together(backend, seed):
+    seq_q, seq_k = np.random.default_rng(seed).integers(65, [300, 500])
+    inputs = random_inputs("fp16", seq_q=seq_q, seq_k=seq_k, kv_heads=1, dim=128, seed=seed)
+    backend.check(*inputs, **draw_options(ALL_FEATURES, *inputs, seed=seed))
 
 
-def test_all_features_together_on_packed_sequences(backend, seed_of_few):
-    lengths = np.random.default_rng(seed_of_few).integers(65, 300, (2, 3))
-    inputs, packing = packed_inputs("bf16", *lengths, kv_heads=1, dim=128, seed=seed_of_few)
-    options = draw_options(ALL_PACKED_FEATURES, *inputs, batch=3, seed=seed_of_few)
+@pytest.mark.parametrize("seed", range(8))
+def test_all_features_together_on_packed_sequences(backend, seed):
+    lengths = np.random.default_rng(seed).integers(65, 300, (2, 3))
+    inputs, packing = packed_inputs("bf16", *lengths, kv_heads=1, dim=128, seed=seed)
+    options = draw_options(ALL_PACKED_FEATURES, *inputs, batch=3, seed=seed)
     backend.check(*inputs, **packing, **options)
 
 
@@ -63,30 +65,3 @@ def test_features_in_every_kind_of_array(framework):
     framework.check(*inputs, **draw_options(ALL_FEATURES, *inputs))
     inputs, packing = packed_inputs("bf16", [70, 100], dim=128)
     framework.check(*inputs, **packing, **draw_options(ALL_PACKED_FEATURES, *inputs, batch=2))
-
-
-def test_random_features(hardware, seed_of_many):
-    random = np.random.default_rng(seed_of_many)
-    longest = random.choice([8, 64, 300, 300, 600, 1500])
-    batch, kv_heads, group = random.integers(1, 3 if longest > 600 else [5, 3, 4], 3)
-    dim, dim_v = random.choice(
-        [(d, d) for d in (32, 40, 64, 64, 96, 128, 128, 192, 256)] + [(192, 128), (64, 128)]
-    )
-    element = random.choice(hardware.dtypes)
-    shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "dim": dim, "dim_v": dim_v}
-
-    def some_of(features):
-        chance = random.choice([0.2, 0.5])
-        return [name for name in ["causal", "q_offset", *features] if random.random() < chance]
-
-    if random.random() < 0.35:
-        lengths = random.integers(longest + 1, size=(2, batch))
-        inputs, options = packed_inputs(element, *lengths, **shape, seed=seed_of_many)
-        features = some_of(ALL_PACKED_FEATURES)
-        options |= draw_options(features, *inputs, batch=batch, seed=seed_of_many)
-    else:
-        seq_q, seq_k = random.integers(longest // 2, longest + 1, 2)
-        shape |= {"batch": batch, "seq_q": seq_q, "seq_k": seq_k}
-        inputs = random_inputs(element, **shape, seed=seed_of_many)
-        options = draw_options(some_of([*ALL_FEATURES, "fp32 bias"]), *inputs, seed=seed_of_many)
-    hardware.check(*inputs, **options, scale=random.uniform(0.5, 1.5) * dim**-0.5)

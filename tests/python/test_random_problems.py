@@ -1,0 +1,116 @@
+"""Seeded random problems over all passes, features, layouts and families.
+
+Each set of features is a kernel of its own. So a test draws one kind of problem, and then several
+problems of that kind, with other shapes, layouts and values.
+"""
+
+import numpy as np
+import pytest
+from backends import packed_inputs, random_inputs, random_upstream
+from caches import judge_paged, random_cache, random_queries, run_paged
+from features import ALL_FEATURES, ALL_PACKED_FEATURES, draw_options
+from test_layouts import LAYOUTS
+
+KINDS = 50
+PASSES = ["forward", "backward", "cache"]
+HEAD_DIMS = [(d, d) for d in (32, 40, 64, 64, 72, 96, 128, 128, 128, 192, 256)]
+HEAD_DIMS += [(192, 128), (64, 128), (512, 320)]
+
+
+class Kind:
+    def __init__(self, backend, number):
+        self.backend = backend
+        self.random = np.random.default_rng([number, backend.family == "ampere"])
+        self.name = PASSES[number % len(PASSES)]
+        self.is_packed = self.random.random() < 0.4
+        self.dtype, self.group = self.one_of(*backend.dtypes), self.one_of(1, 1, 2, 3, 4, 20)
+        self.dim, self.dim_v = self.one_of(*HEAD_DIMS)
+        self.is_invariant = self.random.random() < 0.3
+        if self.name != "cache" and self.random.random() < 0.1:
+            self.dim = self.dim_v = 59
+
+        has_operands = self.name != "cache" and not self.is_packed
+        offered = [*ALL_FEATURES, "fp32 bias"] if has_operands else [*ALL_PACKED_FEATURES]
+        offered += {"forward": ["dropout"], "backward": ["dropout", "deterministic"]}.get(
+            self.name, []
+        )
+        chance = self.one_of(0.1, 0.3, 0.5)
+        self.features = [name for name in ["q_offset", *offered] if self.random.random() < chance]
+        self.features += self.one_of([], ["causal"])
+
+    def one_of(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def check_next(self):
+        self.seed = int(self.random.integers(2**31))
+        self.longest = self.one_of(8, 64, 150, 300, 300, 600)
+        if self.group > 4 or self.dim > 256:
+            self.longest = min(self.longest, 150)
+        self.batch, self.kv_heads = self.random.integers(1, 3 if self.longest > 300 else [5, 3], 2)
+        self.scale = self.random.uniform(0.5, 1.5) * self.dim**-0.5
+        getattr(self, f"check_{self.name}")()
+
+    def check_forward(self):
+        inputs, options = self.inputs_and_options()
+        self.backend.check(*inputs, **options)
+
+    def check_backward(self):
+        (q, k, v), options = self.inputs_and_options()
+        d_out, d_lse = random_upstream(q, v, self.seed)
+        self.backend.check_backward(q, k, v, self.laid_out(d_out), d_lse=d_lse, **options)
+
+    def check_cache(self):
+        lengths = self.random.integers(3 * self.longest, size=self.batch).tolist()
+        shape = {"kv_heads": self.kv_heads, "dim": self.dim, "dim_v": self.dim_v}
+        is_fused = self.dim == self.dim_v and self.one_of(False, True)
+        page_size = self.one_of(None, 1, 7, 16, 16, 64)
+        cache = random_cache(lengths, page_size, dtype=self.dtype, fused=is_fused, **shape)
+        seq_q = [self.one_of(1, 1, 3, 8, 9, self.longest) for _ in lengths]
+        q, options = random_queries(cache, seq_q if self.is_packed else seq_q[0], self.group)
+        rows = q.reshape(-1, *q.shape[-2:])
+        keys = np.empty((sum(lengths), 0, 0))
+        options |= draw_options(self.features, rows, keys, None, batch=self.batch, seed=self.seed)
+        options["scale"] = self.scale
+        results = run_paged(
+            self.backend, self.laid_out(q), cache, batch_invariant=self.is_invariant, **options
+        )
+        judge_paged(q, cache, *results, **options)
+
+    def inputs_and_options(self):
+        shape = {"heads": self.kv_heads * self.group, "kv_heads": self.kv_heads}
+        shape |= {"dim": self.dim, "dim_v": self.dim_v, "seed": self.seed}
+        if self.is_packed:
+            lengths = self.random.integers(self.longest + 1, size=(2, self.batch))
+            inputs, options = packed_inputs(self.dtype, *lengths, **shape)
+        else:
+            seq_q, seq_k = self.random.integers(self.longest // 2, self.longest + 1, 2)
+            inputs = random_inputs(self.dtype, batch=self.batch, seq_q=seq_q, seq_k=seq_k, **shape)
+            options = {}
+        batch = self.batch if self.is_packed else None
+        options |= draw_options(self.features, *inputs, batch=batch, seed=self.seed)
+        return [*map(self.laid_out, inputs)], options | {"scale": self.scale}
+
+    def laid_out(self, array):
+        """The same values, half of the time in another layout."""
+        if array.size == 0 or self.one_of(False, True):
+            return array
+        names = [
+            name for name in LAYOUTS if name != "reversed" or self.backend.has_negative_strides
+        ]
+        shape = array.shape if array.ndim == 4 else (1, *array.shape)
+        view = LAYOUTS[self.one_of(*names)](*shape, array.dtype)
+        view[...] = array
+        return view if array.ndim == 4 else view[0]
+
+
+@pytest.mark.parametrize("number", range(KINDS))
+def test_random_problems(hardware, number, request):
+    kind = Kind(hardware, number)
+    for _ in range(-(-request.config.getoption("random_problems") // KINDS)):
+        try:
+            kind.check_next()
+        except AssertionError as error:
+            problem = {
+                name: x for name, x in vars(kind).items() if name not in ("backend", "random")
+            }
+            raise AssertionError(f"{error}\nin {problem}") from error
