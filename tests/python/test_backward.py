@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import packed_inputs, random_inputs, random_upstream
+from backends import NumPyBackend, packed_inputs, random_inputs, random_upstream
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 from reference import attention, judge_gradients
 
@@ -128,7 +128,6 @@ def test_a_bias_and_sinks_in_another_dtype_get_fp32_gradients(hardware):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("seed", range(8))
 def test_all_features_together(backend, seed):
     seq_q, seq_k = np.random.default_rng(seed).integers(65, [200, 300])
     inputs = random_inputs("fp16", seq_q=seq_q, seq_k=seq_k, kv_heads=1, dim=128, seed=seed)
@@ -136,7 +135,6 @@ def test_all_features_together(backend, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("seed", range(8))
 def test_all_features_together_on_packed_sequences(backend, seed):
     lengths = np.random.default_rng(seed).integers(65, 200, (2, 3))
     inputs, packing = packed_inputs("bf16", *lengths, kv_heads=1, dim=128, seed=seed)
@@ -222,3 +220,11 @@ def test_random_sizes(hardware, seed):
     inputs = random_inputs("bf16", **shape, seq_q=seq_q, seq_k=seq_k, seed=seed)
     features = FEW_FEATURES[seed % len(FEW_FEATURES)]
     check_with_d_lse(hardware, inputs, **draw_options(features, *inputs, seed=seed))
+
+
+def test_float32_gradients_of_rows_that_few_keys_dominate():
+    """There the errors of dP and delta hardly average out."""
+    for seed in range(60):
+        inputs = random_inputs("fp32", seq_q=6, seq_k=7, heads=20, dim=59, seed=seed)
+        bias = 2 * np.random.default_rng(seed).standard_normal((6, 7), np.float32)
+        NumPyBackend().check_backward(*inputs, bias=bias, scale=0.19)

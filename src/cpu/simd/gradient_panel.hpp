@@ -90,7 +90,7 @@ class GradientPanel : public ScorePanel {
 
     Scores& d_weights = scores;  // dPᵀ = V dOᵀ
     gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_weights[0], width_,
-                  keys.count, problem_->dim_v, /*adds=*/false);
+                  keys.count, problem_->dim_v, /*adds=*/false, chain_of_dp());
     differentiate(keys, cap_slopes, d_weights);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
 
     // dQᵀ += Kᵀ dSᵀ
@@ -182,13 +182,18 @@ class GradientPanel : public ScorePanel {
     }
   }
 
+  /// The error of delta reaches every key of its row alike, so it adds up. That shows in fp32.
+  [[nodiscard]] Index chain_of_dp() const {
+    return problem_->dtype == DType::fp32 ? 16 : kMaxChain;
+  }
+
   /// Sums in the order of the GEMM for dP, so that dP - delta is 0 where `out` is a row of v.
   [[nodiscard]] Floats dot_with_staging(const Floats* column) const {
     const PackedRows& staging = matrices_->staging;
     Floats total{};
-    for (Index first = 0; first < problem_->dim_v; first += kMaxChain) {
+    for (Index first = 0; first < problem_->dim_v; first += chain_of_dp()) {
       Floats sum{};
-      for (Index i = first; i < min(first + kMaxChain, problem_->dim_v); i += kLanes) {
+      for (Index i = first; i < min(first + chain_of_dp(), problem_->dim_v); i += kLanes) {
         Square square;
         copy_transposed(staging.vectors(0) + i / kLanes, staging.pitch(), &square[0], 1);
         for (int j = 0; j < kLanes; ++j) sum += square[j] * column[(i + j) * width_];
