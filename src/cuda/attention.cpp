@@ -11,8 +11,8 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
   const runtime::Card& card = runtime::card(problem.device.index);
   const ProblemClass kind = class_of(problem);
   Selection selection = select(kind, card, choice);
-  const bool is_free_choice = std::holds_alternative<std::monostate>(choice);
-  if (is_free_choice && selection.config.family() == Family::hopper && !suits_hopper(problem)) {
+  if (selection.config.family() == Family::hopper && !suits_hopper(problem) &&
+      !named_family(choice)) {
     selection = tuned_or_default(kind, card, Family::ampere);
   }
   launch_forward(problem, config_for(problem, selection), card, stream);

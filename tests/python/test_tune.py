@@ -2,6 +2,7 @@
 
 import programs
 import pytest
+from backends import newest_family
 
 import tileattn
 from tileattn import Config, _core
@@ -105,6 +106,16 @@ with pytest.raises(ValueError, match="TILEATTN_CONFIG.*{message}"):
     {ONE_CALL}
 """
     programs.run(program, TILEATTN_CONFIG=forced)
+
+
+def test_a_forced_hopper_family_takes_negative_strides_in_both_directions(card, tmp_path):
+    if newest_family() != "hopper":
+        pytest.skip("needs a Hopper card")
+    program = "card.check_backward(*(x[:, ::-1] for x in random_inputs('bf16', batch=1)))"
+    programs.run(program, TILEATTN_CONFIG="hopper", TILEATTN_CACHE_DIR=tmp_path)
+    kernels = b"".join(entry.read_bytes() for entry in tmp_path.iterdir())
+    assert b"tileattn_hopper_forward" in kernels
+    assert b"tileattn_ampere" not in kernels
 
 
 def test_the_command(card, tmp_path):
