@@ -1,16 +1,15 @@
 // Two ways into attention: on views that Python describes, or straight on a framework's tensors.
 #include "api/attention.hpp"
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
-#include <tuple>
 
 #include "binding.hpp"
 #include "call.hpp"
 #include "core/validate.hpp"
+#include "cuda/selection.hpp"
 #include "exchange.hpp"
+#include "outputs.hpp"
 #include "runtime/stream_counter.hpp"
 #include "scalars.hpp"
 
@@ -18,8 +17,6 @@ namespace tileattn::python {
 namespace {
 
 using namespace nb::literals;
-
-constexpr std::int64_t kWorkspaceFloats = kForwardWorkspaceBytes / sizeof(float);
 
 /// A workspace costs an allocation and a memset, which pay only if there are many tiles to spread.
 bool wants_workspace(const Problem& problem) {
@@ -32,15 +29,6 @@ bool wants_workspace(const Problem& problem) {
       problem.packed() ? problem.seq_q / kTileRows + problem.batch
                        : problem.batch * ((problem.seq_q + kTileRows - 1) / kTileRows);
   return tiles_per_head > kFewTiles / problem.heads;
-}
-
-std::span<std::byte> as_workspace(const View& floats) {
-  return {static_cast<std::byte*>(floats.data), kForwardWorkspaceBytes};
-}
-
-bool names_hopper(const KernelChoice& choice) {
-  if (const auto* config = std::get_if<Config>(&choice)) return config->family() == Family::hopper;
-  return choice == KernelChoice(Family::hopper);
 }
 
 /// What Python must know to prepare a call.
@@ -57,15 +45,16 @@ Plan plan(const nb::tuple& arguments) {
   Problem problem = check_inputs(inputs);
   if (const std::optional<View>& out = call.given_out()) check_outputs(problem, inputs, *out);
   return {.scale = problem.scale,
-          .workspace_floats = wants_workspace(problem) ? kWorkspaceFloats : 0,
-          .needs_forward_strides = on_gpu(inputs.q) && names_hopper(inputs.options.config)};
+          .workspace_floats = wants_workspace(problem) ? floats_for(kForwardWorkspaceBytes) : 0,
+          .needs_forward_strides =
+              on_gpu(inputs.q) && cuda::named_family(inputs.options.config) == Family::hopper};
 }
 
 void attend_views(const nb::tuple& arguments, const View& out, const View* lse,
                   const View* workspace, std::uintptr_t stream) {
   Call call(arguments, nullptr);
   if (lse != nullptr) call.options().lse = *lse;
-  if (workspace != nullptr) call.options().workspace = as_workspace(*workspace);
+  call.options().workspace = bytes_of(workspace);
   call.options().stream = to_pointer(stream);
   const nb::gil_scoped_release unlocked;
   check_and_run(call.inputs(), out);
@@ -82,39 +71,19 @@ nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) 
     return nb::none();
   }
 
-  const auto allocate = [&](DType dtype, const Axes& shape) {
-    return exchange.allocate(call[Argument::q], problem.device, dtype, shape);
-  };
-  const std::optional<View>& given = call.given_out();
-  const auto [out_tensor, out] = given ? std::pair(nb::borrow(call[Argument::out]), *given)
-                                       : allocate(problem.dtype, out_shape(problem));
-  if (!is_addressable(out) || (given && !exchange.is_writable(out_tensor))) return nb::none();
-
   AttentionOptions& options = call.options();
-  nb::object lse_tensor;
-  if (call[Argument::return_lse].is(Py_True)) {
-    std::tie(lse_tensor, options.lse) = allocate(DType::fp32, lse_shape(problem));
-  }
-  nb::object workspace_tensor;  // freed on return: torch reuses it only in stream order
   options.stream = exchange.current_stream(problem.device);
-  if (wants_workspace(problem) && runtime::is_recording(options.stream)) {
-    View floats;
-    std::tie(workspace_tensor, floats) = allocate(DType::fp32, {kWorkspaceFloats});
-    options.workspace = as_workspace(floats);
-  }
-
-  if (given) {
-    check_outputs(problem, inputs, out);
-  } else {
-    adopt_outputs(problem, options, out);
-  }
+  const bool needs_counter = wants_workspace(problem) && runtime::is_recording(options.stream);
+  const Workspace workspace(exchange, call, problem.device,
+                            needs_counter ? kForwardWorkspaceBytes : 0);
+  options.workspace = workspace.bytes;
+  std::optional<Outputs> outputs = Outputs::prepare(exchange, call, inputs, options, problem);
+  if (!outputs) return nb::none();
   {
     const nb::gil_scoped_release unlocked;
     run_checked(problem, options);
   }
-  if (given) exchange.note_write(out_tensor);
-  if (options.lse) return nb::make_tuple(out_tensor, lse_tensor);
-  return out_tensor;
+  return outputs->finish(exchange);
 }
 
 nb::object attend_outside_modes(const Exchange& exchange, const nb::tuple& arguments) {

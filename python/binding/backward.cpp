@@ -14,6 +14,7 @@
 #include "call.hpp"
 #include "core/view_checks.hpp"
 #include "exchange.hpp"
+#include "outputs.hpp"
 #include "scalars.hpp"
 
 namespace tileattn::python {
@@ -31,28 +32,19 @@ BackwardTensors gather(const Inputs& inputs, const Results& results, const Gradi
   return {inputs.q, inputs.k, inputs.v, out, lse, d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks};
 }
 
-std::int64_t workspace_floats(const BackwardProblem& problem, const AttentionOptions& options) {
-  const std::size_t bytes = checked_workspace_bytes(problem, options);
-  return static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
-}
-
-std::span<std::byte> as_bytes(const View& floats) {
-  return {static_cast<std::byte*>(floats.data), floats.shape[0] * sizeof(float)};
-}
-
 std::int64_t workspace_floats_of_views(const nb::tuple& arguments, const Results& results,
                                        const Gradients& gradients) {
   const Call call(arguments, nullptr);
   const Inputs inputs = call.inputs();
   const BackwardTensors tensors = gather(inputs, results, gradients);
-  return workspace_floats(check_backward({tensors, inputs.options, inputs.packing}),
-                          inputs.options);
+  return floats_for(checked_workspace_bytes(
+      check_backward({tensors, inputs.options, inputs.packing}), inputs.options));
 }
 
 void backward_of_views(const nb::tuple& arguments, const Results& results,
                        const Gradients& gradients, const View* workspace, std::uintptr_t stream) {
   Call call(arguments, nullptr);
-  if (workspace != nullptr) call.options().workspace = as_bytes(*workspace);
+  call.options().workspace = bytes_of(workspace);
   call.options().stream = to_pointer(stream);
   const Inputs inputs = call.inputs();
   const nb::gil_scoped_release unlocked;
@@ -106,13 +98,9 @@ nb::object backward_of_tensors(const Exchange& exchange, const nb::tuple& argume
   const BackwardCall backward{tensors, options, inputs.packing};
   BackwardProblem problem = check_backward(backward);
 
-  nb::object workspace_tensor;  // freed on return: torch reuses it only in stream order
-  if (const std::int64_t count = workspace_floats(problem, options); count > 0) {
-    View floats;
-    std::tie(workspace_tensor, floats) = exchange.allocate(q, device, DType::fp32, {count});
-    options.workspace = as_bytes(floats);
-    check_backward_workspace(problem, backward, options.workspace.size());
-  }
+  const Workspace workspace(exchange, call, device, checked_workspace_bytes(problem, options));
+  options.workspace = workspace.bytes;
+  if (!workspace.bytes.empty()) check_backward_workspace(problem, backward, workspace.bytes.size());
   options.stream = exchange.current_stream(device);
   {
     const nb::gil_scoped_release unlocked;

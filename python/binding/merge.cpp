@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "binding.hpp"
+#include "outputs.hpp"
 #include "scalars.hpp"
 
 namespace tileattn::python {
@@ -16,17 +17,13 @@ using Views = std::vector<View>;
 
 std::vector<ConstView> read_only(const Views& views) { return {views.begin(), views.end()}; }
 
-std::size_t merge_workspace_floats(const Views& outs, const Views& lses) {
-  return merge_workspace_bytes(read_only(outs), read_only(lses)) / sizeof(float);
+std::int64_t merge_workspace_floats(const Views& outs, const Views& lses) {
+  return floats_for(merge_workspace_bytes(read_only(outs), read_only(lses)));
 }
 
 void merge_views(const Views& outs, const Views& lses, const View& out, const View& lse,
                  const View* workspace, std::uintptr_t stream) {
-  MergeOptions options{.stream = to_pointer(stream)};
-  if (workspace != nullptr) {
-    options.workspace = {static_cast<std::byte*>(workspace->data),
-                         workspace->shape[0] * sizeof(float)};
-  }
+  const MergeOptions options{.stream = to_pointer(stream), .workspace = bytes_of(workspace)};
   const nb::gil_scoped_release unlocked;
   tileattn::merge(read_only(outs), read_only(lses), out, lse, options);
 }

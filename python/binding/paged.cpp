@@ -1,14 +1,12 @@
 // attention_paged, on views that Python describes or straight on torch's tensors.
 #include "api/paged.hpp"
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <tuple>
-#include <utility>
 
 #include "binding.hpp"
 #include "call.hpp"
+#include "outputs.hpp"
 #include "paging.hpp"
 #include "scalars.hpp"
 
@@ -37,11 +35,6 @@ struct PagedArguments {
   PagedOptions options;
 };
 
-std::int64_t paged_workspace_floats(const Problem& problem) {
-  const std::size_t bytes = checked_paged_workspace_bytes(problem);
-  return static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
-}
-
 /// Refuses what no copy could mend, and returns the floats of the workspace.
 std::int64_t plan_paged(const nb::tuple& fields, const nb::tuple& paging, bool batch_invariant) {
   const PagedArguments arguments(fields, paging, batch_invariant, nullptr);
@@ -50,7 +43,7 @@ std::int64_t plan_paged(const nb::tuple& fields, const nb::tuple& paging, bool b
   if (const std::optional<View>& out = arguments.call.given_out()) {
     check_outputs(problem, call.inputs(), *out);
   }
-  return paged_workspace_floats(problem);
+  return floats_for(checked_paged_workspace_bytes(problem));
 }
 
 void attend_paged_views(const nb::tuple& fields, const nb::tuple& paging, bool batch_invariant,
@@ -59,10 +52,7 @@ void attend_paged_views(const nb::tuple& fields, const nb::tuple& paging, bool b
   PagedArguments arguments(fields, paging, batch_invariant, nullptr);
   PagedOptions& options = arguments.options;
   if (lse != nullptr) options.lse = *lse;
-  if (workspace != nullptr) {
-    options.workspace = {static_cast<std::byte*>(workspace->data),
-                         workspace->shape[0] * sizeof(float)};
-  }
+  options.workspace = bytes_of(workspace);
   options.stream = to_pointer(stream);
   const PagedCall call = arguments.paged_call();
   const nb::gil_scoped_release unlocked;
@@ -81,39 +71,19 @@ nb::object attend_paged_tensors(const Exchange& exchange, const nb::tuple& field
   Problem problem = check_paged_inputs(call);
   if (!is_addressable(call.q)) return nb::none();
 
-  const auto allocate = [&](DType dtype, const Axes& shape) {
-    return exchange.allocate(given[Argument::q], problem.device, dtype, shape);
-  };
-  const std::optional<View>& given_out = given.given_out();
-  const auto [out_tensor, out] = given_out ? std::pair(nb::borrow(given[Argument::out]), *given_out)
-                                           : allocate(problem.dtype, out_shape(problem));
-  if (!is_addressable(out) || (given_out && !exchange.is_writable(out_tensor))) return nb::none();
-
   PagedOptions& options = arguments.options;
   options.stream = exchange.current_stream(problem.device);
-  nb::object lse_tensor;
-  if (given[Argument::return_lse].is(Py_True)) {
-    std::tie(lse_tensor, options.lse) = allocate(DType::fp32, lse_shape(problem));
-  }
-  if (given_out) {
-    check_outputs(problem, call.inputs(), out);
-  } else {
-    adopt_outputs(problem, options, out);
-  }
-  nb::object workspace_tensor;  // freed on return: torch reuses it only in stream order
-  if (const std::int64_t floats = paged_workspace_floats(problem)) {
-    View workspace;
-    std::tie(workspace_tensor, workspace) = allocate(DType::fp32, {floats});
-    problem.workspace = workspace.data;
-  }
-
+  std::optional<Outputs> outputs =
+      Outputs::prepare(exchange, given, call.inputs(), options, problem);
+  if (!outputs) return nb::none();
+  const Workspace workspace(exchange, given, problem.device,
+                            checked_paged_workspace_bytes(problem));
+  problem.workspace = workspace.bytes.data();
   {
     const nb::gil_scoped_release unlocked;
     run_checked_paged(problem, call);
   }
-  if (given_out) exchange.note_write(out_tensor);
-  if (options.lse) return nb::make_tuple(out_tensor, lse_tensor);
-  return out_tensor;
+  return outputs->finish(exchange);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "cuda/ampere_backward_defaults.hpp"
 #include "cuda/backward_arguments.hpp"
 #include "cuda/forward_arguments.hpp"
+#include "cuda/problem_class.hpp"
 #include "cuda/variant.hpp"
 
 namespace tileattn::cuda {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "core/text.hpp"
-#include "cuda/backward_arguments.hpp"
+#include "cuda/problem_class.hpp"
 
 namespace tileattn::cuda {
 namespace {

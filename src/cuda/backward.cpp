@@ -7,6 +7,7 @@
 #include "cuda/hopper_backward.hpp"
 #include "cuda/hopper_forward.hpp"
 #include "cuda/key_shares.hpp"
+#include "cuda/problem_class.hpp"
 #include "cuda/selection.hpp"
 #include "cuda/side_gradients.hpp"
 #include "device/shared/hopper_rules.hpp"

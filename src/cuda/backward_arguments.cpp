@@ -1,23 +1,13 @@
 #include "cuda/backward_arguments.hpp"
 
-#include <algorithm>
-
 #include "cuda/forward_arguments.hpp"
+#include "cuda/problem_class.hpp"
 #include "cuda/variant.hpp"
-#include "device/shared/head_dims.hpp"
 
 namespace tileattn::cuda {
 
 using device::PrepareBackwardArguments;
 using device::StatsTable;
-
-device::Element element_of(const Problem& problem) {
-  return problem.dtype == DType::fp16 ? device::Element::fp16 : device::Element::bf16;
-}
-
-int d_head_of(const Problem& problem) {
-  return device::native_head_dim(std::max(problem.dim, problem.dim_v));
-}
 
 std::int64_t stats_records(const Problem& problem) {
   return std::int64_t{tile_grid(problem, StatsTable::kSlotRows).tiles()} * StatsTable::kSlotRecords;

@@ -9,11 +9,6 @@
 
 namespace tileattn::cuda {
 
-device::Element element_of(const Problem& problem);
-
-/// The width of the tiles of q and k.
-int d_head_of(const Problem& problem);
-
 std::int64_t stats_records(const Problem& problem);
 
 /// `stats` has room for stats_records(). With `end_with_sequence`, the record that is not full is a

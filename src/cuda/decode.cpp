@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "cuda/backward_arguments.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/kernel_table.hpp"
+#include "cuda/problem_class.hpp"
 #include "cuda/variant.hpp"
 #include "tileattn/attention.hpp"
 

@@ -7,6 +7,7 @@
 #include "cuda/backward_arguments.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_maps.hpp"
+#include "cuda/problem_class.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/hopper_backward_rules.hpp"
 

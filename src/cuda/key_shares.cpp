@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/backward_arguments.hpp"
+#include "cuda/problem_class.hpp"
 
 namespace tileattn::cuda {
 namespace {

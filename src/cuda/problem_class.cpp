@@ -6,6 +6,14 @@
 
 namespace tileattn::cuda {
 
+device::Element element_of(const Problem& problem) {
+  return problem.dtype == DType::fp16 ? device::Element::fp16 : device::Element::bf16;
+}
+
+int d_head_of(const Problem& problem) {
+  return device::native_head_dim(std::max(problem.dim, problem.dim_v));
+}
+
 ProblemClass class_of(const Problem& problem) {
   std::int64_t shorter = std::min(problem.max_seqlen_q.value_or(problem.seq_q),
                                   problem.max_seqlen_k.value_or(problem.seq_k));
@@ -13,7 +21,7 @@ ProblemClass class_of(const Problem& problem) {
     shorter = std::min(shorter, *problem.lookback + 1 + problem.lookahead);
   }
   return {.dtype = problem.dtype,
-          .d_head = device::native_head_dim(std::max(problem.dim, problem.dim_v)),
+          .d_head = d_head_of(problem),
           .causal = problem.causal,
           .lengths = shorter <= 64     ? LengthClass::brief
                      : shorter <= 1024 ? LengthClass::medium

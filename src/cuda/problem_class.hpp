@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/problem.hpp"
+#include "device/shared/element.hpp"
 
 namespace tileattn::cuda {
 
@@ -19,6 +20,11 @@ struct ProblemClass {
 
   friend auto operator<=>(const ProblemClass&, const ProblemClass&) = default;
 };
+
+device::Element element_of(const Problem& problem);
+
+/// The width of the tiles of q and k.
+int d_head_of(const Problem& problem);
 
 ProblemClass class_of(const Problem& problem);
 

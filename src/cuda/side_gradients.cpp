@@ -5,6 +5,7 @@
 #include "core/describe.hpp"
 #include "cuda/backward_arguments.hpp"
 #include "cuda/forward_arguments.hpp"
+#include "cuda/problem_class.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/side_gradient_arguments.hpp"
 
