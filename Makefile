@@ -75,7 +75,7 @@ test-install: $(VENV)/.has-test
 	$(pytest) -m install tests/packaging $(PYTEST_ARGS)
 
 test-pretrained: $(VENV)/.has-test install
-	$(pytest) -m pretrained tests/python/test_pretrained.py $(PYTEST_ARGS)
+	$(pytest) -m pretrained tests/python $(PYTEST_ARGS)
 
 configure-tests: $(VENV)/.has-build $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/cpp $(CMAKE_ARGS)
