@@ -1,9 +1,13 @@
-"""Exact attention, tile by tile, on NVIDIA GPUs and on the CPU."""
+"""Exact attention, tile by tile, on NVIDIA GPUs and on the CPU.
 
-import importlib
-from types import ModuleType
+Arrays are torch tensors, NumPy arrays or CuPy arrays, with the axes (batch, seq, heads, dim).
+The modules ``torch``, ``flash_attn``, ``transformers`` and ``distributed`` need PyTorch, and load
+on first use.
+"""
 
-from tileattn import _core, _dispatch, _nvrtc
+import typing as _typing
+
+from tileattn import _core, _dispatch, _nvrtc, _optional
 from tileattn._attention import attention, attention_varlen
 from tileattn._configs import configs
 from tileattn._core import Config
@@ -14,7 +18,6 @@ from tileattn._tune import tune
 
 __all__ = [
     "Config",
-    "__version__",
     "append_kv",
     "attention",
     "attention_paged",
@@ -26,13 +29,13 @@ __all__ = [
 ]
 __version__: str = _core.version
 
-
-def __getattr__(name: str) -> ModuleType:
-    """The adapters import their frameworks, and so are loaded only when they are asked for."""
-    if name in ("distributed", "flash_attn", "torch", "transformers"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
+if _typing.TYPE_CHECKING:  # a visible __getattr__ would make every misspelt name pass
+    from tileattn import distributed as distributed
+    from tileattn import flash_attn as flash_attn
+    from tileattn import torch as torch
+    from tileattn import transformers as transformers
+else:
+    __getattr__ = _optional.load_adapter
 
 _nvrtc.register_pip_folders()
 _dispatch.register_operators_if_torch_is_loaded()

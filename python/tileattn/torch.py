@@ -3,6 +3,10 @@
 Importing this also offers "tileattn" to ``torch.nn.attention.activate_flash_attention_impl``.
 """
 
+from tileattn import _optional
+
+_optional.require(__name__, "torch")
+
 from tileattn._torch import flash_operators as _flash_operators
 from tileattn._torch.routing import route_sdpa
 from tileattn._torch.sdpa import scaled_dot_product_attention

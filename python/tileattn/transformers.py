@@ -1,6 +1,6 @@
 """tileattn as an attention implementation of Hugging Face transformers."""
 
-from __future__ import annotations
+from tileattn import _optional
 
 __all__ = ["register"]
 
@@ -9,13 +9,14 @@ def register() -> None:
     """Lets models be loaded with, or switched to, ``attn_implementation="tileattn"``.
 
     Raises:
-        ImportError: transformers 5 is not installed.
+        ImportError: torch or transformers 5 is not installed.
     """
-    import transformers
-
+    _optional.require(__name__, "torch")
+    transformers = _optional.require(__name__, "transformers")
     if int(transformers.__version__.partition(".")[0]) < 5:
         raise ImportError(
-            f"transformers is {transformers.__version__}, but tileattn needs version 5 or later"
+            f"transformers is {transformers.__version__}, but tileattn needs version 5 or later; "
+            "run `pip install --upgrade transformers`"
         )
     from tileattn._transformers import attention, masks
 

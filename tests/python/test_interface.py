@@ -1,5 +1,7 @@
 """Arguments, NumPy's oddities, imports, the command and the examples."""
 
+import importlib
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -86,9 +88,88 @@ def test_read_only_inputs():
     np.testing.assert_array_equal(tileattn.attention(*inputs), tileattn.attention(Q, K, V))
 
 
-def test_import_loads_no_framework():
-    script = "import sys, tileattn; print({'torch', 'cupy', 'numpy'} & set(sys.modules))"
+def test_import_and_help_load_no_framework():
+    script = (
+        "import pydoc, sys, tileattn; pydoc.render_doc(tileattn); "
+        "print({'torch', 'cupy', 'numpy'} & set(sys.modules))"
+    )
     assert python("-c", script) == "set()\n"
+
+
+FLASH_ATTN = {
+    "flash_attn_func", "flash_attn_kvpacked_func", "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func", "flash_attn_varlen_kvpacked_func", "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+}  # fmt: skip
+PUBLIC = {
+    "tileattn": {
+        "Config", "append_kv", "attention", "attention_paged", "attention_varlen", "configs",
+        "merge", "precompile", "tune",
+    },
+    "tileattn.distributed": {"gather", "ring_attention", "shard", "ulysses_attention"},
+    "tileattn.flash_attn": FLASH_ATTN,
+    "tileattn.flash_attn.bert_padding": {"index_first_axis", "pad_input", "unpad_input"},
+    "tileattn.flash_attn.flash_attn_interface": FLASH_ATTN,
+    "tileattn.torch": {"route_sdpa", "scaled_dot_product_attention"},
+    "tileattn.transformers": {"register"},
+}  # fmt: skip
+
+
+def public_names(name):
+    """Of a module and of the public modules below it."""
+    module = importlib.import_module(name)
+    below = {child.name for child in pkgutil.iter_modules(getattr(module, "__path__", []))}
+    assert {name for name in dir(module) if name[0] != "_"} - below == set(module.__all__)
+    found = {name: set(module.__all__)}
+    for child in below:
+        if child[0] != "_":
+            found |= public_names(f"{name}.{child}")
+    return found
+
+
+def test_the_public_surface():
+    pytest.importorskip("torch")
+    assert public_names("tileattn") == PUBLIC
+
+
+WITHOUT_FRAMEWORKS = """
+import inspect, pydoc, sys
+import pytest
+sys.modules["torch"] = sys.modules["transformers"] = None
+import tileattn
+
+for name in ("distributed", "flash_attn", "torch"):
+    advice = f"tileattn.{name} needs torch.*pip install torch"
+    assert not hasattr(tileattn, name)
+    with pytest.raises(AttributeError, match=advice):
+        getattr(tileattn, name)
+    for statement in (f"import tileattn.{name}", f"from tileattn import {name}"):
+        with pytest.raises(ModuleNotFoundError, match=advice):
+            exec(statement)
+with pytest.raises(ModuleNotFoundError, match="pip install torch"):
+    tileattn.transformers.register()
+assert "attention_varlen" in pydoc.plain(pydoc.render_doc(tileattn))
+assert "attention" in dict(inspect.getmembers(tileattn))
+
+sys.modules["torch"] = sys
+with pytest.raises(ModuleNotFoundError, match="pip install transformers"):
+    tileattn.transformers.register()
+"""
+
+
+def test_a_missing_framework_is_named():
+    python("-c", WITHOUT_FRAMEWORKS)
+
+
+def test_a_broken_framework_is_not_called_missing(tmp_path):
+    (tmp_path / "torch.py").write_text("import its_dependency")
+    script = f"""
+import sys, pytest, tileattn
+sys.path.insert(0, {str(tmp_path)!r})
+with pytest.raises(ModuleNotFoundError, match="its_dependency"):
+    tileattn.torch
+"""
+    python("-c", script)
 
 
 def test_version():

@@ -1,15 +1,19 @@
 """The functions of flash-attn 2, with its names, signatures and defaults, on tileattn's kernels."""
 
-from tileattn.flash_attn._dense import (
+from tileattn import _optional
+
+_optional.require(__name__, "torch")
+
+from tileattn.flash_attn import bert_padding as bert_padding
+from tileattn.flash_attn import flash_attn_interface as flash_attn_interface
+from tileattn.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
-)
-from tileattn.flash_attn._kvcache import flash_attn_with_kvcache
-from tileattn.flash_attn._varlen import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
 )
 
 __all__ = [

@@ -1,0 +1,65 @@
+"""The functions of `bert_padding`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tileattn.flash_attn._checks import check_axes, check_tensor
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows of ``input`` that ``indices`` names, in that order."""
+    check_tensor("input", input)
+    check_axes("indices", indices, ("total",))
+    return input.index_select(0, indices)
+
+
+def unpad_input(
+    hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """Packs the tokens that a mask keeps. It waits for the GPU, to learn how many they are.
+
+    Args:
+        hidden_states: (batch, seqlen, ...).
+        attention_mask: (batch, seqlen): true or 1 for a token, false or 0 for padding.
+        unused_mask: Likewise: further slots to keep, which do not count as used.
+
+    Returns:
+        The kept tokens, (total, ...); their indices in the flattened batch; ``cu_seqlens``, int32;
+        the most that a sequence keeps; and each sequence's count in ``attention_mask``, int32.
+    """
+    check_tensor("hidden_states", hidden_states)
+    _check_mask("attention_mask", attention_mask, hidden_states)
+    kept = is_used = attention_mask.bool()
+    lengths = used = is_used.sum(dim=1, dtype=torch.int32)
+    if unused_mask is not None:
+        _check_mask("unused_mask", unused_mask, hidden_states)
+        kept = is_used | unused_mask.bool()
+        lengths = kept.sum(dim=1, dtype=torch.int32)
+    indices = kept.flatten().nonzero().squeeze(1)
+    from_zero = torch.cat([lengths.new_zeros(1), lengths])
+    tokens = hidden_states.flatten(0, 1).index_select(0, indices)
+    return tokens, indices, from_zero.cumsum(0, dtype=torch.int32), int(from_zero.max()), used
+
+
+def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    """Undoes ``unpad_input``: (total, ...) becomes (batch, seqlen, ...), with zeros as padding."""
+    check_tensor("hidden_states", hidden_states)
+    check_axes("indices", indices, ("total",))
+    if hidden_states.shape[:1] != indices.shape:
+        raise ValueError(
+            f"hidden_states has shape {tuple(hidden_states.shape)}, "
+            f"but it must have a row for each of the {indices.shape[0]} indices"
+        )
+    padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
+    return padded.index_put_((indices,), hidden_states).view(batch, seqlen, *padded.shape[1:])
+
+
+def _check_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:
+    check_axes(name, mask, ("batch", "seqlen"))
+    if mask.shape != hidden_states.shape[:2]:
+        raise ValueError(
+            f"{name} has shape {tuple(mask.shape)}, but it must be (batch, seqlen), the first two "
+            f"axes of hidden_states, {tuple(hidden_states.shape)}"
+        )
