@@ -1,14 +1,21 @@
-"""Python scalars from what users pass for them."""
+"""Plain Python values from what users pass for them."""
 
 import numbers
+import operator
 import reprlib
 import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
 
 
-def type_name(value: object) -> str:
-    kind = type(value)
-    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+def kind_of(value: object) -> str:
+    """Its type with an article, such as "an int" or "a numpy.ndarray"."""
+    name = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    return f"an {name}" if name[0] in "aeio" else f"a {name}"
+
+
+def wrong_type(name: str, value: object, accepted: str) -> TypeError:
+    return TypeError(f"{name} is {kind_of(value)}, but it must be {accepted}")
 
 
 def as_bool(name: str, value: object) -> bool:
@@ -27,3 +34,17 @@ def as_probability(name: str, value: object) -> float:
     if not 0 <= number <= 1:
         raise ValueError(f"{name} is {reprlib.repr(value)}, but it must be from 0 to 1")
     return float(number)
+
+
+def as_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} is {reprlib.repr(value)}, but it must be an int")
+    if abs(number := operator.index(value)) >= 2**31:
+        raise ValueError(f"{name} is {reprlib.repr(number)}, but it must be below 2^31 in size")
+    return number
+
+
+def listed(one_or_several: object) -> list[Any]:
+    if isinstance(one_or_several, Iterable) and not isinstance(one_or_several, (str, bytes)):
+        return list(one_or_several)
+    return [one_or_several]

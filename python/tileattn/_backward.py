@@ -85,12 +85,11 @@ def staged_backward(
         for name, gradient in zip(Gradients._fields, (d_q, d_k, d_v, d_bias, d_sinks), strict=True)
     )
     floats = _core.backward_workspace_floats(staged.call, result_views, gradient_views)
-    workspace = framework.empty(call.q, (floats,), fp32=True) if floats else None
     _core.backward(
         staged.call,
         result_views,
         gradient_views,
-        None if workspace is None else framework.view("workspace", workspace),
+        staged.add_workspace(floats) if floats else None,
         framework.current_stream(call.q),
     )
 

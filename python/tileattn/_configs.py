@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import reprlib
 
 from tileattn import _core
+from tileattn._arguments import listed
 from tileattn._core import Config
 
 
@@ -53,10 +53,12 @@ def configs(space: str = "classic", **field_filters: object) -> list[Config]:
     ]
 
 
-def listed(one_or_several: object) -> list[Any]:
-    if isinstance(one_or_several, Iterable) and not isinstance(one_or_several, (str, bytes)):
-        return list(one_or_several)
-    return [one_or_several]
+def as_config(config: object) -> Config:
+    if not isinstance(config, (Config, str)):
+        raise TypeError(
+            f"a config is {reprlib.repr(config)}, but it must be a Config or its short form"
+        )
+    return Config.parse(config) if isinstance(config, str) else config
 
 
 def _space_named(name: object) -> _core.Space:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tileattn import _core
 from tileattn._call import Call
 from tileattn._frameworks.base import Array, Framework
-from tileattn._staging import StagedCall
+from tileattn._staging import Stage, StagedCall
 
 
 def forward(framework: Framework[Any], call: Call) -> Any:
@@ -15,29 +16,42 @@ def forward(framework: Framework[Any], call: Call) -> Any:
     return staged_forward(framework, call) if result is None else result
 
 
-def staged_forward(framework: Framework[Array], call: Call) -> Array | tuple[Array, Array]:
+def staged_forward(framework: Framework[Any], call: Call) -> Any:
     staged = StagedCall(framework, call)
-    q, out, out_view = call.q, call.out, staged.call.out
+    floats = staged.plan.workspace_floats
+    return launch_forward(staged, call, floats, _core.attention, staged.call)
+
+
+def launch_forward(
+    stage: Stage[Array],
+    call: Call,
+    workspace_floats: int,
+    kernel: Callable[..., None],
+    staged_call: Call,
+    *kernel_arguments: object,
+) -> Array | tuple[Array, Array]:
+    """Gives a dense or paged kernel its outputs, and returns them as `call` asks for them."""
+    framework, q, out, out_view = stage.framework, call.q, call.out, staged_call.out
     *batch, seq_q, heads, _ = q.shape
-    if out is not None and staged.is_usable(out, out_view):
+    if out is not None and stage.is_usable(out, out_view):
         target = out
     else:
-        target = framework.empty(q, (*batch, seq_q, heads, staged.arrays["v"].shape[-1]))
+        width = stage.arrays.get("v", call.v).shape[-1]  # a cache is not staged, and so not padded
+        target = framework.empty(q, (*batch, seq_q, heads, width))
         out_view = framework.view("out", target)
     lse = framework.empty(q, (*batch, heads, seq_q), fp32=True) if call.return_lse else None
-    floats = staged.plan.workspace_floats
-    workspace = framework.empty(q, (floats,), fp32=True) if floats else None
 
-    _core.attention(
-        staged.call,
+    kernel(
+        staged_call,
+        *kernel_arguments,
         out_view,
         None if lse is None else framework.view("lse", lse),
-        None if workspace is None else framework.view("workspace", workspace),
+        stage.add_workspace(workspace_floats) if workspace_floats else None,
         framework.current_stream(q),
     )
 
     if out is None:
-        out = staged.unpadded(target, call.v.shape[-1])
+        out = stage.unpadded(target, call.v.shape[-1])
     elif out is target:
         framework.note_write(out)
     else:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tileattn._arguments import type_name
+from tileattn._arguments import wrong_type
 from tileattn._dispatch import eager_torch
 from tileattn._frameworks import FRAMEWORK_BY_TYPE, find_framework
 from tileattn._frameworks.base import Array
@@ -63,9 +63,7 @@ def _as_list(name: str, parts: Any) -> list[Any]:
     elif hasattr(parts, "shape"):
         listed = _unstacked(name, parts)
     else:
-        raise TypeError(
-            f"{name} is a {type_name(parts)}, but it must be a sequence of arrays or an array"
-        )
+        raise wrong_type(name, parts, "a sequence of arrays or an array")
     if not listed:
         raise ValueError(f"{name} is empty, but it must have at least one part")
     return listed

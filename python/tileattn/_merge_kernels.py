@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tileattn import _core
-from tileattn._arguments import type_name
+from tileattn._arguments import wrong_type
 from tileattn._frameworks.base import Array, Framework
 
 _DTYPES = {"outs": ("float16", "bfloat16", "float32"), "lses": ("float32",)}
@@ -40,9 +40,7 @@ def _views(framework: Framework[Array], name: str, parts: list[Array]) -> list[_
     for index, part in enumerate(parts):
         label = f"{name}[{index}]"
         if not isinstance(part, framework.array_type):
-            raise TypeError(
-                f"{label} is a {type_name(part)}, but it must be a {framework.name} like outs[0]"
-            )
+            raise wrong_type(label, part, f"a {framework.name} like outs[0]")
         if (dtype := framework.dtype_name(part)) not in _DTYPES[name]:
             raise TypeError(
                 f"{label} has dtype {dtype}, but it must be {' or '.join(_DTYPES[name])}"

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, SupportsIndex
+from typing import NamedTuple
 
 from tileattn import _core
-from tileattn._configs import listed
+from tileattn._arguments import as_bool, as_int, listed
+from tileattn._configs import as_config
 from tileattn._core import Config
 from tileattn._progress import ProgressBar
 
@@ -59,18 +59,16 @@ def precompile(
     """
     if not isinstance(folder, (str, os.PathLike, type(None))):
         raise TypeError(f"folder is {folder!r}, but it must be a path or None")
-    if not isinstance(causal, (bool, type(None))):
-        raise TypeError(f"causal is {causal!r}, but it must be True, False or None")
-    if not isinstance(backward, bool):
-        raise TypeError(f"backward is {backward!r}, but it must be True or False")
+    causal = None if causal is None else as_bool("causal", causal)
+    backward = as_bool("backward", backward)
     with ProgressBar() as bar:
         result = _core.precompile(
             [_architecture(name) for name in listed(architectures)],
             None if folder is None else os.path.expanduser(folder),  # noqa: PTH111 (Path("") is ".")
             None if dtype is None else _core.DType[_core.field_value("dtype", dtype)],
-            [_head_dim(dim) for dim in _filter("head_dims", head_dims)],
+            [as_int("a head dim", dim) for dim in _filter("head_dims", head_dims)],
             causal,
-            [_config(config) for config in _filter("configs", configs)],
+            [as_config(config) for config in _filter("configs", configs)],
             [] if features is None else [_combination(entry) for entry in listed(features)],
             backward,
             partial(bar, "compiling"),
@@ -90,20 +88,6 @@ def _architecture(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"an architecture is {name!r}, but it must be a str such as 'sm_90a'")
     return name
-
-
-def _head_dim(dim: object) -> int:
-    if isinstance(dim, bool) or not isinstance(dim, SupportsIndex):
-        raise TypeError(f"a head dim is {dim!r}, but it must be an int")
-    if abs(number := operator.index(dim)) >= 2**31:
-        raise ValueError(f"a head dim is {number}, but it must fit in 32 bits")
-    return number
-
-
-def _config(config: object) -> Config:
-    if not isinstance(config, (Config, str)):
-        raise TypeError(f"a config is {config!r}, but it must be a Config or its short form")
-    return Config.parse(config) if isinstance(config, str) else config
 
 
 def _combination(entry: object) -> str:

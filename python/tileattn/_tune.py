@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tileattn import _core
-from tileattn._arguments import as_bool
-from tileattn._configs import configs
+from tileattn._arguments import as_bool, as_int, listed, wrong_type
+from tileattn._configs import as_config, configs
 from tileattn._core import Config
 from tileattn._progress import ProgressBar
 
@@ -50,18 +49,20 @@ def tune(
     Returns:
         A trial for each candidate: the fastest first, the dropped ones last.
     """
-    if not isinstance(shape, Sequence) or len(shape) != 4:
+    if not isinstance(shape, Sequence):
+        raise wrong_type("shape", shape, "a sequence (batch, seq_q, heads, dim), such as q.shape")
+    if len(shape) != 4:
         raise ValueError(f"shape is {shape!r:.80}, but it must be (batch, seq_q, heads, dim)")
-    batch, seq_q, heads, dim = (_as_int("a size of shape", size) for size in shape)
-    seq_k = seq_q if seq_k is None else _as_int("seq_k", seq_k)
-    kv_heads = heads if kv_heads is None else _as_int("kv_heads", kv_heads)
+    batch, seq_q, heads, dim = (as_int("a size of shape", size) for size in shape)
+    seq_k = seq_q if seq_k is None else as_int("seq_k", seq_k)
+    kv_heads = heads if kv_heads is None else as_int("kv_heads", kv_heads)
     sizes = (batch, seq_q, seq_k, heads, kv_heads, dim)
     checked = _core.Shape(dtype, *sizes, as_bool("causal", causal))
     candidates = [] if space is None else _candidates(space, dtype, checked.d_head)
 
     with ProgressBar() as bar:
         ranking = _core.tune(
-            checked, candidates, _as_int("device", device), as_bool("save", save), bar
+            checked, candidates, as_int("device", device), as_bool("save", save), bar
         )
     return [
         Trial(config, seconds, checked.flops / seconds / 1e12 if seconds else None, why or None)
@@ -69,18 +70,10 @@ def tune(
     ]
 
 
-def _as_int(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is {value!r:.80}, but it must be an int")
-    if abs(int(value)) >= 2**31:
-        raise ValueError(f"{name} is {value!r:.80}, but it must be below 2^31")
-    return int(value)
-
-
 def _candidates(space: str | Iterable[Config | str], dtype: object, d_head: int) -> list[Config]:
     if isinstance(space, str):
         return configs(space, dtype=dtype, d_head=d_head)
-    chosen = list(space) if isinstance(space, Iterable) else [space]
+    chosen = listed(space)
     if not chosen:
         raise ValueError("space is empty, but it must hold at least one config")
-    return [config if isinstance(config, Config) else Config.parse(config) for config in chosen]
+    return [as_config(config) for config in chosen]

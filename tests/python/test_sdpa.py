@@ -180,7 +180,7 @@ X = torch.ones(2, 4, 5, 8)
         (dict.fromkeys(["query", "key", "value"], X.to("meta")), ValueError, "query is on meta"),
         ({"key": X.half()}, TypeError, "must agree"),
         ({"key": X.to("meta")}, ValueError, "query is on cpu"),
-        ({"key": X.numpy()}, TypeError, "key is a ndarray"),
+        ({"key": X.numpy()}, TypeError, "key is a numpy.ndarray"),
         ({"value": X.to_sparse()}, TypeError, "value is a sparse_coo"),
         ({"query": X[0, 0, 0]}, ValueError, "at least 2 axes"),
         ({"key": X[..., :4]}, ValueError, "one head dim"),

@@ -6,7 +6,7 @@ import importlib
 import sys
 from typing import Any
 
-from tileattn._arguments import type_name
+from tileattn._arguments import wrong_type
 from tileattn._frameworks.base import Framework
 
 # The module that defines an array type, the type, and the module here that adapts it.
@@ -26,7 +26,4 @@ def find_framework(name: str, array: object) -> Framework[Any]:
             framework: Framework[Any] = importlib.import_module(f"{__name__}.{adapter}").FRAMEWORK
             FRAMEWORK_BY_TYPE[type(array)] = framework
             return framework
-    raise TypeError(
-        f"{name} is a {type_name(array)}, "
-        "but it must be a torch.Tensor, a numpy.ndarray or a cupy.ndarray"
-    )
+    raise wrong_type(name, array, "a torch.Tensor, a numpy.ndarray or a cupy.ndarray")

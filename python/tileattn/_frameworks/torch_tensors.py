@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from tileattn import _core
-from tileattn._arguments import type_name
-from tileattn._frameworks.base import SEED_LIMIT, Framework, dtype_named, without_repeats
+from tileattn._arguments import wrong_type
+from tileattn._frameworks.base import SEED_LIMIT, Framework, without_repeats
+from tileattn._frameworks.dtypes import dtype_named
 
 
 def _find_exchange() -> _core.Exchange | None:
@@ -85,17 +86,17 @@ class Torch(Framework[Tensor]):
 
 def _locate(name: str, tensor: Tensor) -> tuple[int | None, int]:
     """The card and the address of a tensor that may be read."""
-    _refuse_tangent(name, tensor)
-    return _card_of(name, tensor), _address_of(name, tensor)
-
-
-def _refuse_tangent(name: str, tensor: Tensor) -> None:
-    unpack_dual: Callable[[Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
-    if unpack_dual(tensor).tangent is not None:
+    if has_tangent(tensor):
         raise ValueError(
             f"{name} carries a forward-mode tangent, but tileattn has only a backward pass; "
             f"pass {name}.detach()"
         )
+    return _card_of(name, tensor), _address_of(name, tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    unpack_dual: Callable[[Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
+    return unpack_dual(tensor).tangent is not None
 
 
 def _card_of(name: str, tensor: Tensor) -> int | None:
@@ -111,7 +112,7 @@ def _address_of(name: str, tensor: Tensor) -> int:
         layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         raise TypeError(f"{name} is a {layout} tensor, but it must be a dense, strided one")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} is a {type_name(tensor)}, but it must be a plain torch.Tensor")
+        raise wrong_type(name, tensor, "a plain torch.Tensor")
     try:
         return tensor.data_ptr()
     except RuntimeError as error:

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileattn._arguments import wrong_type
 from tileattn._call import DIFFERENTIABLE_COUNT, Call
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a torch.Tensor")
 
 
 def autocast(tensors: Iterable[Any], device_type: str) -> list[Any]:

@@ -17,6 +17,9 @@ from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._merge_kernels import merge_parts
 from tileattn._torch import derivatives, inputs
 
+_new_library: Callable[[str, str], Any] = torch.library.Library
+_LIBRARY = _new_library("tileattn", "DEF")  # the operators last as long as it does
+
 # No argument has a default, because the dispatcher would drop those that equal it.
 CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
@@ -25,15 +28,13 @@ CALL_SCHEMA = (
     "float? scale, float? softcap, float dropout, bool? deterministic, str? config, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
 )
-_SCHEMAS = {
-    "attention": f"({CALL_SCHEMA}) -> (Tensor, Tensor)",
-    # Returns d_q, d_k, d_v and whichever of d_bias and d_sinks is wanted.
-    "attention_backward": (
-        "(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
-        f"bool wants_d_sinks, {CALL_SCHEMA}) -> Tensor[]"
-    ),
-    "merge": "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
-}
+_ATTENTION_SCHEMA = f"({CALL_SCHEMA}) -> (Tensor, Tensor)"
+# Returns d_q, d_k, d_v and whichever of d_bias and d_sinks is wanted.
+_BACKWARD_SCHEMA = (
+    "(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
+    f"bool wants_d_sinks, {CALL_SCHEMA}) -> Tensor[]"
+)
+_MERGE_SCHEMA = "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)"
 
 
 def arguments_of(call: Call) -> tuple[Any, ...]:
@@ -144,30 +145,28 @@ def _differentiate_merge(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -
     return gradients[: len(gradients) // 2], gradients[len(gradients) // 2 :]
 
 
-def _register() -> object:
-    new_library: Callable[[str, str], Any] = torch.library.Library
-    library = new_library("tileattn", "DEF")
-    for name, kernel, fake in [
-        ("attention", _attention, _fake_attention),
-        ("attention_backward", _attention_backward, _fake_attention_backward),
-        ("merge", functools.partial(merge_parts, FRAMEWORK), _fake_merge),
-    ]:
-        library.define(name + _SCHEMAS[name], tags=[torch.Tag.pt2_compliant_tag])
-        library.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tileattn::{name}", fake, lib=library)
+def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tileattn::{name}", fake, lib=_LIBRARY)
+
+
+def _register() -> None:
+    define("attention", _ATTENTION_SCHEMA, _attention, _fake_attention)
+    define("attention_backward", _BACKWARD_SCHEMA, _attention_backward, _fake_attention_backward)
+    define("merge", _MERGE_SCHEMA, functools.partial(merge_parts, FRAMEWORK), _fake_merge)
     for name, differentiate, save in [
         ("attention", _differentiate_attention, _save_attention),
         ("merge", _differentiate_merge, _save_merge),
     ]:
         torch.library.register_autograd(
-            f"tileattn::{name}", differentiate, setup_context=save, lib=library
+            f"tileattn::{name}", differentiate, setup_context=save, lib=_LIBRARY
         )
     for device_type, key in [("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")]:
         cast = functools.partial(
             _autocast_attention, device_type, getattr(torch._C.DispatchKey, key)
         )
-        library.impl("attention", cast, key)
-    return library
+        _LIBRARY.impl("attention", cast, key)
 
 
-_LIBRARY = _register()  # the operators last as long as it does
+_register()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,15 +14,13 @@ from tileattn._torch import inputs, operators, traced
 
 _PAGING_SCHEMA = "Tensor seqlens_k, Tensor? page_table, Tensor? cu_seqlens, bool check"
 _PAGING_COUNT = len(Paging._fields)
-_SCHEMAS = {
-    "attention_paged": (
-        f"({_PAGING_SCHEMA}, bool batch_invariant, {operators.CALL_SCHEMA}) -> (Tensor, Tensor)"
-    ),
-    "append_kv": (
-        "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
-        f"Tensor? rotary_sin, bool rotary_interleaved, {_PAGING_SCHEMA}) -> ()"
-    ),
-}
+_ATTENTION_SCHEMA = (
+    f"({_PAGING_SCHEMA}, bool batch_invariant, {operators.CALL_SCHEMA}) -> (Tensor, Tensor)"
+)
+_APPEND_SCHEMA = (
+    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
+    f"Tensor? rotary_sin, bool rotary_interleaved, {_PAGING_SCHEMA}) -> ()"
+)
 
 
 def attention_paged(call: Call, paging: Paging, batch_invariant: bool) -> Any:
@@ -34,10 +31,7 @@ def attention_paged(call: Call, paging: Paging, batch_invariant: bool) -> Any:
         return _paged_kernels.attention_paged(FRAMEWORK, call, paging, batch_invariant)
     traced.check_what_the_schema_cannot(call)
     arguments = (*paging, batch_invariant, *operators.arguments_of(call))
-    out, lse = torch.ops.tileattn.attention_paged.default(*arguments)
-    if call.out is not None:
-        out = traced.copy_into(call.out, out)
-    return (out, lse) if call.return_lse else out
+    return traced.as_asked(call, *torch.ops.tileattn.attention_paged.default(*arguments))
 
 
 def append_kv(append: Append, paging: Paging) -> None:
@@ -69,17 +63,5 @@ def _append_operator(*arguments: Any) -> None:
     _paged_kernels.append_kv(FRAMEWORK, append, paging)
 
 
-def _register() -> object:
-    new_library: Callable[[str, str], Any] = torch.library.Library
-    library = new_library("tileattn", "FRAGMENT")
-    for name, kernel, fake in [
-        ("attention_paged", _attention_operator, _fake_attention),
-        ("append_kv", _append_operator, lambda *_: None),
-    ]:
-        library.define(name + _SCHEMAS[name], tags=[torch.Tag.pt2_compliant_tag])
-        library.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tileattn::{name}", fake, lib=library)
-    return library
-
-
-_LIBRARY = _register()  # the operators last as long as it does
+operators.define("attention_paged", _ATTENTION_SCHEMA, _attention_operator, _fake_attention)
+operators.define("append_kv", _APPEND_SCHEMA, _append_operator, lambda *_: None)

@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from tileattn._arguments import kind_of
+from tileattn._frameworks.torch_tensors import has_tangent
 from tileattn._torch.constants import run_while_tracing
 
 Shape = Sequence[int]
@@ -66,21 +68,16 @@ def of_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
 def _of_tensor(name: str, tensor: Tensor) -> Refusal | None:
     kind = type(tensor)
     if kind is not Tensor and not isinstance(tensor, Tensor):
-        return Refusal(TypeError, f"{name} is a {kind.__name__}, but it must be a torch.Tensor")
+        return Refusal(TypeError, f"{name} is {kind_of(tensor)}, but it must be a torch.Tensor")
     if tensor.is_nested or tensor.layout != torch.strided:
         layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         return Refusal(TypeError, f"{name} is a {layout} tensor, but it must be a dense one")
     if kind not in _PLAIN_TYPES:
         return Refusal(TypeError, f"{name} is a {kind.__name__}, but it must be a plain tensor")
-    if forward_ad._current_level >= 0 and _has_tangent(tensor):
+    if forward_ad._current_level >= 0 and has_tangent(tensor):
         cause = f"{name} carries a forward-mode tangent, but tileattn has only a backward pass"
         return Refusal(ValueError, cause)
     return None
-
-
-def _has_tangent(tensor: Tensor) -> bool:
-    unpack_dual: Any = forward_ad.unpack_dual
-    return unpack_dual(tensor).tangent is not None
 
 
 def of_options(

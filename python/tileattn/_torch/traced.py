@@ -31,10 +31,7 @@ def attention(call: Call) -> Any:
     if dropout != 0 and seed is None:
         seed = FRAMEWORK.draw_seed(call.q)
     arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed))
-    out, lse = torch.ops.tileattn.attention.default(*arguments)
-    if call.out is not None:
-        out = copy_into(call.out, out)
-    return (out, lse) if call.return_lse else out
+    return as_asked(call, *torch.ops.tileattn.attention.default(*arguments))
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
@@ -51,7 +48,14 @@ def check_what_the_schema_cannot(call: Call) -> None:
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None, but both must be tensors")
 
 
-def copy_into(out: Tensor, result: Tensor) -> Tensor:
+def as_asked(call: Call, out: Tensor, lse: Tensor) -> Any:
+    """An operator knows neither `out` nor `return_lse`."""
+    if call.out is not None:
+        out = _copy_into(call.out, out)
+    return (out, lse) if call.return_lse else out
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
     if out.dtype != result.dtype:
         raise TypeError(f"out has dtype {out.dtype}, but it must be {result.dtype}")
     if out.shape != result.shape:

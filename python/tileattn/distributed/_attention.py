@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tileattn import _dispatch
-from tileattn._arguments import as_bool, type_name
+from tileattn._arguments import as_bool
 from tileattn._call import Call
 from tileattn._core import Config
 from tileattn._frameworks.torch_tensors import FRAMEWORK
@@ -157,8 +157,7 @@ def _attend(
 
 def _checked(call: Call) -> Call:
     """A kernel's own refusal would come too late, with transfers under way."""
-    if not isinstance(call.q, Tensor):
-        raise TypeError(f"q is a {type_name(call.q)}, but it must be a torch.Tensor")
+    inputs.check_tensor("q", call.q)
     inputs.refuse_missing_gradients(call)
     device_type = "cuda" if call.q.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileattn._arguments import type_name
+from tileattn._arguments import wrong_type
 
 
 class Transfer(NamedTuple):
@@ -40,10 +40,8 @@ class Group:
         if handle is dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"group lacks rank {dist.get_rank()}, but only its members may call")
         if not isinstance(handle, dist.ProcessGroup):
-            raise TypeError(
-                f"group is a {type_name(group)}, but it must be a ProcessGroup or None; "
-                "a DeviceMesh gives one through get_group()"
-            )
+            accepted = "a ProcessGroup or None; a DeviceMesh gives one through get_group()"
+            raise wrong_type("group", group, accepted)
         self._handle = handle
         self.rank: int = dist.get_rank(handle)
         self.size: int = dist.get_world_size(handle)

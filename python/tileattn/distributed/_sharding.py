@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileattn._arguments import type_name
-from tileattn._torch.inputs import any_requires_grad
+from tileattn._torch.inputs import any_requires_grad, check_tensor
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout, LayoutName
 
@@ -68,9 +67,8 @@ def gather(
     return torch.cat([chunks[place] for place in cut.places()], dim)
 
 
-def _length(tensor: object, dim: object) -> int:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"tensor is a {type_name(tensor)}, but it must be a torch.Tensor")
+def _length(tensor: Tensor, dim: object) -> int:
+    check_tensor("tensor", tensor)
     if not isinstance(dim, int) or isinstance(dim, bool):
         raise TypeError(f"dim is {reprlib.repr(dim)}, but it must be an integer")
     if not -tensor.dim() <= dim < tensor.dim():

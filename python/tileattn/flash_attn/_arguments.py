@@ -18,8 +18,9 @@ def score_options(
     window_size: Sequence[int],
     softcap: float,
     alibi_slopes: Tensor | None,
+    training: tuple[float, bool] | None = None,
 ) -> dict[str, Any]:
-    """The keywords that all of tileattn's attention functions share."""
+    """`training` is `dropout_p` and `deterministic`, which a call on a cache does not take."""
     try:
         left, right = window_size
         window = (None if left < 0 else left, None if right < 0 else right)
@@ -36,13 +37,18 @@ def score_options(
         ) from None
     if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad:
         alibi_slopes = alibi_slopes.detach()  # flash-attn takes them, and gives them no gradient
-    return {
+    options: dict[str, Any] = {
         "scale": softmax_scale,
         "causal": causal if type(causal) is bool else as_flag("causal", causal),
         "window": window,
         "softcap": cap,
         "alibi_slopes": alibi_slopes,
     }
+    if training is not None:
+        options["dropout"], deterministic = training
+        if deterministic is not False:
+            options["deterministic"] = as_flag("deterministic", deterministic) or None
+    return options
 
 
 def as_flag(name: str, value: object) -> bool:

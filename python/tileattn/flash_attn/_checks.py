@@ -2,33 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
-from tileattn._arguments import type_name
+from tileattn._torch.inputs import check_tensor
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-_OPTION_NAMES = {
-    "dropout": "dropout_p",
-    "page_table": "block_table",
-    "scale": "softmax_scale",
-    "window": "window_size",
-}
-
-
-def renamed(error: TypeError | ValueError, names: Mapping[str, str]) -> TypeError | ValueError:
-    """The library's refusal with the caller's names, so that nothing is checked twice."""
-    names = {**_OPTION_NAMES, **names}
-    message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))
-    return TypeError(message) if isinstance(error, TypeError) else ValueError(message)
-
-
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type_name(value)}, but it must be a torch.Tensor")
 
 
 def check_axes(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from tileattn._attention import attention
-from tileattn.flash_attn._arguments import as_flag, score_options, unpack
-from tileattn.flash_attn._checks import check_tensor, renamed
+from tileattn.flash_attn._arguments import score_options, unpack
+from tileattn.flash_attn._calls import attend
 
 _KV_NAMES = {"k": "kv[:, :, 0]", "v": "kv[:, :, 1]"}
 _QKV_NAMES = {"q": "qkv[:, :, 0]", "k": "qkv[:, :, 1]", "v": "qkv[:, :, 2]"}
@@ -48,8 +48,9 @@ def flash_attn_func(
     Returns:
         The output, shaped as q. The log-sum-exp is float32, (batch, nheads, seqlen_q).
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, {})
+    training = (dropout_p, deterministic)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
+    return attend(attention, (q, k, v), options, return_attn_probs, {})
 
 
 def flash_attn_kvpacked_func(
@@ -66,8 +67,9 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """``flash_attn_func`` with k and v in one tensor, (batch, seqlen_k, 2, nheads_k, headdim)."""
     k, v = unpack("kv", kv, ("batch", "seqlen_k", "2", "nheads_k", "headdim"))
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, _KV_NAMES)
+    training = (dropout_p, deterministic)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
+    return attend(attention, (q, k, v), options, return_attn_probs, _KV_NAMES)
 
 
 def flash_attn_qkvpacked_func(
@@ -83,32 +85,6 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """``flash_attn_func`` with q, k and v in one tensor, (batch, seqlen, 3, nheads, headdim)."""
     q, k, v = unpack("qkv", qkv, ("batch", "seqlen", "3", "nheads", "headdim"))
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, _QKV_NAMES)
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: Mapping[str, Any],
-    dropout_p: float,
-    deterministic: bool,
-    return_attn_probs: bool,
-    names: Mapping[str, str],
-) -> Any:
-    check_tensor("q", q)
-    return_lse = as_flag("return_attn_probs", return_attn_probs)
-    try:
-        result = attention(
-            q,
-            k,
-            v,
-            dropout=dropout_p,
-            deterministic=as_flag("deterministic", deterministic) or None,
-            return_lse=return_lse,
-            **options,
-        )
-    except (TypeError, ValueError) as error:
-        raise renamed(error, names) from None
-    return (*result, None) if return_lse else result
+    training = (dropout_p, deterministic)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
+    return attend(attention, (q, k, v), options, return_attn_probs, _QKV_NAMES)

@@ -11,15 +11,10 @@ import torch
 from torch import Tensor
 
 from tileattn._paged import append_kv, attention_paged
-from tileattn._torch.inputs import any_requires_grad
+from tileattn._torch.inputs import any_requires_grad, check_tensor
 from tileattn.flash_attn._arguments import as_flag, score_options
-from tileattn.flash_attn._checks import (
-    check_axes,
-    check_device,
-    check_indices,
-    check_tensor,
-    renamed,
-)
+from tileattn.flash_attn._calls import renamed
+from tileattn.flash_attn._checks import check_axes, check_device, check_indices
 from tileattn.flash_attn._leftpad import without_left_padding
 from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileattn.flash_attn._checks import check_axes, check_tensor
+from tileattn._torch.inputs import check_tensor
+from tileattn.flash_attn._checks import check_axes
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +10,10 @@ from torch import Tensor
 from tileattn._arguments import as_probability
 from tileattn._attention import attention_varlen
 from tileattn._paged import attention_paged
-from tileattn.flash_attn._arguments import as_flag, score_options, unpack
-from tileattn.flash_attn._checks import check_axes, check_indices, check_tensor, renamed
+from tileattn._torch.inputs import check_tensor
+from tileattn.flash_attn._arguments import score_options, unpack
+from tileattn.flash_attn._calls import attend
+from tileattn.flash_attn._checks import check_axes, check_indices
 
 _KV_NAMES = {"k": "kv[:, 0]", "v": "kv[:, 1]"}
 _QKV_NAMES = {
@@ -62,12 +64,16 @@ def flash_attn_varlen_func(
         The output, shaped as q. With ``return_attn_probs``, ``(out, softmax_lse, None)``, where
         the log-sum-exp is float32, (nheads, total_q).
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is not None:
-        paging = (cu_seqlens_q, cu_seqlens_k, block_table)
-        return _attend_to_blocks(q, k, v, paging, options, dropout_p, return_attn_probs)
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _attend(q, k, v, packing, options, dropout_p, deterministic, return_attn_probs, {})
+        if as_probability("dropout_p", dropout_p):
+            raise ValueError(f"dropout_p is {dropout_p}, but with block_table it must be 0")
+        options = score_options(*scores) | _paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
+        return attend(attention_paged, (q, k, v), options, return_attn_probs, _PAGED_NAMES)
+    options = score_options(*scores, (dropout_p, deterministic))
+    _add_hints(options, max_seqlen_q, max_seqlen_k)
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
+    return attend(attention_varlen, tensors, options, return_attn_probs, {})
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -88,11 +94,11 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """``flash_attn_varlen_func`` with k and v in one tensor, (total_k, 2, nheads_k, headdim)."""
     k, v = unpack("kv", kv, ("total_k", "2", "nheads_k", "headdim"))
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(
-        q, k, v, packing, options, dropout_p, deterministic, return_attn_probs, _KV_NAMES
-    )
+    training = (dropout_p, deterministic)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
+    _add_hints(options, max_seqlen_q, max_seqlen_k)
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
+    return attend(attention_varlen, tensors, options, return_attn_probs, _KV_NAMES)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -110,74 +116,24 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """``flash_attn_varlen_func`` with q, k and v in one tensor, (total, 3, nheads, headdim)."""
     q, k, v = unpack("qkv", qkv, ("total", "3", "nheads", "headdim"))
-    packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(
-        q, k, v, packing, options, dropout_p, deterministic, return_attn_probs, _QKV_NAMES
-    )
+    training = (dropout_p, deterministic)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
+    _add_hints(options, max_seqlen, max_seqlen)
+    tensors = (q, k, v, cu_seqlens, cu_seqlens)
+    return attend(attention_varlen, tensors, options, return_attn_probs, _QKV_NAMES)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    packing: tuple[Tensor, Tensor, int, int],
-    options: Mapping[str, Any],
-    dropout_p: float,
-    deterministic: bool,
-    return_attn_probs: bool,
-    names: Mapping[str, str],
-) -> Any:
-    check_tensor("q", q)
-    cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packing
-    return_lse = as_flag("return_attn_probs", return_attn_probs)
-    try:
-        result = attention_varlen(
-            q,
-            k,
-            v,
-            cu_seqlens_q,
-            cu_seqlens_k,
-            # A hint is not worth the wait for a tensor's value.
-            max_seqlen_q=None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
-            max_seqlen_k=None if isinstance(max_seqlen_k, Tensor) else max_seqlen_k,
-            dropout=dropout_p,
-            deterministic=as_flag("deterministic", deterministic) or None,
-            return_lse=return_lse,
-            **options,
-        )
-    except (TypeError, ValueError) as error:
-        raise renamed(error, names) from None
-    return (*result, None) if return_lse else result
+def _add_hints(options: dict[str, Any], max_seqlen_q: int, max_seqlen_k: int) -> None:
+    """A hint is not worth the wait for a tensor's value."""
+    options["max_seqlen_q"] = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    options["max_seqlen_k"] = None if isinstance(max_seqlen_k, Tensor) else max_seqlen_k
 
 
-def _attend_to_blocks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    paging: tuple[Tensor, Tensor, Tensor],
-    options: Mapping[str, Any],
-    dropout_p: float,
-    return_attn_probs: bool,
-) -> Any:
-    cu_seqlens_q, cu_seqlens_k, block_table = paging
-    if as_probability("dropout_p", dropout_p):
-        raise ValueError(f"dropout_p is {dropout_p}, but with block_table it must be 0")
+def _paging(
+    q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor
+) -> dict[str, Tensor]:
     check_tensor("q", q)
     check_axes("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
     check_indices("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0], q)
-    return_lse = as_flag("return_attn_probs", return_attn_probs)
-    try:
-        result = attention_paged(
-            q,
-            k,
-            v,
-            seqlens_k=cu_seqlens_k.diff(),
-            page_table=block_table,
-            cu_seqlens_q=cu_seqlens_q,
-            return_lse=return_lse,
-            **options,
-        )
-    except (TypeError, ValueError) as error:
-        raise renamed(error, _PAGED_NAMES) from None
-    return (*result, None) if return_lse else result
+    lengths = cu_seqlens_k.diff()
+    return {"seqlens_k": lengths, "page_table": block_table, "cu_seqlens_q": cu_seqlens_q}
