@@ -203,6 +203,7 @@ def test_inductor_with_cuda_graphs():
         assert all(map(torch.equal, results_and_gradients(compiled, inputs, 0.0), expected))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_jit_trace_computes_with_new_inputs():
     def attend(q, k, v):

@@ -1,5 +1,6 @@
 """aten's flash operators on tileattn. Without a card, its kernels are registered for the CPU."""
 
+import inspect
 from itertools import pairwise
 
 import pytest
@@ -142,6 +143,86 @@ def test_used_keys(on_cpu, packed):
         arguments = [*(t.flatten(0, 1) for t in (q, k, v)), 3 * steps, 9 * steps]
     out, *_ = aten._flash_attention_forward(*arguments, 3, 9, 0, True, False, seqused_k=used)
     assert_same(out.view(q.shape), torch.stack(expected))
+
+
+def arguments_of(name):
+    return {argument.name for argument in getattr(aten, name).default._schema.arguments}
+
+
+def needs(name, argument):
+    is_there = hasattr(aten, name) and argument in arguments_of(name)
+    return pytest.mark.skipif(not is_there, reason=f"this PyTorch's {name} has no {argument}")
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("_flash_attention_forward", flash_operators.flash_forward),
+        ("_flash_attention_backward", flash_operators.flash_backward),
+        ("_scaled_dot_product_flash_attention", flash_operators.sdpa_forward),
+    ],
+)
+def test_the_kernels_know_every_argument(name, kernel):
+    assert arguments_of(name) <= set(inspect.signature(kernel).parameters)
+
+
+@needs("_flash_attention_forward", "block_table")
+@pytest.mark.parametrize("num_splits", [None, 1])
+@pytest.mark.parametrize("packed", [False, True])
+def test_block_table(kind, packed, num_splits):
+    q, (k, v) = torch.randn(2, 3, 4, 64, **kind), torch.randn(2, 4, 16, 2, 64, **kind)
+    table, used, starts = (
+        torch.tensor(entries, dtype=torch.int32, device=q.device)
+        for entries in ([[2, 0], [3, 1]], [20, 7], [0, 3, 6])
+    )
+    keys, values = k[table].flatten(1, 2), v[table].flatten(1, 2)
+    expected = [exact(q[i], keys[i, :n], values[i, :n], right=0) for i, n in enumerate(used)]
+    tensors = (q.flatten(0, 1), k, v, starts, None) if packed else (q, k, v, None, None)
+    options = {"block_table": table, "num_splits": num_splits}
+    out, lse, *_ = aten._flash_attention_forward(
+        *tensors, 3, 20, 0, True, False, seqused_k=used, **options
+    )
+    assert lse.shape == ((4, 6) if packed else (2, 4, 3))
+    assert_same(out.view(q.shape), torch.stack(expected))
+    with pytest.raises(ValueError, match="needs seqused_k"):
+        aten._flash_attention_forward(*tensors, 3, 20, 0, True, False, **options)
+    with pytest.raises(ValueError, match="with block_table it must be 0"):
+        aten._flash_attention_forward(*tensors, 3, 20, 0.5, True, False, seqused_k=used, **options)
+
+
+@needs("_flash_attention_forward_no_dropout_inplace", "out")
+def test_a_given_output(on_cpu):
+    q, k, v, out = torch.randn(4, 2, 5, 2, 8)
+    lse = aten._flash_attention_forward_no_dropout_inplace(
+        out, q, k, v, None, None, 5, 5, 0, True, False, num_splits=1
+    )
+    expected = tileattn.attention(q, k, v, causal=True, return_lse=True)
+    assert all(map(torch.equal, (out, lse), expected))
+
+
+@needs("_flash_attention_backward", "grad_logsumexp")
+def test_a_gradient_of_the_log_sum_exp(on_cpu):
+    tensors = leaves(*[(2, 5, 2, 8)] * 3)
+    settings = (None, None, 5, 5, 0, False)
+    d_out, d_lse = torch.randn(2, 5, 2, 8), torch.randn(2, 2, 5)
+    with torch.no_grad():
+        out, lse, state, unused, _ = aten._flash_attention_forward(*tensors, *settings, False)
+        gradients = aten._flash_attention_backward(
+            d_out, *tensors, out, lse, *settings, state, unused, grad_logsumexp=d_lse
+        )
+    results = tileattn.attention(*tensors, return_lse=True)
+    torch.testing.assert_close(gradients, torch.autograd.grad(results, tensors, (d_out, d_lse)))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
+def test_values_with_a_head_dim_of_their_own(on_cpu, order):
+    q, v = (torch.randn(2, 3, 5, dim).permute(order) for dim in (16, 8))
+    arguments = (q, q, v, None, None, q.shape[1], q.shape[1], 0, False, False)
+    out, *_ = aten._flash_attention_forward(*arguments)
+    assert_same(out, exact(q, q, v))
+    promised, *_ = aten._flash_attention_forward(*on_meta(arguments))
+    if promised.shape == out.shape:  # older versions assume one head dim
+        assert out.stride() == promised.stride()
 
 
 def test_slopes_and_scale(on_cpu):

@@ -141,7 +141,8 @@ def attend_nested(x):
 
 
 def tangent_of_attention(x):
-    with forward_ad.dual_level():
+    # PyTorch's fused kernels have no forward mode either.
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
         return forward_ad.unpack_dual(attend(forward_ad.make_dual(x[0], x[1]))).tangent
 
 
@@ -156,7 +157,11 @@ def tangent_of_attention(x):
         (torch.vmap(attend), "torch.func"),
         (torch.func.grad(lambda x: attend(x).sum()), "torch.func"),
         (tangent_of_attention, "tangent"),
-        (lambda x: torch.jit.trace(attend, x, check_trace=False)(2 * x), "jit.trace"),
+        pytest.param(
+            lambda x: torch.jit.trace(attend, x, check_trace=False)(2 * x),
+            "jit.trace",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="it was removed"),
+        ),
     ],
 )
 def test_the_rest_goes_to_pytorch_with_one_warning(function, cause, x, launches):

@@ -2,10 +2,12 @@
 
 As in flash-attn, `is_causal` is aligned bottom-right here, and a negative window side is unbounded.
 Outputs and gradients have the strides of `empty_like` their inputs, as the meta kernels promise.
+The kernels take the arguments of the newest torch; an older one leaves some out.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +16,10 @@ import torch.nn.attention
 from torch import Tensor
 
 from tileattn._backward import Results, backward
-from tileattn._call import Call
+from tileattn._call import Call, Paging
 from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._paged_kernels import attention_paged
 from tileattn._torch import inputs
 
 
@@ -34,11 +37,13 @@ class Activation:
         self._library = new_library("aten", "IMPL")
         for name, kernel in [
             ("_flash_attention_forward", flash_forward),
+            ("_flash_attention_forward_no_dropout_inplace", flash_forward_into),
             ("_flash_attention_backward", flash_backward),
             ("_scaled_dot_product_flash_attention", sdpa_forward),
             ("_scaled_dot_product_flash_attention_backward", sdpa_backward),
         ]:
-            self._library.impl(name, kernel, dispatch_key)
+            if hasattr(torch.ops.aten, name):
+                self._library.impl(name, kernel, dispatch_key)
 
     def remove(self) -> None:
         self._library._destroy()
@@ -61,6 +66,9 @@ def flash_forward(
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """On (batch, seq, heads, dim) or, with `cum_seq_*`, on (total, heads, dim)."""
     if return_debug_mask:
@@ -78,12 +86,20 @@ def flash_forward(
         query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, rng_state,
         scale, window_size_left, window_size_right,
     )  # fmt: skip
-    if seqused_k is not None:
-        call = _with_used_keys(call, seqused_k)
-    call = call._replace(alibi_slopes=alibi_slopes, return_lse=True, out=torch.empty_like(query))
-    out, lse = forward(FRAMEWORK, call)
+    out = _empty_output(query, value) if out is None else out
+    call = call._replace(alibi_slopes=alibi_slopes, return_lse=True, out=out)
+    if block_table is not None:
+        _, lse = _forward_on_pages(call, seqused_k, block_table, batch_invariant=bool(num_splits))
+    else:  # these kernels never split the keys
+        _, lse = forward(FRAMEWORK, call if seqused_k is None else _with_used_keys(call, seqused_k))
     unused = query.new_empty((), dtype=torch.uint64)
     return out, lse, rng_state.view(torch.uint64), unused, query.new_empty(0)
+
+
+def flash_forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Returns the log-sum-exp."""
+    options["out"] = out
+    return flash_forward(*arguments, **options)[1]
 
 
 def flash_backward(
@@ -105,12 +121,14 @@ def flash_backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = _call(
         query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, rng_state,
         scale, window_size_left, window_size_right,
     )  # fmt: skip
-    d_q, d_k, d_v, *_ = backward(FRAMEWORK, call, Results(out, logsumexp, grad_out), False, False)
+    results = Results(out, logsumexp, grad_out, grad_logsumexp)
+    d_q, d_k, d_v, *_ = backward(FRAMEWORK, call, results, False, False)
     return _laid_out_like(query, d_q), _laid_out_like(key, d_k), _laid_out_like(value, d_v)
 
 
@@ -188,6 +206,29 @@ def _with_used_keys(call: Call, used: Tensor) -> Call:
         cu_seqlens_q=torch.stack([call.cu_seqlens_q[:-1], call.cu_seqlens_q[1:]], dim=1).flatten(),
         cu_seqlens_k=torch.stack([starts, starts + used], dim=1).flatten(),
     )
+
+
+def _forward_on_pages(
+    call: Call, used: Tensor | None, table: Tensor, *, batch_invariant: bool
+) -> Any:
+    if used is None:
+        raise ValueError("block_table is given, but it needs seqused_k")
+    if call.dropout != 0:
+        raise ValueError(f"dropout_p is {call.dropout}, but with block_table it must be 0")
+    paging = Paging(used, table, call.cu_seqlens_q, check=False)
+    on_cache = call._replace(
+        packed=False, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None
+    )
+    return attention_paged(FRAMEWORK, on_cache, paging, batch_invariant)
+
+
+def _empty_output(q: Tensor, v: Tensor) -> Tensor:
+    if q.shape[-1] == v.shape[-1]:
+        return torch.empty_like(q)
+    # A broadcast axis goes outermost.
+    order = sorted(range(q.dim()), key=lambda axis: q.stride(axis) or math.inf)[::-1]
+    shape = (*q.shape[:-1], v.shape[-1])
+    return torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
 
 
 def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:
