@@ -596,6 +596,7 @@ def with_blocks(q=X[0], k=X, offsets=OFFSETS, table=TABLE[:2], **options):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: fa.flash_attn_func(X, X, X, 0, "scale"), TypeError, "softmax_scale is 'scale'"),
         (lambda: fa.flash_attn_func(X.numpy(), X, X), TypeError, "q is a numpy.ndarray"),
         (lambda: fa.flash_attn_func(X, X[0], X), ValueError, "k must have the 4 axes"),
         (lambda: fa.flash_attn_func(X, X, X, 1.5), ValueError, "dropout_p is 1.5"),

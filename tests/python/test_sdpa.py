@@ -194,8 +194,10 @@ X = torch.ones(2, 4, 5, 8)
         ({"attn_mask": causal_lower_right(4, 5)}, ValueError, "other lengths"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"scale": float("nan")}, ValueError, "scale is nan"),
-        ({"scale": "1"}, TypeError, "must be numbers"),
-        ({"is_causal": 1}, TypeError, "True or False"),
+        ({"scale": "1"}, TypeError, "scale is a str, but it must be a number"),
+        ({"dropout_p": []}, TypeError, "dropout_p is a list"),
+        ({"enable_gqa": "yes"}, TypeError, "enable_gqa is a str"),
+        ({"is_causal": 1}, TypeError, "is_causal is an int, but it must be True or False"),
     ],
 )
 def test_refusals(changes, error, message, launches):

@@ -138,6 +138,8 @@ def test_a_damaged_table_stops_the_tuner_before_it_starts(monkeypatch, tmp_path)
     ("arguments", "error", "message"),
     [
         ({"shape": (1, 2, 3)}, ValueError, r"must be \(batch, seq_q, heads, dim\)"),
+        ({"shape": 8}, TypeError, "shape is an int, but it must be a sequence"),
+        ({"space": [3]}, TypeError, "a config is 3"),
         ({"shape": (1, 2.5, 3, 4)}, TypeError, "2.5, but it must be an int"),
         ({"shape": (1, 0, 1, 32)}, ValueError, "at least 1"),
         ({"shape": (1, 2**70, 1, 32)}, ValueError, r"below 2\^31"),

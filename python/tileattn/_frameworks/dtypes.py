@@ -24,7 +24,7 @@ _ACCEPTED = {
     **dict.fromkeys(("rotary_cos", "rotary_sin"), (_FLOATS, "float32 or that of the cache")),
     **dict.fromkeys(("lse", "d_lse"), ({"float32": _core.DType.fp32}, "float32")),
     "seed": ({"int64": _core.DType.int64}, "int64"),
-    "mask": ({"bool": _core.DType.boolean}, "bool; pass an additive mask as bias"),
+    "mask": ({"bool": _core.DType.boolean}, "bool"),
 }
 
 
@@ -32,8 +32,16 @@ def dtype_named(name: str, dtype_name: str) -> _core.DType:
     """The element type that the frameworks call `dtype_name`, or a refusal of `name`."""
     dtypes, accepted = _ACCEPTED.get(name, _LIKE_Q)
     if dtype_name not in dtypes:
-        raise TypeError(f"{name} has dtype {dtype_name}, but it must be {accepted}")
+        advice = _advice(name, dtype_name)
+        raise TypeError(f"{name} has dtype {dtype_name}, but it must be {accepted}{advice}")
     return dtypes[dtype_name]
+
+
+def _advice(name: str, dtype_name: str) -> str:
+    if name == "mask":
+        # As a bias, a tokenizer's mask of ones and zeros would hide nothing.
+        return "; pass mask != 0" if "int" in dtype_name else "; pass an additive mask as bias"
+    return "; pass a boolean mask as mask" if (name, dtype_name) == ("bias", "bool") else ""
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def of_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
     if torch._C._are_functorch_transforms_active():
         return Refusal(TypeError, "a torch.func transform is active, but tileattn supports none")
     if _is_jit_tracing():
-        return Refusal(TypeError, "torch.jit.trace cannot record tileattn; torch.export can")
+        return Refusal(TypeError, "torch.jit.trace cannot record this call; torch.export can")
     refusal = _of_tensor("query", query) or _of_tensor("key", key) or _of_tensor("value", value)
     if refusal is None and mask is not None:
         refusal = _of_tensor("attn_mask", mask)
@@ -84,11 +84,16 @@ def of_options(
     has_mask: bool, dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> Refusal | None:
     if type(is_causal) is not bool or type(enable_gqa) is not bool:
-        return Refusal(TypeError, "is_causal and enable_gqa must each be True or False")
+        name, flag = (
+            ("enable_gqa", enable_gqa) if type(is_causal) is bool else ("is_causal", is_causal)
+        )
+        return Refusal(TypeError, f"{name} is {kind_of(flag)}, but it must be True or False")
     if has_mask and is_causal:
         return Refusal(ValueError, "attn_mask and is_causal are both set, but only one may be")
-    if not _is_number(dropout_p) or not (scale is None or _is_number(scale)):
-        return Refusal(TypeError, "dropout_p and scale must be numbers")
+    if not _is_number(dropout_p):
+        return Refusal(TypeError, f"dropout_p is {kind_of(dropout_p)}, but it must be a number")
+    if not (scale is None or _is_number(scale)):
+        return Refusal(TypeError, f"scale is {kind_of(scale)}, but it must be a number or None")
     if not 0 <= dropout_p <= 1:
         return Refusal(ValueError, f"dropout_p is {dropout_p}, but it must be from 0 to 1")
     if scale is not None and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
@@ -164,7 +169,10 @@ def _broken_rule(q: Shape, k: Shape, v: Shape, mask: Shape | None, enable_gqa: b
         outer_k, outer_v = (*outer_k[:-1], q[-3]), (*outer_v[:-1], q[-3])
     outer = broadcast(outer_q, outer_k)
     if outer is None or broadcast(outer, outer_v) is None:
-        return "all but the last two axes must broadcast; fewer key heads need enable_gqa"
+        return (
+            "all but the last two axes of (..., heads, seq, dim) must broadcast; "
+            "fewer key heads need enable_gqa"
+        )
     if mask is not None:
         scores = (*outer, q[-2], k[-2])
         if len(mask) < 2 and len(q) == 4:  # PyTorch's fused kernels refuse it
