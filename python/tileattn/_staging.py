@@ -97,13 +97,16 @@ class StagedCall(Stage[Array]):
         super().__init__(framework, "q", call.q)
         views: dict[str, Any] = {name: self.view(name, getattr(call, name)) for name in "qkv"}
         views |= self.add_optional_arguments(call)
-        self.plan = _core.plan(call._replace(**views))
+        self.call = call._replace(**views)
+        self.plan = _core.plan(self.call)
         self.needs_forward_strides = self.plan.needs_forward_strides
 
         for name in "qkv":
-            views[name] = self.add_rows(name, getattr(call, name), views[name])
-        # The default scale was fixed before padding changed the head dim.
-        self.call = call._replace(**views, scale=self.plan.scale)
+            view = self.add_rows(name, getattr(call, name), views[name])
+            if view is not views[name]:
+                views[name] = view
+                # The default scale was fixed before padding changed the head dim.
+                self.call = self.call._replace(**views, scale=self.plan.scale)
 
 
 def _width(array: Array, view: _core.View) -> int:

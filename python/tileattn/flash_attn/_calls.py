@@ -28,7 +28,7 @@ def attend(
 ) -> Any:
     """`names` has the caller's name for each of the library's that differs."""
     check_tensor("q", tensors[0])
-    return_lse = as_flag("return_attn_probs", return_attn_probs)
+    return_lse = return_attn_probs is not False and as_flag("return_attn_probs", return_attn_probs)
     try:
         result = function(*tensors, return_lse=return_lse, **options)
     except (TypeError, ValueError) as error:

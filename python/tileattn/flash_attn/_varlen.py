@@ -123,10 +123,13 @@ def flash_attn_varlen_qkvpacked_func(
     return attend(attention_varlen, tensors, options, return_attn_probs, _QKV_NAMES)
 
 
-def _add_hints(options: dict[str, Any], max_seqlen_q: int, max_seqlen_k: int) -> None:
-    """A hint is not worth the wait for a tensor's value."""
-    options["max_seqlen_q"] = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
-    options["max_seqlen_k"] = None if isinstance(max_seqlen_k, Tensor) else max_seqlen_k
+def _add_hints(options: dict[str, Any], max_seqlen_q: object, max_seqlen_k: object) -> None:
+    """A hint is not worth the wait for a tensor's value. Tensor's isinstance is slow."""
+    if type(max_seqlen_q) is not int and isinstance(max_seqlen_q, Tensor):
+        max_seqlen_q = None
+    if type(max_seqlen_k) is not int and isinstance(max_seqlen_k, Tensor):
+        max_seqlen_k = None
+    options["max_seqlen_q"], options["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
 
 
 def _paging(
