@@ -4,8 +4,9 @@
 //           transposed scores:
 //             the first   S = Q Kᵀ;    P, which it passes on;  dV += Pᵀ dO
 //             the second  dP = dO Vᵀ;  dS;                     dK += dSᵀ Q
-// Shared    [ K ][ V ][ stages of Q and dO ][ P in fp32 ][ a panel for each warp ][ RowStats ][
-// small parts ] Barriers  Jobs, K, V, a step's inputs and P each pass through a Ring.
+// Shared    [ K ][ V ][ stages of Q and dO ][ P in fp32 ][ a panel for each warp ][ RowStats ]
+//           [ small parts ]
+// Barriers  Jobs, K, V, a step's inputs and P each pass through a Ring.
 #pragma once
 
 #include "device/attention/write_gradient.cuh"

@@ -2,11 +2,11 @@
 // since such heads leave room for only 64 keys a block.
 //
 // Roles     Warp 0 takes tiles from a counter, longest first, and loads. Each consumer warpgroup
-// owns
-//           64 queries, and walks backwards through the keys.
-// Shared    [ Q of each consumer, at the end dQ ][ dO of each ][ K stages ][ V stages ][ small
-// parts ] Barriers  Jobs, Q, dO, K and V each pass through a Ring. A step    dP = dO Vᵀ, S = Q Kᵀ;
-// dS;  dQ += dS K
+//           owns 64 queries, and walks backwards through the keys.
+// Shared    [ Q of each consumer, at the end dQ ][ dO of each ][ K stages ][ V stages ]
+//           [ small parts ]
+// Barriers  Jobs, Q, dO, K and V each pass through a Ring.
+// A step    dP = dO Vᵀ, S = Q Kᵀ;  dS;  dQ += dS K
 #pragma once
 
 #include "device/attention/query_tile.cuh"
