@@ -78,15 +78,17 @@ Strided checked_operand(std::string_view name, const ConstView& view, Element el
   check_well_formed(name, view);
   check_same_device(name, view, problem.device);
   const DType dtype = view.dtype;
+  const bool is_index = dtype == DType::int32 || dtype == DType::int64;
   if (element == Element::logit && dtype != DType::fp32 && dtype != problem.dtype) {
     refuse_type(name, " has dtype ", dtype, ", but it must be fp32 or the dtype of q, ",
                 problem.dtype);
   }
-  if (element == Element::index && dtype != DType::int32 && dtype != DType::int64) {
+  if (element == Element::index && !is_index) {
     refuse_type(name, " has dtype ", dtype, ", but it must be int32 or int64");
   }
   if (element == Element::flag && dtype != DType::boolean) {
-    refuse_type(name, " has dtype ", dtype, ", but it must be bool; pass an additive mask as bias");
+    refuse_type(name, " has dtype ", dtype, ", but it must be bool; ",
+                is_index ? "pass mask != 0" : "pass an additive mask as bias");
   }
   require_aligned(name, view);
   return {.data = view.empty() ? nullptr : view.data, .dtype = dtype};

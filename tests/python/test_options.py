@@ -117,6 +117,7 @@ def test_bad_options_are_named(place, inputs, change, error, message):
         ({"bias": logits(1, *SCORES)}, ValueError, "bias must have at most 4 axes"),
         ({"bias": flags(SEQ_K)}, TypeError, "bias has dtype bool"),
         ({"mask": logits(SEQ_K)}, TypeError, "mask has dtype .* pass an additive mask as bias"),
+        ({"mask": np.ones(SEQ_K, np.int64)}, TypeError, "mask has dtype .* pass mask != 0"),
         ({"mask": np.ones(SEQ_K, np.uint8)}, TypeError, "mask has dtype uint8"),
         ({"mask": flags(BATCH, SEQ_K)}, ValueError, r"mask has shape \(2, 7\)"),
         ({"key_range": (0, 3)}, TypeError, "key_range is a tuple"),
