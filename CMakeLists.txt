@@ -8,7 +8,12 @@ project(tileattn VERSION ${version} LANGUAGES CXX)
 option(TILEATTN_BUILD_PYTHON "Build the Python extension module, as pip always does" OFF)
 option(TILEATTN_BUILD_TESTS "Build the C++ tests" OFF)
 option(TILEATTN_WERROR "Treat warnings as errors" OFF)
-option(TILEATTN_UNITY_BUILD "Compile each folder as one file: faster, except after an edit" OFF)
+set(is_built_by_pip OFF)
+if(SKBUILD)
+  set(is_built_by_pip ON)
+endif()
+option(TILEATTN_UNITY_BUILD "Compile each folder as one file: faster, except after an edit"
+  ${is_built_by_pip})
 
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -73,7 +73,7 @@ def wheel(checkout: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
     programs = new_environment(folder)
     run(programs / "pip", "install", "build", cwd=folder)
     build = [programs / "python", "-m", "build", "--outdir", folder, checkout]
-    run(*build, cwd=folder, cmake_args="-DTILEATTN_UNITY_BUILD=ON")
+    run(*build, cwd=folder, cmake_args="-DTILEATTN_UNITY_BUILD=OFF")
     (built,) = folder.glob("*.whl")
     return built
 
