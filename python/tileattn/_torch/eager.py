@@ -27,9 +27,8 @@ def attention(call: Call) -> Any:
     if _is_transformed():
         _check_readable(zip(call._fields, call, strict=True))
     inputs.refuse_missing_gradients(call)
-    device_type = "cuda" if call.q.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type) and call.out is None:
-        call = Call._make((*inputs.autocast(call[:3], device_type), *call[3:]))
+    if call.out is None:
+        call = inputs.under_autocast(call)
     if as_probability("dropout", call.dropout) and call.seed is None:
         call = call._replace(seed=FRAMEWORK.draw_seed(call.q))
 

@@ -23,6 +23,14 @@ def autocast(tensors: Iterable[Any], device_type: str) -> list[Any]:
     return [tensor.to(dtype) if _is_castable(tensor) else tensor for tensor in tensors]
 
 
+def under_autocast(call: Call) -> Call:
+    """The call itself where autocast is off."""
+    device_type = "cuda" if call.q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return call
+    return Call._make((*autocast(call[:3], device_type), *call[3:]))
+
+
 def any_requires_grad(arguments: Iterable[object]) -> bool:
     if torch.is_grad_enabled():
         for argument in arguments:

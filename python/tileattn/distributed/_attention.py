@@ -159,10 +159,7 @@ def _checked(call: Call) -> Call:
     """A kernel's own refusal would come too late, with transfers under way."""
     inputs.check_tensor("q", call.q)
     inputs.refuse_missing_gradients(call)
-    device_type = "cuda" if call.q.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        call = Call._make((*inputs.autocast(call[:3], device_type), *call[3:]))
-    call = call._replace(
+    call = inputs.under_autocast(call)._replace(
         causal=as_bool("causal", call.causal), return_lse=as_bool("return_lse", call.return_lse)
     )
     if call.deterministic is not None:
