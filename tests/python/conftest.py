@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("backends", "caches", "reference")
 
 import backends  # noqa: E402
 
+import tileattn  # noqa: E402
 from tileattn import _core  # noqa: E402
 
 BACKENDS = {
@@ -110,6 +111,28 @@ def cuda():
     backend.seed_generator(0)
     yield backend
     backend.torch.cuda.empty_cache()
+
+
+@pytest.fixture(params=["cpu", on_gpu("cuda")])
+def place(request):
+    """PyTorch on each device, seeded, with nothing compiled yet."""
+    backend = backends.TorchBackend(request.param)
+    backend.torch.compiler.reset()
+    backend.seed_generator(0)
+    return backend
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The options of each call of tileattn.torch that reached the kernels."""
+    seen = []
+
+    def spy(*tensors, **options):
+        seen.append(options)
+        return tileattn.attention(*tensors, **options)
+
+    monkeypatch.setattr("tileattn._torch.sdpa_axes.attention", spy)
+    return seen
 
 
 @pytest.fixture(params=["newest", "ampere"])

@@ -16,13 +16,6 @@ operators = pytest.importorskip("tileattn._torch.operators")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    return TorchBackend(request.param)
-
-
 def leaves(place, arrays):
     return [place.place(array).requires_grad_() for array in arrays]
 

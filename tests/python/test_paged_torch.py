@@ -4,7 +4,6 @@ import runpy
 from pathlib import Path
 
 import pytest
-from backends import TorchBackend
 from caches import random_cache, random_queries
 
 import tileattn
@@ -15,13 +14,6 @@ operators = pytest.importorskip("tileattn._torch.operators")
 pytest.importorskip("tileattn._torch.paged")
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    return TorchBackend(request.param)
 
 
 def step_arguments(place):

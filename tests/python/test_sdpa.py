@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 
 import tileattn  # noqa: E402
-from tileattn._torch import sdpa_axes, sdpa_checks  # noqa: E402
+from tileattn._torch import sdpa_checks  # noqa: E402
 from tileattn.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -20,17 +20,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 
 
 @pytest.fixture(autouse=True)
-def launches(monkeypatch):
-    """The options of each call that reached the kernels."""
+def seeded_and_watched(launches):
     torch.manual_seed(0)
-    seen = []
-
-    def spy(*tensors, **options):
-        seen.append(options)
-        return tileattn.attention(*tensors, **options)
-
-    monkeypatch.setattr(sdpa_axes, "attention", spy)
-    return seen
 
 
 def leaves(*shapes, **kind):

@@ -17,8 +17,7 @@ from torch.nn.attention.bias import causal_lower_right  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-import tileattn  # noqa: E402
-from tileattn._torch import operators, routing, sdpa_axes  # noqa: E402
+from tileattn._torch import operators, routing  # noqa: E402
 from tileattn.torch import route_sdpa  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
@@ -30,19 +29,6 @@ pytestmark = pytest.mark.filterwarnings(
 def fresh_state():
     torch.manual_seed(0)
     routing._WARNED.clear()
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The options of each call that reached the kernels."""
-    seen = []
-
-    def spy(*tensors, **options):
-        seen.append(options)
-        return tileattn.attention(*tensors, **options)
-
-    monkeypatch.setattr(sdpa_axes, "attention", spy)
-    return seen
 
 
 @pytest.fixture
