@@ -6,6 +6,7 @@
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
+#include "cuda/forward_arguments.hpp"
 #include "cuda/kernel_table.hpp"
 #include "device/shared/append_arguments.hpp"
 #include "device/shared/element.hpp"
@@ -43,13 +44,6 @@ const runtime::Kernel& append_kernel(const AppendKey& key) {
   });
 }
 
-template <class Byte, class Void>
-device::AppendTensor<Byte> append_tensor(const Rows<Void>& rows) {
-  constexpr std::int64_t kBytes = size_of(DType::bf16);
-  return {static_cast<Byte*>(rows.data), rows.batch_stride * kBytes, rows.row_stride * kBytes,
-          rows.head_stride * kBytes};
-}
-
 device::AppendTable append_table(const Strided& table, std::int64_t row_stride) {
   const std::int64_t bytes = size_of(table.dtype);
   return {.data = static_cast<const char*>(table.data),
@@ -73,10 +67,10 @@ void append(const AppendProblem& problem, void* stream) {
       std::min(device::ceil_div<std::int64_t>(tokens, tokens_per_block), kMostAppendBlocks);
 
   const AppendArguments arguments{
-      .k = append_tensor<const char>(problem.k),
-      .v = append_tensor<const char>(problem.v),
-      .k_cache = append_tensor<char>(problem.k_cache),
-      .v_cache = append_tensor<char>(problem.v_cache),
+      .k = in_bytes<const char>(problem.k),
+      .v = in_bytes<const char>(problem.v),
+      .k_cache = in_bytes<char>(problem.k_cache),
+      .v_cache = in_bytes<char>(problem.v_cache),
       .lengths = append_table(cache.lengths, cache.lengths.batch_stride),
       .page_table = append_table(cache.table, cache.table.batch_stride),
       .cu_seqlens = append_table(cu_seqlens, cu_seqlens.batch_stride),

@@ -85,8 +85,7 @@ device::Variant variant_for(const Problem& problem, Family family, int d_head) {
       .sinks = static_cast<bool>(problem.sinks),
       .dropout = problem.seed != nullptr};
   if (family == Family::ampere) {  // TMA fills up narrow tiles by itself
-    const int value_width = variant.slim_values ? device::kSlimValueColumns : d_head;
-    variant.narrow = problem.dim != d_head || problem.dim_v != value_width;
+    variant.narrow = problem.dim != d_head || problem.dim_v != device::value_width(d_head, variant);
   } else if (problem.ragged()) {
     variant.windowed = true;  // a sequence's first block may begin before it
   }

@@ -6,8 +6,7 @@
 
 namespace tileattn::device {
 
-/// Writes `rows`, counted from `first_query`, and `columns`, counted from `first_column`. To leave
-/// in whole lines they pass through `staging`, the warp's own, as many columns at a time as it has.
+/// Writes `rows`, counted from `first_query`, and `columns`, counted from `first_column`.
 ///
 /// The caller finishes the softmax: with that in here, the Ampere kernel spills more.
 template <Element kElement, Variant kVariant, class Output, class Layout, class Rows, class Columns>
@@ -18,15 +17,7 @@ __forceinline__ void write_results(const Output& output, const float (&lse)[Outp
   const u32 own = lane_afresh();
   const int first_row = tile.first_query_row() + first_query;
   char* const corner = problem.out.at(tile.sample, tile.head, first_row) + 2 * first_column;
-#pragma unroll
-  for (int column = 0; column < Output::kColumns; column += Layout::kColumns) {
-    ptx::sync_warp();
-    store_rounded<kElement>(staging, output, column);
-    ptx::sync_warp();
-    TileCopy<Layout, Output::kRows, 32, char>(staging, corner + 2 * column, problem.out.row_stride,
-                                              own)
-        .store(rows, columns.from(column));
-  }
+  write_tile<kElement>(output, staging, corner, problem.out.row_stride, rows, columns, own);
 
   if (problem.lse.data == nullptr || first_column + Output::column(0, own) != 0) return;
 #pragma unroll

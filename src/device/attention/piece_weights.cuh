@@ -37,9 +37,7 @@ struct PieceWeights {
   [[nodiscard]] __forceinline__ float output_factor() const {
     return total == 0 ? 0 : ptx::reciprocal(total);
   }
-  [[nodiscard]] __forceinline__ float lse() const {
-    return ptx::fma(ptx::log2(total), 1 / kLog2e, peak);
-  }
+  [[nodiscard]] __forceinline__ float lse() const { return ptx::fma(ptx::log2(total), kLn2, peak); }
 
   float peak = kLowestFloat;  // finite, so that pieces that saw nothing weigh 0 even if all did
   float total = 0;

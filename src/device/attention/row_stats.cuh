@@ -1,4 +1,4 @@
-// Two ways for a warp to get at the RowStats of its block of scores.
+// How a warp gets at the RowStats of its block of scores.
 #pragma once
 
 #include "device/ptx/memory.cuh"
@@ -100,5 +100,29 @@ class EarlyStats : public StatsInShared<Scores> {
   bool has_huge_lse_;
   RowPair shifts_[Scores::kLaneRows / 2];
 };
+
+/// Calls f(i, j, number) for each of the lane's scores. read(i) gives a RowPair of the numbers.
+template <class Scores, class Read, class F>
+__forceinline__ void with_row_numbers(Read read, F f) {
+#pragma unroll
+  for (int pair = 0; pair < Scores::kLaneRows; pair += 2) {
+    const RowPair numbers = read(pair);
+#pragma unroll
+    for (int j = 0; j < Scores::kLaneColumns; ++j) {
+      f(pair, j, numbers.of[0]);
+      f(pair + 1, j, numbers.of[1]);
+    }
+  }
+}
+
+template <class Scores, class Stats, class F>
+__forceinline__ void with_shifts(const Stats& stats, F f) {
+  with_row_numbers<Scores>([&](int i) { return stats.shifts(i); }, f);
+}
+
+template <class Scores, class Stats, class F>
+__forceinline__ void with_deltas(const Stats& stats, F f) {
+  with_row_numbers<Scores>([&](int i) { return stats.deltas(i); }, f);
+}
 
 }  // namespace tileattn::device

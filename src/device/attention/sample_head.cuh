@@ -1,23 +1,10 @@
 // One head of one sample: what is read of it from memory before its first block of scores.
 #pragma once
 
-#include "device/ptx/math.cuh"
-#include "device/ptx/memory.cuh"
 #include "device/shared/forward_arguments.hpp"
+#include "device/tile/number.cuh"
 
 namespace tileattn::device {
-
-/// A length, an offset or the number of a page.
-template <bool kPeeks>
-__forceinline__ i64 load_index(const char* address, bool is_64_bit) {
-  if constexpr (kPeeks) {
-    return is_64_bit ? static_cast<i64>(ptx::peek_bits<8>(address))
-                     : static_cast<int>(ptx::peek_bits<4>(address));
-  } else {
-    return is_64_bit ? static_cast<i64>(ptx::load_bits<8>(address))
-                     : static_cast<int>(ptx::load_bits<4>(address));
-  }
-}
 
 template <Element kElement, Variant kVariant>
 struct SampleHead {
@@ -35,6 +22,9 @@ struct SampleHead {
     return kVariant.batching == Batching::dense ? 0 : own_sequence.first_key_row;
   }
 
+  /// Packed tensors have one entry along the batch axis.
+  [[nodiscard]] __forceinline__ int batch_entry() const { return kPacked ? 0 : sample; }
+
   [[nodiscard]] __forceinline__ int kv_head(const ForwardProblem& problem) const {
     return problem.group.divide(head).quotient;
   }
@@ -48,8 +38,7 @@ struct SampleHead {
   [[nodiscard]] __forceinline__ float read(const PerHead& numbers) const {
     const char* address =
         numbers.data + sample * numbers.sample_stride + head * numbers.head_stride;
-    return numbers.is_fp32 ? as_float(ptx::load_bits<4>(address))
-                           : ptx::unpack<kElement>(ptx::load_bits<2>(address), 0);
+    return load_number<kElement>(address, numbers.is_fp32);
   }
 
   /// False for the rows of packed tensors before the first sequence, and after the last.

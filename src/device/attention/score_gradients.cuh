@@ -15,20 +15,6 @@ namespace tileattn::device {
 /// The gradient with respect to q·k, or to what is added after the softcap.
 enum class Wrt { product, bias };
 
-/// Calls f(i, j, number) for each of the lane's scores. read(i) gives a RowPair of the numbers.
-template <class Scores, class Read, class F>
-__forceinline__ void with_row_numbers(Read read, F f) {
-#pragma unroll
-  for (int pair = 0; pair < Scores::kLaneRows; pair += 2) {
-    const RowPair numbers = read(pair);
-#pragma unroll
-    for (int j = 0; j < Scores::kLaneColumns; ++j) {
-      f(pair, j, numbers.of[0]);
-      f(pair + 1, j, numbers.of[1]);
-    }
-  }
-}
-
 /// It starts its loads when it is made, so make it early.
 template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
 class Reweigher {
@@ -57,23 +43,20 @@ class Reweigher {
     const float unit = is_huge ? 1 : problem_.scaling.unit_log2;
 
     Scores weights;
-    with_row_numbers<Scores>([&](int i) { return stats.shifts(i); },
-                             [&](int i, int j, float shift) {
-                               float& score = scores(i, j);
-                               // A bias can be so large that no logit is exact, and one may then
-                               // exceed the LSE.
-                               const float exponent = kPlainLogits
-                                                          ? at_most(score + shift, 0) * kLog2e
-                                                          : ptx::fma(score, unit, shift);
-                               score = weights(i, j) = ptx::exp2(exponent);
-                               if constexpr (kVariant.softcap && kWrt == Wrt::product) {
-                                 score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
-                               }
-                               if (kVariant.dropout && !dropout_.keeps(i, j)) {
-                                 weights(i, j) = 0;
-                                 score = -score;
-                               }
-                             });
+    with_shifts<Scores>(stats, [&](int i, int j, float shift) {
+      float& score = scores(i, j);
+      // A bias can be so large that no logit is exact, and one may then exceed the LSE.
+      const float exponent =
+          kPlainLogits ? at_most(score + shift, 0) * kLog2e : ptx::fma(score, unit, shift);
+      score = weights(i, j) = ptx::exp2(exponent);
+      if constexpr (kVariant.softcap && kWrt == Wrt::product) {
+        score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
+      }
+      if (kVariant.dropout && !dropout_.keeps(i, j)) {
+        weights(i, j) = 0;
+        score = -score;
+      }
+    });
     return weights;
   }
 
@@ -89,12 +72,10 @@ class Reweigher {
   /// makes up all of a huge LSE gets a weight of exactly 1, and none gets more.
   template <class Stats>
   __forceinline__ void round_like_lse(Scores& scores, const Stats& stats) const {
-    with_row_numbers<Scores>([&](int i) { return stats.shifts(i); },
-                             [&](int i, int j, float shift) {
-                               const float logit =
-                                   ptx::multiply(scores(i, j), problem_.scaling.unit);
-                               scores(i, j) = at_most(ptx::multiply(logit, kLog2e), -shift);
-                             });
+    with_shifts<Scores>(stats, [&](int i, int j, float shift) {
+      const float logit = ptx::multiply(scores(i, j), problem_.scaling.unit);
+      scores(i, j) = at_most(ptx::multiply(logit, kLog2e), -shift);
+    });
   }
 
   const ForwardProblem& problem_;
@@ -109,18 +90,16 @@ class Reweigher {
 template <Variant kVariant, class Scores, class Stats>
 __forceinline__ void differentiate(Scores& gradients, const Scores& weighed, const Stats& stats,
                                    const ForwardProblem& problem) {
-  with_row_numbers<Scores>(
-      [&](int i) { return stats.deltas(i); },
-      [&](int i, int j, float delta) {
-        const float weight = weighed(i, j);
-        float& gradient = gradients(i, j);
-        if constexpr (kVariant.dropout) {
-          gradient =
-              ptx::abs(weight) * ptx::fma(gradient, weight < 0 ? 0 : problem.dropout.gain, -delta);
-        } else {
-          gradient = weight * (gradient - delta);
-        }
-      });
+  with_deltas<Scores>(stats, [&](int i, int j, float delta) {
+    const float weight = weighed(i, j);
+    float& gradient = gradients(i, j);
+    if constexpr (kVariant.dropout) {
+      gradient =
+          ptx::abs(weight) * ptx::fma(gradient, weight < 0 ? 0 : problem.dropout.gain, -delta);
+    } else {
+      gradient = weight * (gradient - delta);
+    }
+  });
 }
 
 }  // namespace tileattn::device

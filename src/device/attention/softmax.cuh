@@ -70,7 +70,7 @@ class OnlineSoftmax {
       lse[i] = ptx::fma(reference_[i], kOptimized ? scaling_.unit : kLn2, ptx::log2(sum) * kLn2);
       if constexpr (kHasSink) {
         const float lead = lse[i] - sink;
-        const float lesser_share = ptx::exp2(-ptx::abs(lead) * (1 / kLn2));
+        const float lesser_share = ptx::exp2(-ptx::abs(lead) * kLog2e);
         factor *= (lead < 0 ? lesser_share : 1.0F) * ptx::reciprocal(1 + lesser_share);
         lse[i] = ptx::fma(ptx::log2(1 + lesser_share), kLn2, ptx::max(lse[i], sink));
       }
@@ -138,7 +138,6 @@ class OnlineSoftmax {
   static constexpr float kHeadroom = 8;
   /// Beyond this, rounding reference * scale would show in the weights, and at last overflow them.
   static constexpr float kLargestShift = 1024;
-  static constexpr float kLn2 = 0.693147180559945309F;
 
   const Scaling& scaling_;
 };

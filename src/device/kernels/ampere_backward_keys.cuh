@@ -152,8 +152,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     constexpr u32 kChunks = kPlan.records * sizeof(RowStats) / kChunkBytes;
     static_assert(kChunks <= kCopiers);
     const u32 first = step.first_query;
-    const u32 record = problem_.stats.template first_record<Tile::kPacked>(
-        tile_.sample, tile_.head + step.member, tile_.first_query_row());
+    const u32 record = problem_.stats.first_record(tile_, tile_.head + step.member);
     if (const u32 chunk = ptx::thread_index() % kCopiers; chunk < kChunks) {
       ptx::copy_async(records_in(stage) + chunk * kChunkBytes,
                       problem_.stats.at(record + first / RowStats::kRows) + chunk * kChunkBytes);

@@ -109,8 +109,7 @@ class AmpereBackwardQueries
             sequence().queries - tile_.first_query};
   }
   [[nodiscard]] __forceinline__ u32 first_record() const {
-    return problem_.stats.template first_record<Tile::kPacked>(tile_.sample, tile_.head,
-                                                               tile_.first_query_row());
+    return problem_.stats.first_record(tile_, tile_.head);
   }
   [[nodiscard]] __forceinline__ const Sequence& sequence() const {
     return tile_.sequence(problem_.forward);

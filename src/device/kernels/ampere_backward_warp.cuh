@@ -8,8 +8,8 @@
 //           barriers for a few warps, compute-sanitizer loses track of those.
 #pragma once
 
+#include "device/attention/write_gradient.cuh"
 #include "device/shared/ampere_backward_plan.hpp"
-#include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
 #include "device/tile/parked_operand.cuh"
 
@@ -89,9 +89,9 @@ class BackwardWarp {
   static __forceinline__ void copy(SharedTile<Layout> to, Copier<Layout> from, int rows, int dim) {
     from.turn_to(to);
     if (rows >= Layout::kRows) {
-      from.template load<true>(Whole{}, columns_below(dim));
+      from.template load<true>(Whole{}, columns(dim));
     } else {
-      from.template load<true>(Below{rows}, columns_below(dim));
+      from.template load<true>(Below{rows}, columns(dim));
     }
   }
 
@@ -191,19 +191,10 @@ class BackwardWarp {
     static_assert(kConfig.warps * kWarpRows * panel_columns(kDim) * 2 <= kPlan.shared_bytes);
     const SharedTile<Staging> staging{ptx::shared_memory() +
                                       warp_ * kWarpRows * panel_columns(kDim) * 2};
-#pragma unroll
-    for (int i = 0; i < Gradient::kLaneRows; ++i) sums.scale_row(i, factor);
     const int first_column = part() * Gradient::kColumns;
-    char* const corner = to.at(rows.sample, rows.head, rows.first + own_row()) + 2 * first_column;
-#pragma unroll
-    for (int column = 0; column < Gradient::kColumns; column += Staging::kColumns) {
-      ptx::sync_warp();
-      store_rounded<kElement>(staging, sums, column);
-      ptx::sync_warp();
-      TileCopy<Staging, kWarpRows, 32, char>(staging, corner + 2 * column, to.row_stride,
-                                             lane_afresh())
-          .store(Below{rows.count - own_row()}, columns_below(dim).from(first_column + column));
-    }
+    write_gradient<kElement>(sums, factor, staging, to, rows.sample, rows.head,
+                             rows.first + own_row(), Below{rows.count - own_row()},
+                             columns(dim).from(first_column), first_column);
   }
 
   const BackwardProblem& problem_;
@@ -239,13 +230,7 @@ class BackwardWarp {
     }
   }
 
-  static __forceinline__ auto columns_below(int dim) {
-    if constexpr (kVariant.narrow) {
-      return Below{dim};
-    } else {
-      return Whole{};
-    }
-  }
+  static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
 
   u32 warp_;
 };

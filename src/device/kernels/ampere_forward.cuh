@@ -53,8 +53,7 @@ class AmpereForward {
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
-  static constexpr int kValueDim =
-      kVariant.slim_values ? kSlimValueColumns : ampere::value_columns(kConfig);
+  static constexpr int kValueDim = value_width(ampere::value_columns(kConfig), kVariant);
   static constexpr int kBlocksPerTile = ampere::blocks_per_tile(kConfig);
   static constexpr int kWarpQueries = kQueries / kConfig.n_warps;
   static constexpr bool kAsync = kConfig.async_copy;
@@ -206,13 +205,7 @@ class AmpereForward {
     }
   }
 
-  static __forceinline__ auto columns(int dim) {
-    if constexpr (kVariant.narrow) {
-      return Below{dim};
-    } else {
-      return Whole{};
-    }
-  }
+  static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
 
   template <class Layout>
   [[nodiscard]] __forceinline__ KvCopy<Layout> kv_copy(SharedTile<Layout> to,

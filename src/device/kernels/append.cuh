@@ -5,10 +5,8 @@
 
 #include "device/ptx/dependency.cuh"
 #include "device/ptx/kernel.cuh"
-#include "device/ptx/math.cuh"
-#include "device/ptx/memory.cuh"
 #include "device/shared/append_arguments.hpp"
-#include "device/shared/element.hpp"
+#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 
@@ -40,14 +38,7 @@ struct Append {
   };
 
   static __forceinline__ i64 read_index(const AppendTable& table, i64 row, i64 column = 0) {
-    const char* address = table.at(row, column);
-    if (table.is_wide) return static_cast<i64>(ptx::load_bits<8>(address));
-    return static_cast<int>(ptx::load_bits<4>(address));
-  }
-
-  static __forceinline__ float read_number(const char* address, bool is_fp32 = false) {
-    return is_fp32 ? as_float(ptx::load_bits<4>(address))
-                   : ptx::unpack<kElement>(ptx::load_bits<kElementBytes>(address), 0);
+    return load_index(table.at(row, column), table.is_wide);
   }
 
   static __forceinline__ Source source_of(const Arguments& arguments, i64 token) {
@@ -88,12 +79,12 @@ struct Append {
     for (int index = first_chunk; index < arguments.chunks_per_token; index += kThreads) {
       const auto [head, chunk] = arguments.chunks_per_head.divide(index);
       if (chunk < arguments.chunks_per_key) {
-        ptx::store_global(arguments.k_cache.at(to, head) + i64{chunk} * kChunkBytes,
-                          key_chunk(arguments, arguments.k.at(from, head), chunk, position));
+        ptx::store_global(to.in(arguments.k_cache, head) + i64{chunk} * kChunkBytes,
+                          key_chunk(arguments, from.in(arguments.k, head), chunk, position));
       } else {
         const i64 offset = i64{chunk - arguments.chunks_per_key} * kChunkBytes;
-        ptx::store_global(arguments.v_cache.at(to, head) + offset,
-                          ptx::load_global(arguments.v.at(from, head) + offset));
+        ptx::store_global(to.in(arguments.v_cache, head) + offset,
+                          ptx::load_global(from.in(arguments.v, head) + offset));
       }
     }
   }
@@ -124,9 +115,11 @@ struct Append {
     const int partner_column = is_first ? column + distance : column - distance;
     const int pair = interleaved ? column / 2 : min_of(column, partner_column);
 
-    const float partner = read_number(key + i64{partner_column} * kElementBytes);
-    const float cos = read_number(arguments.cos.at(position, pair), arguments.cos.is_wide);
-    const float sin = read_number(arguments.sin.at(position, pair), arguments.sin.is_wide);
+    const float partner = load_number<kElement>(key + i64{partner_column} * kElementBytes, false);
+    const float cos =
+        load_number<kElement>(arguments.cos.at(position, pair), arguments.cos.is_wide);
+    const float sin =
+        load_number<kElement>(arguments.sin.at(position, pair), arguments.sin.is_wide);
     return ptx::fma(own, cos, ptx::multiply(is_first ? -partner : partner, sin));
   }
 };

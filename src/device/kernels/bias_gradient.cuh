@@ -77,8 +77,8 @@ class BiasGradient {
     if (!seen.from(first_key).meets({0, kTile})) return;
 
     const int first_query = tile.first_query + warp_row_;
-    const StatsInRegisters<Scores> stats(
-        problem_.stats, problem_.stats.first_record<false>(tile.sample, tile.head, 0), first_query);
+    const StatsInRegisters<Scores> stats(problem_.stats,
+                                         problem_.stats.first_record(tile, tile.head), first_query);
     const Reweigher<kElement, kVariant, Scores, Wrt::bias> reweigher(forward, tile, first_query,
                                                                      first_key);
     Scores scores;

@@ -96,8 +96,8 @@ class CombinePieces {
     if (first_piece != 0 || column >= dim_) return all;
 #pragma unroll
     for (int j = 0; j < 4; j += 2) {
-      ptx::store_global(out_ + 2 * (column + j),
-                        as_float(ptx::pack<kElement>(sums[j] * factor, sums[j + 1] * factor)));
+      store_word(out_ + 2 * (column + j),
+                 ptx::pack<kElement>(sums[j] * factor, sums[j + 1] * factor));
     }
     return all;
   }
@@ -126,7 +126,7 @@ class CombinePieces {
     float sum = 0;
     for_each_eight([&](int piece) {
       const auto of_piece = [&](float number) {
-        return as_float(ptx::broadcast(__builtin_bit_cast(u32, number), piece));
+        return as_float(ptx::broadcast(bits_of(number), piece));
       };
       const PieceWeights::Blend blend{of_piece(of_old), of_piece(of_new)};
       all.total = blend(all.total, of_piece(own.total));

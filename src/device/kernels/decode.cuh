@@ -32,7 +32,7 @@ class Decode {
 
     ptx::wait_for_earlier_kernels();
     if (Job::Sample::kPacked && ptx::block_index() == 0) {
-      if (ptx::thread_index() == 0) ptx::store_global(arguments.tiles_taken, as_float(0));
+      if (ptx::thread_index() == 0) store_word(arguments.tiles_taken, 0);
       ptx::fence_between_kernels();
       ptx::sync_block();
     }

@@ -14,7 +14,7 @@ class DecodeRows {
 
  public:
   static constexpr int kLaneRows = kConfig.rows / 8;
-  static constexpr int kValueDim = kVariant.slim_values ? kSlimValueColumns : kConfig.d_head;
+  static constexpr int kValueDim = value_width(kConfig.d_head, kVariant);
   using Queries = Operand<16, kConfig.d_head>;
   using Output = Accumulator<16, kValueDim>;
   using Result = PieceResult<Output, kLaneRows>;
@@ -28,13 +28,7 @@ class DecodeRows {
     heads_ = {kv_head * group + tile * kConfig.heads, (kv_head + 1) * group};
   }
 
-  static __forceinline__ auto columns(int dim) {
-    if constexpr (kVariant.narrow) {
-      return Below{dim};
-    } else {
-      return Whole{};
-    }
-  }
+  static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
 
   /// Counted from the job's first.
   static __forceinline__ int token_of(int i, u32 own = lane()) {
@@ -70,7 +64,7 @@ class DecodeRows {
       if (!exists(job, i)) continue;
       char* const out = problem_.out.at(job.request.sample, head_of(i), row_of(job, i));
       for_each_pair(result.values, i, [&](int column, float first, float second) {
-        ptx::store_global(out + 2 * column, as_float(ptx::pack<kConfig.element>(first, second)));
+        store_word(out + 2 * column, ptx::pack<kConfig.element>(first, second));
       });
       if (Output::column(0) == 0 && problem_.lse.data != nullptr) {
         ptx::store_global(problem_.lse.at(job.request.sample, head_of(i), row_of(job, i)),

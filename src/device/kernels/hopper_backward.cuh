@@ -144,7 +144,7 @@ class BackwardConsumer {
       write_gradient<kElement>(d_q, problem_.scale, Staging{own.address}, problem_.d_q, tile.sample,
                                tile.head + step.member, tile.first_query_row() + first_query,
                                Range{0, sequence().queries}.from(first_query),
-                               problem_.forward.dim);
+                               Below{problem_.forward.dim});
     }
     ptx::arrive(desk_.filled());
     ++pieces_;
@@ -156,11 +156,11 @@ class BackwardConsumer {
     const auto& tile = job_.tile;
     const int first_row = tile.first_key_row() + first_key();
     const Range rows = Range{0, sequence().keys}.from(first_key());
-    write_gradient<kElement>(d_v_, kVariant.dropout ? problem_.forward.dropout.gain : 1, staging,
-                             problem_.d_v, tile.sample, tile.share, first_row, rows,
-                             problem_.forward.dim_v);
+    write_gradient<kElement>(d_v_, dropout_gain<kVariant>(problem_.forward), staging, problem_.d_v,
+                             tile.sample, tile.share, first_row, rows,
+                             Below{problem_.forward.dim_v});
     write_gradient<kElement>(d_k_, problem_.scale, staging, problem_.d_k, tile.sample, tile.share,
-                             first_row, rows, problem_.forward.dim);
+                             first_row, rows, Below{problem_.forward.dim});
     ptx::sync_warp();
   }
 
@@ -191,16 +191,12 @@ class BackwardConsumer {
 }  // namespace hopper
 
 template <BackwardConfig kConfig, Variant kVariant>
-struct HopperBackward {
+struct HopperBackward
+    : hopper::BackwardKernel<hopper::BackwardPlan<kConfig, kVariant>::kConsumers> {
   using Plan = hopper::BackwardPlan<kConfig, kVariant>;
-  using Arguments = HopperBackwardArguments;
-  static constexpr int kThreads = (Plan::kConsumers + 1) * hopper::kWarpgroupThreads;
-  static constexpr int kCtasPerSm = 1;
 
-  static __forceinline__ void run(const Arguments& arguments) {
-    if (ptx::thread_index() == 0) typename Plan::Shared().initialise();
-    ptx::sync_block();
-    hopper::take_roles<Plan::kConsumers>(
+  static __forceinline__ void run(const HopperBackwardArguments& arguments) {
+    HopperBackward::template start<typename Plan::Shared>(
         [&](int warp) {
           if (warp == 0) {
             Plan::feed(arguments, typename Plan::Shared());

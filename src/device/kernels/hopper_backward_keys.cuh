@@ -17,16 +17,10 @@
 namespace tileattn::device {
 
 template <BackwardConfig kConfig, Variant kVariant>
-class HopperBackwardKeys {
+class HopperBackwardKeys : public hopper::BackwardKernel<2> {
  public:
-  using Arguments = HopperBackwardArguments;
-  static constexpr int kThreads = 3 * hopper::kWarpgroupThreads;
-  static constexpr int kCtasPerSm = 1;
-
   static __forceinline__ void run(const Arguments& arguments) {
-    if (ptx::thread_index() == 0) Shared().initialise();
-    ptx::sync_block();
-    hopper::take_roles<2>(
+    start<Shared>(
         [&](int warp) {
           if (warp == 0) Walk::feed(arguments, Shared());
         },
@@ -88,8 +82,7 @@ class HopperBackwardKeys {
         shared_.weights.publish_singly();
         Gemm::template finish<0>(d_v);
       });
-      write(d_v, kVariant.dropout ? problem_.forward.dropout.gain : 1, problem_.d_v,
-            problem_.forward.dim_v);
+      write(d_v, dropout_gain<kVariant>(problem_.forward), problem_.d_v, problem_.forward.dim_v);
     }
   }
 
@@ -143,7 +136,7 @@ class HopperBackwardKeys {
     const auto& tile = job_.tile;
     write_gradient<kElement>(gradient, factor, staging, to, tile.sample, tile.share,
                              tile.first_key_row() + first_key(),
-                             Range{0, sequence().keys}.from(first_key()), columns);
+                             Range{0, sequence().keys}.from(first_key()), Below{columns});
   }
 
   [[nodiscard]] __forceinline__ Passed own_rows(u32 weights) const {

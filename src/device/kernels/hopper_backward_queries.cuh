@@ -12,25 +12,18 @@
 #include "device/attention/query_tile.cuh"
 #include "device/attention/score_gradients.cuh"
 #include "device/attention/write_gradient.cuh"
-#include "device/kernels/hopper_roles.cuh"
+#include "device/kernels/hopper_backward_kernel.cuh"
 #include "device/ptx/dependency.cuh"
-#include "device/shared/hopper_backward_rules.hpp"
 #include "device/tile/pipeline.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
 
 template <BackwardConfig kConfig, Variant kVariant>
-class HopperBackwardQueries {
+class HopperBackwardQueries : public hopper::BackwardKernel<2> {
  public:
-  using Arguments = HopperBackwardArguments;
-  static constexpr int kThreads = 3 * hopper::kWarpgroupThreads;
-  static constexpr int kCtasPerSm = 1;
-
   static __forceinline__ void run(const Arguments& arguments) {
-    if (ptx::thread_index() == 0) Shared().initialise();
-    ptx::sync_block();
-    hopper::take_roles<2>(
+    start<Shared>(
         [&](int warp) {
           if (warp == 0) feed(arguments);
         },
@@ -46,7 +39,7 @@ class HopperBackwardQueries {
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
-  static constexpr int kValueDim = hopper::value_width(kConfig, kVariant);
+  static constexpr int kValueDim = value_width(kDim, kVariant);
   static_assert(kQueries == StatsTable::kSlotRows);
 
   using Tile = QueryTile<kElement, kVariant>;
@@ -66,11 +59,7 @@ class HopperBackwardQueries {
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
-    static constexpr int kSmallParts =
-        hopper::queries_shared_bytes(kConfig, kVariant) - hopper::kSmallPartsBytes;
-
-    Mailbox<Job> jobs{ptx::shared_memory() + kSmallParts,
-                      ptx::shared_memory() + kSmallParts + Mailbox<Job>::kBytes};
+    Mailbox<Job> jobs = hopper::job_mailbox<Job>(hopper::queries_shared_bytes(kConfig, kVariant));
     Pipeline<QLayout, 1> q{ptx::shared_memory(), jobs.barriers_end()};
     Pipeline<DOutLayout, 1> d_out{q.end(), q.barriers_end()};
     Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{d_out.end(), d_out.barriers_end()};
@@ -104,8 +93,7 @@ class HopperBackwardQueries {
   static __forceinline__ Job job_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const u32 record =
-        problem.stats.first_record<Tile::kPacked>(tile.sample, tile.head, tile.first_query_row()) +
-        tile.first_query / RowStats::kRows;
+        problem.stats.first_record(tile, tile.head) + tile.first_query / RowStats::kRows;
     if constexpr (Tile::kPacked) tile.first_query -= problem.stats.spare_rows(sequence.queries);
     const int spare =
         kVariant.batching == Batching::dense ? 0 : hopper::rows_before<kKeys>(sequence.keys);
@@ -117,7 +105,7 @@ class HopperBackwardQueries {
 
   static __forceinline__ void load(const Job& job, const Arguments& arguments, Shared& shared) {
     const Tile& tile = job.tile;
-    const int sample = Tile::kPacked ? 0 : tile.sample;
+    const int sample = tile.batch_entry();
     const int kv_head = tile.kv_head(arguments.problem.forward);
     const Corner queries{0, tile.first_query, tile.first_query_row(), tile.head, sample};
     prefetch_tile<DOutLayout>(arguments.d_out, queries);
@@ -175,7 +163,8 @@ class HopperBackwardQueries {
     const SharedTile<TileLayout<16, 64, true>> staging{q.from_row(16 * warp).address};
     write_gradient<kElement>(d_q, problem.scale, staging, problem.d_q, tile.sample, tile.head,
                              tile.first_query_row() + first_query,
-                             Range{0, sequence.queries}.from(first_query), problem.forward.dim);
+                             Range{0, sequence.queries}.from(first_query),
+                             Below{problem.forward.dim});
     ptx::sync_warp();
     shared.q.let_go();
     shared.q.advance();

@@ -3,6 +3,7 @@
 
 #include "device/attention/query_tile.cuh"
 #include "device/kernels/hopper_roles.cuh"
+#include "device/tile/mailbox.cuh"
 #include "device/tile/pipeline.cuh"
 
 namespace tileattn::device::hopper {
@@ -13,7 +14,7 @@ struct ForwardPlan {
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
-  static constexpr int kValueDim = kVariant.slim_values ? kSlimValueColumns : kDim;
+  static constexpr int kValueDim = value_width(kDim, kVariant);
   static constexpr int kConsumers = consumers(kConfig);
   static constexpr bool kIsDense = kVariant.batching == Batching::dense;
   /// The kernel then runs beside the decode kernel, and the producer's whole warp finds each tile.

@@ -126,7 +126,7 @@ class ForwardProducer {
       int block = first_block - step;
       if (Plan::kStartsAtDiagonal && block < blocks.begin) block += blocks.end - blocks.begin;
       const Corner keys{0, first_key + block * kKeys, tile.first_key_row(), kv_head,
-                        sample_of(tile)};
+                        tile.batch_entry()};
       shared_.k.load(arguments_.k, keys, fetched_by(0));
       if (!kQIsEarly && step == 0) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
@@ -160,13 +160,11 @@ class ForwardProducer {
 #pragma unroll
     for (int consumer = 0; consumer < Plan::kConsumers; ++consumer) {
       const Corner queries{0, tile.first_query + consumer * kWarpgroupRows, tile.first_query_row(),
-                           tile.head, sample_of(tile)};
+                           tile.head, tile.batch_entry()};
       shared_.q(consumer).in_step_with(q_).load(arguments_.q, queries, Fetch::once);
     }
     q_.advance();
   }
-
-  static __forceinline__ int sample_of(const Tile& tile) { return Tile::kPacked ? 0 : tile.sample; }
 
   [[nodiscard]] __forceinline__ bool has_twin() const {
     return Plan::cluster_size(arguments_) == 2;

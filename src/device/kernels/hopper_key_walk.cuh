@@ -6,10 +6,9 @@
 
 #include "device/attention/key_tile.cuh"
 #include "device/attention/score_gradients.cuh"
-#include "device/kernels/hopper_roles.cuh"
+#include "device/kernels/hopper_backward_kernel.cuh"
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/dependency.cuh"
-#include "device/shared/hopper_backward_rules.hpp"
 #include "device/tile/pipeline.cuh"
 
 namespace tileattn::device::hopper {
@@ -19,7 +18,7 @@ struct KeyWalk {
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
-  static constexpr int kValueDim = value_width(kConfig, kVariant);
+  static constexpr int kValueDim = value_width(kDim, kVariant);
   static constexpr int kStatsBytes = stats_bytes(kConfig);
 
   using Tile = KeyTile<kConfig.element, kVariant>;
@@ -68,8 +67,7 @@ struct KeyWalk {
   static __forceinline__ u32 record_of(const Tile& tile, int head, int query,
                                        const BackwardProblem& problem) {
     const u32 row = query + spare_queries(tile.sequence(problem.forward));
-    return problem.stats.first_record<Tile::kPacked>(tile.sample, head, tile.first_query_row()) +
-           row / RowStats::kRows;
+    return problem.stats.first_record(tile, head) + row / RowStats::kRows;
   }
 
   /// The queries of a step that exist.
@@ -123,14 +121,12 @@ struct KeyWalk {
   /// The start of a kernel's shared memory, and the end. Each thread has a copy, for its positions.
   template <int kSharedBytes>
   struct Shared {
-    static constexpr int kSmallParts = kSharedBytes - kSmallPartsBytes;
+    static constexpr int kStatsAt = kSharedBytes - kSmallPartsBytes - kConfig.stages * kStatsBytes;
 
-    Mailbox<Job> jobs{ptx::shared_memory() + kSmallParts,
-                      ptx::shared_memory() + kSmallParts + Mailbox<Job>::kBytes};
+    Mailbox<Job> jobs = job_mailbox<Job>(kSharedBytes);
     Pipeline<TileLayout<kKeys, kDim, true>, kKvStages> k{ptx::shared_memory(), jobs.barriers_end()};
     Pipeline<TileLayout<kKeys, kValueDim, true>, kKvStages> v{k.end(), k.barriers_end()};
-    Inputs inputs{v.end(), ptx::shared_memory() + kSmallParts - kConfig.stages * kStatsBytes,
-                  v.barriers_end()};
+    Inputs inputs{v.end(), ptx::shared_memory() + kStatsAt, v.barriers_end()};
   };
 
   /// The loading thread's whole life.
@@ -173,7 +169,7 @@ struct KeyWalk {
   static __forceinline__ void load(const Job& job, const HopperBackwardArguments& arguments,
                                    Parts& shared) {
     const Tile& tile = job.tile;
-    const int sample = Tile::kPacked ? 0 : tile.sample;
+    const int sample = tile.batch_entry();
     const auto load_step = [&](Step step) {
       const int head = tile.head + step.member;
       shared.inputs.load(arguments, {0, step.first_query, tile.first_query_row(), head, sample},

@@ -4,9 +4,8 @@
 #pragma once
 
 #include "device/ptx/kernel.cuh"
-#include "device/ptx/math.cuh"
-#include "device/ptx/memory.cuh"
 #include "device/shared/merge_arguments.hpp"
+#include "device/tile/number.cuh"
 #include "tileattn/dtype.hpp"
 
 namespace tileattn::device {
@@ -28,7 +27,7 @@ class MergePiece {
 
   __forceinline__ float operator[](int i) const {
     if constexpr (kDtype == DType::fp32) {
-      return __builtin_bit_cast(float, bits_.pairs[i]);
+      return as_float(bits_.pairs[i]);
     } else {
       return ptx::unpack<kElement>(bits_.pairs[i / 2], i % 2);
     }
@@ -40,16 +39,14 @@ class MergePiece {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (kDtype == DType::fp32) {
-          chunk.pairs[i] = __builtin_bit_cast(u32, values[i]);
+          chunk.pairs[i] = bits_of(values[i]);
         } else {
           chunk.pairs[i] = ptx::pack<kElement>(values[2 * i], values[2 * i + 1]);
         }
       }
       ptx::store_global(address, chunk);
-    } else if constexpr (kDtype == DType::fp32) {
-      ptx::store_global(address, values[0]);
     } else {
-      ptx::store_global(address, static_cast<u16>(ptx::pack<kElement>(values[0], 0)));
+      store_number<kElement>(address, values[0], kDtype == DType::fp32);
     }
   }
 
@@ -108,12 +105,9 @@ struct MergeState {
   }
 
  private:
-  static constexpr float kLn2 = 0.693147180559945F;
-  static constexpr float kLog2E = 1.442695040888963F;
-
   /// The difference comes first: a huge LSE times log2(e) would overflow.
   [[nodiscard]] __forceinline__ float weight_of(float lse) const {
-    return lse == -ptx::infinity() ? 0 : ptx::exp2((lse - peak) * kLog2E);
+    return lse == -ptx::infinity() ? 0 : ptx::exp2((lse - peak) * kLog2e);
   }
 };
 
@@ -162,7 +156,7 @@ struct Merge {
         lses[i] = -ptx::infinity();
         if (first + i >= arguments.part_count) continue;
         const MergePart& part = arguments.parts[first + i];
-        lses[i] = __builtin_bit_cast(float, ptx::load_bits<4>(part.lse.at(row)));
+        lses[i] = as_float(ptx::load_bits<4>(part.lse.at(row)));
         pieces[i].load(part.out.at(row, column));
       }
       state.add(lses, pieces);

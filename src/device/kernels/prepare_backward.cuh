@@ -29,7 +29,7 @@ class PrepareBackward {
     float own_product = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const float sum = sum_of_row(products[pass]);
+      const float sum = sum_of_lanes<kRowLanes>(products[pass]);
       if (pass == own_pass) own_product = sum;
     }
     if (own_pass < kPasses) kernel.write_row(row_of(own_pass), own, own_product);
@@ -60,8 +60,7 @@ class PrepareBackward {
               StatsTable::kSlotRows),
         queries_{0, tile_.sequence(problem_.forward).queries},
         first_query_(tile_.first_query - problem_.stats.spare_rows(queries_.end)),
-        record_(problem_.stats.first_record<Tile::kPacked>(tile_.sample, tile_.head,
-                                                           tile_.first_query_row()) +
+        record_(problem_.stats.first_record(tile_, tile_.head) +
                 tile_.first_query / RowStats::kRows) {}
 
   __forceinline__ void multiply_rows(float (&products)[kPasses]) const {
@@ -120,14 +119,8 @@ class PrepareBackward {
     ptx::store_global(problem_.stats.at(record) + kHugeFlagOffset, Chunk{has_huge_lse});
     if (arguments_.counters == nullptr) return;
     char* counter = reinterpret_cast<char*>(arguments_.counters + record);
-    ptx::store_global(counter, 0.0F);
-    if (record == 0) ptx::store_global(counter - sizeof(u32), 0.0F);
-  }
-
-  static __forceinline__ float sum_of_row(float part) {
-#pragma unroll
-    for (int bit = 1; bit < kRowLanes; bit *= 2) part += ptx::shuffle_xor(part, bit);
-    return part;
+    store_word(counter, 0);
+    if (record == 0) store_word(counter - sizeof(u32), 0);
   }
 
   template <class Byte>

@@ -23,12 +23,12 @@ class SinkGradient {
 
   static __forceinline__ void run(const Arguments& arguments) {
     const int head = ptx::block_index();
-    const float of_warp = sum_of_warp(sum_of_thread(arguments, head));
+    const float of_warp = sum_of_lanes<32>(sum_of_thread(arguments, head));
     const u32 own_warp = warp();
-    if (lane() == 0) ptx::store_shared(sum_of(own_warp), __builtin_bit_cast(u32, of_warp));
+    if (lane() == 0) ptx::store_shared(sum_of(own_warp), bits_of(of_warp));
     ptx::sync_block();
     if (own_warp != 0) return;
-    const float sum = sum_of_warp(load_shared_number(sum_of(lane())));
+    const float sum = sum_of_lanes<32>(load_shared_number(sum_of(lane())));
     if (lane() != 0) return;
     store_number<kConfig.element>(arguments.gradient + head * arguments.stride, sum,
                                   arguments.is_fp32);
@@ -37,7 +37,7 @@ class SinkGradient {
  private:
   static __forceinline__ float sum_of_thread(const Arguments& arguments, int head) {
     const StatsTable& stats = arguments.stats;
-    const SampleHead<kConfig.element, kVariant> place{.sample = 0, .head = head};
+    SampleHead<kConfig.element, kVariant> place{.sample = 0, .head = head};
     // Rounded as the shifts were, so that a sink which makes up all of an LSE has a weight of 1.
     const float sink = ptx::multiply(place.read(arguments.sinks), arguments.shift_unit);
     const float to_base_2 = kLog2e / arguments.shift_unit;
@@ -47,20 +47,14 @@ class SinkGradient {
 #pragma unroll 4
     for (u32 index = thread / RowStats::kRows; index < arguments.samples * per_sample;
          index += kThreads / RowStats::kRows) {
-      const u32 record = stats.first_record<false>(static_cast<int>(index / per_sample), head, 0) +
-                         index % per_sample;
+      place.sample = static_cast<int>(index / per_sample);
+      const u32 record = stats.first_record(place, head) + index % per_sample;
       const char* row = stats.at(record) + thread % RowStats::kRows * sizeof(float);
       const float shift = as_float(ptx::load_bits<4>(row));
       const float delta = as_float(ptx::load_bits<4>(row + kDeltasOffset));
       sum -= ptx::exp2(min_of(sink + shift, 0.0F) * to_base_2) * delta;
     }
     return sum;
-  }
-
-  static __forceinline__ float sum_of_warp(float part) {
-#pragma unroll
-    for (int bit = 1; bit < 32; bit *= 2) part += ptx::shuffle_xor(part, bit);
-    return part;
   }
 
   static __forceinline__ u32 sum_of(u32 some_warp) {

@@ -1,6 +1,7 @@
 // What follows from the config of an Ampere backward kernel, for it and its launcher alike.
 #pragma once
 
+#include "device/shared/ampere_rules.hpp"
 #include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::device::ampere {
@@ -15,7 +16,7 @@ struct BackwardPlan {
   constexpr BackwardPlan(const BackwardConfig& config, Variant variant, Kept kept)
       : kept_rows(kept == Kept::queries ? config.B_r : config.B_c),
         step_rows(kept == Kept::queries ? config.B_c : config.B_r),
-        value_dim(variant.slim_values ? kSlimValueColumns : config.d_head),
+        value_dim(value_width(config.d_head, variant)),
         roles(kept == Kept::keys && config.warps * config.warp_rows > kept_rows ? 2 : 1),
         parts(config.warps * config.warp_rows / kept_rows / roles),
         records(kept == Kept::keys ? ceil_div(step_rows, RowStats::kRows) : 0) {
@@ -35,8 +36,7 @@ struct BackwardPlan {
     const int for_kept_rows = config.warp_rows * kept_columns / 64;
     keeps_in_registers = registers + for_kept_rows <= kMostTileRegisters;
     if (keeps_in_registers) registers += for_kept_rows;
-    const int by_registers = 65536 / (32 * config.warps * (registers + kOtherRegisters));
-    ctas_per_sm = clamp(min_of(by_registers, 228 * 1024 / (shared_bytes + 1024)), 1, 4);
+    ctas_per_sm = ctas_that_fit(32 * config.warps, registers, shared_bytes);
   }
 
   int kept_rows;
@@ -58,7 +58,6 @@ struct BackwardPlan {
 
  private:
   static constexpr int kMostTileRegisters = 192;
-  static constexpr int kOtherRegisters = 40;
 };
 
 struct BackwardArguments {

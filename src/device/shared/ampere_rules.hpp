@@ -23,13 +23,18 @@ constexpr int shared_bytes(const auto& config) {
 
 /// How many thread blocks the compiler must leave registers for: as many as fit beside the tiles
 /// that a thread cannot do without.
+constexpr int ctas_that_fit(int block_threads, int tile_registers, int block_shared_bytes) {
+  constexpr int kOtherRegisters = 40;
+  const int by_registers = 65536 / (block_threads * (tile_registers + kOtherRegisters));
+  const int by_shared = 228 * 1024 / (block_shared_bytes + 1024);
+  return clamp(min_of(by_registers, by_shared), 1, 4);
+}
+
 constexpr int target_ctas_per_sm(const auto& config) {
   const int rows = config.B_r / config.n_warps;
   const int resident_q = config.Q_mma_load_K_tiles == 0 ? rows * config.d_head / 64 : 0;
-  const int registers = rows * (value_columns(config) + config.B_c) / 32 + resident_q + 40;
-  const int by_registers = 65536 / (threads(config) * registers);
-  const int by_shared = 228 * 1024 / (shared_bytes(config) + 1024);
-  return max_of(min_of(min_of(by_registers, by_shared), 4), 1);
+  const int registers = rows * (value_columns(config) + config.B_c) / 32 + resident_q;
+  return ctas_that_fit(threads(config), registers, shared_bytes(config));
 }
 
 /// The first rule that the config breaks, or null if it is valid.

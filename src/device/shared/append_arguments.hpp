@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/shared/divisor.hpp"
-#include "device/shared/types.hpp"
+#include "device/shared/tensor.hpp"
 
 namespace tileattn::device {
 
@@ -19,28 +19,20 @@ struct AppendTable {
 
 /// A token in k and v, or in the caches, where `outer` is its page rather than its request.
 struct AppendPlace {
+  template <class Byte>
+  [[nodiscard]] constexpr Byte* in(const Tensor<Byte>& tensor, int head) const {
+    return tensor.at(0, head, 0) + (outer * tensor.sample_stride + row * tensor.row_stride);
+  }
+
   i64 outer;
   i64 row;
-};
-
-/// Strides count bytes.
-template <class Byte>
-struct AppendTensor {
-  Byte* data;
-  i64 outer_stride;
-  i64 row_stride;
-  i64 head_stride;
-
-  [[nodiscard]] constexpr Byte* at(AppendPlace place, int head) const {
-    return data + (place.outer * outer_stride + place.row * row_stride + head * head_stride);
-  }
 };
 
 struct AppendArguments {
   static constexpr int kThreads = 256;
 
-  AppendTensor<const char> k, v;
-  AppendTensor<char> k_cache, v_cache;
+  Tensor<const char> k, v;
+  Tensor<char> k_cache, v_cache;
   AppendTable lengths, page_table, cu_seqlens, cos, sin;
 
   i64 batch;

@@ -43,11 +43,12 @@ struct StatsTable {
   static constexpr int kSlotRows = 128;
   static constexpr int kSlotRecords = kSlotRows / RowStats::kRows;
 
-  /// The record with which a sequence's slots begin.
-  template <bool kPacked>
-  [[nodiscard]] constexpr u32 first_record(int sample, int head, int first_query_row) const {
-    const u32 slot = kPacked ? head * slots + first_query_row / kSlotRows + sample + 1
-                             : (sample * heads + head) * slots;
+  /// The record with which the slots begin that a tile's sequence has in one head.
+  template <class Tile>
+  [[nodiscard]] constexpr u32 first_record(const Tile& tile, int head) const {
+    const u32 slot = Tile::kPacked
+                         ? head * slots + tile.first_query_row() / kSlotRows + tile.sample + 1
+                         : (tile.sample * heads + head) * slots;
     return slot * kSlotRecords;
   }
 

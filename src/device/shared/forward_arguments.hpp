@@ -6,23 +6,11 @@
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/schedule.hpp"
 #include "device/shared/sequence.hpp"
+#include "device/shared/tensor.hpp"
 #include "device/shared/tensor_map.hpp"
 #include "device/shared/types.hpp"
 
 namespace tileattn::device {
-
-/// A tensor in global memory, addressed by (sample, head, row).
-template <class Byte>
-struct Tensor {
-  Byte* data;
-  i64 sample_stride;
-  i64 head_stride;
-  i64 row_stride;
-
-  [[nodiscard]] constexpr Byte* at(int sample, int head, int row) const {
-    return data + sample * sample_stride + head * head_stride + row * row_stride;
-  }
-};
 
 /// An integer for each sample.
 struct PerSample {

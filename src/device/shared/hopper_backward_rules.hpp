@@ -35,10 +35,6 @@ constexpr bool needs_room(Variant variant) {
          variant.mask == Mask::per_score;
 }
 
-constexpr int value_width(const BackwardConfig& config, Variant variant) {
-  return variant.slim_values ? kSlimValueColumns : config.d_head;
-}
-
 constexpr int stats_bytes(const BackwardConfig& config) {
   return ceil_div(config.B_r, RowStats::kRows) * static_cast<int>(sizeof(RowStats));
 }
@@ -55,14 +51,14 @@ constexpr int fused_kv_stages(const BackwardConfig& config) {
 }
 
 constexpr int keys_shared_bytes(const BackwardConfig& config, Variant variant) {
-  const int row_bytes = (config.d_head + value_width(config, variant)) * 2;
+  const int row_bytes = (config.d_head + value_width(config.d_head, variant)) * 2;
   return (config.B_c + config.stages * config.B_r) * row_bytes + config.B_c * config.B_r * 4 +
          8 * kStagingBytes + config.stages * stats_bytes(config) + kSmallPartsBytes;
 }
 
 constexpr int queries_shared_bytes(const BackwardConfig& config, Variant variant) {
   return (config.B_r + config.stages * config.B_c) * config.d_head * 2 +
-         (config.B_r + config.v_stages * config.B_c) * value_width(config, variant) * 2 +
+         (config.B_r + config.v_stages * config.B_c) * value_width(config.d_head, variant) * 2 +
          kSmallPartsBytes;
 }
 

@@ -9,6 +9,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 
 inline constexpr float kLog2e = 1.442695040888963407F;
+inline constexpr float kLn2 = 0.693147180559945309F;
 
 /// No finite number is lower, and unlike -inf it can be subtracted from that.
 inline constexpr float kLowestFloat = -3.402823466e38F;
@@ -29,6 +30,7 @@ constexpr T clamp(T value, T least, T most) {
 }
 
 constexpr float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+constexpr u32 bits_of(float number) { return __builtin_bit_cast(u32, number); }
 
 /// For non-negative numbers.
 template <class T>

@@ -17,8 +17,7 @@ struct Variant {
   bool causal = false;    ///< what a query sees ends with its position
   bool windowed = false;  ///< what it sees begins with its position
   Batching batching = Batching::dense;
-  bool paged =
-      false;  ///< the keys lie in a cache; the batching is then that of the queries, and not dense
+  bool paged = false;  ///< the keys lie in a cache; the batching is the queries', and not dense
 
   bool narrow = false;       ///< dim or dim_v is less than the tile's width
   bool slim_values = false;  ///< the tiles of V and O are kSlimValueColumns wide
@@ -40,5 +39,10 @@ struct Variant {
 };
 
 inline constexpr int kSlimValueColumns = 128;
+
+/// Of the tiles of V and O.
+constexpr int value_width(int d_head, Variant variant) {
+  return variant.slim_values ? kSlimValueColumns : d_head;
+}
 
 }  // namespace tileattn::device

@@ -20,6 +20,16 @@ struct Below {
   [[nodiscard]] constexpr Below from(int start) const { return {end - start}; }
 };
 
+/// The columns of a head, which need a check only if it may be narrower than its tile.
+template <bool kNarrow>
+constexpr auto columns_of(int dim) {
+  if constexpr (kNarrow) {
+    return Below{dim};
+  } else {
+    return Whole{};
+  }
+}
+
 /// One thread's share of the first kRows rows of a tile that kThreads threads copy together.
 template <class Layout, int kRows, int kThreads, class Byte>
 class TileCopy {
@@ -127,5 +137,20 @@ class TileCopy {
   Byte* global_;
   i64 row_stride_;
 };
+
+/// Rounds a warp's accumulator and writes it from `corner` on, within the extents. To leave in
+/// whole lines it passes through `staging`, the warp's own, as many columns at a time as that has.
+template <Element kElement, class Tile, class Layout, class Rows, class Columns>
+__forceinline__ void write_tile(const Tile& tile, SharedTile<Layout> staging, char* corner,
+                                i64 row_stride, Rows rows, Columns columns, u32 own_lane) {
+#pragma unroll
+  for (int column = 0; column < Tile::kColumns; column += Layout::kColumns) {
+    ptx::sync_warp();
+    store_rounded<kElement>(staging, tile, column);
+    ptx::sync_warp();
+    TileCopy<Layout, Tile::kRows, 32, char>(staging, corner + 2 * column, row_stride, own_lane)
+        .store(rows, columns.from(column));
+  }
+}
 
 }  // namespace tileattn::device
