@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <string>
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
 #include "cuda/forward_arguments.hpp"
+#include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "device/shared/append_arguments.hpp"
 #include "device/shared/element.hpp"
@@ -30,10 +30,8 @@ struct AppendKey {
 };
 
 runtime::KernelSource append_source(DType dtype) {
-  const std::string name = concat("tileattn_append_", dtype);
-  return {name, concat("#include \"device/kernels/append.cuh\"\n",
-                       "using Kernel = tileattn::device::Append<tileattn::device::Element::", dtype,
-                       ">;\n", "TILEATTN_KERNEL(", name, ", Kernel)\n")};
+  return instantiate(concat("tileattn_append_", dtype), "append",
+                     concat("Append<Element::", dtype, '>'));
 }
 
 const runtime::Kernel& append_kernel(const AppendKey& key) {

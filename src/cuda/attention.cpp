@@ -1,7 +1,7 @@
 #include "cuda/attention.hpp"
 
 #include "cuda/families.hpp"
-#include "cuda/hopper_forward.hpp"
+#include "cuda/hopper_maps.hpp"
 #include "cuda/selection.hpp"
 #include "runtime/card.hpp"
 

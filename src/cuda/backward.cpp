@@ -5,7 +5,7 @@
 #include "cuda/backward_arguments.hpp"
 #include "cuda/families.hpp"
 #include "cuda/hopper_backward.hpp"
-#include "cuda/hopper_forward.hpp"
+#include "cuda/hopper_maps.hpp"
 #include "cuda/key_shares.hpp"
 #include "cuda/problem_class.hpp"
 #include "cuda/selection.hpp"

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/text.hpp"
+#include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "cuda/variant.hpp"
 
@@ -33,7 +34,7 @@ std::string in_camel_case(std::string_view name) {
 }  // namespace
 
 runtime::KernelSource BackwardKernel::source() const {
-  const std::string_view element = config.element == device::Element::fp16 ? "fp16" : "bf16";
+  const std::string_view element = word_of(config.element);
   std::string symbol = concat("tileattn_", name, '_', words_of(variant), element);
   std::string literal = concat("BackwardConfig{Element::", element);
   for (const int field : {config.d_head, config.B_r, config.B_c, config.warps, config.stages,
@@ -41,10 +42,8 @@ runtime::KernelSource BackwardKernel::source() const {
     if (field != 0) symbol += concat('_', field);
     literal += concat(", ", field);
   }
-  return {symbol, concat("#include \"device/kernels/", name, ".cuh\"\n",
-                         "using namespace tileattn::device;\n",
-                         "using Kernel = ", in_camel_case(name), '<', literal, "}, ",
-                         cpp_literal(variant), ">;\n", "TILEATTN_KERNEL(", symbol, ", Kernel)\n")};
+  return instantiate(symbol, name,
+                     concat(in_camel_case(name), '<', literal, "}, ", cpp_literal(variant), '>'));
 }
 
 const runtime::Kernel& BackwardKernel::on(const runtime::Card& card) const {

@@ -3,14 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <string>
-#include <utility>
 
 #include "core/text.hpp"
+#include "cuda/decode_kernels.hpp"
 #include "cuda/forward_arguments.hpp"
-#include "cuda/kernel_table.hpp"
-#include "cuda/problem_class.hpp"
-#include "cuda/variant.hpp"
 #include "tileattn/attention.hpp"
 
 namespace tileattn::cuda {
@@ -21,77 +17,6 @@ using device::DecodeArguments;
 using device::DecodeConfig;
 using device::Divisor;
 using std::int64_t;
-
-DecodeConfig decode_config(const Problem& problem) {
-  const std::uint64_t most_heads =
-      problem.alibi_slopes || problem.sinks ? 8 : DecodeConfig::kMostRows;
-  const std::uint64_t group = problem.heads / problem.kv_heads;
-  const auto heads = static_cast<int>(std::min(std::bit_ceil(group), most_heads));
-  // A warp's rows decide together when to rescale, so their number shows in the bits.
-  const bool needs_few_rows =
-      !problem.packed() && !problem.batch_invariant && heads * problem.seq_q <= 8;
-  return {.element = element_of(problem),
-          .d_head = d_head_of(problem),
-          .rows = needs_few_rows ? 8 : DecodeConfig::kMostRows,
-          .heads = heads,
-          .has_fixed_pieces = problem.batch_invariant};
-}
-
-/// Four warps keep an SM's share of the memory busy. More would only leave more pieces.
-int blocks_per_sm(const DecodeConfig& config, const runtime::Card& card) {
-  return std::clamp(card.shared_bytes_per_sm / (config.shared_bytes() + 1024), 1,
-                    4 / config.warps());
-}
-
-struct DecodeKernel {
-  static DecodeKernel that_decodes(const Problem& problem, int card = 0) {
-    const DecodeConfig config = decode_config(problem);
-    return {false, config, variant_for(problem, Family::ampere, config.d_head), card};
-  }
-
-  static DecodeKernel that_combines(const Problem& problem, int card = 0) {
-    return {true,
-            {element_of(problem), 0, 0, 0, problem.batch_invariant},
-            {.batching = batching_of(problem), .paged = true},
-            card};
-  }
-
-  [[nodiscard]] runtime::KernelSource source() const {
-    const std::string_view file = combines ? "combine_pieces" : "decode";
-    const std::string_view element = config.element == device::Element::fp16 ? "fp16" : "bf16";
-    const std::string_view is_fixed = config.has_fixed_pieces ? "true" : "false";
-    const std::string name = concat(
-        "tileattn_", file, '_', words_of(variant), config.has_fixed_pieces ? "invariant_" : "",
-        element, combines ? "" : concat('_', config.d_head, '_', config.rows, '_', config.heads));
-    const std::string type =
-        combines ? concat("CombinePieces<Element::", element, ", ", is_fixed)
-                 : concat("Decode<DecodeConfig{Element::", element, ", ", config.d_head, ", ",
-                          config.rows, ", ", config.heads, ", ", is_fixed, "}");
-    return {name, concat("#include \"device/kernels/", file, ".cuh\"\n",
-                         "using namespace tileattn::device;\n", "using Kernel = ", type, ", ",
-                         cpp_literal(variant), ">;\n", "TILEATTN_KERNEL(", name, ", Kernel)\n")};
-  }
-
-  [[nodiscard]] const runtime::Kernel& loaded() const {
-    static KernelTable<DecodeKernel> kernels;
-    return kernels.find_or_load(*this, [&] {
-      const runtime::Card& own = runtime::card(card);
-      if (combines) return runtime::Kernel(own, source(), DecodeArguments::kCombiningThreads, 0);
-      // With room for one block more, some SMs would get it while others are still busy.
-      const int crowding = own.shared_bytes_per_sm / (blocks_per_sm(config, own) + 1);
-      return runtime::Kernel(own, source(), 32 * config.warps(),
-                             std::max(config.shared_bytes(), crowding));
-    });
-  }
-
-  [[nodiscard]] std::size_t hash() const { return config.d_head + config.heads + card; }
-  friend bool operator==(const DecodeKernel&, const DecodeKernel&) = default;
-
-  bool combines;
-  DecodeConfig config;
-  device::Variant variant;
-  int card;
-};
 
 /// What follows from the shapes. The lengths are known only on the card.
 struct DecodePlan {
@@ -148,11 +73,6 @@ Divisor divisor(int64_t value) { return Divisor(static_cast<int>(value)); }
 
 }  // namespace
 
-int most_decoded(const Problem& problem) {
-  constexpr int kWidestHead = 256;  // whose output a warp's registers hold
-  return d_head_of(problem) <= kWidestHead ? 8 : 0;
-}
-
 bool may_decode(const Problem& problem) {
   return problem.batch > 0 && (problem.packed() ? 1 : problem.seq_q) <= most_decoded(problem);
 }
@@ -162,8 +82,7 @@ std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Card& 
 }
 
 DecodeLaunch::DecodeLaunch(const Problem& problem, const runtime::Card& card, bool makes_room)
-    : decode_(DecodeKernel::that_decodes(problem, card.index).loaded()),
-      combine_(DecodeKernel::that_combines(problem, card.index).loaded()) {
+    : decode_(decode_kernel(problem, card)), combine_(combining_kernel(problem, card)) {
   const DecodePlan plan(problem, card);
   const int64_t slices = ceil_div<int64_t>(problem.dim_v, 4 * int64_t{plan.slice_lanes()});
   const int64_t combined_tokens = problem.packed() ? 1 : plan.tokens;
@@ -199,28 +118,6 @@ void DecodeLaunch::launch_pieces(void* stream) const {
 
 void DecodeLaunch::launch_combining(void* stream) const {
   combine_.launch(combine_blocks_, &arguments_, stream, {.starts_early = true});
-}
-
-std::vector<runtime::KernelSource> decode_sources(Problem problem) {
-  std::vector<runtime::KernelSource> sources;
-  const auto add = [&](const DecodeKernel& kernel) {
-    runtime::KernelSource source = kernel.source();
-    if (std::ranges::count(sources, source.name, &runtime::KernelSource::name) == 0) {
-      sources.push_back(std::move(source));
-    }
-  };
-  problem.kv_heads = 1;
-  for (const bool is_invariant : {false, true}) {
-    problem.batch_invariant = is_invariant;
-    add(DecodeKernel::that_combines(problem));
-    for (problem.heads = 1; problem.heads <= DecodeConfig::kMostRows; problem.heads *= 2) {
-      for (const int tokens : {1, most_decoded(problem)}) {
-        problem.seq_q = tokens;
-        add(DecodeKernel::that_decodes(problem));
-      }
-    }
-  }
-  return sources;
 }
 
 }  // namespace tileattn::cuda

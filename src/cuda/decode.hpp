@@ -1,21 +1,16 @@
-// The kernels for requests with few queries.
+// Planning and launching the kernels for requests with few queries.
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
 #include "core/problem.hpp"
 #include "device/shared/decode_arguments.hpp"
 #include "runtime/card.hpp"
-#include "runtime/compiler.hpp"
 #include "runtime/kernel.hpp"
 
 namespace tileattn::cuda {
 
-/// A request with more queries is left to a forward kernel. It does not depend on the batch.
-int most_decoded(const Problem& problem);
-
-/// Whether some request of the problem may have no more than that.
+/// Whether some request of the problem may be one for the decode kernel.
 bool may_decode(const Problem& problem);
 
 /// It begins with the forward kernels' workspace.
@@ -37,8 +32,5 @@ class DecodeLaunch {
   unsigned decode_blocks_;
   unsigned combine_blocks_;
 };
-
-/// For any size of group, with and without batch invariance.
-std::vector<runtime::KernelSource> decode_sources(Problem problem);
 
 }  // namespace tileattn::cuda

@@ -7,6 +7,7 @@
 #include "core/config_text.hpp"
 #include "core/text.hpp"
 #include "cuda/families.hpp"
+#include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "cuda/variant.hpp"
 
@@ -54,14 +55,11 @@ runtime::Kernel load(const Key& key, const runtime::Card& card) {
 }  // namespace
 
 runtime::KernelSource forward_source(const Config& config, device::Variant variant) {
-  const std::string name = kernel_name(config, variant);
   const std::string_view family = name_of(config.family());
-  return {name,
-          concat("#include \"device/kernels/", family, "_forward.cuh\"\n", "#include \"tileattn/",
-                 family, "_config.hpp\"\n", "using namespace tileattn::device;\n",
-                 "using Kernel = ", type_name_of(config.family()), "Forward<",
-                 tileattn::cpp_literal(config), ", ", cpp_literal(variant), ">;\n",
-                 "TILEATTN_KERNEL(", name, ", Kernel)\n")};
+  const std::string type = concat(type_name_of(config.family()), "Forward<",
+                                  tileattn::cpp_literal(config), ", ", cpp_literal(variant), '>');
+  return instantiate(kernel_name(config, variant), concat(family, "_forward"), type,
+                     concat("tileattn/", family, "_config.hpp"));
 }
 
 const runtime::Kernel& forward_kernel(const Problem& problem, const Config& config,

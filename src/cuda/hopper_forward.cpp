@@ -7,6 +7,7 @@
 #include "cuda/forward_arguments.hpp"
 #include "cuda/forward_kernel.hpp"
 #include "cuda/hopper_maps.hpp"
+#include "cuda/problem_class.hpp"
 #include "device/shared/hopper_rules.hpp"
 #include "runtime/stream_counter.hpp"
 
@@ -16,9 +17,6 @@ namespace {
 using device::Dealing;
 using device::Twins;
 using device::hopper::kWarpgroupRows;
-using std::uint64_t;
-
-constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
 
 /// Twin heads cost nothing. Twin blocks waste a tile if there is an odd number, and both visit the
 /// keys of either. The batch plays no part, so that a sample's bits do not depend on it.
@@ -29,9 +27,7 @@ Twins choose_twins(const Problem& problem, const TileGrid& grid) {
 }
 
 Dealing choose_dealing(const Problem& problem) {
-  const bool tiles_grow =
-      problem.causal && problem.lookback.value_or(problem.seq_k) > problem.seq_k / 2;
-  if (!tiles_grow) return Dealing::singly;
+  if (!is_triangular(problem)) return Dealing::singly;
   // A ramp fetches its keys twice, which costs more than it saves where memory sets the pace.
   const bool is_memory_bound = problem.seq_q < 768 && problem.dim > 64;
   return is_memory_bound ? Dealing::pairs : Dealing::pairs_then_ramp;
@@ -69,14 +65,6 @@ unsigned plan_ragged(device::HopperForwardArguments& arguments, const Problem& p
 }
 
 }  // namespace
-
-bool suits_tma(const Rows<const void>& rows) {
-  return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride) < kStrideLimit;
-}
-
-bool suits_hopper(const Problem& problem) {
-  return suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v);
-}
 
 void launch(const Problem& problem, const HopperConfig& config, const runtime::Card& card,
             void* stream) {

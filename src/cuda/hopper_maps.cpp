@@ -9,6 +9,8 @@ namespace {
 
 using std::uint64_t;
 
+constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
+
 /// The axes are those of a Corner.
 void describe(device::TensorMap& map, const MapMaker& maker, const Rows<const void>& rows,
               const std::array<uint64_t, 5>& sizes, int box_rows) {
@@ -32,6 +34,14 @@ std::array<uint64_t, 5> sizes_of_map(const Problem& problem, uint64_t dim, uint6
 }
 
 }  // namespace
+
+bool suits_tma(const Rows<const void>& rows) {
+  return uint64_t(rows.batch_stride | rows.row_stride | rows.head_stride) < kStrideLimit;
+}
+
+bool suits_hopper(const Problem& problem) {
+  return suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v);
+}
 
 void MapMaker::like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                       int box_rows) const {

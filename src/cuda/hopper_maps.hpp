@@ -7,6 +7,12 @@
 
 namespace tileattn::cuda {
 
+/// Whether TMA can read it: no stride may be negative, or beyond its range.
+bool suits_tma(const Rows<const void>& rows);
+
+/// The same of q, k and v.
+bool suits_hopper(const Problem& problem);
+
 /// Describes the tensors of a problem to a kernel whose tiles are `d_head` wide.
 struct MapMaker {
   const Problem& problem;

@@ -23,10 +23,8 @@ int wanted_shares(const Problem& problem, const runtime::Card& card) {
   const int64_t blocks = problem.packed()
                              ? problem.seq_k / tile_rows + 1
                              : problem.batch * device::ceil_div(problem.seq_k, tile_rows);
-  const bool tiles_shrink =
-      problem.causal && problem.lookback.value_or(problem.seq_k) > problem.seq_k / 2;
   const double full_tiles =
-      static_cast<double>(blocks * problem.kv_heads) * (tiles_shrink ? 0.5 : 1);
+      static_cast<double>(blocks * problem.kv_heads) * (is_triangular(problem) ? 0.5 : 1);
   return full_tiles > 0.6 * card.sm_count ? 1 : static_cast<int>(2 * card.sm_count / full_tiles);
 }
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <string>
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
+#include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "device/shared/element.hpp"
 #include "runtime/card.hpp"
@@ -30,10 +30,8 @@ struct MergeKey {
 };
 
 runtime::KernelSource source_for(DType dtype, bool is_wide) {
-  const std::string name = concat("tileattn_merge_", dtype, is_wide ? "" : "_anylayout");
-  return {name, concat("#include \"device/kernels/merge.cuh\"\n",
-                       "using Kernel = tileattn::device::Merge<tileattn::DType::", dtype, ", ",
-                       std::boolalpha, is_wide, ">;\n", "TILEATTN_KERNEL(", name, ", Kernel)\n")};
+  return instantiate(concat("tileattn_merge_", dtype, is_wide ? "" : "_anylayout"), "merge",
+                     concat("Merge<tileattn::DType::", dtype, ", ", std::boolalpha, is_wide, '>'));
 }
 
 const runtime::Kernel& kernel_for(const MergeKey& key) {

@@ -8,10 +8,11 @@
 #include <optional>
 
 #include "cuda/decode.hpp"
+#include "cuda/decode_kernels.hpp"
 #include "cuda/families.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/forward_kernel.hpp"
-#include "cuda/hopper_forward.hpp"
+#include "cuda/hopper_maps.hpp"
 #include "cuda/selection.hpp"
 #include "tileattn/attention.hpp"
 

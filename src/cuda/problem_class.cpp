@@ -14,6 +14,10 @@ int d_head_of(const Problem& problem) {
   return device::native_head_dim(std::max(problem.dim, problem.dim_v));
 }
 
+bool is_triangular(const Problem& problem) {
+  return problem.causal && problem.lookback.value_or(problem.seq_k) > problem.seq_k / 2;
+}
+
 ProblemClass class_of(const Problem& problem) {
   std::int64_t shorter = std::min(problem.max_seqlen_q.value_or(problem.seq_q),
                                   problem.max_seqlen_k.value_or(problem.seq_k));

@@ -26,6 +26,9 @@ device::Element element_of(const Problem& problem);
 /// The width of the tiles of q and k.
 int d_head_of(const Problem& problem);
 
+/// Whether late queries see many more keys than early ones: causal, and with no narrow window.
+bool is_triangular(const Problem& problem);
+
 ProblemClass class_of(const Problem& problem);
 
 std::vector<ProblemClass> all_problem_classes();

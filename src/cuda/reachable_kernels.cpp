@@ -11,6 +11,7 @@
 #include "cuda/backward.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
+#include "cuda/kernel_source.hpp"
 #include "cuda/merge.hpp"
 #include "cuda/paged.hpp"
 #include "cuda/selection.hpp"
@@ -135,11 +136,7 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
     kernels = merge_sources(filters.dtype);
     std::ranges::move(append_sources(filters.dtype), std::back_inserter(kernels));
   }
-  const auto add = [&](runtime::KernelSource source) {
-    if (std::ranges::count(kernels, source.name, &runtime::KernelSource::name) == 0) {
-      kernels.push_back(std::move(source));
-    }
-  };
+  const auto add = [&](runtime::KernelSource source) { add_once(kernels, std::move(source)); };
   for (const ProblemClass& kind : kinds) {
     const std::vector<Problem> samples = samples_of(kind, filters);
     for (const Selection& selection : possible_selections(kind, card, filters.configs)) {

@@ -8,7 +8,7 @@
 #include "core/text.hpp"
 #include "cuda/append.hpp"
 #include "cuda/backward.hpp"
-#include "cuda/decode.hpp"
+#include "cuda/decode_kernels.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
 #include "cuda/forward_kernel.hpp"

@@ -19,9 +19,9 @@ struct DecodeConfig {
   }
 
   Element element;
-  int d_head;
-  int rows;               ///< that a warp uses: 8 or kMostRows
-  int heads;              ///< of a group, folded into those rows: a power of two
+  int d_head = 0;
+  int rows = 0;           ///< that a warp uses: 8 or kMostRows
+  int heads = 0;          ///< of a group, folded into those rows: a power of two
   bool has_fixed_pieces;  ///< that follow from a unit's length alone, whatever the batch
 
   friend constexpr bool operator==(const DecodeConfig&, const DecodeConfig&) = default;
