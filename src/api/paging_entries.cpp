@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "core/describe.hpp"
 #include "core/overlap.hpp"
 #include "core/text.hpp"
 #include "core/view_checks.hpp"

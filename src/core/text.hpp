@@ -1,8 +1,7 @@
 // Building messages, and throwing them.
 #pragma once
 
-#include <cstdint>
-#include <ostream>
+#include <locale>
 #include <sstream>
 #include <string>
 

@@ -1,6 +1,5 @@
 #include "core/validate.hpp"
 
-#include <algorithm>
 #include <cstdint>
 
 #include "core/describe.hpp"
@@ -68,14 +67,7 @@ Sizes sizes_of(const ConstView& view) {
   return {shape[0], shape[1], shape[2], shape[3]};
 }
 
-void check_like_q(std::string_view name, const ConstView& view, const ConstView& q) {
-  check_same_device(name, view, q.device);
-  if (view.dtype != q.dtype) {
-    refuse_type(name, " has dtype ", view.dtype, ", but q has ", q.dtype, "; they must be equal");
-  }
-}
-
-void check_shapes(const Inputs& inputs) {
+void check_sizes_agree(const Inputs& inputs) {
   const KeyLayout& keys = key_layout_of(inputs);
   const bool shares_batch = inputs.packing == nullptr && inputs.paging == nullptr;
   const Sizes q = sizes_of(inputs.q);
@@ -113,12 +105,12 @@ void check_gpu_limits(std::string_view name, const ConstView& view) {
   }
 }
 
-void check_lse(const View& lse, const Problem& problem, const Inputs& inputs) {
+void check_lse(const ConstView& lse, const Problem& problem, const Inputs& inputs) {
   const Axes shape = lse_shape(problem);
   check_view("lse", lse, shape.rank(), layout_of(inputs).lse);
   check_same_device("lse", lse, problem.device);
-  if (lse.dtype != DType::fp32) refuse_type("lse has dtype ", lse.dtype, ", but it must be fp32");
-  if (lse.shape != shape) refuse("lse has shape ", lse.shape, ", but it must be ", shape);
+  check_dtype("lse", lse, DType::fp32);
+  check_shape("lse", lse, shape);
   require_aligned("lse", lse);
   check_writable("lse", lse, inputs);
 }
@@ -148,12 +140,12 @@ Problem check_inputs(const Inputs& inputs) {
   check_view("q", q, layout.rank, layout.q);
   check_view(keys.k_name, k, keys.rank, keys.k);
   check_view(keys.v_name, v, keys.rank, keys.v);
-  if (q.dtype != DType::fp16 && q.dtype != DType::bf16 && q.dtype != DType::fp32) {
+  if (!is_floating_point(q.dtype)) {
     refuse_type("q has dtype ", q.dtype, ", but it must be fp16, bf16 or, on the CPU, fp32");
   }
-  check_like_q(keys.k_name, k, q);
-  check_like_q(keys.v_name, v, q);
-  check_shapes(inputs);
+  check_alike(keys.k_name, k, "q", q);
+  check_alike(keys.v_name, v, "q", q);
+  check_sizes_agree(inputs);
   if (on_gpu(q)) {
     check_gpu_limits("q", q);
     check_gpu_limits(keys.v_name, v);
@@ -185,8 +177,8 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
   const Axes shape = out_shape(problem);
   const ConstView written = out;
   check_view("out", written, shape.rank(), layout_of(inputs).out);
-  check_like_q("out", written, inputs.q);
-  if (out.shape != shape) refuse("out has shape ", out.shape, ", but it must be ", shape);
+  check_alike("out", written, "q", inputs.q);
+  check_shape("out", written, shape);
   check_writable("out", written, inputs);
   if (const std::optional<View>& lse = inputs.options.lse) {
     check_lse(*lse, problem, inputs);
@@ -229,10 +221,7 @@ void check_writable(std::string_view name, const ConstView& view, const Inputs& 
 }
 
 void check_workspace_memory(const Inputs& inputs, const ConstView& out, std::size_t bytes) {
-  const void* workspace = inputs.options.workspace.data();
-  require_aligned_workspace(workspace);
-  const auto used =
-      ConstView::contiguous(workspace, DType::boolean, {static_cast<std::int64_t>(bytes)});
+  const ConstView used = used_workspace(inputs.options.workspace, bytes);
   check_writable("workspace", used, inputs);
   check_apart("workspace", used, "out", out);
   if (inputs.options.lse) check_apart("workspace", used, "lse", *inputs.options.lse);

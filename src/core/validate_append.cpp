@@ -11,24 +11,16 @@ namespace {
 
 constexpr std::int64_t kGpuLargestToken = std::int64_t{1} << 30;
 
-void check_like_cache(std::string_view name, const ConstView& view, const ConstView& k_cache) {
-  check_same_device(name, view, k_cache.device, "k_cache");
-  if (view.dtype != k_cache.dtype) {
-    refuse_type(name, " has dtype ", view.dtype, ", but k_cache has ", k_cache.dtype,
-                "; they must be equal");
-  }
-}
-
 void check_cache_pair(const ConstView& k_cache, const ConstView& v_cache, bool has_table) {
   const std::string_view axes =
       has_table ? "(pages, page_size, kv_heads, dim)" : "(batch, capacity, kv_heads, dim)";
   check_view("k_cache", k_cache, 4, axes);
   check_view("v_cache", v_cache, 4, axes);
   const DType dtype = k_cache.dtype;
-  if (dtype != DType::fp16 && dtype != DType::bf16 && (dtype != DType::fp32 || on_gpu(k_cache))) {
+  if (!is_floating_point(dtype) || (dtype == DType::fp32 && on_gpu(k_cache))) {
     refuse_type("k_cache has dtype ", dtype, ", but it must be fp16, bf16 or, on the CPU, fp32");
   }
-  check_like_cache("v_cache", v_cache, k_cache);
+  check_alike("v_cache", v_cache, "k_cache", k_cache);
   const Axes& shape = k_cache.shape;
   const std::int64_t dim_v = v_cache.shape[3];
   if (v_cache.shape != Axes{shape[0], shape[1], shape[2], dim_v}) {
@@ -51,7 +43,7 @@ void check_new_tokens(std::string_view name, const ConstView& view, const ConstV
   const int rank = call.paging.cu_seqlens ? 3 : 4;
   check_view(name, view, rank,
              rank == 3 ? "(total, kv_heads, dim)" : "(batch, new, kv_heads, dim)");
-  check_like_cache(name, view, call.k_cache);
+  check_alike(name, view, "k_cache", call.k_cache);
   Axes shape = call.k.shape;
   shape[rank - 2] = cache.shape[2];
   shape[rank - 1] = cache.shape[3];
@@ -89,10 +81,7 @@ RotaryTables checked_rotary(const Rotary& rotary, const ConstView& k_cache) {
     refuse("rotary_sin has shape ", sin.shape, ", but it must equal that of rotary_cos, ",
            cos.shape);
   }
-  if (sin.dtype != cos.dtype) {
-    refuse_type("rotary_sin has dtype ", sin.dtype, ", but rotary_cos has ", cos.dtype,
-                "; they must be equal");
-  }
+  check_alike("rotary_sin", sin, "rotary_cos", cos);
   return tables;
 }
 

@@ -1,11 +1,9 @@
 #include "core/validate_backward.hpp"
 
 #include <array>
-#include <cstdint>
 #include <span>
 #include <string_view>
 
-#include "core/describe.hpp"
 #include "core/text.hpp"
 #include "core/validate.hpp"
 #include "core/view_checks.hpp"
@@ -20,11 +18,9 @@ Inputs inputs_of(const BackwardCall& call) {
 
 void check_tensor(std::string_view name, const ConstView& view, const Axes& shape, DType dtype,
                   Device device) {
-  if (view.shape != shape) refuse(name, " has shape ", view.shape, ", but it must be ", shape);
+  check_shape(name, view, shape);
   check_well_formed(name, view);
-  if (view.dtype != dtype) {
-    refuse_type(name, " has dtype ", view.dtype, ", but it must be ", dtype);
-  }
+  check_dtype(name, view, dtype);
   check_same_device(name, view, device);
   require_aligned(name, view);
 }
@@ -140,15 +136,8 @@ void check_backward_workspace(BackwardProblem& problem, const BackwardCall& call
                               std::size_t bytes) {
   if (bytes == 0) return;
   const std::span<std::byte> workspace = call.options.workspace;
-  if (workspace.size() < bytes) {
-    refuse("workspace has ", workspace.size(), " bytes, but this call needs ", bytes,
-           "; see backward_workspace_bytes()");
-  }
-  require_aligned_workspace(workspace.data());
-  const auto used =
-      ConstView::contiguous(workspace.data(), DType::boolean, {static_cast<std::int64_t>(bytes)});
-  check_well_formed("workspace", used);
-  check_written("workspace", used, call, gradients_of(call.tensors));
+  check_workspace_size(workspace, bytes, "backward_workspace_bytes()");
+  check_written("workspace", used_workspace(workspace, bytes), call, gradients_of(call.tensors));
   problem.workspace = workspace.data();
 }
 

@@ -78,17 +78,14 @@ Strided checked_operand(std::string_view name, const ConstView& view, Element el
   check_well_formed(name, view);
   check_same_device(name, view, problem.device);
   const DType dtype = view.dtype;
-  const bool is_index = dtype == DType::int32 || dtype == DType::int64;
   if (element == Element::logit && dtype != DType::fp32 && dtype != problem.dtype) {
     refuse_type(name, " has dtype ", dtype, ", but it must be fp32 or the dtype of q, ",
                 problem.dtype);
   }
-  if (element == Element::index && !is_index) {
-    refuse_type(name, " has dtype ", dtype, ", but it must be int32 or int64");
-  }
+  if (element == Element::index) check_index_dtype(name, view);
   if (element == Element::flag && dtype != DType::boolean) {
     refuse_type(name, " has dtype ", dtype, ", but it must be bool; ",
-                is_index ? "pass mask != 0" : "pass an additive mask as bias");
+                is_floating_point(dtype) ? "pass an additive mask as bias" : "pass mask != 0");
   }
   require_aligned(name, view);
   return {.data = view.empty() ? nullptr : view.data, .dtype = dtype};
@@ -187,9 +184,7 @@ void check_dropout(Problem& problem, const Dropout& dropout) {
   }
   check_well_formed("dropout's seed", seed);
   check_same_device("dropout's seed", seed, problem.device);
-  if (seed.dtype != DType::int64) {
-    refuse_type("dropout's seed has dtype ", seed.dtype, ", but it must be int64");
-  }
+  check_dtype("dropout's seed", seed, DType::int64);
   if (std::ranges::count(seed.shape, 1) != seed.shape.rank()) {
     refuse("dropout's seed has shape ", seed.shape, ", but it must have one element");
   }

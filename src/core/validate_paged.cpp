@@ -28,10 +28,7 @@ void check_paged_workspace(Problem& problem, const PagedCall& call, const ConstV
                            std::size_t bytes) {
   if (bytes == 0) return;
   const std::span<std::byte> workspace = call.options.workspace;
-  if (workspace.size() < bytes) {
-    refuse("workspace has ", workspace.size(), " bytes, but this call needs ", bytes,
-           "; see paged_workspace_bytes()");
-  }
+  check_workspace_size(workspace, bytes, "paged_workspace_bytes()");
   check_workspace_memory(call.inputs(), out, bytes);
   problem.workspace = workspace.data();
 }

@@ -15,9 +15,7 @@ Strided checked_indices(std::string_view name, const ConstView& view, int rank,
                         std::string_view axes, const ConstView& k_cache) {
   check_view(name, view, rank, axes);
   check_same_device(name, view, k_cache.device, "k_cache");
-  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
-    refuse_type(name, " has dtype ", view.dtype, ", but it must be int32 or int64");
-  }
+  check_index_dtype(name, view);
   require_aligned(name, view);
   return {.data = view.empty() ? nullptr : view.data,
           .dtype = view.dtype,

@@ -68,11 +68,34 @@ void check_view(std::string_view name, const ConstView& view, int rank, std::str
   check_well_formed(name, view);
 }
 
+void check_shape(std::string_view name, const ConstView& view, const Axes& shape) {
+  if (view.shape != shape) refuse(name, " has shape ", view.shape, ", but it must be ", shape);
+}
+
+void check_dtype(std::string_view name, const ConstView& view, DType dtype) {
+  if (view.dtype != dtype) refuse_type(name, " has dtype ", view.dtype, ", but it must be ", dtype);
+}
+
+void check_index_dtype(std::string_view name, const ConstView& view) {
+  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
+    refuse_type(name, " has dtype ", view.dtype, ", but it must be int32 or int64");
+  }
+}
+
 void check_same_device(std::string_view name, const ConstView& view, Device device,
                        std::string_view owner) {
   if (view.device != device) {
     refuse(name, " is on ", view.device, ", but ", owner, " is on ", device,
            "; they must share a device");
+  }
+}
+
+void check_alike(std::string_view name, const ConstView& view, std::string_view other_name,
+                 const ConstView& other) {
+  check_same_device(name, view, other.device, other_name);
+  if (view.dtype != other.dtype) {
+    refuse_type(name, " has dtype ", view.dtype, ", but ", other_name, " has ", other.dtype,
+                "; they must be equal");
   }
 }
 
@@ -88,11 +111,25 @@ void require_aligned(std::string_view name, const ConstView& view) {
   }
 }
 
-void require_aligned_workspace(const void* workspace) {
-  if (reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment != 0) {
-    refuse("workspace is at ", workspace, ", but it must be aligned to ", kWorkspaceAlignment,
+void check_workspace_size(std::span<std::byte> workspace, std::size_t bytes,
+                          std::string_view sizer) {
+  if (workspace.size() < bytes) {
+    refuse("workspace has ", workspace.size(), " bytes, but this call needs ", bytes, "; see ",
+           sizer);
+  }
+}
+
+ConstView used_workspace(std::span<std::byte> workspace, std::size_t bytes) {
+  const auto used =
+      ConstView::contiguous(workspace.data(), DType::boolean, {static_cast<std::int64_t>(bytes)});
+  if (used.data == nullptr) {
+    refuse("workspace has ", workspace.size(), " bytes, but its data is null");
+  }
+  if (reinterpret_cast<std::uintptr_t>(used.data) % kWorkspaceAlignment != 0) {
+    refuse("workspace is at ", used.data, ", but it must be aligned to ", kWorkspaceAlignment,
            " bytes");
   }
+  return used;
 }
 
 bool is_addressable(const ConstView& view) { return addressing_fault(view) == nullptr; }

@@ -1,7 +1,9 @@
 // Checks of views. Each refusal is an Error that names the argument.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "tileattn/view.hpp"
@@ -9,6 +11,10 @@
 namespace tileattn {
 
 inline bool on_gpu(const ConstView& view) { return view.device.kind == Device::Kind::cuda; }
+
+constexpr bool is_floating_point(DType dtype) {
+  return dtype == DType::fp16 || dtype == DType::bf16 || dtype == DType::fp32;
+}
 
 /// Axes of size 1 get stride 0, so that whatever stride they came with cannot matter.
 inline std::int64_t stride_of(const ConstView& view, int axis) {
@@ -21,16 +27,32 @@ void check_well_formed(std::string_view name, const ConstView& view);
 /// check_well_formed(), for a view that must have `rank` axes, which messages call `axes`.
 void check_view(std::string_view name, const ConstView& view, int rank, std::string_view axes);
 
+void check_shape(std::string_view name, const ConstView& view, const Axes& shape);
+
+void check_dtype(std::string_view name, const ConstView& view, DType dtype);
+
+/// Refuses all but int32 and int64.
+void check_index_dtype(std::string_view name, const ConstView& view);
+
 /// `owner` names the tensor that is on `device`.
 void check_same_device(std::string_view name, const ConstView& view, Device device,
                        std::string_view owner = "q");
+
+/// Refuses a view whose device or dtype differs from that of `other`.
+void check_alike(std::string_view name, const ConstView& view, std::string_view other_name,
+                 const ConstView& other);
 
 /// Whether the view's data lies on a multiple of its element's size.
 bool is_aligned(const ConstView& view);
 
 void require_aligned(std::string_view name, const ConstView& view);
 
-void require_aligned_workspace(const void* workspace);
+/// Refuses a workspace of fewer than `bytes`. `sizer` names the function that tells how many.
+void check_workspace_size(std::span<std::byte> workspace, std::size_t bytes,
+                          std::string_view sizer);
+
+/// The first `bytes` of a workspace that has them, to check for overlaps. Refuses a misaligned one.
+ConstView used_workspace(std::span<std::byte> workspace, std::size_t bytes);
 
 /// Whether the kernels of the view's device can use it in place as q, k, v or out.
 /// If not, a fresh contiguous copy will do, on a GPU with dim padded to a multiple of 8.

@@ -79,7 +79,7 @@ TEST_F(Merge, RefusesOutputsThatOverlap) {
   lse = lse_at(&logs[2]);
   EXPECT_THAT(merging(), Refuses("lse overlaps lses[1]"));
   out.strides = {1, 0, 1};
-  EXPECT_THAT(merging(), Refuses("out overlaps itself"));
+  EXPECT_THAT(merging(), Refuses("out has shape (2, 1, 2) and strides (1, 0, 1), so its elements"));
   out = out_at(values.data());
   EXPECT_THAT(merging(), Refuses("out overlaps outs[0]"));
   EXPECT_THAT(memory, Each(kUntouched));

@@ -113,6 +113,8 @@ TEST_F(Validation, Workspace) {
   options.lse = view(4, {2, 4, 3});
   options.workspace = bytes_of(spare).first(4);
   EXPECT_THAT(call(), Refuses("workspace has 4 bytes"));
+  options.workspace = {static_cast<std::byte*>(nullptr), 64};
+  EXPECT_THAT(call(), Refuses("workspace has 64 bytes, but its data is null"));
   options.workspace = bytes_of(spare).subspan(4);
   EXPECT_THAT(call(), Refuses("must be aligned to 16 bytes"));
   for (const auto& [name, other] : {std::pair{"k", k}, {"out", out}, {"lse", *options.lse}}) {

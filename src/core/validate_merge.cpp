@@ -1,10 +1,9 @@
-#include "core/merge_checks.hpp"
+#include "core/validate_merge.hpp"
 
 #include <string>
 #include <string_view>
 
 #include "core/describe.hpp"
-#include "core/overlap.hpp"
 #include "core/text.hpp"
 #include "core/view_checks.hpp"
 
@@ -34,7 +33,7 @@ MergeProblem problem_like(const ConstView& first) {
            "but its shape is ", first.shape);
   }
   check_well_formed("outs[0]", first);
-  if (first.dtype != DType::fp16 && first.dtype != DType::bf16 && first.dtype != DType::fp32) {
+  if (!is_floating_point(first.dtype)) {
     refuse_type("outs[0] has dtype ", first.dtype, ", but it must be fp16, bf16 or fp32");
   }
   MergeProblem problem{.dtype = first.dtype,
@@ -60,13 +59,8 @@ void check_operand(std::string_view name, const ConstView& view, DType dtype, co
            first.shape);
   }
   check_well_formed(name, view);
-  if (view.dtype != dtype) {
-    refuse_type(name, " has dtype ", view.dtype, ", but it must be ", dtype);
-  }
-  if (view.device != first.device) {
-    refuse(name, " is on ", view.device, ", but outs[0] is on ", first.device,
-           "; they must share a device");
-  }
+  check_dtype(name, view, dtype);
+  check_same_device(name, view, first.device, "outs[0]");
   require_aligned(name, view);
 }
 
@@ -93,7 +87,7 @@ device::MergePair<Byte> checked_pair(std::string_view out_name, const BasicView<
 
 void check_written(std::string_view name, const ConstView& view, std::span<const ConstView> outs,
                    std::span<const ConstView> lses) {
-  if (overlaps_itself(view)) refuse(name, " overlaps itself in memory; give it memory of its own");
+  check_apart_from_itself(name, view);
   for (std::size_t i = 0; i < outs.size(); ++i) {
     check_apart(name, view, indexed("outs", i), outs[i]);
     check_apart(name, view, indexed("lses", i), lses[i]);
