@@ -39,10 +39,11 @@ inline std::ostream& operator<<(std::ostream& text, Device device) {
   return device.kind == Device::Kind::cpu ? text << "cpu" : text << "cuda:" << device.index;
 }
 
+/// As Python prints a tuple.
 inline std::ostream& operator<<(std::ostream& text, const Axes& axes) {
   text << '(';
   for (int axis = 0; axis < axes.rank(); ++axis) text << (axis > 0 ? ", " : "") << axes[axis];
-  return text << ')';
+  return text << (axes.rank() == 1 ? ",)" : ")");
 }
 
 }  // namespace tileattn

@@ -98,7 +98,7 @@ Strided checked_slopes(const ConstView& view, const Problem& problem) {
   if (view.shape == per_sample) {
     slopes.batch_stride = stride_of(view, 0);
   } else if (view.shape != shared) {
-    refuse("alibi_slopes has shape ", view.shape, ", but it must be (heads) = ", shared,
+    refuse("alibi_slopes has shape ", view.shape, ", but it must be (heads,) = ", shared,
            " or (batch, heads) = ", per_sample);
   }
   slopes.head_stride = stride_of(view, view.shape.rank() - 1);
@@ -109,7 +109,7 @@ Strided checked_sinks(const ConstView& view, const Problem& problem) {
   Strided sinks = checked_operand("sinks", view, Element::logit, problem);
   const Axes shape{problem.heads};
   if (view.shape != shape) {
-    refuse("sinks has shape ", view.shape, ", but it must be (heads) = ", shape);
+    refuse("sinks has shape ", view.shape, ", but it must be (heads,) = ", shape);
   }
   sinks.head_stride = stride_of(view, 0);
   return sinks;
@@ -149,7 +149,7 @@ Strided checked_offsets(const ConstView& view, const Problem& problem) {
   if (view.shape.rank() == 0) return offsets;
   const Axes shape{problem.batch};
   if (view.shape != shape) {
-    refuse("q_offset has shape ", view.shape, ", but it must be () or (batch) = ", shape);
+    refuse("q_offset has shape ", view.shape, ", but it must be () or (batch,) = ", shape);
   }
   offsets.batch_stride = stride_of(view, 0);
   return offsets;

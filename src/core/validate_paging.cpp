@@ -81,17 +81,18 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
                       TokenNames names) {
   Requests requests{.batch = tokens.shape[0], .new_tokens = tokens.shape[1]};
   if (const std::optional<ConstView>& offsets = paging.cu_seqlens) {
-    requests.cu_seqlens = checked_indices(names.offsets, *offsets, 1, "(batch + 1)", k_cache);
+    requests.cu_seqlens = checked_indices(names.offsets, *offsets, 1, "(batch + 1,)", k_cache);
     if (offsets->empty()) refuse(names.offsets, " is empty, but it must have batch + 1 entries");
     requests.batch = offsets->shape[0] - 1;
     requests.new_tokens = tokens.shape[0];
   }
 
   Cache& cache = requests.cache;
-  cache.lengths = checked_indices("seqlens_k", paging.seqlens_k, 1, "(batch)", k_cache);
+  cache.lengths = checked_indices("seqlens_k", paging.seqlens_k, 1, "(batch,)", k_cache);
   if (paging.seqlens_k.shape[0] != requests.batch) {
-    refuse("seqlens_k has shape ", paging.seqlens_k.shape, ", but it must be (batch) = (",
-           requests.batch, "), the batch of ", paging.cu_seqlens ? names.offsets : names.tokens);
+    refuse("seqlens_k has shape ", paging.seqlens_k.shape,
+           ", but it must be (batch,) = ", Axes{requests.batch}, ", the batch of ",
+           paging.cu_seqlens ? names.offsets : names.tokens);
   }
   // Packed rows may exist without any request. No length is read then, but it is still a cache.
   if (requests.batch == 0) cache.lengths = requests.cu_seqlens;

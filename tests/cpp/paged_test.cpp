@@ -162,6 +162,8 @@ TEST_F(Paged, RefusesBeforeItWrites) {
   EXPECT_THAT(attend(), Refuses("out overlaps k_cache"));
   paging.page_table.reset();
   EXPECT_THAT(attend(), Refuses("without a page_table its first axis must be the batch, 2"));
+  paging.seqlens_k.shape[0] = 1;
+  EXPECT_THAT(attend(), Refuses("seqlens_k has shape (1,), but it must be (batch,) = (2,)"));
   paging.seqlens_k.dtype = DType::fp32;
   EXPECT_THAT(append(), Refuses("seqlens_k has dtype fp32", Error::Kind::type));
   EXPECT_THAT(results, ::testing::Each(9.0F));

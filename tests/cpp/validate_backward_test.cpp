@@ -78,7 +78,7 @@ TEST_F(BackwardValidation, RefusesWrongShapes) {
   EXPECT_THAT(call_with(tensors.d_v.shape[3], 8), Refuses("d_v has shape (2, 5, 2, 8)"));
   EXPECT_THAT(call_with(tensors.d_bias->shape[1], 3),
               Refuses("d_bias has shape (4, 3, 5), but it must be (4, 1, 5)"));
-  EXPECT_THAT(call_with(tensors.d_sinks->shape[0], 2), Refuses("d_sinks has shape (2)"));
+  EXPECT_THAT(call_with(tensors.d_sinks->shape[0], 2), Refuses("d_sinks has shape (2,)"));
 }
 
 TEST_F(BackwardValidation, RefusesWrongDTypesAndDevices) {

@@ -97,7 +97,7 @@ TEST_F(OptionValidation, OperandsAreNeverConvertedOrMoved) {
   EXPECT_THAT(call(), Refuses("must be aligned to 8 bytes"));
   offsets.data = nullptr;
   options = {.q_offset = offsets};
-  EXPECT_THAT(call(), Refuses("q_offset has shape (2), but its data is null"));
+  EXPECT_THAT(call(), Refuses("q_offset has shape (2,), but its data is null"));
 
   move_to_gpu();
   options = {.sinks = operand({4})};
@@ -147,7 +147,7 @@ TEST_F(OptionValidation, RefusesBadDropout) {
   options.dropout = {0.5, operand({}, DType::int32)};
   EXPECT_THAT(call(), Refuses("dropout's seed has dtype int32, but it must be int64", kType));
   options.dropout = {0.5, operand({2}, DType::int64)};
-  EXPECT_THAT(call(), Refuses("dropout's seed has shape (2), but it must have one element"));
+  EXPECT_THAT(call(), Refuses("dropout's seed has shape (2,), but it must have one element"));
   options.dropout = {0.5, {}};
   EXPECT_THAT(call(), Refuses("dropout's seed has shape (), but its data is null"));
   options.dropout = {0.5, seed};

@@ -96,13 +96,13 @@ def assert_refused(place, inputs, change, error, message):
         ({"alibi_slopes": logits(3, HEADS)}, ValueError, r"alibi_slopes has shape \(3, 4\)"),
         ({"alibi_slopes": np.ones(HEADS, np.int32)}, TypeError, "alibi_slopes has dtype int32"),
         ({"sinks": 1.0}, TypeError, "sinks is a float"),
-        ({"sinks": np.ones(3)}, ValueError, r"sinks has shape \(3\), .* \(heads\) = \(4\)"),
+        ({"sinks": np.ones(3)}, ValueError, r"sinks has shape \(3,\), .* \(heads,\) = \(4,\)"),
         ({"sinks": np.ones(HEADS, np.complex64)}, TypeError, "sinks has dtype complex64"),
         ({"q_offset": 1.0}, TypeError, "q_offset is 1.0, .* an integer, an array like q or None"),
         ({"q_offset": [1, 2]}, TypeError, r"q_offset is \[1, 2\]"),
         ({"q_offset": 2**30 + 1}, ValueError, "q_offset is 1073741825"),
         ({"q_offset": logits(BATCH)}, TypeError, "q_offset has dtype .* int32 or int64"),
-        ({"q_offset": np.ones(3, np.int64)}, ValueError, r"q_offset has shape \(3\)"),
+        ({"q_offset": np.ones(3, np.int64)}, ValueError, r"q_offset has shape \(3,\)"),
     ],
 )
 def test_bad_options_are_named(place, inputs, change, error, message):
@@ -113,7 +113,7 @@ def test_bad_options_are_named(place, inputs, change, error, message):
     ("change", "error", "message"),
     [
         ({"bias": logits(SEQ_K, SEQ_Q)}, ValueError, r"bias has shape \(7, 5\), .* broadcast to"),
-        ({"bias": np.ones(3)}, ValueError, r"bias has shape \(3\)"),
+        ({"bias": np.ones(3)}, ValueError, r"bias has shape \(3,\)"),
         ({"bias": logits(1, *SCORES)}, ValueError, "bias must have at most 4 axes"),
         ({"bias": flags(SEQ_K)}, TypeError, "bias has dtype bool"),
         ({"mask": logits(SEQ_K)}, TypeError, "mask has dtype .* pass an additive mask as bias"),
@@ -121,7 +121,7 @@ def test_bad_options_are_named(place, inputs, change, error, message):
         ({"mask": np.ones(SEQ_K, np.uint8)}, TypeError, "mask has dtype uint8"),
         ({"mask": flags(BATCH, SEQ_K)}, ValueError, r"mask has shape \(2, 7\)"),
         ({"key_range": (0, 3)}, TypeError, "key_range is a tuple"),
-        ({"key_range": np.ones(2, np.int32)}, ValueError, r"key_range has shape \(2\)"),
+        ({"key_range": np.ones(2, np.int32)}, ValueError, r"key_range has shape \(2,\)"),
         ({"key_range": np.ones((2, 2), np.int16)}, TypeError, "key_range has dtype int16"),
     ],
 )
@@ -136,7 +136,7 @@ def test_bad_dense_operands_are_named(place, change, error, message):
         ({"cu_seqlens_q": None}, TypeError, "cu_seqlens_q is a NoneType"),
         ({"cu_seqlens_k": [0, 7, 14]}, TypeError, "cu_seqlens_k is a list"),
         ({"cu_seqlens_k": logits(3)}, TypeError, "cu_seqlens_k has dtype .* int32 or int64"),
-        ({"cu_seqlens_k": np.array([0, 14])}, ValueError, r"cu_seqlens_k has shape \(2\)"),
+        ({"cu_seqlens_k": np.array([0, 14])}, ValueError, r"cu_seqlens_k has shape \(2,\)"),
         ({"cu_seqlens_q": np.zeros(0, np.int32)}, ValueError, "batch \\+ 1 entries"),
         ({"max_seqlen_q": -1}, ValueError, "max_seqlen_q is -1"),
         ({"max_seqlen_k": np.array(7)}, TypeError, "max_seqlen_k is .* an integer or None"),
