@@ -17,8 +17,9 @@ class SearchFolders {
  public:
   void add(std::filesystem::path folder) {
     const std::scoped_lock lock(mutex_);
-    if (std::ranges::find(folders_, folder) == folders_.end())
+    if (std::ranges::find(folders_, folder) == folders_.end()) {
       folders_.push_back(std::move(folder));
+    }
   }
 
   std::vector<std::filesystem::path> list() {
@@ -76,33 +77,32 @@ class Program {
   }
 
   [[nodiscard]] std::string log() const {
-    std::size_t size = 0;
-    nvrtc_.check(nvrtc_.nvrtcGetProgramLogSize(handle_, &size), "measure its log");
-    std::string text(size, '\0');
-    nvrtc_.check(nvrtc_.nvrtcGetProgramLog(handle_, text.data()), "return its log");
-    std::erase(text, '\0');
-    return text;
+    return without_nuls(fetch("its log", nvrtc_.nvrtcGetProgramLogSize, nvrtc_.nvrtcGetProgramLog));
   }
 
   [[nodiscard]] std::string cubin() const {
-    std::size_t size = 0;
-    nvrtc_.check(nvrtc_.nvrtcGetCUBINSize(handle_, &size), "measure the cubin");
-    std::string image(size, '\0');
-    nvrtc_.check(nvrtc_.nvrtcGetCUBIN(handle_, image.data()), "return the cubin");
-    return image;
+    return fetch("the cubin", nvrtc_.nvrtcGetCUBINSize, nvrtc_.nvrtcGetCUBIN);
   }
 
   [[nodiscard]] std::string ptx() const {
     const PtxFunctions functions{nvrtc_.library};
+    return without_nuls(fetch("the PTX", functions.nvrtcGetPTXSize, functions.nvrtcGetPTX));
+  }
+
+ private:
+  std::string fetch(std::string_view what, auto get_size, auto get_bytes) const {
     std::size_t size = 0;
-    nvrtc_.check(functions.nvrtcGetPTXSize(handle_, &size), "measure the PTX");
-    std::string text(size, '\0');
-    nvrtc_.check(functions.nvrtcGetPTX(handle_, text.data()), "return the PTX");
+    nvrtc_.check(get_size(handle_, &size), concat("measure ", what));
+    std::string bytes(size, '\0');
+    nvrtc_.check(get_bytes(handle_, bytes.data()), concat("return ", what));
+    return bytes;
+  }
+
+  static std::string without_nuls(std::string text) {
     std::erase(text, '\0');
     return text;
   }
 
- private:
   const Nvrtc& nvrtc_;
   nvrtcProgram handle_ = nullptr;
 };

@@ -32,8 +32,7 @@ std::string compile_to_ptx(const KernelSource& source, std::string_view architec
 /// The compiler's name and file. Loads it, and throws if there is none.
 std::string describe_compiler();
 
-/// Names a folder in which pip may have put NVIDIA's packages. Nothing is read until NVRTC is
-/// needed.
+/// Names a folder where pip may have put NVIDIA's packages. It is read only when NVRTC is needed.
 void add_nvrtc_search_folder(std::filesystem::path site_packages);
 
 }  // namespace tileattn::runtime

@@ -14,7 +14,7 @@ namespace tileattn::runtime {
 /// The first CUDA whose compiler takes C++20.
 inline constexpr int kOldestCudaMajor = 12;
 
-/// Every driver function that tileattn calls.
+/// The functions that loading and launching a kernel need. Others come from imported().
 struct Driver {
   SharedLibrary library;
 
@@ -55,6 +55,14 @@ struct Driver {
 /// The initialised driver. Cheap once it has succeeded; until then every call tries anew, and
 /// throws saying what to do.
 const Driver& driver();
+
+/// Further functions of the driver, looked up on first use. `Functions` is a struct of a
+/// `const SharedLibrary& library` and TILEATTN_IMPORTs.
+template <class Functions>
+const Functions& imported() {
+  static const Functions functions{driver().library};
+  return functions;
+}
 
 /// The newest major version of CUDA that the driver runs, if there is a driver. It does not
 /// initialise CUDA, so the process stays free to fork.

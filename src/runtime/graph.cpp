@@ -5,7 +5,6 @@
 namespace tileattn::runtime {
 namespace {
 
-/// The driver's functions that only this file needs.
 struct GraphDriver {
   const SharedLibrary& library;
 
@@ -27,28 +26,25 @@ struct GraphDriver {
       library.function<decltype(::cuEventElapsedTime)>("cuEventElapsedTime");
 };
 
-const GraphDriver& graphs() {
-  static const GraphDriver functions{driver().library};
-  return functions;
-}
-
 template <class Object>
 using Owned = std::unique_ptr<Object, CUresult (*)(Object*)>;
 
 Owned<CUevent_st> new_event() {
+  const auto& cuda = imported<GraphDriver>();
   CUevent event = nullptr;
-  driver().check(graphs().cuEventCreate(&event, CU_EVENT_DEFAULT), "create an event");
-  return {event, graphs().cuEventDestroy};
+  driver().check(cuda.cuEventCreate(&event, CU_EVENT_DEFAULT), "create an event");
+  return {event, cuda.cuEventDestroy};
 }
 
 Owned<CUstream_st> new_stream() {
+  const auto& cuda = imported<GraphDriver>();
   CUstream stream = nullptr;
-  driver().check(graphs().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
-  return {stream, graphs().cuStreamDestroy};
+  driver().check(cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  return {stream, cuda.cuStreamDestroy};
 }
 
 Owned<CUgraphExec_st> record(CUstream stream, const std::function<void(void*)>& queue_work) {
-  const GraphDriver& cuda = graphs();
+  const auto& cuda = imported<GraphDriver>();
   driver().check(cuda.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED),
                  "begin to record a graph");
   std::exception_ptr failure;
@@ -89,7 +85,7 @@ Graph::Graph(Graph&&) noexcept = default;
 Graph::~Graph() = default;
 
 double Graph::seconds(int replays) const {
-  const GraphDriver& cuda = graphs();
+  const auto& cuda = imported<GraphDriver>();
   const auto& [context, stream, start, stop, executable] = *handles_;
   const ContextScope current(driver(), context);
   driver().check(cuda.cuEventRecord(start.get(), stream.get()), "record an event");

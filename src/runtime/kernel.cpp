@@ -42,16 +42,16 @@ class DriverLaunch {
  public:
   DriverLaunch(unsigned ctas, unsigned threads, unsigned shared_bytes, void* stream,
                LaunchOptions options)
-      : config_{ctas,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                static_cast<CUstream>(stream),
-                attributes_.data(),
-                0} {
+      : config_{.gridDimX = ctas,
+                .gridDimY = 1,
+                .gridDimZ = 1,
+                .blockDimX = threads,
+                .blockDimY = 1,
+                .blockDimZ = 1,
+                .sharedMemBytes = shared_bytes,
+                .hStream = static_cast<CUstream>(stream),
+                .attrs = attributes_.data(),
+                .numAttrs = 0} {
     if (options.cluster > 1) {
       add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {
           static_cast<unsigned>(options.cluster), 1, 1};

@@ -6,7 +6,6 @@
 namespace tileattn::runtime {
 namespace {
 
-/// The driver's functions that only this file needs.
 struct MemoryDriver {
   const SharedLibrary& library;
 
@@ -18,16 +17,11 @@ struct MemoryDriver {
   TILEATTN_IMPORT(cuMemcpyDtoH);
 };
 
-const MemoryDriver& memory_driver() {
-  static const MemoryDriver functions{driver().library};
-  return functions;
-}
-
 /// Calls one driver function with `context` current.
 template <class Function, class... Arguments>
 CUresult call_in(CUcontext context, Function function, Arguments... arguments) {
   const ContextScope current(driver(), context);
-  return (memory_driver().*function)(arguments...);
+  return (imported<MemoryDriver>().*function)(arguments...);
 }
 
 CUdeviceptr address_within(const DeviceBuffer& buffer, std::size_t offset, std::size_t size) {

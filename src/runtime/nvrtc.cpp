@@ -85,7 +85,7 @@ std::string Nvrtc::name() const {
   return concat("NVRTC ", major, '.', minor);
 }
 
-void Nvrtc::check(nvrtcResult result, const char* action) const {
+void Nvrtc::check(nvrtcResult result, std::string_view action) const {
   if (result != NVRTC_SUCCESS) fail("NVRTC could not ", action, ": ", nvrtcGetErrorString(result));
 }
 

@@ -8,12 +8,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "runtime/shared_library.hpp"
 
 namespace tileattn::runtime {
 
-/// Every NVRTC function that tileattn calls.
+/// The functions that compiling a cubin needs.
 struct Nvrtc {
   struct Version {
     int major = 0;
@@ -39,7 +40,7 @@ struct Nvrtc {
   [[nodiscard]] std::string name() const;
 
   /// `action` completes the sentence "could not ...".
-  void check(nvrtcResult result, const char* action) const;
+  void check(nvrtcResult result, std::string_view action) const;
 };
 
 /// Loads what TILEATTN_NVRTC names, and nothing else if it is set. Otherwise takes the first usable

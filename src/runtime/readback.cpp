@@ -6,7 +6,6 @@
 namespace tileattn::runtime {
 namespace {
 
-/// The driver's functions that only this file needs.
 struct ReadbackDriver {
   const SharedLibrary& library;
 
@@ -14,17 +13,12 @@ struct ReadbackDriver {
   TILEATTN_IMPORT(cuMemcpyDtoH);
 };
 
-const ReadbackDriver& readback_driver() {
-  static const ReadbackDriver functions{driver().library};
-  return functions;
-}
-
 }  // namespace
 
 bool wait_for_stream(const Card& card, void* stream) {
   const ContextScope current(driver(), retain_primary_context(driver(), card));
   if (is_recording(stream)) return false;
-  driver().check(readback_driver().cuStreamSynchronize(static_cast<CUstream>(stream)),
+  driver().check(imported<ReadbackDriver>().cuStreamSynchronize(static_cast<CUstream>(stream)),
                  "finish the stream's work");
   return true;
 }
@@ -32,8 +26,9 @@ bool wait_for_stream(const Card& card, void* stream) {
 void read_back(const Card& card, const void* source, std::span<std::byte> destination) {
   const ContextScope current(driver(), retain_primary_context(driver(), card));
   const auto address = reinterpret_cast<CUdeviceptr>(source);
-  driver().check(readback_driver().cuMemcpyDtoH(destination.data(), address, destination.size()),
-                 "copy from the card");
+  driver().check(
+      imported<ReadbackDriver>().cuMemcpyDtoH(destination.data(), address, destination.size()),
+      "copy from the card");
 }
 
 }  // namespace tileattn::runtime

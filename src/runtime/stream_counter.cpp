@@ -12,7 +12,6 @@ namespace {
 /// Nothing says when a stream is destroyed, so its counter is never freed.
 constexpr std::size_t kMostCounters = 1024;
 
-/// The driver's functions that only this file needs.
 struct StreamDriver {
   const SharedLibrary& library;
 
@@ -21,15 +20,11 @@ struct StreamDriver {
   TILEATTN_IMPORT(cuMemAlloc);
 };
 
-const StreamDriver& stream_driver() {
-  static const StreamDriver functions{driver().library};
-  return functions;
-}
-
 std::uint32_t* new_counter(void* stream, const Kernel& user) {
   const RelaxedCaptureScope relaxed(driver());
   CUdeviceptr address = 0;
-  if (stream_driver().cuMemAlloc(&address, sizeof(std::uint32_t)) != CUDA_SUCCESS) return nullptr;
+  if (imported<StreamDriver>().cuMemAlloc(&address, sizeof(std::uint32_t)) != CUDA_SUCCESS)
+    return nullptr;
   auto* const counter = reinterpret_cast<std::uint32_t*>(address);  // NOLINT(*-no-int-to-ptr)
   user.clear(counter, stream);
   return counter;
@@ -40,7 +35,7 @@ std::uint32_t* new_counter(void* stream, const Kernel& user) {
 bool is_recording(void* stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result =
-      stream_driver().cuStreamIsCapturing(static_cast<CUstream>(stream), &status);
+      imported<StreamDriver>().cuStreamIsCapturing(static_cast<CUstream>(stream), &status);
   return result != CUDA_SUCCESS || status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
@@ -48,7 +43,7 @@ std::uint32_t* counter_of(void* stream, const Kernel& user) {
   const ContextScope current(driver(), user.context());
   unsigned long long id = 0;  // unlike a handle, it is never used again
   if (is_recording(stream) ||
-      stream_driver().cuStreamGetId(static_cast<CUstream>(stream), &id) != CUDA_SUCCESS) {
+      imported<StreamDriver>().cuStreamGetId(static_cast<CUstream>(stream), &id) != CUDA_SUCCESS) {
     return nullptr;
   }
 

@@ -9,7 +9,6 @@
 namespace tileattn::runtime {
 namespace {
 
-/// The driver's function that only this file needs.
 struct TensorMapDriver {
   const SharedLibrary& library;
 
@@ -17,7 +16,7 @@ struct TensorMapDriver {
 };
 
 CUtensorMap ask_driver(const BoxedTensor& tensor, const Kernel& reader) {
-  static const TensorMapDriver cuda{driver().library};
+  const auto& cuda = imported<TensorMapDriver>();
   const ContextScope current(driver(), reader.context());
   const std::array<cuuint32_t, 5> box{tensor.box_columns, tensor.box_rows, 1, 1, 1};
   constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};

@@ -42,7 +42,8 @@ class Descriptor {
   int number_;
 };
 
-/// Without a word, the only symptom would be a slow first call in every process.
+/// Without a word, the only symptom would be a slow first call in every process. It goes round
+/// warn(), whose handler may throw or wait for Python's lock, because callers hold a KeyLock.
 void warn_once_of_untrusted(const fs::path& folder) {
   static std::atomic<bool> warned = false;
   if (warned.exchange(true)) return;
