@@ -2,11 +2,11 @@
 
 #include <optional>
 
-#include "cpu/attention.hpp"
 #include "cpu/backward_schedule.hpp"
 #include "cpu/floating_point_mode.hpp"
 #include "cpu/gradient_sums.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/settings.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace tileattn::cpu {

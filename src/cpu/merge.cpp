@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "cpu/attention.hpp"
 #include "cpu/floating_point_mode.hpp"
+#include "cpu/settings.hpp"
 #include "cpu/thread_pool.hpp"
 
 // Merging is a sliver of the attention that it follows, so one build serves every processor.

@@ -1,7 +1,9 @@
 #include "cpu/settings.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <charconv>
+#include <cstdlib>
 #include <optional>
 #include <string>
 
@@ -27,6 +29,18 @@ std::optional<int> parse_thread_count(std::string_view text) {
   const auto [stop, error] = std::from_chars(first, last, count);
   if (error != std::errc() || stop != last || count < 1 || count > kMaxThreads) return std::nullopt;
   return count;
+}
+
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+// Settings are cached in atomics, because a fork could leave the guard of a local static locked.
+const InstructionSet& chosen_instruction_set() {
+  static constinit std::atomic<const InstructionSet*> chosen = nullptr;
+  if (chosen == nullptr) chosen = &choose_instruction_set(environment("TILEATTN_CPU_ISA"));
+  return *chosen;
 }
 
 }  // namespace
@@ -55,6 +69,19 @@ int choose_thread_count(std::string_view tileattn_num_threads, std::string_view 
   const std::string_view outermost = omp_num_threads.substr(0, omp_num_threads.find(','));
   if (const auto count = parse_thread_count(outermost)) return *count;
   return std::clamp(available_cores(), 1, kMaxThreads);
+}
+
+const Kernel& chosen_kernel() { return *chosen_instruction_set().kernel; }
+
+std::string_view instruction_set() { return chosen_instruction_set().name; }
+
+int thread_count() {
+  static constinit std::atomic<int> chosen = 0;
+  if (chosen == 0) {
+    chosen =
+        choose_thread_count(environment("TILEATTN_NUM_THREADS"), environment("OMP_NUM_THREADS"));
+  }
+  return chosen;
 }
 
 }  // namespace tileattn::cpu
