@@ -2,12 +2,8 @@
 
 #include <algorithm>
 
-#include "device/shared/types.hpp"
-
 namespace tileattn::cpu {
 namespace {
-
-using device::ceil_div;
 
 // Enough rows that fetching a tile of keys and adding to its sums cost little.
 constexpr std::int64_t kMaxTaskRows = 192;
@@ -38,12 +34,10 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, int panel_rows, bool 
 
 int BackwardSchedule::threads() const { return threads_; }
 
-BackwardSchedule::Cuts BackwardSchedule::cuts_of(const Sample& sample) const {
+Cuts BackwardSchedule::cuts_of(const Sample& sample) const {
   const std::int64_t rows = sample.queries * group_;
   if (rows == 0) return {.tasks = 1, .task_rows = 0};
-  const std::int64_t panels = ceil_div(rows, panel_rows_);
-  const std::int64_t tasks = ceil_div(panels, kMaxTaskRows / panel_rows_);
-  return {.tasks = tasks, .task_rows = std::min(ceil_div(panels, tasks) * panel_rows_, rows)};
+  return cut_evenly(rows, panel_rows_, kMaxTaskRows / panel_rows_);
 }
 
 std::int64_t Claim::task_rows() const { return schedule_->task_rows_; }

@@ -44,11 +44,6 @@ class BackwardSchedule {
     std::int64_t unfinished_tasks;
   };
 
-  struct Cuts {
-    std::int64_t tasks;
-    std::int64_t task_rows;
-  };
-
   [[nodiscard]] Cuts cuts_of(const Sample& sample) const;
 
   std::vector<Sample> samples_;

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 
+#include "device/shared/types.hpp"
+
 namespace tileattn::cpu {
 namespace {
+
+using device::ceil_div;
 
 // Enough rows that fetching a tile of keys costs little, and few enough to stay in the L2 cache.
 constexpr std::int64_t kMaxTaskRows = 480;
@@ -17,9 +21,13 @@ constexpr double kMinMultiplyAddsPerThread = 2e6;
 // Reading a key or a query costs about as much as multiplying it with this many others.
 constexpr double kReadCost = 16;
 
-std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
 }  // namespace
+
+Cuts cut_evenly(std::int64_t rows, std::int64_t panel_rows, std::int64_t max_task_panels) {
+  const std::int64_t panels = ceil_div(rows, panel_rows);
+  const std::int64_t tasks = ceil_div(panels, max_task_panels);
+  return {.tasks = tasks, .task_rows = std::min(ceil_div(panels, tasks) * panel_rows, rows)};
+}
 
 int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples, double passes,
                        int max_threads) {
@@ -41,26 +49,22 @@ Schedule::Schedule(const Problem& problem, int panel_rows, int max_threads)
     : samples_(samples_of(problem)), group_(problem.heads / problem.kv_heads) {
   std::erase_if(samples_, [](const Sample& sample) { return sample.queries == 0; });
   const std::int64_t threads = worthwhile_threads(problem, samples_, 1, max_threads);
-  const auto panels_of = [&](const Sample& sample) {
-    return divide_up(sample.queries * group_, panel_rows);
-  };
 
   std::int64_t max_task_panels = kMaxTaskRows / panel_rows;
   if (threads > 1) {
     std::int64_t all_panels = 0;
-    for (const Sample& sample : samples_) all_panels += problem.kv_heads * panels_of(sample);
-    max_task_panels = std::min(max_task_panels, divide_up(all_panels, threads * kTasksPerThread));
+    for (const Sample& sample : samples_) {
+      all_panels += problem.kv_heads * ceil_div<std::int64_t>(sample.queries * group_, panel_rows);
+    }
+    max_task_panels = std::min(max_task_panels, ceil_div(all_panels, threads * kTasksPerThread));
   }
 
-  cuts_.reserve(samples_.size());
+  sample_tasks_.reserve(samples_.size());
   for (const Sample& sample : samples_) {
-    const std::int64_t panels = panels_of(sample);
-    const std::int64_t tasks = divide_up(panels, max_task_panels);
-    const std::int64_t rows =
-        std::min(divide_up(panels, tasks) * panel_rows, sample.queries * group_);
-    cuts_.push_back({.first_task = tasks_, .tasks_per_kv_head = tasks, .task_rows = rows});
-    tasks_ += problem.kv_heads * tasks;
-    task_rows_ = std::max(task_rows_, rows);
+    const Cuts cuts = cut_evenly(sample.queries * group_, panel_rows, max_task_panels);
+    sample_tasks_.push_back({.first = tasks_, .cuts = cuts});
+    tasks_ += problem.kv_heads * cuts.tasks;
+    task_rows_ = std::max(task_rows_, cuts.task_rows);
   }
   threads_ = static_cast<int>(std::min(threads, tasks_));
 }
@@ -73,17 +77,17 @@ bool Schedule::next(Task& task) {
   const std::int64_t index = claimed_.fetch_add(1, std::memory_order_relaxed);
   if (index >= tasks_) return false;
 
-  const auto cuts = std::ranges::upper_bound(cuts_, index, {}, &Cuts::first_task) - 1;
-  const Sample& sample = samples_[cuts - cuts_.begin()];
-  const std::int64_t in_sample = index - cuts->first_task;
-  const std::int64_t per_head = cuts->tasks_per_kv_head;
+  const auto found = std::ranges::upper_bound(sample_tasks_, index, {}, &SampleTasks::first) - 1;
+  const Sample& sample = samples_[found - sample_tasks_.begin()];
+  const std::int64_t in_sample = index - found->first;
+  const auto [per_head, task_rows] = found->cuts;
 
   // Late rows first: under a causal mask they take longest, and a call should end on short tasks.
-  const std::int64_t first_row = (per_head - 1 - in_sample % per_head) * cuts->task_rows;
+  const std::int64_t first_row = (per_head - 1 - in_sample % per_head) * task_rows;
   task = {.sample = sample,
           .kv_head = in_sample / per_head,
           .first_row = first_row,
-          .rows = std::min(cuts->task_rows, sample.queries * group_ - first_row)};
+          .rows = std::min(task_rows, sample.queries * group_ - first_row)};
   return true;
 }
 

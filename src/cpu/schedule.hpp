@@ -18,6 +18,15 @@ struct Task {
   std::int64_t rows;
 };
 
+/// How the rows of each KV head of a sample are cut. Only the last task may have fewer rows.
+struct Cuts {
+  std::int64_t tasks;
+  std::int64_t task_rows;
+};
+
+/// The fewest tasks of whole panels, about equal in size. `rows` is at least 1.
+Cuts cut_evenly(std::int64_t rows, std::int64_t panel_rows, std::int64_t max_task_panels);
+
 /// From 1 to `max_threads`, for `passes` times the work of the forward pass.
 int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples, double passes,
                        int max_threads);
@@ -38,15 +47,13 @@ class Schedule {
   bool next(Task& task);
 
  private:
-  /// How the rows of each KV head of a sample are cut.
-  struct Cuts {
-    std::int64_t first_task;
-    std::int64_t tasks_per_kv_head;
-    std::int64_t task_rows;
+  struct SampleTasks {
+    std::int64_t first;
+    Cuts cuts;
   };
 
   std::vector<Sample> samples_;
-  std::vector<Cuts> cuts_;  // one for each sample
+  std::vector<SampleTasks> sample_tasks_;
   std::int64_t group_;
   std::int64_t task_rows_ = 0;
   std::int64_t tasks_ = 0;
