@@ -1,6 +1,5 @@
 #include "cpu/append.hpp"
 
-#include <algorithm>
 #include <cstring>
 
 #include "cpu/floating_point_mode.hpp"
@@ -8,7 +7,6 @@
 
 // Appending is mostly copying, so one build serves every processor.
 #define TILEATTN_ISA baseline
-#include "cpu/simd/elements.hpp"
 #include "cpu/simd/strided.hpp"
 
 namespace tileattn::cpu {
@@ -22,13 +20,6 @@ template <class Element, class Void>
 Element* head_at(const Rows<Void>& tensor, Index batch, Index row, Index head) {
   return static_cast<Element*>(tensor.data) +
          (batch * tensor.batch_stride + row * tensor.row_stride + head * tensor.head_stride);
-}
-
-template <class Element>
-void store_apart(Floats values, Element* to, Index stride, Index left) {
-  baseline::Array<Element, kLanes> elements;
-  baseline::store(values, &elements[0], kLanes);
-  for (Index i = 0; i < std::min<Index>(left, kLanes); ++i) to[i * stride] = elements[i];
 }
 
 /// Writes the elements of a key that are turned, and no others.
@@ -46,8 +37,8 @@ void turn_key(const RotaryTables& rotary, Index position, const Element* from, E
     const Index first = pair * stride;
     const Floats x = baseline::gather(from + first, stride, left);
     const Floats y = baseline::gather(from + first + to_partner, stride, left);
-    store_apart(x * cos - y * sin, to + first, stride, left);
-    store_apart(y * cos + x * sin, to + first + to_partner, stride, left);
+    baseline::scatter(x * cos - y * sin, to + first, stride, left);
+    baseline::scatter(y * cos + x * sin, to + first + to_partner, stride, left);
   }
 }
 

@@ -9,6 +9,7 @@
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
+/// load(), of elements that lie `stride` apart.
 template <class Element>
 Floats gather(const Element* from, Index stride, Index left) {
   if (stride == 1) [[likely]] {
@@ -17,6 +18,17 @@ Floats gather(const Element* from, Index stride, Index left) {
   Array<Element, kLanes> gathered{};
   for (Index i = 0; i < min<Index>(left, kLanes); ++i) gathered[i] = from[i * stride];
   return load(&gathered[0], kLanes);
+}
+
+/// store(), to elements that lie `stride` apart.
+template <class Element>
+void scatter(Floats values, Element* to, Index stride, Index left) {
+  if (stride == 1) [[likely]] {
+    return store(values, to, left);
+  }
+  Array<Element, kLanes> narrowed;
+  store(values, &narrowed[0], kLanes);
+  for (Index i = 0; i < min<Index>(left, kLanes); ++i) to[i * stride] = narrowed[i];
 }
 
 /// Calls `visit` with an element of a floating-point dtype, whose type is all that matters.
