@@ -1,6 +1,5 @@
 // The backward pass. A task's panels meet each tile of keys as in the forward, and keep their d_q.
-// The tile's d_k and d_v are then summed over all the task's rows, and added up when its turn
-// comes.
+// The tile's d_k and d_v are then summed over the task's rows, and join the keys' sums in turn.
 
 #include "cpu/simd/backward.hpp"
 
@@ -16,6 +15,7 @@
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/task_rows.hpp"
 
@@ -59,19 +59,14 @@ class Worker {
         memory_(divide_up(claim.task_rows(), kPanelRows) * footprint_),
         panels_(divide_up(claim.task_rows(), kPanelRows)),
         tile_(problem),
-        matrices_(problem, claim.task_rows(), max_tile_keys()),
-        d_keys_(max_tile_keys(), problem.dim),
-        d_values_(max_tile_keys(), problem.dim_v) {}
+        matrices_(problem, claim.task_rows(), KeyTile::capacity(problem)),
+        d_keys_(KeyTile::capacity(problem), problem.dim),
+        d_values_(KeyTile::capacity(problem), problem.dim_v) {}
 
   void run(const BackwardTask& task) {
     const TaskRows rows(problem_, task);
-    const Span readable = task.sample.keys;
-    Span seen{.begin = readable.end, .end = readable.end};
-    if (task.rows > 0) seen = {rows.seen_keys(0).begin, rows.seen_keys(task.rows - 1).end};
-    if (task.is_first) {
-      std::memset(task.key_sums, 0,
-                  (readable.end - readable.begin) * sums_per_key() * sizeof(float));
-    }
+    const Span seen = rows.all_seen_keys();
+    if (task.is_first) clear_key_sums(task);
     claim_.pass(seen.begin);
 
     const Index panels = divide_up(task.rows, kPanelRows);
@@ -83,9 +78,7 @@ class Worker {
 
     for (Index key = seen.begin; key < seen.end; key += kTileKeys) {
       const Span keys{.begin = key, .end = min(key + kTileKeys, seen.end)};
-      with_element(problem_.dtype, [&]<class Element>(Element /*tag*/) {
-        tile_.pack(Operands<Element>(problem_, task), keys, seen.end);
-      });
+      pack_tile(task, keys, seen.end);
       const Span active = attend(task.rows);
       // dV = Pᵀ dO and dK = dSᵀ Q
       sum_over_rows(matrices_.weights, tile_.size(), matrices_.d_outs, active, d_values_);
@@ -102,11 +95,21 @@ class Worker {
   }
 
  private:
-  [[nodiscard]] Index max_tile_keys() const { return min<Index>(problem_.seq_k, kTileKeys); }
   [[nodiscard]] Index sums_per_key() const { return problem_.dim + problem_.dim_v; }
 
   [[nodiscard]] float* sums_of(const BackwardTask& task, Index key) const {
     return task.key_sums + (key - task.sample.keys.begin) * sums_per_key();
+  }
+
+  void clear_key_sums(const BackwardTask& task) const {
+    const Span keys = task.sample.keys;
+    std::memset(task.key_sums, 0, (keys.end - keys.begin) * sums_per_key() * sizeof(float));
+  }
+
+  void pack_tile(const Task& task, Span keys, Index prefetch_end) {
+    with_element(problem_.dtype, [&]<class Element>(Element /*tag*/) {
+      tile_.pack(Operands<Element>(problem_, task), keys, prefetch_end);
+    });
   }
 
   /// Returns the rows of the panels that see the tile, of which there is at least one.

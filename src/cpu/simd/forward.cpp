@@ -6,7 +6,6 @@
 #include "cpu/schedule.hpp"
 #include "cpu/simd/backward.hpp"
 #include "cpu/simd/buffer.hpp"
-#include "cpu/simd/elements.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
@@ -29,15 +28,16 @@ class Panels {
         panels_(divide_up(max_rows, Panel::kRows)) {}
 
   template <class Element>
-  void run(const Operands<Element>& operands, Index tile_origin, KeyTile& tile) {
+  void run(const Operands<Element>& operands, KeyTile& tile) {
     const Index count = divide_up(operands.rows(), Panel::kRows);
     for (Index i = 0; i < count; ++i) {
       panels_[i].start(operands, i * Panel::kRows, modifiers_, &memory_[i * footprint_]);
     }
 
     // Tiles end at the same keys wherever a task begins, or the cuts would change the sums.
-    const Index end = operands.seen_keys(operands.rows() - 1).end;
-    for (Index key = operands.seen_keys(0).begin; key < end;) {
+    const Index tile_origin = operands.sample().keys.begin;
+    const auto [begin, end] = operands.all_seen_keys();
+    for (Index key = begin; key < end;) {
       const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
       tile.pack(operands, {.begin = key, .end = tile_end}, end);
       for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
@@ -61,11 +61,10 @@ void forward_as(const Problem& problem, Schedule& schedule) {
 
   for (Task task{}; schedule.next(task);) {
     const Operands<Element> operands(problem, task);
-    const Sample& sample = task.sample;
     if (operands.rows_of_sample() <= kMaxSingleQueries) {
-      single_queries.run(operands, sample.keys.begin, tile);
+      single_queries.run(operands, tile);
     } else {
-      panels.run(operands, sample.keys.begin, tile);
+      panels.run(operands, tile);
     }
   }
 }

@@ -58,8 +58,9 @@ template <int kWidth = kBlockVectors>
 void gemm_at_width(Index width, ScalarMatrix a, const Floats* b, Floats* c, Index pitch, Index rows,
                    Index depth, bool adds, Index chain = kMaxChain) {
   if constexpr (kWidth > 1) {
-    if (width < kWidth)
+    if (width < kWidth) {
       return gemm_at_width<kWidth - 1>(width, a, b, c, pitch, rows, depth, adds, chain);
+    }
   }
   gemm<kWidth>(
       a, b, c, pitch, rows, depth,

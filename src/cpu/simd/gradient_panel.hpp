@@ -6,6 +6,7 @@
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/single_query.hpp"
 #include "cpu/simd/softmax.hpp"
@@ -80,10 +81,7 @@ class GradientPanel : public ScorePanel {
     Scores cap_slopes;
     score(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
     scale_and_cap(keys, &scores[0]);
-    if (modifiers_->caps()) {
-      for (Index i = 0; i < keys.count * width_; ++i)
-        cap_slopes[i] = modifiers_->cap_slope(scores[i]);
-    }
+    if (modifiers_->caps()) find_cap_slopes(keys, scores, cap_slopes);
     apply_terms(keys, &scores[0]);
     mask(keys, &scores[0]);
     weigh(keys, scores);  // Pᵀ = exp(Sᵀ - lse)
@@ -153,8 +151,8 @@ class GradientPanel : public ScorePanel {
       }
       if (is_idle(row)) {
         // A weight of 0 would not keep a NaN in them from the keys.
-        clear_row(matrices_->queries, first + lane);
-        clear_row(matrices_->d_outs, first + lane);
+        matrices_->queries.clear(first + lane, 1);
+        matrices_->d_outs.clear(first + lane, 1);
       } else {
         lse_[column][lane] = read_lse(row);
       }
@@ -169,11 +167,7 @@ class GradientPanel : public ScorePanel {
       load_row(tensor.data, problem_->dtype, task_->row_offset(tensor, first + i), width,
                to.vectors(first_to + i));
     }
-    for (Index i = count; i < kLanes; ++i) clear_row(to, first_to + i);
-  }
-
-  static void clear_row(PackedRows& rows, Index row) {
-    std::memset(rows.vectors(row), 0, rows.pitch() * sizeof(Floats));
+    to.clear(first_to + count, kLanes - count);
   }
 
   void transpose(const PackedRows& rows, Index first, Floats* column) const {
@@ -239,6 +233,10 @@ class GradientPanel : public ScorePanel {
         scores[key][row] = products[place / kLanes][place % kLanes];
       }
     }
+  }
+
+  void find_cap_slopes(TilePart keys, const Scores& capped, Scores& slopes) const {
+    for (Index i = 0; i < keys.count * width_; ++i) slopes[i] = modifiers_->cap_slope(capped[i]);
   }
 
   void weigh(TilePart keys, const Scores& scores) const {

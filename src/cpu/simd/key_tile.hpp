@@ -2,83 +2,21 @@
 
 #include "core/problem.hpp"
 #include "cpu/samples.hpp"
-#include "cpu/simd/buffer.hpp"
-#include "cpu/simd/elements.hpp"
-#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/operands.hpp"
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
 inline constexpr int kTileKeys = 128;
 
-/// Rows copied to fp32. Zeros pad them both ways, so no loop over them has a tail.
-class PackedRows {
- public:
-  PackedRows(Index max_rows, Index width)
-      : width_(width), pitch_(choose_pitch(width)), vectors_(padded(max_rows) * pitch_) {}
-
-  /// Fills `rows` rows from `first` on. The source has `available` rows, for prefetching.
-  template <class Element>
-  void pack(RowSource<Element> source, Index first, Index rows, Index available) {
-    for (Index row = 0; row < rows; ++row) {
-      const Element* from = source.first + row * source.stride;
-      const Element* later = source.first + min(row + kPrefetchRows, available - 1) * source.stride;
-      Floats* to = vectors(first + row);
-      for (Index i = 0, width = width_; i < width; i += kLanes) {
-        __builtin_prefetch(later + i);
-        *to++ = load(from + i, width - i);
-      }
-    }
-  }
-
-  void clear(Index first, Index rows) {
-    for (Index i = first * pitch_; i < (first + rows) * pitch_; ++i) vectors_[i] = Floats{};
-  }
-
-  void pad_after(Index rows) { clear(rows, padded(rows) - rows); }
-
-  [[nodiscard]] Index width() const { return width_; }
-  [[nodiscard]] const Floats* vectors(Index row) const { return &vectors_[row * pitch_]; }
-  [[nodiscard]] Floats* vectors(Index row) { return &vectors_[row * pitch_]; }
-  [[nodiscard]] const float* scalars(Index row) const {
-    return reinterpret_cast<const float*>(vectors(row));
-  }
-  [[nodiscard]] Index pitch() const { return pitch_; }
-  [[nodiscard]] Index scalars_per_row() const { return pitch_ * kLanes; }
-
-  /// The rows from `first` on, as a factor of a GEMM.
-  [[nodiscard]] ScalarMatrix matrix(Index first) const {
-    return {.data = scalars(first), .row_stride = scalars_per_row(), .column_stride = 1};
-  }
-  [[nodiscard]] ScalarMatrix transposed_matrix(Index first) const {
-    return {.data = scalars(first), .row_stride = 1, .column_stride = scalars_per_row()};
-  }
-
- private:
-  // Interleaved heads put rows too far apart for the hardware's prefetcher.
-  static constexpr Index kPrefetchRows = 8;
-
-  // Whole vectors from the first row on, and whole blocks of a GEMM from any row on.
-  static Index padded(Index rows) { return max(round_up(rows, kLanes), rows + kBlockRows - 1); }
-
-  // An odd number of cache lines, so that walking down a column uses every set of the cache.
-  static Index choose_pitch(Index width) {
-    constexpr Index kLineFloats = 16;
-    return (divide_up(width, kLineFloats) | 1) * (kLineFloats / kLanes);
-  }
-
-  Index width_;
-  Index pitch_;
-  Buffer<Floats> vectors_;
-};
-
 /// Up to kTileKeys consecutive keys, and their values.
 class KeyTile {
  public:
+  static Index capacity(const Problem& problem) { return min<Index>(problem.seq_k, kTileKeys); }
+
   explicit KeyTile(const Problem& problem)
-      : keys_(min<Index>(problem.seq_k, kTileKeys), problem.dim),
-        values_(min<Index>(problem.seq_k, kTileKeys), problem.dim_v) {}
+      : keys_(capacity(problem), problem.dim), values_(capacity(problem), problem.dim_v) {}
 
   /// Takes `keys`. Those after them, up to `prefetch_end`, are wanted next.
   template <class Element>

@@ -2,17 +2,12 @@
 
 #include "core/problem.hpp"
 #include "cpu/samples.hpp"
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
-
-template <class Element>
-struct RowSource {
-  const Element* first;
-  Index stride;
-};
 
 /// A task's rows in the forward's tensors.
 template <class Element>

@@ -6,6 +6,7 @@
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/vector.hpp"
@@ -121,8 +122,9 @@ class QueryPanel : public ScorePanel {
   void load_queries(const Operands<Element>& operands, Index column, float factor) {
     const Index lanes = lanes_used(column);
     Array<const Element*, kLanes> rows{};
-    for (int lane = 0; lane < lanes; ++lane)
+    for (int lane = 0; lane < lanes; ++lane) {
       rows[lane] = operands.query(first_row_ + column * kLanes + lane);
+    }
 
     for (Index first = 0; first < operands.dim(); first += kLanes) {
       Square square;
@@ -138,8 +140,9 @@ class QueryPanel : public ScorePanel {
   void store_output(const Operands<Element>& operands, Index column) const {
     const Index lanes = lanes_used(column);
     Array<Element*, kLanes> rows{};
-    for (int lane = 0; lane < lanes; ++lane)
+    for (int lane = 0; lane < lanes; ++lane) {
       rows[lane] = operands.out(first_row_ + column * kLanes + lane);
+    }
 
     for (Index first = 0; first < operands.dim_v(); first += kLanes) {
       Square square;
@@ -147,8 +150,9 @@ class QueryPanel : public ScorePanel {
         square[i] = softmax_[column].normalized(output_[(first + i) * width_ + column]);
       }
       square = transposed(square);
-      for (int lane = 0; lane < lanes; ++lane)
+      for (int lane = 0; lane < lanes; ++lane) {
         store(square[lane], rows[lane] + first, operands.dim_v() - first);
+      }
     }
   }
 

@@ -6,6 +6,7 @@
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
+#include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
@@ -76,8 +77,9 @@ class SingleQuery {
       Square products{};
       for (Index i = 0; i < divide_up(k.width(), kLanes); ++i) {
 #pragma GCC unroll 16
-        for (int key = 0; key < kLanes; ++key)
+        for (int key = 0; key < kLanes; ++key) {
           products[key] += query[i] * k.vectors(first + key)[i];
+        }
       }
       products = transposed(products);
       Floats dots{};
@@ -132,8 +134,9 @@ class SingleQuery {
       for (int first = 0; first < keys; first += kLanes) {
         Floats part{};  // short chains of sums overlap in the pipeline
 #pragma GCC unroll 16
-        for (int key = 0; key < kLanes; ++key)
+        for (int key = 0; key < kLanes; ++key) {
           part += weights[first / kLanes][key] * v.vectors(first + key)[i];
+        }
         sum += part;
       }
       output_[i] = output_[i] * shrink + sum;

@@ -59,8 +59,9 @@ void with_element(DType dtype, Visit visit) {
   with_element(dtype, [&]<class Element>(Element /*tag*/) {
     const auto* from = reinterpret_cast<const Fp32*>(row);
     auto* to = static_cast<Element*>(tensor) + offset;
-    for (Index i = 0; i < width; i += kLanes)
+    for (Index i = 0; i < width; i += kLanes) {
       store(load(from + i, width - i) * factor, to + i, width - i);
+    }
   });
 }
 

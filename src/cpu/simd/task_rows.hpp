@@ -52,15 +52,21 @@ class TaskRows {
             .end = clamp(here + sample.lookahead + 1, sample.keys.begin, sample.keys.end)};
   }
 
+  /// From the first key that any row sees to the last. Empty if there are no rows.
+  [[nodiscard]] Span all_seen_keys() const {
+    if (rows() == 0) return {.begin = sample().keys.end, .end = sample().keys.end};
+    return {.begin = seen_keys(0).begin, .end = seen_keys(rows() - 1).end};
+  }
+
   [[nodiscard]] RowTerms terms(Index row) const {
     return {.position = position(row),
-            .slope = number(problem_->alibi_slopes, row, 0),
+            .slope = entry_of(problem_->alibi_slopes, row, 0),
             .bias_offset = offset(problem_->bias, row),
             .mask_offset = offset(problem_->mask, row)};
   }
 
   /// -inf if there is none.
-  [[nodiscard]] float sink(Index row) const { return number(problem_->sinks, row, -kInfinity); }
+  [[nodiscard]] float sink(Index row) const { return entry_of(problem_->sinks, row, -kInfinity); }
 
   [[nodiscard]] bool drops() const { return problem_->seed != nullptr; }
 
@@ -88,7 +94,7 @@ class TaskRows {
     return offset(tensor, query_index(row), head(row));
   }
 
-  [[nodiscard]] float number(const Strided& tensor, Index row, float if_absent) const {
+  [[nodiscard]] float entry_of(const Strided& tensor, Index row, float if_absent) const {
     if (tensor.data == nullptr) return if_absent;
     return load_along_keys(tensor, offset(tensor, row), 0, 1)[0];
   }

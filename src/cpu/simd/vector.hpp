@@ -117,8 +117,7 @@ inline Square transposed(Square square) {
   return square;
 }
 
-/// Turns the square whose vectors lie `from_pitch` apart into one whose vectors lie `to_pitch`
-/// apart.
+/// transposed(), for squares whose vectors lie a pitch apart.
 [[gnu::noinline]] inline void copy_transposed(const Floats* from, Index from_pitch, Floats* to,
                                               Index to_pitch) {
   Square square;
