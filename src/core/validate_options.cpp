@@ -78,17 +78,14 @@ Strided checked_operand(std::string_view name, const ConstView& view, Element el
   check_well_formed(name, view);
   check_same_device(name, view, problem.device);
   const DType dtype = view.dtype;
-  const bool is_index = dtype == DType::int32 || dtype == DType::int64;
   if (element == Element::logit && dtype != DType::fp32 && dtype != problem.dtype) {
     refuse_type(name, " has dtype ", dtype, ", but it must be fp32 or the dtype of q, ",
                 problem.dtype);
   }
-  if (element == Element::index && !is_index) {
-    refuse_type(name, " has dtype ", dtype, ", but it must be int32 or int64");
-  }
+  if (element == Element::index) check_index_dtype(name, view);
   if (element == Element::flag && dtype != DType::boolean) {
     refuse_type(name, " has dtype ", dtype, ", but it must be bool; ",
-                is_index ? "pass mask != 0" : "pass an additive mask as bias");
+                is_floating_point(dtype) ? "pass an additive mask as bias" : "pass mask != 0");
   }
   require_aligned(name, view);
   return {.data = view.empty() ? nullptr : view.data, .dtype = dtype};
@@ -101,7 +98,7 @@ Strided checked_slopes(const ConstView& view, const Problem& problem) {
   if (view.shape == per_sample) {
     slopes.batch_stride = stride_of(view, 0);
   } else if (view.shape != shared) {
-    refuse("alibi_slopes has shape ", view.shape, ", but it must be (heads) = ", shared,
+    refuse("alibi_slopes has shape ", view.shape, ", but it must be (heads,) = ", shared,
            " or (batch, heads) = ", per_sample);
   }
   slopes.head_stride = stride_of(view, view.shape.rank() - 1);
@@ -112,7 +109,7 @@ Strided checked_sinks(const ConstView& view, const Problem& problem) {
   Strided sinks = checked_operand("sinks", view, Element::logit, problem);
   const Axes shape{problem.heads};
   if (view.shape != shape) {
-    refuse("sinks has shape ", view.shape, ", but it must be (heads) = ", shape);
+    refuse("sinks has shape ", view.shape, ", but it must be (heads,) = ", shape);
   }
   sinks.head_stride = stride_of(view, 0);
   return sinks;
@@ -152,7 +149,7 @@ Strided checked_offsets(const ConstView& view, const Problem& problem) {
   if (view.shape.rank() == 0) return offsets;
   const Axes shape{problem.batch};
   if (view.shape != shape) {
-    refuse("q_offset has shape ", view.shape, ", but it must be () or (batch) = ", shape);
+    refuse("q_offset has shape ", view.shape, ", but it must be () or (batch,) = ", shape);
   }
   offsets.batch_stride = stride_of(view, 0);
   return offsets;
@@ -187,9 +184,7 @@ void check_dropout(Problem& problem, const Dropout& dropout) {
   }
   check_well_formed("dropout's seed", seed);
   check_same_device("dropout's seed", seed, problem.device);
-  if (seed.dtype != DType::int64) {
-    refuse_type("dropout's seed has dtype ", seed.dtype, ", but it must be int64");
-  }
+  check_dtype("dropout's seed", seed, DType::int64);
   if (std::ranges::count(seed.shape, 1) != seed.shape.rank()) {
     refuse("dropout's seed has shape ", seed.shape, ", but it must have one element");
   }
