@@ -27,9 +27,6 @@ struct Dropout {
   ConstView seed;
 };
 
-/// The most workspace that attention() and attention_varlen() have use for.
-inline constexpr std::size_t kForwardWorkspaceBytes = 16;
-
 /// Query i stands at position p = i + q_offset. Its score for key j is scale · q·k, then
 /// softcap · tanh(score / softcap), then minus slope · |p - j|, then plus the bias, then masked.
 /// All tensors are on the device of q, are aligned to their elements and may have any strides.
@@ -78,9 +75,8 @@ struct AttentionOptions {
   /// A cudaStream_t of the tensors' device. Null is the default stream. Unused on the CPU.
   void* stream = nullptr;
 
-  /// Optional: kForwardWorkspaceBytes of GPU memory, aligned to 16 bytes, that nothing else uses
-  /// until the call has run. With it, a call that is recorded in a graph spreads samples of
-  /// different lengths as evenly over the card as any other call.
+  /// GPU memory, aligned to 16 bytes, that nothing else uses until the call has run. attention()
+  /// and attention_varlen() can do without, but some calls are then slower.
   std::span<std::byte> workspace = {};
 };
 
@@ -110,5 +106,14 @@ struct Packing {
 /// key_range. A row of `out` that belongs to no sequence is one that sees no key.
 void attention_varlen(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                       const Packing& packing, const AttentionOptions& options = {});
+
+/// What the call has use for, which follows from shapes and options alone. It is 0 on the CPU and
+/// for most calls. With it, up to 8 queries get a kernel that splits their keys over the card, and
+/// a call that is recorded in a graph balances samples of different lengths.
+std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
+                                      const AttentionOptions& options = {});
+
+std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
+                                      const Packing& packing, const AttentionOptions& options = {});
 
 }  // namespace tileattn

@@ -10,26 +10,12 @@
 #include "cuda/selection.hpp"
 #include "exchange.hpp"
 #include "outputs.hpp"
-#include "runtime/stream_counter.hpp"
 #include "scalars.hpp"
 
 namespace tileattn::python {
 namespace {
 
 using namespace nb::literals;
-
-/// A workspace costs an allocation and a memset, which pay only if there are many tiles to spread.
-bool wants_workspace(const Problem& problem) {
-  constexpr std::int64_t kTileRows = 128;
-  constexpr std::int64_t kFewTiles = 256;
-  if (problem.device.kind != Device::Kind::cuda || !problem.ragged() || problem.empty()) {
-    return false;
-  }
-  const std::int64_t tiles_per_head =
-      problem.packed() ? problem.seq_q / kTileRows + problem.batch
-                       : problem.batch * ((problem.seq_q + kTileRows - 1) / kTileRows);
-  return tiles_per_head > kFewTiles / problem.heads;
-}
 
 /// What Python must know to prepare a call.
 struct Plan {
@@ -44,10 +30,11 @@ Plan plan(const nb::tuple& arguments) {
   const Inputs inputs = call.inputs();
   Problem problem = check_inputs(inputs);
   if (const std::optional<View>& out = call.given_out()) check_outputs(problem, inputs, *out);
-  return {.scale = problem.scale,
-          .workspace_floats = wants_workspace(problem) ? floats_for(kForwardWorkspaceBytes) : 0,
-          .needs_forward_strides =
-              on_gpu(inputs.q) && cuda::named_family(inputs.options.config) == Family::hopper};
+  return {
+      .scale = problem.scale,
+      .workspace_floats = floats_for(checked_attention_workspace_bytes(problem, inputs.options)),
+      .needs_forward_strides =
+          on_gpu(inputs.q) && cuda::named_family(inputs.options.config) == Family::hopper};
 }
 
 void attend_views(const nb::tuple& arguments, const View& out, const View* lse,
@@ -73,12 +60,11 @@ nb::object attend_tensors(const Exchange& exchange, const nb::tuple& arguments) 
 
   AttentionOptions& options = call.options();
   options.stream = exchange.current_stream(problem.device);
-  const bool needs_counter = wants_workspace(problem) && runtime::is_recording(options.stream);
-  const Workspace workspace(exchange, call, problem.device,
-                            needs_counter ? kForwardWorkspaceBytes : 0);
-  options.workspace = workspace.bytes;
   std::optional<Outputs> outputs = Outputs::prepare(exchange, call, inputs, options, problem);
   if (!outputs) return nb::none();
+  const Workspace workspace(exchange, call, problem.device,
+                            checked_attention_workspace_bytes(problem, options, options.stream));
+  problem.workspace = workspace.bytes.data();
   {
     const nb::gil_scoped_release unlocked;
     run_checked(problem, options);

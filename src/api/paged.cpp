@@ -13,7 +13,7 @@ void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstVi
   check_outputs(problem, call.inputs(), out);
   require_addressable("q", q);
   require_addressable("out", out);
-  check_paged_workspace(problem, call, out, checked_paged_workspace_bytes(problem));
+  check_workspace(problem, call.inputs(), out, checked_paged_workspace_bytes(problem));
   run_checked_paged(problem, call);
 }
 

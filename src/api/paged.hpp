@@ -4,7 +4,7 @@
 //   out_shape(), lse_shape()
 //   check_outputs(), on the call's inputs() or, for fresh outputs, adopt_outputs()
 //   checked_paged_workspace_bytes()
-//   check_paged_workspace()                 or, for a fresh one, set the problem's `workspace`
+//   check_workspace()                       or, for a fresh one, set the problem's `workspace`
 //   run_checked_paged()                     q and out must be addressable by now
 #pragma once
 

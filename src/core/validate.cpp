@@ -115,15 +115,6 @@ void check_lse(const ConstView& lse, const Problem& problem, const Inputs& input
   check_writable("lse", lse, inputs);
 }
 
-void check_workspace(const Inputs& inputs, const ConstView& out) {
-  const std::span<std::byte> workspace = inputs.options.workspace;
-  if (workspace.size() < kForwardWorkspaceBytes) {
-    refuse("workspace has ", workspace.size(), " bytes, but it must have ", kForwardWorkspaceBytes,
-           " or more, or none");
-  }
-  check_workspace_memory(inputs, out, kForwardWorkspaceBytes);
-}
-
 void adopt_requests(Problem& problem, const Requests& requests) {
   problem.batch = requests.batch;
   problem.seq_k = requests.capacity;
@@ -184,16 +175,12 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
     check_lse(*lse, problem, inputs);
     check_apart("lse", *lse, "out", written);
   }
-  if (!inputs.options.workspace.empty() && inputs.paging == nullptr) {
-    check_workspace(inputs, written);
-  }
   adopt_outputs(problem, inputs.options, out);
 }
 
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out) {
   problem.out = rows_of(out);
   if (options.lse) problem.lse = lse_rows<float>(*options.lse);
-  if (!options.workspace.empty()) problem.workspace = options.workspace.data();
 }
 
 void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
@@ -220,11 +207,18 @@ void check_writable(std::string_view name, const ConstView& view, const Inputs& 
   if (inputs.paging != nullptr) check_apart_from_paging(name, view, *inputs.paging, kQueryNames);
 }
 
-void check_workspace_memory(const Inputs& inputs, const ConstView& out, std::size_t bytes) {
-  const ConstView used = used_workspace(inputs.options.workspace, bytes);
+void check_workspace(Problem& problem, const Inputs& inputs, const ConstView& out,
+                     std::size_t bytes) {
+  const std::span<std::byte> workspace = inputs.options.workspace;
+  const bool is_paged = inputs.paging != nullptr;
+  if (bytes == 0 || (workspace.empty() && !is_paged)) return;
+  check_workspace_size(workspace, bytes,
+                       is_paged ? "paged_workspace_bytes()" : "attention_workspace_bytes()");
+  const ConstView used = used_workspace(workspace, bytes);
   check_writable("workspace", used, inputs);
   check_apart("workspace", used, "out", out);
   if (inputs.options.lse) check_apart("workspace", used, "lse", *inputs.options.lse);
+  problem.workspace = workspace.data();
 }
 
 Axes out_shape(const Problem& problem) {

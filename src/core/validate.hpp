@@ -25,9 +25,8 @@ struct Inputs {
 /// of q, k and v passes, so that the Python layer can refuse bad input before it copies them.
 Problem check_inputs(const Inputs& inputs);
 
-/// Checks `out` and the options' `lse` and `workspace`, and that they overlap neither an input
-/// nor each other nor themselves. Any other layout of `out` passes. With a cache, the
-/// workspace is left to check_paged_workspace().
+/// Checks `out` and the options' `lse`, and that they overlap neither an input nor each other nor
+/// themselves. Any other layout of `out` passes.
 void check_outputs(Problem& problem, const Inputs& inputs, const View& out);
 
 /// What check_outputs() ends with. Outputs that were just allocated need no more than this.
@@ -37,8 +36,10 @@ void adopt_outputs(Problem& problem, const AttentionOptions& options, const View
 /// or the packing or paging only read.
 void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs);
 
-/// Refuses the workspace's first `bytes` if they are misaligned, or the call uses them otherwise.
-void check_workspace_memory(const Inputs& inputs, const ConstView& out, std::size_t bytes);
+/// Checks that the options' workspace has `bytes` that nothing else in the call uses, and adopts
+/// it. A call without a cache may also have none.
+void check_workspace(Problem& problem, const Inputs& inputs, const ConstView& out,
+                     std::size_t bytes);
 
 Axes out_shape(const Problem& problem);
 Axes lse_shape(const Problem& problem);

@@ -24,13 +24,4 @@ Problem check_paged_inputs(const PagedCall& call) {
   return problem;
 }
 
-void check_paged_workspace(Problem& problem, const PagedCall& call, const ConstView& out,
-                           std::size_t bytes) {
-  if (bytes == 0) return;
-  const std::span<std::byte> workspace = call.options.workspace;
-  check_workspace_size(workspace, bytes, "paged_workspace_bytes()");
-  check_workspace_memory(call.inputs(), out, bytes);
-  problem.workspace = workspace.data();
-}
-
 }  // namespace tileattn

@@ -2,8 +2,6 @@
 // argument.
 #pragma once
 
-#include <cstddef>
-
 #include "core/validate.hpp"
 #include "tileattn/paged.hpp"
 
@@ -22,9 +20,5 @@ struct PagedCall {
 
 /// Checks all that is only read. Any layout of q passes, but the caches must be usable in place.
 Problem check_paged_inputs(const PagedCall& call);
-
-/// Checks that the workspace has `bytes` that nothing else in the call uses, and adopts it.
-void check_paged_workspace(Problem& problem, const PagedCall& call, const ConstView& out,
-                           std::size_t bytes);
 
 }  // namespace tileattn

@@ -1,11 +1,19 @@
 #pragma once
 
+#include <cstddef>
+#include <optional>
+
 #include "core/problem.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
 
-/// Queues a non-empty problem on a stream of its device.
+/// What a non-empty problem has use for. If the stream is known, a call that is not being recorded
+/// may need less.
+std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice& choice,
+                                      std::optional<void*> stream);
+
+/// Queues it on a stream of its device. Its workspace is null, or has those bytes.
 void attention(const Problem& problem, const KernelChoice& choice, void* stream);
 
 }  // namespace tileattn::cuda

@@ -7,7 +7,8 @@
 #include "core/text.hpp"
 #include "cuda/decode_kernels.hpp"
 #include "cuda/forward_arguments.hpp"
-#include "tileattn/attention.hpp"
+#include "cuda/variant.hpp"
+#include "device/shared/head_dims.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -18,6 +19,21 @@ using device::DecodeConfig;
 using device::Divisor;
 using std::int64_t;
 
+/// Of a unit with all the keys that a request can have.
+int64_t most_steps(const Problem& problem, const DecodeConfig& config) {
+  return device::kStartingSteps +
+         std::max<int64_t>(ceil_div<int64_t>(problem.seq_k, config.keys()), 1);
+}
+
+/// The kernels count steps, rows and slots in 32 bits.
+bool is_countable(const Problem& problem, const DecodeConfig& config) {
+  const int64_t tokens = std::min<int64_t>(problem.seq_q, most_decoded(problem));
+  const int64_t units = problem.batch * ceil_div<int64_t>(tokens, config.tokens());
+  const int64_t per_unit = std::max(
+      {most_steps(problem, config), problem.heads * tokens, int64_t{device::kMostFixedPieces}});
+  return static_cast<double>(units) * static_cast<double>(per_unit) < 0x1p30;
+}
+
 /// What follows from the shapes. The lengths are known only on the card.
 struct DecodePlan {
   DecodePlan(const Problem& problem, const runtime::Card& card) : config(decode_config(problem)) {
@@ -27,25 +43,23 @@ struct DecodePlan {
     team_size = problem.kv_heads * group_tiles;
 
     units = problem.batch * units_per_request;
-    const int64_t unit_steps =
-        device::kStartingSteps +
-        std::max<int64_t>(ceil_div<int64_t>(problem.seq_k, config.keys()), 1);
-    const int64_t per_unit =
-        std::max({unit_steps, problem.heads * tokens, int64_t{device::kMostFixedPieces}});
-    if (static_cast<double>(units) * static_cast<double>(per_unit) >= 0x1p30) {
+    if (!is_countable(problem, config)) {
       refuse("q has ", problem.batch, " requests of ", problem.heads, " heads and up to ",
              problem.seq_k, " keys, which is too much for one GPU call; split the batch");
     }
     const int64_t warps = int64_t{card.sm_count} * blocks_per_sm(config, card) * config.warps();
-    teams = std::clamp<int64_t>(warps / team_size, 1,
-                                ceil_div<int64_t>(units * unit_steps, device::kFewestSteps));
+    teams = std::clamp<int64_t>(
+        warps / team_size, 1,
+        ceil_div<int64_t>(units * most_steps(problem, config), device::kFewestSteps));
 
     const int64_t slots =
-        problem.batch_invariant ? std::min(units, teams) * device::kMostFixedPieces : units + teams;
+        config.has_fixed_pieces ? std::min(units, teams) * device::kMostFixedPieces : units + teams;
+    // A caller may ask for the workspace first, and then pad the heads.
+    const int dim_v = device::round_up(static_cast<int>(problem.dim_v), device::kHeadDimStep);
     slot_bytes = std::min<int64_t>(tokens, config.tokens()) * problem.heads *
-                 DecodeArguments::row_bytes(static_cast<int>(problem.dim_v));
+                 DecodeArguments::row_bytes(dim_v);
     slots_at = device::round_up<int64_t>(
-        kForwardWorkspaceBytes + units * int64_t{sizeof(device::Pieces)}, device::kChunkBytes);
+        kTileCounterBytes + units * int64_t{sizeof(device::Pieces)}, device::kChunkBytes);
     bytes = slots_at + slots * slot_bytes;
   }
 
@@ -77,6 +91,13 @@ bool may_decode(const Problem& problem) {
   return problem.batch > 0 && (problem.packed() ? 1 : problem.seq_q) <= most_decoded(problem);
 }
 
+bool suits_decode(const Problem& problem) {
+  constexpr int64_t kFewKeys = 256;  // which are not worth a second launch
+  return !problem.packed() && may_decode(problem) && problem.seq_k > kFewKeys &&
+         problem.seed == nullptr && !scales_first(problem) &&
+         is_countable(problem, decode_config(problem));
+}
+
 std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Card& card) {
   return DecodePlan(problem, card).bytes;
 }
@@ -101,7 +122,7 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, const runtime::Card& card, bo
                 .teams = static_cast<int>(plan.teams),
                 .teams_beside_prefill = static_cast<int>(makes_room ? fewer_teams : plan.teams),
                 .tiles_taken = workspace,
-                .pieces = workspace + kForwardWorkspaceBytes,
+                .pieces = workspace + kTileCounterBytes,
                 .slots = workspace + plan.slots_at,
                 .slot_bytes = plan.slot_bytes,
                 .slice_lanes = divisor(plan.slice_lanes()),

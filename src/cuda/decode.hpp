@@ -13,7 +13,11 @@ namespace tileattn::cuda {
 /// Whether some request of the problem may be one for the decode kernel.
 bool may_decode(const Problem& problem);
 
-/// It begins with the forward kernels' workspace.
+/// Whether a problem without a cache is better off with the decode kernel. Its few queries would
+/// leave a forward kernel's tiles nearly empty, and perhaps most SMs without a tile.
+bool suits_decode(const Problem& problem);
+
+/// It begins with the forward kernels' counter.
 std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Card& card);
 
 class DecodeLaunch {

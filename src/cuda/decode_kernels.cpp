@@ -31,24 +31,38 @@ struct DecodeKey {
   }
 };
 
+/// Dense tensors promise a sample the same bits in any batch.
+bool has_fixed_pieces(const Problem& problem) {
+  return problem.batch_invariant || !problem.paged();
+}
+
+device::Variant decoding_variant(const Problem& problem) {
+  device::Variant variant = variant_for(problem, Family::ampere, d_head_of(problem));
+  if (variant.mask != device::Mask::none) variant.mask = device::Mask::per_score;
+  if (!problem.paged()) {  // these cost next to nothing here, so fewer kernels serve all calls
+    variant.causal = true;
+    variant.batching = device::Batching::ranged;
+  }
+  return variant;
+}
+
 DecodeKey decoding_key(const Problem& problem, int card = 0) {
-  const DecodeConfig config = decode_config(problem);
-  return {config, variant_for(problem, Family::ampere, config.d_head), card};
+  return {decode_config(problem), decoding_variant(problem), card};
 }
 
 /// Pieces look alike, whatever the tiles and the masks that made them.
 DecodeKey combining_key(const Problem& problem, int card = 0) {
-  return {{.element = element_of(problem), .has_fixed_pieces = problem.batch_invariant},
-          {.batching = batching_of(problem), .paged = true},
+  return {{.element = element_of(problem), .has_fixed_pieces = has_fixed_pieces(problem)},
+          {.batching = decoding_variant(problem).batching},
           card};
 }
 
 runtime::KernelSource decoding_source(const DecodeKey& key) {
-  const auto& [element, d_head, rows, heads, has_fixed_pieces] = key.config;
+  const auto& [element, d_head, rows, heads, is_fixed] = key.config;
   return instantiate(
       concat("tileattn_decode_", key.words(), '_', d_head, '_', rows, '_', heads), "decode",
       concat("Decode<DecodeConfig{Element::", word_of(element), ", ", d_head, ", ", rows, ", ",
-             heads, ", ", std::boolalpha, has_fixed_pieces, "}, ", cpp_literal(key.variant), '>'));
+             heads, ", ", std::boolalpha, is_fixed, "}, ", cpp_literal(key.variant), '>'));
 }
 
 runtime::KernelSource combining_source(const DecodeKey& key) {
@@ -67,17 +81,17 @@ int most_decoded(const Problem& problem) {
 
 DecodeConfig decode_config(const Problem& problem) {
   const std::uint64_t most_heads =
-      problem.alibi_slopes || problem.sinks ? 8 : DecodeConfig::kMostRows;
+      differs_by_head(decoding_variant(problem)) ? 8 : DecodeConfig::kMostRows;
   const std::uint64_t group = problem.heads / problem.kv_heads;
   const auto heads = static_cast<int>(std::min(std::bit_ceil(group), most_heads));
   // A warp's rows decide together when to rescale, so their number shows in the bits.
   const bool needs_few_rows =
-      !problem.packed() && !problem.batch_invariant && heads * problem.seq_q <= 8;
+      !problem.packed() && !has_fixed_pieces(problem) && heads * problem.seq_q <= 8;
   return {.element = element_of(problem),
           .d_head = d_head_of(problem),
           .rows = needs_few_rows ? 8 : DecodeConfig::kMostRows,
           .heads = heads,
-          .has_fixed_pieces = problem.batch_invariant};
+          .has_fixed_pieces = has_fixed_pieces(problem)};
 }
 
 // Four warps keep an SM's share of the memory busy. More would only leave more pieces.

@@ -1,6 +1,7 @@
 // The launch arguments that all families share.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/problem.hpp"
@@ -8,6 +9,9 @@
 #include "runtime/card.hpp"
 
 namespace tileattn::cuda {
+
+/// The workspace from which a forward kernel deals tiles of unequal length.
+inline constexpr std::size_t kTileCounterBytes = 16;
 
 template <class Byte, class Element>
 device::Tensor<Byte> in_bytes(const Rows<Element>& rows, std::int64_t element_size = 2) {

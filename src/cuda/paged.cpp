@@ -14,7 +14,6 @@
 #include "cuda/forward_kernel.hpp"
 #include "cuda/hopper_maps.hpp"
 #include "cuda/selection.hpp"
-#include "tileattn/attention.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -43,7 +42,7 @@ Config prefill_config(const Problem& problem, const KernelChoice& choice,
 
 std::size_t paged_workspace_bytes(const Problem& problem) {
   const runtime::Card& card = runtime::card(problem.device.index);
-  return may_decode(problem) ? decode_workspace_bytes(problem, card) : kForwardWorkspaceBytes;
+  return may_decode(problem) ? decode_workspace_bytes(problem, card) : kTileCounterBytes;
 }
 
 void attention_paged(const Problem& problem, const KernelChoice& choice, void* stream) {

@@ -9,6 +9,8 @@
 #include "core/text.hpp"
 #include "cuda/append.hpp"
 #include "cuda/backward.hpp"
+#include "cuda/decode.hpp"
+#include "cuda/decode_kernels.hpp"
 #include "cuda/families.hpp"
 #include "cuda/features.hpp"
 #include "cuda/kernel_source.hpp"
@@ -103,6 +105,16 @@ std::vector<BackwardKernel> backward_kernels_like(Problem sample, Family family,
   return kernels;
 }
 
+/// What calls like these get if they have few queries.
+void add_dense_decodes(std::vector<runtime::KernelSource>& kernels, std::vector<Problem> samples) {
+  for (Problem& sample : samples) {
+    sample.seq_q = 1;
+    if (sample.paged() || !suits_decode(sample)) continue;
+    for (runtime::KernelSource& source : decode_sources(sample))
+      add_once(kernels, std::move(source));
+  }
+}
+
 void check_filters(const PrecompileOptions& filters, const runtime::Card& card) {
   if (filters.dtype == DType::fp32) refuse("dtype is fp32, but GPU kernels take fp16 or bf16");
   for (const int dim : filters.head_dims) {
@@ -139,6 +151,7 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
   const auto add = [&](runtime::KernelSource source) { add_once(kernels, std::move(source)); };
   for (const ProblemClass& kind : kinds) {
     const std::vector<Problem> samples = samples_of(kind, filters);
+    if (filters.configs.empty()) add_dense_decodes(kernels, samples);
     for (const Selection& selection : possible_selections(kind, card, filters.configs)) {
       if (!fits(selection.config, kind) || broken_rule_on(card, selection.config) != nullptr) {
         continue;

@@ -153,6 +153,14 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
       if (is_in_sample) kernels.push_back({.card = card, .config = source.name, .source = source});
     }
   }
+  const Problem dense = cuda::sample_of({DType::bf16, 128, true});
+  for (const Problem& problem : {dense, cuda::with_features(dense, "key_mask")}) {
+    for (const runtime::KernelSource& source : cuda::decode_sources(problem)) {
+      if (!source.name.ends_with("_4")) continue;
+      kernels.push_back(
+          {.card = cuda::known_card("sm_90a"), .config = source.name, .source = source});
+    }
+  }
 }
 
 void add_kernels_for_any_card(std::vector<GatedKernel>& kernels,

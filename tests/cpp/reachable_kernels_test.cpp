@@ -53,9 +53,18 @@ TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
   const PrecompileOptions options{.head_dims = {128}, .features = {"paged"}};
   for (const char* name :
        {"decode_causal_ranged_paged_bf16_128_8_4", "decode_causal_ranged_paged_bf16_128_16_4",
-        "decode_causal_ranged_paged_invariant_bf16_128_16_4", "combine_pieces_ranged_paged",
+        "decode_causal_ranged_paged_invariant_bf16_128_16_4", "combine_pieces_ranged_bf16",
         "hopper_forward_causal_window_ranged_paged", "ampere_forward_causal_ranged_paged"}) {
     EXPECT_TRUE(reaches("H100", options, name)) << name;
+  }
+}
+
+TEST(ReachableKernels, HaveThoseForFewQueries) {
+  const PrecompileOptions options{.head_dims = {128}, .causal = false, .features = {"key_mask"}};
+  for (const char* name :
+       {"decode_causal_ranged_invariant_bf16_128_16_16",
+        "decode_causal_ranged_mask_invariant_bf16_128_16_8", "combine_pieces_ranged_invariant"}) {
+    EXPECT_TRUE(reaches("sm_80", options, name)) << name;
   }
 }
 

@@ -107,25 +107,43 @@ TEST_F(Validation, AnOutputOnAnOperand) {
 
 TEST_F(Validation, Workspace) {
   const auto bytes_of = [](const View& view) {
-    return std::span(static_cast<std::byte*>(view.data), 2 * kForwardWorkspaceBytes);
+    return std::span(static_cast<std::byte*>(view.data), 32);
   };
+  const auto adopt = [&] {
+    Problem problem = check_inputs({q, k, v, options});
+    check_workspace(problem, {q, k, v, options}, out, 16);
+    return problem.workspace;
+  };
+  EXPECT_EQ(adopt(), nullptr);
+
   const View spare = operand({8});
   options.lse = view(4, {2, 4, 3});
   options.workspace = bytes_of(spare).first(4);
-  EXPECT_THAT(call(), Refuses("workspace has 4 bytes"));
+  EXPECT_THAT(adopt, Refuses("workspace has 4 bytes, but this call needs 16; see attention_work"));
   options.workspace = {static_cast<std::byte*>(nullptr), 64};
-  EXPECT_THAT(call(), Refuses("workspace has 64 bytes, but its data is null"));
+  EXPECT_THAT(adopt, Refuses("workspace has 64 bytes, but its data is null"));
   options.workspace = bytes_of(spare).subspan(4);
-  EXPECT_THAT(call(), Refuses("must be aligned to 16 bytes"));
+  EXPECT_THAT(adopt, Refuses("must be aligned to 16 bytes"));
   for (const auto& [name, other] : {std::pair{"k", k}, {"out", out}, {"lse", *options.lse}}) {
     options.workspace = bytes_of(other);
-    EXPECT_THAT(call(), Refuses(concat("workspace overlaps ", name)));
+    EXPECT_THAT(adopt, Refuses(concat("workspace overlaps ", name)));
   }
 
   options.workspace = bytes_of(spare);
-  Problem problem = check_inputs({q, k, v, options});
-  check_outputs(problem, {q, k, v, options}, out);
-  EXPECT_EQ(problem.workspace, spare.data);
+  EXPECT_EQ(adopt(), spare.data);
+}
+
+TEST_F(Validation, AWorkspaceIsOfUseOnlyOnAGpu) {
+  q = view(0, {2, 1, 4, 16});
+  k.shape[1] = v.shape[1] = 1000;
+  k.strides[1] = v.strides[1] = 0;
+  EXPECT_EQ(attention_workspace_bytes(q, k, v), 0U);
+  pack();
+  packing.cu_seqlens_q = packing.cu_seqlens_k = operand({100}, DType::int32);
+  EXPECT_EQ(attention_workspace_bytes(q, k, v, packing), 0U);
+  move_to_gpu();
+  packing.cu_seqlens_q.device = packing.cu_seqlens_k.device = Device::cuda();
+  EXPECT_EQ(attention_workspace_bytes(q, k, v, packing), 16U);
 }
 
 TEST_F(Validation, PackedShapes) {

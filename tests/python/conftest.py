@@ -38,7 +38,7 @@ def on_gpu(name):
 def pytest_addoption(parser):
     parser.addoption("--emulator", type=Path, help="run the emulated cases, on this library")
     parser.addoption(
-        "--random-problems", type=int, default=100, help="how many to draw for each back end"
+        "--random-problems", type=int, default=100, help="the fewest to draw for each back end"
     )
 
 

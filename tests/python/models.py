@@ -102,7 +102,7 @@ def kernel_calls(allows_full_masks=False):
         raise AssertionError("a full mask was built")
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("attention", "attention_varlen", "attention_paged"):
+        for name in ("attention", "attention_varlen"):
             patch.setattr(adapter, name, counting(name))
         if not allows_full_masks:
             patch.setattr(transformers.masking_utils, "sdpa_mask", refuse)

@@ -27,6 +27,7 @@ for length in (9, 100, 1030):
     for scale in (None, -0.1, 0.0):
         inputs = random_inputs("fp16", batch=1, seq_q=length, seq_k=length, heads=1, dim=24)
         card.check(*inputs, causal=True, scale=scale)
+card.check(*random_inputs("fp16", seq_q=2, seq_k=300, heads=3, kv_heads=1, dim=24), causal=True)
 """
     run_from(tmp_path, program)
 

@@ -12,17 +12,21 @@ from features import ALL_FEATURES, ALL_PACKED_FEATURES, draw_options
 from test_layouts import LAYOUTS
 
 KINDS = 50
+KINDS_WITH_FEW_QUERIES = 10
 PASSES = ["forward", "backward", "cache"]
 HEAD_DIMS = [(d, d) for d in (32, 40, 64, 64, 72, 96, 128, 128, 128, 192, 256)]
 HEAD_DIMS += [(192, 128), (64, 128), (512, 320)]
 
 
 class Kind:
-    def __init__(self, backend, number):
-        self.backend = backend
+    def __init__(self, backend, number, has_few_queries=False):
+        self.backend, self.has_few_queries = backend, has_few_queries
         self.random = np.random.default_rng([number, backend.family == "ampere"])
         self.name = PASSES[number % len(PASSES)]
-        self.is_packed = self.random.random() < 0.4
+        self.is_packed = self.random.random() < 0.4 and not has_few_queries
+        if has_few_queries:  # they reach the decode kernel only if no family is named
+            self.name = "backward" if self.name == "backward" else "forward"
+            backend.family = None
         self.dtype, self.group = self.one_of(*backend.dtypes), self.one_of(1, 1, 2, 3, 4, 20)
         self.dim, self.dim_v = self.one_of(*HEAD_DIMS)
         self.is_invariant = self.random.random() < 0.3
@@ -84,6 +88,8 @@ class Kind:
             inputs, options = packed_inputs(self.dtype, *lengths, **shape)
         else:
             seq_q, seq_k = self.random.integers(self.longest // 2, self.longest + 1, 2)
+            if self.has_few_queries:
+                seq_q, seq_k = 1 + seq_q % 8, 250 + 3 * seq_k
             inputs = random_inputs(self.dtype, batch=self.batch, seq_q=seq_q, seq_k=seq_k, **shape)
             options = {}
         batch = self.batch if self.is_packed else None
@@ -103,9 +109,9 @@ class Kind:
         return view if array.ndim == 4 else view[0]
 
 
-@pytest.mark.parametrize("number", range(KINDS))
+@pytest.mark.parametrize("number", range(KINDS + KINDS_WITH_FEW_QUERIES))
 def test_random_problems(hardware, number, request):
-    kind = Kind(hardware, number)
+    kind = Kind(hardware, number, has_few_queries=number >= KINDS)
     for _ in range(-(-request.config.getoption("random_problems") // KINDS)):
         try:
             kind.check_next()

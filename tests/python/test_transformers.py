@@ -185,9 +185,7 @@ def test_generation(name, padding, cache):
     expected = generated(model, padding, cache_implementation=cache)
     assert torch.equal(result.sequences, expected.sequences)
     assert relative_error(torch.stack(result.logits), torch.stack(expected.logits)) < ROUNDING
-    assert calls.total() == 16
-    if padding == "none" and name != "deepseek_v3":  # whose values are slices of a wider tensor
-        assert calls["attention_paged"] == 14
+    assert calls == {"attention": 16}
 
 
 def test_generation_after_right_padding():

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tileattn._attention import attention, attention_varlen
-from tileattn._paged import attention_paged
 from tileattn._transformers.masks import Mask, packed_offsets
 
 # Keywords that choose among the keys. Any other unknown one is not about attention.
@@ -53,8 +52,6 @@ def attend(
         return out.unflatten(0, q.shape[:2]), None
 
     if mask is not None:
-        if position_bias is None and dropout == 0 and _can_decode(mask, key, value):
-            return _decode(q, k, v, mask, options), None
         options |= {"q_offset": mask.q_offset, "key_range": mask.key_range, "mask": mask.key_mask}
     return attention(q, k, v, bias=position_bias, dropout=dropout, **options), None
 
@@ -137,26 +134,3 @@ def _packing_of(mask: Mask | None, keywords: dict[str, Any]) -> tuple[Tensor, Te
 
 def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _can_decode(mask: Mask, key: Tensor, value: Tensor) -> bool:
-    """`attention_paged` has no gradients, and neither casts nor copies a cache."""
-    return (
-        mask.lengths is not None
-        and not torch.is_grad_enabled()
-        and not torch.is_autocast_enabled("cuda" if key.is_cuda else "cpu")
-        and (key.shape[0], key.shape[2]) == (mask.shape[0], mask.shape[3])
-        and key.shape[3] % 8 == value.shape[3] % 8 == 0
-        and key.is_contiguous()
-        and value.is_contiguous()
-    )
-
-
-def _decode(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
-    assert mask.lengths is not None
-    del options["deterministic"]
-    # Its own default would put the queries at the end of each sample's keys.
-    is_padded = mask.q_offset is None and mask.key_range is not None
-    q_offset = k.shape[1] - q.shape[1] if is_padded else mask.q_offset
-    out: Tensor = attention_paged(q, k, v, seqlens_k=mask.lengths, q_offset=q_offset, **options)
-    return out

@@ -15,7 +15,6 @@ from transformers.utils.import_utils import is_tracing
 
 from tileattn._transformers.patterns import MaskFunction, recognise
 
-MOST_DECODED = 8  # queries for which `attention_paged` splits the keys over the card
 _INTERSECTION = masking_utils.and_masks().__code__
 
 
@@ -30,7 +29,6 @@ class Mask:
     q_offset: int | Tensor | None = None
     key_range: Tensor | None = None
     key_mask: Tensor | None = None
-    lengths: Tensor | None = None  # of each sample's keys, if a few queries see them from the first
     cu_seqlens: Tensor | None = None  # over all rows of the batch
     may_be_packed: bool = False  # position ids have yet to say
 
@@ -126,8 +124,6 @@ def describe_mask(
             mask.q_offset = position
     if attention_mask is not None:
         _add_padding(mask, attention_mask[:, kv_offset : kv_offset + kv_length])
-    elif q_length <= MOST_DECODED:
-        mask.lengths = torch.full((batch_size,), kv_length, device=device)
     return mask
 
 
@@ -170,7 +166,5 @@ def _add_padding(mask: Mask, kept: Tensor) -> None:
             # A static cache keeps its range when it is full, or its graph would be compiled again.
             if torch.is_tensor(mask.q_offset) or any(count != kv_length for count in host_counts):
                 mask.key_range = torch.stack([starts, starts + counts], dim=1)
-            if q_length <= MOST_DECODED and not any(host_starts):
-                mask.lengths = counts
             return
     mask.key_mask = torch.nn.functional.pad(kept, (0, kv_length - kept.shape[1]))[:, None, None]

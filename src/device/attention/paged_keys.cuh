@@ -11,11 +11,12 @@ struct PlaceInCache {
   int row;
 };
 
-/// The table is not read past the sample's last key.
+/// The table is not read past the sample's last key. Without one, each sample is a page.
 template <Element kElement, Variant kVariant>
 __forceinline__ PlaceInCache find_key(const PageTable& table,
                                       const SampleHead<kElement, kVariant>& sample, int key) {
   if (key >= sample.own_sequence.keys) return {-1, 0};
+  if constexpr (!kVariant.paged) return {sample.sample, sample.first_key_row() + key};
   if (table.data == nullptr) return {sample.sample, key};
   const auto [index, row] = table.page_size.divide(key);
   const char* entry = table.data + sample.sample * table.sample_stride + index * table.entry_stride;

@@ -57,6 +57,12 @@ struct PieceResult {
     }
   }
 
+  /// A sink is a key whose value is 0.
+  __forceinline__ void add_sink(float sink) {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) values.scale_row(i, weights[i].add({sink, 1}).of_old);
+  }
+
   /// With a total of 1, the values are the output and the peak is the LSE.
   [[nodiscard]] __forceinline__ PieceResult normalised() const {
     PieceResult result = *this;

@@ -4,7 +4,7 @@
 
 namespace tileattn::device {
 
-/// A sample with a cache, as the kernels that decode see it.
+/// A sample, as the kernels that decode see it.
 template <Element kElement, Variant kVariant>
 struct Request : SampleHead<kElement, kVariant> {
   __forceinline__ Request(const ForwardProblem& problem, int index) {

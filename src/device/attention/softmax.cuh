@@ -4,6 +4,7 @@
 // reference gives the same result, so long as no weight overflows and the largest do not vanish.
 #pragma once
 
+#include "device/attention/piece_weights.cuh"
 #include "device/shared/forward_arguments.hpp"
 #include "device/tile/register_tile.cuh"
 
@@ -78,6 +79,23 @@ class OnlineSoftmax {
       if (saw_nothing) lse[i] = kHasSink ? sink : -ptx::infinity();
       if (ptx::any_lane(saw_nothing)) [[unlikely]] {
         output.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value; });
+      }
+    }
+  }
+
+  /// In place of finish(), if the keys were only a piece. Kept apart from the peak, the total is
+  /// not lost beside a huge one.
+  template <class Output>
+  __forceinline__ void finish_piece(PieceResult<Output, kLaneRows>& piece) const {
+    static_assert(kOptimized);
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float sum = reduce_quad(sum_[i], kAdd);
+      const bool saw_nothing = sum == 0;
+      piece.weights[i] = {saw_nothing ? kLowestFloat : ptx::multiply(reference_[i], scaling_.unit),
+                          sum};
+      if (ptx::any_lane(saw_nothing)) [[unlikely]] {
+        piece.values.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value; });
       }
     }
   }

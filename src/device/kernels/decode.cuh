@@ -1,4 +1,4 @@
-// Attention of a few tokens over a cache, which is bound by memory. It runs on every card.
+// Attention of a few tokens over many keys, which is bound by memory. It runs on every card.
 //
 // Roles     Each warp works alone. Its rows are some tokens of the heads of one group, so their K
 //           and V are read once. The warps of a team have the same keys of all KV heads, and so
@@ -49,8 +49,8 @@ class Decode {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kDim = kConfig.d_head;
-  static_assert(kConfig.heads <= 8 || !(kVariant.alibi || kVariant.sinks),
-                "a lane has one slope and one sink");
+  static_assert(kConfig.heads <= 8 || !differs_by_head(kVariant), "a lane then has one head");
+  static_assert(kVariant.mask != Mask::per_key, "the lanes' heads differ, so they share no flags");
 
   using Job = DecodeJob<kConfig, kVariant>;
   using Rows = DecodeRows<kConfig, kVariant>;
@@ -100,7 +100,7 @@ class Decode {
     if constexpr (kConfig.has_fixed_pieces) {
       work_piece_by_piece();
     } else if (const Result result = attend(stint.steps); stint.is_whole) {
-      rows_.write(result, job_);
+      rows_.write(result.normalised(), job_);
     } else {
       rows_.leave_in_slot(result, job_, stint.slot);
     }
@@ -146,25 +146,20 @@ class Decode {
     result.values.clear();
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
-      const auto [k, v] = stages_.acquire(step);
       const int key = job_.first_key(step);
+      const ScoreModifiers<kElement, kVariant, Scores> modifiers(problem, job_.request, token, key);
+      const auto [k, v] = stages_.acquire(step);
       Scores scores;
       scores.clear();
       Gemm<kElement, kDim, 32, false>::into(scores, queries_, as_right_transposed(k));
-      ScoreModifiers<kElement, kVariant, Scores>(problem, job_.request, token, key)
-          .apply_to(scores);
+      modifiers.apply_to(scores);
       if (!clear.covers({key, key + kKeys})) mask<kVariant>(scores, sequence, token, key);
       softmax.template update<false>(scores, result.values);
       Gemm<kElement, kKeys, 16, false>::into(result.values, to_operand<kElement>(scores),
                                              as_right(v));
     }
-
-    float lse[Rows::kLaneRows];
-    const bool has_sink = kVariant.sinks && steps.begin == 0;
-    softmax.template finish<kVariant.sinks>(
-        result.values, lse, has_sink ? job_.request.read(problem.sinks) : -ptx::infinity(), 1);
-#pragma unroll
-    for (int i = 0; i < Rows::kLaneRows; ++i) result.weights[i] = {lse[i], 1};
+    softmax.finish_piece(result);
+    if (kVariant.sinks && steps.begin == 0) result.add_sink(job_.request.read(problem.sinks));
     return result;
   }
 

@@ -7,6 +7,11 @@
 
 namespace tileattn::device {
 
+/// Whether the heads of a group differ in more than their queries.
+constexpr bool differs_by_head(Variant variant) {
+  return variant.alibi || variant.sinks || variant.bias != Bias::none || variant.mask != Mask::none;
+}
+
 struct DecodeConfig {
   static constexpr int kMostRows = 16;
   static constexpr int kStages = 3;

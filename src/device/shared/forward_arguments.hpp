@@ -50,14 +50,14 @@ inline constexpr int kPageRun = 16;
 
 /// Of a cache. Its lengths are the key_ends, and its tensors' samples are pages.
 struct PageTable {
-  const char* data;  ///< null if each sample has the one page of its own number
-  i64 sample_stride;
-  i64 entry_stride;
-  Divisor page_size;
-  int pages;
-  int most_decoded;  ///< the forward kernels pass over a sample with no more queries
-  bool is_64_bit;
-  bool has_whole_runs;
+  const char* data = nullptr;  ///< null if each sample has the one page of its own number
+  i64 sample_stride = 0;
+  i64 entry_stride = 0;
+  Divisor page_size{};
+  int pages = 0;
+  int most_decoded = 0;  ///< the forward kernels pass over a request with no more queries
+  bool is_64_bit = false;
+  bool has_whole_runs = false;
 };
 
 /// A score as the softmax gets it, times `unit`, is a logit.
