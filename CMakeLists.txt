@@ -8,8 +8,9 @@ project(tileattn VERSION ${version} LANGUAGES CXX)
 option(TILEATTN_BUILD_PYTHON "Build the Python extension module, as pip always does" OFF)
 option(TILEATTN_BUILD_TESTS "Build the C++ tests" OFF)
 option(TILEATTN_WERROR "Treat warnings as errors" OFF)
+# SKBUILD is also set in the wheel of another project, which has this one as a subdirectory.
 set(is_built_by_pip OFF)
-if(SKBUILD)
+if(SKBUILD AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   set(is_built_by_pip ON)
 endif()
 option(TILEATTN_UNITY_BUILD "Compile each folder as one file: faster, except after an edit"
@@ -23,6 +24,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_UNITY_BUILD OFF)  # its batches could join files that use the same names
 
 include(cmake/CudaHeaders.cmake)
 include(cmake/UnityBuild.cmake)
@@ -34,10 +36,14 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
 add_library(tileattn ${sources})
 add_library(tileattn::tileattn ALIAS tileattn)
 target_compile_features(tileattn PUBLIC cxx_std_20)
-if(NOT BUILD_SHARED_LIBS)
+if(BUILD_SHARED_LIBS)
+  set_target_properties(tileattn PROPERTIES CXX_VISIBILITY_PRESET default)
+else()
   # The Python module then calls the library directly, and cannot clash with another copy of it.
   set_target_properties(tileattn PROPERTIES CXX_VISIBILITY_PRESET hidden)
 endif()
+# The CPU kernels need infinities, NaN and exact rounding, whatever flags the build was given.
+target_compile_options(tileattn PRIVATE -fno-fast-math)
 target_include_directories(tileattn
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE src)
@@ -52,7 +58,7 @@ include(cmake/EmbedSources.cmake)
 add_subdirectory(src/cpu)
 tileattn_unite_folders(tileattn)
 
-if(SKBUILD OR TILEATTN_BUILD_PYTHON)
+if(is_built_by_pip OR TILEATTN_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
 

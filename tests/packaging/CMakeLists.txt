@@ -7,6 +7,16 @@ add_test(NAME Package.Installs
   COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
 set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP installed)
 
+# Configures the project in that folder, which fails if it finds something amiss.
+function(tileattn_add_configure_test name folder)
+  add_test(NAME ${name}
+    COMMAND "${CMAKE_COMMAND}" -G "${CMAKE_GENERATOR}" -S "${CMAKE_CURRENT_SOURCE_DIR}/${folder}"
+      -B "${CMAKE_CURRENT_BINARY_DIR}/${folder}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" ${ARGN})
+endfunction()
+
+tileattn_add_configure_test(Package.IgnoresTheSettingsOfAParent parent
+  "-DTILEATTN_CUDA_H_DIR=${TILEATTN_CUDA_H_DIR}" "-DTILEATTN_NVRTC_H_DIR=${TILEATTN_NVRTC_H_DIR}")
+
 add_test(NAME Package.BuildsTheExamples
   COMMAND "${CMAKE_CTEST_COMMAND}"
     --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${examples}"
