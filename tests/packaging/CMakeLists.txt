@@ -17,6 +17,9 @@ endfunction()
 tileattn_add_configure_test(Package.IgnoresTheSettingsOfAParent parent
   "-DTILEATTN_CUDA_H_DIR=${TILEATTN_CUDA_H_DIR}" "-DTILEATTN_NVRTC_H_DIR=${TILEATTN_NVRTC_H_DIR}")
 
+tileattn_add_configure_test(Package.ServesEarlierVersions versions "-DCMAKE_PREFIX_PATH=${prefix}")
+set_tests_properties(Package.ServesEarlierVersions PROPERTIES FIXTURES_REQUIRED installed)
+
 add_test(NAME Package.BuildsTheExamples
   COMMAND "${CMAKE_CTEST_COMMAND}"
     --build-and-test "${PROJECT_SOURCE_DIR}/examples/cpp" "${examples}"
