@@ -53,4 +53,5 @@ set(emulator_environment
 add_subdirectory(compile_gate)
 add_subdirectory(conformance)
 add_subdirectory(emulator)
+add_subdirectory(manual)
 add_subdirectory(packaging)

@@ -20,6 +20,7 @@ README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *MANUAL]
 TROUBLESHOOTING = ROOT / "docs" / "troubleshooting.md"
+CPP_BLOCK_TESTS = ROOT / "tests" / "manual" / "manual_test.cpp"
 
 FENCED = re.compile(r"^ *```(?P<kind>[^\n]*)\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL)
 KINDS = {"", "cmake", "console", "cpp", "python", "python gpu", "python signature", "sh"}
@@ -121,6 +122,12 @@ def test_example_holds(code):
     tree = ast.parse(code)
     assert any(isinstance(node, ast.Assert) for node in tree.body), "it must state a result"
     exec(compile(tree, "<example>", "exec"), {"__name__": "__main__"})
+
+
+def test_every_cpp_block_is_compiled():
+    included = re.findall(r'^#include "(\w+)\.inc"', read(CPP_BLOCK_TESTS), re.MULTILINE)
+    pages = collections.Counter(block.place.partition(".")[0] for block in blocks("cpp"))
+    assert included == [f"{page}_{n + 1}" for page, count in pages.items() for n in range(count)]
 
 
 def listings():
