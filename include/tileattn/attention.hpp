@@ -66,6 +66,9 @@ struct AttentionOptions {
   /// Makes the backward give the same bits on every run. The forward always does.
   bool deterministic = false;
 
+  /// Makes attention_paged() give a request the same bits alone as in any batch.
+  bool batch_invariant = false;
+
   /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q) or, packed, (heads, total_q).
   std::optional<View> lse = std::nullopt;
 

@@ -31,12 +31,6 @@ class Config {
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] int d_head() const;
 
-  /// Calls `f` with the fields, whichever their family.
-  template <class F>
-  decltype(auto) visit(F f) const {
-    return std::visit(f, fields_);
-  }
-
   /// The fields, if the config is of that family: `config.get_if<AmpereConfig>()`.
   template <class Fields>
   [[nodiscard]] const Fields* get_if() const {

@@ -7,9 +7,6 @@
 
 namespace tileattn {
 
-/// On a GPU this many parts take one launch and no workspace.
-inline constexpr std::size_t kMergePartsPerLaunch = 32;
-
 struct MergeOptions {
   /// A cudaStream_t of the tensors' device. Null is the default stream. Unused on the CPU.
   void* stream = nullptr;
@@ -19,7 +16,7 @@ struct MergeOptions {
   std::span<std::byte> workspace = {};
 };
 
-/// What merging these parts needs: nothing on the CPU, or for up to kMergePartsPerLaunch of them.
+/// What merging these parts needs: nothing on the CPU, or for up to 32 of them.
 /// Throws if merge() would refuse them.
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs, std::span<const ConstView> lses);
 

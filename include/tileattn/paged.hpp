@@ -26,20 +26,15 @@ struct Paging {
   bool check = false;
 };
 
-struct PagedOptions : AttentionOptions {
-  /// Gives a request's results the same bits alone as in any batch.
-  bool batch_invariant = false;
-};
-
 /// attention() of each request's last tokens over its cache. It takes no bias, mask, key_range or
 /// dropout. On a GPU the options' `workspace` must have paged_workspace_bytes().
 void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstView& v_cache,
-                     const View& out, const Paging& paging, const PagedOptions& options = {});
+                     const View& out, const Paging& paging, const AttentionOptions& options = {});
 
 /// It follows from shapes alone, and is 0 on the CPU.
 std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
                                   const ConstView& v_cache, const Paging& paging,
-                                  const PagedOptions& options = {});
+                                  const AttentionOptions& options = {});
 
 /// Turns the first 2 n elements of a key by the angles of its position.
 struct Rotary {

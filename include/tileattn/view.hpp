@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -42,8 +43,10 @@ class Axes {
   }
 
   [[nodiscard]] constexpr int rank() const { return rank_; }
-  constexpr std::int64_t operator[](int axis) const { return values_[axis]; }
-  constexpr std::int64_t& operator[](int axis) { return values_[axis]; }
+  constexpr std::int64_t operator[](int axis) const {
+    return values_[static_cast<std::size_t>(axis)];
+  }
+  constexpr std::int64_t& operator[](int axis) { return values_[static_cast<std::size_t>(axis)]; }
   [[nodiscard]] constexpr const std::int64_t* begin() const { return values_.data(); }
   [[nodiscard]] constexpr const std::int64_t* end() const { return values_.data() + rank_; }
   friend constexpr bool operator==(const Axes&, const Axes&) = default;
@@ -60,7 +63,7 @@ struct BasicView {
   DType dtype = DType::fp32;
   Axes shape;
   Axes strides;
-  Device device;
+  Device device = {};
 
   /// A view of row-major memory with no gaps.
   static BasicView contiguous(Void* data, DType dtype, Axes shape, Device device = Device::cpu()) {
@@ -75,7 +78,8 @@ struct BasicView {
 
   [[nodiscard]] bool empty() const { return std::ranges::find(shape, 0) != shape.end(); }
 
-  operator BasicView<const void>() const
+  template <std::same_as<const void> Const>
+  operator BasicView<Const>() const
     requires(!std::is_const_v<Void>)
   {
     return {data, dtype, shape, strides, device};

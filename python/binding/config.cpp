@@ -112,7 +112,7 @@ void construct(Config* config, nb::handle family, const nb::kwargs& fields) {
 }
 
 nb::object attribute(const Config& config, std::string_view name) {
-  return config.visit([&](const auto& fields) {
+  return with_fields(config, [&](const auto& fields) {
     if (const auto* field = find_field(fields, name)) return value_of(fields, *field);
     throw nb::attribute_error(
         concat("a config of the ", name_of(config.family()), " family has no ", name).c_str());
@@ -139,7 +139,7 @@ std::vector<std::string_view> field_names() {
 
 std::string constructor_call(const Config& config) {
   std::string arguments = config.family() == Family::ampere ? "" : "family='hopper'";
-  config.visit([&](const auto& fields) {
+  with_fields(config, [&](const auto& fields) {
     for (const auto& field : table_of(fields)) {
       if (!arguments.empty()) arguments += ", ";
       arguments.append(field.name).append("=").append(repr_of(value_of(fields, field)));
@@ -217,7 +217,7 @@ void bind_config(nb::module_& module) {
       .def(
           "replace",
           [](const Config& config, const nb::kwargs& fields) {
-            return config.visit([&](const auto& old) { return with_changes(old, fields); });
+            return with_fields(config, [&](const auto& old) { return with_changes(old, fields); });
           },
           "Returns a copy with the given fields changed.")
       .def("to_cpp", cpp_literal, "Returns a C++ expression with this value.")

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "binding.hpp"
-#include "cpu/attention.hpp"
+#include "cpu/settings.hpp"
 #include "cuda/known_cards.hpp"
 #include "runtime/cache_folder.hpp"
 #include "runtime/card.hpp"

@@ -19,20 +19,18 @@ using namespace nb::literals;
 struct PagedArguments {
   PagedArguments(const nb::tuple& fields, const nb::tuple& paging_fields, bool batch_invariant,
                  const Exchange* exchange)
-      : call(fields, exchange),
-        reader(exchange),
-        paging(reader.read_paging(paging_fields)),
-        options{call.options(), batch_invariant} {}
+      : call(fields, exchange), reader(exchange), paging(reader.read_paging(paging_fields)) {
+    call.options().batch_invariant = batch_invariant;
+  }
 
   [[nodiscard]] PagedCall paged_call() const {
     const Inputs inputs = call.inputs();
-    return {inputs.q, inputs.k, inputs.v, paging, options};
+    return {inputs.q, inputs.k, inputs.v, paging, inputs.options};
   }
 
   Call call;
   ViewReader reader;
   Paging paging;
-  PagedOptions options;
 };
 
 /// Refuses what no copy could mend, and returns the floats of the workspace.
@@ -50,7 +48,7 @@ void attend_paged_views(const nb::tuple& fields, const nb::tuple& paging, bool b
                         const View& out, const View* lse, const View* workspace,
                         std::uintptr_t stream) {
   PagedArguments arguments(fields, paging, batch_invariant, nullptr);
-  PagedOptions& options = arguments.options;
+  AttentionOptions& options = arguments.call.options();
   if (lse != nullptr) options.lse = *lse;
   options.workspace = bytes_of(workspace);
   options.stream = to_pointer(stream);
@@ -71,7 +69,7 @@ nb::object attend_paged_tensors(const Exchange& exchange, const nb::tuple& field
   Problem problem = check_paged_inputs(call);
   if (!is_addressable(call.q)) return nb::none();
 
-  PagedOptions& options = arguments.options;
+  AttentionOptions& options = arguments.call.options();
   options.stream = exchange.current_stream(problem.device);
   std::optional<Outputs> outputs =
       Outputs::prepare(exchange, given, call.inputs(), options, problem);

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from tileattn import _core
 from tileattn._arguments import as_bool, as_int, listed
@@ -15,7 +15,8 @@ from tileattn._core import Config
 from tileattn._progress import ProgressBar
 
 
-class Precompiled(NamedTuple):
+@dataclass(frozen=True)
+class Precompiled:
     folder: Path
     kernels: int
     compiled: int

@@ -7,7 +7,7 @@
 namespace tileattn {
 
 void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstView& v_cache,
-                     const View& out, const Paging& paging, const PagedOptions& options) {
+                     const View& out, const Paging& paging, const AttentionOptions& options) {
   const PagedCall call{q, k_cache, v_cache, paging, options};
   Problem problem = check_paged_inputs(call);
   check_outputs(problem, call.inputs(), out);
@@ -19,7 +19,7 @@ void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstVi
 
 std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
                                   const ConstView& v_cache, const Paging& paging,
-                                  const PagedOptions& options) {
+                                  const AttentionOptions& options) {
   return checked_paged_workspace_bytes(check_paged_inputs({q, k_cache, v_cache, paging, options}));
 }
 
@@ -29,7 +29,7 @@ std::size_t checked_paged_workspace_bytes(const Problem& problem) {
 }
 
 void run_checked_paged(const Problem& problem, const PagedCall& call) {
-  const PagedOptions& options = call.options;
+  const AttentionOptions& options = call.options;
   if (call.paging.check) {
     read_and_check_entries(call.paging, requests_of(problem), kQueryNames, options.stream);
   }

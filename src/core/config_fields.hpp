@@ -48,6 +48,13 @@ inline constexpr std::array<Field<HopperConfig>, 10> kHopperFields{{
 constexpr const auto& table_of(const AmpereConfig& /*config*/) { return kAmpereFields; }
 constexpr const auto& table_of(const HopperConfig& /*config*/) { return kHopperFields; }
 
+/// Calls `f` with the config's fields, whichever their family.
+template <class F>
+decltype(auto) with_fields(const Config& config, F f) {
+  if (const auto* fields = config.get_if<AmpereConfig>()) return f(*fields);
+  return f(*config.get_if<HopperConfig>());
+}
+
 inline constexpr std::array kFamilies = {Family::ampere, Family::hopper};
 
 constexpr std::string_view name_of(Family family) {

@@ -42,7 +42,7 @@ std::string short_form(const HopperConfig& config) {
 
 std::string cpp_literal(const Config& config) {
   std::string members;
-  config.visit([&](const auto& fields) {
+  with_fields(config, [&](const auto& fields) {
     for (const auto& field : table_of(fields)) {
       const std::string value =
           std::visit([&](auto member) { return cpp_value(fields.*member); }, field.member);

@@ -9,6 +9,8 @@
 
 namespace tileattn {
 
+inline constexpr std::size_t kMergePartsPerLaunch = device::MergeArguments::kMostParts;
+
 /// A merge that has been validated. Packed tensors are one sample.
 struct MergeProblem {
   DType dtype = DType::fp32;

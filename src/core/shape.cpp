@@ -11,7 +11,8 @@ namespace tileattn {
 
 Problem problem_of(const Shape& shape, int card) {
   Axes queries{shape.batch, shape.seq_q, shape.heads, shape.dim};
-  Axes keys{shape.batch, shape.seq_k, shape.kv_heads, shape.dim};
+  Axes keys{shape.batch, shape.seq_k.value_or(shape.seq_q), shape.kv_heads.value_or(shape.heads),
+            shape.dim};
   if (std::min(std::ranges::min(queries), std::ranges::min(keys)) < 1) {
     refuse("every size must be at least 1, but q has shape ", queries, " and k ", keys);
   }

@@ -12,7 +12,7 @@ void refuse_if_given(std::string_view name, bool is_given) {
 }  // namespace
 
 Problem check_paged_inputs(const PagedCall& call) {
-  const PagedOptions& options = call.options;
+  const AttentionOptions& options = call.options;
   refuse_if_given("bias", options.bias.has_value());
   refuse_if_given("mask", options.mask.has_value());
   refuse_if_given("key_range", options.key_range.has_value());

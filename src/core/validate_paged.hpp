@@ -13,7 +13,7 @@ struct PagedCall {
   const ConstView& k_cache;
   const ConstView& v_cache;
   const Paging& paging;
-  const PagedOptions& options;
+  const AttentionOptions& options;
 
   [[nodiscard]] Inputs inputs() const { return {q, k_cache, v_cache, options, nullptr, &paging}; }
 };

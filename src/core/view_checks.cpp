@@ -53,6 +53,7 @@ void check_well_formed(std::string_view name, const ConstView& view) {
     extent += std::abs(static_cast<double>(view.strides[axis])) * (size - 1);
   }
   if (elements == 0) return;
+  if (view.data == nullptr && view.shape.rank() == 0) refuse(name, " is not set");
   if (view.data == nullptr) refuse(name, " has shape ", view.shape, ", but its data is null");
   if (std::max(elements, extent) > kLargestExtent) {
     refuse(name, " with shape ", view.shape, " and strides ", view.strides,

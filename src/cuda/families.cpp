@@ -1,5 +1,6 @@
 #include "cuda/families.hpp"
 
+#include "core/config_fields.hpp"
 #include "core/text.hpp"
 #include "cuda/ampere_forward.hpp"
 #include "cuda/forward_kernel.hpp"
@@ -56,7 +57,7 @@ runtime::KernelSource source_for(const Problem& problem, const Config& config) {
 
 void launch_forward(const Problem& problem, const Config& config, const runtime::Card& card,
                     void* stream) {
-  config.visit([&](const auto& fields) { launch(problem, fields, card, stream); });
+  with_fields(config, [&](const auto& fields) { launch(problem, fields, card, stream); });
 }
 
 }  // namespace tileattn::cuda

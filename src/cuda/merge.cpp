@@ -16,7 +16,6 @@ namespace {
 using device::kChunkBytes;
 using device::MergeArguments;
 
-static_assert(MergeArguments::kMostParts == kMergePartsPerLaunch);
 static_assert(sizeof(MergeArguments) <= 4096);
 
 struct MergeKey {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "core/config_fields.hpp"
 #include "core/config_text.hpp"
 #include "core/describe.hpp"
 #include "core/text.hpp"
@@ -113,7 +114,8 @@ Config config_for(const Problem& problem, const Selection& selection) {
   const ExtraWork work{problem.softcap != 0 || problem.alibi_slopes || bias_bytes + mask_bytes > 0,
                        bias_bytes + mask_bytes};
   if (!work.modifies_scores || selection.is_forced) return selection.config;
-  return selection.config.visit([&](const auto& fields) { return Config(adapted(fields, work)); });
+  return with_fields(selection.config,
+                     [&](const auto& fields) { return Config(adapted(fields, work)); });
 }
 
 }  // namespace tileattn::cuda

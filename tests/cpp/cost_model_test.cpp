@@ -13,6 +13,12 @@ Cost ampere_cost(const Problem& problem, const AmpereConfig& config) {
   return cost_of(problem, config, known_card("A100"));
 }
 
+TEST(Shapes, HaveKeysLikeTheirQueriesByDefault) {
+  const Problem problem = problem_of({.seq_q = 100, .heads = 6, .dim = 64});
+  EXPECT_EQ(problem.seq_k, 100);
+  EXPECT_EQ(problem.kv_heads, 6);
+}
+
 TEST(CostModel, CountsOneTile) {
   const Problem problem = problem_of({DType::fp16, 1, 64, 64, 1, 1, 128});
   const Cost cost = ampere_cost(problem, {});

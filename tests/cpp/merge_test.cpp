@@ -30,8 +30,8 @@ class Merge : public testing::Test {
 
   /// Only the checks look at such views.
   void pretend_many_parts_on_a_gpu() {
-    outs.resize(kMergePartsPerLaunch + 1, outs[0]);
-    lses.resize(kMergePartsPerLaunch + 1, lses[0]);
+    outs.resize(33, outs[0]);
+    lses.resize(33, lses[0]);
     for (ConstView& view : outs) view.device = Device::cuda();
     for (ConstView& view : lses) view.device = Device::cuda();
     out.device = lse.device = Device::cuda();

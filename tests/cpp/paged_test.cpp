@@ -99,7 +99,7 @@ class Paged : public ::testing::Test {
   View v_cache = cache(1);
   Paging paging{.seqlens_k = ConstView::contiguous(lengths.data(), DType::int64, {2}),
                 .page_table = ConstView::contiguous(table.data(), DType::int32, {2, kColumns})};
-  PagedOptions options;
+  AttentionOptions options;
   AppendOptions append_options;
 };
 

@@ -105,6 +105,12 @@ TEST_F(Validation, AnOutputOnAnOperand) {
   EXPECT_THAT(packed_call(), Refuses("out overlaps cu_seqlens_q"));
 }
 
+TEST_F(Validation, AViewThatWasLeftOut) {
+  pack();
+  packing.cu_seqlens_k = {};
+  EXPECT_THAT(packed_call(), Refuses("cu_seqlens_k is not set"));
+}
+
 TEST_F(Validation, Workspace) {
   const auto bytes_of = [](const View& view) {
     return std::span(static_cast<std::byte*>(view.data), 32);

@@ -88,7 +88,8 @@ def test_a_combination_is_the_same_however_it_is_spelled(tmp_path):
 def test_only_what_is_missing_or_damaged_is_compiled(tmp_path, capsys):
     folder = tmp_path / "new/cache"
     filters = {"head_dims": 20, "causal": False, "configs": str(SMALL)}
-    assert precompile(["A100", "sm_80", "8.9"], folder, **filters) == (folder, 4, 4)
+    result = precompile(["A100", "sm_80", "8.9"], folder, **filters)
+    assert (result.folder, result.kernels, result.compiled) == (folder, 4, 4)
     (entry,) = folder.glob("*narrow_FP16*sm_89*")
     entry.write_bytes(entry.read_bytes()[:-1])
 
