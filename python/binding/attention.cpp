@@ -7,7 +7,7 @@
 #include "binding.hpp"
 #include "call.hpp"
 #include "core/validate.hpp"
-#include "cuda/selection.hpp"
+#include "cuda/configs/selection.hpp"
 #include "exchange.hpp"
 #include "outputs.hpp"
 #include "scalars.hpp"

@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.hpp"
-#include "cuda/ampere_space.hpp"
+#include "cuda/configs/ampere_space.hpp"
 
 namespace tileattn::python {
 

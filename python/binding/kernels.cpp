@@ -7,9 +7,9 @@
 
 #include "binding.hpp"
 #include "core/shape.hpp"
-#include "cuda/families.hpp"
-#include "cuda/inspection.hpp"
-#include "cuda/selection.hpp"
+#include "cuda/configs/families.hpp"
+#include "cuda/configs/selection.hpp"
+#include "cuda/offline/inspection.hpp"
 #include "tileattn/precompile.hpp"
 
 namespace tileattn::python {

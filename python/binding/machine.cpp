@@ -8,7 +8,7 @@
 
 #include "binding.hpp"
 #include "cpu/settings.hpp"
-#include "cuda/known_cards.hpp"
+#include "cuda/offline/known_cards.hpp"
 #include "runtime/cache_folder.hpp"
 #include "runtime/card.hpp"
 #include "runtime/compiler.hpp"

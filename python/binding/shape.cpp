@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "binding.hpp"
-#include "cuda/decode.hpp"
+#include "cuda/serving/decode.hpp"
 #include "device/shared/head_dims.hpp"
 
 namespace tileattn::python {

@@ -3,7 +3,7 @@
 #include "api/paging_entries.hpp"
 #include "core/validate_append.hpp"
 #include "core/view_checks.hpp"
-#include "cuda/append.hpp"
+#include "cuda/serving/append.hpp"
 #include "tileattn/paged.hpp"
 
 namespace tileattn {

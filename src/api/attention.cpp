@@ -2,7 +2,7 @@
 
 #include "core/validate.hpp"
 #include "cpu/attention.hpp"
-#include "cuda/attention.hpp"
+#include "cuda/forward/attention.hpp"
 
 namespace tileattn {
 

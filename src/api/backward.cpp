@@ -1,7 +1,7 @@
 #include "api/backward.hpp"
 
 #include "cpu/backward.hpp"
-#include "cuda/backward.hpp"
+#include "cuda/backward/backward.hpp"
 
 namespace tileattn {
 

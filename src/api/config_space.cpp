@@ -1,7 +1,7 @@
 #include "tileattn/config_space.hpp"
 
-#include "cuda/ampere_space.hpp"
-#include "cuda/hopper_space.hpp"
+#include "cuda/configs/ampere_space.hpp"
+#include "cuda/configs/hopper_space.hpp"
 
 namespace tileattn {
 

@@ -2,7 +2,7 @@
 
 #include "api/paging_entries.hpp"
 #include "cpu/attention.hpp"
-#include "cuda/paged.hpp"
+#include "cuda/serving/paged.hpp"
 
 namespace tileattn {
 

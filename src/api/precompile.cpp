@@ -5,8 +5,8 @@
 
 #include "core/parallel_jobs.hpp"
 #include "core/text.hpp"
-#include "cuda/known_cards.hpp"
-#include "cuda/reachable_kernels.hpp"
+#include "cuda/offline/known_cards.hpp"
+#include "cuda/offline/reachable_kernels.hpp"
 #include "runtime/cache_folder.hpp"
 
 namespace tileattn {

@@ -6,7 +6,7 @@
 
 #include "core/describe.hpp"
 #include "core/text.hpp"
-#include "cuda/decode_kernels.hpp"
+#include "cuda/serving/decode_kernels.hpp"
 #include "cuda/variant.hpp"
 
 namespace tileattn::cuda {

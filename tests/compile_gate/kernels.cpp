@@ -6,15 +6,15 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "cuda/append.hpp"
-#include "cuda/backward.hpp"
-#include "cuda/decode_kernels.hpp"
-#include "cuda/families.hpp"
-#include "cuda/features.hpp"
-#include "cuda/forward_kernel.hpp"
-#include "cuda/known_cards.hpp"
+#include "cuda/backward/backward.hpp"
+#include "cuda/configs/families.hpp"
+#include "cuda/configs/selection.hpp"
+#include "cuda/forward/forward_kernel.hpp"
 #include "cuda/merge.hpp"
-#include "cuda/selection.hpp"
+#include "cuda/offline/features.hpp"
+#include "cuda/offline/known_cards.hpp"
+#include "cuda/serving/append.hpp"
+#include "cuda/serving/decode_kernels.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/head_dims.hpp"
 

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/config_text.hpp"
-#include "cuda/forward_kernel.hpp"
+#include "cuda/forward/forward_kernel.hpp"
 #include "device/shared/ampere_rules.hpp"
 #include "expect_error.hpp"
 #include "tileattn/config_space.hpp"

@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
 #include "core/shape.hpp"
-#include "cuda/cost.hpp"
-#include "cuda/known_cards.hpp"
-#include "cuda/occupancy.hpp"
+#include "cuda/offline/cost.hpp"
+#include "cuda/offline/known_cards.hpp"
+#include "cuda/offline/occupancy.hpp"
 #include "device/shared/sequence.hpp"
 
 namespace tileattn::cuda {

@@ -1,4 +1,4 @@
-#include "cuda/known_cards.hpp"
+#include "cuda/offline/known_cards.hpp"
 
 #include "expect_error.hpp"
 

@@ -1,14 +1,14 @@
-#include "cuda/reachable_kernels.hpp"
+#include "cuda/offline/reachable_kernels.hpp"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <string_view>
 
-#include "cuda/families.hpp"
-#include "cuda/features.hpp"
-#include "cuda/known_cards.hpp"
-#include "cuda/selection.hpp"
+#include "cuda/configs/families.hpp"
+#include "cuda/configs/selection.hpp"
+#include "cuda/offline/features.hpp"
+#include "cuda/offline/known_cards.hpp"
 
 namespace tileattn::cuda {
 namespace {

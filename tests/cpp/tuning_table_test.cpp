@@ -7,7 +7,7 @@
 #include <regex>
 
 #include "core/text.hpp"
-#include "cuda/known_cards.hpp"
+#include "cuda/offline/known_cards.hpp"
 #include "cuda/tuning/table_file.hpp"
 #include "expect_error.hpp"
 #include "runtime_support.hpp"

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/problem_class.hpp"
+#include "cuda/configs/problem_class.hpp"
 #include "runtime/card.hpp"
 #include "tileattn/config.hpp"
 

@@ -6,8 +6,8 @@
 
 #include "core/fair_timing.hpp"
 #include "core/text.hpp"
-#include "cuda/compile_all.hpp"
-#include "cuda/families.hpp"
+#include "cuda/configs/families.hpp"
+#include "cuda/offline/compile_all.hpp"
 #include "cuda/tuning/trial_data.hpp"
 #include "runtime/graph.hpp"
 #include "runtime/resources.hpp"

@@ -1,0 +1,55 @@
+#include "cuda/backward/backward_arguments.hpp"
+
+#include "cuda/configs/problem_class.hpp"
+#include "cuda/forward_arguments.hpp"
+#include "cuda/variant.hpp"
+
+namespace tileattn::cuda {
+
+using device::PrepareBackwardArguments;
+using device::StatsTable;
+
+std::int64_t stats_records(const Problem& problem) {
+  return std::int64_t{tile_grid(problem, StatsTable::kSlotRows).tiles()} * StatsTable::kSlotRecords;
+}
+
+device::BackwardProblem backward_problem(const BackwardProblem& problem,
+                                         const device::KeyShares& shares, std::byte* stats,
+                                         bool end_with_sequence) {
+  const TileGrid grid = tile_grid(problem, StatsTable::kSlotRows);
+  return {.forward = forward_problem(problem),
+          .q = in_bytes<const char>(problem.q),
+          .k = in_bytes<const char>(problem.k),
+          .v = in_bytes<const char>(problem.v),
+          .d_out = in_bytes<const char>(problem.d_out),
+          .d_q = in_bytes<char>(problem.d_q),
+          .d_k = in_bytes<char>(problem.d_k),
+          .d_v = in_bytes<char>(problem.d_v),
+          .shares = shares,
+          .stats = {reinterpret_cast<char*>(stats), grid.heads, grid.blocks, end_with_sequence},
+          .scale = static_cast<float>(problem.scale)};
+}
+
+BackwardKernel preparing_kernel(const Problem& problem) {
+  // It looks at each query's keys only once, so one variant serves all masks.
+  return {.name = "prepare_backward",
+          .config = {element_of(problem)},
+          .variant = {.causal = true, .windowed = true, .batching = batching_of(problem)},
+          .threads = PrepareBackwardArguments::kThreads,
+          .shared_bytes = StatsTable::kSlotRows * sizeof(std::uint32_t)};
+}
+
+void prepare_backward(const BackwardProblem& problem, const device::BackwardProblem& on_device,
+                      std::uint32_t* counters, const runtime::Card& card, void* stream) {
+  const TileGrid grid = tile_grid(problem, StatsTable::kSlotRows);
+  const PrepareBackwardArguments arguments{
+      .problem = on_device,
+      .d_lse = in_bytes<const char>(problem.d_lse, sizeof(float)),
+      .shift_unit = device::shift_unit(variant_for(problem, Family::ampere, d_head_of(problem))),
+      .order = {grid.samples, grid.heads, grid.blocks, grid.heads},  // as the rows usually lie
+      .tiles = grid.tiles(),
+      .counters = counters};
+  preparing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream);
+}
+
+}  // namespace tileattn::cuda

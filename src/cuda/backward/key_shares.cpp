@@ -1,0 +1,72 @@
+#include "cuda/backward/key_shares.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/backward/backward_arguments.hpp"
+#include "cuda/configs/problem_class.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+using std::int64_t;
+
+constexpr int64_t kElementBytes = 2;
+
+int64_t key_rows(const Problem& problem) {
+  return (problem.packed() ? 1 : problem.batch) * problem.seq_k;
+}
+
+/// How many shares would give each SM two tiles. 1 if most have one as it is.
+int wanted_shares(const Problem& problem, const runtime::Card& card) {
+  const int64_t tile_rows = d_head_of(problem) <= 128 ? 128 : 64;
+  const int64_t blocks = problem.packed()
+                             ? problem.seq_k / tile_rows + 1
+                             : problem.batch * device::ceil_div(problem.seq_k, tile_rows);
+  const double full_tiles =
+      static_cast<double>(blocks * problem.kv_heads) * (is_triangular(problem) ? 0.5 : 1);
+  return full_tiles > 0.6 * card.sm_count ? 1 : static_cast<int>(2 * card.sm_count / full_tiles);
+}
+
+}  // namespace
+
+device::KeyShares key_shares(const Problem& problem, const runtime::Card& card) {
+  constexpr int64_t kFewestRows = 512;  // of Q, to be worth a share's own K, V, dK and dV
+  constexpr int64_t kSlotRows = device::StatsTable::kSlotRows;
+  if (problem.empty() || problem.seq_k == 0) return {};
+
+  const int64_t group = problem.heads / problem.kv_heads;
+  const int64_t queries = problem.max_seqlen_q.value_or(problem.seq_q);
+  const int64_t most =
+      std::clamp<int64_t>(group * queries / kFewestRows, 1, wanted_shares(problem, card));
+  int64_t of_heads = std::min(most, group);
+  while (group % of_heads != 0) --of_heads;
+  const int64_t of_queries = most / of_heads;
+  return {.count = static_cast<int>(of_heads * of_queries),
+          .members = static_cast<int>(group / of_heads),
+          .query_parts = device::Divisor(static_cast<int>(of_queries)),
+          .part_rows =
+              static_cast<int>(device::round_up(device::ceil_div(queries, of_queries), kSlotRows))};
+}
+
+std::size_t bytes_of_shares(const Problem& problem, const device::KeyShares& shares) {
+  if (shares.count == 1) return 0;
+  return key_rows(problem) * problem.kv_heads * shares.count * (problem.dim + problem.dim_v) *
+         kElementBytes;
+}
+
+BackwardProblem writing_shares(BackwardProblem problem, const device::KeyShares& shares) {
+  if (shares.count == 1) return problem;
+  const auto take = [&](int64_t dim) {
+    const int64_t row = problem.kv_heads * shares.count * dim;
+    const Rows<void> rows{problem.workspace, problem.packed() ? 0 : problem.seq_k * row, row, dim};
+    problem.workspace =
+        static_cast<std::byte*>(problem.workspace) + key_rows(problem) * row * kElementBytes;
+    return rows;
+  };
+  problem.d_k = take(problem.dim);
+  problem.d_v = take(problem.dim_v);
+  return problem;
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,63 @@
+#include "cuda/configs/families.hpp"
+
+#include "core/config_fields.hpp"
+#include "core/text.hpp"
+#include "cuda/forward/ampere_forward.hpp"
+#include "cuda/forward/forward_kernel.hpp"
+#include "cuda/forward/hopper_forward.hpp"
+#include "cuda/variant.hpp"
+#include "device/shared/ampere_rules.hpp"
+#include "device/shared/hopper_rules.hpp"
+
+namespace tileattn::cuda {
+
+namespace ampere = device::ampere;
+namespace hopper = device::hopper;
+
+Footprint footprint_of(const Config& config) {
+  if (const auto* fields = config.get_if<AmpereConfig>()) {
+    return {fields->B_r, fields->B_c, ampere::threads(*fields), ampere::shared_bytes(*fields)};
+  }
+  const HopperConfig& fields = *config.get_if<HopperConfig>();
+  return {fields.B_r, fields.B_c, hopper::threads(fields), hopper::shared_bytes(fields)};
+}
+
+Family best_family_for(const runtime::Card& card) {
+  return card.capability == 90 ? Family::hopper : Family::ampere;
+}
+
+Family best_family_for(const runtime::Card& card, int d_head) {
+  return d_head <= hopper::kLargestHeadDim ? best_family_for(card) : Family::ampere;
+}
+
+const char* broken_rule_on(const runtime::Card& card, const Config& config) {
+  if (const auto* fields = config.get_if<AmpereConfig>()) {
+    return ampere::broken_rule(*fields, card.shared_bytes_per_cta);
+  }
+  return best_family_for(card) == Family::hopper ? nullptr
+                                                 : "the hopper family needs compute capability 9.0";
+}
+
+void require_runnable(const Config& config, const runtime::Card& card) {
+  const char* rule = broken_rule_on(card, config);
+  if (rule == nullptr) return;
+  const std::string card_text =
+      concat(runtime::architecture_of(card.capability), " (", card.name, ")");
+  if (config.family() == Family::hopper) {
+    refuse("config ", config.str(), " cannot run on ", card_text, ": ", rule);
+  }
+  refuse("config ", config.str(), " cannot run on ", card_text, ": ", rule, ", but at d_head ",
+         config.d_head(), " they take ", footprint_of(config).shared_bytes / 1024,
+         " KiB, and it gives a block ", card.shared_bytes_per_cta / 1024, " KiB");
+}
+
+runtime::KernelSource source_for(const Problem& problem, const Config& config) {
+  return forward_source(config, variant_for(problem, config));
+}
+
+void launch_forward(const Problem& problem, const Config& config, const runtime::Card& card,
+                    void* stream) {
+  with_fields(config, [&](const auto& fields) { launch(problem, fields, card, stream); });
+}
+
+}  // namespace tileattn::cuda

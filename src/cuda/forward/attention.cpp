@@ -1,0 +1,58 @@
+#include "cuda/forward/attention.hpp"
+
+#include <cstdint>
+
+#include "cuda/configs/families.hpp"
+#include "cuda/configs/selection.hpp"
+#include "cuda/forward_arguments.hpp"
+#include "cuda/hopper_maps.hpp"
+#include "cuda/serving/decode.hpp"
+#include "runtime/card.hpp"
+#include "runtime/stream_counter.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+bool is_decoded(const Problem& problem, const KernelChoice& choice) {
+  return suits_decode(problem) && !named_family(choice);
+}
+
+/// A counter costs an allocation and a memset, which pay only if there are many tiles to spread.
+bool has_many_uneven_tiles(const Problem& problem) {
+  constexpr std::int64_t kTileRows = 128;
+  constexpr std::int64_t kFewTiles = 256;
+  const std::int64_t tiles_per_head =
+      problem.packed() ? problem.seq_q / kTileRows + problem.batch
+                       : problem.batch * device::ceil_div(problem.seq_q, kTileRows);
+  return problem.ragged() && tiles_per_head > kFewTiles / problem.heads;
+}
+
+}  // namespace
+
+std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice& choice,
+                                      std::optional<void*> stream) {
+  if (is_decoded(problem, choice)) {
+    return decode_workspace_bytes(problem, runtime::card(problem.device.index));
+  }
+  const bool needs_counter =
+      has_many_uneven_tiles(problem) && (!stream || runtime::is_recording(*stream));
+  return needs_counter ? kTileCounterBytes : 0;
+}
+
+void attention(const Problem& problem, const KernelChoice& choice, void* stream) {
+  const runtime::Card& card = runtime::card(problem.device.index);
+  if (problem.workspace != nullptr && is_decoded(problem, choice)) {
+    const DecodeLaunch decode(problem, card, false);
+    decode.launch_pieces(stream);
+    return decode.launch_combining(stream);
+  }
+  const ProblemClass kind = class_of(problem);
+  Selection selection = select(kind, card, choice);
+  if (selection.config.family() == Family::hopper && !suits_hopper(problem) &&
+      !named_family(choice)) {
+    selection = tuned_or_default(kind, card, Family::ampere);
+  }
+  launch_forward(problem, config_for(problem, selection), card, stream);
+}
+
+}  // namespace tileattn::cuda
