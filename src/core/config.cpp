@@ -1,5 +1,6 @@
 #include "tileattn/config.hpp"
 
+#include "core/config_fields.hpp"
 #include "core/config_text.hpp"
 #include "core/text.hpp"
 #include "device/shared/ampere_rules.hpp"
@@ -23,15 +24,15 @@ Config::Config(const HopperConfig& config) : fields_(config) {
 }
 
 std::string Config::str() const {
-  return visit([](const auto& fields) { return short_form(fields); });
+  return with_fields(*this, [](const auto& fields) { return short_form(fields); });
 }
 
 DType Config::dtype() const {
-  return visit([](const auto& fields) { return fields.dtype; });
+  return with_fields(*this, [](const auto& fields) { return fields.dtype; });
 }
 
 int Config::d_head() const {
-  return visit([](const auto& fields) { return fields.d_head; });
+  return with_fields(*this, [](const auto& fields) { return fields.d_head; });
 }
 
 }  // namespace tileattn

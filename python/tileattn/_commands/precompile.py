@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder, kernels, compiled = precompile(
+    result = precompile(
         [name for names in arguments.architectures for name in names],
         arguments.folder,
         dtype=arguments.dtype,
@@ -53,5 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
         features=arguments.features,
         backward=arguments.backward,
     )
-    print(f"{kernels} kernels in {folder}: {compiled} compiled, {kernels - compiled} already there")
+    kept = result.kernels - result.compiled
+    print(
+        f"{result.kernels} kernels in {result.folder}: {result.compiled} compiled, {kept} already there"
+    )
     return 0
