@@ -76,8 +76,9 @@ template <class Fields>
 const Field<Fields>& field_named(const Fields& fields, std::string_view name) {
   if (const auto* field = find_field(fields, name)) return *field;
   std::string names;
-  for (const auto& known : table_of(fields))
+  for (const auto& known : table_of(fields)) {
     names.append(names.empty() ? "" : ", ").append(known.name);
+  }
   refuse_type("Config has no field '", name, "'; its fields are ", names);
 }
 
@@ -121,8 +122,9 @@ nb::object attribute(const Config& config, std::string_view name) {
 
 /// The value as a config would give it back, whether or not a valid one has it.
 nb::object field_value(std::string_view name, nb::handle value) {
-  if (HopperConfig fields; find_field(fields, name) != nullptr)
+  if (HopperConfig fields; find_field(fields, name) != nullptr) {
     return set_field(fields, name, value);
+  }
   AmpereConfig fields;
   return set_field(fields, name, value);
 }

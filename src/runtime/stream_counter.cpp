@@ -23,8 +23,9 @@ struct StreamDriver {
 std::uint32_t* new_counter(void* stream, const Kernel& user) {
   const RelaxedCaptureScope relaxed(driver());
   CUdeviceptr address = 0;
-  if (imported<StreamDriver>().cuMemAlloc(&address, sizeof(std::uint32_t)) != CUDA_SUCCESS)
+  if (imported<StreamDriver>().cuMemAlloc(&address, sizeof(std::uint32_t)) != CUDA_SUCCESS) {
     return nullptr;
+  }
   auto* const counter = reinterpret_cast<std::uint32_t*>(address);  // NOLINT(*-no-int-to-ptr)
   user.clear(counter, stream);
   return counter;

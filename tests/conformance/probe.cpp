@@ -57,8 +57,9 @@ std::vector<runtime::EmbeddedSource> primitive_headers() {
   for (const runtime::EmbeddedSource& header : runtime::embedded_sources()) {
     const bool has_primitives =
         std::string_view(header.text).find("__forceinline__") != std::string_view::npos;
-    if (std::string_view(header.name).starts_with("device/ptx/") && has_primitives)
+    if (std::string_view(header.name).starts_with("device/ptx/") && has_primitives) {
       headers.push_back(header);
+    }
   }
   return headers;
 }

@@ -249,8 +249,9 @@ TEST(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
                         step.d_sinks->bytes()};
     };
     const auto alone = bits_on(1);
-    for (const int threads : {2, 5})
+    for (const int threads : {2, 5}) {
       EXPECT_TRUE(bits_on(threads) == alone) << threads << " threads";
+    }
   }
 }
 
@@ -391,8 +392,9 @@ TEST(CpuBackward, TreatsPackedSequencesAsCallsOfTheirOwnAndIgnoresOtherRows) {
                      .sinks = {0, 0}};
   // The LSE of a row outside every sequence is its sink.
   for (const int head : {0, 1}) {
-    for (const int row : {0, 1, 110, 111, 112})
+    for (const int row : {0, 1, 110, 111, 112}) {
       expected.sinks[head] += reference::load(packed.d_lse.view(), {0, head, row});
+    }
   }
   for (std::int64_t s = 0; s < 4; ++s) {
     // Dropout depends on the sample's number, so the sequence is the last of s + 1 copies.

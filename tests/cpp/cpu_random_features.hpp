@@ -33,12 +33,14 @@ inline void add_random_features(Call& call) {
   if (sometimes()) options.window.left = below(spec.seq_k);
   if (sometimes()) options.window.right = below(spec.seq_k);
   if (sometimes()) options.softcap = std::pow(10, below(5) - 1);
-  if (sometimes())
+  if (sometimes()) {
     options.alibi_slopes = call.operand(real(), {spec.batch, spec.heads}, between(0, 0.03));
+  }
   if (sometimes()) options.sinks = call.operand(real(), {spec.heads}, between(-2, 8));
   if (sometimes()) options.bias = per_score(real(), between(-3, 3));
-  if (sometimes())
+  if (sometimes()) {
     options.mask = per_score(DType::boolean, [&](const Axes&) { return 100 * below(3); });
+  }
   if (sometimes()) options.q_offset = below(spec.seq_k) - 5;
   if (sometimes()) options.q_offset = call.operand(whole(), {spec.batch}, between(-5, keys));
   if (sometimes()) {

@@ -51,10 +51,12 @@ struct Step : Call {
                             .d_q = given(d_q),
                             .d_k = given(d_k),
                             .d_v = given(d_v)};
-    if (const auto& bias = options.bias)
+    if (const auto& bias = options.bias) {
       tensors.d_bias = d_bias.emplace(bias->dtype, bias->shape, spec.layout).view();
-    if (const auto& sinks = options.sinks)
+    }
+    if (const auto& sinks = options.sinks) {
       tensors.d_sinks = d_sinks.emplace(sinks->dtype, sinks->shape, spec.layout).view();
+    }
     return tensors;
   }
 
@@ -79,8 +81,9 @@ struct Step : Call {
   [[nodiscard]] View given(const Tensor& tensor) const {
     View view = tensor.view();
     if (packing) {
-      for (Axes* axes : {&view.shape, &view.strides})
+      for (Axes* axes : {&view.shape, &view.strides}) {
         *axes = Axes(std::span(axes->begin() + 1, axes->end()));
+      }
     }
     return view;
   }

@@ -46,8 +46,9 @@ std::string replaced(const std::string& pattern, const std::string& by) {
 
 std::string as_utf16(const std::string& ascii, bool big_endian) {
   std::string bytes = big_endian ? "\xfe\xff" : "\xff\xfe";
-  for (const char letter : ascii)
+  for (const char letter : ascii) {
     bytes += big_endian ? std::string{0, letter} : std::string{letter, 0};
+  }
   return bytes;
 }
 

@@ -27,8 +27,9 @@ class BackwardValidation : public testing::Test {
 
  public:
   void TearDown() override {
-    for (const Slot& slot : std::span(memory_).first(slots_used_))
+    for (const Slot& slot : std::span(memory_).first(slots_used_)) {
       EXPECT_THAT(slot, Each(kUntouched));
+    }
   }
 
   /// Memory that no other view has.

@@ -104,8 +104,9 @@ struct Workspace {
 /// Q, dO and dQ must stay in the L2.
 int heads_abreast(const Problem& problem, int shares, int all_heads, int sms) {
   constexpr double kElementsApart = 90 * 128;  // of Q
-  if (problem.lookback.value_or(problem.seq_k) < problem.seq_k / 2)
+  if (problem.lookback.value_or(problem.seq_k) < problem.seq_k / 2) {
     return 1;  // the window staggers them
+  }
   auto queries = static_cast<double>(problem.max_seqlen_q.value_or(problem.seq_q));
   if (problem.packed()) queries /= 2;
   if (problem.causal) queries /= 2;

@@ -109,8 +109,9 @@ void sum_bias_gradient(const BackwardProblem& problem, const device::BackwardPro
 
 void launch_side_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
                            const runtime::Card& card, void* stream) {
-  if (may_have_unused_keys(problem) || on_device.shares.count > 1)
+  if (may_have_unused_keys(problem) || on_device.shares.count > 1) {
     finish_key_gradients(problem, on_device, card, stream);
+  }
   if (problem.d_sinks) sum_sink_gradient(problem, on_device, card, stream);
   if (problem.d_bias) sum_bias_gradient(problem, on_device, card, stream);
 }

@@ -48,8 +48,9 @@ void reread_tuning_table() {
       fresh->table = read_tuning_table(*file);
       if (const auto& complaints = fresh->table.complaints(); !complaints.empty()) {
         warning = concat("ignoring part of the tuning table ", file->string(), ", ", complaints[0]);
-        if (complaints.size() > 1)
+        if (complaints.size() > 1) {
           warning += concat(" (and ", complaints.size() - 1, " more lines)");
+        }
       }
     } catch (const Error& error) {
       warning = error.what();

@@ -114,8 +114,9 @@ Problem with_features(Problem sample, std::string_view combination) {
   if (has("key_mask")) sample.mask = stand_in(DType::boolean);
   if (has("key_range")) sample.key_range = stand_in(DType::int32);
   if (has("varlen")) sample.cu_seqlens_q = sample.cu_seqlens_k = stand_in(DType::int32);
-  if (has("paged"))
+  if (has("paged")) {
     sample.cache = {.lengths = stand_in(DType::int32), .pages = 1, .page_size = sample.seq_k};
+  }
   if (has("dropout")) {
     sample.dropout = 0.5;
     sample.seed = &kSeed;

@@ -110,8 +110,9 @@ void add_dense_decodes(std::vector<runtime::KernelSource>& kernels, std::vector<
   for (Problem& sample : samples) {
     sample.seq_q = 1;
     if (sample.paged() || !suits_decode(sample)) continue;
-    for (runtime::KernelSource& source : decode_sources(sample))
+    for (runtime::KernelSource& source : decode_sources(sample)) {
       add_once(kernels, std::move(source));
+    }
   }
 }
 

@@ -63,8 +63,9 @@ void attention_paged(const Problem& problem, const KernelChoice& choice, void* s
 
 std::vector<runtime::KernelSource> paged_sources(const Problem& problem, const Config& config) {
   std::vector<runtime::KernelSource> sources;
-  if (config.family() == Family::ampere || hopper_takes_pages(problem))
+  if (config.family() == Family::ampere || hopper_takes_pages(problem)) {
     sources.push_back(source_for(problem, config));
+  }
   if (most_decoded(problem) > 0) {
     std::ranges::move(decode_sources(problem), std::back_inserter(sources));
   }

@@ -19,8 +19,9 @@ constexpr std::string_view kColumns = "card | mask | lengths | config";
 /// Spaces of any width, and the mark that ends a file on DOS.
 bool is_blank(std::string text) {
   for (const std::string_view space : {"\u00a0", "\u200b", "\u202f", "\u3000", "\ufeff", "\xa0"}) {
-    for (std::size_t at; (at = text.find(space)) != std::string::npos;)
+    for (std::size_t at; (at = text.find(space)) != std::string::npos;) {
       text.erase(at, space.size());
+    }
   }
   return text.find_first_not_of(" \t\f\x1a") == std::string::npos;
 }
@@ -88,8 +89,9 @@ void TuningTable::read_line(std::string_view line, int number) {
     version_ = read_version(line);
     return;
   }
-  if (columns.size() != 4)
+  if (columns.size() != 4) {
     refuse("expected the 4 columns '", kColumns, "', but found ", columns.size());
+  }
 
   const std::string card = card_key(columns[0]);
   if (card.empty()) refuse("the card has no name");
@@ -123,8 +125,9 @@ std::string TuningTable::text_with(const runtime::Card& card, const ProblemClass
                              "  # ", comment, '\n');
 
   std::string text;
-  if (version_ == 0)
+  if (version_ == 0) {
     text = concat("# tileattn tuning table: ", kColumns, "\nversion ", kVersion, '\n');
+  }
   for (std::size_t index = 0; index < lines_.size(); ++index) {
     text += replaced[index] ? std::exchange(fresh, {}) : lines_[index] + '\n';
   }

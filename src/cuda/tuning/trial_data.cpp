@@ -115,8 +115,9 @@ TrialData::Row TrialData::expected_row(std::int64_t sample, std::int64_t query,
     for (std::int64_t i = 0; i < shape_.dim; ++i) score += input(q + i) * input(k + i);
     const double weight = std::exp(shape_.scale * score);  // normal inputs cannot overflow it
     total += weight;
-    for (std::int64_t i = 0; i < shape_.dim; ++i)
+    for (std::int64_t i = 0; i < shape_.dim; ++i) {
       row.values[i] += weight * input(k + k_elements_ + i);
+    }
   }
   for (double& value : row.values) value = keys > 0 ? value / total : 0;
   return row;

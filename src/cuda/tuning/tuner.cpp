@@ -45,8 +45,9 @@ class Contest {
                                     std::bind_front(progress_, "compiling"));
     for (std::size_t i = 0; i < field.size(); ++i) {
       const int spilled = runtime::resources_of(cubins[i]).spill_store_bytes;
-      if (spilled > kMostSpilledBytes)
+      if (spilled > kMostSpilledBytes) {
         field[i]->dropped_because = concat("spills ", spilled, " bytes");
+      }
     }
   }
 

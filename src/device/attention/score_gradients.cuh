@@ -38,8 +38,9 @@ class Reweigher {
     const Scores capped = scores;
     modifiers_.apply_after_cap(scores);
     if (is_at_edge) mask<kVariant>(scores, sequence_, first_query_, first_key_);
-    if (is_huge) [[unlikely]]
+    if (is_huge) [[unlikely]] {
       round_like_lse(scores, stats);
+    }
     const float unit = is_huge ? 1 : problem_.scaling.unit_log2;
 
     Scores weights;

@@ -35,8 +35,9 @@ class AmpereForward {
   static __forceinline__ void run(const Arguments& arguments) {
     const Tile tile(arguments.problem, arguments.order[ptx::block_index() / kBlocksPerTile],
                     kQueries);
-    if (tile.is_empty() || (kBlocksPerTile > 1 && first_column() >= arguments.problem.dim_v))
+    if (tile.is_empty() || (kBlocksPerTile > 1 && first_column() >= arguments.problem.dim_v)) {
       return;
+    }
     const Sequence& sequence = tile.sequence(arguments.problem);
     const Range queries{tile.first_query, tile.first_query + kQueries};
     const Range blocks = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(queries));

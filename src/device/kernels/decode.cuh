@@ -78,10 +78,12 @@ class Decode {
         const auto [page, row] = find_key(problem.pages, job.request, key);
 #pragma unroll
         for (int column = 0; column < kDim && page >= 0; column += 64) {
-          if (column < problem.dim)
+          if (column < problem.dim) {
             ptx::prefetch_global(arguments.k.at(page, kv_head, row) + 2 * column);
-          if (column < problem.dim_v)
+          }
+          if (column < problem.dim_v) {
             ptx::prefetch_global(arguments.v.at(page, kv_head, row) + 2 * column);
+          }
         }
       }
       return false;

@@ -57,13 +57,15 @@ class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
       for (int share = 0; share < shares; ++share) {
         const Chunk part = ptx::load_global(first + share * stride + 2 * column);
 #pragma unroll
-        for (int n = 0; n < kChunkElements; ++n)
+        for (int n = 0; n < kChunkElements; ++n) {
           sums[n] += ptx::unpack<kElement>(part.pairs[n / 2], n % 2);
+        }
       }
       Chunk rounded;
 #pragma unroll
-      for (int n = 0; n < kChunkElements; n += 2)
+      for (int n = 0; n < kChunkElements; n += 2) {
         rounded.pairs[n / 2] = ptx::pack<kElement>(sums[n], sums[n + 1]);
+      }
       ptx::store_global(to + 2 * column, rounded);
     }
   }

@@ -29,8 +29,9 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
         },
         [&](int warp) {
           Shared shared;
-          for (Job job; (job = shared.jobs.receive()).exists();)
+          for (Job job; (job = shared.jobs.receive()).exists();) {
             work(arguments.problem, shared, job, warp);
+          }
         });
   }
 

@@ -43,8 +43,9 @@ struct KeyWalk {
     [[nodiscard]] __forceinline__ Step after(Step step, const BackwardProblem& problem) const {
       const bool has_next_member = step.member + 1 < problem.shares.members;
       if constexpr (kVariant.windowed) {
-        if (has_next_member && step.first_query == queries.begin)
+        if (has_next_member && step.first_query == queries.begin) {
           return {queries.end - kQueries, step.member + 1};
+        }
         return {step.first_query - kQueries, step.member};
       }
       return has_next_member ? Step{step.first_query, step.member + 1}

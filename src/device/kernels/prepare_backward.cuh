@@ -34,8 +34,9 @@ class PrepareBackward {
     }
     if (own_pass < kPasses) kernel.write_row(row_of(own_pass), own, own_product);
     ptx::sync_block();
-    if (ptx::thread_index() < 32 * StatsTable::kSlotRecords)
+    if (ptx::thread_index() < 32 * StatsTable::kSlotRecords) {
       kernel.finish_record(ptx::thread_index() / 32);
+    }
   }
 
  private:

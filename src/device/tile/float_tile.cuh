@@ -42,8 +42,9 @@ struct FloatTile {
 #pragma unroll
     for (int j = 0; j < Tile::kLaneColumns; j += 2) {
 #pragma unroll
-      for (int i = 0; i < Tile::kLaneRows; ++i)
+      for (int i = 0; i < Tile::kLaneRows; ++i) {
         f((first ^ j / 2 % 4 * 32) + j / 8 * 128 + 8 * i * kRowBytes, i, j);
+      }
     }
   }
 };

@@ -67,8 +67,9 @@ struct Accumulator {
   template <class F>
   __forceinline__ float fold_row(int i, float result, F f) const {
 #pragma unroll
-    for (int j = 0; j < kLaneColumns; j += 2)
+    for (int j = 0; j < kLaneColumns; j += 2) {
       result = f(result, f((*this)(i, j), (*this)(i, j + 1)));
+    }
     return result;
   }
 };
@@ -119,8 +120,9 @@ struct Operand {
 #pragma unroll
     for (int inner = 0; inner < kInner; inner += 16) {
 #pragma unroll
-      for (int outer = 0; outer < kOuter; outer += 16)
+      for (int outer = 0; outer < kOuter; outer += 16) {
         f(blocks[outer / 16][inner / 16], outer, inner);
+      }
     }
   }
 

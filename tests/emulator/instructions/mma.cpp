@@ -78,8 +78,9 @@ void mma(Element element, float (&c)[4], const u32 (&a)[4], u32 b_first, u32 b_s
       for (int half = 0; half < 2; ++half) {
         const int k = column_of(lane) + half;
         const auto value = [&](u32 pair) { return values[pair >> 16 * half & 0xffff]; };
-        for (int r = 0; r < 4; ++r)
+        for (int r = 0; r < 4; ++r) {
           left[row_of(lane) + r % 2 * 8][k + r / 2 * 8] = value(operands.a[r]);
+        }
         for (int r = 0; r < 2; ++r) right[k + r * 8][row_of(lane)] = value(operands.b[r]);
       }
     }
@@ -88,8 +89,9 @@ void mma(Element element, float (&c)[4], const u32 (&a)[4], u32 b_first, u32 b_s
     for (int row = 0; row < 16; ++row) {
       for (int k = 0; k < 16; ++k) {
 #pragma GCC unroll 1  // unrolled, it would not be vectorised
-        for (int column = 0; column < 8; ++column)
+        for (int column = 0; column < 8; ++column) {
           product[row][column] += left[row][k] * right[k][column];
+        }
       }
     }
 

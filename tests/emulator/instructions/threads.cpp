@@ -34,8 +34,9 @@ void sync_cluster(Site site) {
 void wait_for_earlier_kernels() { current_thread().block->earlier_kernels_may_run = false; }
 
 void come_to_named_barrier(int id, int threads, bool waits, Site site) {
-  if (id < 1 || id > 15 || threads % 32 != 0)
+  if (id < 1 || id > 15 || threads % 32 != 0) {
     fault(site, "no barrier ", id, " of ", threads, " threads");
+  }
   sync_warp(site);  // a card counts whole warps
   Thread& thread = current_thread();
   NamedBarrier& barrier = thread.block->named_barriers[id];

@@ -26,8 +26,9 @@ void populate(Cluster& cluster, int index, const Launch& launch) {
 
 void account_for(Block& block, Outcome& outcome) {
   for (const auto& [address, barrier] : block.mbarriers) {
-    if (!outcome.fault && !barrier.transfers.empty())
+    if (!outcome.fault && !barrier.transfers.empty()) {
       outcome.fault = "a TMA copy outlives its block";
+    }
   }
   if (outcome.fault) return;
   outcome.bank_conflicts += block.bank_conflicts;
