@@ -8,6 +8,7 @@
 
 #include "binding.hpp"
 #include "cpu/settings.hpp"
+#include "cuda/configs/families.hpp"
 #include "cuda/offline/known_cards.hpp"
 #include "runtime/cache_folder.hpp"
 #include "runtime/card.hpp"
@@ -74,6 +75,7 @@ void bind_machine(nb::module_& module) {
       .def_ro("sm_count", &Card::sm_count)
       .def_ro("shared_bytes_per_cta", &Card::shared_bytes_per_cta)
       .def_ro("l2_bytes", &Card::l2_bytes)
+      .def_prop_ro("widest_head", cuda::widest_head_on)
       .def_prop_ro("architecture",
                    [](const Card& card) { return runtime::architecture_of(card.capability); });
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "binding.hpp"
-#include "cuda/serving/decode.hpp"
+#include "cuda/forward/attention.hpp"
 #include "device/shared/head_dims.hpp"
 
 namespace tileattn::python {
@@ -18,8 +18,8 @@ void bind_shape(nb::module_& module) {
              problem_of(*shape);
            })
       .def_prop_ro("d_head", [](const Shape& shape) { return device::native_head_dim(shape.dim); })
-      .def_prop_ro("suits_decode",
-                   [](const Shape& shape) { return cuda::suits_decode(problem_of(shape)); })
+      .def_prop_ro("is_decoded",
+                   [](const Shape& shape) { return cuda::is_decoded(problem_of(shape), {}); })
       .def_prop_ro("flops", [](const Shape& shape) { return useful_flops(problem_of(shape)); });
 }
 

@@ -162,7 +162,7 @@ class Shape:
     @property
     def d_head(self) -> int: ...
     @property
-    def suits_decode(self) -> bool: ...
+    def is_decoded(self) -> bool: ...
 
 class Graph:
     def __init__(self, card: int, queue_work: Callable[[int], object], /) -> None: ...
@@ -237,6 +237,7 @@ class Card:
     sm_count: Final[int]
     shared_bytes_per_cta: Final[int]
     l2_bytes: Final[int]
+    widest_head: Final[int]
     @staticmethod
     def present(index: int, /) -> Card: ...
     @staticmethod

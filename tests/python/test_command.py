@@ -108,6 +108,12 @@ def test_info_on_the_widest_heads(card, forced, outcome):
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
 
 
+@pytest.mark.parametrize(("forced", "outcome"), [("", "decode kernel"), ("ampere", "chosen by")])
+def test_info_on_few_queries(forced, outcome):
+    options = ["--card", "H100", "--shape", "1,1,8,64", "--seq-k", "4k", "--dtype", "bf16"]
+    assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
+
+
 @pytest.mark.usefixtures("card")
 def test_info_shows_the_card_present(capsys):
     assert main(["info"]) == 0

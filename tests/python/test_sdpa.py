@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 
 import tileattn  # noqa: E402
+from tileattn import _core  # noqa: E402
 from tileattn._torch import sdpa_checks  # noqa: E402
 from tileattn.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
@@ -204,6 +205,8 @@ def test_refusals(changes, error, message, launches):
 def test_the_limits_of_a_card(capability, dim, cause, monkeypatch):
     monkeypatch.setattr(sdpa_checks, "_WIDEST_HEADS", {})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    known = _core.Card.known
+    monkeypatch.setattr(_core.Card, "present", lambda _: known("{}.{}".format(*capability)))
     refusal = sdpa_checks.of_card(X, torch.empty(1, dim))
     assert refusal is None if cause is None else cause in refusal.cause
 

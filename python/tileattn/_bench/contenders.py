@@ -58,7 +58,7 @@ def selected_config(workload: Workload, choice: Config | str | None = None) -> C
     if (
         set(features.names) - _FEATURES_OF_THE_PLAIN_CONFIG
         or shape.dim > _WIDEST_OF_THE_PLAIN_CONFIG
-        or (choice is None and shape.on_gpu().suits_decode)
+        or (choice is None and shape.on_gpu().is_decoded)
     ):
         return None
     return _core.selection_for(shape.on_gpu(), _core.Card.present(0), choice)[0]

@@ -87,5 +87,7 @@ def _describe_tuning_table() -> str:
 
 
 def _describe_selection(shape: Shape, card: _core.Card) -> str:
+    if shape.on_gpu().is_decoded:
+        return "the decode kernel, which has no config"
     config, origin = _core.selection_for(shape.on_gpu(), card)
     return f"{config}, chosen by {origin}"

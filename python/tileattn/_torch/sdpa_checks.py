@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from tileattn import _core
 from tileattn._arguments import kind_of
 from tileattn._frameworks.torch_tensors import has_tangent
 from tileattn._torch.constants import run_while_tracing
@@ -24,7 +25,6 @@ Shape = Sequence[int]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _LARGEST_SCALE = 1e38
-_SMALL_SHARED_MEMORY = ((8, 6), (8, 9), (12, 0), (12, 1))
 _WIDEST_HEADS: dict[int, int] = {}
 _is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing
 
@@ -133,9 +133,8 @@ def of_card(query: Tensor, value: Tensor) -> Refusal | None:
 @run_while_tracing
 def _widest_head(card: int) -> int:
     if card not in _WIDEST_HEADS:
-        capability = torch.cuda.get_device_capability(card)
-        widest = 256 if capability in _SMALL_SHARED_MEMORY else 512
-        _WIDEST_HEADS[card] = widest if capability >= (8, 0) else 0
+        is_supported = torch.cuda.get_device_capability(card) >= (8, 0)
+        _WIDEST_HEADS[card] = _core.Card.present(card).widest_head if is_supported else 0
     return _WIDEST_HEADS[card]
 
 

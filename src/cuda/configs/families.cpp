@@ -2,6 +2,7 @@
 
 #include "core/config_fields.hpp"
 #include "core/text.hpp"
+#include "cuda/configs/default_config.hpp"
 #include "cuda/forward/ampere_forward.hpp"
 #include "cuda/forward/forward_kernel.hpp"
 #include "cuda/forward/hopper_forward.hpp"
@@ -36,6 +37,11 @@ const char* broken_rule_on(const runtime::Card& card, const Config& config) {
   }
   return best_family_for(card) == Family::hopper ? nullptr
                                                  : "the hopper family needs compute capability 9.0";
+}
+
+int widest_head_on(const runtime::Card& card) {
+  const Config widest = default_ampere_config({.d_head = device::kLargestHeadDim}, card);
+  return broken_rule_on(card, widest) == nullptr ? widest.d_head() : widest.d_head() / 2;
 }
 
 void require_runnable(const Config& config, const runtime::Card& card) {

@@ -24,6 +24,9 @@ Family best_family_for(const runtime::Card& card);
 /// The same for tiles of this width.
 Family best_family_for(const runtime::Card& card, int d_head);
 
+/// The largest head dim that some kernel takes on the card.
+int widest_head_on(const runtime::Card& card);
+
 /// The rule that keeps the config off this card, or null.
 const char* broken_rule_on(const runtime::Card& card, const Config& config);
 

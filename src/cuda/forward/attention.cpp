@@ -13,10 +13,6 @@
 namespace tileattn::cuda {
 namespace {
 
-bool is_decoded(const Problem& problem, const KernelChoice& choice) {
-  return suits_decode(problem) && !named_family(choice);
-}
-
 /// A counter costs an allocation and a memset, which pay only if there are many tiles to spread.
 bool has_many_uneven_tiles(const Problem& problem) {
   constexpr std::int64_t kTileRows = 128;
@@ -28,6 +24,10 @@ bool has_many_uneven_tiles(const Problem& problem) {
 }
 
 }  // namespace
+
+bool is_decoded(const Problem& problem, const KernelChoice& choice) {
+  return suits_decode(problem) && !named_family(choice);
+}
 
 std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice& choice,
                                       std::optional<void*> stream) {
