@@ -149,7 +149,7 @@ TEST_F(OptionValidation, RefusesBadDropout) {
   options.dropout = {0.5, operand({2}, DType::int64)};
   EXPECT_THAT(call(), Refuses("dropout's seed has shape (2,), but it must have one element"));
   options.dropout = {0.5, {}};
-  EXPECT_THAT(call(), Refuses("dropout's seed has shape (), but its data is null"));
+  EXPECT_THAT(call(), Refuses("dropout's seed is not set"));
   options.dropout = {0.5, seed};
   options.dropout->seed.device = Device::cuda();
   EXPECT_THAT(call(), Refuses("dropout's seed is on cuda:0, but q is on cpu"));

@@ -43,7 +43,7 @@ def test_many_threads_make_their_first_calls_at_once(card):
         list(pool.map(check, range(16)))
 
 
-def test_all_lengths_share_three_kernels(tmp_path):
+def test_all_lengths_share_three_forward_kernels_and_the_two_that_decode(tmp_path):
     program = """
 lengths = [1, 64, 65, 333, 1025]
 for n, seq_q in enumerate(lengths):
@@ -52,4 +52,6 @@ for n, seq_q in enumerate(lengths):
         tileattn.attention(*map(card.place, inputs))
 """
     programs.run(program, TILEATTN_CACHE_DIR=tmp_path)
-    assert 1 <= len(list(tmp_path.iterdir())) <= 3
+    forward = len(list(tmp_path.glob("*_forward_*")))
+    assert 1 <= forward <= 3
+    assert len(list(tmp_path.iterdir())) == forward + 2

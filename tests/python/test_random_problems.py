@@ -12,7 +12,6 @@ from features import ALL_FEATURES, ALL_PACKED_FEATURES, draw_options
 from test_layouts import LAYOUTS
 
 KINDS = 50
-KINDS_WITH_FEW_QUERIES = 10
 PASSES = ["forward", "backward", "cache"]
 HEAD_DIMS = [(d, d) for d in (32, 40, 64, 64, 72, 96, 128, 128, 128, 192, 256)]
 HEAD_DIMS += [(192, 128), (64, 128), (512, 320)]
@@ -24,9 +23,8 @@ class Kind:
         self.random = np.random.default_rng([number, backend.family == "ampere"])
         self.name = PASSES[number % len(PASSES)]
         self.is_packed = self.random.random() < 0.4 and not has_few_queries
-        if has_few_queries:  # they reach the decode kernel only if no family is named
-            self.name = "backward" if self.name == "backward" else "forward"
-            backend.family = None
+        if has_few_queries and self.name == "cache":
+            self.name = "forward"
         self.dtype, self.group = self.one_of(*backend.dtypes), self.one_of(1, 1, 2, 3, 4, 20)
         self.dim, self.dim_v = self.one_of(*HEAD_DIMS)
         self.is_invariant = self.random.random() < 0.3
@@ -109,9 +107,18 @@ class Kind:
         return view if array.ndim == 4 else view[0]
 
 
-@pytest.mark.parametrize("number", range(KINDS + KINDS_WITH_FEW_QUERIES))
+@pytest.mark.parametrize("number", range(KINDS))
 def test_random_problems(hardware, number, request):
-    kind = Kind(hardware, number, has_few_queries=number >= KINDS)
+    check_several(Kind(hardware, number), request)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(KINDS, KINDS + 15))
+def test_random_problems_for_the_decode_kernel(cuda, number, request):
+    check_several(Kind(cuda, number, has_few_queries=True), request)
+
+
+def check_several(kind, request):
     for _ in range(-(-request.config.getoption("random_problems") // KINDS)):
         try:
             kind.check_next()
