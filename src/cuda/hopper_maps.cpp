@@ -7,6 +7,7 @@
 namespace tileattn::cuda {
 namespace {
 
+using device::kElementBytes;
 using std::uint64_t;
 
 constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
@@ -14,14 +15,13 @@ constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
 /// The axes are those of a Corner.
 void describe(device::TensorMap& map, const MapMaker& maker, const Rows<const void>& rows,
               const std::array<uint64_t, 5>& sizes, int box_rows) {
-  constexpr uint64_t kElementBytes = 2;
-  const uint64_t row_bytes = rows.row_stride * kElementBytes;
+  const auto in_bytes = [](uint64_t stride) { return stride * kElementBytes; };
+  const uint64_t row_bytes = in_bytes(rows.row_stride);
   runtime::encode_tensor_map(
       &map,
       {.data = rows.data,
        .sizes = sizes,
-       .strides = {row_bytes, row_bytes, rows.head_stride * kElementBytes,
-                   rows.batch_stride * kElementBytes},
+       .strides = {row_bytes, row_bytes, in_bytes(rows.head_stride), in_bytes(rows.batch_stride)},
        .box_columns = static_cast<std::uint32_t>(device::panel_columns(maker.d_head)),
        .box_rows = static_cast<std::uint32_t>(box_rows)},
       maker.reader);

@@ -28,15 +28,15 @@ struct MergeKey {
   [[nodiscard]] std::size_t hash() const { return card; }
 };
 
-runtime::KernelSource source_for(DType dtype, bool is_wide) {
+runtime::KernelSource merge_source(DType dtype, bool is_wide) {
   return instantiate(concat("tileattn_merge_", dtype, is_wide ? "" : "_anylayout"), "merge",
                      concat("Merge<tileattn::DType::", dtype, ", ", std::boolalpha, is_wide, '>'));
 }
 
-const runtime::Kernel& kernel_for(const MergeKey& key) {
+const runtime::Kernel& merge_kernel(const MergeKey& key) {
   static KernelTable<MergeKey> kernels;
   return kernels.find_or_load(key, [&] {
-    return runtime::Kernel(runtime::card(key.card), source_for(key.dtype, key.is_wide),
+    return runtime::Kernel(runtime::card(key.card), merge_source(key.dtype, key.is_wide),
                            MergeArguments::kThreads, 0);
   });
 }
@@ -57,7 +57,7 @@ bool has_wide_pieces(const MergeProblem& problem) {
 
 void merge(const MergeProblem& problem, void* stream) {
   const bool is_wide = has_wide_pieces(problem);
-  const runtime::Kernel& kernel = kernel_for({problem.dtype, is_wide, problem.device.index});
+  const runtime::Kernel& kernel = merge_kernel({problem.dtype, is_wide, problem.device.index});
   const auto pieces =
       static_cast<int>(is_wide ? problem.dim * size_of(problem.dtype) / kChunkBytes : problem.dim);
   const int threads_per_row = std::min(pieces, MergeArguments::kThreads);
@@ -86,7 +86,7 @@ std::vector<runtime::KernelSource> merge_sources(std::optional<DType> only) {
   std::vector<runtime::KernelSource> sources;
   for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
     if (only.value_or(dtype) != dtype) continue;
-    for (const bool is_wide : {true, false}) sources.push_back(source_for(dtype, is_wide));
+    for (const bool is_wide : {true, false}) sources.push_back(merge_source(dtype, is_wide));
   }
   return sources;
 }

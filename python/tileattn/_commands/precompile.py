@@ -53,8 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
         features=arguments.features,
         backward=arguments.backward,
     )
-    kept = result.kernels - result.compiled
-    print(
-        f"{result.kernels} kernels in {result.folder}: {result.compiled} compiled, {kept} already there"
-    )
+    counts = f"{result.compiled} compiled, {result.kernels - result.compiled} already there"
+    print(f"{result.kernels} kernels in {result.folder}: {counts}")
     return 0

@@ -156,7 +156,7 @@ def _add_packing(
 
 def _add_padding(mask: Mask, kept: Tensor) -> None:
     """`kept` is (batch, keys), and ends early where a static cache has room left."""
-    _, _, q_length, kv_length = mask.shape
+    kv_length = mask.shape[3]
     if not is_tracing(kept) and kept.shape[1] > 0:
         counts, starts = kept.sum(1), kept.byte().argmax(1)
         ends = kept.shape[1] - kept.flip(1).byte().argmax(1)

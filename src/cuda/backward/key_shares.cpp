@@ -9,9 +9,8 @@
 namespace tileattn::cuda {
 namespace {
 
+using device::kElementBytes;
 using std::int64_t;
-
-constexpr int64_t kElementBytes = 2;
 
 int64_t key_rows(const Problem& problem) {
   return (problem.packed() ? 1 : problem.batch) * problem.seq_k;

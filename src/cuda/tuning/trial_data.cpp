@@ -6,13 +6,14 @@
 #include <random>
 #include <span>
 
-#include "device/shared/types.hpp"
+#include "device/shared/element.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
+using device::kElementBytes;
+
 constexpr std::int64_t kPoolSize = 1'000'003;  // prime, so that no two rows nearby are alike
-constexpr std::int64_t kElementBytes = 2;
 constexpr int kMostSets = 40;
 constexpr int kCheckedRows = 24;
 constexpr std::uint32_t kFp16Rebias = (127 - 15) << 23;

@@ -30,8 +30,6 @@ struct Append {
   }
 
  private:
-  static constexpr int kElementBytes = 2;
-
   struct Source {
     AppendPlace place;
     i64 left;  ///< its request's new tokens from this one on; not positive if it has no request

@@ -17,6 +17,7 @@ struct alignas(16) Chunk {
   u32 pairs[4];
 };
 
+inline constexpr int kElementBytes = 2;
 inline constexpr int kChunkElements = 8;
 inline constexpr int kChunkBytes = 16;
 
