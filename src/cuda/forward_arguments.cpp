@@ -71,7 +71,7 @@ device::Raggedness raggedness_of(const Problem& problem) {
 }
 
 device::PageTable page_table_of(const Problem& problem) {
-  if (!problem.paged()) return {.most_decoded = most_decoded(problem), .has_whole_runs = true};
+  if (!problem.paged()) return {.most_decoded = most_decoded(problem)};
   const Cache& cache = problem.cache;
   const int64_t size = size_of(cache.table.dtype);
   return {.data = bytes_of(cache.table),

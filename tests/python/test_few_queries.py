@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import guarded, random_inputs
+from backends import guarded, random_inputs, random_upstream
 from features import ALL_FEATURES, draw_options
 from reference import judge
 from test_features import EACH_FEATURE
@@ -102,11 +102,18 @@ def test_nan_reaches_only_the_rows_that_use_it(card):
     assert np.isnan(out).any(axis=-1).sum() == 1 + 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("factor", [1, 4096])
-def test_the_backward_agrees_with_its_results(cuda, causal, factor):
-    q, k, v = few_queries()
-    cuda.check_backward(q * q.dtype.type(factor), k, v, causal=causal, extreme=factor > 1)
+def test_the_backward_agrees_with_its_results(card, causal):
+    card.check_backward(*few_queries(), causal=causal)
+
+
+@pytest.mark.parametrize("size", [32, 2**16])
+def test_the_backward_gives_a_dominant_key_all_the_weight(card, size):
+    q, k, v = few_queries(heads=2)
+    q[...], k[...], k[:, 300] = size, -size * 17 / 16, -size
+    # Sums of whole numbers are exact in any order, so that the true zeros can be met.
+    d_out, v = np.rint(random_upstream(q, v)[0]), np.rint(v)
+    gradients = card.check_backward(q, k, v, d_out, extreme=True)
+    np.testing.assert_array_equal(gradients["d_v"][:, 300], d_out.astype(np.float32).sum(axis=1))
 
 
 @pytest.mark.gpu

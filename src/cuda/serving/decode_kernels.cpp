@@ -84,9 +84,10 @@ DecodeConfig decode_config(const Problem& problem) {
       differs_by_head(decoding_variant(problem)) ? 8 : DecodeConfig::kMostRows;
   const std::uint64_t group = problem.heads / problem.kv_heads;
   const auto heads = static_cast<int>(std::min(std::bit_ceil(group), most_heads));
-  // A warp's rows decide together when to rescale, so their number shows in the bits.
-  const bool needs_few_rows =
-      !problem.packed() && !has_fixed_pieces(problem) && heads * problem.seq_q <= 8;
+  // A warp's rows decide together when to rescale, so their number shows in the bits. A request on
+  // a cache may also come in a packed batch.
+  const bool is_like_packed = problem.packed() || (problem.paged() && problem.batch_invariant);
+  const bool needs_few_rows = !is_like_packed && heads * problem.seq_q <= 8;
   return {.element = element_of(problem),
           .d_head = d_head_of(problem),
           .rows = needs_few_rows ? 8 : DecodeConfig::kMostRows,

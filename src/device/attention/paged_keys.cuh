@@ -32,6 +32,9 @@ class RunFinder {
       : table_(table), sample_(sample), first_key_(first_key) {}
 
   __forceinline__ PlaceInCache next() {
+    if constexpr (!Sample::kPaged) {
+      return find_key(table_, sample_, first_key_ + static_cast<int>(count_++) * kPageRun);
+    }
     const int in_turn = static_cast<int>(count_ % 32);
     if (in_turn == 0) {
       own_ = find_key(table_, sample_, first_key_ + static_cast<int>(count_ + lane()) * kPageRun);

@@ -9,6 +9,7 @@ namespace tileattn::device {
 template <Element kElement, Variant kVariant>
 struct SampleHead {
   static constexpr bool kPacked = kVariant.batching == Batching::packed;
+  static constexpr bool kPaged = kVariant.paged;
 
   [[nodiscard]] __forceinline__ const Sequence& sequence(const ForwardProblem& problem) const {
     return kVariant.batching == Batching::dense ? problem.whole : own_sequence;

@@ -61,7 +61,7 @@ class DecodeStages {
       const auto k = run_copy(stage.k.from_row(row), arguments_.k);
       const auto v = run_copy(stage.v.from_row(row), arguments_.v);
       const ForwardProblem& problem = arguments_.problem;
-      if (problem.pages.has_whole_runs) [[likely]] {
+      if (!kVariant.paged || problem.pages.has_whole_runs) [[likely]] {
         const PlaceInCache run = runs_.next();
         const Below rows{run.page < 0 ? 0 : job_.request.own_sequence.keys - first_key};
         moved(k, arguments_.k, run).load_once(rows, Rows::columns(problem.dim));
