@@ -12,7 +12,7 @@ import tileattn
 
 IMPLEMENTATIONS = ["sdpa", "tileattn"]
 NEW_TOKENS = 32
-ROUNDS = 7
+ROUNDS = 5
 
 
 def llama_3b(layers: int) -> transformers.PreTrainedModel:
