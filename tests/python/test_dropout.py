@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import packed_inputs, random_inputs
+from backends import NumPyBackend, packed_inputs, random_inputs
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 from reference import DTYPES, dropout_keeps
 
@@ -41,6 +41,13 @@ def test_both_directions_draw_exactly_the_reference_mask(hardware):
     np.testing.assert_array_equal(out.transpose(0, 2, 1, 3), expected)
     d_v = hardware.run_backward(q, q, identity, identity, dropout=0.5, seed=SEED)["d_v"]
     np.testing.assert_array_equal(d_v.transpose(0, 2, 3, 1), expected)
+
+
+@pytest.mark.parametrize("name", ["fp16", "bf16"])
+def test_a_single_key_costs_the_gradients_no_more_than_the_rounding_of_the_output(name):
+    """Plain attention gives d_q and d_k of exactly 0 here, so it is no yardstick."""
+    options = {"window": (0, 0), "dropout": 0.4, "seed": SEED}
+    NumPyBackend().check_backward(*random_inputs(name), extreme=True, **options)
 
 
 def test_dropping_everything(hardware):
