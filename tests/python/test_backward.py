@@ -228,3 +228,15 @@ def test_float32_gradients_of_rows_that_few_keys_dominate():
         inputs = random_inputs("fp32", seq_q=6, seq_k=7, heads=20, dim=59, seed=seed)
         bias = 2 * np.random.default_rng(seed).standard_normal((6, 7), np.float32)
         NumPyBackend().check_backward(*inputs, bias=bias, scale=0.19)
+
+
+@pytest.mark.parametrize("keys", [2, 4])
+def test_float32_gradients_of_heavy_keys_ignore_what_their_values_share(keys):
+    """The keys tie, and the output is exactly the shared part, which dP and delta both contain."""
+    q, k, v = random_inputs("fp32", seq_q=20, seq_k=keys, dim=59)
+    own = np.round(4 * v[:, : keys // 2])
+    v = np.concatenate([own, -own], axis=1)
+    q, (d_out, _) = np.zeros_like(q), random_upstream(q, v)
+    plain, shifted = (NumPyBackend().run_backward(q, k, x, d_out)["d_q"] for x in (v, v + 2**16))
+    np.testing.assert_array_equal(shifted, plain)
+    assert plain.any()

@@ -29,13 +29,13 @@ template <int kWidth, class Visit>
 /// kBlockRows.
 template <int kWidth, class Start>
 [[gnu::noinline]] void gemm(ScalarMatrix a, const Floats* b, Floats* c, Index pitch, Index rows,
-                            Index depth, Start start, Index chain = kMaxChain) {
+                            Index depth, Start start) {
   for (Index row = 0; row < rows; row += kBlockRows) {
     const float* a_block = a.data + row * a.row_stride;
     Floats* c_block = c + row * pitch;
-    for (Index first = 0; first < depth; first += chain) {
+    for (Index first = 0; first < depth; first += kMaxChain) {
       Array<Array<Floats, kWidth>, kBlockRows> sums{};
-      const Index end = min(first + chain, depth);
+      const Index end = min(first + kMaxChain, depth);
 #pragma GCC unroll 2
       for (Index k = first; k < end; ++k) {
         for_block<kWidth>([&](Index i, Index j) {
@@ -56,15 +56,12 @@ template <int kWidth, class Start>
 /// gemm() at a width from 1 to kWidth. C keeps what it held if `adds`.
 template <int kWidth = kBlockVectors>
 void gemm_at_width(Index width, ScalarMatrix a, const Floats* b, Floats* c, Index pitch, Index rows,
-                   Index depth, bool adds, Index chain = kMaxChain) {
+                   Index depth, bool adds) {
   if constexpr (kWidth > 1) {
-    if (width < kWidth) {
-      return gemm_at_width<kWidth - 1>(width, a, b, c, pitch, rows, depth, adds, chain);
-    }
+    if (width < kWidth) return gemm_at_width<kWidth - 1>(width, a, b, c, pitch, rows, depth, adds);
   }
-  gemm<kWidth>(
-      a, b, c, pitch, rows, depth,
-      [adds](const Floats& old, Index /*column*/) { return adds ? old : Floats{}; }, chain);
+  gemm<kWidth>(a, b, c, pitch, rows, depth,
+               [adds](const Floats& old, Index /*column*/) { return adds ? old : Floats{}; });
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

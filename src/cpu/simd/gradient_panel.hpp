@@ -20,20 +20,21 @@ namespace tileattn::cpu::TILEATTN_ISA {
 struct TaskMatrices {
   TaskMatrices(const BackwardProblem& problem, Index max_rows, Index max_keys)
       : queries(max_rows, problem.dim),
+        outs(max_rows, problem.dim_v),
         d_outs(max_rows, problem.dim_v),
         weights(max_keys, max_rows),
         d_products(max_keys, max_rows),
         d_scores(problem.d_bias.data != nullptr ? max_keys : 0, max_rows),
-        staging(kLanes, max(problem.dim, problem.dim_v)) {}
+        staging(kLanes, problem.dim) {}
 
-  PackedRows queries, d_outs;
+  PackedRows queries, outs, d_outs;
 
   // (keys of the tile, rows of the task)
   PackedRows weights;     ///< after dropout
   PackedRows d_products;  ///< less the factor of the scale
   PackedRows d_scores;    ///< only for the bias's gradient
 
-  PackedRows staging;  ///< one vector's rows, on their way to or from being transposed
+  PackedRows staging;  ///< one vector's rows, on their way from being transposed
 };
 
 /// The backward's counterpart of QueryPanel, in the same transposed layout.
@@ -79,6 +80,7 @@ class GradientPanel : public ScorePanel {
 
     Scores scores;
     Scores cap_slopes;
+    Scores gains;
     score(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
     scale_and_cap(keys, &scores[0]);
     if (modifiers_->caps()) find_cap_slopes(keys, scores, cap_slopes);
@@ -88,8 +90,10 @@ class GradientPanel : public ScorePanel {
 
     Scores& d_weights = scores;  // dPᵀ = V dOᵀ
     gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_weights[0], width_,
-                  keys.count, problem_->dim_v, /*adds=*/false, chain_of_dp());
-    differentiate(keys, cap_slopes, d_weights);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
+                  keys.count, problem_->dim_v, /*adds=*/false);
+    if (task_->drops()) draw_gains(keys, &gains[0]);
+    subtract_delta(tile.values(), keys, gains, d_weights);
+    differentiate(keys, gains, cap_slopes, d_weights);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
 
     // dQᵀ += Kᵀ dSᵀ
     gemm_at_width(width_, tile.keys().transposed_matrix(keys.skipped), &d_weights[0], d_queries_,
@@ -126,6 +130,11 @@ class GradientPanel : public ScorePanel {
     return problem_->lse.data[task_->row_offset(problem_->lse, first_row_ + row)];
   }
 
+  [[nodiscard]] float read_d_lse(Index row) const {
+    const auto& d_lse = problem_->d_lse;
+    return d_lse.data != nullptr ? d_lse.data[task_->row_offset(d_lse, first_row_ + row)] : 0;
+  }
+
   /// Whether the row gives no key any weight.
   [[nodiscard]] bool is_idle(Index row) const {
     return seen_[row].begin == seen_[row].end || read_lse(row) == -kInfinity;
@@ -138,17 +147,17 @@ class GradientPanel : public ScorePanel {
     const Index lanes = has_rows ? lanes_used(column) : 0;
     load_rows(problem.q, first, lanes, problem.dim, matrices_->queries, first);
     load_rows(problem.d_out, first, lanes, problem.dim_v, matrices_->d_outs, first);
-    load_rows(problem.out, first, lanes, problem.dim_v, matrices_->staging, 0);
+    load_rows(problem.out, first, lanes, problem.dim_v, matrices_->outs, first);
     transpose(matrices_->queries, first, queries_ + column);
     transpose(matrices_->d_outs, first, d_outs_ + column);
 
-    delta_[column] = dot_with_staging(d_outs_ + column);
+    delta_[column] = Floats{};
     lse_[column] = broadcast(kInfinity);  // which makes every weight 0
     for (Index lane = 0; lane < lanes_used(column); ++lane) {
       const Index row = column * kLanes + lane;
-      if (problem.d_lse.data != nullptr) {
-        delta_[column][lane] -= problem.d_lse.data[task_->row_offset(problem.d_lse, first + lane)];
-      }
+      const Floats* const out = matrices_->outs.vectors(first + lane);
+      delta_[column][lane] =
+          dot_with_d_out(row, [out](Index i) { return out[i]; }) - read_d_lse(row);
       if (is_idle(row)) {
         // A weight of 0 would not keep a NaN in them from the keys.
         matrices_->queries.clear(first + lane, 1);
@@ -176,25 +185,18 @@ class GradientPanel : public ScorePanel {
     }
   }
 
-  /// The error of delta reaches every key of its row alike, so it adds up. That shows in fp32.
-  [[nodiscard]] Index chain_of_dp() const {
-    return problem_->dtype == DType::fp32 ? 16 : kMaxChain;
-  }
-
-  /// Sums in the order of the GEMM for dP, so that dP - delta is 0 where `out` is a row of v.
-  [[nodiscard]] Floats dot_with_staging(const Floats* column) const {
-    const PackedRows& staging = matrices_->staging;
-    Floats total{};
-    for (Index first = 0; first < problem_->dim_v; first += chain_of_dp()) {
-      Floats sum{};
-      for (Index i = first; i < min(first + chain_of_dp(), problem_->dim_v); i += kLanes) {
-        Square square;
-        copy_transposed(staging.vectors(0) + i / kLanes, staging.pitch(), &square[0], 1);
-        for (int j = 0; j < kLanes; ++j) sum += square[j] * column[(i + j) * width_];
-      }
-      total += sum;
+  /// Sums in double, since an error of delta would reach every key of its row alike.
+  template <class VectorAt>
+  [[nodiscard]] float dot_with_d_out(Index row, VectorAt vector_at) const {
+    const Floats* const d_out = matrices_->d_outs.vectors(first_row_ + row);
+    Doubles sums{};
+    for (Index i = 0; i < divide_up(problem_->dim_v, kLanes); ++i) {
+      sums += __builtin_convertvector(d_out[i], Doubles) *
+              __builtin_convertvector(vector_at(i), Doubles);
     }
-    return total;
+    double sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    return static_cast<float>(sum);
   }
 
   /// The panel's part of one key's row in a matrix of the task.
@@ -252,13 +254,53 @@ class GradientPanel : public ScorePanel {
     }
   }
 
-  /// Turns the gradients of the weights into those of the products, and applies dropout to both.
-  void differentiate(TilePart keys, const Scores& cap_slopes, Scores& gradients) const {
+  /// At most seven keys of a row are heavier. In 16 bits the rounding of `out` hides what they
+  /// would gain, unless `out` is simply one key's value.
+  [[nodiscard]] float heavy_weight() const {
+    return problem_->dtype == DType::fp32 ? 0.125F : 0.9F;
+  }
+
+  /// Turns dP into gain · dP - delta. A heavy key pulls `out` toward its value, so those two nearly
+  /// cancel and their roundings remain. For such a key the subtraction comes before the sum.
+  void subtract_delta(const PackedRows& v, TilePart keys, const Scores& gains,
+                      Scores& gradients) const {
+    const bool drops = task_->drops();
+    const float heavy = heavy_weight();
+    const Index pitch = matrices_->weights.pitch();
+    const Floats* const weights = columns(matrices_->weights, keys.skipped);
+    for (Index column = 0, width = width_; column < width; ++column) {
+      const Floats delta = delta_[column];
+      Floats heaviest{};
+      for (Index key = 0; key < keys.count; ++key) {
+        const Index here = key * width + column;
+        gradients[here] = (drops ? gradients[here] * gains[here] : gradients[here]) - delta;
+        heaviest = max(weights[key * pitch + column], heaviest);
+      }
+      for (Index lane = 0; lane < lanes_used(column); ++lane) {
+        if (heaviest[lane] <= heavy) continue;
+        for (Index key = 0; key < keys.count; ++key) {
+          if (weights[key * pitch + column][lane] > heavy) {
+            const Index here = key * width + column;
+            gradients[here][lane] =
+                lead_over_delta(column * kLanes + lane, v.vectors(keys.skipped + key),
+                                drops ? gains[here][lane] : 1);
+          }
+        }
+      }
+    }
+  }
+
+  /// gain · dP - delta for one row and key, as d_out · (gain · value - out) + d_lse.
+  [[nodiscard]] float lead_over_delta(Index row, const Floats* value, float gain) const {
+    const Floats* const out = matrices_->outs.vectors(first_row_ + row);
+    return dot_with_d_out(row, [&](Index i) { return gain * value[i] - out[i]; }) + read_d_lse(row);
+  }
+
+  /// Turns subtract_delta()'s results into the gradients of the products, and drops weights.
+  void differentiate(TilePart keys, const Scores& gains, const Scores& cap_slopes,
+                     Scores& gradients) const {
     const bool drops = task_->drops();
     const bool caps = modifiers_->caps();
-    Scores gains;
-    if (drops) draw_gains(keys, &gains[0]);
-
     const Index pitch = matrices_->weights.pitch();
     Floats* const weights = columns(matrices_->weights, keys.skipped);
     Floats* const d_products = columns(matrices_->d_products, keys.skipped);
@@ -269,12 +311,8 @@ class GradientPanel : public ScorePanel {
         const Index here = key * width + column;
         const Index in_task = key * pitch + column;
         const Floats weight = weights[in_task];
-        Floats gradient = gradients[here];
-        if (drops) {
-          weights[in_task] = weight * gains[here];
-          gradient *= gains[here];
-        }
-        gradient = weight * (gradient - delta_[column]);
+        if (drops) weights[in_task] = weight * gains[here];
+        Floats gradient = weight * gradients[here];
         if (d_scores != nullptr) d_scores[in_task] = weight == 0 ? Floats{} : gradient;
         if (caps) gradient *= cap_slopes[here];
         gradients[here] = d_products[in_task] = weight == 0 ? Floats{} : gradient;
