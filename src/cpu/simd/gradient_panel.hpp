@@ -34,7 +34,7 @@ struct TaskMatrices {
   PackedRows d_products;  ///< less the factor of the scale
   PackedRows d_scores;    ///< only for the bias's gradient
 
-  PackedRows staging;  ///< one vector's rows, on their way from being transposed
+  PackedRows staging;  ///< scratch for one vector's rows of q or d_q
 };
 
 /// The backward's counterpart of QueryPanel, in the same transposed layout.
@@ -194,9 +194,7 @@ class GradientPanel : public ScorePanel {
       sums += __builtin_convertvector(d_out[i], Doubles) *
               __builtin_convertvector(vector_at(i), Doubles);
     }
-    double sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    return static_cast<float>(sum);
+    return static_cast<float>(sum_of_lanes(sums));
   }
 
   /// The panel's part of one key's row in a matrix of the task.

@@ -88,8 +88,9 @@ inline float max_of_lanes(Floats x) {
   return largest;
 }
 
-inline float sum_of_lanes(Floats x) {
-  float sum = x[0];
+template <class Vector>
+auto sum_of_lanes(const Vector& x) {
+  auto sum = x[0];
   for (int lane = 1; lane < kLanes; ++lane) sum += x[lane];
   return sum;
 }
