@@ -26,7 +26,8 @@ package_sources := CMakeLists.txt pyproject.toml \
 
 .PHONY: run install lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
-.PHONY: test-pretrained configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
+.PHONY: test-pretrained test-model-types
+.PHONY: configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
 run: install
@@ -76,6 +77,9 @@ test-install: $(VENV)/.has-test
 
 test-pretrained: $(VENV)/.has-test install
 	$(pytest) -m pretrained tests/python $(PYTEST_ARGS)
+
+test-model-types: $(VENV)/.has-test install
+	$(pytest) -m model_types tests/python -n $(JOBS) $(PYTEST_ARGS)
 
 configure-tests: $(VENV)/.has-build $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/cpp $(CMAKE_ARGS)
