@@ -49,7 +49,7 @@ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)::"memory");
 template <Element kElement, bool kAcross = false, int kFragments>
 __forceinline__ void wgmma(float (&c)[kFragments][4], u64 a, u64 b, int add) {
   constexpr int kColumns = 8 * kFragments;
-  u32 unused[3];
+  [[maybe_unused]] u32 unused[3];
   if constexpr (kAcross) {
     TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "1, 1")
   } else {

@@ -29,8 +29,19 @@ constexpr T clamp(T value, T least, T most) {
   return max_of(least, min_of(value, most));
 }
 
-constexpr float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-constexpr u32 bits_of(float number) { return __builtin_bit_cast(u32, number); }
+/// Older releases of NVRTC have no __builtin_bit_cast.
+template <class To, class From>
+To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  const union {
+    From from;
+    To to;
+  } both{from};
+  return both.to;
+}
+
+inline float as_float(u32 bits) { return bit_cast<float>(bits); }
+inline u32 bits_of(float number) { return bit_cast<u32>(number); }
 
 /// For non-negative numbers.
 template <class T>

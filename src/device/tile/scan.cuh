@@ -14,7 +14,7 @@ __forceinline__ WarpSum sum_over_warp(int own) {
   WarpSum sum{0, own};
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) {
-    const int other = __builtin_bit_cast(int, ptx::shuffle_xor(as_float(sum.total), bit));
+    const int other = bit_cast<int>(ptx::shuffle_xor(as_float(sum.total), bit));
     if ((lane() & bit) != 0) sum.before += other;
     sum.total += other;
   }
