@@ -11,7 +11,8 @@ import tileattn
 from tileattn._call import call_with_seed
 
 torch = pytest.importorskip("torch")
-operators = pytest.importorskip("tileattn._torch.operators")
+
+from tileattn._torch import operators  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

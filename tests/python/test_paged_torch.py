@@ -10,8 +10,8 @@ import tileattn
 from tileattn._call import Call
 
 torch = pytest.importorskip("torch")
-operators = pytest.importorskip("tileattn._torch.operators")
-pytest.importorskip("tileattn._torch.paged")
+
+from tileattn._torch import operators, paged  # noqa: E402, F401 (paged registers its operators)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
