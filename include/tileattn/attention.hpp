@@ -81,6 +81,10 @@ struct AttentionOptions {
   /// GPU memory, aligned to 16 bytes, that nothing else uses until the call has run. attention()
   /// and attention_varlen() can do without, but some calls are then slower.
   std::span<std::byte> workspace = {};
+  /// For training: saved_bytes() on the device of q, aligned to 16 bytes. The forward writes what
+  /// rounding drops from `out` and `lse`, and the backward reads it. Given none, the backward
+  /// first runs the forward again.
+  std::span<std::byte> saved = {};
 };
 
 /// Writes softmax(scale · q kᵀ) v to `out`. On a GPU the work is queued and the call returns.

@@ -27,6 +27,9 @@ struct BackwardTensors {
   std::optional<View> d_sinks = std::nullopt;
 };
 
+/// The size of the options' `saved`, for dense or packed tensors: about half that of the output.
+std::size_t saved_bytes(const ConstView& q, const ConstView& v);
+
 /// Overwrites the gradients. `options` are those of the forward call; their `lse` is not used. On a
 /// GPU their `workspace` must have backward_workspace_bytes(), and may hold anything.
 void attention_backward(const BackwardTensors& tensors, const AttentionOptions& options = {});

@@ -6,6 +6,7 @@
 
 #include "binding.hpp"
 #include "call.hpp"
+#include "core/saved_layout.hpp"
 #include "core/validate.hpp"
 #include "cuda/configs/selection.hpp"
 #include "exchange.hpp"
@@ -21,6 +22,7 @@ using namespace nb::literals;
 struct Plan {
   double scale;
   std::int64_t workspace_floats;
+  std::int64_t saved_floats;
   bool needs_forward_strides;  // TMA takes no negative stride
 };
 
@@ -33,14 +35,16 @@ Plan plan(const nb::tuple& arguments) {
   return {
       .scale = problem.scale,
       .workspace_floats = floats_for(checked_attention_workspace_bytes(problem, inputs.options)),
+      .saved_floats = floats_for(SavedLayout(problem).bytes()),
       .needs_forward_strides =
           on_gpu(inputs.q) && cuda::named_family(inputs.options.config) == Family::hopper};
 }
 
-void attend_views(const nb::tuple& arguments, const View& out, const View* lse,
+void attend_views(const nb::tuple& arguments, const View* saved, const View& out, const View* lse,
                   const View* workspace, std::uintptr_t stream) {
   Call call(arguments, nullptr);
   if (lse != nullptr) call.options().lse = *lse;
+  call.options().saved = bytes_of(saved);
   call.options().workspace = bytes_of(workspace);
   call.options().stream = to_pointer(stream);
   const nb::gil_scoped_release unlocked;
@@ -82,10 +86,11 @@ void bind_attention(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def_ro("scale", &Plan::scale)
       .def_ro("workspace_floats", &Plan::workspace_floats)
+      .def_ro("saved_floats", &Plan::saved_floats)
       .def_ro("needs_forward_strides", &Plan::needs_forward_strides);
   module.def("plan", plan);
-  module.def("attention", attend_views, "call"_a, "out"_a, "lse"_a.none(), "workspace"_a.none(),
-             "stream"_a);
+  module.def("attention", attend_views, "call"_a, "saved"_a.none(), "out"_a, "lse"_a.none(),
+             "workspace"_a.none(), "stream"_a);
 
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "capsule"_a, "torch"_a,

@@ -23,20 +23,23 @@ namespace {
 using namespace nb::literals;
 
 /// In the order of tileattn._backward.Results and Gradients.
-using Results = std::tuple<View, View, View, std::optional<View>>;
+using Results = std::tuple<View, View, std::optional<View>, View, std::optional<View>>;
 using Gradients = std::tuple<View, View, View, std::optional<View>, std::optional<View>>;
 
-BackwardTensors gather(const Inputs& inputs, const Results& results, const Gradients& gradients) {
-  const auto& [out, lse, d_out, d_lse] = results;
+/// Also enters what the forward saved in the call's options.
+BackwardTensors gather(Call& call, const Results& results, const Gradients& gradients) {
+  const Inputs inputs = call.inputs();
+  const auto& [out, lse, saved, d_out, d_lse] = results;
+  if (saved) call.options().saved = bytes_of(&*saved);
   const auto& [d_q, d_k, d_v, d_bias, d_sinks] = gradients;
   return {inputs.q, inputs.k, inputs.v, out, lse, d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks};
 }
 
 std::int64_t workspace_floats_of_views(const nb::tuple& arguments, const Results& results,
                                        const Gradients& gradients) {
-  const Call call(arguments, nullptr);
+  Call call(arguments, nullptr);
   const Inputs inputs = call.inputs();
-  const BackwardTensors tensors = gather(inputs, results, gradients);
+  const BackwardTensors tensors = gather(call, results, gradients);
   return floats_for(checked_workspace_bytes(
       check_backward({tensors, inputs.options, inputs.packing}), inputs.options));
 }
@@ -48,20 +51,26 @@ void backward_of_views(const nb::tuple& arguments, const Results& results,
   call.options().stream = to_pointer(stream);
   const Inputs inputs = call.inputs();
   const nb::gil_scoped_release unlocked;
-  check_and_run_backward({gather(inputs, results, gradients), inputs.options, inputs.packing});
+  check_and_run_backward({gather(call, results, gradients), inputs.options, inputs.packing});
 }
 
 /// Nothing if one of the tensors must be copied or cannot be described.
 std::optional<Results> describe_results(const Exchange& exchange, const nb::tuple& tensors) {
   const auto out = exchange.view_of(tensors[0]);
   const auto lse = exchange.view_of(tensors[1]);
-  const auto d_out = exchange.view_of(tensors[2]);
+  const auto d_out = exchange.view_of(tensors[3]);
   if (!out || !is_addressable(*out) || !d_out || !is_addressable(*d_out)) return std::nullopt;
   if (!lse || !is_aligned(*lse)) return std::nullopt;
-  if (tensors[3].is_none()) return Results{*out, *lse, *d_out, std::nullopt};
-  const auto d_lse = exchange.view_of(tensors[3]);
-  if (!d_lse || !is_aligned(*d_lse)) return std::nullopt;
-  return Results{*out, *lse, *d_out, d_lse};
+
+  bool is_described = true;
+  const auto optional = [&](nb::handle tensor) -> std::optional<View> {
+    if (tensor.is_none()) return std::nullopt;
+    const std::optional<View> view = exchange.view_of(tensor);
+    is_described = is_described && view && is_aligned(*view);
+    return view;
+  };
+  const Results results{*out, *lse, optional(tensors[2]), *d_out, optional(tensors[4])};
+  return is_described ? std::optional(results) : std::nullopt;
 }
 
 /// The whole call, gradients and workspace included. Returns None if it must go through views.
@@ -94,7 +103,7 @@ nb::object backward_of_tensors(const Exchange& exchange, const nb::tuple& argume
   const Gradients gradients{gradient_of(inputs.q), gradient_of(inputs.k), gradient_of(inputs.v),
                             gradient_if(wants_d_bias, options.bias),
                             gradient_if(wants_d_sinks, options.sinks)};
-  const BackwardTensors tensors = gather(inputs, *results, gradients);
+  const BackwardTensors tensors = gather(call, *results, gradients);
   const BackwardCall backward{tensors, options, inputs.packing};
   BackwardProblem problem = check_backward(backward);
 

@@ -36,6 +36,7 @@ enum class Argument : std::uint8_t {
   max_seqlen_k,
   return_lse,
   out,
+  saves,
   count,
 };
 

@@ -3,6 +3,7 @@
 #include <tuple>
 #include <utility>
 
+#include "core/saved_layout.hpp"
 #include "core/validate.hpp"
 
 namespace tileattn::python {
@@ -32,6 +33,11 @@ std::optional<Outputs> Outputs::prepare(const Exchange& exchange, const Call& ca
     std::tie(outputs.lse_, options.lse) = allocate(DType::fp32, lse_shape(problem));
   }
 
+  if (call[Argument::saves].is(Py_True)) {
+    const auto [tensor, floats] = allocate(DType::fp32, {floats_for(SavedLayout(problem).bytes())});
+    outputs.saved_ = tensor;
+    options.saved = bytes_of(&floats);
+  }
   if (given) {
     check_outputs(problem, inputs, out);
   } else {
@@ -42,6 +48,7 @@ std::optional<Outputs> Outputs::prepare(const Exchange& exchange, const Call& ca
 
 nb::object Outputs::finish(const Exchange& exchange) {
   if (is_given_) exchange.note_write(out_);
+  if (saved_.is_valid()) return nb::make_tuple(out_, lse_, saved_);
   if (lse_.is_valid()) return nb::make_tuple(out_, lse_);
   return std::move(out_);
 }

@@ -32,10 +32,10 @@ struct Workspace {
   std::span<std::byte> bytes;
 };
 
-/// The output and the LSE of a forward call on torch's tensors.
+/// The results of a forward call on torch's tensors.
 class Outputs {
  public:
-  /// Takes the call's `out` or allocates one, and enters both in `problem` and `options`. Nothing
+  /// Takes the call's `out` or allocates one, and enters all in `problem` and `options`. Nothing
   /// if the caller must go through views.
   static std::optional<Outputs> prepare(const Exchange& exchange, const Call& call,
                                         const Inputs& inputs, AttentionOptions& options,
@@ -47,6 +47,7 @@ class Outputs {
  private:
   nb::object out_;
   nb::object lse_;
+  nb::object saved_;
   bool is_given_ = false;
 };
 

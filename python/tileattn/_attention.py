@@ -119,7 +119,7 @@ def attention(
     call = (
         q, k, v, bias, sinks, alibi_slopes, mask, key_range, None, None, None, q_offset,
         causal, window, scale, softcap, dropout, deterministic, config, False, None, None,
-        return_lse, out,
+        return_lse, out, False,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = attend(call)
     return result
@@ -187,7 +187,7 @@ def attention_varlen(
     call = (
         q, k, v, None, sinks, alibi_slopes, None, None, cu_seqlens_q, cu_seqlens_k, None, q_offset,
         causal, window, scale, softcap, dropout, deterministic, config, True, max_seqlen_q,
-        max_seqlen_k, return_lse, out,
+        max_seqlen_k, return_lse, out, False,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = attend(call)
     return result

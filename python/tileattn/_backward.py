@@ -16,6 +16,7 @@ class Results(NamedTuple):
 
     out: Any
     lse: Any
+    saved: Any  # if None, the forward runs again
     d_out: Any
     d_lse: Any = None
 
@@ -38,6 +39,7 @@ def attention_backward(
     lse: Array,
     d_out: Array,
     *,
+    saved: Array | None = None,
     d_lse: Array | None = None,
     wants_d_bias: bool = True,
     wants_d_sinks: bool = True,
@@ -47,10 +49,10 @@ def attention_backward(
 
     `options` are that call's and, with dropout, its `seed`: one int64 in an array like q. `out` and
     `lse` are its results, or those of a merge that it was a part of; the gradients are then that
-    part's share.
+    part's share. `saved` is the third result of a call with `saves`.
     """
     framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
-    call, results = call_with_seed(q, k, v, **options), Results(out, lse, d_out, d_lse)
+    call, results = call_with_seed(q, k, v, **options), Results(out, lse, saved, d_out, d_lse)
     return Gradients(*backward(framework, call, results, wants_d_bias, wants_d_sinks))
 
 
@@ -109,6 +111,7 @@ def _stage_results(staged: StagedCall[Any], call: Call, results: Results) -> Res
     return Results(
         stage_rows("out", results.out),
         staged.add_operand("lse", results.lse),
+        None if results.saved is None else staged.add_operand("saved", results.saved),
         stage_rows("d_out", results.d_out),
         None if results.d_lse is None else staged.add_operand("d_lse", results.d_lse),
     )

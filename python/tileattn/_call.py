@@ -38,6 +38,7 @@ class Call(NamedTuple):
     max_seqlen_k: Any = None
     return_lse: bool = False
     out: Any = None
+    saves: bool = False  # with return_lse: a third result holds what the backward needs
 
 
 class Paging(NamedTuple):

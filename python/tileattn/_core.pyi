@@ -129,6 +129,7 @@ class View:
 class Plan:
     scale: Final[float]
     workspace_floats: Final[int]
+    saved_floats: Final[int]
     needs_forward_strides: Final[bool]
 
 class Exchange:
@@ -181,7 +182,12 @@ def tuning_table_contents(path: bytes, /) -> tuple[int, list[str]]: ...
 def median_seconds(contenders: list[Callable[[int], float]], /) -> list[float]: ...
 def plan(call: tuple[Any, ...], /) -> Plan: ...
 def attention(
-    call: tuple[Any, ...], out: View, lse: View | None, workspace: View | None, stream: int
+    call: tuple[Any, ...],
+    saved: View | None,
+    out: View,
+    lse: View | None,
+    workspace: View | None,
+    stream: int,
 ) -> None: ...
 def plan_paged(call: tuple[Any, ...], paging: tuple[Any, ...], batch_invariant: bool, /) -> int: ...
 def attention_paged(

@@ -19,7 +19,11 @@ def forward(framework: Framework[Any], call: Call) -> Any:
 def staged_forward(framework: Framework[Any], call: Call) -> Any:
     staged = StagedCall(framework, call)
     floats = staged.plan.workspace_floats
-    return launch_forward(staged, call, floats, _core.attention, staged.call)
+    if not call.saves:
+        return launch_forward(staged, call, floats, _core.attention, staged.call, None)
+    saved = framework.empty(call.q, (staged.plan.saved_floats,), fp32=True)
+    view = framework.view("saved", saved)
+    return (*launch_forward(staged, call, floats, _core.attention, staged.call, view), saved)
 
 
 def launch_forward(

@@ -102,6 +102,7 @@ def attention_paged(
     call = (
         q, k_cache, v_cache, None, sinks, alibi_slopes, None, None, None, None, None, q_offset,
         causal, window, scale, softcap, 0.0, None, config, False, None, None, return_lse, out,
+        False,
     )  # fmt: skip
     paging = (seqlens_k, page_table, cu_seqlens_q, check)
     result: Array | tuple[Array, Array] = attend(call, paging, batch_invariant)

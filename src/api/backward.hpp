@@ -14,6 +14,6 @@ void check_and_run_backward(const BackwardCall& call);
 std::size_t checked_workspace_bytes(const BackwardProblem& problem,
                                     const AttentionOptions& options);
 
-void run_checked_backward(const BackwardProblem& problem, const AttentionOptions& options);
+void run_checked_backward(BackwardProblem problem, const AttentionOptions& options);
 
 }  // namespace tileattn

@@ -19,8 +19,9 @@ struct SummedGradient {
   explicit operator bool() const { return data != nullptr; }
 };
 
-/// A backward call that has been validated. Its `out` and `lse` are only read, and its `workspace`
-/// has the size that the back end asked for. It may be empty(), and still have gradients to zero.
+/// A backward call that has been validated. The forward's results are only read, and its
+/// `workspace` has the size that the back end asked for. It may be empty(), and still have
+/// gradients to zero.
 struct BackwardProblem : Problem {
   Rows<const void> d_out = {};
   Rows<const float> d_lse = {};  ///< data is null when there is none

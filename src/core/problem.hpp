@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "device/shared/saved.hpp"
 #include "tileattn/dtype.hpp"
 #include "tileattn/view.hpp"
 
@@ -92,6 +93,11 @@ struct Problem {
 
   void* workspace = nullptr;  ///< null, or as large as the back end asked for
 
+  // For the backward pass. The data of both is null if the caller gave no memory for them.
+  Rows<std::uint8_t> residuals = {};
+  Rows<device::RowSum> row_sums = {};
+
+  [[nodiscard]] bool saves() const { return row_sums.data != nullptr; }
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 
   [[nodiscard]] bool paged() const { return static_cast<bool>(cache.lengths); }

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/describe.hpp"
+#include "core/saved_layout.hpp"
 #include "core/text.hpp"
 #include "core/validate_options.hpp"
 #include "core/validate_paging.hpp"
@@ -175,12 +176,23 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
     check_lse(*lse, problem, inputs);
     check_apart("lse", *lse, "out", written);
   }
+  if (const std::optional<ConstView> saved = used_saved(problem, inputs.options)) {
+    check_writable("saved", *saved, inputs);
+    check_apart("saved", *saved, "out", written);
+    if (inputs.options.lse) check_apart("saved", *saved, "lse", *inputs.options.lse);
+  }
   adopt_outputs(problem, inputs.options, out);
 }
 
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out) {
   problem.out = rows_of(out);
   if (options.lse) problem.lse = lse_rows<float>(*options.lse);
+  if (!options.saved.empty()) adopt_saved(problem, options.saved.data());
+}
+
+std::optional<ConstView> used_saved(const Problem& problem, const AttentionOptions& options) {
+  if (options.saved.empty()) return std::nullopt;
+  return used_memory("saved", options.saved, SavedLayout(problem).bytes(), "saved_bytes()");
 }
 
 void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
@@ -212,12 +224,15 @@ void check_workspace(Problem& problem, const Inputs& inputs, const ConstView& ou
   const std::span<std::byte> workspace = inputs.options.workspace;
   const bool is_paged = inputs.paging != nullptr;
   if (bytes == 0 || (workspace.empty() && !is_paged)) return;
-  check_workspace_size(workspace, bytes,
-                       is_paged ? "paged_workspace_bytes()" : "attention_workspace_bytes()");
-  const ConstView used = used_workspace(workspace, bytes);
+  const ConstView used =
+      used_memory("workspace", workspace, bytes,
+                  is_paged ? "paged_workspace_bytes()" : "attention_workspace_bytes()");
   check_writable("workspace", used, inputs);
   check_apart("workspace", used, "out", out);
   if (inputs.options.lse) check_apart("workspace", used, "lse", *inputs.options.lse);
+  if (const auto saved = used_saved(problem, inputs.options)) {
+    check_apart("workspace", used, "saved", *saved);
+  }
   problem.workspace = workspace.data();
 }
 

@@ -25,12 +25,15 @@ struct Inputs {
 /// of q, k and v passes, so that the Python layer can refuse bad input before it copies them.
 Problem check_inputs(const Inputs& inputs);
 
-/// Checks `out` and the options' `lse`, and that they overlap neither an input nor each other nor
-/// themselves. Any other layout of `out` passes.
+/// Checks `out` and the options' `lse` and `saved`, and that they overlap neither an input nor each
+/// other nor themselves. Any other layout of `out` passes.
 void check_outputs(Problem& problem, const Inputs& inputs, const View& out);
 
 /// What check_outputs() ends with. Outputs that were just allocated need no more than this.
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out);
+
+/// The part of the options' `saved` that the call uses, if it is given. Refuses one that is unfit.
+std::optional<ConstView> used_saved(const Problem& problem, const AttentionOptions& options);
 
 /// Refuses a view that is to be written if it overlaps itself, q, k, v or a tensor that the options
 /// or the packing or paging only read.

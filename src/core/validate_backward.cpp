@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/saved_layout.hpp"
 #include "core/text.hpp"
 #include "core/validate.hpp"
 #include "core/view_checks.hpp"
@@ -79,14 +80,16 @@ std::array<Gradient, 5> gradients_of(const BackwardTensors& tensors) {
 }
 
 /// Refuses a view that overlaps itself, anything that the call reads, or one of `others`.
-void check_written(std::string_view name, const ConstView& view, const BackwardCall& call,
-                   std::span<const Gradient> others) {
+void check_written(std::string_view name, const ConstView& view, const Problem& problem,
+                   const BackwardCall& call, std::span<const Gradient> others) {
   const BackwardTensors& tensors = call.tensors;
   check_writable(name, view, inputs_of(call));
   check_apart(name, view, "out", tensors.out);
   check_apart(name, view, "lse", tensors.lse);
   check_apart(name, view, "d_out", tensors.d_out);
   if (tensors.d_lse) check_apart(name, view, "d_lse", *tensors.d_lse);
+  if (const auto saved = used_saved(problem, call.options))
+    check_apart(name, view, "saved", *saved);
   for (const Gradient& other : others) {
     if (other.view != nullptr) check_apart(name, view, other.name, *other.view);
   }
@@ -115,12 +118,13 @@ BackwardProblem check_backward(const BackwardCall& call) {
   const auto gradients = gradients_of(tensors);
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     const auto [name, view] = gradients[i];
-    if (view != nullptr) check_written(name, *view, call, std::span(gradients).first(i));
+    if (view != nullptr) check_written(name, *view, problem, call, std::span(gradients).first(i));
   }
   check_layouts(problem, tensors);
 
   problem.out = rows_of(as_result(tensors.out));
   problem.lse = lse_rows<float>(as_result(tensors.lse));
+  if (!call.options.saved.empty()) adopt_saved(problem, call.options.saved.data());
   problem.d_out = rows_of(tensors.d_out);
   if (tensors.d_lse) problem.d_lse = lse_rows<const float>(*tensors.d_lse);
   problem.d_q = rows_of(tensors.d_q);
@@ -136,8 +140,8 @@ void check_backward_workspace(BackwardProblem& problem, const BackwardCall& call
                               std::size_t bytes) {
   if (bytes == 0) return;
   const std::span<std::byte> workspace = call.options.workspace;
-  check_workspace_size(workspace, bytes, "backward_workspace_bytes()");
-  check_written("workspace", used_workspace(workspace, bytes), call, gradients_of(call.tensors));
+  const ConstView used = used_memory("workspace", workspace, bytes, "backward_workspace_bytes()");
+  check_written("workspace", used, problem, call, gradients_of(call.tensors));
   problem.workspace = workspace.data();
 }
 

@@ -16,6 +16,7 @@ Problem check_paged_inputs(const PagedCall& call) {
   refuse_if_given("bias", options.bias.has_value());
   refuse_if_given("mask", options.mask.has_value());
   refuse_if_given("key_range", options.key_range.has_value());
+  refuse_if_given("saved", !options.saved.empty());
   refuse_if_given("dropout", options.dropout && options.dropout->probability != 0);
   Problem problem = check_inputs(call.inputs());
   require_addressable("k_cache", call.k_cache);

@@ -112,22 +112,16 @@ void require_aligned(std::string_view name, const ConstView& view) {
   }
 }
 
-void check_workspace_size(std::span<std::byte> workspace, std::size_t bytes,
-                          std::string_view sizer) {
-  if (workspace.size() < bytes) {
-    refuse("workspace has ", workspace.size(), " bytes, but this call needs ", bytes, "; see ",
-           sizer);
+ConstView used_memory(std::string_view name, std::span<std::byte> memory, std::size_t bytes,
+                      std::string_view sizer) {
+  if (memory.size() < bytes) {
+    refuse(name, " has ", memory.size(), " bytes, but this call needs ", bytes, "; see ", sizer);
   }
-}
-
-ConstView used_workspace(std::span<std::byte> workspace, std::size_t bytes) {
   const auto used =
-      ConstView::contiguous(workspace.data(), DType::boolean, {static_cast<std::int64_t>(bytes)});
-  if (used.data == nullptr) {
-    refuse("workspace has ", workspace.size(), " bytes, but its data is null");
-  }
+      ConstView::contiguous(memory.data(), DType::boolean, {static_cast<std::int64_t>(bytes)});
+  if (used.data == nullptr) refuse(name, " has ", memory.size(), " bytes, but its data is null");
   if (reinterpret_cast<std::uintptr_t>(used.data) % kWorkspaceAlignment != 0) {
-    refuse("workspace is at ", used.data, ", but it must be aligned to ", kWorkspaceAlignment,
+    refuse(name, " is at ", used.data, ", but it must be aligned to ", kWorkspaceAlignment,
            " bytes");
   }
   return used;

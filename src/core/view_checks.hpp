@@ -47,12 +47,10 @@ bool is_aligned(const ConstView& view);
 
 void require_aligned(std::string_view name, const ConstView& view);
 
-/// Refuses a workspace of fewer than `bytes`. `sizer` names the function that tells how many.
-void check_workspace_size(std::span<std::byte> workspace, std::size_t bytes,
-                          std::string_view sizer);
-
-/// The first `bytes` of a workspace that has them, to check for overlaps. Refuses a misaligned one.
-ConstView used_workspace(std::span<std::byte> workspace, std::size_t bytes);
+/// The first `bytes` of a caller's raw memory, to check for overlaps. Refuses memory that is too
+/// small or misaligned. `sizer` names the function that tells how much is needed.
+ConstView used_memory(std::string_view name, std::span<std::byte> memory, std::size_t bytes,
+                      std::string_view sizer);
 
 /// Whether the kernels of the view's device can use it in place as q, k, v or out.
 /// If not, a fresh contiguous copy will do, on a GPU with dim padded to a multiple of 8.

@@ -153,6 +153,8 @@ device::ForwardProblem forward_problem(const Problem& problem) {
       .seed = reinterpret_cast<const char*>(problem.seed),
       .dropout = device::DropoutRate::of(problem.dropout),
       .pages = page_table_of(problem),
+      .saved = {in_bytes<char>(problem.residuals, 1),
+                in_bytes<char>(problem.row_sums, sizeof(device::RowSum))},
   };
 }
 

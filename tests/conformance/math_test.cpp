@@ -353,6 +353,15 @@ TEST(Pack, KeepsANanInItsOwnHalf) {
   expect_nans_survive(kPackBf16, 0x7f80);
 }
 
+const Probe<> kSelectBytes("select_bytes", {.threads = 4}, R"(
+    out[thread] = ptx::select_bytes(0x33221100, 0xf7e6d5c4, in[thread]);
+)");
+
+TEST(SelectBytes, TakesTheLowestByteFromTheLowestDigit) {
+  kSelectBytes.expect({0x3210, 0x7654, 0x6420, 0x0075},
+                      {0x33221100, 0xf7e6d5c4, 0xe6c42200, 0x0000f7d5});
+}
+
 const Probe<u32, float> kUnpackFp16("unpack_fp16", {.threads = 8}, R"(
     out[thread] = ptx::unpack<Element::fp16>(in[thread / 2], thread % 2);
 )");

@@ -37,6 +37,12 @@ def packed_inputs(dtype, lengths_q, lengths_k=None, **shape):
     return [array[0] for array in inputs], {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
 
 
+def made_alike(array, noise=0.25, seed=0):
+    """Tokens that are one vector of their head, plus `noise` times what they were."""
+    shared = np.random.default_rng([seed, 2]).standard_normal(array.shape[-2:], np.float32)
+    return (shared + noise * array.astype(np.float32)).astype(array.dtype)
+
+
 def random_upstream(q, v, seed=0):
     """(d_out, d_lse) for these inputs, dense or packed."""
     random = np.random.default_rng([seed, 1])
@@ -120,23 +126,23 @@ class Backend:
         assert written == np.count_nonzero(~np.isnan(result)), "wrote outside out"
         return result
 
-    def check(self, q, k, v, *, out=None, extreme=False, config=None, **options):
+    def check(self, q, k, v, *, out=None, extreme=False, gaussian=True, config=None, **options):
         """Runs attention and judges the result."""
         result, lse = self.run(q, k, v, out=out, config=config, **options)
-        judge(q, k, v, result, lse, extreme=extreme, **options)
+        judge(q, k, v, result, lse, extreme=extreme, gaussian=gaussian, **options)
         return result
 
     def run_backward(self, q, k, v, d_out, *, d_lse=None, results=None, **options):
         """The gradients by name. They and the workspace start as NaN between guard zones.
 
-        `results` stand in for the (out, lse) of the forward.
+        `results` stand in for the (out, lse) of the forward, which then saves nothing.
         """
         inputs = [*map(self.place, (q, k, v))]
         placed = {"config": self.family_for(k, v)} | self.place_options(options)
         if results is None:
-            out, lse = seeded_attention(*inputs, return_lse=True, **placed)
+            out, lse, saved = seeded_attention(*inputs, return_lse=True, saves=True, **placed)
         else:
-            out, lse = map(self.place, results)
+            out, lse, saved = *map(self.place, results), None
         upstream = self.place(d_out), None if d_lse is None else self.place(d_lse)
         allocations = []
 
@@ -148,18 +154,24 @@ class Backend:
         framework = copy.copy(find_framework("q", inputs[0]))
         framework.empty = guarded_empty
         call = call_with_seed(*inputs, **placed)
-        gradients = staged_backward(framework, call, Results(out, lse, *upstream), True, True)
+        gradients = staged_backward(
+            framework, call, Results(out, lse, saved, *upstream), True, True
+        )
         for memory in map(self.download, allocations):
             guards = memory[:GUARD_ELEMENTS], memory[-GUARD_ELEMENTS:]
             assert np.isnan(guards).all(), "wrote outside a gradient or the workspace"
         return {name: self.download(x) for name, x in gradients._asdict().items() if x is not None}
 
-    def check_backward(self, q, k, v, d_out=None, *, d_lse=None, extreme=False, **options):
+    def check_backward(
+        self, q, k, v, d_out=None, *, d_lse=None, extreme=False, gaussian=True, **options
+    ):
         """Runs both directions, by default with a random d_out, and judges the gradients."""
         if d_out is None:
             d_out, _ = random_upstream(q, v)
         gradients = self.run_backward(q, k, v, d_out, d_lse=d_lse, **options)
-        judge_gradients(q, k, v, d_out, gradients, d_lse=d_lse, extreme=extreme, **options)
+        judge_gradients(
+            q, k, v, d_out, gradients, d_lse=d_lse, extreme=extreme, gaussian=gaussian, **options
+        )
         return gradients
 
     def family_for(self, k, v):

@@ -141,6 +141,7 @@ def check_cases():
 def check_card(device="cuda"):
     for method, layout, case in CARD_CASES:
         compare(method, CARD_SHAPE | case, layout=layout, device=device)
+    check_precision(device)
 
 
 def check_card_cases_on_the_cpu():
@@ -167,6 +168,22 @@ def check_rounding():
     for name, error in errors_of(ring_attention, case).items():
         # Each block's result is rounded, and then their sum: √2 times the error of one rounding.
         assert error < 1.6 * error_of(alone[name], exact[name]), name
+
+
+def check_precision(device="cpu"):
+    """Alike tokens need the unrounded output, and tied huge logits more than the LSE."""
+    tensors, _ = draw(dist.get_world_size(), **CARD_SHAPE | {"tokens": 128, "kv_heads": 2})
+    alike = {name: tensors[name][:1, :1] + tensors[name] / 4 for name in "qkv"}
+    tied = {name: torch.full_like(tensors[name], 4096) for name in "qk"}
+    for changed, names, limit in [(alike, ["d_q"], 0.05), (tied, ["out", "d_v"], 0.005)]:
+        whole = tensors | changed
+        exact = differentiate(
+            tileattn.attention, {n: x.float() for n, x in whole.items()}, causal=True
+        )
+        mine = sharded({name: tensor.to(device) for name, tensor in whole.items()})
+        results = differentiate(ring_attention, mine, causal=True)
+        for name in names:
+            assert (error := error_of(gather(results[name]), exact[name])) < limit, (name, error)
 
 
 def check_sharding():
@@ -239,7 +256,7 @@ def recorded_events():
     with (
         spy(dist, "batch_isend_irecv", lambda batch: f"send {cargo(batch[0].tensor)}"),
         spy(_group.Transfer, "wait", lambda transfer: f"await {cargo(transfer.received[0])}"),
-        spy(_ring, "forward", lambda *_: "kernel"),
+        spy(_ring, "forward_and_save", lambda *_: "kernel"),
         spy(_ring, "backward", lambda *_: "kernel"),
     ):
         yield events

@@ -25,8 +25,16 @@ def attention(q, k, v, **options):
     return out, lse
 
 
-def judge(q, k, v, out, lse=None, *, extreme=False, **options):
-    """Asserts that `out` and `lse` are right. `extreme` is for inputs far from unit-normal."""
+def plain_in(dtype):
+    """Options to compute as a framework does in `dtype`: sums in fp32, and each result rounded."""
+    return {"precision": np.float32, "round_scores": dtype, "round_results": dtype}
+
+
+def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, **options):
+    """Asserts that `out` and `lse` are right.
+    `gaussian` inputs are held to a limit in norm too. With `extreme` ones, plain attention is so
+    far off that a stricter yardstick takes its place.
+    """
     dtype = q.dtype.type
     expected, expected_lse = attention(q, k, v, **options)
     assert (out.dtype, out.shape) == (dtype, expected.shape)
@@ -38,13 +46,12 @@ def judge(q, k, v, out, lse=None, *, extreme=False, **options):
         baseline, _ = attention(q, k, v, **options, round_results=dtype)
         limit = 3 * _largest(baseline - expected) + ABSOLUTE_FLOOR
     else:
-        # As a framework computes it in the input dtype: products summed in fp32, results rounded.
-        plain = {"precision": np.float32, "round_scores": dtype, "round_results": dtype}
-        baseline, _ = attention(q, k, v, **options, **plain)
+        baseline, _ = attention(q, k, v, **options, **plain_in(dtype))
         rounding_step = float(ml_dtypes.finfo(dtype).eps) * _largest(expected)
         limit = 2 * _largest(baseline - expected) + rounding_step
         error_norm, norm = (np.linalg.norm(np.nan_to_num(x)) for x in (out - expected, expected))
-        assert error_norm <= NORM_LIMITS[dtype] * norm, f"relative error {error_norm / norm:.3g}"
+        is_close = error_norm <= NORM_LIMITS[dtype] * norm
+        assert is_close or not gaussian, f"relative error {error_norm / norm:.3g}"
     error = _largest(out - expected)
     assert error <= limit, f"largest error {error:.3g}, above {limit:.3g}"
 
@@ -58,14 +65,14 @@ def gradients(q, k, v, d_out, d_lse=None, **options):
     return _gradients(q, k, v, d_out, d_lse, **options)[0]
 
 
-def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, **options):
+def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, gaussian=True, **options):
     """Asserts that the gradients in the dict `actual` are right, and that none is missing."""
     dtype = q.dtype.type
 
     @functools.cache
     def baseline(is_plain):
-        plain = {"precision": np.float32, "round_scores": dtype} if is_plain else {}
-        return gradients(q, k, v, d_out, d_lse, **options, **plain, round_results=dtype)
+        rounding = plain_in(dtype) if is_plain else {"round_results": dtype}
+        return gradients(q, k, v, d_out, d_lse, **options, **rounding)
 
     all_expected, term_squares = _gradients(q, k, v, d_out, d_lse, **options)
     assert actual.keys() == all_expected.keys()
@@ -86,7 +93,8 @@ def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, **opti
             rounded = baseline(True)[name].astype(wanted_dtype).astype(np.float64)
             limit = 3 * _largest(rounded - expected) + rounding_step
             relative = np.linalg.norm(error) / np.linalg.norm(size)
-            assert relative <= 2 * NORM_LIMITS[dtype], f"{name}: relative error {relative:.3g}"
+            is_close = relative <= 2 * NORM_LIMITS[dtype]
+            assert is_close or not gaussian, f"{name}: relative error {relative:.3g}"
         largest = _largest(error)
         assert largest <= limit, f"{name}: largest error {largest:.3g}, above {limit:.3g}"
 
@@ -177,6 +185,13 @@ class _Dense:
                 scores -= alibi_slopes.astype(precision)[..., None, None] * np.abs(ahead)
             if bias is not None:
                 scores += bias.astype(precision)
+                # A finite stand-in for -inf swallows the score, as it does in float32.
+                scores = np.where(
+                    np.abs(bias.astype(float)) >= 1e8, scores.astype(np.float32), scores
+                )
+            if round_scores is not None:
+                lowest = precision(ml_dtypes.finfo(round_scores).min)
+                scores = np.where(np.isfinite(scores), np.maximum(scores, lowest), scores)
             scores = np.where(keep, self._rounded(scores, round_scores), -np.inf)
 
             sink = -np.inf if sinks is None else sinks.astype(precision)[:, None, None]

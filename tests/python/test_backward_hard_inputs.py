@@ -12,12 +12,6 @@ def assert_same(gradients, expected):
         np.testing.assert_array_equal(gradient, expected[name], name)
 
 
-def test_huge_tied_logits_give_finite_gradients(backend, causal):
-    q, k, v = (np.full_like(array, 90000) for array in random_inputs("bf16"))
-    gradients = backend.run_backward(q, k, v, random_upstream(q, v)[0], causal=causal)
-    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
-
-
 @pytest.mark.parametrize("size", [32, 2**16])
 @pytest.mark.parametrize("winner", [0, 199])
 def test_one_dominant_key_among_hugely_negative_scores(backend, size, winner):

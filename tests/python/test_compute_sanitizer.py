@@ -61,8 +61,8 @@ from tileattn._dispatch import seeded_attention
 def differentiate(inputs, options):
     d_out, d_lse = map(card.place, random_upstream(inputs[0], inputs[2]))
     inputs, options = [*map(card.place, inputs)], card.place_options(options | {"config": FAMILY})
-    results = seeded_attention(*inputs, return_lse=True, **options)
-    gradients = attention_backward(*inputs, *results, d_out, d_lse=d_lse, **options)
+    *results, saved = seeded_attention(*inputs, return_lse=True, saves=True, **options)
+    gradients = attention_backward(*inputs, *results, d_out, saved=saved, d_lse=d_lse, **options)
     return [card.download(gradient) for gradient in gradients if gradient is not None]
 
 calls = []

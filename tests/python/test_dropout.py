@@ -1,8 +1,9 @@
 """Dropout's mask: the same on every back end and in both directions, and random enough."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from backends import NumPyBackend, packed_inputs, random_inputs
+from backends import packed_inputs, random_inputs
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 from reference import DTYPES, dropout_keeps
 
@@ -44,10 +45,13 @@ def test_both_directions_draw_exactly_the_reference_mask(hardware):
 
 
 @pytest.mark.parametrize("name", ["fp16", "bf16"])
-def test_a_single_key_costs_the_gradients_no_more_than_the_rounding_of_the_output(name):
-    """Plain attention gives d_q and d_k of exactly 0 here, so it is no yardstick."""
+def test_a_single_key_gives_q_and_k_next_to_no_gradient(hardware, name):
+    q, k, v = random_inputs(name)
     options = {"window": (0, 0), "dropout": 0.4, "seed": SEED}
-    NumPyBackend().check_backward(*random_inputs(name), extreme=True, **options)
+    gradients = hardware.check_backward(q, k, v, extreme=True, **options)
+    # A delta from the rounded output would leave about 50 times this.
+    limit = float(ml_dtypes.finfo(q.dtype).eps) / 20
+    assert max(np.abs(gradients[x].astype(float)).max() for x in ("d_q", "d_k")) < limit
 
 
 def test_dropping_everything(hardware):

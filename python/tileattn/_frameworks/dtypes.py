@@ -23,6 +23,7 @@ _ACCEPTED = {
     **dict.fromkeys(_INDEX_ARGUMENTS, (_INDICES, "int32 or int64")),
     **dict.fromkeys(("rotary_cos", "rotary_sin"), (_FLOATS, "float32 or that of the cache")),
     **dict.fromkeys(("lse", "d_lse"), ({"float32": _core.DType.fp32}, "float32")),
+    "saved": ({"float32": _core.DType.fp32, "int32": _core.DType.int32}, "float32 or int32"),
     "seed": ({"int64": _core.DType.int64}, "int64"),
     "mask": ({"bool": _core.DType.boolean}, "bool"),
 }

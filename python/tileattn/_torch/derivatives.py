@@ -16,11 +16,13 @@ TensorGradients = Sequence[Tensor | None]
 Backward = Callable[[Call, Results, bool, bool], TensorGradients]
 
 
-def save_attention(ctx: Any, call: Call, out: Tensor, lse: Tensor) -> None:
+def save_attention(
+    ctx: Any, call: Call, out: Tensor, lse: Tensor, saved: Tensor | None = None
+) -> None:
     """Every tensor goes through autograd, which notices if it changes before the backward."""
     *arrays, q_offset = call[:ARRAY_COUNT]
     is_tensor = isinstance(q_offset, Tensor)
-    ctx.save_for_backward(out, lse, *arrays, q_offset if is_tensor else None)
+    ctx.save_for_backward(out, lse, saved, *arrays, q_offset if is_tensor else None)
     ctx.q_offset = None if is_tensor else q_offset
     ctx.settings = call[ARRAY_COUNT:]
     ctx.set_materialize_grads(False)
@@ -30,11 +32,11 @@ def attention_gradients(
     ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, backward: Backward
 ) -> TensorGradients:
     """For q, k, v, the bias and the sinks, which must be the first inputs of `ctx`."""
-    out, lse, *arrays, q_offsets = ctx.saved_tensors
+    out, lse, saved, *arrays, q_offsets = ctx.saved_tensors
     fields = (*arrays, ctx.q_offset if q_offsets is None else q_offsets, *ctx.settings)
     if d_out is None:
         d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
-    call, results = Call(*fields), Results(out, lse, d_out, d_lse)
+    call, results = Call(*fields), Results(out, lse, saved, d_out, d_lse)
     wants_d_bias, wants_d_sinks = ctx.needs_input_grad[3:5]
     return _once(lambda: backward(call, results, wants_d_bias, wants_d_sinks), *results)
 

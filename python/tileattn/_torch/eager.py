@@ -17,6 +17,7 @@ from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._merge_kernels import merge_parts
 from tileattn._torch import derivatives, inputs, operators, traced
+from tileattn._torch.saved import forward_and_save
 
 _backward = functools.partial(backward, FRAMEWORK)
 
@@ -65,9 +66,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         call = arguments[-1]
-        results = forward(FRAMEWORK, call._replace(return_lse=True))
-        derivatives.save_attention(ctx, call, *results)
-        return results
+        out, lse, saved = forward_and_save(call)
+        derivatives.save_attention(ctx, call, out, lse, saved)
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:

@@ -21,6 +21,7 @@ from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._paged_kernels import attention_paged
 from tileattn._torch import inputs
+from tileattn._torch.saved import forward_and_save, saved_words
 
 
 def register() -> None:
@@ -88,11 +89,15 @@ def flash_forward(
     )  # fmt: skip
     out = _empty_output(query, value) if out is None else out
     call = call._replace(alibi_slopes=alibi_slopes, return_lse=True, out=out)
+    unused = query.new_empty((), dtype=torch.uint64)
     if block_table is not None:
         _, lse = _forward_on_pages(call, seqused_k, block_table, batch_invariant=bool(num_splits))
-    else:  # these kernels never split the keys
+    elif is_forward_only or not inputs.any_requires_grad([query, key, value]):
         _, lse = forward(FRAMEWORK, call if seqused_k is None else _with_used_keys(call, seqused_k))
-    unused = query.new_empty((), dtype=torch.uint64)
+    else:
+        _, lse, saved = forward_and_save(call)
+        if saved.numel():  # it travels as the storage of the one result that aten has no use for
+            unused.set_(saved.untyped_storage(), 0, ())
     return out, lse, rng_state.view(torch.uint64), unused, query.new_empty(0)
 
 
@@ -127,7 +132,7 @@ def flash_backward(
         query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, rng_state,
         scale, window_size_left, window_size_right,
     )  # fmt: skip
-    results = Results(out, logsumexp, grad_out, grad_logsumexp)
+    results = Results(out, logsumexp, _saved_behind(unused, query, value), grad_out, grad_logsumexp)
     d_q, d_k, d_v, *_ = backward(FRAMEWORK, call, results, False, False)
     return _laid_out_like(query, d_q), _laid_out_like(key, d_k), _laid_out_like(value, d_v)
 
@@ -193,6 +198,15 @@ def _call(
         max_seqlen_q=max_q,
         max_seqlen_k=max_k,
     )
+
+
+def _saved_behind(unused: Tensor, q: Tensor, v: Tensor) -> Tensor | None:
+    """None if the forward saw no tensor that requires grad, or if `unused` was copied since."""
+    storage = unused.untyped_storage()
+    if unused.device != q.device or storage.nbytes() != 4 * saved_words(q, v):
+        return None
+    saved: Tensor = q.new_empty(0, dtype=torch.int32).set_(storage)
+    return saved
 
 
 def _with_used_keys(call: Call, used: Tensor) -> Call:

@@ -16,6 +16,7 @@ from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._merge_kernels import merge_parts
 from tileattn._torch import derivatives, inputs
+from tileattn._torch.saved import forward_and_save, saved_words
 
 _new_library: Callable[[str, str], Any] = torch.library.Library
 _LIBRARY = _new_library("tileattn", "DEF")  # the operators last as long as it does
@@ -29,9 +30,11 @@ CALL_SCHEMA = (
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
 )
 _ATTENTION_SCHEMA = f"({CALL_SCHEMA}) -> (Tensor, Tensor)"
+# Also returns what it saves for the backward.
+_TRAINING_SCHEMA = f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)"
 # Returns d_q, d_k, d_v and whichever of d_bias and d_sinks is wanted.
 _BACKWARD_SCHEMA = (
-    "(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
+    "(Tensor out, Tensor lse, Tensor? saved, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
     f"bool wants_d_sinks, {CALL_SCHEMA}) -> Tensor[]"
 )
 _MERGE_SCHEMA = "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)"
@@ -60,6 +63,7 @@ def call_of(arguments: Sequence[Any]) -> Call:
     return Call._make((
         *arrays, q_offset if q_offsets is None else q_offsets, causal, (left, right), scale,
         softcap, dropout, deterministic, config, packed, max_seqlen_q, max_seqlen_k, True, None,
+        False,
     ))  # fmt: skip
 
 
@@ -75,6 +79,15 @@ def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     return empty_results(call)
 
 
+def _attention_for_training(*arguments: Any) -> Any:
+    return forward_and_save(call_of(arguments))
+
+
+def _fake_attention_for_training(*arguments: Any) -> tuple[Tensor, ...]:
+    q, _, v = arguments[:3]
+    return *_fake_attention(*arguments), q.new_empty(saved_words(q, v), dtype=torch.int32)
+
+
 def check_rank(name: str, tensor: Tensor, rank: int) -> None:
     if tensor.dim() != rank:
         raise ValueError(f"{name} must have {rank} axes, but its shape is {tuple(tensor.shape)}")
@@ -86,17 +99,19 @@ def empty_results(call: Call) -> tuple[Tensor, Tensor]:
     return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
 
 
-def _autocast_attention(device_type: str, key: Any, *arguments: Any) -> Any:
+def _autocast_attention(name: str, device_type: str, key: Any, *arguments: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
         cast = inputs.autocast(arguments[:3], device_type)
-        return torch.ops.tileattn.attention.default(*cast, *arguments[3:])
+        return getattr(torch.ops.tileattn, name).default(*cast, *arguments[3:])
 
 
-def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     derivatives.save_attention(ctx, call_of(inputs), *output)
 
 
-def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+def _differentiate_attention(
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: object
+) -> Any:
     gradients = derivatives.attention_gradients(ctx, d_out, d_lse, backward_by_operator)
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
 
@@ -110,13 +125,13 @@ def backward_by_operator(
 
 
 def _attention_backward(*arguments: Any) -> list[Tensor]:
-    results, wanted, call = Results(*arguments[:4]), arguments[4:6], call_of(arguments[6:])
+    results, wanted, call = Results(*arguments[:5]), arguments[5:7], call_of(arguments[7:])
     gradients = backward(FRAMEWORK, call, results, *wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
-    (wants_d_bias, wants_d_sinks), call = arguments[4:6], call_of(arguments[6:])
+    (wants_d_bias, wants_d_sinks), call = arguments[5:7], call_of(arguments[7:])
     q = call.q
     sources = (
         q,
@@ -153,20 +168,27 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
 
 def _register() -> None:
     define("attention", _ATTENTION_SCHEMA, _attention, _fake_attention)
+    define(
+        "attention_for_training",
+        _TRAINING_SCHEMA,
+        _attention_for_training,
+        _fake_attention_for_training,
+    )
     define("attention_backward", _BACKWARD_SCHEMA, _attention_backward, _fake_attention_backward)
     define("merge", _MERGE_SCHEMA, functools.partial(merge_parts, FRAMEWORK), _fake_merge)
     for name, differentiate, save in [
         ("attention", _differentiate_attention, _save_attention),
+        ("attention_for_training", _differentiate_attention, _save_attention),
         ("merge", _differentiate_merge, _save_merge),
     ]:
         torch.library.register_autograd(
             f"tileattn::{name}", differentiate, setup_context=save, lib=_LIBRARY
         )
-    for device_type, key in [("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")]:
-        cast = functools.partial(
-            _autocast_attention, device_type, getattr(torch._C.DispatchKey, key)
-        )
-        _LIBRARY.impl("attention", cast, key)
+    for name in ("attention", "attention_for_training"):
+        for device_type, key in [("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")]:
+            dispatch_key = getattr(torch._C.DispatchKey, key)
+            cast = functools.partial(_autocast_attention, name, device_type, dispatch_key)
+            _LIBRARY.impl(name, cast, key)
 
 
 _register()

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from tileattn._backward import Gradients, Results, backward
 from tileattn._call import DIFFERENTIABLE_COUNT, Call
-from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
-from tileattn._merge_kernels import merge_parts
 from tileattn._torch import derivatives
+from tileattn._torch.saved import forward_and_save
 from tileattn.distributed._group import Group, Transfer
 from tileattn.distributed._layout import Layout
+from tileattn.distributed._partials import Partial, join_saved, split_saved
 from tileattn.distributed._schedule import Block, Reach, Step, steps_of
 
 
@@ -34,9 +34,9 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         call, ctx.ring = arguments[-2:]
-        results = ctx.ring.forward(call)
-        derivatives.save_attention(ctx, call, *results)
-        return results
+        out, lse, saved = ctx.ring.forward(call)
+        derivatives.save_attention(ctx, call, out, lse, saved)
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
@@ -49,19 +49,13 @@ class _Ring:
     def __init__(self, group: Group, steps: Sequence[Step]) -> None:
         self._group, self._steps = group, steps
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
-        batch, tokens, heads, _ = call.q.shape
-        out = call.q.new_empty((batch, tokens, heads, call.v.shape[-1]), dtype=torch.float32)
-        lse = call.q.new_empty((batch, heads, tokens), dtype=torch.float32)
-        for step, _, in_hand in self._visits(call):
+    def forward(self, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+        whole = Partial.of_no_keys(call.q, call.v)
+        for step, _, in_hand in self._visits(call._replace(sinks=None)):
             for block in step.blocks:
-                rows = block.rows
-                part, part_lse = forward(FRAMEWORK, _call_of(block, in_hand))
-                if not block.is_diagonal:
-                    outs, lses = [out[:, rows], part.float()], [lse[..., rows], part_lse]
-                    part, part_lse = merge_parts(FRAMEWORK, outs, lses)
-                out[:, rows], lse[..., rows] = part, part_lse
-        return out.to(call.q.dtype), lse
+                part = Partial.of_forward(*forward_and_save(_call_of(block, in_hand)))
+                whole.rows(block.rows).add(part)
+        return whole.finish(call.sinks, call.q.dtype)
 
     def backward(
         self, call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
@@ -108,19 +102,18 @@ def _call_of(block: Block, call: Call) -> Call:
         q=call.q[:, block.rows],
         k=call.k[:, block.keys],
         v=call.v[:, block.keys],
-        sinks=call.sinks if block.is_diagonal else None,
         q_offset=block.q_offset,
         causal=call.causal and block.is_masked,
         window=call.window if block.is_masked else None,
-        return_lse=True,
     )
 
 
 def _share_of(block: Block, call: Call, results: Results, wants_d_sinks: bool) -> Gradients:
     rows = block.rows
-    out, lse, d_out, d_lse = results
+    out, lse, saved, d_out, d_lse = results
+    saved = join_saved(*(part[:, :, rows] for part in split_saved(saved, lse.shape)))
     d_lse = None if d_lse is None else d_lse[..., rows].contiguous()
-    of_rows = Results(out[:, rows], lse[..., rows].contiguous(), d_out[:, rows], d_lse)
+    of_rows = Results(out[:, rows], lse[..., rows].contiguous(), saved, d_out[:, rows], d_lse)
     wants_d_sinks = wants_d_sinks and block.is_diagonal
     return Gradients(*backward(FRAMEWORK, _call_of(block, call), of_rows, False, wants_d_sinks))
 

@@ -7,6 +7,7 @@
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/residual.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/single_query.hpp"
 #include "cpu/simd/softmax.hpp"
@@ -64,10 +65,8 @@ class GradientPanel : public ScorePanel {
 
   /// The row's term of its sink's gradient.
   [[nodiscard]] float d_sink(Index row) const {
-    const float lse = read_lse(row);
-    const float delta = delta_[row / kLanes][row % kLanes];
-    if (lse == -kInfinity || delta == 0) return 0;
-    return -weight_under(broadcast(task_->sink(first_row_ + row)), broadcast(lse))[0] * delta;
+    const float probability = of_sink_[row / kLanes][row % kLanes];
+    return probability == 0 ? 0 : -probability * delta_[row / kLanes][row % kLanes];
   }
 
   /// Adds the tile's share to the rows' d_q, and fills in their columns of the task's matrices.
@@ -86,7 +85,7 @@ class GradientPanel : public ScorePanel {
     if (modifiers_->caps()) find_cap_slopes(keys, scores, cap_slopes);
     apply_terms(keys, &scores[0]);
     mask(keys, &scores[0]);
-    weigh(keys, scores);  // Pᵀ = exp(Sᵀ - lse)
+    weigh(keys, scores);  // Pᵀ = softmax(Sᵀ)
 
     Scores& d_weights = scores;  // dPᵀ = V dOᵀ
     gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_weights[0], width_,
@@ -151,10 +150,10 @@ class GradientPanel : public ScorePanel {
     transpose(matrices_->queries, first, queries_ + column);
     transpose(matrices_->d_outs, first, d_outs_ + column);
 
-    delta_[column] = Floats{};
-    lse_[column] = broadcast(kInfinity);  // which makes every weight 0
+    delta_[column] = max_[column] = factor_[column] = of_sink_[column] = Floats{};
     for (Index lane = 0; lane < lanes_used(column); ++lane) {
       const Index row = column * kLanes + lane;
+      load_softmax(row);
       const Floats* const out = matrices_->outs.vectors(first + lane);
       delta_[column][lane] =
           dot_with_d_out(row, [out](Index i) { return out[i]; }) - read_d_lse(row);
@@ -162,12 +161,38 @@ class GradientPanel : public ScorePanel {
         // A weight of 0 would not keep a NaN in them from the keys.
         matrices_->queries.clear(first + lane, 1);
         matrices_->d_outs.clear(first + lane, 1);
-      } else {
-        lse_[column][lane] = read_lse(row);
       }
     }
   }
 
+  /// Reads what the forward saved of a row, whose rounded output is loaded.
+  void load_softmax(Index row) {
+    const BackwardProblem& problem = *problem_;
+    const float lse = read_lse(row);
+    if (lse == -kInfinity) return;
+    const Index in_task = first_row_ + row;
+    const device::RowSum keys = problem.row_sums.data[task_->row_offset(problem.row_sums, in_task)];
+    const SinkSplit split(keys, task_->sink(in_task), modifiers_->scale());
+
+    // After a merge the call's own keys have only a share, and its residuals are not the output's.
+    const bool is_merged =
+        __builtin_fabs(split.lse - lse) > device::kLseRounding * (2 + __builtin_fabs(lse));
+    const double share = is_merged ? __builtin_exp(split.lse - lse) : 1;
+    const Index column = row / kLanes;
+    const Index lane = row % kLanes;
+    max_[column][lane] = keys.max;
+    of_sink_[column][lane] = static_cast<float>(share * split.of_sink);
+    if (keys.sum != 0) factor_[column][lane] = static_cast<float>(share * split.of_keys / keys.sum);
+    if (is_merged || problem.dtype == DType::fp32) return;
+
+    const std::uint8_t* residuals =
+        problem.residuals.data + task_->row_offset(problem.residuals, in_task);
+    Floats* out = matrices_->outs.vectors(in_task);
+    for (Index i = 0; i < problem.dim_v; i += kLanes, ++out) {
+      *out = problem.dtype == DType::bf16 ? unrounded<Bf16>(*out, residuals + i)
+                                          : unrounded<Fp16>(*out, residuals + i);
+    }
+  }
   /// Fills kLanes rows of `to` with `count` of the task's, from `first` on, and then with zeros.
   template <class Void>
   void load_rows(const Rows<Void>& tensor, Index first, Index count, Index width, PackedRows& to,
@@ -240,14 +265,16 @@ class GradientPanel : public ScorePanel {
   }
 
   void weigh(TilePart keys, const Scores& scores) const {
-    const Scale scale = modifiers_->scale();
+    const float to_exponent = modifiers_->scale().to_exponent();
     const Index pitch = matrices_->weights.pitch();
     Floats* const weights = columns(matrices_->weights, keys.skipped);
     for (Index column = 0, width = width_; column < width; ++column) {
-      const Floats lse = lse_[column];
+      const Floats max = max_[column];
+      const Floats factor = factor_[column];
       for (Index key = 0; key < keys.count; ++key) {
-        weights[key * pitch + column] =
-            weight_under(scale.logits(scores[key * width + column]), lse);
+        const Floats exponent = (scores[key * width + column] - max) * to_exponent;
+        const Floats weight = exp2(exponent > 0 ? Floats{} : exponent) * factor;
+        weights[key * pitch + column] = (factor == 0) | (weight < 0x1p-96F) ? Floats{} : weight;
       }
     }
   }
@@ -318,7 +345,10 @@ class GradientPanel : public ScorePanel {
     }
   }
 
-  Array<Floats, kBlockVectors> lse_;
+  // P = factor · exp(score - max)
+  Array<Floats, kBlockVectors> max_;
+  Array<Floats, kBlockVectors> factor_;
+  Array<Floats, kBlockVectors> of_sink_;
   Array<Floats, kBlockVectors> delta_;  // sum(d_out · out) - d_lse
   const BackwardProblem* problem_ = nullptr;
   TaskMatrices* matrices_ = nullptr;

@@ -3,6 +3,7 @@
 #include "core/problem.hpp"
 #include "cpu/samples.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/residual.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
@@ -27,12 +28,32 @@ class Operands : public TaskRows {
   [[nodiscard]] const Element* query(Index row) const {
     return static_cast<const Element*>(problem_->q.data) + row_offset(problem_->q, row);
   }
-  [[nodiscard]] Element* out(Index row) const {
-    return static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row);
+  /// Where a row's output goes.
+  struct Out {
+    /// Writes the columns from `first` on, of which `left` exist.
+    void write(Floats values, Index first, Index left) const {
+      store(values, elements + first, left);
+      if (residuals != nullptr) store_residuals<Element>(values, residuals + first);
+    }
+
+    Element* elements;
+    std::uint8_t* residuals;  ///< null if there are none
+  };
+
+  [[nodiscard]] Out out(Index row) const {
+    Out out{static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row), nullptr};
+    if (const auto& residuals = problem_->residuals; residuals.row_stride != 0) {
+      out.residuals = residuals.data + row_offset(residuals, row);
+      std::memset(out.residuals + dim_v(), 0, residuals.row_stride - dim_v());
+    }
+    return out;
   }
 
-  /// Gives the row's sink to its lane of `softmax`, and writes its log-sum-exp.
+  /// Gives the row's sink to its lane of `softmax`, and writes its sums.
   void close(Index row, OnlineSoftmax& softmax, int lane, const Scale& scale) const {
+    if (const auto& sums = problem_->row_sums; sums.data != nullptr) {
+      sums.data[row_offset(sums, row)] = softmax.row_sum(lane);
+    }
     const bool wants_lse = problem_->lse.data != nullptr;
     if (!wants_lse && problem_->sinks.data == nullptr) return;
     const float lse = softmax.close(lane, sink(row), scale);

@@ -139,7 +139,7 @@ class QueryPanel : public ScorePanel {
   template <class Element>
   void store_output(const Operands<Element>& operands, Index column) const {
     const Index lanes = lanes_used(column);
-    Array<Element*, kLanes> rows{};
+    Array<typename Operands<Element>::Out, kLanes> rows{};
     for (int lane = 0; lane < lanes; ++lane) {
       rows[lane] = operands.out(first_row_ + column * kLanes + lane);
     }
@@ -151,7 +151,7 @@ class QueryPanel : public ScorePanel {
       }
       square = transposed(square);
       for (int lane = 0; lane < lanes; ++lane) {
-        store(square[lane], rows[lane] + first, operands.dim_v() - first);
+        rows[lane].write(square[lane], first, operands.dim_v() - first);
       }
     }
   }

@@ -66,9 +66,9 @@ class SingleQuery {
     softmax_.join_lanes();
     operands.close(row_, softmax_, 0, modifiers_->scale());
     softmax_.copy_first_lane();
-    Element* out = operands.out(row_);
+    const auto out = operands.out(row_);
     for (Index i = 0; i < operands.dim_v(); i += kLanes) {
-      store(softmax_.normalized(output_[i / kLanes]), out + i, operands.dim_v() - i);
+      out.write(softmax_.normalized(output_[i / kLanes]), i, operands.dim_v() - i);
     }
   }
 

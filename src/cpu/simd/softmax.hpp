@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "cpu/simd/vector.hpp"
+#include "device/shared/saved.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
@@ -39,23 +40,41 @@ struct Scale {
     return {.of_queries = static_cast<float>(scale / kTiny), .of_scores = kTiny};
   }
 
-  /// Rounds as the log-sum-exp does, so that a score which dominates its row meets it exactly.
-  [[nodiscard]] Floats logits(Floats scores) const {
-    return __builtin_convertvector(__builtin_convertvector(scores, Doubles) * of_scores, Floats);
+  [[nodiscard]] float to_exponent() const {
+    return static_cast<float>(of_scores * std::numbers::log2e);
   }
 };
 
-/// exp(logit - lse), but at most 1, which rounding or an overflow could otherwise exceed by far.
-inline Floats weight_under(Floats logit, Floats lse) {
-  return exp2(logit >= lse ? Floats{} : (logit - lse) * std::numbers::log2e_v<float>);
-}
+/// How a row's probability divides between its keys and its sink, which may be -inf.
+struct SinkSplit {
+  SinkSplit(device::RowSum keys, float sink, const Scale& scale) {
+    if (keys.sum == 0) {
+      lse = sink;
+      of_keys = 0;
+      of_sink = 1;
+      return;
+    }
+    const double peak = keys.max * scale.of_scores;
+    const double log_sum = __builtin_log(keys.sum);
+    lse = peak + log_sum;
+    if (sink == -kInfinity) return;
+    const double lead = (peak - sink) + log_sum;  // a huge LSE has lost the sum
+    const double lesser = __builtin_exp(-__builtin_fabs(lead));
+    lse = max<double>(sink, lse) + __builtin_log1p(lesser);
+    of_keys = (lead < 0 ? lesser : 1) / (1 + lesser);
+    of_sink = (lead < 0 ? 1 : lesser) / (1 + lesser);
+  }
+
+  double lse;
+  double of_keys = 1;
+  double of_sink = 0;
+};
 
 /// A softmax in each lane, fed a tile of scores at a time.
 class OnlineSoftmax {
  public:
   OnlineSoftmax() = default;
-  explicit OnlineSoftmax(const Scale& scale)
-      : to_exponent_(static_cast<float>(scale.of_scores * std::numbers::log2e)) {}
+  explicit OnlineSoftmax(const Scale& scale) : to_exponent_(scale.to_exponent()) {}
 
   /// Call with a tile's largest score before weighing it. Returns the factor by which everything
   /// summed under the old maximum must shrink.
@@ -81,18 +100,13 @@ class OnlineSoftmax {
     return total_ == 0 ? Floats{} : sum / total_;
   }
 
+  [[nodiscard]] device::RowSum row_sum(int lane) const { return {max_[lane], total_[lane]}; }
+
   /// Ends a lane: adds the sink, which may be -inf, to its total, and returns its log-sum-exp.
   float close(int lane, float sink, const Scale& scale) {
-    const double total = total_[lane];
-    if (total == 0) return sink;
-    const double peak = max_[lane] * scale.of_scores;
-    if (sink == -kInfinity) return static_cast<float>(peak + __builtin_log(total));
-
-    const double lead = sink - peak;
-    const double with_sink = total + __builtin_exp(lead);
-    total_[lane] = static_cast<float>(with_sink);
-    return static_cast<float>(lead > 0 ? sink + __builtin_log1p(total * __builtin_exp(-lead))
-                                       : peak + __builtin_log(with_sink));
+    const SinkSplit split(row_sum(lane), sink, scale);
+    if (total_[lane] != 0) total_[lane] = static_cast<float>(total_[lane] / split.of_keys);
+    return static_cast<float>(split.lse);
   }
 
  private:

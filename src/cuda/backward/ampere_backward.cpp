@@ -41,7 +41,7 @@ int section_heads(const Problem& problem, const TileGrid& grid, const runtime::C
 }  // namespace
 
 std::size_t ampere_backward_workspace_bytes(const BackwardProblem& problem) {
-  return stats_records(problem) * sizeof(device::RowStats);
+  return stats_bytes(problem);
 }
 
 device::BackwardProblem launch_ampere_backward(const BackwardProblem& problem,

@@ -13,10 +13,17 @@ std::int64_t stats_records(const Problem& problem) {
   return std::int64_t{tile_grid(problem, StatsTable::kSlotRows).tiles()} * StatsTable::kSlotRecords;
 }
 
+std::int64_t stats_bytes(const Problem& problem) {
+  return stats_records(problem) *
+         std::int64_t{sizeof(device::RowStats) + sizeof(device::RareRowStats)};
+}
+
 device::BackwardProblem backward_problem(const BackwardProblem& problem,
                                          const device::KeyShares& shares, std::byte* stats,
                                          bool end_with_sequence) {
   const TileGrid grid = tile_grid(problem, StatsTable::kSlotRows);
+  char* const records = reinterpret_cast<char*>(stats);
+  char* const rare = records + stats_records(problem) * sizeof(device::RowStats);
   return {.forward = forward_problem(problem),
           .q = in_bytes<const char>(problem.q),
           .k = in_bytes<const char>(problem.k),
@@ -26,7 +33,7 @@ device::BackwardProblem backward_problem(const BackwardProblem& problem,
           .d_k = in_bytes<char>(problem.d_k),
           .d_v = in_bytes<char>(problem.d_v),
           .shares = shares,
-          .stats = {reinterpret_cast<char*>(stats), grid.heads, grid.blocks, end_with_sequence},
+          .stats = {records, rare, grid.heads, grid.blocks, end_with_sequence},
           .scale = static_cast<float>(problem.scale)};
 }
 
@@ -36,7 +43,7 @@ BackwardKernel preparing_kernel(const Problem& problem) {
           .config = {element_of(problem)},
           .variant = {.causal = true, .windowed = true, .batching = batching_of(problem)},
           .threads = PrepareBackwardArguments::kThreads,
-          .shared_bytes = StatsTable::kSlotRows * sizeof(std::uint32_t)};
+          .shared_bytes = PrepareBackwardArguments::kThreads / 32 * sizeof(std::uint32_t)};
 }
 
 void prepare_backward(const BackwardProblem& problem, const device::BackwardProblem& on_device,
@@ -45,7 +52,6 @@ void prepare_backward(const BackwardProblem& problem, const device::BackwardProb
   const PrepareBackwardArguments arguments{
       .problem = on_device,
       .d_lse = in_bytes<const char>(problem.d_lse, sizeof(float)),
-      .shift_unit = device::shift_unit(variant_for(problem, Family::ampere, d_head_of(problem))),
       .order = {grid.samples, grid.heads, grid.blocks, grid.heads},  // as the rows usually lie
       .tiles = grid.tiles(),
       .counters = counters};

@@ -10,8 +10,9 @@
 namespace tileattn::cuda {
 
 std::int64_t stats_records(const Problem& problem);
+std::int64_t stats_bytes(const Problem& problem);
 
-/// `stats` has room for stats_records(). With `end_with_sequence`, the record that is not full is a
+/// `stats` has stats_bytes(). With `end_with_sequence`, the record that is not full is a
 /// sequence's first.
 device::BackwardProblem backward_problem(const BackwardProblem& problem,
                                          const device::KeyShares& shares, std::byte* stats,

@@ -88,7 +88,7 @@ struct Workspace {
     const int64_t records = stats_records(problem);
     const auto in_lines = [](int64_t bytes) { return device::round_up(bytes, kLineBytes); };
     stats = in_lines((1 + records) * int64_t{sizeof(std::uint32_t)});
-    dq_sums = stats + in_lines(records * int64_t{sizeof(device::RowStats)});
+    dq_sums = stats + in_lines(stats_bytes(problem));
     const bool has_sums = is_fused(problem) && problem.seq_k > fused_kernel(problem).config.B_c;
     const int64_t rows = (problem.packed() ? 1 : problem.batch) * problem.heads * problem.seq_q;
     end = dq_sums + (has_sums ? rows * d_head_of(problem) * int64_t{sizeof(float)} : 0);

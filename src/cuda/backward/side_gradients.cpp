@@ -75,8 +75,6 @@ void sum_sink_gradient(const BackwardProblem& problem, const device::BackwardPro
   const SinkGradientArguments arguments{
       .stats = on_device.stats,
       .samples = problem.empty() ? 0 : tile_grid(problem, device::StatsTable::kSlotRows).samples,
-      .shift_unit = device::shift_unit(variant_of(problem)),
-      .sinks = on_device.forward.sinks,
       .gradient = static_cast<char*>(gradient.data),
       .stride = gradient.head_stride * static_cast<int64_t>(size_of(gradient.dtype)),
       .is_fp32 = gradient.dtype == DType::fp32};

@@ -94,7 +94,7 @@ bool may_decode(const Problem& problem) {
 bool suits_decode(const Problem& problem) {
   constexpr int64_t kFewKeys = 256;  // which are not worth a second launch
   return !problem.packed() && may_decode(problem) && problem.seq_k > kFewKeys &&
-         problem.seed == nullptr && !scales_first(problem) &&
+         problem.seed == nullptr && !problem.saves() && !scales_first(problem) &&
          is_countable(problem, decode_config(problem));
 }
 

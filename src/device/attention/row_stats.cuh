@@ -13,7 +13,21 @@ struct RowPair {
 };
 
 inline constexpr int kDeltasOffset = RowStats::kRows * sizeof(float);
-inline constexpr int kHugeFlagOffset = 2 * kDeltasOffset;
+inline constexpr int kWithMaximaOffset = 2 * kDeltasOffset;
+
+/// The maxima of the lane's rows i and i + 1, which count from row `first` of a record.
+template <class Scores>
+__forceinline__ RowPair load_maxima(const StatsTable& table, u32 record, u32 first, int i) {
+  RowPair pair;
+#pragma unroll
+  for (int n = 0; n < 2; ++n) {
+    const int row = Scores::row(i + n, 0);
+    const char* own = table.maximum(record, first + Scores::row(0, lane_afresh()));
+    pair.of[n] = as_float(ptx::load_bits<4>(own + row / RowStats::kRows * sizeof(RareRowStats) +
+                                            row % RowStats::kRows * sizeof(float)));
+  }
+  return pair;
+}
 
 /// For a warp that keeps its queries, which lie within one record.
 template <class Scores>
@@ -22,7 +36,8 @@ class StatsInRegisters {
   /// `row` counts from the record's first, and may lie in a later record.
   __forceinline__ StatsInRegisters(const StatsTable& table, u32 record, u32 row) {
     const char* own = table.at(record + row / RowStats::kRows);
-    has_huge_lse_ = ptx::any_lane(ptx::load_bits<4>(own + kHugeFlagOffset) != 0);
+    const u32 with_maxima = ptx::load_bits<4>(own + kWithMaximaOffset);
+    place_ = ptx::broadcast(with_maxima * kParts + row % RowStats::kRows / 16);
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
       const char* shift = own + (row % RowStats::kRows + Scores::row(i)) * sizeof(float);
@@ -33,20 +48,23 @@ class StatsInRegisters {
 
   [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return shifts_[i / 2]; }
   [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return deltas_[i / 2]; }
-  [[nodiscard]] __forceinline__ bool has_huge_lse() const { return has_huge_lse_; }
+  [[nodiscard]] __forceinline__ bool has_maxima() const { return place_ >= kParts; }
+  [[nodiscard]] __forceinline__ RowPair maxima(const StatsTable& table, int i) const {
+    return load_maxima<Scores>(table, place_ / kParts - 1, place_ % kParts * 16, i);
+  }
 
  private:
+  static constexpr u32 kParts = RowStats::kRows / 16;
+
   RowPair shifts_[Scores::kLaneRows / 2];
   RowPair deltas_[Scores::kLaneRows / 2];
-  bool has_huge_lse_;
+  u32 place_;  // with_maxima and the warp's part of the record, in one register
 };
 
 /// For a warp that keeps its keys, and so holds its scores transposed.
 template <class Scores>
 class StatsInShared {
  public:
-  static constexpr int kRecords = ceil_div(Scores::kRows, RowStats::kRows);
-
   /// A block of less than a record may begin at a `row` of it.
   explicit __forceinline__ StatsInShared(u32 records, int row = 0)
       : records_(records), own_(records + (row + Scores::row(0)) * sizeof(float)) {}
@@ -54,18 +72,19 @@ class StatsInShared {
   [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return read(i, 0); }
   [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return read(i, kDeltasOffset); }
 
-  [[nodiscard]] __forceinline__ bool has_huge_lse() const {
-    u32 any = 0;
-#pragma unroll
-    for (int record = 0; record < kRecords; ++record) {
-      u32 flag;
-      ptx::load_shared(records_ + record * sizeof(RowStats) + kHugeFlagOffset, flag);
-      any |= flag;
-    }
-    return any != 0;
+  [[nodiscard]] __forceinline__ bool has_maxima() const { return with_maxima() != 0; }
+  [[nodiscard]] __forceinline__ RowPair maxima(const StatsTable& table, int i) const {
+    const u32 first = (own_ - records_) / sizeof(float) - Scores::row(0, lane_afresh());
+    return load_maxima<Scores>(table, with_maxima() - 1, first, i);
   }
 
  private:
+  [[nodiscard]] __forceinline__ u32 with_maxima() const {
+    u32 word;
+    ptx::load_shared(records_ + kWithMaximaOffset, word);
+    return word;
+  }
+
   [[nodiscard]] __forceinline__ RowPair read(int i, int offset) const {
     const int row = Scores::row(i, 0);
     RowPair pair;
@@ -86,7 +105,7 @@ class EarlyStats : public StatsInShared<Scores> {
 
  public:
   explicit __forceinline__ EarlyStats(const Base& stats)
-      : Base(stats), has_huge_lse_(stats.has_huge_lse()) {
+      : Base(stats), has_maxima_(stats.has_maxima()) {
 #pragma unroll
     for (int i = 0; i < kRows; i += 2) shifts_[i / 2] = stats.shifts(i);
   }
@@ -94,10 +113,10 @@ class EarlyStats : public StatsInShared<Scores> {
   [[nodiscard]] __forceinline__ RowPair shifts(int i) const {
     return i < kRows ? shifts_[i / 2] : Base::shifts(i);
   }
-  [[nodiscard]] __forceinline__ bool has_huge_lse() const { return has_huge_lse_; }
+  [[nodiscard]] __forceinline__ bool has_maxima() const { return has_maxima_; }
 
  private:
-  bool has_huge_lse_;
+  bool has_maxima_;
   RowPair shifts_[Scores::kLaneRows / 2];
 };
 

@@ -19,37 +19,33 @@ enum class Wrt { product, bias };
 template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
 class Reweigher {
  public:
-  __forceinline__ Reweigher(const ForwardProblem& problem,
+  __forceinline__ Reweigher(const BackwardProblem& problem,
                             const SampleHead<kElement, kVariant>& head, int first_query,
                             int first_key)
       : problem_(problem),
-        sequence_(head.sequence(problem)),
+        sequence_(head.sequence(problem.forward)),
         first_query_(first_query),
         first_key_(first_key),
-        modifiers_(problem, head, first_query, first_key),
-        dropout_(problem, head, first_query, first_key) {}
+        modifiers_(problem.forward, head, first_query, first_key),
+        dropout_(problem.forward, head, first_query, first_key) {}
 
   /// Returns the weights that met V. In place of the raw scores it leaves what differentiate()
   /// needs: P times the softcap's slope, negated where the weight was dropped.
   template <class Stats>
   __forceinline__ Scores weigh(Scores& scores, const Stats& stats, bool is_at_edge) const {
-    const bool is_huge = !kPlainLogits && stats.has_huge_lse();
+    const bool has_maxima = stats.has_maxima();
     modifiers_.cap(scores);
     const Scores capped = scores;
     modifiers_.apply_after_cap(scores);
     if (is_at_edge) mask<kVariant>(scores, sequence_, first_query_, first_key_);
-    if (is_huge) [[unlikely]] {
-      round_like_lse(scores, stats);
+    if (has_maxima) [[unlikely]] {
+      subtract_maxima(scores, stats);
     }
-    const float unit = is_huge ? 1 : problem_.scaling.unit_log2;
 
     Scores weights;
     with_shifts<Scores>(stats, [&](int i, int j, float shift) {
       float& score = scores(i, j);
-      // A bias can be so large that no logit is exact, and one may then exceed the LSE.
-      const float exponent =
-          kPlainLogits ? at_most(score + shift, 0) * kLog2e : ptx::fma(score, unit, shift);
-      score = weights(i, j) = ptx::exp2(exponent);
+      score = weights(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scaling.unit_log2, shift));
       if constexpr (kVariant.softcap && kWrt == Wrt::product) {
         score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
       }
@@ -62,24 +58,18 @@ class Reweigher {
   }
 
  private:
-  static constexpr bool kPlainLogits = has_plain_logits(kVariant);
-
-  /// Keeps a NaN.
-  static __forceinline__ float at_most(float value, float most) {
-    return value > most ? most : value;
-  }
-
-  /// Takes the scores to base 2 by the roundings that the LSE went through, so that the key which
-  /// makes up all of a huge LSE gets a weight of exactly 1, and none gets more.
+  /// Also keeps P at 1 or below, in case a huge score's last bit is not that of the forward pass.
   template <class Stats>
-  __forceinline__ void round_like_lse(Scores& scores, const Stats& stats) const {
+  __forceinline__ void subtract_maxima(Scores& scores, const Stats& stats) const {
+    with_row_numbers<Scores>([&](int i) { return stats.maxima(problem_.stats, i); },
+                             [&](int i, int j, float max) { scores(i, j) -= max; });
+    const float to_score = -ptx::reciprocal(problem_.forward.scaling.unit_log2);
     with_shifts<Scores>(stats, [&](int i, int j, float shift) {
-      const float logit = ptx::multiply(scores(i, j), problem_.scaling.unit);
-      scores(i, j) = at_most(ptx::multiply(logit, kLog2e), -shift);
+      scores(i, j) = min_of(scores(i, j), shift * to_score);  // keeps a NaN
     });
   }
 
-  const ForwardProblem& problem_;
+  const BackwardProblem& problem_;
   const Sequence& sequence_;
   int first_query_;
   int first_key_;

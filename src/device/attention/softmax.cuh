@@ -6,13 +6,47 @@
 
 #include "device/attention/piece_weights.cuh"
 #include "device/shared/forward_arguments.hpp"
+#include "device/shared/saved.hpp"
 #include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
 
-/// kOptimized folds the scores' unit into the exponent's FMA, and lets the reference lag behind the
-/// row's maximum, so that most blocks need no rescaling. Without it the scores are scaled first and
-/// every block rescales.
+/// How a row's probability divides between its keys and its sink.
+class SinkSplit {
+ public:
+  /// The keys' lead is taken from the maximum, since a huge LSE has lost the sum.
+  __forceinline__ SinkSplit(RowSum keys, float unit, float sink)
+      : lead_(keys.sum == 0 ? -ptx::infinity() : ptx::fma(keys.max, unit, -sink) + ln(keys.sum)),
+        lesser_(ptx::exp2(-ptx::abs(lead_) * kLog2e)),
+        lse_(ptx::max(lse_of(keys, unit), sink) + ln(1 + lesser_)) {}
+
+  static __forceinline__ float ln(float x) { return ptx::log2(x) * kLn2; }
+  static __forceinline__ float lse_of(RowSum keys, float unit) {
+    return ptx::fma(keys.max, unit, ln(keys.sum));
+  }
+
+  [[nodiscard]] __forceinline__ float lse() const { return lse_; }
+  [[nodiscard]] __forceinline__ float of_keys() const { return share(lead_ >= 0); }
+  [[nodiscard]] __forceinline__ float of_sink() const { return share(lead_ < 0); }
+
+ private:
+  [[nodiscard]] __forceinline__ float share(bool is_greater) const {
+    return (is_greater ? 1.0F : lesser_) * ptx::reciprocal(1 + lesser_);
+  }
+
+  float lead_;    // of the keys over the sink, as a logit
+  float lesser_;  // the smaller share over the larger
+  float lse_;
+};
+
+/// What is known of a row once the softmax has ended.
+struct RowResult {
+  float lse;
+  RowSum keys;
+};
+
+/// kOptimized folds the subtraction into the exponent's FMA, and lets the reference lag behind the
+/// row's maximum, so that most blocks need no rescaling. Without it every block rescales.
 template <int kLaneRows, bool kOptimized>
 class OnlineSoftmax {
  public:
@@ -23,17 +57,6 @@ class OnlineSoftmax {
     for (int i = 0; i < kLaneRows; ++i) {
       reference_[i] = kLowestFloat;
       sum_[i] = 0;
-    }
-  }
-
-  /// To be called once on each block of scores.
-  template <class Scores>
-  __forceinline__ void prepare(Scores& scores) const {
-    if constexpr (!kOptimized) {
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
-        scores.map_row(i, [&](float score) { return ptx::multiply(score, scaling_.unit_log2); });
-      }
     }
   }
 
@@ -59,24 +82,22 @@ class OnlineSoftmax {
     }
   }
 
-  /// Multiplies the output by `gain` over the sums, and gives each row's natural log-sum-exp.
+  /// Multiplies the output by `gain` over the sums, and describes each row.
   template <bool kHasSink, class Output>
-  __forceinline__ void finish(Output& output, float (&lse)[kLaneRows], float sink,
+  __forceinline__ void finish(Output& output, RowResult (&rows)[kLaneRows], float sink,
                               float gain) const {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      const float sum = reduce_quad(sum_[i], kAdd);
-      const bool saw_nothing = sum == 0;
-      float factor = gain * ptx::reciprocal(sum);
-      lse[i] = ptx::fma(reference_[i], kOptimized ? scaling_.unit : kLn2, ptx::log2(sum) * kLn2);
+      const RowSum keys{reference_[i], reduce_quad(sum_[i], kAdd)};
+      const bool saw_nothing = keys.sum == 0;
+      float factor = gain * ptx::reciprocal(keys.sum);
+      rows[i] = {SinkSplit::lse_of(keys, scaling_.unit), keys};
       if constexpr (kHasSink) {
-        const float lead = lse[i] - sink;
-        const float lesser_share = ptx::exp2(-ptx::abs(lead) * kLog2e);
-        factor *= (lead < 0 ? lesser_share : 1.0F) * ptx::reciprocal(1 + lesser_share);
-        lse[i] = ptx::fma(ptx::log2(1 + lesser_share), kLn2, ptx::max(lse[i], sink));
+        const SinkSplit split(keys, scaling_.unit, sink);
+        factor *= split.of_keys();
+        rows[i].lse = split.lse();
       }
       output.scale_row(i, factor);
-      if (saw_nothing) lse[i] = kHasSink ? sink : -ptx::infinity();
       if (ptx::any_lane(saw_nothing)) [[unlikely]] {
         output.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value; });
       }
@@ -87,7 +108,6 @@ class OnlineSoftmax {
   /// not lost beside a huge one.
   template <class Output>
   __forceinline__ void finish_piece(PieceResult<Output, kLaneRows>& piece) const {
-    static_assert(kOptimized);
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const float sum = reduce_quad(sum_[i], kAdd);
@@ -105,9 +125,7 @@ class OnlineSoftmax {
   static constexpr auto kAdd = [](float a, float b) { return a + b; };
 
   /// What is still to be multiplied into a score to make it an exponent.
-  [[nodiscard]] __forceinline__ float unit() const {
-    return kOptimized ? scaling_.unit_log2 : 1.0F;
-  }
+  [[nodiscard]] __forceinline__ float unit() const { return scaling_.unit_log2; }
 
   [[nodiscard]] __forceinline__ float weight(float score, float shift) const {
     return ptx::exp2(ptx::fma(score, unit(), shift));

@@ -119,7 +119,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       Scores scores;
       if constexpr (kMakesDv) {
         const Tile head = tile_.member(forward, member);
-        const Reweigher<kElement, kVariant, Scores> reweigher(forward, head, first_query,
+        const Reweigher<kElement, kVariant, Scores> reweigher(problem_, head, first_query,
                                                               keys_.begin);
         scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ
         const Scores weights = reweigher.weigh(scores, stats, !clear.covers(queries));

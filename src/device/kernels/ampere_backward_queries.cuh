@@ -93,7 +93,7 @@ class AmpereBackwardQueries
       }
       const Range keys{first_key(step), first_key(step) + kKeys};
       if (Base::kWorksAlone && !seen.meets(keys)) return;
-      const Reweigher<kElement, kVariant, Scores> reweigher(forward, tile_, first_query,
+      const Reweigher<kElement, kVariant, Scores> reweigher(problem_, tile_, first_query,
                                                             keys.begin + this->part_row());
       Scores scores = this->dot(q, k);  // S = Q Kᵀ
       reweigher.weigh(scores, stats, !clear.covers(keys));

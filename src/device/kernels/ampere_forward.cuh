@@ -124,8 +124,6 @@ class AmpereForward {
     scores.clear();
     QkGemm::into(scores, q, as_right_transposed(k_tile()));
     modifiers.apply_to(scores);
-    softmax_.prepare(scores);
-
     if constexpr (!kEager) copy_v<kBlock>(block);
     await_copies();
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
@@ -141,10 +139,10 @@ class AmpereForward {
   }
 
   __forceinline__ void write() {
-    float lse[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, lse, tile_.sink,
+    RowResult results[Output::kLaneRows];
+    softmax_.template finish<kVariant.sinks>(output_, results, tile_.sink,
                                              dropout_gain<kVariant>(arguments_.problem));
-    write_results(output_, lse, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
+    write_results(output_, results, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
                   tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},
                   columns(value_columns()), first_column());
   }
@@ -245,9 +243,7 @@ class AmpereForward {
   int last_block_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
-  // Scaling first would overflow the lowest finite bias, which models use to mask.
-  OnlineSoftmax<Output::kLaneRows, kConfig.optimized_softmax || kVariant.bias != Bias::none>
-      softmax_;
+  OnlineSoftmax<Output::kLaneRows, kConfig.optimized_softmax> softmax_;
   Output output_;
 };
 

@@ -79,7 +79,7 @@ class BiasGradient {
     const int first_query = tile.first_query + warp_row_;
     const StatsInRegisters<Scores> stats(problem_.stats,
                                          problem_.stats.first_record(tile, tile.head), first_query);
-    const Reweigher<kElement, kVariant, Scores, Wrt::bias> reweigher(forward, tile, first_query,
+    const Reweigher<kElement, kVariant, Scores, Wrt::bias> reweigher(problem_, tile, first_query,
                                                                      first_key);
     Scores scores;
     Scores gradients;

@@ -77,7 +77,7 @@ class BackwardConsumer {
 
   __forceinline__ void differentiate_step(Step step, bool is_at_edge, bool is_last) {
     const auto head = job_.tile.member(problem_.forward, step.member);
-    const Reweigher<kElement, kVariant, Scores> reweigher(problem_.forward, head, step.first_query,
+    const Reweigher<kElement, kVariant, Scores> reweigher(problem_, head, step.first_query,
                                                           first_key());
     auto& inputs = shared_.inputs;
     inputs.acquire();

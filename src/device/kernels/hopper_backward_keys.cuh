@@ -67,8 +67,8 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
       const Range clear = sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
       walk(shared_.k, [&](const auto& k, Step step, auto let_go_of_k) {
         const auto head = job_.tile.member(problem_.forward, step.member);
-        const Reweigher<kElement, kVariant, Scores> reweigher(problem_.forward, head,
-                                                              step.first_query, first_key());
+        const Reweigher<kElement, kVariant, Scores> reweigher(problem_, head, step.first_query,
+                                                              first_key());
         const EarlyStats<Scores, Scores::kLaneRows> stats(inputs.stats());
         Scores scores;
         Gemm::start_product(scores.held, k, inputs.q());

@@ -138,8 +138,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 #pragma unroll 1
     do {
       first_key -= kKeys;
-      const Reweigher<kElement, kVariant, Scores> reweigher(problem.forward, tile, first_query,
-                                                            first_key);
+      const Reweigher<kElement, kVariant, Scores> reweigher(problem, tile, first_query, first_key);
       Scores scores;
       Scores gradients;
       Gemm::start_product(gradients, d_out, shared.v.acquire());

@@ -225,12 +225,12 @@ class ForwardConsumer {
   }
 
   __forceinline__ void write() {
-    float lse[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, lse, job_.tile.sink,
+    RowResult results[Output::kLaneRows];
+    softmax_.template finish<kVariant.sinks>(output_, results, job_.tile.sink,
                                              dropout_gain<kVariant>(problem_));
     const Range rows = Range{0, job_.tile.sequence(problem_).queries}.from(first_query());
-    write_results(output_, lse, shared_.staging(warp_), problem_, job_.tile, first_query(), rows,
-                  Below{problem_.dim_v});
+    write_results(output_, results, shared_.staging(warp_), problem_, job_.tile, first_query(),
+                  rows, Below{problem_.dim_v});
   }
 
   __forceinline__ void take_turn() const {

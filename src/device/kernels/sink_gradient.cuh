@@ -1,5 +1,4 @@
-// The gradient of the sinks: minus the sum, over a head's queries, of the sink's weight times
-// delta.
+// The gradient of the sinks: the sum of the terms that prepare_backward left for a head's queries.
 //
 // Roles     A block has one head. Each thread takes the same row of every so many RowStats.
 // Shared    [ the sum of each warp ]
@@ -38,9 +37,6 @@ class SinkGradient {
   static __forceinline__ float sum_of_thread(const Arguments& arguments, int head) {
     const StatsTable& stats = arguments.stats;
     SampleHead<kConfig.element, kVariant> place{.sample = 0, .head = head};
-    // Rounded as the shifts were, so that a sink which makes up all of an LSE has a weight of 1.
-    const float sink = ptx::multiply(place.read(arguments.sinks), arguments.shift_unit);
-    const float to_base_2 = kLog2e / arguments.shift_unit;
     const u32 per_sample = stats.slots * StatsTable::kSlotRecords;
     const u32 thread = ptx::thread_index();
     float sum = 0;
@@ -49,10 +45,7 @@ class SinkGradient {
          index += kThreads / RowStats::kRows) {
       place.sample = static_cast<int>(index / per_sample);
       const u32 record = stats.first_record(place, head) + index % per_sample;
-      const char* row = stats.at(record) + thread % RowStats::kRows * sizeof(float);
-      const float shift = as_float(ptx::load_bits<4>(row));
-      const float delta = as_float(ptx::load_bits<4>(row + kDeltasOffset));
-      sum -= ptx::exp2(min_of(sink + shift, 0.0F) * to_base_2) * delta;
+      sum += as_float(ptx::load_bits<4>(stats.d_sink(record, thread % RowStats::kRows)));
     }
     return sum;
   }

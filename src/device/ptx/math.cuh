@@ -48,6 +48,11 @@ __forceinline__ float tanh(float x) {
   return result;
 }
 
+/// Each of the selector's four hex digits picks a byte: 0 to 3 of `low`, or 4 to 7 of `high`.
+__forceinline__ u32 select_bytes(u32 low, u32 high, u32 selector) {
+  return __byte_perm(low, high, selector);
+}
+
 /// The first (`half` = 0) or second of two 16-bit values.
 template <Element kElement>
 __forceinline__ float unpack(u32 pair, int half) {

@@ -25,18 +25,19 @@ struct BackwardConfig {
 struct RowStats {
   static constexpr int kRows = 64;
 
-  float shifts[kRows];  ///< minus the LSE, times shift_unit()
+  float shifts[kRows];  ///< log2 P = (score - max) · unit_log2 + shift
   float deltas[kRows];  ///< dO · O - dLSE
-  u32 has_huge_lse;     ///< in one of the rows, so that rounding it in base 2 would show
+  /// 0 if the maxima of its slot are all 0, as they are unless an LSE is so large that rounding it
+  /// would show. Otherwise one more than the record's number.
+  u32 with_maxima;
   u32 filler[3];
 };
 
-/// Whether the scores reach the softmax as logits, which may be too large to be put in base 2.
-constexpr bool has_plain_logits(Variant variant) {
-  return variant.bias != Bias::none || variant.scales_first;
-}
-
-constexpr float shift_unit(Variant variant) { return has_plain_logits(variant) ? 1 : kLog2e; }
+/// What few calls need of the same queries. It is never copied to shared memory.
+struct RareRowStats {
+  float maxima[RowStats::kRows];
+  float d_sinks[RowStats::kRows];  ///< each row's term
+};
 
 /// The RowStats of all heads. Each sequence has whole slots, as a grid of tiles of kSlotRows has.
 struct StatsTable {
@@ -59,7 +60,15 @@ struct StatsTable {
 
   [[nodiscard]] constexpr char* at(u32 record) const { return data + record * sizeof(RowStats); }
 
+  [[nodiscard]] constexpr char* maximum(u32 record, u32 row) const {
+    return rare + record * sizeof(RareRowStats) + row * sizeof(float);
+  }
+  [[nodiscard]] constexpr char* d_sink(u32 record, u32 row) const {
+    return maximum(record, row) + sizeof(RareRowStats::maxima);
+  }
+
   char* data;
+  char* rare;
   int heads;
   int slots;  ///< of a head of a sample, or of a head of a packed batch
   bool ends_with_sequence;
@@ -87,7 +96,7 @@ struct KeyShares {
 
 /// What every backward kernel needs to know.
 struct BackwardProblem {
-  ForwardProblem forward;  ///< its out and lse are only read
+  ForwardProblem forward;  ///< its out, lse and saved are only read
   Tensor<const char> q, k, v, d_out;
   Tensor<char> d_q;
   Tensor<char> d_k, d_v;  ///< with a head for each share
@@ -101,7 +110,6 @@ struct PrepareBackwardArguments {
 
   BackwardProblem problem;
   Tensor<const char> d_lse;  ///< data is null when there is none
-  float shift_unit;
   TileOrder order;
   int tiles;
   u32* counters;  ///< if not null, set to 0: one for each record, and one before them

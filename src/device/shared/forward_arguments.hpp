@@ -4,6 +4,7 @@
 #include "device/shared/divisor.hpp"
 #include "device/shared/dropout.hpp"
 #include "device/shared/persistent_schedule.hpp"
+#include "device/shared/saved.hpp"
 #include "device/shared/schedule.hpp"
 #include "device/shared/sequence.hpp"
 #include "device/shared/tensor.hpp"
@@ -83,6 +84,7 @@ struct ForwardProblem {
   const char* seed;
   DropoutRate dropout;
   PageTable pages;
+  Saved saved;
 };
 
 struct AmpereForwardArguments {

@@ -21,8 +21,6 @@ struct SinkGradientArguments {
 
   StatsTable stats;
   int samples;  ///< a packed batch is one, and a call without queries has none
-  float shift_unit;
-  PerHead sinks;
   char* gradient;
   i64 stride;
   bool is_fp32;  ///< or else like q

@@ -31,6 +31,13 @@ inline float reciprocal(float x) {
 
 inline float tanh(float x) { return __builtin_tanhf(x); }
 
+inline u32 select_bytes(u32 low, u32 high, u32 selector) {
+  const u64 bytes = u64{high} << 32 | low;
+  u32 result = 0;
+  for (int n = 0; n < 4; ++n) result |= (bytes >> 8 * (selector >> 4 * n & 7) & 0xff) << 8 * n;
+  return result;
+}
+
 template <Element kElement>
 float unpack(u32 pair, int half) {
   return emulator::unpack(kElement, pair >> 16 * half & 0xffff);

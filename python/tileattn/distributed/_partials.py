@@ -1,0 +1,107 @@
+"""Merging attention over blocks of keys as exactly as one call would compute it.
+
+Rounded outputs and LSEs would lose what the backward needs, so this reads what each block's
+forward saved, and writes the same for the whole.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileattn._torch.saved import RESIDUAL_COLUMNS, ROW_SUM_WORDS
+
+_RESIDUAL_SHIFTS = {torch.bfloat16: 9, torch.float16: 6}
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys, without sinks. Its axes begin with (batch, heads, seq)."""
+
+    out: Tensor  # float32
+    max_score: Tensor  # in the kernels' own unit
+    max_logit: Tensor  # float64, like the sum
+    sum: Tensor  # of exp(logit - max_logit)
+
+    @staticmethod
+    def of_no_keys(q: Tensor, v: Tensor) -> Partial:
+        batch, seq, heads, _ = q.shape
+        out = q.new_zeros((batch, heads, seq, v.shape[-1]), dtype=torch.float32)
+        zeros = q.new_zeros((batch, heads, seq), dtype=torch.float64)
+        return Partial(out, zeros.float() + torch.finfo(torch.float32).min, zeros - math.inf, zeros)
+
+    @staticmethod
+    def of_forward(out: Tensor, lse: Tensor, saved: Tensor) -> Partial:
+        residuals, row_sums = split_saved(saved, lse.shape)
+        max_score, total = row_sums.view(torch.float32).unbind(-1)
+        total = total.double()
+        max_logit = torch.where(total == 0, -math.inf, lse - total.log())
+        return Partial(_unrounded(out.transpose(1, 2), residuals), max_score, max_logit, total)
+
+    def rows(self, rows: slice) -> Partial:
+        return Partial(*(field[:, :, rows] for field in self))
+
+    def add(self, other: Partial) -> None:
+        # A huge LSE is too coarse to tell that two maxima are the same.
+        gap = (other.max_logit - self.max_logit).nan_to_num(0.0, math.inf, -math.inf)
+        gap = torch.where(other.max_score == self.max_score, 0, gap)
+        own, others = self.sum * (-gap).clamp(max=0).exp(), other.sum * gap.clamp(max=0).exp()
+        self.sum.copy_(own + others)
+        share = torch.where(others == 0, 0, others / self.sum)
+        self.out.lerp_(other.out, share.float().unsqueeze(-1))
+        self.max_score.copy_(torch.maximum(self.max_score, other.max_score))
+        self.max_logit.copy_(torch.maximum(self.max_logit, other.max_logit))
+
+    def finish(self, sinks: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """What a forward call on all the keys returns and saves."""
+        out, lse = self.out, self.max_logit + self.sum.log()
+        if sinks is not None:
+            sink = sinks.double().unsqueeze(-1)
+            share = torch.where(
+                self.sum == 0, 0, (self.max_logit - sink + self.sum.log()).sigmoid()
+            )
+            out, lse = out * share.float().unsqueeze(-1), lse.logaddexp(sink)
+        row_sums = torch.stack([self.max_score, self.sum.float()], dim=-1).view(torch.int32)
+        saved = join_saved(_residuals_of(out, dtype), row_sums)
+        rounded = out.transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return rounded, lse.float(), saved
+
+
+def split_saved(saved: Tensor, rows: torch.Size) -> tuple[Tensor, Tensor]:
+    """The words of the residuals and of the row sums, each with the axes `rows` first."""
+    end = len(saved) - rows.numel() * ROW_SUM_WORDS
+    width = end // max(rows.numel(), 1)
+    return saved[:end].view(*rows, width), saved[end:].view(*rows, ROW_SUM_WORDS)
+
+
+def join_saved(residuals: Tensor, row_sums: Tensor) -> Tensor:
+    return torch.cat([residuals.flatten(), row_sums.flatten()])
+
+
+def _unrounded(out: Tensor, residuals: Tensor) -> Tensor:
+    wide = out.to(torch.float32, memory_format=torch.contiguous_format)
+    if out.dtype == torch.float32 or out.numel() == 0:
+        return wide
+    shift, bits = _RESIDUAL_SHIFTS[out.dtype], wide.view(torch.int32)
+    stored = _swap_layout(residuals).view(torch.int8)[..., : out.shape[-1]]
+    steps = (stored - (bits >> shift).to(torch.int8)).masked_fill_(~out.isfinite() | (out == 0), 0)
+    bits.add_(steps, alpha=1 << shift).add_(steps != 0, alpha=1 << shift - 1)
+    return wide
+
+
+def _residuals_of(out: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32:
+        return out.new_empty(0, dtype=torch.int32)
+    stored = (out.view(torch.int32) >> _RESIDUAL_SHIFTS[dtype]).to(torch.int8)
+    padded = torch.nn.functional.pad(stored, (0, -out.shape[-1] % RESIDUAL_COLUMNS))
+    return _swap_layout(padded.view(torch.int32))
+
+
+def _swap_layout(residuals: Tensor) -> Tensor:
+    """Between a GPU's order and that of the columns, it transposes each 4 × 4 pairs of bytes."""
+    if not residuals.is_cuda:
+        return residuals
+    pairs = residuals.view(torch.int16).unflatten(-1, (-1, 4, 4))
+    return pairs.transpose(-1, -2).flatten(-3).view(torch.int32)

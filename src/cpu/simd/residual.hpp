@@ -1,0 +1,38 @@
+// The residuals of device/shared/saved.hpp. On the CPU they lie in the order of their columns.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "cpu/simd/elements.hpp"
+#include "device/shared/saved.hpp"
+
+namespace tileattn::cpu::TILEATTN_ISA {
+
+template <class Element>
+inline constexpr int kResidualShift = device::residual_shift(
+    std::is_same_v<Element, Bf16> ? device::Element::bf16 : device::Element::fp16);
+
+/// A row has room for whole vectors.
+template <class Element>
+void store_residuals(Floats outputs, std::uint8_t* to) {
+  const Words shifted = bit_cast<Words>(outputs) >> kResidualShift<Element>;
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(shifted, HalfWords), Bytes);
+  std::memcpy(to, &bytes, sizeof(bytes));
+}
+
+/// The values that were rounded to `rounded`.
+template <class Element>
+Floats unrounded(Floats rounded, const std::uint8_t* residuals) {
+  constexpr int kShift = kResidualShift<Element>;
+  Bytes bytes;
+  std::memcpy(&bytes, residuals, sizeof(bytes));
+  const auto bits = bit_cast<Words>(rounded);
+  const Words wide = __builtin_convertvector(__builtin_convertvector(bytes, HalfWords), Words);
+  const Ints steps = bit_cast<Ints>((wide - (bits >> kShift)) << 24) >> 24;
+  const Words moved = bits + (bit_cast<Words>(steps) << kShift) + (1U << (kShift - 1));
+  return (steps == 0) | (rounded == 0) ? rounded : bit_cast<Floats>(moved);
+}
+
+}  // namespace tileattn::cpu::TILEATTN_ISA

@@ -1,0 +1,128 @@
+"""Gradients that need more of the forward than its rounded output and LSE."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import reference
+from backends import made_alike, packed_inputs, random_inputs, random_upstream
+
+import tileattn
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def relative_errors(gradients, expected):
+    return {
+        name: np.linalg.norm(gradients[name].astype(float) - exact) / np.linalg.norm(exact)
+        for name, exact in expected.items()
+    }
+
+
+@pytest.mark.parametrize("fill", [-1e9, LOWEST, 1e30])
+def test_four_keys_under_one_huge_bias_share_the_gradient(hardware, fill):
+    q, k, v = random_inputs("bf16", batch=1, seq_q=1, seq_k=4, heads=1)
+    bias = np.full(4, fill, np.float32)
+    gradients = hardware.run_backward(q, k, v, np.ones_like(q), bias=bias)
+    np.testing.assert_array_equal(gradients["d_v"], 0.25)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype", "fill"),
+    [
+        ("bf16", np.float32, -1e9),
+        ("bf16", ml_dtypes.bfloat16, ml_dtypes.finfo(ml_dtypes.bfloat16).min),
+        ("fp16", np.float32, LOWEST),
+    ],
+)
+def test_a_causal_mask_of_finite_numbers_with_left_padding(hardware, dim, dtype, bias_dtype, fill):
+    q, k, v = random_inputs(dtype, seq_q=300, seq_k=300, dim=dim)
+    is_token = np.arange(300) >= np.reshape([150, 7], (2, 1, 1, 1))
+    bias = np.where(np.tri(300, dtype=bool) & is_token, 0, fill).astype(bias_dtype)
+    hardware.check_backward(q, k, v, bias=bias)
+
+
+@pytest.mark.parametrize("size", [1024, 90000, 1e15])
+def test_tied_huge_logits_share_the_gradient(backend, causal, size):
+    q, k, v = random_inputs("bf16", seq_q=150, seq_k=200)
+    q[...] = k[...] = size
+    d_out, _ = random_upstream(q, v)
+    gradients = backend.run_backward(q, k, v, d_out, causal=causal)
+    uniform = reference.gradients(0 * q, 0 * k, v, d_out, causal=causal)
+    assert relative_errors(gradients, {"d_v": uniform["d_v"]})["d_v"] < 5e-3
+    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+
+
+@pytest.mark.parametrize("offset", [2**12, -(2**17)])
+def test_a_huge_offset_of_all_scores_changes_no_probability(backend, causal, offset):
+    q, k, v = random_inputs("bf16", seq_k=200)
+    q, k = np.rint(q), np.rint(k)  # which keeps the scores exact
+    q[..., 0], k[..., 0] = 32, 0
+    d_out, _ = random_upstream(q, v)
+    expected = reference.gradients(q, k, v, d_out, causal=causal, scale=0.11)
+    k[..., 0] = offset
+    gradients = backend.run_backward(q, k, v, d_out, causal=causal, scale=0.11)
+    del expected["d_q"]
+    assert max(relative_errors(gradients, expected).values()) < 1e-2
+
+
+def test_a_sink_that_ties_with_huge_logits_counts_as_one_key(hardware):
+    q, k, v = random_inputs("bf16", seq_k=3)
+    options = {"bias": np.full(3, -1e9, np.float32), "sinks": np.full(2, -1e9, np.float32)}
+    hardware.check(q, k, v, **options)
+    hardware.check_backward(q, k, v, **options)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_alike_tokens(backend, packed):
+    if packed:
+        inputs, options = packed_inputs("bf16", [300, 0, 77])
+        options["deterministic"] = True
+    else:
+        inputs, options = random_inputs("bf16", seq_q=300, seq_k=300), {}
+    check_no_worse_than_plain_attention(backend, inputs, causal=True, **options)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize(("dim", "dim_v"), [(32, 32), (40, 59), (192, 128), (256, 256), (512, 320)])
+def test_alike_tokens_at_any_width(hardware, dtype, dim, dim_v):
+    inputs = random_inputs(dtype, batch=1, seq_q=130, seq_k=700, dim=dim, dim_v=dim_v)
+    check_no_worse_than_plain_attention(hardware, inputs)
+
+
+def test_alike_tokens_with_one_query(hardware):
+    check_no_worse_than_plain_attention(
+        hardware, random_inputs("bf16", batch=9, seq_q=1, seq_k=900)
+    )
+
+
+def check_no_worse_than_plain_attention(backend, inputs, **options):
+    q, k, v = map(made_alike, inputs)
+    d_out, _ = random_upstream(q, v)
+    gradients = backend.check_backward(q, k, v, d_out, gaussian=False, **options)
+    expected = reference.gradients(q, k, v, d_out, **options)
+    plain = reference.gradients(q, k, v, d_out, **options, **reference.plain_in(q.dtype.type))
+    plain = {name: gradient.astype(q.dtype) for name, gradient in plain.items()}
+    errors, plain_errors = (relative_errors(x, expected) for x in (gradients, plain))
+    assert all(errors[name] <= 1.1 * plain_errors[name] for name in errors), (errors, plain_errors)
+
+
+def test_a_backward_without_saved_state_gives_the_same_bits(backend):
+    q, k, v = map(made_alike, random_inputs("bf16", seq_q=150))
+    q[0, 100:] *= 4096
+    d_out, d_lse = random_upstream(q, v)
+    options = {"causal": True, "deterministic": True}
+    expected = backend.run_backward(q, k, v, d_out, d_lse=d_lse, **options)
+    results = backend.run(q, k, v, **options)
+    gradients = backend.run_backward(q, k, v, d_out, d_lse=d_lse, results=results, **options)
+    for name, gradient in gradients.items():
+        np.testing.assert_array_equal(gradient, expected[name], name)
+
+
+def test_autograd_keeps_less_than_one_more_output(place):
+    torch = place.torch
+    inputs = [place.place(x).requires_grad_() for x in random_inputs("bf16")]
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes), lambda x: x):
+        out, lse = tileattn.attention(*inputs, return_lse=True)
+    assert sum(kept) - sum(x.nbytes for x in (*inputs, out, lse)) <= 0.6 * out.nbytes
