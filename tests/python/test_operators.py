@@ -55,9 +55,10 @@ def assert_passes_opcheck(operator, arguments):
 def test_opcheck_of_attention(place, kind):
     arguments = operator_arguments(place, kind)
     assert_passes_opcheck(torch.ops.tileattn.attention, arguments)
+    assert_passes_opcheck(torch.ops.tileattn.attention_for_training, arguments)
     detached = [x.detach() if torch.is_tensor(x) else x for x in arguments]
-    out, lse = torch.ops.tileattn.attention(*detached)
-    results = out, lse, torch.randn_like(out), torch.randn_like(lse)
+    out, lse, saved = torch.ops.tileattn.attention_for_training(*detached)
+    results = out, lse, saved, torch.randn_like(out), torch.randn_like(lse)
     wanted = kind == "dense", True
     assert_passes_opcheck(torch.ops.tileattn.attention_backward, (*results, *wanted, *detached))
 
@@ -100,6 +101,33 @@ def test_compiled_packed_attention_under_autocast_with_a_config(place):
     inputs, packing = packed_inputs("fp32", [70, 100])
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     assert_agree(compiled, attend, leaves(place, inputs), place.place(packing["cu_seqlens_q"]))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "budget"), [("aot_eager", 0.99), ("aot_eager", 0), ("inductor", 0.3)]
+)
+def test_dropout_has_one_mask_under_any_memory_budget(place, compiler, budget):
+    def attend_twice(q, k, v):
+        return sum(tileattn.attention(q.sin(), k, v, dropout=0.5) for _ in range(2))
+
+    q, k = torch.randn(2, 1, 64, 2, 64, dtype=torch.bfloat16, device=place.device) / 4
+    identity = torch.eye(64).to(q)[None, :, None].repeat(1, 1, 2, 1)
+    v = identity.clone().requires_grad_()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        out = torch.compile(attend_twice, backend=compiler, fullgraph=True)(q, k, v)
+        out.backward(identity)
+    assert torch.equal(v.grad.transpose(1, 3) == 0, out == 0)
+    assert 0.2 < (out == 0).float().mean() < 0.3  # the two calls draw a mask each
+
+
+def test_an_exported_program_with_dropout_can_be_saved(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return tileattn.attention(q, q, q, dropout=0.5)
+
+    q = torch.randn(1, 5, 2, 8, requires_grad=True)
+    torch.export.save(torch.export.export(Model(), (q,), strict=True), tmp_path / "model.pt2")
+    assert_agree(torch.export.load(tmp_path / "model.pt2").module(), Model(), [q])
 
 
 def test_compiled_inference_into_out(place):

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tileattn._arguments import as_probability
-from tileattn._call import Call
+from tileattn._call import DIFFERENTIABLE_COUNT, Call
+from tileattn._frameworks.base import SEED_LIMIT
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._torch import inputs, operators
 
@@ -29,13 +31,33 @@ def attention(call: Call) -> Any:
     check_what_the_schema_cannot(call)
     dropout, seed = as_probability("dropout", call.dropout), call.seed
     if dropout != 0 and seed is None:
-        seed = FRAMEWORK.draw_seed(call.q)
+        seed = _draw_seed(call.q)
     arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed))
-    return as_asked(call, *torch.ops.tileattn.attention.default(*arguments))
+    if inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]):
+        out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
+    else:
+        out, lse = torch.ops.tileattn.attention.default(*arguments)
+    return as_asked(call, out, lse)
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
     return torch.ops.tileattn.merge.default(outs, lses)
+
+
+def _draw_seed(like: Tensor) -> Any:
+    """To save memory, torch.compile may draw again in the backward.
+
+    It replays the generator's state only for a draw inside a checkpoint, and only if Inductor has
+    not replaced the draw by its own, as it does with randint's other overloads.
+    """
+
+    def draw(like: Tensor) -> Any:
+        return torch.ops.aten.randint.generator(SEED_LIMIT, [1], generator=None, device=like.device)
+
+    is_exporting = getattr(torch.compiler, "is_exporting", bool)  # older torch has none
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not is_exporting():
+        return checkpoint(draw, like, use_reentrant=False)
+    return FRAMEWORK.draw_seed(like)
 
 
 def check_what_the_schema_cannot(call: Call) -> None:
