@@ -100,7 +100,8 @@ void attention(const ConstView& q, const ConstView& k, const ConstView& v, const
 /// Where the sequences lie in packed tensors.
 struct Packing {
   /// (batch + 1) in int32 or int64: sequence s has the rows from entry s up to entry s + 1.
-  /// They are on the device of q, and are clamped to the tensors.
+  /// They are on the device of q, and are clamped to the tensors. From where either first falls,
+  /// as at the unused tail of a fixed buffer, the sequences are empty.
   ConstView cu_seqlens_q;
   ConstView cu_seqlens_k;
 

@@ -9,20 +9,21 @@
 namespace tileattn {
 
 /// Where each request's tokens lie. The tensors are int32 or int64, on the device of the cache, and
-/// are read when the call runs.
+/// are read when the call runs. A length beyond the cache, or a needed page that does not exist, is
+/// refused on the CPU. On a GPU it makes that request's output NaN.
 struct Paging {
-  /// (batch): the keys of each request, the new ones included. Clamped to what the cache holds.
+  /// (batch): the keys of each request, the new ones included.
   ConstView seqlens_k;
 
-  /// (batch, pages of a request), for caches of (pages, page_size, kv_heads, dim). Entries past a
-  /// request's length are never read, and a page that does not exist reads as zeros. Without it
-  /// the caches are (batch, capacity, kv_heads, dim).
+  /// (batch, pages of a request), for caches of (pages, page_size, kv_heads, dim). Only the entries
+  /// of keys that a query sees are read. Without it the caches are (batch, capacity, kv_heads,
+  /// dim).
   std::optional<ConstView> page_table = std::nullopt;
 
   /// (batch + 1), if the new tokens are packed and so have no batch axis.
   std::optional<ConstView> cu_seqlens = std::nullopt;
 
-  /// Waits for the stream first, and refuses an entry of these tensors that is out of range.
+  /// Waits for the stream first, and refuses a wrong entry of these tensors on a GPU too.
   bool check = false;
 };
 
@@ -47,7 +48,8 @@ struct AppendOptions {
   void* stream = nullptr;
 };
 
-/// Writes k and v to each request's last positions. A token that has no place is left out.
+/// Writes k and v to each request's last positions. A position beyond the rotary tables is
+/// refused on the CPU. On a GPU it makes that request's new keys NaN.
 void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, const ConstView& v,
                const Paging& paging, const AppendOptions& options = {});
 

@@ -13,12 +13,7 @@ void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, con
   const AppendProblem problem = check_append({k_cache, v_cache, k, v, paging, options});
   require_addressable("k", k);
   require_addressable("v", v);
-  if (paging.check) {
-    std::optional<std::int64_t> rotary_positions;
-    if (options.rotary) rotary_positions = options.rotary->cos.shape[0];
-    read_and_check_entries(paging, problem.requests, kNewKeyNames, options.stream,
-                           rotary_positions);
-  }
+  if (paging.check || !on_gpu(k)) read_and_check_entries(problem, paging, options.stream);
   if (problem.empty()) return;
   if (problem.device.kind == Device::Kind::cpu) {
     cpu::append(problem);

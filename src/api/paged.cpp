@@ -30,9 +30,7 @@ std::size_t checked_paged_workspace_bytes(const Problem& problem) {
 
 void run_checked_paged(const Problem& problem, const PagedCall& call) {
   const AttentionOptions& options = call.options;
-  if (call.paging.check) {
-    read_and_check_entries(call.paging, requests_of(problem), kQueryNames, options.stream);
-  }
+  if (call.paging.check || !on_gpu(call.q)) read_and_check_entries(problem, call.paging, options);
   if (problem.empty()) return;
   if (problem.device.kind == Device::Kind::cpu) {
     cpu::attention(problem);

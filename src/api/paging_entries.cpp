@@ -1,9 +1,12 @@
 #include "api/paging_entries.hpp"
 
+#include <array>
+#include <variant>
 #include <vector>
 
 #include "core/overlap.hpp"
 #include "core/text.hpp"
+#include "core/validate_entries.hpp"
 #include "core/view_checks.hpp"
 #include "runtime/readback.hpp"
 
@@ -22,19 +25,34 @@ std::vector<std::byte> move_to_host(const std::optional<ConstView>& view, Stride
   return bytes;
 }
 
-}  // namespace
-
-void read_and_check_entries(const Paging& paging, Requests requests, TokenNames names, void* stream,
-                            std::optional<std::int64_t> rotary_positions) {
-  if (!on_gpu(paging.seqlens_k)) return check_entries(requests, names, rotary_positions);
+/// Returns the copies, which `cache` and `cu_seqlens` then point into.
+auto move_to_host(const Paging& paging, Cache& cache, Strided& cu_seqlens, void* stream) {
   if (!runtime::wait_for_stream(runtime::card(paging.seqlens_k.device.index), stream)) {
     refuse("check is true, but the stream is recording a graph, which cannot be waited for; ",
            "check outside the capture");
   }
-  const auto lengths = move_to_host(paging.seqlens_k, requests.cache.lengths);
-  const auto table = move_to_host(paging.page_table, requests.cache.table);
-  const auto offsets = move_to_host(paging.cu_seqlens, requests.cu_seqlens);
-  check_entries(requests, names, rotary_positions);
+  return std::array{move_to_host(paging.seqlens_k, cache.lengths),
+                    move_to_host(paging.page_table, cache.table),
+                    move_to_host(paging.cu_seqlens, cu_seqlens)};
+}
+
+}  // namespace
+
+void read_and_check_entries(Problem problem, const Paging& paging,
+                            const AttentionOptions& options) {
+  if (!on_gpu(paging.seqlens_k)) return check_entries(problem, paging.check);
+  const auto copies = move_to_host(paging, problem.cache, problem.cu_seqlens_q, options.stream);
+  std::vector<std::byte> offsets;
+  if (problem.q_offsets)
+    offsets = move_to_host(std::get<ConstView>(options.q_offset), problem.q_offsets);
+  check_entries(problem, paging.check);
+}
+
+void read_and_check_entries(AppendProblem problem, const Paging& paging, void* stream) {
+  if (!on_gpu(paging.seqlens_k)) return check_entries(problem, paging.check);
+  const auto copies =
+      move_to_host(paging, problem.requests.cache, problem.requests.cu_seqlens, stream);
+  check_entries(problem, paging.check);
 }
 
 }  // namespace tileattn

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "core/problem.hpp"
 #include "core/requests.hpp"
@@ -13,6 +14,7 @@ struct RotaryTables {
   Strided cos = {}, sin = {};  ///< of one dtype
   std::int64_t pairs = 0;      ///< 0 if nothing is turned
   bool interleaved = false;
+  std::int64_t positions = std::numeric_limits<std::int64_t>::max();
 };
 
 /// A call of append_kv() that has been validated.
@@ -28,10 +30,9 @@ struct AppendProblem {
   Rows<void> k_cache = {}, v_cache = {};
 
   RotaryTables rotary = {};
-  std::int64_t positions = 0;  ///< those that both a request and the rotary tables have
 
   [[nodiscard]] bool empty() const {
-    return std::min({requests.batch, requests.new_tokens, kv_heads, positions}) == 0;
+    return std::min({requests.batch, requests.new_tokens, kv_heads, requests.capacity}) == 0;
   }
 };
 

@@ -91,12 +91,16 @@ struct Problem {
   Cache cache = {};
   bool batch_invariant = false;
 
-  void* workspace = nullptr;  ///< null, or as large as the back end asked for
-
+  void* workspace = nullptr;     ///< null, or as large as the back end asked for
+  void* used_samples = nullptr;  ///< null, or where a GPU has counted a packed batch's sequences
   // For the backward pass. The data of both is null if the caller gave no memory for them.
   Rows<std::uint8_t> residuals = {};
   Rows<device::RowSum> row_sums = {};
 
+  /// Whether the mask or the bias is the same for all queries, and so may hide whole keys.
+  [[nodiscard]] bool hides_keys() const {
+    return (mask && mask.row_stride == 0) || (bias && bias.row_stride == 0);
+  }
   [[nodiscard]] bool saves() const { return row_sums.data != nullptr; }
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/problem.hpp"
@@ -25,6 +26,42 @@ inline std::int64_t read_index(const Strided& tensor, std::int64_t batch,
   const std::int64_t at = batch * tensor.batch_stride + further;
   if (tensor.dtype == DType::int32) return static_cast<const std::int32_t*>(tensor.data)[at];
   return static_cast<const std::int64_t*>(tensor.data)[at];
+}
+
+/// The position of a sequence's first query, which is `by_default` unless the problem gives one.
+inline std::int64_t q_offset_of(const Problem& problem, std::int64_t batch,
+                                std::int64_t by_default) {
+  if (!problem.q_offsets) return problem.q_offset.value_or(by_default);
+  return std::clamp(read_index(problem.q_offsets, batch), -kLargestOffset, kLargestOffset);
+}
+
+/// A packed batch ends where either offsets first fall, as at the unused tail of a fixed buffer.
+/// Returns how many sequences come before that. Offsets that are not given never fall.
+inline std::int64_t used_sequences(std::int64_t batch, const Strided& offsets,
+                                   const Strided& others = {}) {
+  const auto falls = [](const Strided& tensor, std::int64_t index) {
+    return tensor && read_index(tensor, index + 1) < read_index(tensor, index);
+  };
+  std::int64_t used = 0;
+  while (used < batch && !falls(offsets, used) && !falls(others, used)) ++used;
+  return used;
+}
+
+/// From `begin` up to `end`, which is never below it.
+struct Span {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// The rows of a sequence in a tensor of `size` rows: all of them, unless it is packed. `used` is
+/// that of used_sequences().
+inline Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64_t used,
+                       std::int64_t size) {
+  if (!cu_seqlens) return {.begin = 0, .end = size};
+  const auto start = [&](std::int64_t index) {
+    return std::clamp<std::int64_t>(read_index(cu_seqlens, std::min(index, used)), 0, size);
+  };
+  return {.begin = start(batch), .end = start(batch + 1)};
 }
 
 }  // namespace tileattn

@@ -76,7 +76,8 @@ RotaryTables checked_rotary(const Rotary& rotary, const ConstView& k_cache) {
   const RotaryTables tables{.cos = checked_angles("rotary_cos", cos, k_cache),
                             .sin = checked_angles("rotary_sin", sin, k_cache),
                             .pairs = cos.shape[1],
-                            .interleaved = interleaved};
+                            .interleaved = interleaved,
+                            .positions = cos.shape[0]};
   if (sin.shape != cos.shape) {
     refuse("rotary_sin has shape ", sin.shape, ", but it must equal that of rotary_cos, ",
            cos.shape);
@@ -114,11 +115,7 @@ AppendProblem check_append(const AppendCall& call) {
                         .v = rows_of(v),
                         .k_cache = rows_of(k_cache),
                         .v_cache = rows_of(v_cache)};
-  problem.positions = problem.requests.capacity;
-  if (options.rotary) {
-    problem.rotary = checked_rotary(*options.rotary, k_cache);
-    problem.positions = std::min(problem.positions, options.rotary->cos.shape[0]);
-  }
+  if (options.rotary) problem.rotary = checked_rotary(*options.rotary, k_cache);
   check_written_cache("k_cache", k_cache, call);
   check_written_cache("v_cache", v_cache, call);
   check_apart("v_cache", v_cache, "k_cache", k_cache);

@@ -52,29 +52,6 @@ std::int64_t checked_capacity(const Paging& paging, const ConstView& k_cache) {
   return pages_of_request * page_size;
 }
 
-void check_offset_entries(const Requests& requests, TokenNames names) {
-  std::int64_t least = 0;
-  for (std::int64_t i = 0; i <= requests.batch; ++i) {
-    const std::int64_t offset = read_index(requests.cu_seqlens, i);
-    if (offset < least || offset > requests.new_tokens) {
-      refuse(names.offsets, "[", i, "] is ", offset, ", but it must be from ", least, " to ",
-             requests.new_tokens, ": offsets never fall, and stay within the rows of ",
-             names.tokens);
-    }
-    least = offset;
-  }
-}
-
-void check_page_entries(const Cache& cache, std::int64_t request, std::int64_t length) {
-  for (std::int64_t column = 0; column * cache.page_size < length; ++column) {
-    const std::int64_t page = read_index(cache.table, request, column * cache.table.key_stride);
-    if (page < 0 || page >= cache.pages) {
-      refuse("page_table[", request, ", ", column, "] is ", page, ", but it must be from 0 to ",
-             cache.pages - 1, ", a page of k_cache");
-    }
-  }
-}
-
 }  // namespace
 
 Requests check_paging(const Paging& paging, const ConstView& tokens, const ConstView& k_cache,
@@ -114,27 +91,6 @@ void check_apart_from_paging(std::string_view name, const ConstView& view, const
   check_apart(name, view, "seqlens_k", paging.seqlens_k);
   if (paging.page_table) check_apart(name, view, "page_table", *paging.page_table);
   if (paging.cu_seqlens) check_apart(name, view, names.offsets, *paging.cu_seqlens);
-}
-
-void check_entries(const Requests& requests, TokenNames names,
-                   std::optional<std::int64_t> rotary_positions) {
-  const Strided& offsets = requests.cu_seqlens;
-  if (offsets) check_offset_entries(requests, names);
-  for (std::int64_t request = 0; request < requests.batch; ++request) {
-    const std::int64_t length = read_index(requests.cache.lengths, request);
-    const std::int64_t new_tokens =
-        offsets ? read_index(offsets, request + 1) - read_index(offsets, request)
-                : requests.new_tokens;
-    if (length < new_tokens || length > requests.capacity) {
-      refuse("seqlens_k[", request, "] is ", length, ", but it must be from ", new_tokens,
-             ", the request's new tokens, to ", requests.capacity, ", the most that it can hold");
-    }
-    if (new_tokens > 0 && length > rotary_positions.value_or(length)) {
-      refuse("seqlens_k[", request, "] is ", length, ", but rotary_cos has only ",
-             *rotary_positions, " positions");
-    }
-    if (requests.cache.table) check_page_entries(requests.cache, request, length);
-  }
 }
 
 }  // namespace tileattn

@@ -27,8 +27,4 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
 void check_apart_from_paging(std::string_view name, const ConstView& view, const Paging& paging,
                              TokenNames names);
 
-/// Refuses the first entry that is out of range. The tensors are in host memory.
-void check_entries(const Requests& requests, TokenNames names,
-                   std::optional<std::int64_t> rotary_positions);
-
 }  // namespace tileattn

@@ -45,7 +45,6 @@ void turn_key(const RotaryTables& rotary, Index position, const Element* from, E
 template <class Element>
 void append_token(const AppendProblem& problem, Index request, Index row, Index position) {
   const KeyRun place = key_run(problem.requests.cache, request, position);
-  if (!place.exists) return;
   for (Index head = 0; head < problem.kv_heads; ++head) {
     const auto* key = head_at<const Element>(problem.k, request, row, head);
     auto* cached_key = head_at<Element>(problem.k_cache, place.page, place.row, head);
@@ -60,15 +59,14 @@ void append_token(const AppendProblem& problem, Index request, Index row, Index 
 template <class Element>
 void append_as(const AppendProblem& problem) {
   const Requests& requests = problem.requests;
-  for (Index request = 0; request < requests.batch; ++request) {
+  const Index used = used_sequences(requests.batch, requests.cu_seqlens);
+  for (Index request = 0; request < used; ++request) {
     const Index length = read_index(requests.cache.lengths, request);
     if (length <= 0) continue;
-    const Span rows = token_rows(requests.cu_seqlens, request, requests.new_tokens);
+    const Span rows = token_rows(requests.cu_seqlens, request, used, requests.new_tokens);
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Index position = length - (rows.end - row);
-      if (position >= 0 && position < problem.positions) {
-        append_token<Element>(problem, request, row, position);
-      }
+      if (position >= 0) append_token<Element>(problem, request, row, position);
     }
   }
 }

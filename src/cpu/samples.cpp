@@ -16,14 +16,14 @@ Span read_span(const Strided& tensor, std::int64_t batch, std::int64_t to_end, s
   return {.begin = begin, .end = std::clamp(read_index(tensor, batch, to_end), begin, size)};
 }
 
-Span key_rows_of(const Problem& problem, std::int64_t batch) {
-  if (!problem.paged()) return token_rows(problem.cu_seqlens_k, batch, problem.seq_k);
+Span key_rows_of(const Problem& problem, std::int64_t batch, std::int64_t used) {
+  if (!problem.paged()) return token_rows(problem.cu_seqlens_k, batch, used, problem.seq_k);
   return {0, std::clamp<std::int64_t>(read_index(problem.cache.lengths, batch), 0, problem.seq_k)};
 }
 
-Sample sample_at(const Problem& problem, std::int64_t batch) {
-  const Span q_rows = token_rows(problem.cu_seqlens_q, batch, problem.seq_q);
-  const Span k_rows = key_rows_of(problem, batch);
+Sample sample_at(const Problem& problem, std::int64_t batch, std::int64_t used) {
+  const Span q_rows = token_rows(problem.cu_seqlens_q, batch, used, problem.seq_q);
+  const Span k_rows = key_rows_of(problem, batch, used);
   const std::int64_t queries = q_rows.end - q_rows.begin;
   const std::int64_t keys = k_rows.end - k_rows.begin;
   const Strided& range = problem.key_range;
@@ -33,9 +33,7 @@ Sample sample_at(const Problem& problem, std::int64_t batch) {
           .queries = queries,
           .key_rows = keys,
           .keys = range ? read_span(range, batch, range.key_stride, keys) : Span{0, keys},
-          .q_offset = problem.q_offsets ? std::clamp(read_index(problem.q_offsets, batch),
-                                                     -kLargestOffset, kLargestOffset)
-                                        : problem.q_offset.value_or(keys - queries),
+          .q_offset = q_offset_of(problem, batch, keys - queries),
           .lookback = problem.lookback.value_or(kUnbounded),
           .lookahead = problem.causal ? problem.lookahead : kUnbounded,
           .is_padding = false};
@@ -53,31 +51,25 @@ Sample padding(Span q_rows, Span k_rows) {
 
 }  // namespace
 
-Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64_t size) {
-  if (!cu_seqlens) return {.begin = 0, .end = size};
-  return read_span(cu_seqlens, batch, cu_seqlens.batch_stride, size);
-}
-
 KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row) {
-  if (!cache.table) return {.page = batch, .row = row, .keys = kUnbounded, .exists = true};
+  if (!cache.table) return {.page = batch, .row = row, .keys = kUnbounded};
   const std::int64_t column = row / cache.page_size;
   const std::int64_t row_in_page = row % cache.page_size;
   const std::int64_t page = read_index(cache.table, batch, column * cache.table.key_stride);
-  return {.page = page,
-          .row = row_in_page,
-          .keys = cache.page_size - row_in_page,
-          .exists = page >= 0 && page < cache.pages};
+  return {.page = page, .row = row_in_page, .keys = cache.page_size - row_in_page};
 }
 
 std::vector<Sample> samples_of(const Problem& problem) {
   std::vector<Sample> samples;
+  const std::int64_t used =
+      used_sequences(problem.batch, problem.cu_seqlens_q, problem.cu_seqlens_k);
   samples.reserve(problem.batch + 2);
   for (std::int64_t batch = 0; batch < problem.batch; ++batch) {
-    samples.push_back(sample_at(problem, batch));
+    samples.push_back(sample_at(problem, batch, used));
   }
   if (problem.packed()) {
     const auto owned = [&](const Strided& offsets, std::int64_t size) {
-      return read_span(offsets, 0, problem.batch * offsets.batch_stride, size);
+      return read_span(offsets, 0, used * offsets.batch_stride, size);
     };
     const Span q_rows = owned(problem.cu_seqlens_q, problem.seq_q);
     const Span k_rows =

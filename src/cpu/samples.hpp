@@ -4,14 +4,9 @@
 #include <vector>
 
 #include "core/problem.hpp"
+#include "core/requests.hpp"
 
 namespace tileattn::cpu {
-
-/// From `begin` up to `end`, which is never below it.
-struct Span {
-  std::int64_t begin;
-  std::int64_t end;
-};
 
 /// A batch entry or a packed sequence, with all that its offset tensors say read and clamped.
 /// Its queries and keys count from its own first ones.
@@ -31,22 +26,19 @@ struct Sample {
   bool is_padding;  ///< it stands for packed rows outside all sequences
 };
 
-/// The rows of a sample in a tensor of `size` rows: all of them, unless it is packed.
-Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64_t size);
-
 /// Consecutive keys that lie one row stride apart.
 struct KeyRun {
   std::int64_t page;  ///< their index along the first axis of k and v
   std::int64_t row;
   std::int64_t keys;  ///< up to the end of the page, wherever the sample ends
-  bool exists;
 };
 
 /// The run that starts at one of a sample's rows of keys. Without a table, that is all the rest.
+/// Its page has been checked.
 KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row);
 
 /// They cover every row of q and of k: packed rows outside all sequences form samples in which no
-/// key may be read. Offsets that fall can make samples overlap.
+/// key may be read.
 std::vector<Sample> samples_of(const Problem& problem);
 
 }  // namespace tileattn::cpu

@@ -60,11 +60,11 @@ device::Reach reach_of(const Problem& problem) {
 device::Raggedness raggedness_of(const Problem& problem) {
   const Strided& keys = problem.packed() ? problem.cu_seqlens_k : problem.key_range;
   return {.samples = static_cast<int>(problem.batch),
+          .used_samples = static_cast<char*>(problem.used_samples),
           .query_starts = per_sample(problem.cu_seqlens_q),
           .key_starts = per_sample(keys),
           .key_ends = problem.paged() ? per_sample(problem.cache.lengths)
-                                      : per_sample(keys, problem.packed() ? keys.batch_stride
-                                                                          : keys.key_stride),
+                                      : per_sample(problem.key_range, keys.key_stride),
           .offsets = per_sample(problem.q_offsets),
           .shares_offset = problem.q_offset.has_value(),
           .reach = reach_of(problem)};
@@ -132,14 +132,18 @@ device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,
   return {grid.samples, grid.heads, grid.blocks, section_heads(problem, grid, card)};
 }
 
+device::Sequence whole_sequence(const Problem& problem) {
+  return {{0, static_cast<int>(problem.seq_q)},
+          {0, static_cast<int>(problem.seq_k)},
+          problem.q_offset.value_or(problem.seq_k - problem.seq_q),
+          reach_of(problem)};
+}
+
 device::ForwardProblem forward_problem(const Problem& problem) {
   return {
       .out = in_bytes<char>(problem.out),
       .lse = in_bytes<char>(problem.lse, sizeof(float)),
-      .whole = {{0, static_cast<int>(problem.seq_q)},
-                {0, static_cast<int>(problem.seq_k)},
-                problem.q_offset.value_or(problem.seq_k - problem.seq_q),
-                reach_of(problem)},
+      .whole = whole_sequence(problem),
       .dim = static_cast<int>(problem.dim),
       .dim_v = static_cast<int>(problem.dim_v),
       .group =

@@ -10,7 +10,8 @@
 
 namespace tileattn::cuda {
 
-/// The workspace from which a forward kernel deals tiles of unequal length.
+/// How a forward call's workspace begins: with the counter from which a kernel deals tiles of
+/// unequal length, and then the count of a large packed batch's sequences.
 inline constexpr std::size_t kTileCounterBytes = 16;
 
 template <class Byte, class Element>
@@ -43,6 +44,9 @@ TileGrid key_tile_grid(const Problem& problem, int tile_rows, int shares = 1);
 /// Longest first, among as many heads as the card's L2 holds the keys and values of.
 device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,
                              const runtime::Card& card);
+
+/// All rows of the tensors.
+device::Sequence whole_sequence(const Problem& problem);
 
 device::ForwardProblem forward_problem(const Problem& problem);
 

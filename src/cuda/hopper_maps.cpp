@@ -1,5 +1,6 @@
 #include "cuda/hopper_maps.hpp"
 
+#include "cuda/forward_arguments.hpp"
 #include "device/shared/forward_arguments.hpp"
 #include "device/shared/swizzle.hpp"
 #include "runtime/tensor_map.hpp"
@@ -51,11 +52,17 @@ void MapMaker::like_q(device::TensorMap& map, const Rows<const void>& rows, std:
 void MapMaker::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                       int box_rows) const {
   if (problem.paged()) box_rows = device::kPageRun;
-  if (problem.seq_k == 0) return like_q(map, problem.q, problem.dim, box_rows);
+  const device::Range visible =
+      problem.ragged() ? device::Range{0, static_cast<int>(problem.seq_k)}
+                       : whole_sequence(problem).visible<with_any_window(device::Variant{})>();
+  if (visible.begin == visible.end) return like_q(map, problem.q, problem.dim, box_rows);
   std::array sizes = sizes_of_map(problem, dim, problem.seq_k, problem.kv_heads);
   if (problem.paged()) {
     sizes = {sizes[0], uint64_t(problem.cache.page_size), 1, sizes[3],
              uint64_t(problem.cache.pages)};
+  } else if (!problem.ragged()) {  // rows count from the first visible key, and end with the last
+    sizes[1] = visible.end - visible.begin;
+    sizes[2] = visible.begin + 1;
   }
   describe(map, *this, rows, sizes, box_rows);
 }

@@ -23,7 +23,7 @@ struct MapMaker {
   void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
               int box_rows) const;
 
-  /// A map cannot be empty. Without keys q stands in, and must be masked whole.
+  /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
   void like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
               int box_rows) const;
 };

@@ -38,8 +38,10 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.bias == Bias::fp32, "widebias", ".bias = Bias::fp32"},
       {variant.mask == Mask::per_key, "keymask", ".mask = Mask::per_key"},
       {variant.mask == Mask::per_score, "mask", ".mask = Mask::per_score"},
+      {variant.hides_keys, "hiding", ".hides_keys = true"},
       {variant.sinks, "sinks", ".sinks = true"},
       {variant.dropout, "dropout", ".dropout = true"},
+      {variant.saves, "saving", ".saves = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });
   return settings;
@@ -67,7 +69,9 @@ Batching batching_of(const Problem& problem) {
 }
 
 device::Variant variant_for(const Problem& problem, const Config& config) {
-  return variant_for(problem, config.family(), config.d_head());
+  device::Variant variant = variant_for(problem, config.family(), config.d_head());
+  variant.saves = problem.saves();
+  return variant;
 }
 
 device::Variant variant_for(const Problem& problem, Family family, int d_head) {
@@ -82,6 +86,7 @@ device::Variant variant_for(const Problem& problem, Family family, int d_head) {
       .alibi = static_cast<bool>(problem.alibi_slopes),
       .bias = bias_kind(problem),
       .mask = mask_kind(problem),
+      .hides_keys = problem.hides_keys(),
       .sinks = static_cast<bool>(problem.sinks),
       .dropout = problem.seed != nullptr};
   if (family == Family::ampere) {  // TMA fills up narrow tiles by itself

@@ -16,7 +16,8 @@ device::Mask mask_kind(const Problem& problem);
 /// Whether the scale is applied before the softmax, and not by it.
 bool scales_first(const Problem& problem);
 
-/// Leaves out what makes no difference to this config's kernel, so that it is compiled once.
+/// Leaves out what makes no difference to this config's forward kernel, so that it is compiled
+/// once.
 device::Variant variant_for(const Problem& problem, const Config& config);
 device::Variant variant_for(const Problem& problem, Family family, int d_head);
 

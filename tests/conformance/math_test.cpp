@@ -354,7 +354,9 @@ TEST(Pack, KeepsANanInItsOwnHalf) {
 }
 
 const Probe<> kSelectBytes("select_bytes", {.threads = 4}, R"(
-    out[thread] = ptx::select_bytes(0x33221100, 0xf7e6d5c4, in[thread]);
+    const u32 low = 0x33221100, high = 0xf7e6d5c4;
+    out[thread] = thread % 2 == 0 ? ptx::select_bytes(low, high, in[thread])
+                                  : ptx::select_bytes(as_float(low), as_float(high), in[thread]);
 )");
 
 TEST(SelectBytes, TakesTheLowestByteFromTheLowestDigit) {

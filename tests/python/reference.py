@@ -293,6 +293,7 @@ def _sequences(
         return rows, keys, _Dense(q[rows][None], k[None, keys], v[None, keys], **options | own)
 
     is_left_over = np.ones(len(q), bool)
+    cu_seqlens_q, cu_seqlens_k = without_tail(cu_seqlens_q, cu_seqlens_k)
     spans = zip(_spans(cu_seqlens_q, len(q)), _spans(cu_seqlens_k, len(k)), strict=True)
     for sequence, (rows, keys) in enumerate(spans):
         own = {
@@ -303,6 +304,13 @@ def _sequences(
         is_left_over[rows] = False
         yield part(rows, keys, first_sample=sequence, **own)
     yield part(is_left_over, slice(0), alibi_slopes=None, q_offset=None)
+
+
+def without_tail(*all_offsets):
+    """The sequences from where any of the offsets first fall are empty."""
+    falls = np.any([offsets[1:] < offsets[:-1] for offsets in all_offsets], axis=0)
+    used = np.argmax([*falls, True])
+    return [offsets[np.minimum(np.arange(len(offsets)), used)] for offsets in all_offsets]
 
 
 def _spans(offsets, size):

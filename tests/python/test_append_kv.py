@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from backends import NumPyBackend, memory_of
-from caches import normal, place_cache, random_cache
+from caches import normal, place_cache, random_cache, random_queries, run_paged
+from reference import without_tail
 
 import tileattn
 
@@ -39,14 +40,15 @@ def turned(key, position, rotary_cos=None, rotary_sin=None, rotary_interleaved=F
 
 def append_in_numpy(cache, k, v, cu_seqlens=None, check=False, **rotary):
     if cu_seqlens is not None:
-        spans = [slice(*ends) for ends in pairwise(cu_seqlens.clip(0, len(k)))]
+        spans = [slice(*ends) for ends in pairwise(without_tail(cu_seqlens)[0].clip(0, len(k)))]
         k, v = ([tokens[span] for span in spans] for tokens in (k, v))
     for request, length in enumerate(cache.seqlens_k.tolist()):
         tokens = zip(k[request], v[request], strict=True)
         for position, (key, value) in enumerate(tokens, start=length - len(k[request])):
-            has_angles = "rotary_cos" not in rotary or position < len(rotary["rotary_cos"])
-            if has_angles and (slot := cache.slot(request, position)) is not None:
-                cache.k[slot], cache.v[slot] = turned(key, position, **rotary), value
+            if (slot := cache.slot(request, position)) is not None:
+                has_angles = "rotary_cos" not in rotary or length <= len(rotary["rotary_cos"])
+                cache.k[slot] = turned(key, position, **rotary) if has_angles else np.nan
+                cache.v[slot] = value
 
 
 def check_append(backend, cache, k, v, **options):
@@ -109,26 +111,69 @@ def test_rotary_tables_in_the_caches_dtype_and_one_allocation(hardware, dtype):
 
 
 @pytest.mark.parametrize("page_size", [None, 16])
-def test_tokens_that_have_no_place_are_left_out(backend, page_size):
-    cache = random_cache([31] * 6, page_size)
-    assert cache.capacity == 32
-    cache.seqlens_k = np.int64([34, 36, 2, 0, 2**32 + 8, -(2**63)])
+def test_tokens_before_a_requests_start_are_left_out(backend, page_size):
+    cache = random_cache([31] * 3, page_size)
+    cache.seqlens_k = np.int64([2, 0, -(2**63)])
     check_random(backend, cache, 4)
 
 
-def test_tokens_past_the_rotary_tables_are_left_out(backend):
-    check_random(backend, random_cache([50, 20, 90]), 4, **rotary_tables(48, 32))
+def check_bad(backend, cache, seq, message, **options):
+    """The CPU refuses. A GPU writes what has a place, and attention then gives NaN."""
+    tokens, _ = random_tokens(cache, seq)
+    if isinstance(backend, NumPyBackend):
+        before = cache.k.copy(), cache.v.copy()
+        with pytest.raises(ValueError, match=message):
+            tileattn.append_kv(cache.k, cache.v, *tokens, **cache.paging, **options)
+        np.testing.assert_array_equal(np.float32([cache.k, cache.v]), np.float32(before))
+        return
+    check_append(backend, cache, *tokens, **options)
+    out, _ = run_paged(backend, random_queries(cache, seq)[0], cache, causal=True)
+    assert np.isfinite(out[0]).all()
+    assert np.isnan(out[1:]).all()
 
 
-def test_pages_that_do_not_exist_are_left_out(backend):
-    cache = random_cache([70, 40])
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_a_length_beyond_the_cache(backend, page_size):
+    cache = random_cache([31] * 4, page_size)
+    assert cache.capacity == 32
+    cache.seqlens_k = np.int64([31, 34, 36, 2**32 + 8])
+    check_bad(backend, cache, 4, r"seqlens_k\[1\] is 34")
+
+
+def test_a_position_beyond_the_rotary_tables(backend):
+    check_bad(backend, random_cache([48, 50, 90]), 4, "only 48 positions", **rotary_tables(48, 32))
+
+
+def test_a_page_that_does_not_exist(backend):
+    cache = random_cache([20, 70, 40])
     cache.page_table = cache.page_table.astype(np.int64)
-    cache.page_table[0, [2, 4]] = -1, len(cache.k)
-    cache.page_table[1, 1] = 2**32 + 1
-    check_random(backend, cache, 40)
+    cache.page_table[1, 4], cache.page_table[2, 2] = len(cache.k), 2**32 + 1
+    check_bad(backend, cache, 8, r"page_table\[1, 4\]")
 
 
-@pytest.mark.parametrize("offsets", [[3, 5, 5, 20], [-7, 2, 2**32 + 5, 2**40]], ids=str)
+def test_pages_before_the_new_tokens_need_not_exist(backend):
+    cache = random_cache([70, 40])
+    cache.page_table[:, :2] = -1
+    check_random(backend, cache, 8, check=True)
+
+
+@pytest.mark.parametrize(("lengths", "row"), [([20, 20], 0), ([23, 20], 3)])
+def test_check_names_two_requests_that_append_to_one_row(backend, lengths, row):
+    cache = random_cache(lengths)
+    page = cache.page_table[1, 1] = cache.page_table[0, 1]
+    with pytest.raises(
+        ValueError, match=f"requests . and . both append to row {row} of page {page}"
+    ):
+        check_random(backend, cache, 4, check=True)
+    cache.seqlens_k[0] = 24
+    check_random(backend, cache, 4, check=True)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [[3, 5, 5, 20], [-7, 2, 2**32 + 5, 2**40], [0, 9, 20, 0], [0, 9, -1, 20], [7, 0, 0, 0]],
+    ids=str,
+)
 def test_rows_outside_every_request_and_offsets_out_of_range(backend, offsets):
     cache = random_cache([50, 40, 30])
     tokens, _ = random_tokens(cache, [25])

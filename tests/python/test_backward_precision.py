@@ -66,6 +66,19 @@ def test_a_huge_offset_of_all_scores_changes_no_probability(backend, causal, off
     assert max(relative_errors(gradients, expected).values()) < 1e-2
 
 
+@pytest.mark.parametrize("dim", [40, 128, 256, 512])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"softcap": 1e11}, {"bias": np.ones(300, np.float32)}],
+    ids=["plain", "softcap", "bias"],
+)
+def test_both_directions_compute_a_huge_score_to_the_same_bit(hardware, dim, options):
+    q, k, v = random_inputs("bf16", seq_k=300, dim=dim)
+    q[...], k[...] = q * 2.0**16, k * 2.0**16
+    gradients = hardware.run_backward(q, k, v, np.ones_like(q), **options)
+    np.testing.assert_allclose(gradients["d_v"].astype(float).sum(axis=1), q.shape[1], rtol=1e-3)
+
+
 def test_a_sink_that_ties_with_huge_logits_counts_as_one_key(hardware):
     q, k, v = random_inputs("bf16", seq_k=3)
     options = {"bias": np.full(3, -1e9, np.float32), "sinks": np.full(2, -1e9, np.float32)}
@@ -113,7 +126,7 @@ def test_a_backward_without_saved_state_gives_the_same_bits(backend):
     d_out, d_lse = random_upstream(q, v)
     options = {"causal": True, "deterministic": True}
     expected = backend.run_backward(q, k, v, d_out, d_lse=d_lse, **options)
-    results = backend.run(q, k, v, **options)
+    results = [result.copy() for result in backend.run(q, k, v, **options)]
     gradients = backend.run_backward(q, k, v, d_out, d_lse=d_lse, results=results, **options)
     for name, gradient in gradients.items():
         np.testing.assert_array_equal(gradient, expected[name], name)

@@ -102,12 +102,31 @@ def test_wrong_offsets_are_clamped(backend, causal, offsets_q, offsets_k):
     backend.check(*inputs, **packing, causal=causal)
 
 
-@pytest.mark.parametrize(
-    "offsets_q", [[0, 300, 0, 300], [200, 50, 280, 10], [300, 200, 100, 0]], ids=str
-)
-def test_overlapping_sequences_stay_inside_the_tensors(backend, offsets_q):
-    (q, k, v), packing = packed_inputs("bf16", [100] * 3)
-    v[...] = 1
-    out, _ = backend.run(q, k, v, **packing | {"cu_seqlens_q": np.int32(offsets_q)})
-    # It is open which sequence writes a row, if any does, but none may read other values.
-    assert np.isin(out[~np.isnan(out)].astype(float).round(1), [0, 1]).all()
+TAILS = [[0, 0], [-1, -1, -1], [17, 60, 200], [0] * 40]
+
+
+@pytest.mark.parametrize("tail", TAILS, ids=lambda tail: str(tail[:3]))
+def test_an_unused_tail_of_offsets_is_empty_sequences(backend, tail):
+    inputs, _ = packed_inputs("bf16", [200])
+    offsets, whole = np.int32([0, 0, 40, 170, *tail]), np.int32([0, 0, 40, 170])
+    options = {"causal": True, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    out = backend.check(*inputs, **options)
+    expected, _ = backend.run(*inputs, causal=True, cu_seqlens_q=whole, cu_seqlens_k=whole)
+    np.testing.assert_array_equal(out, expected)
+    backend.check_backward(*inputs, **options, deterministic=True)
+
+
+@pytest.mark.parametrize("offsets_q", [[0, 300, 0, 300], [200, 50, 280, 10]], ids=str)
+def test_the_batch_ends_where_either_offsets_fall(backend, offsets_q):
+    inputs, packing = packed_inputs("bf16", [100] * 3)
+    for name in packing:
+        options = packing | {name: np.int32(offsets_q), "causal": True}
+        backend.check(*inputs, **options)
+        backend.check_backward(*inputs, **options, deterministic=True)
+
+
+def test_an_unused_tail_after_hundreds_of_sequences(backend):
+    inputs, packing = packed_inputs("bf16", [0] * 510 + [9, 1, 0, 30], heads=1)
+    options = {name: np.pad(offsets, (0, 9)) for name, offsets in packing.items()}
+    backend.check(*inputs, **options, causal=True)
+    backend.check_backward(*inputs, **options, causal=True, deterministic=True)

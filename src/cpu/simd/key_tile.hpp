@@ -26,16 +26,12 @@ class KeyTile {
     for (Index done = 0; done < size_;) {
       const KeyRun run = operands.run_from(first_ + done);
       const Index rows = min(run.keys, size_ - done);
-      if (run.exists) {
-        const Index available = min(run.keys, prefetch_end - first_ - done);
-        keys_.pack(operands.keys_of(run), done, rows, available);
-        values_.pack(operands.values_of(run), done, rows, available);
-      } else {
-        keys_.clear(done, rows);
-        values_.clear(done, rows);
-      }
+      const Index available = min(run.keys, prefetch_end - first_ - done);
+      keys_.pack(operands.keys_of(run), done, rows, available);
+      values_.pack(operands.values_of(run), done, rows, available);
       done += rows;
     }
+    if (operands.may_hide_keys()) clear_hidden(operands);
     keys_.pad_after(size_);
     values_.pad_after(size_);
   }
@@ -52,6 +48,18 @@ class KeyTile {
   [[nodiscard]] const PackedRows& values() const { return values_; }
 
  private:
+  /// A hidden key may hold anything, and a weight of 0 would not cancel a NaN.
+  void clear_hidden(const TaskRows& task) {
+    for (Index first = 0; first < size_; first += kLanes) {
+      const Ints is_visible = task.visible_keys(first_ + first, size_ - first);
+      for (Index i = 0; i < min<Index>(size_ - first, kLanes); ++i) {
+        if (is_visible[i] != 0) continue;
+        keys_.clear(first + i, 1);
+        values_.clear(first + i, 1);
+      }
+    }
+  }
+
   PackedRows keys_;
   PackedRows values_;
   Index first_ = 0;

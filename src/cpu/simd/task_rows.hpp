@@ -65,6 +65,24 @@ class TaskRows {
             .mask_offset = offset(problem_->mask, row)};
   }
 
+  [[nodiscard]] bool may_hide_keys() const {
+    return is_by_key(problem_->mask) || is_by_key(problem_->bias);
+  }
+
+  /// Which of the `left` keys from `key` on some head of the group may see, going by the operands
+  /// that are the same for all queries.
+  [[nodiscard]] Ints visible_keys(Index key, Index left) const {
+    const auto differs = [&](const Strided& operand, Index head, float hiding) -> Ints {
+      if (!is_by_key(operand)) return ~Ints{};
+      return load_along_keys(operand, offset(operand, 0, head), key, left) != hiding;
+    };
+    Ints is_visible{};
+    for (Index head = kv_head() * group_; head < (kv_head() + 1) * group_; ++head) {
+      is_visible |= differs(problem_->mask, head, 0) & differs(problem_->bias, head, -kInfinity);
+    }
+    return is_visible;
+  }
+
   /// -inf if there is none.
   [[nodiscard]] float sink(Index row) const { return entry_of(problem_->sinks, row, -kInfinity); }
 
@@ -81,6 +99,10 @@ class TaskRows {
   const Problem* problem_;
 
  private:
+  static bool is_by_key(const Strided& operand) {
+    return operand.data != nullptr && operand.row_stride == 0;
+  }
+
   [[nodiscard]] Index query_index(Index row) const { return (task_.first_row + row) / group_; }
   [[nodiscard]] Index position(Index row) const { return query_index(row) + task_.sample.q_offset; }
 

@@ -9,7 +9,9 @@
 #include "cuda/configs/families.hpp"
 #include "cuda/configs/problem_class.hpp"
 #include "cuda/configs/selection.hpp"
+#include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_maps.hpp"
+#include "cuda/packing.hpp"
 #include "device/shared/hopper_rules.hpp"
 #include "runtime/card.hpp"
 
@@ -61,14 +63,17 @@ device::BackwardProblem launch_main_gradients(const BackwardProblem& problem,
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {
   if (problem.empty()) return 0;
   const runtime::Card& card = runtime::card(problem.device.index);
-  return bytes_of_shares(problem, key_shares(problem, card)) +
+  return kTileCounterBytes + bytes_of_shares(problem, key_shares(problem, card)) +
          (family_for(problem, choice, card) == Family::hopper
               ? hopper_backward_workspace_bytes(problem)
               : ampere_backward_workspace_bytes(problem));
 }
 
-void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
+void backward(BackwardProblem problem, const KernelChoice& choice, void* stream) {
   const runtime::Card& card = runtime::card(problem.device.index);
+  count_sequences(problem, card, stream);
+  if (problem.workspace != nullptr)
+    problem.workspace = static_cast<std::byte*>(problem.workspace) + kTileCounterBytes;
   const device::KeyShares shares = key_shares(problem, card);
   const device::BackwardProblem on_device =
       launch_main_gradients(writing_shares(problem, shares), shares, choice, card, stream);

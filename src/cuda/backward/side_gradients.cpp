@@ -18,10 +18,6 @@ using device::FinishKeyGradientsArguments;
 using device::SinkGradientArguments;
 using std::int64_t;
 
-device::Variant variant_of(const Problem& problem) {
-  return variant_for(problem, Family::ampere, d_head_of(problem));
-}
-
 bool may_have_unused_keys(const Problem& problem) {
   return problem.empty() || problem.packed() || problem.key_range;
 }
@@ -44,8 +40,8 @@ BackwardKernel sink_kernel(const Problem& problem) {
 
 BackwardKernel bias_kernel(const Problem& problem) {
   // It masks every tile and checks every column, so one variant serves all masks and widths.
-  device::Variant variant = variant_of(problem);
-  variant.causal = variant.windowed = true;
+  device::Variant variant =
+      with_any_window(variant_for(problem, Family::ampere, d_head_of(problem)));
   variant.narrow = variant.slim_values = variant.sinks = false;
   return {.name = "bias_gradient",
           .config = {element_of(problem)},

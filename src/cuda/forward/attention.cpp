@@ -6,6 +6,7 @@
 #include "cuda/configs/selection.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_maps.hpp"
+#include "cuda/packing.hpp"
 #include "cuda/serving/decode.hpp"
 #include "runtime/card.hpp"
 #include "runtime/stream_counter.hpp"
@@ -36,10 +37,10 @@ std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice
   }
   const bool needs_counter =
       has_many_uneven_tiles(problem) && (!stream || runtime::is_recording(*stream));
-  return needs_counter ? kTileCounterBytes : 0;
+  return needs_counter || is_worth_counting(problem) ? kTileCounterBytes : 0;
 }
 
-void attention(const Problem& problem, const KernelChoice& choice, void* stream) {
+void attention(Problem problem, const KernelChoice& choice, void* stream) {
   const runtime::Card& card = runtime::card(problem.device.index);
   if (problem.workspace != nullptr && is_decoded(problem, choice)) {
     const DecodeLaunch decode(problem, card, false);
@@ -52,6 +53,7 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
       !named_family(choice)) {
     selection = tuned_or_default(kind, card, Family::ampere);
   }
+  count_sequences(problem, card, stream);
   launch_forward(problem, config_for(problem, selection), card, stream);
 }
 

@@ -17,6 +17,6 @@ std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice
                                       std::optional<void*> stream);
 
 /// Queues it on a stream of its device. Its workspace is null, or has those bytes.
-void attention(const Problem& problem, const KernelChoice& choice, void* stream);
+void attention(Problem problem, const KernelChoice& choice, void* stream);
 
 }  // namespace tileattn::cuda

@@ -95,6 +95,12 @@ Problem sample_of(const ProblemClass& kind) {
   return sample;
 }
 
+Problem for_training(Problem sample) {
+  static device::RowSum never_written;
+  sample.row_sums.data = &never_written;
+  return sample;
+}
+
 Problem with_features(Problem sample, std::string_view combination) {
   const std::vector<std::string_view> features = parse_features(combination);
   const auto has = [&](std::string_view name) { return std::ranges::count(features, name) > 0; };

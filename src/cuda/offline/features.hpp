@@ -16,4 +16,7 @@ Problem sample_of(const ProblemClass& kind);
 /// the combination.
 Problem with_features(Problem sample, std::string_view combination);
 
+/// The sample, as a call that saves for the backward pass.
+Problem for_training(Problem sample);
+
 }  // namespace tileattn::cuda

@@ -13,6 +13,7 @@
 #include "cuda/kernel_source.hpp"
 #include "cuda/merge.hpp"
 #include "cuda/offline/features.hpp"
+#include "cuda/packing.hpp"
 #include "cuda/serving/append.hpp"
 #include "cuda/serving/decode.hpp"
 #include "cuda/serving/decode_kernels.hpp"
@@ -45,6 +46,10 @@ std::vector<Problem> feature_samples(const ProblemClass& kind, const PrecompileO
   std::vector<Problem> samples{sample_of(kind)};
   for (const std::string& combination : filters.features) {
     samples.push_back(with_features(sample_of(kind), combination));
+    if (Problem by_key = samples.back(); by_key.bias) {
+      by_key.bias.row_stride = 0;
+      samples.push_back(by_key);
+    }
   }
   std::erase_if(samples, [&](const Problem& sample) {
     const bool may_have_right_side = sample.causal && sample.lookback;  // which counts as causal
@@ -158,12 +163,14 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
         continue;
       }
       for (const Problem& sample : samples) {
+        if (sample.packed()) add(counting_source());
         if (sample.paged()) {
           std::ranges::for_each(paged_sources(sample, config_for(sample, selection)), add);
           continue;
         }
         add(source_for(sample, config_for(sample, selection)));
         if (!filters.backward) continue;
+        add(source_for(for_training(sample), config_for(sample, selection)));
         for (const auto& kernel : backward_kernels_like(sample, selection.config.family(), card)) {
           add(kernel.source());
         }

@@ -39,6 +39,7 @@ bool has_fixed_pieces(const Problem& problem) {
 device::Variant decoding_variant(const Problem& problem) {
   device::Variant variant = variant_for(problem, Family::ampere, d_head_of(problem));
   if (variant.mask != device::Mask::none) variant.mask = device::Mask::per_score;
+  variant.hides_keys = problem.mask || problem.bias;
   if (!problem.paged()) {  // these cost next to nothing here, so fewer kernels serve all calls
     variant.causal = true;
     variant.batching = device::Batching::ranged;
@@ -53,7 +54,8 @@ DecodeKey decoding_key(const Problem& problem, int card = 0) {
 /// Pieces look alike, whatever the tiles and the masks that made them.
 DecodeKey combining_key(const Problem& problem, int card = 0) {
   return {{.element = element_of(problem), .has_fixed_pieces = has_fixed_pieces(problem)},
-          {.batching = decoding_variant(problem).batching},
+          {.batching = decoding_variant(problem).batching,
+           .paged = problem.paged() && problem.packed()},
           card};
 }
 

@@ -7,20 +7,26 @@
 #include <iterator>
 #include <optional>
 
+#include "core/text.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/configs/selection.hpp"
 #include "cuda/forward/forward_kernel.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_maps.hpp"
+#include "cuda/kernel_source.hpp"
+#include "cuda/kernel_table.hpp"
+#include "cuda/packing.hpp"
 #include "cuda/serving/decode.hpp"
 #include "cuda/serving/decode_kernels.hpp"
+#include "cuda/variant.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
 bool hopper_takes_pages(const Problem& problem) {
   const Cache& cache = problem.cache;
-  // Its consumers clear the tail of V at a tile's first block, which must be the last keys'.
+  // Its consumers clear the ends of V at a tile's first and last block, which must be the keys'
+  // own.
   const bool starts_at_end = problem.causal || !problem.alibi_slopes;
   const bool has_its_counter = !problem.packed() || may_decode(problem);
   return cache.pages > 0 && has_its_counter && has_whole_runs(cache) && starts_at_end &&
@@ -38,6 +44,30 @@ Config prefill_config(const Problem& problem, const KernelChoice& choice,
   return config_for(problem, selection);
 }
 
+struct SpoilingKey {
+  device::Batching batching;
+  int card;
+
+  friend bool operator==(const SpoilingKey&, const SpoilingKey&) = default;
+  [[nodiscard]] std::size_t hash() const { return card; }
+};
+
+runtime::KernelSource spoiling_source(const Problem& problem) {
+  const device::Variant variant{.batching = batching_of(problem), .paged = true};
+  return instantiate(concat("tileattn_spoil_bad_", words_of(variant), "requests"),
+                     "spoil_bad_requests", concat("SpoilBadRequests<", cpp_literal(variant), '>'));
+}
+
+void spoil_bad_requests(const Problem& problem, const runtime::Card& card, void* stream) {
+  if (problem.batch == 0) return;
+  static KernelTable<SpoilingKey> kernels;
+  const runtime::Kernel& kernel = kernels.find_or_load({batching_of(problem), card.index}, [&] {
+    return runtime::Kernel(card, spoiling_source(problem), device::SpoilArguments::kThreads, 0);
+  });
+  const device::SpoilArguments arguments{forward_problem(problem), static_cast<int>(problem.heads)};
+  kernel.launch(problem.batch, &arguments, stream, {.starts_early = true});
+}
+
 }  // namespace
 
 std::size_t paged_workspace_bytes(const Problem& problem) {
@@ -45,10 +75,12 @@ std::size_t paged_workspace_bytes(const Problem& problem) {
   return may_decode(problem) ? decode_workspace_bytes(problem, card) : kTileCounterBytes;
 }
 
-void attention_paged(const Problem& problem, const KernelChoice& choice, void* stream) {
+void attention_paged(Problem problem, const KernelChoice& choice, void* stream) {
   const runtime::Card& card = runtime::card(problem.device.index);
+  count_sequences(problem, card, stream);
   if (!may_decode(problem)) {
-    return launch_forward(problem, prefill_config(problem, choice, card), card, stream);
+    launch_forward(problem, prefill_config(problem, choice, card), card, stream);
+    return spoil_bad_requests(problem, card, stream);
   }
   std::optional<Config> prefill;
   if (problem.packed()) {
@@ -62,7 +94,7 @@ void attention_paged(const Problem& problem, const KernelChoice& choice, void* s
 }
 
 std::vector<runtime::KernelSource> paged_sources(const Problem& problem, const Config& config) {
-  std::vector<runtime::KernelSource> sources;
+  std::vector<runtime::KernelSource> sources{spoiling_source(problem)};
   if (config.family() == Family::ampere || hopper_takes_pages(problem)) {
     sources.push_back(source_for(problem, config));
   }

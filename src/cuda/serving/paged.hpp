@@ -13,7 +13,7 @@ namespace tileattn::cuda {
 std::size_t paged_workspace_bytes(const Problem& problem);
 
 /// Queues it on a stream of its device.
-void attention_paged(const Problem& problem, const KernelChoice& choice, void* stream);
+void attention_paged(Problem problem, const KernelChoice& choice, void* stream);
 
 /// The kernels of calls like this one with any group of heads, where long requests get `config`.
 std::vector<runtime::KernelSource> paged_sources(const Problem& problem, const Config& config);

@@ -12,8 +12,9 @@ struct KeyTile : SampleHead<kElement, kVariant> {
 
   KeyTile() = default;
 
-  /// The index's head is a share. In a packed batch its block is a slot.
-  __forceinline__ KeyTile(const BackwardProblem& backward, TileIndex index, int rows)
+  /// The index's head is a share. In a packed batch its block is a slot, and `used` is that of
+  /// used_samples().
+  __forceinline__ KeyTile(const BackwardProblem& backward, TileIndex index, int rows, int used)
       : share(index.head), first_key(index.block * rows) {
     const ForwardProblem& problem = backward.forward;
     const Raggedness& ragged = problem.ragged;
@@ -22,11 +23,11 @@ struct KeyTile : SampleHead<kElement, kVariant> {
     Range query_rows{0, problem.whole.queries};
     Range key_rows{0, problem.whole.keys};
     if constexpr (kPacked) {
-      first_key = this->find_slot(problem, ragged.key_starts, key_rows, index.block, rows);
+      first_key = this->find_slot(problem, ragged.key_starts, used, key_rows, index.block, rows);
       if (!this->is_a_sample(problem)) return;
-      query_rows = this->read_query_rows(problem);
+      query_rows = this->read_query_rows(problem, used);
     } else if constexpr (kVariant.batching == Batching::ranged) {
-      key_rows = this->read_key_rows(problem);
+      key_rows = this->read_key_rows(problem, used);
     }
     if constexpr (kVariant.batching != Batching::dense) this->place(problem, query_rows, key_rows);
   }

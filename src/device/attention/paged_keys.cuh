@@ -2,26 +2,40 @@
 #pragma once
 
 #include "device/attention/sample_head.cuh"
+#include "device/attention/visible_keys.cuh"
 #include "device/tile/copy.cuh"
 
 namespace tileattn::device {
 
 struct PlaceInCache {
-  int page;  ///< -1 if there is none, and zeros must stand in
+  static constexpr int kNotNeeded = -1;
+  static constexpr int kMissing = -2;  ///< the table names a page that does not exist
+
+  int page;  ///< if it is negative, zeros must stand in
   int row;
 };
 
-/// The table is not read past the sample's last key. Without one, each sample is a page.
-template <Element kElement, Variant kVariant>
-__forceinline__ PlaceInCache find_key(const PageTable& table,
-                                      const SampleHead<kElement, kVariant>& sample, int key) {
-  if (key >= sample.own_sequence.keys) return {-1, 0};
+template <bool kPeeks = false>
+__forceinline__ int read_page(const PageTable& table, int sample, int column) {
+  const char* entry = table.data + sample * table.sample_stride + column * table.entry_stride;
+  const u64 page = load_index<kPeeks>(entry, table.is_64_bit);
+  return page < static_cast<u32>(table.pages) ? static_cast<int>(page) : PlaceInCache::kMissing;
+}
+
+/// The place of kCount keys that share a page. The table is read only if a query sees one of them.
+/// Without a table, each sample is a page.
+template <int kCount, Element kElement, Variant kVariant>
+__forceinline__ PlaceInCache find_keys(const PageTable& table,
+                                       const SampleHead<kElement, kVariant>& sample, int key) {
+  const Range visible = sample.own_sequence.template visible<kVariant>();
+  if (key >= visible.end ||
+      (kVariant.windowed && max_of(key, visible.begin) >= min_of(key + kCount, visible.end))) {
+    return {PlaceInCache::kNotNeeded, 0};
+  }
   if constexpr (!kVariant.paged) return {sample.sample, sample.first_key_row() + key};
   if (table.data == nullptr) return {sample.sample, key};
   const auto [index, row] = table.page_size.divide(key);
-  const char* entry = table.data + sample.sample * table.sample_stride + index * table.entry_stride;
-  const u64 page = load_index<kVariant.peeks>(entry, table.is_64_bit);
-  return {page < static_cast<u32>(table.pages) ? static_cast<int>(page) : -1, row};
+  return {read_page<kVariant.peeks>(table, sample.sample, index), row};
 }
 
 /// Gives a warp the places of a sample's runs of keys in turn. Its lanes look up 32 at a time.
@@ -33,15 +47,29 @@ class RunFinder {
 
   __forceinline__ PlaceInCache next() {
     if constexpr (!Sample::kPaged) {
-      return find_key(table_, sample_, first_key_ + static_cast<int>(count_++) * kPageRun);
+      return find_keys<kPageRun>(table_, sample_,
+                                 first_key_ + static_cast<int>(count_++) * kPageRun);
     }
     const int in_turn = static_cast<int>(count_ % 32);
     if (in_turn == 0) {
-      own_ = find_key(table_, sample_, first_key_ + static_cast<int>(count_ + lane()) * kPageRun);
+      own_ = find_keys<kPageRun>(table_, sample_,
+                                 first_key_ + static_cast<int>(count_ + lane()) * kPageRun);
+      has_met_missing_ |= own_.page == PlaceInCache::kMissing;
     }
     ++count_;
     return {static_cast<int>(ptx::broadcast(own_.page, in_turn)),
             static_cast<int>(ptx::broadcast(own_.row, in_turn))};
+  }
+
+  /// The place of a single key, for each lane.
+  __forceinline__ PlaceInCache find(int key) {
+    const PlaceInCache place = find_keys<1>(table_, sample_, key);
+    has_met_missing_ |= place.page == PlaceInCache::kMissing;
+    return place;
+  }
+
+  [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
+    return ptx::any_lane(has_met_missing_);
   }
 
  private:
@@ -49,51 +77,45 @@ class RunFinder {
   const Sample& sample_;
   int first_key_;
   u32 count_ = 0;
+  bool has_met_missing_ = false;
   PlaceInCache own_{};
 };
 
 /// Null if zeros must stand in.
-template <class Sample>
-__forceinline__ const char* address_of_key(const Tensor<const char>& cache,
-                                           const ForwardProblem& problem, const Sample& sample,
-                                           int key) {
-  const auto [page, row] = find_key(problem.pages, sample, key);
-  return page < 0 ? nullptr : cache.at(page, sample.kv_head(problem), row);
+__forceinline__ const char* address_in(const Tensor<const char>& cache, int kv_head,
+                                       PlaceInCache place) {
+  return place.page < 0 ? nullptr : cache.at(place.page, kv_head, place.row);
 }
 
-/// Starts a TileCopy of a sample's keys or values from `first_key` on, looking up every row.
-template <bool kAsync, class Copy, class Sample, class Columns>
-__forceinline__ void gather_from_cache(const Copy& copy, const Tensor<const char>& cache,
-                                       const ForwardProblem& problem, const Sample& sample,
-                                       int first_key, Columns columns) {
-  copy.template gather<kAsync>(
-      [&](int pass, int rest) {
-        return address_of_key(cache, problem, sample, first_key + pass + rest);
-      },
-      columns);
-}
-
-/// The same for a whole tile, which kThreads share, with fewer lookups where the pages allow it.
+/// Starts the copy of a tile of a sample's keys or values from `first_key` on, which kThreads
+/// share.
 template <int kThreads, bool kAsync, class Layout, class Sample, class Columns>
 __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const char>& cache,
                                      const ForwardProblem& problem, const Sample& sample,
                                      int first_key, Columns columns) {
   using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char>;
   const Copy copy(to, cache.data, 0);
+  const int kv_head = sample.kv_head(problem);
   if (Copy::kRowsPerPass > kPageRun || !problem.pages.has_whole_runs) {
-    return gather_from_cache<kAsync>(copy, cache, problem, sample, first_key, columns);
+    return copy.template gather<kAsync>(
+        [&](int pass, int rest) {
+          return address_in(cache, kv_head,
+                            find_keys<1>(problem.pages, sample, first_key + pass + rest));
+        },
+        columns);
   }
 
   const char* runs[Layout::kRows / kPageRun];
 #pragma unroll
   for (int run = 0; run < Layout::kRows / kPageRun; ++run) {
-    runs[run] = address_of_key(cache, problem, sample, first_key + run * kPageRun);
+    runs[run] = address_in(cache, kv_head,
+                           find_keys<kPageRun>(problem.pages, sample, first_key + run * kPageRun));
   }
-  const int keys = sample.own_sequence.keys - first_key;
+  const VisibleKeys visible(problem, sample, first_key);
   copy.template gather<kAsync>(
       [&](int pass, int rest) {
         const char* run = runs[pass / kPageRun];
-        return run != nullptr && pass + rest < keys
+        return run != nullptr && visible.holds(pass + rest)
                    ? run + (pass % kPageRun + rest) * cache.row_stride
                    : nullptr;
       },

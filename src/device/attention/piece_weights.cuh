@@ -63,6 +63,12 @@ struct PieceResult {
     for (int i = 0; i < kLaneRows; ++i) values.scale_row(i, weights[i].add({sink, 1}).of_old);
   }
 
+  /// Makes the rows NaN, whatever is added to them.
+  __forceinline__ void spoil() {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) weights[i].total = as_float(kNanBits);
+  }
+
   /// With a total of 1, the values are the output and the peak is the LSE.
   [[nodiscard]] __forceinline__ PieceResult normalised() const {
     PieceResult result = *this;

@@ -12,17 +12,21 @@ struct QueryTile : SampleHead<kElement, kVariant> {
 
   QueryTile() = default;
 
-  /// In a packed batch the index's block is a slot. With a cache as well, a whole warp must ask.
+  /// In a packed batch the index's block is a slot. A whole warp must then ask.
   __forceinline__ QueryTile(const ForwardProblem& problem, TileIndex index, int rows)
+      : QueryTile(problem, index, rows, used_samples<kVariant>(problem)) {}
+
+  /// The same for one thread, unless the batch is packed and has a cache.
+  __forceinline__ QueryTile(const ForwardProblem& problem, TileIndex index, int rows, int used)
       : first_query(index.block * rows) {
     this->sample = index.sample;
     this->head = index.head;
     Range query_rows{0, problem.whole.queries};
     if constexpr (kPacked && kVariant.paged) {
-      first_query = find_long_request(problem, query_rows, index.block, rows);
+      first_query = find_long_request(problem, used, query_rows, index.block, rows);
     } else if constexpr (kPacked) {
-      first_query =
-          this->find_slot(problem, problem.ragged.query_starts, query_rows, index.block, rows);
+      first_query = this->find_slot(problem, problem.ragged.query_starts, used, query_rows,
+                                    index.block, rows);
     }
     if constexpr (kVariant.sinks) this->sink = this->read(problem.sinks);
     if (!this->is_a_sample(problem)) {
@@ -31,7 +35,7 @@ struct QueryTile : SampleHead<kElement, kVariant> {
     }
     this->turn_to(problem, index.head);
     if constexpr (kVariant.batching != Batching::dense) {
-      this->place(problem, query_rows, this->read_key_rows(problem));
+      this->place(problem, query_rows, this->read_key_rows(problem, used));
     }
   }
 
@@ -40,8 +44,9 @@ struct QueryTile : SampleHead<kElement, kVariant> {
   }
 
   /// How many of the `slots` of a packed batch with a cache are not empty. They come first.
-  static __forceinline__ int count_slots(const ForwardProblem& problem, int slots, int rows) {
-    const auto [part, start] = find_part(problem, slots, rows);
+  static __forceinline__ int count_slots(const ForwardProblem& problem, int used, int slots,
+                                         int rows) {
+    const auto [part, start] = find_part(problem, used, slots, rows);
     return part < problem.ragged.samples + 2 ? slots : start;
   }
 
@@ -49,20 +54,21 @@ struct QueryTile : SampleHead<kElement, kVariant> {
 
  private:
   /// The parts of a packed batch are the rows before its requests, each request, and those after.
-  static __forceinline__ Range rows_of_part(const ForwardProblem& problem, int part) {
+  static __forceinline__ Range rows_of_part(const ForwardProblem& problem, int used, int part) {
     const auto start_of = [&](int of_part, int least) {
       if (of_part > problem.ragged.samples + 1) return problem.whole.queries;
-      return QueryTile::read(problem.ragged.query_starts, of_part - 1, least,
-                             problem.whole.queries);
+      return QueryTile::read_start(problem.ragged.query_starts, of_part - 1, used,
+                                   {least, problem.whole.queries});
     };
     const int begin = part == 0 ? 0 : start_of(part, 0);
     return {begin, start_of(part + 1, begin)};
   }
 
   /// The requests that the decode kernel takes have no slots: they may be all of a large batch.
-  static __forceinline__ Item find_part(const ForwardProblem& problem, int slot, int rows) {
+  static __forceinline__ Item find_part(const ForwardProblem& problem, int used, int slot,
+                                        int rows) {
     return find_item(slot, problem.ragged.samples + 2, [&](int part) {
-      const auto [begin, end] = rows_of_part(problem, part);
+      const auto [begin, end] = rows_of_part(problem, used, part);
       const bool is_request = Range{0, problem.ragged.samples}.holds(part - 1);
       return is_request && end - begin <= problem.pages.most_decoded ? 0
                                                                      : ceil_div(end - begin, rows);
@@ -70,10 +76,10 @@ struct QueryTile : SampleHead<kElement, kVariant> {
   }
 
   /// Like find_slot.
-  __forceinline__ int find_long_request(const ForwardProblem& problem, Range& query_rows, int slot,
-                                        int rows) {
-    const auto [part, start] = find_part(problem, slot, rows);
-    query_rows = rows_of_part(problem, part);
+  __forceinline__ int find_long_request(const ForwardProblem& problem, int used, Range& query_rows,
+                                        int slot, int rows) {
+    const auto [part, start] = find_part(problem, used, slot, rows);
+    query_rows = rows_of_part(problem, used, part);
     this->sample = part - 1;
     return part < problem.ragged.samples + 2 ? (slot - start) * rows : 0;
   }

@@ -7,9 +7,9 @@ namespace tileattn::device {
 /// A sample, as the kernels that decode see it.
 template <Element kElement, Variant kVariant>
 struct Request : SampleHead<kElement, kVariant> {
-  __forceinline__ Request(const ForwardProblem& problem, int index) {
+  __forceinline__ Request(const ForwardProblem& problem, int index, int used) {
     this->sample = index;
-    this->place(problem, this->read_query_rows(problem), this->read_key_rows(problem));
+    this->place(problem, this->read_query_rows(problem, used), this->read_key_rows(problem, used));
   }
 
   /// 0 if it has so many that a forward kernel takes them.
@@ -19,8 +19,8 @@ struct Request : SampleHead<kElement, kVariant> {
   }
 
   /// Its rows of q, without a look at its length. Empty if a forward kernel takes them.
-  static __forceinline__ Range decoded_rows(const ForwardProblem& problem, int index) {
-    const Range rows = Request(index).read_query_rows(problem);
+  static __forceinline__ Range decoded_rows(const ForwardProblem& problem, int index, int used) {
+    const Range rows = Request(index).read_query_rows(problem, used);
     return rows.end - rows.begin <= problem.pages.most_decoded ? rows : Range{};
   }
 

@@ -19,8 +19,8 @@ template <Element kElement, class Output>
 __forceinline__ Residuals residuals_of(const Output& output, int i, int j) {
   constexpr int kShift = residual_shift(kElement);
   const auto pair = [&](int n) {
-    const u32 halves = ptx::select_bytes(bits_of(output(i, j + n)), bits_of(output(i, j + n + 1)),
-                                         0x5410 + kShift / 8 * 0x1111);
+    const u32 halves =
+        ptx::select_bytes(output(i, j + n), output(i, j + n + 1), 0x5410 + kShift / 8 * 0x1111);
     return halves >> kShift % 8;
   };
   return {

@@ -15,15 +15,14 @@ struct RowPair {
 inline constexpr int kDeltasOffset = RowStats::kRows * sizeof(float);
 inline constexpr int kWithMaximaOffset = 2 * kDeltasOffset;
 
-/// The maxima of the lane's rows i and i + 1, which count from row `first` of a record.
+/// The maxima of the lane's rows i and i + 1, given the place of that of its row 0.
 template <class Scores>
-__forceinline__ RowPair load_maxima(const StatsTable& table, u32 record, u32 first, int i) {
+__forceinline__ RowPair load_maxima(const char* first, int i) {
   RowPair pair;
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     const int row = Scores::row(i + n, 0);
-    const char* own = table.maximum(record, first + Scores::row(0, lane_afresh()));
-    pair.of[n] = as_float(ptx::load_bits<4>(own + row / RowStats::kRows * sizeof(RareRowStats) +
+    pair.of[n] = as_float(ptx::load_bits<4>(first + row / RowStats::kRows * sizeof(RareRowStats) +
                                             row % RowStats::kRows * sizeof(float)));
   }
   return pair;
@@ -49,8 +48,8 @@ class StatsInRegisters {
   [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return shifts_[i / 2]; }
   [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return deltas_[i / 2]; }
   [[nodiscard]] __forceinline__ bool has_maxima() const { return place_ >= kParts; }
-  [[nodiscard]] __forceinline__ RowPair maxima(const StatsTable& table, int i) const {
-    return load_maxima<Scores>(table, place_ / kParts - 1, place_ % kParts * 16, i);
+  [[nodiscard]] __forceinline__ const char* maxima(const StatsTable& table) const {
+    return table.maximum(place_ / kParts - 1, place_ % kParts * 16 + Scores::row(0, lane_afresh()));
   }
 
  private:
@@ -67,15 +66,14 @@ class StatsInShared {
  public:
   /// A block of less than a record may begin at a `row` of it.
   explicit __forceinline__ StatsInShared(u32 records, int row = 0)
-      : records_(records), own_(records + (row + Scores::row(0)) * sizeof(float)) {}
+      : records_(records), row_(row), own_(records + (row + Scores::row(0)) * sizeof(float)) {}
 
   [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return read(i, 0); }
   [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return read(i, kDeltasOffset); }
 
   [[nodiscard]] __forceinline__ bool has_maxima() const { return with_maxima() != 0; }
-  [[nodiscard]] __forceinline__ RowPair maxima(const StatsTable& table, int i) const {
-    const u32 first = (own_ - records_) / sizeof(float) - Scores::row(0, lane_afresh());
-    return load_maxima<Scores>(table, with_maxima() - 1, first, i);
+  [[nodiscard]] __forceinline__ const char* maxima(const StatsTable& table) const {
+    return table.maximum(with_maxima() - 1, row_ + Scores::row(0, lane_afresh()));
   }
 
  private:
@@ -95,6 +93,7 @@ class StatsInShared {
   }
 
   u32 records_;
+  int row_;
   u32 own_;
 };
 

@@ -1,6 +1,7 @@
 // One head of one sample: what is read of it from memory before its first block of scores.
 #pragma once
 
+#include "device/attention/packing.cuh"
 #include "device/shared/forward_arguments.hpp"
 #include "device/tile/number.cuh"
 
@@ -60,16 +61,21 @@ struct SampleHead {
     return static_cast<int>(clamp<i64>(number, least, most));
   }
 
+  /// The row at which a packed sequence begins. `used` is that of used_samples().
+  static __forceinline__ int read_start(const PerSample& starts, int index, int used, Range rows) {
+    return read(starts, min_of(index, used), rows.begin, rows.end);
+  }
+
   /// Sets the sample that a slot of a packed tensor belongs to, and narrows `rows` to its own. Each
   /// sequence has one slot more than it spans boundaries of tiles, so a slot may be left empty.
   /// The rows before the first sequence are sample -1, and those after the last are one more.
   /// Returns the tile's first row within the sequence.
-  __forceinline__ int find_slot(const ForwardProblem& problem, const PerSample& starts, Range& rows,
-                                int slot, int tile_rows) {
+  __forceinline__ int find_slot(const ForwardProblem& problem, const PerSample& starts, int used,
+                                Range& rows, int slot, int tile_rows) {
     Range samples{-1, problem.ragged.samples + 1};
     while (samples.end - samples.begin > 1) {
       const int middle = samples.begin + (samples.end - samples.begin) / 2;
-      const int row = read(starts, middle, rows.begin, rows.end);
+      const int row = read_start(starts, middle, used, rows);
       if (row / tile_rows + middle + 1 <= slot) {
         samples.begin = middle;
         rows.begin = row;
@@ -82,21 +88,20 @@ struct SampleHead {
     return (slot - (rows.begin / tile_rows + sample + 1)) * tile_rows;
   }
 
-  [[nodiscard]] __forceinline__ Range read_query_rows(const ForwardProblem& problem) const {
-    Range rows{0, problem.whole.queries};
-    if constexpr (kPacked) {
-      rows.begin = read(problem.ragged.query_starts, sample, 0, rows.end);
-      rows.end = read(problem.ragged.query_starts, sample + 1, rows.begin, rows.end);
-    }
-    return rows;
+  [[nodiscard]] __forceinline__ Range read_query_rows(const ForwardProblem& problem,
+                                                      int used) const {
+    const Range all{0, problem.whole.queries};
+    return kPacked ? read_packed_rows(problem.ragged.query_starts, used, all) : all;
   }
 
-  [[nodiscard]] __forceinline__ Range read_key_rows(const ForwardProblem& problem) const {
+  [[nodiscard]] __forceinline__ Range read_key_rows(const ForwardProblem& problem, int used) const {
     const Raggedness& ragged = problem.ragged;
     Range rows{0, problem.whole.keys};
     if constexpr (kVariant.paged) {
       rows.end = read(ragged.key_ends, sample, 0, rows.end);
-    } else if (kPacked || ragged.key_starts.data != nullptr) {
+    } else if constexpr (kPacked) {
+      rows = read_packed_rows(ragged.key_starts, used, rows);
+    } else if (ragged.key_starts.data != nullptr) {
       rows.begin = read(ragged.key_starts, sample, 0, rows.end);
       rows.end = read(ragged.key_ends, sample, rows.begin, rows.end);
     }
@@ -117,6 +122,13 @@ struct SampleHead {
 
  private:
   static constexpr int kLargestOffset = 1 << 30;
+
+  [[nodiscard]] __forceinline__ Range read_packed_rows(const PerSample& starts, int used,
+                                                       Range rows) const {
+    rows.begin = read_start(starts, sample, used, rows);
+    rows.end = read_start(starts, sample + 1, used, rows);
+    return rows;
+  }
 };
 
 }  // namespace tileattn::device

@@ -39,7 +39,9 @@ class Reweigher {
     modifiers_.apply_after_cap(scores);
     if (is_at_edge) mask<kVariant>(scores, sequence_, first_query_, first_key_);
     if (has_maxima) [[unlikely]] {
-      subtract_maxima(scores, stats);
+      const char* maxima = stats.maxima(problem_.stats);
+      with_row_numbers<Scores>([&](int i) { return load_maxima<Scores>(maxima, i); },
+                               [&](int i, int j, float max) { scores(i, j) -= max; });
     }
 
     Scores weights;
@@ -58,17 +60,6 @@ class Reweigher {
   }
 
  private:
-  /// Also keeps P at 1 or below, in case a huge score's last bit is not that of the forward pass.
-  template <class Stats>
-  __forceinline__ void subtract_maxima(Scores& scores, const Stats& stats) const {
-    with_row_numbers<Scores>([&](int i) { return stats.maxima(problem_.stats, i); },
-                             [&](int i, int j, float max) { scores(i, j) -= max; });
-    const float to_score = -ptx::reciprocal(problem_.forward.scaling.unit_log2);
-    with_shifts<Scores>(stats, [&](int i, int j, float shift) {
-      scores(i, j) = min_of(scores(i, j), shift * to_score);  // keeps a NaN
-    });
-  }
-
   const BackwardProblem& problem_;
   const Sequence& sequence_;
   int first_query_;

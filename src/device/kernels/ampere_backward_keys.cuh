@@ -26,7 +26,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
   static __forceinline__ void run(const Arguments& arguments) {
     const Tile tile(arguments.problem, arguments.order.first_blocks_first(ptx::block_index()),
-                    kConfig.B_c);
+                    kConfig.B_c, used_samples<kVariant>(arguments.problem.forward));
     if (tile.is_empty()) return;
 
     const u32 own_warp = warp();
@@ -83,7 +83,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     auto next_q = this->copier(this->pair_in(0).first, problem_.q, last_queries);
     auto next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, last_queries);
     const auto copy_step = [&](int /*index*/, int stage) {
-      const int queries = sequence().queries - copied.first_query;
+      const Below queries{sequence().queries - copied.first_query};
       this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
       this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
       copy_stats(copied, stage);
@@ -94,7 +94,10 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
     ampere::Rows rows{tile_.sample, tile_.kv_head(forward), tile_.first_key_row() + tile_.first_key,
                       sequence().keys - tile_.first_key};
-    if constexpr (kMakesDk) this->copy_kept(problem_.k, problem_.v, rows);
+    if constexpr (kMakesDk) {
+      this->copy_kept(problem_.k, problem_.v, rows,
+                      VisibleKeys(forward, tile_, tile_.first_key, members));
+    }
     this->template start_walk<kMakesDk>(steps, copy_step);
 
     const Range seeing =

@@ -57,7 +57,7 @@ class AmpereBackwardQueries
     auto next_k = this->copier(this->pair_in(0).first, problem_.k, last_keys);
     auto next_v = this->copier(this->pair_in(0).second, problem_.v, last_keys);
     const auto copy_next = [&](auto to, auto& next, int step, int dim) {
-      this->copy(to, next, sequence().keys - first_key(step), dim);
+      this->copy(to, next, VisibleKeys(forward, tile_, first_key(step)), dim);
       next.move(-kKeys);
     };
     const auto copy_v = [&](int step, int stage) {
@@ -68,7 +68,7 @@ class AmpereBackwardQueries
       if constexpr (!kTakeTurns) copy_v(step, stage);
     };
 
-    this->copy_kept(problem_.q, problem_.d_out, query_rows());
+    this->copy_kept(problem_.q, problem_.d_out, query_rows(), Below{query_rows().count});
     if constexpr (kTakeTurns) copy_v(steps - 1, 0);
     const int first_query = tile_.first_query + this->own_row();
     const StatsInRegisters<Scores> stats(problem_.stats, first_record(), first_query);

@@ -8,6 +8,7 @@
 //           barriers for a few warps, compute-sanitizer loses track of those.
 #pragma once
 
+#include "device/attention/visible_keys.cuh"
 #include "device/attention/write_gradient.cuh"
 #include "device/shared/ampere_backward_plan.hpp"
 #include "device/tile/gemm.cuh"
@@ -85,21 +86,23 @@ class BackwardWarp {
 
   /// Starts a group of copies. Zeros stand in for rows that do not exist: a weight of 0 would not
   /// cancel a NaN there.
-  template <class Layout>
-  static __forceinline__ void copy(SharedTile<Layout> to, Copier<Layout> from, int rows, int dim) {
+  template <class Layout, class Existing>
+  static __forceinline__ void copy(SharedTile<Layout> to, Copier<Layout> from, const Existing& rows,
+                                   int dim) {
     from.turn_to(to);
-    if (rows >= Layout::kRows) {
+    if (rows.covers(Layout::kRows)) {
       from.template load<true>(Whole{}, columns(dim));
     } else {
-      from.template load<true>(Below{rows}, columns(dim));
+      from.template load<true>(rows, columns(dim));
     }
   }
 
+  template <class Existing>
   __forceinline__ void copy_kept(const Tensor<const char>& first, const Tensor<const char>& second,
-                                 Rows rows) const {
+                                 Rows rows, const Existing& existing) const {
     const auto to = kept_pair();
-    copy(to.first, copier(to.first, first, rows), rows.count, problem_.forward.dim);
-    copy(to.second, copier(to.second, second, rows), rows.count, problem_.forward.dim_v);
+    copy(to.first, copier(to.first, first, rows), existing, problem_.forward.dim);
+    copy(to.second, copier(to.second, second, rows), existing, problem_.forward.dim_v);
   }
 
   /// Waits for the block's copies, all but those of the last kSteps.

@@ -16,6 +16,7 @@
 #include "device/attention/paged_keys.cuh"
 #include "device/attention/score_modifiers.cuh"
 #include "device/attention/softmax.cuh"
+#include "device/attention/visible_keys.cuh"
 #include "device/shared/ampere_rules.hpp"
 #include "device/shared/forward_arguments.hpp"
 #include "device/tile/copy.cuh"
@@ -39,7 +40,7 @@ class AmpereForward {
       return;
     }
     const Sequence& sequence = tile.sequence(arguments.problem);
-    const Range queries{tile.first_query, tile.first_query + kQueries};
+    const Range queries{tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)};
     const Range blocks = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(queries));
 
     AmpereForward kernel(arguments, tile, blocks);
@@ -76,7 +77,7 @@ class AmpereForward {
   using QkGemm = SlicedGemm<kDim, kConfig.K_mma_load_K_tiles>;
   using PvGemm = SlicedGemm<kKeys, kConfig.V_mma_load_K_tiles>;
 
-  /// The first block visited is the only one that can reach past the last key.
+  /// The first block visited is the only one that can reach past the last visible key.
   enum class Block { first, masked, plain };
 
   __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks)
@@ -161,7 +162,9 @@ class AmpereForward {
       copy_from_cache<kThreads, kAsync>(k_tile(), arguments_.k, arguments_.problem, tile_,
                                         block * kKeys, columns(arguments_.problem.dim));
     } else {
-      copy_next<kBlock>(k_copy_, arguments_.problem.dim, block);
+      // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
+      copy_next<kBlock == Block::first || (kVariant.hides_keys && kVariant.bias != Bias::none)>(
+          k_copy_, arguments_.problem.dim, block);
     }
   }
 
@@ -173,16 +176,17 @@ class AmpereForward {
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
     } else {
-      copy_next<kBlock>(v_copy_, value_columns(), block);
+      copy_next<kBlock == Block::first || (kBlock == Block::masked && kVariant.windowed) ||
+                kVariant.hides_keys>(v_copy_, value_columns(), block);
     }
   }
 
-  /// Copies a block of K or V, and moves on to the one before it. Zeros stand in for rows past the
-  /// last key: a weight of 0 would not cancel a NaN there.
-  template <Block kBlock, class Layout>
+  /// Copies a block of K or V, and moves on to the one before it.
+  template <bool kMayBeHidden, class Layout>
   __forceinline__ void copy_next(KvCopy<Layout>& copy, int dim, int block) const {
-    if constexpr (kBlock == Block::first) {
-      copy.template load<kAsync>(Below{sequence().keys - block * kKeys}, columns(dim));
+    if constexpr (kMayBeHidden) {
+      copy.template load<kAsync>(VisibleKeys(arguments_.problem, tile_, block * kKeys),
+                                 columns(dim));
     } else {
       copy.template load<kAsync>(Whole{}, columns(dim));
     }

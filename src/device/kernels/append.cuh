@@ -3,6 +3,7 @@
 // of that token's 16-byte chunks.
 #pragma once
 
+#include "device/attention/packing.cuh"
 #include "device/ptx/dependency.cuh"
 #include "device/ptx/kernel.cuh"
 #include "device/shared/append_arguments.hpp"
@@ -20,12 +21,17 @@ struct Append {
   static __forceinline__ void run(const Arguments& arguments) {
     ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
+    const AppendTable& offsets = arguments.cu_seqlens;
+    const int used = offsets.data == nullptr
+                         ? 0
+                         : count_used(static_cast<int>(arguments.batch),
+                                      {offsets.data, offsets.row_stride, offsets.is_wide}, {});
     const auto [in_block, first_chunk] = arguments.threads_per_token.divide(ptx::thread_index());
     if (in_block >= arguments.tokens_per_block) return;
 #pragma unroll 1
     for (i64 token = i64{ptx::block_index()} * arguments.tokens_per_block + in_block;
          token < arguments.tokens; token += arguments.tokens_per_sweep) {
-      append_token(arguments, token, first_chunk);
+      append_token(arguments, source_of(arguments, used, token), first_chunk);
     }
   }
 
@@ -39,7 +45,7 @@ struct Append {
     return load_index(table.at(row, column), table.is_wide);
   }
 
-  static __forceinline__ Source source_of(const Arguments& arguments, i64 token) {
+  static __forceinline__ Source source_of(const Arguments& arguments, int used, i64 token) {
     const AppendTable& offsets = arguments.cu_seqlens;
     if (offsets.data == nullptr) {
       const i64 request = token / arguments.new_tokens;
@@ -48,7 +54,7 @@ struct Append {
     }
     // The last request that starts at the token or before it.
     i64 request = 0;
-    for (i64 beyond = arguments.batch; beyond - request > 1;) {
+    for (i64 beyond = used; beyond - request > 1;) {
       const i64 middle = (request + beyond) / 2;
       if (read_index(offsets, middle) <= token) {
         request = middle;
@@ -56,14 +62,16 @@ struct Append {
         beyond = middle;
       }
     }
-    const i64 end = clamp<i64>(read_index(offsets, request + 1), 0, arguments.tokens);
+    const i64 end =
+        clamp<i64>(read_index(offsets, min_of<i64>(request + 1, used)), 0, arguments.tokens);
     return {{request, token}, read_index(offsets, request) <= token ? end - token : 0};
   }
 
-  static __forceinline__ void append_token(const Arguments& arguments, i64 token, int first_chunk) {
-    const auto [from, left] = source_of(arguments, token);
+  static __forceinline__ void append_token(const Arguments& arguments, Source source,
+                                           int first_chunk) {
+    const auto [from, left] = source;
     const i64 length = read_index(arguments.lengths, from.outer);
-    if (left <= 0 || length < left || length - left >= arguments.positions) return;
+    if (left <= 0 || length < left || length - left >= arguments.capacity) return;
     const auto position = static_cast<int>(length - left);
 
     AppendPlace to{from.outer, position};
@@ -73,12 +81,16 @@ struct Append {
       if (to.outer < 0 || to.outer >= arguments.pages) return;
     }
 
+    // NaN in all its new keys reaches all the request's queries, and leaves no stale row to read.
+    const bool lacks_angles = length > arguments.rotary_positions;
 #pragma unroll 1
     for (int index = first_chunk; index < arguments.chunks_per_token; index += kThreads) {
       const auto [head, chunk] = arguments.chunks_per_head.divide(index);
       if (chunk < arguments.chunks_per_key) {
         ptx::store_global(to.in(arguments.k_cache, head) + i64{chunk} * kChunkBytes,
-                          key_chunk(arguments, from.in(arguments.k, head), chunk, position));
+                          lacks_angles
+                              ? Chunk{kNanBits, kNanBits, kNanBits, kNanBits}
+                              : key_chunk(arguments, from.in(arguments.k, head), chunk, position));
       } else {
         const i64 offset = i64{chunk - arguments.chunks_per_key} * kChunkBytes;
         ptx::store_global(to.in(arguments.v_cache, head) + offset,

@@ -8,6 +8,7 @@
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/score_gradients.cuh"
+#include "device/attention/visible_keys.cuh"
 #include "device/shared/side_gradient_arguments.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
@@ -101,14 +102,14 @@ class BiasGradient {
 
   __forceinline__ void fetch(const Tile& tile, int first_key, int column) const {
     const ForwardProblem& forward = problem_.forward;
-    const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row, Range rows,
-                          int dim) {
+    const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row,
+                          const auto& rows, int dim) {
       TileCopy<Layout, kTile, kThreads, const char>(
           tile_of(to), from.at(tile.sample, head, row) + 2 * column, from.row_stride)
           .template load<true>(rows, Below{dim - column});
     };
     const Range queries = Range{0, forward.whole.queries}.from(tile.first_query);
-    const Range keys = Range{0, tile.sequence(forward).keys}.from(first_key);
+    const VisibleKeys keys(forward, tile, first_key);
     const int kv_head = tile.kv_head(forward);
     const int key_row = tile.first_key_row() + first_key;
     ptx::sync_block();

@@ -1,9 +1,10 @@
-// Merges the pieces that the decode kernel left.
+// Merges the pieces that the decode kernel left, and spoils the bad requests of a forward kernel.
 //
 // Roles     Each warp works alone, on a slice of the columns of one head. Its time is that of its
 //           loads, so it starts as many at once as it can.
 #pragma once
 
+#include "device/attention/bad_requests.cuh"
 #include "device/attention/piece_weights.cuh"
 #include "device/attention/request.cuh"
 #include "device/ptx/dependency.cuh"
@@ -29,7 +30,14 @@ class CombinePieces {
     ptx::wait_for_earlier_kernels();
     if (index >= problem.ragged.samples) return;
 
-    const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index);
+    const int used = used_samples<kVariant>(problem);
+    const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index, used);
+    if (kVariant.paged && rows.begin == rows.end) {
+      const int slices = arguments.slices.value();
+      const int heads = arguments.heads.value();
+      return spoil_if_bad<kElement, kVariant>(problem, heads, index, used, head * slices + slice,
+                                              heads * slices);
+    }
 #pragma unroll 1
     for (int token = first_token; token < rows.end - rows.begin;
          token += arguments.combined_tokens.value()) {

@@ -7,6 +7,7 @@
 // Barriers  None but the warp's own.
 #pragma once
 
+#include "device/attention/bad_requests.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/score_modifiers.cuh"
 #include "device/attention/softmax.cuh"
@@ -75,7 +76,7 @@ class Decode {
       const Range steps = job.stint.steps;
       const int end = job.first_key(min_of(steps.begin + 4, steps.end));
       for (int key = job.first_key(steps.begin) + static_cast<int>(lane()); key < end; key += 32) {
-        const auto [page, row] = find_key(problem.pages, job.request, key);
+        const auto [page, row] = find_keys<1>(problem.pages, job.request, key);
 #pragma unroll
         for (int column = 0; column < kDim && page >= 0; column += 64) {
           if (column < problem.dim) {
@@ -150,7 +151,7 @@ class Decode {
     for (int step = steps.begin; step < steps.end; ++step) {
       const int key = job_.first_key(step);
       const ScoreModifiers<kElement, kVariant, Scores> modifiers(problem, job_.request, token, key);
-      const auto [k, v] = stages_.acquire(step);
+      const auto [k, v] = acquire(step);
       Scores scores;
       scores.clear();
       Gemm<kElement, kDim, 32, false>::into(scores, queries_, as_right_transposed(k));
@@ -161,8 +162,26 @@ class Decode {
                                              as_right(v));
     }
     softmax.finish_piece(result);
+    if (kVariant.paged &&
+        (stages_.has_met_missing_page() || exceeds_cache(problem, job_.request.sample))) {
+      result.spoil();
+    }
     if (kVariant.sinks && steps.begin == 0) result.add_sink(job_.request.read(problem.sinks));
     return result;
+  }
+
+  /// A step's K and V. The rows that a mask hides from all of the warp's heads are cleared.
+  __forceinline__ auto acquire(int step) {
+    if constexpr (!kVariant.hides_keys) return stages_.acquire(step);
+    auto first_head = job_.request;
+    first_head.head = rows_.heads().begin;
+    const HiddenRows<kKeys> hidden(VisibleKeys(arguments_.problem, first_head, job_.first_key(step),
+                                               rows_.heads().end - first_head.head));
+    const auto stage = stages_.acquire(step);
+    hidden.clear(stage.k);
+    hidden.clear(stage.v);
+    ptx::sync_warp();
+    return stage;
   }
 
   const Arguments& arguments_;

@@ -15,10 +15,11 @@ struct DecodeJob {
   template <class F>
   static __forceinline__ void for_each(const DecodeArguments& arguments, int team, F f) {
     const ForwardProblem& problem = arguments.problem;
+    const int used = used_samples<kVariant>(problem);
     float prefill_rows = 0;  // that a forward kernel takes through a step
     const ItemRuns requests(problem.ragged.samples, [&](int index) -> int {
       if (index >= problem.ragged.samples) return 0;
-      const Sample request(problem, index);
+      const Sample request(problem, index, used);
       const Range blocks = request.template blocks<kConfig.keys()>();
       const int steps = blocks.end - blocks.begin;
       if (Sample::kPacked && request.tokens(problem) == 0) {
@@ -36,7 +37,7 @@ struct DecodeJob {
     // The lengths may have changed since they were added up, if they are only peeked at.
     for (auto [index, start] = requests.near(own.begin);
          start < own.end && index < problem.ragged.samples; ++index) {
-      const Sample request(problem, index);
+      const Sample request(problem, index, used);
       const Range blocks = request.template blocks<kConfig.keys()>();
       const int steps = blocks.end - blocks.begin;
       const int tokens = request.tokens(problem);

@@ -38,6 +38,9 @@ class DecodeRows {
   [[nodiscard]] __forceinline__ int head_of(int i) const {
     return min_of(any_head_of(i), heads_.end - 1);
   }
+  [[nodiscard]] __forceinline__ Range heads() const {
+    return {heads_.begin, min_of(heads_.begin + kConfig.heads, heads_.end)};
+  }
   [[nodiscard]] __forceinline__ int kv_head() const { return kv_head_; }
   [[nodiscard]] __forceinline__ bool has_first_head() const { return heads_.begin == 0; }
 

@@ -41,6 +41,10 @@ class DecodeStages {
     return stage_of(step);
   }
 
+  [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
+    return runs_.has_met_missing_page();
+  }
+
   __forceinline__ void finish() const {
     ptx::wait_for_copies<0>();
     ptx::sync_warp();
@@ -63,15 +67,28 @@ class DecodeStages {
       const ForwardProblem& problem = arguments_.problem;
       if (!kVariant.paged || problem.pages.has_whole_runs) [[likely]] {
         const PlaceInCache run = runs_.next();
-        const Below rows{run.page < 0 ? 0 : job_.request.own_sequence.keys - first_key};
+        const auto rows = visible_rows(run, first_key);
         moved(k, arguments_.k, run).load_once(rows, Rows::columns(problem.dim));
         moved(v, arguments_.v, run).load_once(rows, Rows::columns(problem.dim_v));
       } else {
-        gather_from_cache<true>(k, arguments_.k, problem, job_.request, first_key,
-                                Rows::columns(problem.dim));
-        gather_from_cache<true>(v, arguments_.v, problem, job_.request, first_key,
-                                Rows::columns(problem.dim_v));
+        const auto finder = [&](const Tensor<const char>& cache) {
+          return [&](int pass, int rest) {
+            return address_in(cache, kv_head_, runs_.find(first_key + pass + rest));
+          };
+        };
+        k.template gather<true>(finder(arguments_.k), Rows::columns(problem.dim));
+        v.template gather<true>(finder(arguments_.v), Rows::columns(problem.dim_v));
       }
+    }
+  }
+
+  [[nodiscard]] __forceinline__ auto visible_rows(PlaceInCache run, int first_key) const {
+    const Range keys = job_.request.own_sequence.template visible<kVariant>().from(first_key);
+    const int end = run.page < 0 ? 0 : keys.end;
+    if constexpr (kVariant.windowed) {
+      return Range{keys.begin, end};
+    } else {
+      return Below{end};
     }
   }
 

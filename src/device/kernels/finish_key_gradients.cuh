@@ -41,12 +41,13 @@ class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
   explicit __forceinline__ FinishKeyGradients(int own_sample) { this->sample = own_sample; }
 
   [[nodiscard]] __forceinline__ Range used_rows(const ForwardProblem& problem) const {
+    const int used = used_samples<kVariant>(problem);
     if constexpr (kVariant.batching == Batching::packed) {
       const PerSample& starts = problem.ragged.key_starts;
       return {this->read(starts, 0, 0, problem.whole.keys),
-              this->read(starts, problem.ragged.samples, 0, problem.whole.keys)};
+              this->read(starts, used, 0, problem.whole.keys)};
     }
-    return this->read_key_rows(problem);
+    return this->read_key_rows(problem, used);
   }
 
   static __forceinline__ void add_up(char* to, const char* first, i64 stride, int shares, int dim) {

@@ -57,6 +57,8 @@ class BackwardConsumer {
   __forceinline__ void walk() {
     v_ = shared_.v.acquire();
     k_ = shared_.k.acquire();
+    Plan::clear_hidden(v_, 16 * warp_, warp_ / 4, job_.tile, problem_);
+    Plan::clear_hidden(k_, 16 * warp_, warp_ / 4, job_.tile, problem_);
     const Range clear = sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
     Step step = job_.first_step();
     Step earlier = step;
@@ -200,7 +202,7 @@ struct HopperBackward
         [&](int warp) {
           if (warp == 0) {
             Plan::feed(arguments, typename Plan::Shared());
-          } else if (warp <= Plan::kConsumers) {
+          } else if (warp <= Plan::kConsumers && lane() == 0) {
             hopper::Courier<kConfig, kVariant>(arguments, warp - 1).run();
           }
         },

@@ -1,7 +1,9 @@
 // What the three Hopper backward kernels have in common.
 #pragma once
 
+#include "device/attention/packing.cuh"
 #include "device/kernels/hopper_roles.cuh"
+#include "device/ptx/dependency.cuh"
 #include "device/shared/hopper_backward_rules.hpp"
 #include "device/tile/mailbox.cuh"
 
@@ -21,6 +23,20 @@ struct BackwardKernel {
     take_roles<kConsumers>(produce, consume);
   }
 };
+
+/// Calls f(index, used) on a warp's first lane for each tile that it takes from the counter. Even
+/// the first comes from there, so that no job can wait for a block that has no SM.
+template <Variant kVariant, class F>
+__forceinline__ void take_tiles(const HopperBackwardArguments& arguments, F f) {
+  // The other warps touch global memory only for a job, so this holds them back too.
+  ptx::wait_for_earlier_kernels();
+  ptx::let_later_kernels_start();
+  const int used = used_samples<kVariant>(arguments.problem.forward);
+  if (lane() != 0) return;
+  for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
+    f(static_cast<int>(index), used);
+  }
+}
 
 /// The small parts end a kernel's shared memory. They begin with the jobs, and barriers follow.
 template <class Job>

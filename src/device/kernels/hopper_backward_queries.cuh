@@ -1,8 +1,9 @@
 // dQ for wide heads. Making S and dP a second time costs less than adding up dQ in global memory,
 // since such heads leave room for only 64 keys a block.
 //
-// Roles     Warp 0 takes tiles from a counter, longest first, and loads. Each consumer warpgroup
-//           owns 64 queries, and walks backwards through the keys.
+// Roles     Warp 0 takes tiles from a counter, longest first, and loads. Under a mask of keys,
+//           warp 1 clears the rows that it hides. Each consumer warpgroup owns 64 queries, and
+//           walks backwards through the keys.
 // Shared    [ Q of each consumer, at the end dQ ][ dO of each ][ K stages ][ V stages ]
 //           [ small parts ]
 // Barriers  Jobs, Q, dO, K and V each pass through a Ring.
@@ -11,6 +12,7 @@
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/score_gradients.cuh"
+#include "device/attention/visible_keys.cuh"
 #include "device/attention/write_gradient.cuh"
 #include "device/kernels/hopper_backward_kernel.cuh"
 #include "device/ptx/dependency.cuh"
@@ -26,6 +28,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     start<Shared>(
         [&](int warp) {
           if (warp == 0) feed(arguments);
+          if (kVariant.hides_keys && warp == 1) scrub(arguments.problem.forward);
         },
         [&](int warp) {
           Shared shared;
@@ -63,11 +66,13 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     Mailbox<Job> jobs = hopper::job_mailbox<Job>(hopper::queries_shared_bytes(kConfig, kVariant));
     Pipeline<QLayout, 1> q{ptx::shared_memory(), jobs.barriers_end()};
     Pipeline<DOutLayout, 1> d_out{q.end(), q.barriers_end()};
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{d_out.end(), d_out.barriers_end()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages> v{k.end(), k.barriers_end()};
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages, kVariant.hides_keys> k{
+        d_out.end(), d_out.barriers_end()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages, kVariant.hides_keys> v{
+        k.end(), k.barriers_end()};
 
     __forceinline__ void initialise() const {
-      jobs.initialise(2 * hopper::kWarpgroupThreads);
+      jobs.initialise(2 * hopper::kWarpgroupThreads + (kVariant.hides_keys ? 32 : 0));
       q.initialise(8);
       d_out.initialise(8);
       k.initialise(8);
@@ -76,19 +81,28 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   };
 
   static __forceinline__ void feed(const Arguments& arguments) {
-    ptx::wait_for_earlier_kernels();
-    ptx::let_later_kernels_start();
     Shared shared;
-    for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
-      const Tile tile(arguments.problem.forward, arguments.order[static_cast<int>(index)],
-                      kQueries);
-      if (tile.is_empty()) continue;
+    hopper::take_tiles<kVariant>(arguments, [&](int index, int used) {
+      const Tile tile(arguments.problem.forward, arguments.order[index], kQueries, used);
+      if (tile.is_empty()) return;
       const Job job = job_for(tile, arguments.problem);
-      if (!job.exists()) continue;  // its dQ is already 0
+      if (!job.exists()) return;  // its dQ is already 0
       shared.jobs.send(job);
       load(job, arguments, shared);
+    });
+    if (lane() == 0) shared.jobs.send(Job{});
+  }
+
+  static __forceinline__ void scrub(const ForwardProblem& problem) {
+    Shared shared;
+    for (Job job; (job = shared.jobs.receive()).exists();) {
+#pragma unroll 1
+      for (int first_key = job.keys.end - kKeys; first_key >= job.keys.begin; first_key -= kKeys) {
+        const HiddenRows<kKeys> hidden(VisibleKeys(problem, job.tile, first_key));
+        shared.v.scrub(hidden);
+        shared.k.scrub(hidden);
+      }
     }
-    shared.jobs.send(Job{});
   }
 
   static __forceinline__ Job job_for(Tile tile, const BackwardProblem& problem) {
@@ -96,8 +110,9 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     const u32 record =
         problem.stats.first_record(tile, tile.head) + tile.first_query / RowStats::kRows;
     if constexpr (Tile::kPacked) tile.first_query -= problem.stats.spare_rows(sequence.queries);
-    const int spare =
-        kVariant.batching == Batching::dense ? 0 : hopper::rows_before<kKeys>(sequence.keys);
+    const int spare = kVariant.batching == Batching::dense
+                          ? 0
+                          : hopper::rows_before<kKeys>(sequence.visible<kVariant>().end);
     const Range seen =
         sequence.seen_by_any<kVariant>({tile.first_query, tile.first_query + kQueries});
     const Range blocks = blocks_meeting<kKeys>(seen.from(-spare));
@@ -107,13 +122,12 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   static __forceinline__ void load(const Job& job, const Arguments& arguments, Shared& shared) {
     const Tile& tile = job.tile;
     const int sample = tile.batch_entry();
-    const int kv_head = tile.kv_head(arguments.problem.forward);
     const Corner queries{0, tile.first_query, tile.first_query_row(), tile.head, sample};
     prefetch_tile<DOutLayout>(arguments.d_out, queries);
     prefetch_tile<QLayout>(arguments.q, queries);
 #pragma unroll 1
     for (int first_key = job.keys.end - kKeys; first_key >= job.keys.begin; first_key -= kKeys) {
-      const Corner keys{0, first_key, tile.first_key_row(), kv_head, sample};
+      const Corner keys = corner_of_keys(arguments.problem.forward, tile, first_key);
       shared.v.load(arguments.v, keys);
       shared.k.load(arguments.k, keys);
       if (first_key + kKeys < job.keys.end) continue;

@@ -78,7 +78,10 @@ class ForwardConsumer {
 
   /// From the scores of the tile's first block to the weights of its last.
   __forceinline__ void attend(Scores& scores) {
-    if constexpr (kVariant.paged) clear_tail();
+    if constexpr (kVariant.paged) {
+      const int end = visible_in(job_.first_block).end;
+      clear_values({end, round_up(end, kPageRun)});
+    }
     output_.clear();
     softmax_.restart();
     modifiers(job_.first_block).apply_to(scores);
@@ -96,19 +99,28 @@ class ForwardConsumer {
       walk_back(scores, blocks);
       blocks = {job_.first_block + 1, job_.blocks.end};
     }
+    if constexpr (kVariant.paged) {
+      const int begin = visible_in(job_.lowest_block()).begin;
+      clear_values({begin / kPageRun * kPageRun, begin});
+    }
     if constexpr (!kConfig.q_in_registers) q_.advance();
   }
 
-  /// The last box of V may hold anything past the last key, and a weight of 0 would not cancel a
-  /// NaN.
-  __forceinline__ void clear_tail() const {
-    const int end = job_.tile.own_sequence.keys - first_key(job_.first_block);
-    if (end >= kKeys || end % kPageRun == 0) return;
+  /// Within the block.
+  [[nodiscard]] __forceinline__ Range visible_in(int block) const {
+    const Range keys = job_.tile.own_sequence.template visible<kVariant>().from(first_key(block));
+    return {clamp(keys.begin, 0, kKeys), clamp(keys.end, 0, kKeys)};
+  }
+
+  /// A cache's first and last box of V may hold anything beside the visible keys, and a weight of 0
+  /// would not cancel a NaN.
+  __forceinline__ void clear_values(Range rows) const {
+    if (rows.begin == rows.end) return;
     constexpr int kThreads = Plan::kConsumers * kWarpgroupThreads;
     constexpr int kRowChunks = Plan::kValueDim / kChunkElements;
     const auto v = shared_.v.acquire();
-    for (int chunk = end * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
-         chunk < round_up(end, kPageRun) * kRowChunks; chunk += kThreads) {
+    for (int chunk = rows.begin * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
+         chunk < rows.end * kRowChunks; chunk += kThreads) {
       ptx::store_shared(v.cursor(chunk / kRowChunks, chunk % kRowChunks * kChunkElements).at(0, 0),
                         Chunk{});
     }
@@ -249,7 +261,7 @@ class ForwardConsumer {
     return job_.tile.first_query + 16 * warp_;
   }
   [[nodiscard]] __forceinline__ int first_key(int block) const {
-    return block * kKeys - Plan::spare_keys(job_.tile.own_sequence.keys);
+    return block * kKeys - Plan::spare_keys(job_.tile.own_sequence);
   }
 
   const ForwardProblem& problem_;
@@ -285,13 +297,15 @@ struct HopperForward {
       ptx::sync_block();
     }
 
-    hopper::take_roles<Plan::kConsumers, Plan::kJoinsDecode>(
+    hopper::take_roles<Plan::kConsumers>(
         [&](int warp) {
           using Producer = hopper::ForwardProducer<kConfig, kVariant>;
           if (warp == 0) {
             Producer(arguments, 0).run();
           } else if constexpr (Plan::kLoaders > 1) {
             if (lane() == 0) Producer(arguments, warp).help();
+          } else if constexpr (kVariant.hides_keys) {
+            if (warp == 1) Producer(arguments, warp).scrub();
           }
         },
         [&](int warp) { hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run(); });

@@ -39,6 +39,16 @@ struct ForwardPlan {
       return kStartsAtDiagonal && first_block + 1 < blocks.end ? first_block + 1 : lowest_block();
     }
 
+    /// Calls f(block) in the order of the walk.
+    template <class F>
+    __forceinline__ void for_each_block(F f) const {
+#pragma unroll 1
+      for (int step = 0; step < blocks.end - blocks.begin; ++step) {
+        const int block = first_block - step;
+        f(kStartsAtDiagonal && block < blocks.begin ? block + blocks.end - blocks.begin : block);
+      }
+    }
+
     int first_block;
     Range blocks;        ///< of keys, to visit; empty when no job is left
     Range clear_blocks;  ///< those of them in which every query sees every key
@@ -50,9 +60,9 @@ struct ForwardPlan {
   static __forceinline__ int spare_rows(int length) {
     return kIsDense ? 0 : rows_before<kRows>(length);
   }
-  /// Boxes in a cache must begin with their page, so there the consumers clear the tail of V.
-  static __forceinline__ int spare_keys(int keys) {
-    return kVariant.paged ? 0 : spare_rows<kKeys>(keys);
+  /// Boxes in a cache must begin with their page, so there the consumers clear the ends of V.
+  static __forceinline__ int spare_keys(const Sequence& sequence) {
+    return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
   static_assert(!(kVariant.paged && kStartsAtDiagonal));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
@@ -63,8 +73,12 @@ struct ForwardPlan {
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{ptx::shared_memory(), barriers()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages> v{k.end(), k.barriers_end()};
+    // A mask replaces a score, but a bias of -inf is added to it, and so needs K scrubbed too.
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages,
+             kVariant.hides_keys && kVariant.bias != Bias::none>
+        k{ptx::shared_memory(), barriers()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages, kVariant.hides_keys> v{
+        k.end(), k.barriers_end()};
     Mailbox<Job> jobs{barriers() + kBarrierBytes, v.barriers_end()};
     static_assert(Mailbox<Job>::kBytes <= kMailboxBytes);
 
@@ -81,7 +95,8 @@ struct ForwardPlan {
     __forceinline__ void initialise(int cluster_size) const {
       k.initialise(4 * kConsumers * cluster_size, kLoaders);
       v.initialise(4 * kConsumers * cluster_size, kLoaders);
-      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
+      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1 +
+                      (kVariant.hides_keys ? 32 : 0));
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
     }

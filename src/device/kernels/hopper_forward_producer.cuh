@@ -1,8 +1,10 @@
 // The thread that chooses a block's tiles, announces them and starts their copies. A cache comes in
 // more boxes than one thread can start, so there a thread of each other warp takes a share.
+// Under a mask of keys, a second warp clears the rows that it hides.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
+#include "device/attention/visible_keys.cuh"
 #include "device/kernels/hopper_forward_plan.cuh"
 #include "device/ptx/dependency.cuh"
 
@@ -18,7 +20,9 @@ class ForwardProducer {
   __forceinline__ ForwardProducer(const HopperForwardArguments& arguments, int warp)
       : arguments_(arguments), warp_(warp), q_(shared_.q(0)) {}
 
+  /// For a whole warp, of which only the first lane stays longer than a packed batch needs all.
   __forceinline__ void run() {
+    if (!Tile::kPacked && lane() != 0) return;
     ptx::prefetch_map(arguments_.q);
     ptx::prefetch_map(arguments_.k);
     ptx::prefetch_map(arguments_.v);
@@ -36,7 +40,9 @@ class ForwardProducer {
       take_long_requests();
       if (lane() != 0) return;
     } else {
-      take_tiles();
+      const int used = used_samples<kVariant>(arguments_.problem);
+      if (lane() != 0) return;
+      take_tiles(used);
     }
     shared_.jobs.send(Job{});
     if (Plan::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
@@ -48,6 +54,18 @@ class ForwardProducer {
 
   __forceinline__ void help() {
     for (Job job; (job = shared_.jobs.receive()).exists();) gather_blocks(job);
+  }
+
+  __forceinline__ void scrub() {
+    for (Job job; (job = shared_.jobs.receive()).exists();) {
+      const int first_key = -Plan::spare_keys(job.tile.own_sequence);
+      job.for_each_block([&](int block) {
+        const HiddenRows<kKeys> hidden(
+            VisibleKeys(arguments_.problem, job.tile, first_key + block * kKeys));
+        shared_.k.scrub(hidden);
+        shared_.v.scrub(hidden);
+      });
+    }
   }
 
  private:
@@ -68,10 +86,11 @@ class ForwardProducer {
     });
   }
 
-  __forceinline__ void take_tiles() {
+  __forceinline__ void take_tiles(int used) {
     const u32 worker = ptx::block_index();
     for (u32 round = 0, index = worker; index < arguments_.tiles;) {
-      start_ragged(Tile(arguments_.problem, arguments_.order[static_cast<int>(index)], kQueries));
+      start_ragged(
+          Tile(arguments_.problem, arguments_.order[static_cast<int>(index)], kQueries, used));
       // One number is drawn for each tile, which brings the counter round to 0.
       index =
           arguments_.tiles_taken != nullptr
@@ -83,12 +102,13 @@ class ForwardProducer {
   /// Even the first tile comes from the counter: a block may get its SM only when decoding is over.
   __forceinline__ void take_long_requests() {
     const TileOrder& order = arguments_.order;
-    const int slots = Tile::count_slots(arguments_.problem, order.blocks(), kQueries);
+    const int used = used_samples<kVariant>(arguments_.problem);
+    const int slots = Tile::count_slots(arguments_.problem, used, order.blocks(), kQueries);
     while (slots > 0) {
       const auto index = static_cast<int>(
           ptx::broadcast(lane() == 0 ? ptx::increment(arguments_.tiles_taken) : 0));
       if (index >= slots * order.heads()) return;
-      const Tile tile(arguments_.problem, order.among_first(slots, index), kQueries);
+      const Tile tile(arguments_.problem, order.among_first(slots, index), kQueries, used);
       if (lane() == 0) start_ragged(tile);
     }
   }
@@ -103,7 +123,7 @@ class ForwardProducer {
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
     const Range queries{tile.first_query, tile.first_query + kQueries};
-    const int first_key = -Plan::spare_keys(sequence.keys);
+    const int first_key = -Plan::spare_keys(sequence);
     Range blocks =
         blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(cluster_queries).from(first_key));
     // A tile that sees no key still visits one block, all masked, which keeps the steps in rhythm.
@@ -119,18 +139,13 @@ class ForwardProducer {
     shared_.jobs.send(job);
     if constexpr (kVariant.paged) return gather_blocks(job);
 
-    const int kv_head = tile.kv_head(arguments_.problem);
     if constexpr (kQIsEarly) load_q(tile);
-#pragma unroll 1
-    for (int step = 0; step < blocks.end - blocks.begin; ++step) {
-      int block = first_block - step;
-      if (Plan::kStartsAtDiagonal && block < blocks.begin) block += blocks.end - blocks.begin;
-      const Corner keys{0, first_key + block * kKeys, tile.first_key_row(), kv_head,
-                        tile.batch_entry()};
+    job.for_each_block([&](int block) {
+      const Corner keys = corner_of_keys(arguments_.problem, tile, first_key + block * kKeys);
       shared_.k.load(arguments_.k, keys, fetched_by(0));
-      if (!kQIsEarly && step == 0) load_q(tile);
+      if (!kQIsEarly && block == first_block) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
-    }
+    });
   }
 
   /// The first warp has the most else to do, and so gets the fewest runs of keys.
@@ -145,9 +160,9 @@ class ForwardProducer {
 #pragma unroll
       for (int n = 0; n < ceil_div(kKeys, kRowStep); ++n) {
         const int row = first_row + n * kRowStep;
-        const auto place = row < kKeys
-                               ? find_key(arguments_.problem.pages, job.tile, block * kKeys + row)
-                               : PlaceInCache{};
+        const auto place = row < kKeys ? find_keys<kPageRun>(arguments_.problem.pages, job.tile,
+                                                             block * kKeys + row)
+                                       : PlaceInCache{};
         runs[n] = {0, place.row, 0, kv_head, place.page};
       }
       shared_.k.template gather<kPageRun, kRowStep>(arguments_.k, first_row, runs);

@@ -6,6 +6,7 @@
 
 #include "device/attention/key_tile.cuh"
 #include "device/attention/score_gradients.cuh"
+#include "device/attention/visible_keys.cuh"
 #include "device/kernels/hopper_backward_kernel.cuh"
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/dependency.cuh"
@@ -130,27 +131,41 @@ struct KeyWalk {
     Inputs inputs{v.end(), ptx::shared_memory() + kStatsAt, v.barriers_end()};
   };
 
-  /// The loading thread's whole life.
+  /// The loading warp's whole life.
   template <class Parts>
   static __forceinline__ void feed(const HopperBackwardArguments& arguments, Parts shared) {
-    ptx::prefetch_map(arguments.q);
-    ptx::prefetch_map(arguments.d_out);
-    ptx::prefetch_map(arguments.v);
-    ptx::prefetch_map(arguments.k);
-    // The other warps touch global memory only for a job, so this holds them back too.
-    ptx::wait_for_earlier_kernels();
-    ptx::let_later_kernels_start();
-
-    // Even the first comes from the counter, so that no job can wait for a block that has no SM.
-    for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
-      const Tile tile(arguments.problem,
-                      arguments.order.first_blocks_first(static_cast<int>(index)), kKeys);
-      if (tile.is_empty()) continue;
+    if (lane() == 0) {
+      ptx::prefetch_map(arguments.q);
+      ptx::prefetch_map(arguments.d_out);
+      ptx::prefetch_map(arguments.v);
+      ptx::prefetch_map(arguments.k);
+    }
+    take_tiles<kVariant>(arguments, [&](int index, int used) {
+      const Tile tile(arguments.problem, arguments.order.first_blocks_first(index), kKeys, used);
+      if (tile.is_empty()) return;
       const Job job = job_for(tile, arguments.problem);
       shared.jobs.send(job);
       if (job.has(job.first_step())) load(job, arguments, shared);
+    });
+    if (lane() == 0) shared.jobs.send(Job{});
+  }
+
+  /// For a consumer warp that has acquired a tile of K or V, and owns its 16 rows from `row` on.
+  /// A ragged tile ends with the keys, not with the visible ones, and TMA knows nothing of masks.
+  template <class Layout>
+  static __forceinline__ void clear_hidden(SharedTile<Layout> rows, int row, int warpgroup,
+                                           const Tile& tile, const BackwardProblem& problem) {
+    if constexpr (kVariant.hides_keys ||
+                  (kVariant.causal && kVariant.batching != Batching::dense)) {
+      const int own = row + static_cast<int>(lane_afresh());
+      const Range existing = Range{0, tile.sequence(problem.forward).keys}.from(tile.first_key);
+      const VisibleKeys visible(problem.forward, tile, tile.first_key, problem.shares.members);
+      if (own < row + 16 && existing.holds(own) && !visible.holds(own)) [[unlikely]] {
+        clear_row(rows, own);
+        ptx::fence_shared_for_async();
+      }
+      ptx::sync_named(1 + warpgroup, kWarpgroupThreads);
     }
-    shared.jobs.send(Job{});
   }
 
  private:
@@ -178,8 +193,7 @@ struct KeyWalk {
     };
 
     // In the order in which the job before lets go of their places.
-    const Corner keys{0, tile.first_key, tile.first_key_row(),
-                      tile.kv_head(arguments.problem.forward), sample};
+    const Corner keys = corner_of_keys(arguments.problem.forward, tile, tile.first_key);
     Step step = job.first_step();
     load_step(step);
     shared.v.load(arguments.v, keys, Fetch::once);

@@ -8,14 +8,14 @@
 
 namespace tileattn::device::hopper {
 
-/// Calls produce(warp) on the first lane, or all lanes, of each of the first four warps, and
-/// consume(warp) on the other warps, which it counts from 0.
-template <int kConsumers, bool kAllLanesProduce = false, class Produce, class Consume>
+/// Calls produce(warp) on each of the first four warps, and consume(warp) on the other warps, which
+/// it counts from 0.
+template <int kConsumers, class Produce, class Consume>
 __forceinline__ void take_roles(Produce produce, Consume consume) {
   const int own_warp = static_cast<int>(warp());
   if (own_warp < 4) {
     ptx::shrink_registers_to<producer_registers(kConsumers)>();
-    if (kAllLanesProduce || lane() == 0) produce(own_warp);
+    produce(own_warp);
   } else {
     ptx::grow_registers_to<consumer_registers(kConsumers)>();
     consume(own_warp - 4);

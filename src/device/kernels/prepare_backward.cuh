@@ -18,7 +18,7 @@ class PrepareBackward {
  public:
   using Arguments = PrepareBackwardArguments;
   static constexpr int kThreads = Arguments::kThreads;
-  static constexpr int kCtasPerSm = 4;
+  static constexpr int kCtasPerSm = 3;
 
   static __forceinline__ void run(const Arguments& arguments) {
     ptx::let_later_kernels_start();

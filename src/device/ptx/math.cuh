@@ -53,6 +53,16 @@ __forceinline__ u32 select_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);
 }
 
+/// The same on the bits of floats. A cast would make the compiler hold their accumulator as
+/// integers, and copy registers in a main loop.
+__forceinline__ u32 select_bytes(float low, float high, u32 selector) {
+  u32 result;
+  asm("{\n.reg .b32 a, b;\nmov.b32 a, %1;\nmov.b32 b, %2;\nprmt.b32 %0, a, b, %3;\n}"
+      : "=r"(result)
+      : "f"(low), "f"(high), "r"(selector));
+  return result;
+}
+
 /// The first (`half` = 0) or second of two 16-bit values.
 template <Element kElement>
 __forceinline__ float unpack(u32 pair, int half) {

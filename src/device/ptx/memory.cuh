@@ -13,25 +13,26 @@ __forceinline__ Byte* opaque(Byte* address) {
   return address;
 }
 
+/// No load here is `.nc`: the compiler could move that above wait_for_earlier_kernels().
 __forceinline__ Chunk load_global(const char* address) {
   Chunk chunk;
-  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(chunk.pairs[0]), "=r"(chunk.pairs[1]), "=r"(chunk.pairs[2]),
                  "=r"(chunk.pairs[3])
                : "l"(address));
   return chunk;
 }
 
-/// An unsigned number of 1, 2, 4 or 8 bytes that nothing writes while the kernel runs.
+/// An unsigned number of 1, 2, 4 or 8 bytes.
 template <int kBytes>
 __forceinline__ auto load_bits(const char* address) {
   if constexpr (kBytes == 8) {
     u64 bits;
-    asm volatile("ld.global.nc.u64 %0, [%1];" : "=l"(bits) : "l"(address));
+    asm volatile("ld.global.u64 %0, [%1];" : "=l"(bits) : "l"(address));
     return bits;
   } else {
     u32 bits;
-    asm volatile("ld.global.nc.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * kBytes));
+    asm volatile("ld.global.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * kBytes));
     return bits;
   }
 }

@@ -46,7 +46,8 @@ struct AppendArguments {
   Divisor chunks_per_head;  ///< those of the key, then those of the value
   int chunks_per_key;
 
-  int positions;
+  int capacity;
+  i64 rotary_positions;
   int pages;
   Divisor page_size;
 

@@ -17,6 +17,9 @@ struct alignas(16) Chunk {
   u32 pairs[4];
 };
 
+/// NaN as a float, and as a pair in either format.
+inline constexpr u32 kNanBits = 0x7fff7fff;
+
 inline constexpr int kElementBytes = 2;
 inline constexpr int kChunkElements = 8;
 inline constexpr int kChunkBytes = 16;

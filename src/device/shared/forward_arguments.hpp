@@ -38,6 +38,7 @@ struct PerScore {
 /// How the samples differ, unless the batch is dense.
 struct Raggedness {
   int samples;
+  char* used_samples;      ///< if not null, an earlier kernel has counted them into this int
   PerSample query_starts;  ///< one more than samples
   PerSample key_starts;
   PerSample key_ends;
@@ -85,6 +86,13 @@ struct ForwardProblem {
   DropoutRate dropout;
   PageTable pages;
   Saved saved;
+};
+
+struct SpoilArguments {
+  static constexpr int kThreads = 512;
+
+  ForwardProblem problem;
+  int heads;
 };
 
 struct AmpereForwardArguments {

@@ -9,7 +9,7 @@ namespace tileattn::device::hopper {
 inline constexpr int kSharedLimit = 227 * 1024;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kBarrierBytes = 256;
+inline constexpr int kBarrierBytes = 320;
 inline constexpr int kMailboxBytes = 160;
 inline constexpr int kLargestHeadDim = 256;
 

@@ -27,7 +27,7 @@ inline constexpr int kResidualColumns = 32;
 inline constexpr float kLseRounding = 0x1p-22F;
 
 struct Saved {
-  Tensor<char> residuals;  ///< data is null when nothing is saved
+  Tensor<char> residuals;
   Tensor<char> row_sums;
 };
 

@@ -31,7 +31,9 @@ struct Sequence {
   template <Variant kVariant>
   [[nodiscard]] constexpr Range seen_by(int query) const {
     const int end = seen_by_first.end;
-    return {kVariant.windowed ? max_of(query + seen_by_first.begin, 0) : 0,
+    // A tile may begin before query 0, and TMA cannot cut a page at the first visible key.
+    const int lowest = kVariant.paged ? max_of(seen_by_first.begin, 0) : 0;
+    return {kVariant.windowed ? max_of(query + seen_by_first.begin, lowest) : 0,
             kVariant.causal ? min_of(query, keys - end) + end : keys};
   }
 
@@ -43,6 +45,13 @@ struct Sequence {
   template <Variant kVariant>
   [[nodiscard]] constexpr Range seen_by_all(Range some) const {
     return {seen_by<kVariant>(some.end - 1).begin, seen_by<kVariant>(some.begin).end};
+  }
+
+  /// The keys that some query sees. The others must not be read: 0 times NaN is not 0.
+  template <Variant kVariant>
+  [[nodiscard]] constexpr Range visible() const {
+    const Range seen = seen_by_any<kVariant>({0, queries});
+    return {seen.begin, kVariant.causal ? max_of(seen.begin, seen.end) : keys};
   }
 
   /// The queries that see a key, which exists. The range may reach beyond them.

@@ -29,14 +29,21 @@ struct Variant {
   bool alibi = false;
   Bias bias = Bias::none;
   Mask mask = Mask::none;
+  bool hides_keys = false;  ///< the mask or the bias may be the same for all queries
   bool sinks = false;
   bool dropout = false;
-
+  bool saves = false;  ///< a forward kernel also writes what the backward pass needs
   /// For code within a kernel that reads lengths and pages before earlier kernels have ended.
   bool peeks = false;
 
   friend constexpr bool operator==(const Variant&, const Variant&) = default;
 };
+
+/// For code that runs seldom, and so serves any mask by position.
+constexpr Variant with_any_window(Variant variant) {
+  variant.causal = variant.windowed = true;
+  return variant;
+}
 
 inline constexpr int kSlimValueColumns = 128;
 

@@ -13,10 +13,16 @@ struct Whole {
   static constexpr Whole from(int /*start*/) { return {}; }
 };
 
+template <class Extent>
+inline constexpr bool kIsWhole = false;
+template <>
+inline constexpr bool kIsWhole<Whole> = true;
+
 /// An extent that ends inside the tile.
 struct Below {
   int end;
   [[nodiscard]] constexpr bool holds(int index) const { return index < end; }
+  [[nodiscard]] constexpr bool covers(int count) const { return count <= end; }
   [[nodiscard]] constexpr Below from(int start) const { return {end - start}; }
 };
 
@@ -59,7 +65,7 @@ class TileCopy {
     for_each_chunk(rows, columns, [](u32 shared, Byte* global, bool exists) {
       if constexpr (!kAsync) {
         ptx::store_shared(shared, exists ? ptx::load_global(global) : Chunk{});
-      } else if constexpr (requires { rows.end; } || requires { columns.end; }) {
+      } else if constexpr (!kIsWhole<Rows> || !kIsWhole<Columns>) {
         ptx::copy_async_or_zero(shared, global, exists);
       } else {
         ptx::copy_async(shared, global);
@@ -123,10 +129,11 @@ class TileCopy {
     Byte* global = global_;
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsPerPass) {
+      const bool has_row = rows.holds(first_row() + row);
 #pragma unroll
       for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
         f(shared_.at(row, column), global + column * 2,
-          rows.holds(first_row() + row) && columns.holds(first_column() + column));
+          has_row && columns.holds(first_column() + column));
       }
       global = ptx::opaque(global + kRowsPerPass * row_stride_);
     }

@@ -80,6 +80,16 @@ __forceinline__ auto as_right_transposed(SharedTile<Layout> tile) {
   return SharedOperand<Role::right_transposed, Layout::kRows, Layout>{tile};
 }
 
+/// For one thread.
+template <class Layout>
+__forceinline__ void clear_row(SharedTile<Layout> tile, u32 row) {
+  const auto cursor = tile.cursor(row, 0);
+#pragma unroll
+  for (int column = 0; column < Layout::kColumns; column += kChunkElements) {
+    ptx::store_shared(cursor.at(0, column), Chunk{});
+  }
+}
+
 /// Fills the first rows of the tile.
 template <class Layout, int kRows>
 __forceinline__ void store(SharedTile<Layout> to, Operand<kRows, Layout::kColumns> from) {

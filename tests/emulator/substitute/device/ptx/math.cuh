@@ -38,6 +38,10 @@ inline u32 select_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+inline u32 select_bytes(float low, float high, u32 selector) {
+  return select_bytes(bits_of(low), bits_of(high), selector);
+}
+
 template <Element kElement>
 float unpack(u32 pair, int half) {
   return emulator::unpack(kElement, pair >> 16 * half & 0xffff);

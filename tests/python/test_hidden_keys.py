@@ -1,0 +1,92 @@
+"""Keys that no query of their sequence sees may hold anything, in both directions."""
+
+import numpy as np
+import pytest
+from backends import packed_inputs, random_inputs, random_upstream
+
+KEYS = np.arange(400)
+PADDING = np.stack([KEYS < 150, (KEYS >= 131) & (KEYS % 7 != 0)])
+KEY_MASK = PADDING[:, None, None]
+KEY_BIAS = np.where(KEY_MASK, np.cos(KEYS), -np.inf).astype(np.float32)
+
+
+def check_hidden(backend, inputs, is_visible, **options):
+    """Asserts that both directions are right, and the same with NaN or inf in the other keys."""
+    q, k, v = inputs
+    d_out, _ = random_upstream(q, v)
+    options["deterministic"] = True
+    out = backend.check(q, k, v, **options)
+    gradients = backend.check_backward(q, k, v, d_out, **options)
+    assert not is_visible.all()
+    k[~is_visible], v[~is_visible] = np.nan, np.inf
+    np.testing.assert_array_equal(backend.run(q, k, v, **options)[0], out)
+    for name, gradient in backend.run_backward(q, k, v, d_out, **options).items():
+        np.testing.assert_array_equal(gradient, gradients[name], name)
+
+
+def between(begin, end):
+    return np.broadcast_to(
+        (np.reshape(begin, (-1, 1)) <= KEYS) & (np.reshape(end, (-1, 1)) > KEYS), (2, 400)
+    )
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("offset", [0, 203, 330])
+def test_before_the_window_and_after_the_last_query(backend, dim, offset):
+    inputs = random_inputs("bf16", seq_k=400, heads=2, kv_heads=1, dim=dim)
+    check_hidden(
+        backend, inputs, between(offset - 50, offset + 70), window=(50, 0), q_offset=offset
+    )
+
+
+def test_after_the_last_query_of_a_top_left_causal_mask(backend):
+    check_hidden(backend, random_inputs("bf16", seq_k=400), between(0, 70), causal=True, q_offset=0)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_with_an_offset_for_each_sequence(hardware, dim):
+    offsets = np.int32([77, 290])
+    inputs = random_inputs("bf16", seq_k=400, dim=dim)
+    check_hidden(
+        hardware, inputs, between(offsets - 50, offsets + 73), window=(50, 3), q_offset=offsets
+    )
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_in_packed_sequences(backend, dim):
+    inputs, packing = packed_inputs("bf16", [70, 10], [250, 150], dim=dim)
+    is_visible = between([50, 300], [170, 360]).any(axis=0)
+    check_hidden(backend, inputs, is_visible, window=(50, 0), q_offset=100, **packing)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("options", [{"mask": KEY_MASK}, {"bias": KEY_BIAS}], ids=["mask", "bias"])
+def test_under_a_mask_of_keys(backend, dim, options):
+    check_hidden(backend, random_inputs("bf16", seq_k=400, kv_heads=1, dim=dim), PADDING, **options)
+
+
+def test_under_an_expanded_mask_beside_other_features(hardware):
+    inputs = random_inputs("fp16", seq_q=300, seq_k=400, heads=4, kv_heads=2, dim=128)
+    options = {
+        "mask": np.broadcast_to(KEY_MASK, (2, 4, 300, 400)),
+        "bias": np.cos(KEYS * KEYS[:300, None]).astype(np.float16),
+        "key_range": np.int32([[3, 400], [0, 390]]),
+        "softcap": 3.0,
+        "causal": True,
+    }
+    check_hidden(hardware, inputs, PADDING, **options)
+
+
+def test_a_key_that_one_head_of_its_group_sees_is_kept(backend):
+    inputs = random_inputs("bf16", seq_k=400, heads=2, kv_heads=1)
+    mask = np.stack([PADDING, PADDING & (KEYS % 2 == 0)], axis=1)[:, ::-1, None]
+    check_hidden(backend, inputs, PADDING, mask=mask.copy())
+
+
+@pytest.mark.parametrize("seq_q", [1, 4])
+@pytest.mark.parametrize("name", ["mask", "bias", "window"])
+def test_in_the_decode_kernel(card, seq_q, name):
+    inputs = random_inputs("bf16", seq_q=seq_q, seq_k=400, heads=4, kv_heads=1)
+    options = {name: {"mask": KEY_MASK, "bias": KEY_BIAS, "window": (290, 0)}[name]}
+    is_visible = between(110 - seq_q, 400) if name == "window" else PADDING
+    check_hidden(card, inputs, is_visible, **options)
