@@ -15,6 +15,7 @@ from tileattn._call import DIFFERENTIABLE_COUNT, Call
 from tileattn._frameworks.base import SEED_LIMIT
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 from tileattn._torch import inputs, operators
+from tileattn._torch.constants import run_while_tracing
 
 
 def is_recorded() -> bool:
@@ -54,10 +55,15 @@ def _draw_seed(like: Tensor) -> Any:
     def draw(like: Tensor) -> Any:
         return torch.ops.aten.randint.generator(SEED_LIMIT, [1], generator=None, device=like.device)
 
-    is_exporting = getattr(torch.compiler, "is_exporting", bool)  # older torch has none
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not is_exporting():
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not _is_exporting():
         return checkpoint(draw, like, use_reentrant=False)
     return FRAMEWORK.draw_seed(like)
+
+
+@run_while_tracing
+def _is_exporting() -> bool:
+    """Traced, torch's function would say True under torch.compile too. Older versions lack it."""
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def check_what_the_schema_cannot(call: Call) -> None:
