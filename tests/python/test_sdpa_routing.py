@@ -184,53 +184,6 @@ def test_bad_input_raises_as_in_pytorch(call, x):
         call(x)
 
 
-def block(x):
-    return attend(x.sin(), dropout_p=0.3).cos()
-
-
-def gradient_of(forward, x, run_backward=lambda out: out.backward()):
-    torch.manual_seed(1)
-    x.grad = None
-    run_backward(forward(x).sum())
-    return x.grad
-
-
-BACKWARDS = {
-    "after": lambda out: out.backward(),
-    "thread": lambda out: on_another_thread(out.backward),
-    "inside": route_sdpa()(lambda out: out.backward()),
-    "function inside": route_sdpa()(torch.autograd.backward),
-}
-
-
-@pytest.mark.parametrize("where", BACKWARDS)
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("routed", [False, True])
-def test_a_checkpoint_recomputes_as_its_forward_ran(routed, reentrant, where, x, launches):
-    wrap = route_sdpa() if routed else lambda function: function
-    with route_sdpa():
-        attend(x)
-    expected = gradient_of(wrap(block), x)
-    launches.clear()
-    forward = wrap(lambda x: checkpoint(block, x, use_reentrant=reentrant))
-    assert torch.equal(gradient_of(forward, x, BACKWARDS[where]), expected)
-    assert len(launches) == 2 * routed
-
-
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_nested_checkpoints_and_a_block_inside_one(reentrant, x):
-    def saved(function):
-        return lambda x: checkpoint(function, x, use_reentrant=reentrant)
-
-    def model(wrap):
-        routed_part = route_sdpa()(wrap(lambda x: wrap(block)(block(x))))
-        return wrap(lambda x: block(routed_part(block(x))))
-
-    expected = gradient_of(model(lambda function: function), x)
-    assert torch.equal(gradient_of(model(saved), x), expected)
-
-
 def compiled_with_record(function):
     """Also returns a list that says, for each run, whether its graph held tileattn's operator."""
     torch.compiler.reset()
@@ -273,16 +226,28 @@ def test_a_graph_break_inside_a_block(x):
     assert not torch.overrides.has_torch_function((x,))
 
 
+def test_attributes_in_a_frame_that_the_compiler_gives_up(x):
+    def attributes(x):
+        with route_sdpa():
+            torch._dynamo.graph_break()
+            x = x.detach()
+            return x.shape, x.dtype, x.device
+
+    torch.compiler.reset()
+    assert torch.compile(attributes, backend="eager")(x) == (x.shape, x.dtype, x.device)
+
+
 @pytest.mark.parametrize("body", [attend, route_sdpa()(attend)], ids=["around", "inside"])
 def test_a_compiled_checkpoint(body, x, monkeypatch):
     torch.compiler.reset()
     compiled = torch.compile(
         lambda x: checkpoint(body, x, use_reentrant=False), backend="aot_eager", fullgraph=True
     )
-    expected = gradient_of(lambda x: exact(attend, x), x)
+    (expected,) = torch.autograd.grad(exact(attend, x).sum(), x)
     spy = mock.Mock(wraps=operators.forward)
     monkeypatch.setattr(operators, "forward", spy)
-    assert_close(gradient_of(route_sdpa()(compiled) if body is attend else compiled, x), expected)
+    (route_sdpa()(compiled) if body is attend else compiled)(x).sum().backward()
+    assert_close(x.grad, expected)
     assert spy.call_count == 2
 
 

@@ -1,48 +1,118 @@
-"""A hook on what torch.utils.checkpoint recomputes.
+"""Makes what autograd calls back for a block's work run inside a block too.
 
-It restores autocast and the generators for a recomputation, but no torch function mode. With other
+Checkpointing restores the generators for a recomputation, but knows nothing of blocks. With other
 kernels than the forward's, the saved tensors would not match, and dropout would draw another mask.
+In any library, a recomputation starts in the backward of an autograd.Function, in the hook that
+unpacks a saved tensor, or in a tensor's hook. The first two are caught here, by two methods that
+torch's classes have only while a block needs them. The router catches the third.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.utils.checkpoint
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+from tileattn._torch import scope
 
-_LOCK = threading.Lock()
-_INSTALLED: set[Wrap] = set()
+Callback = Callable[..., Any]
 
+# Our functions and the compiler's run none of the user's code in their backward.
+_NEVER_RECOMPUTING = ("tileattn.", "torch._functorch.")
 
-def wrap_recomputations(wrap: Wrap) -> None:
-    """From now on, each checkpoint's forward calls `wrap` on the function that it will rerun."""
-    with _LOCK:
-        if wrap not in _INSTALLED:
-            _INSTALLED.add(wrap)
-            _hook_reentrant(torch.utils.checkpoint.CheckpointFunction, wrap)
-            _hook_non_reentrant(torch.utils.checkpoint._CheckpointFrame, wrap)
-
-
-def _hook_reentrant(function_class: Any, wrap: Wrap) -> None:
-    original = function_class.forward
-
-    @functools.wraps(original)
-    def forward(ctx: Any, run_function: Callable[..., Any], *args: Any) -> Any:
-        return original(ctx, wrap(run_function), *args)
-
-    function_class.forward = staticmethod(forward)
+_outside_blocks = scope.set_open(False)
+# From torch 2.8 on.
+_innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
-def _hook_non_reentrant(frame_class: Any, wrap: Wrap) -> None:
-    original = frame_class.__init__
+class Follower:
+    """`in_block` makes a callback run in a block. `is_routed` tells if its caller is in one."""
 
-    @functools.wraps(original)
-    def initialise(frame: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        original(frame, wrap(recompute_fn), *args, **kwargs)
+    def __init__(
+        self, in_block: Callable[[Callback], Callback], is_routed: Callable[[], bool]
+    ) -> None:
+        self._in_block, self._is_routed = in_block, is_routed
+        self._lock, self._users = threading.RLock(), 0
+        self._patches = contextlib.ExitStack()
 
-    frame_class.__init__ = initialise
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Blocks on all threads share the patches, which do nothing outside a block."""
+        if self._acquire() == 1 and scope.is_in_backward():
+            self._keep_until_the_backward_ends()
+        try:
+            with self._outer_hooks_unrouted():
+                yield
+        finally:
+            self._release()
+
+    def _outer_hooks_unrouted(self) -> contextlib.AbstractContextManager[None]:
+        """A checkpoint around the block recomputes outside, whoever unpacks its tensors."""
+        if (outer := _innermost_hooks(False)) is None:
+            return contextlib.nullcontext()
+        return saved_tensors_hooks(outer[0], _outside_blocks(outer[1]))
+
+    def _acquire(self) -> int:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._patch(BackwardCFunction, "__init__", self._initialise_node)
+                self._patch(saved_tensors_hooks, "__enter__", self._push_hooks)
+            return self._users
+
+    def _release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._patches.close()
+
+    def _keep_until_the_backward_ends(self) -> None:
+        """Patching anew for each saved tensor would be slow."""
+
+        def token() -> None:
+            """The pass drops its final callbacks even if it fails before it calls them."""
+
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd takes no final callback
+            return
+        self._acquire()
+        weakref.finalize(token, self._release)
+        torch.autograd.Variable._execution_engine.queue_callback(token)
+
+    def _patch(self, owner: type, name: str, method: Callback) -> None:
+        original = getattr(owner, name)
+        if name in vars(owner):
+            self._patches.callback(setattr, owner, name, original)
+        else:
+            self._patches.callback(delattr, owner, name)
+        setattr(owner, name, lambda instance: method(instance, original))
+
+    def _initialise_node(self, node: Any, initialise: Callback) -> None:
+        initialise(node)
+        if self._is_routed() and not node._forward_cls.__module__.startswith(_NEVER_RECOMPUTING):
+            node.__class__ = self._routed_class(type(node))
+
+    def _routed_class(self, plain: Any) -> Any:
+        if "_tileattn_routed" not in vars(plain):
+            members = {
+                "_forward_cls": self._routed_function(plain._forward_cls),
+                # For a checkpoint around the block, where torch does not show its hooks.
+                "saved_tensors": property(_outside_blocks(plain.saved_tensors.__get__)),
+            }
+            plain._tileattn_routed = type(plain.__name__, (plain,), members)
+        return plain._tileattn_routed
+
+    def _routed_function(self, plain: Any) -> type:
+        name = "backward" if plain.vjp is torch.autograd.Function.vjp else "vjp"
+        backward = self._in_block(lambda *args: getattr(plain, name)(*args))
+        return type(plain.__name__, (plain,), {name: staticmethod(backward)})
+
+    def _push_hooks(self, hooks: saved_tensors_hooks, push: Callback) -> None:
+        if self._is_routed():
+            hooks = saved_tensors_hooks(hooks.pack_hook, self._in_block(hooks.unpack_hook))
+        push(hooks)

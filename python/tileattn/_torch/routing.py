@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -18,12 +18,13 @@ from torch import Tensor
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.overrides import TorchFunctionMode
 
-from tileattn._torch import checkpoints, sdpa
+from tileattn._torch import checkpoints, scope, sdpa
 from tileattn._torch.constants import run_while_tracing
 from tileattn._torch.sdpa_checks import Refusal
 
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _TORCH_MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
+_REGISTER_HOOK = Tensor.register_hook
 _WARNED: set[str] = set()
 
 
@@ -32,28 +33,27 @@ def route_sdpa() -> Iterator[None]:
     """Runs this thread's calls of ``F.scaled_dot_product_attention`` on tileattn.
 
     Use it as ``with route_sdpa():`` or as the decorator ``@route_sdpa()``. A call that tileattn
-    cannot compute goes to PyTorch, with one warning for each cause. What ``torch.utils.checkpoint``
-    recomputes is routed if its forward was, wherever and whenever the backward runs.
+    cannot compute goes to PyTorch, with one warning for each cause. What checkpointing recomputes
+    is routed if its forward was, wherever and whenever the backward runs.
     """
     if _is_routed():
         yield
-        return
-    _follow_checkpoints()
-    if not torch.compiler.is_dynamo_compiling():
-        with _Router():
+    elif not torch.compiler.is_dynamo_compiling():
+        router = contextlib.nullcontext() if _routers() else _Router()
+        with _FOLLOWER.following(), scope.set_open(True), router:
             yield
-        return
-    # Dynamo forbids side effects in a checkpoint's body, even those that are undone there.
-    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-    unchecked(_push_router)
-    try:
-        yield
-    finally:
-        unchecked(_pop_router)
+    else:
+        # Dynamo forbids side effects in a checkpoint's body, even those that are undone there.
+        unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        unchecked(_push_router)
+        try:
+            yield
+        finally:
+            unchecked(_pop_router)
 
 
 def _push_router() -> None:
-    torch._C._push_on_torch_function_stack(_Router())
+    torch._C._push_on_torch_function_stack(_TracedRouter())
 
 
 def _pop_router() -> None:
@@ -61,6 +61,9 @@ def _pop_router() -> None:
 
 
 class _Router(TorchFunctionMode):
+    def is_on(self) -> bool:
+        return scope.is_open
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -69,18 +72,45 @@ class _Router(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         # Every torch call in the block comes through here.
-        if func is _TORCH_SDPA:
+        if func is _TORCH_SDPA and self.is_on():
             func = _attention
-        elif func is _TORCH_MULTI_HEAD:
+        elif func is _TORCH_MULTI_HEAD and self.is_on():
             return _multi_head_attention(types, args, kwargs or {})
-        elif func is tag_activation_checkpoint and torch.compiler.is_dynamo_compiling():
-            args = (_with_router(args[0]), *args[1:])
+        elif func is _REGISTER_HOOK and not torch.compiler.is_dynamo_compiling() and self.is_on():
+            args = (args[0], _in_block(args[1]))
+        elif (
+            func is tag_activation_checkpoint
+            and torch.compiler.is_dynamo_compiling()
+            and self.is_on()
+        ):
+            # Dynamo traces a checkpoint's body inside this call, where the mode is off.
+            args = (_in_block(args[0]), *args[1:])
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _with_router(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo traces a checkpoint's body inside the call that the mode handles, where it is off."""
+class _TracedRouter(_Router):
+    """That of a block inside a compiled function, which exists only while Dynamo traces it."""
 
+    def is_on(self) -> bool:
+        return True
+
+
+def _compile_only_inline(code: CodeType) -> None:
+    """torch._dynamo.eval_frame.skip_code, less the seconds that it takes to import Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    else:
+        frames.skip_code(code)
+
+
+# Compiled as a frame of its own, after a graph break, it would take one attribute's getter for
+# another's: Dynamo does not guard on which it is.
+_compile_only_inline(_Router.__torch_function__.__code__)
+
+
+def _in_block(function: Callable[..., Any]) -> Callable[..., Any]:
     def routed(*args: Any, **kwargs: Any) -> Any:
         with route_sdpa():
             return function(*args, **kwargs)
@@ -88,9 +118,18 @@ def _with_router(function: Callable[..., Any]) -> Callable[..., Any]:
     return routed
 
 
+def _routers() -> list[_Router]:
+    modes = [
+        torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())
+    ]
+    return [mode for mode in modes if isinstance(mode, _Router)]
+
+
 def _is_routed() -> bool:
-    count = torch._C._len_torch_function_stack()
-    return any(isinstance(torch._C._get_function_stack_at(i), _Router) for i in range(count))
+    return any(router.is_on() for router in _routers())
+
+
+_FOLLOWER = checkpoints.Follower(_in_block, _is_routed)
 
 
 def _attention(
@@ -108,10 +147,24 @@ def _attention(
     result = sdpa.attempt(*arguments, scale, enable_gqa)
     if not isinstance(result, Refusal):
         return result
+    if _recomputes_under_a_transform() and dropout_p:
+        raise RuntimeError(
+            "attention with dropout is recomputed under a torch.func transform, where tileattn "
+            "cannot repeat its dropout mask; recompute with torch.autograd.grad"
+        )
     # PyTorch goes first, so that bad input raises its error and warns of nothing.
     out = _TORCH_SDPA(*arguments, scale=scale, enable_gqa=enable_gqa)
     _warn_once(result.cause)
     return out
+
+
+def _recomputes_under_a_transform() -> bool:
+    """The forward of an autograd.Function sees no transform, so it may have run on tileattn."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        and not torch.compiler.is_dynamo_compiling()
+        and scope.is_in_backward()
+    )
 
 
 def _multi_head_attention(
@@ -147,30 +200,3 @@ def _warn_once(cause: str) -> None:
     if cause not in _WARNED:
         warnings.warn(f"tileattn leaves an attention call to PyTorch: {cause}", stacklevel=1)
         _WARNED.add(cause)
-
-
-@run_while_tracing
-def _follow_checkpoints() -> None:
-    checkpoints.wrap_recomputations(_routed_as_now)
-
-
-def _routed_as_now(function: Callable[..., Any]) -> Callable[..., Any]:
-    return (route_sdpa() if _is_routed() else _unrouted())(function)
-
-
-@contextlib.contextmanager
-def _unrouted() -> Iterator[None]:
-    """For a backward that runs inside a block, when its forward ran outside."""
-    modes = []
-    while _is_routed():
-        modes.append(torch._C._pop_torch_function_stack())
-    others = modes[:-1]
-    for mode in reversed(others):
-        torch._C._push_on_torch_function_stack(mode)
-    try:
-        yield
-    finally:
-        for _ in others:
-            torch._C._pop_torch_function_stack()
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)

@@ -1,0 +1,315 @@
+"""route_sdpa under each way to recompute: gradients have the bits of those without it."""
+
+import contextlib
+import functools
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.nn.functional as F  # noqa: E402
+from torch.autograd.function import BackwardCFunction  # noqa: E402
+from torch.autograd.graph import saved_tensors_hooks  # noqa: E402
+from torch.utils import checkpoint as torch_checkpoint  # noqa: E402
+
+from tileattn.torch import route_sdpa  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning",
+    "ignore:None of the inputs have requires_grad",
+    "ignore:The .grad attribute of a Tensor that is not a leaf",
+    "error:tileattn leaves",
+)
+
+
+class Replay:
+    """Runs `function` again with the generators as they are now."""
+
+    def __init__(self, function, x):
+        self.function, self.devices = function, [x.device] if x.is_cuda else []
+        self.states = torch.get_rng_state(), list(map(torch.cuda.get_rng_state, self.devices))
+
+    @contextlib.contextmanager
+    def generators(self):
+        with torch.random.fork_rng(self.devices):
+            torch.set_rng_state(self.states[0])
+            for state, device in zip(self.states[1], self.devices, strict=True):
+                torch.cuda.set_rng_state(state, device)
+            yield
+
+    def run(self, x):
+        self.x = x.detach().requires_grad_()
+        with self.generators(), torch.enable_grad():
+            self.out = self.function(self.x)
+
+    def gradient(self, d_out):
+        torch.autograd.backward(self.out, d_out)
+        return self.x.grad
+
+
+class Recomputing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, replay, x):
+        ctx.replay = replay
+        ctx.save_for_backward(x)
+        return replay.function(x)
+
+    @staticmethod
+    def backward(ctx, d_out):
+        ctx.replay.run(*ctx.saved_tensors)
+        return None, ctx.replay.gradient(d_out)
+
+
+class RecomputingWithSetup(Recomputing):
+    @staticmethod
+    def forward(replay, x):
+        return replay.function(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.replay = inputs[0]
+        ctx.save_for_backward(inputs[1])
+
+
+class RecomputedEarlier(Recomputing):
+    @staticmethod
+    def backward(ctx, d_out):
+        return None, ctx.replay.gradient(d_out)
+
+
+class OnTheWayBack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, action, x):
+        ctx.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, d_out):
+        ctx.action()
+        return None, d_out
+
+
+def by_function(function, x, apply=Recomputing.apply):
+    """As DeepSpeed and Megatron checkpoint."""
+    return apply(Replay(function, x), x)
+
+
+def by_another_node(function, x):
+    """As pipeline schedules do."""
+    replay = Replay(function, x)
+    return OnTheWayBack.apply(lambda: replay.run(x), RecomputedEarlier.apply(replay, x))
+
+
+def by_tensor_hook(function, x):
+    replay = Replay(function, x)
+    out = RecomputedEarlier.apply(replay, x)
+    if out.requires_grad:
+        out.register_hook(lambda _: replay.run(x))
+    return out
+
+
+def by_saved_tensor_hooks(function, x):
+    replay, saved, indices = Replay(function, x), [], iter(range(1000))
+
+    def unpack(index):
+        if not saved:
+            with saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: None):
+                replay.run(x)
+        return saved[index]
+
+    with saved_tensors_hooks(lambda _: next(indices), unpack):
+        return function(x)
+
+
+def selectively(function, x):
+    contexts = functools.partial(
+        torch_checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.sin.default]
+    )
+    return torch_checkpoint.checkpoint(function, x, use_reentrant=False, context_fn=contexts)
+
+
+WAYS = {
+    "reentrant": functools.partial(torch_checkpoint.checkpoint, use_reentrant=True),
+    "non-reentrant": functools.partial(torch_checkpoint.checkpoint, use_reentrant=False),
+    "function": by_function,
+    "setup_context": functools.partial(by_function, apply=RecomputingWithSetup.apply),
+    "another node": by_another_node,
+    "tensor hook": by_tensor_hook,
+    "saved tensor hooks": by_saved_tensor_hooks,
+    "selective": selectively,
+}
+
+
+def on_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+BACKWARDS = {
+    "after": torch.Tensor.backward,
+    "thread": functools.partial(on_another_thread, torch.Tensor.backward),
+    "inside": route_sdpa()(lambda loss: loss.backward()),
+    "function inside": route_sdpa()(torch.autograd.backward),
+}
+
+
+def unchanged(function):
+    return function
+
+
+def saving(way, function):
+    return functools.partial(WAYS[way], function)
+
+
+def layer(x):
+    x = x.sin()
+    return F.scaled_dot_product_attention(x, x, x, dropout_p=0.3).cos()
+
+
+def gradient_of(forward, backward=torch.Tensor.backward, device="cpu"):
+    torch.manual_seed(1)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    x = torch.randn(2, 2, 6, 64, dtype=dtype, device=device, requires_grad=True)
+    backward(forward(x).sum())
+    return x.grad
+
+
+@pytest.mark.parametrize("where", BACKWARDS)
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_recomputation_runs_as_its_forward_did(way, routed, where, launches):
+    wrap = route_sdpa() if routed else unchanged
+    expected = gradient_of(wrap(layer))
+    launches.clear()
+    assert torch.equal(gradient_of(wrap(saving(way, layer)), BACKWARDS[where]), expected)
+    assert len(launches) == 2 * routed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("way", WAYS)
+def test_on_autograds_own_thread(way, routed, launches):
+    wrap = route_sdpa() if routed else unchanged
+    backward = BACKWARDS["after" if routed else "function inside"]
+    expected = gradient_of(wrap(layer), device="cuda")
+    launches.clear()
+    gradient = gradient_of(wrap(saving(way, layer)), backward, "cuda")
+    torch.testing.assert_close(gradient, expected, atol=2e-2, rtol=2e-2)  # the order of sums varies
+    assert len(launches) == 2 * routed
+
+
+def random_model(rng, depth, is_saving):
+    """Layers, blocks and checkpoints within each other."""
+    if depth == 0:
+        return layer
+    first, second = (random_model(rng, rng.randrange(depth), is_saving) for _ in range(2))
+    is_block, way = rng.random() < 0.4, rng.choice([way for way in WAYS if way != "selective"])
+
+    def both(x):
+        return second(first(x))
+
+    return route_sdpa()(both) if is_block else saving(way, both) if is_saving else both
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_nestings(seed):
+    plain, saved = (random_model(random.Random(seed), 5, is_saving) for is_saving in (False, True))
+    backward = random.Random(seed).choice(list(BACKWARDS.values()))
+    assert torch.equal(gradient_of(saved, backward), gradient_of(plain))
+
+
+def test_a_recomputation_that_an_earlier_operation_starts():
+    def with_a_side_loss(x):
+        return x.exp(), layer(x)
+
+    def side_loss_first(x):
+        side, out = WAYS["non-reentrant"](with_a_side_loss, x)
+        side.sum().backward()
+        return out
+
+    expected = gradient_of(route_sdpa()(lambda x: sum(with_a_side_loss(x))))
+    torch.testing.assert_close(gradient_of(route_sdpa()(side_loss_first)), expected)
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager")
+
+
+@pytest.mark.parametrize("way", ["function", "non-reentrant"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda save: route_sdpa()(save(compiled(layer))),
+        lambda save: route_sdpa()(compiled(save(layer))),
+        lambda save: compiled(route_sdpa()(save(layer))),
+        lambda save: save(compiled(route_sdpa()(layer))),
+    ],
+    ids=["layer", "checkpoint", "block", "block inside"],
+)
+def test_compiled(model, way):
+    torch.compiler.reset()
+    gradient = gradient_of(model(functools.partial(saving, way)))
+    torch.testing.assert_close(gradient, gradient_of(route_sdpa()(layer)))
+
+
+def test_a_graph_compiled_in_a_block_is_not_reused_for_what_ran_outside():
+    torch.compiler.reset()
+    model = saving("function", compiled(layer))
+    for wrap in route_sdpa(), unchanged:
+        gradient = gradient_of(wrap(model), BACKWARDS["function inside"])
+        torch.testing.assert_close(gradient, gradient_of(wrap(layer)))
+
+
+def test_compiled_autograd():
+    def backward(loss):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+
+    torch.compiler.reset()
+    for wrap in unchanged, route_sdpa():
+        gradient = gradient_of(wrap(saving("function", layer)), backward)
+        torch.testing.assert_close(gradient, gradient_of(wrap(layer)))
+
+
+def test_a_mask_that_cannot_be_repeated_is_an_error():
+    class ByTransform(Recomputing):
+        @staticmethod
+        def backward(ctx, d_out):
+            with ctx.replay.generators():
+                return None, *torch.func.vjp(ctx.replay.function, *ctx.saved_tensors)[1](d_out)
+
+    with pytest.raises(RuntimeError, match="cannot repeat its dropout mask"):
+        gradient_of(route_sdpa()(lambda x: by_function(layer, x, ByTransform.apply)))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_torch_is_left_as_it_was(fails):
+    def members():
+        classes = BackwardCFunction, saved_tensors_hooks, torch_checkpoint.CheckpointFunction
+        return [dict(vars(owner)) for owner in classes]
+
+    def model(x):
+        return OnTheWayBack.apply(lambda: 1 / (not fails), WAYS["non-reentrant"](layer, x))
+
+    before = members()
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        gradient_of(route_sdpa()(model))
+    assert members() == before
+    assert "__init__" not in vars(BackwardCFunction)
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_graph_needs_no_garbage_collection():
+    gc.disable()
+    try:
+        with route_sdpa():
+            out = by_function(layer, torch.ones(1, 1, 2, 8, requires_grad=True))
+        node = weakref.ref(out.grad_fn)
+        del out
+        assert node() is None
+    finally:
+        gc.enable()
