@@ -1,14 +1,19 @@
 #include "exchange.hpp"
 
 #include <array>
+#include <climits>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <utility>
 
 #include "runtime/card.hpp"
+#include "runtime/shared_library.hpp"
 
 namespace tileattn::python {
 namespace {
+
+constexpr const char* kTorchLibrary = "libtorch_cpu.so";
 
 const dlpack::ExchangeTable* find_table(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), dlpack::kExchangeCapsuleName) == 0) return nullptr;
@@ -36,6 +41,29 @@ std::optional<Device> device_of(const dlpack::Tensor& tensor) {
   if (tensor.device_type == dlpack::DeviceType::cuda) return Device::cuda(tensor.device_index);
   if (tensor.device_type == dlpack::DeviceType::cpu) return Device::cpu();
   return std::nullopt;
+}
+
+std::optional<View> to_view(const dlpack::Tensor& tensor) {
+  const auto dtype = dtype_of(tensor);
+  const auto device = device_of(tensor);
+  if (!dtype || !device || tensor.rank > Axes::kMaxRank) return std::nullopt;
+  const auto rank = static_cast<std::size_t>(tensor.rank);
+  auto* base = static_cast<std::byte*>(tensor.data);
+  return View{.data = base == nullptr ? nullptr : base + tensor.byte_offset,
+              .dtype = *dtype,
+              .shape = Axes(std::span(tensor.shape, rank)),
+              .strides = Axes(std::span(tensor.strides, rank)),
+              .device = *device};
+}
+
+/// The elements from the first to the last, gaps included. Torch has no negative strides.
+std::int64_t span_of(const dlpack::Tensor& tensor) {
+  std::int64_t span = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return 0;
+    span += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return span;
 }
 
 nb::object to_tuple(const Axes& axes) {
@@ -85,11 +113,17 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
       is_neg_(tensor_type_.attr("is_neg")),
       is_inference_(tensor_type_.attr("is_inference")),
       requires_grad_(tensor_type_.attr("requires_grad")),
-      dtype_(tensor_type_.attr("dtype")) {
-  if (table_ == nullptr) throw nb::type_error("expected a DLPack 1 exchange table");
+      dtype_(tensor_type_.attr("dtype")),
+      implementation_(tensor_type_.attr("_cdata")) {
+  if (!understands(capsule)) throw nb::type_error("expected torch's DLPack 1 exchange table");
+  const runtime::SharedLibrary library(kTorchLibrary);
+  storage_bytes_ = library.function<TensorQuery>("aoti_torch_get_storage_size");
+  storage_offset_ = library.function<TensorQuery>("aoti_torch_get_storage_offset");
 }
 
-bool Exchange::understands(nb::handle capsule) { return find_table(capsule) != nullptr; }
+bool Exchange::understands(nb::handle capsule) {
+  return find_table(capsule) != nullptr && runtime::SharedLibrary::is_loaded(kTorchLibrary);
+}
 
 bool Exchange::is_in_a_mode() const {
   return PyLong_AsLong(nb::getattr(forward_ad_, level_name_).ptr()) >= 0 ||
@@ -101,37 +135,51 @@ bool Exchange::is_tensor(nb::handle object) const {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
 }
 
+bool Exchange::has_plain_type(nb::handle object) const {
+  return object.type().is(tensor_type_) || object.type().is(parameter_type_);
+}
+
 std::optional<View> Exchange::view_of(nb::handle tensor) const {
   // DLPack shows a tensor's memory only, so all that torch keeps beside it is ruled out here.
   const bool is_plain =
-      (tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_)) &&
+      has_plain_type(tensor) &&
       (read_property(requires_grad_, tensor).is(Py_False) || call(is_grad_enabled_).is(Py_False)) &&
       call(is_neg_, tensor).is(Py_False);
-  return is_plain ? borrow(tensor) : std::nullopt;
+  const auto borrowed = is_plain ? borrow(tensor) : std::nullopt;
+  return borrowed && fits_storage(tensor, *borrowed) ? to_view(*borrowed) : std::nullopt;
+}
+
+bool Exchange::fits_storage(nb::handle tensor) const {
+  const auto borrowed = has_plain_type(tensor) ? borrow(tensor) : std::nullopt;
+  return borrowed && fits_storage(tensor, *borrowed);
+}
+
+bool Exchange::fits_storage(nb::handle tensor, const dlpack::Tensor& borrowed) const {
+  const std::int64_t span = span_of(borrowed);
+  if (span == 0) return true;
+  // Torch's C interface takes the address of an at::Tensor, whose only member is this pointer.
+  void* implementation = PyLong_AsVoidPtr(read_property(implementation_, tensor).ptr());
+  std::int64_t bytes = 0;
+  std::int64_t offset = 0;
+  if (storage_bytes_(&implementation, &bytes) != 0) return false;
+  if (storage_offset_(&implementation, &offset) != 0) return false;
+  const std::int64_t element = borrowed.bits / CHAR_BIT;
+  const auto address = reinterpret_cast<std::uintptr_t>(borrowed.data) + borrowed.byte_offset;
+  const bool is_allocated = std::cmp_not_equal(address, offset * element);
+  return is_allocated && (offset + span) * element <= bytes;
 }
 
 bool Exchange::is_writable(nb::handle tensor) const {
   return is_inference_(tensor).is(Py_False) || is_inference_mode_enabled_().is(Py_True);
 }
 
-std::optional<View> Exchange::borrow(nb::handle tensor) const {
+std::optional<dlpack::Tensor> Exchange::borrow(nb::handle tensor) const {
   dlpack::Tensor borrowed{};
   if (table_->borrow(tensor.ptr(), &borrowed) != 0) {
     PyErr_Clear();
     return std::nullopt;
   }
-  const auto dtype = dtype_of(borrowed);
-  const auto device = device_of(borrowed);
-  if (!dtype || !device || borrowed.rank > Axes::kMaxRank || borrowed.strides == nullptr) {
-    return std::nullopt;
-  }
-  const auto rank = static_cast<std::size_t>(borrowed.rank);
-  auto* base = static_cast<std::byte*>(borrowed.data);
-  return View{.data = base == nullptr ? nullptr : base + borrowed.byte_offset,
-              .dtype = *dtype,
-              .shape = Axes(std::span(borrowed.shape, rank)),
-              .strides = Axes(std::span(borrowed.strides, rank)),
-              .device = *device};
+  return borrowed.strides == nullptr ? std::nullopt : std::optional(borrowed);
 }
 
 bool Exchange::is_current(int card) const {
@@ -149,7 +197,8 @@ std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, D
   nb::object tensor =
       is_direct ? call(new_on_card_, to_tuple(shape), to_tuple(layout.strides), torch_dtype)
                 : like.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = torch_dtype);
-  const std::optional<View> view = tensor.type().is(tensor_type_) ? borrow(tensor) : std::nullopt;
+  const auto borrowed = tensor.type().is(tensor_type_) ? borrow(tensor) : std::nullopt;
+  const std::optional<View> view = borrowed ? to_view(*borrowed) : std::nullopt;
   if (!view) throw nb::type_error("torch allocated an output that is not a plain tensor");
   return {std::move(tensor), *view};
 }

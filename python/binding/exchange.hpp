@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <utility>
 
@@ -25,8 +26,12 @@ class Exchange {
 
   [[nodiscard]] bool is_tensor(nb::handle object) const;
 
-  /// Nothing unless the object is a plain tensor, of which a View tells the whole truth.
+  /// Nothing unless the object is a plain tensor, of which a View tells the whole truth, and its
+  /// storage holds all its elements.
   [[nodiscard]] std::optional<View> view_of(nb::handle tensor) const;
+
+  /// Whether it is a plain tensor whose storage has not been shrunk or freed, as FSDP does.
+  [[nodiscard]] bool fits_storage(nb::handle tensor) const;
 
   /// Whether torch itself would write to this plain tensor.
   [[nodiscard]] bool is_writable(nb::handle tensor) const;
@@ -41,10 +46,17 @@ class Exchange {
                                                      const Axes& shape) const;
 
  private:
+  /// A function of torch's stable C interface. It returns 0 on success.
+  using TensorQuery = std::int32_t(void** tensor, std::int64_t* answer);
+
+  [[nodiscard]] bool has_plain_type(nb::handle object) const;
+  [[nodiscard]] bool fits_storage(nb::handle tensor, const dlpack::Tensor& borrowed) const;
   [[nodiscard]] bool is_current(int card) const;
-  [[nodiscard]] std::optional<View> borrow(nb::handle tensor) const;
+  [[nodiscard]] std::optional<dlpack::Tensor> borrow(nb::handle tensor) const;
 
   const dlpack::ExchangeTable* table_;  // lives as long as the process
+  TensorQuery* storage_bytes_ = nullptr;
+  TensorQuery* storage_offset_ = nullptr;
   nb::object tensor_type_;
   nb::object parameter_type_;
   nb::object fp32_;
@@ -63,6 +75,7 @@ class Exchange {
   nb::object is_inference_;
   nb::object requires_grad_;
   nb::object dtype_;
+  nb::object implementation_;
 };
 
 }  // namespace tileattn::python

@@ -9,6 +9,7 @@
 #include "binding.hpp"
 #include "core/text.hpp"
 #include "core/view_checks.hpp"
+#include "exchange.hpp"
 #include "scalars.hpp"
 
 namespace tileattn::python {
@@ -40,6 +41,14 @@ bool runs_backwards(const View& view) {
   return false;
 }
 
+/// Passes over what is no tensor.
+bool fit_their_storage(const Exchange& exchange, const nb::dict& arguments) {
+  for (const auto [name, argument] : arguments) {
+    if (exchange.is_tensor(argument) && !exchange.fits_storage(argument)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_view(nb::module_& module) {
@@ -58,6 +67,8 @@ void bind_view(nb::module_& module) {
       .def_prop_ro("addressable", [](const View& view) { return is_addressable(view); })
       .def_prop_ro("on_gpu", [](const View& view) { return on_gpu(view); })
       .def_prop_ro("runs_backwards", runs_backwards);
+
+  module.def("fit_their_storage", fit_their_storage);
 }
 
 }  // namespace tileattn::python

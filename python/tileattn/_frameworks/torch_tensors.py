@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 
@@ -91,7 +92,35 @@ def _locate(name: str, tensor: Tensor) -> tuple[int | None, int]:
             f"{name} carries a forward-mode tangent, but tileattn has only a backward pass; "
             f"pass {name}.detach()"
         )
-    return _card_of(name, tensor), _address_of(name, tensor)
+    card, address = _card_of(name, tensor), _address_of(name, tensor)
+    _check_fits_storage(name, tensor, address)
+    return card, address
+
+
+def check_storage(**arguments: object) -> None:
+    """For tensors that torch's own operations get before the kernels: those would crash."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if FRAMEWORK.exchange is not None and _core.fit_their_storage(FRAMEWORK.exchange, arguments):
+        return
+    for name, tensor in arguments.items():
+        if isinstance(tensor, Tensor) and (tensor.is_cpu or tensor.is_cuda):
+            with contextlib.suppress(TypeError):  # it has no memory to check
+                _check_fits_storage(name, tensor, _address_of(name, tensor))
+
+
+def _check_fits_storage(name: str, tensor: Tensor, address: int) -> None:
+    if 0 in (shape := tensor.shape):
+        return
+    strides, element = tensor.stride(), tensor.element_size()
+    start = tensor.storage_offset() * element
+    needed = start + (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * element
+    held = 0 if address == start else tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise ValueError(
+            f"{name} needs {needed} bytes of storage, but its storage has {held}; "
+            "it was freed or resized, as FSDP does to parameters"
+        )
 
 
 def has_tangent(tensor: Tensor) -> bool:

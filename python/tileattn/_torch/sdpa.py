@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tileattn._frameworks.torch_tensors import check_storage
 from tileattn._torch import inputs, sdpa_axes, sdpa_checks
 from tileattn._torch.sdpa_checks import Refusal
 
@@ -67,6 +68,7 @@ def attempt(
     if refusal is not None:
         return refusal
 
+    check_storage(query=query, key=key, value=value, attn_mask=mask)
     device_type = "cuda" if query.is_cuda else "cpu"
     mask_shape = None
     if mask is not None:
