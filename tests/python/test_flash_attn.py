@@ -6,12 +6,16 @@ import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 from flash_attn_reference import exact, plain, plain_dense, plain_kvcache, plain_packed
 
 import tileattn
 
 torch = pytest.importorskip("torch")
+
+from tileattn.flash_attn._leftpad import without_left_padding  # noqa: E402
+
 fa = tileattn.flash_attn
 padding = importlib.import_module("tileattn.flash_attn.bert_padding")
 
@@ -238,6 +242,83 @@ def test_varlen_with_a_block_table(place):
     assert probabilities is None
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_a_block_table_has_a_forward_but_no_backward(name, is_compiled):
+    tensors = {"q": torch.randn(X[0].shape), "k": torch.randn(X.shape)}
+    expected = with_blocks(**tensors, return_attn_probs=True)
+    tensors[name].requires_grad_()
+    results = (compiled(with_blocks) if is_compiled else with_blocks)(
+        **tensors, return_attn_probs=True
+    )
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    for result in results[:2]:
+        with pytest.raises(RuntimeError, match="no backward with block_table"):
+            (result.sum() + tensors[name].sum()).backward(retain_graph=True)
+
+
+def test_a_block_table_with_an_unused_tail_of_offsets():
+    q, k, table = torch.randn(X[0].shape), torch.randn(X.shape), TABLE[:2]
+    padded = torch.nn.functional.pad(OFFSETS, (0, 2))
+    queries = torch.cat([OFFSETS, OFFSETS[-1:].expand(2)])
+    out = fa.flash_attn_varlen_func(q, k, k, queries, padded, 4, 4, block_table=table.repeat(2, 1))
+    torch.testing.assert_close(out, with_blocks(q, k))
+
+
+INTEGER_KINDS = {
+    "0-d tensor": torch.tensor,
+    "1-element tensor": lambda n: torch.tensor([n], dtype=torch.int32),
+    "NumPy scalar": np.int16,
+    "0-d array": np.array,
+    "1-element array": lambda n: np.array([n]),
+}
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+def test_any_integer_like_value_counts_as_its_integer(place, kind):
+    q, offsets = place.rows(9, HEADS), place.offsets([4, 5])
+    step = step_arguments(place, new=0)
+
+    def results(n):
+        options = {"causal": n(1), "window_size": (n(2), n(-1))}
+        lse = {"deterministic": n(0), "return_attn_probs": n(1)}
+        return (
+            fa.flash_attn_func(q[None], q[None], q[None], n(0), **options, **lse),
+            fa.flash_attn_varlen_func(q, q, q, offsets, offsets, n(5), n(5), **options),
+            fa.flash_attn_with_kvcache(
+                **step | {"cache_seqlens": n(7)}, num_splits=n(1), **options
+            ),
+            padding.pad_input(q, torch.arange(9, device=place.device), n(2), n(5)),
+        )
+
+    torch.testing.assert_close(results(INTEGER_KINDS[kind]), results(int), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_a_window_and_real_numbers_as_arrays(cpu, make):
+    q = cpu.rows(2, 9, HEADS)
+
+    def result(convert, function=fa.flash_attn_func):
+        torch.manual_seed(0)
+        return function(q, q, q, convert(0.25), convert(0.5), False, convert([3, 1]), convert(2.0))
+
+    expected = result(lambda value: value)
+    assert torch.equal(result(make), expected)
+    torch.compiler.reset()
+    assert torch.equal(result(make, torch.compile(fa.flash_attn_func, backend="eager")), expected)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_autocast_casts_only_what_flash_attn_would_refuse(place, is_compiled):
+    attend = compiled(fa.flash_attn_func) if is_compiled else fa.flash_attn_func
+    q, k = (place.rows(2, 9, HEADS).bfloat16() for _ in "qk")
+    beyond_fp16 = 1e6 * k
+    with torch.autocast(place.device, torch.float16):
+        out = attend(q, k, beyond_fp16)
+        assert attend(q.float(), k, -k).dtype == torch.float16
+    assert torch.equal(out, fa.flash_attn_func(q, k, beyond_fp16))
+
+
 def test_what_flash_attn_tolerates(cpu):
     q, slopes, offsets = (
         cpu.rows(9, HEADS, grad=True),
@@ -360,9 +441,25 @@ def test_left_padding_and_neighbours_never_affect_a_result(cpu):
     expected = plain_kvcache(**arguments, cache_leftpad=[3, 8, 0])[0]
     for cache in arguments["k_cache"], arguments["v_cache"]:
         cache[0, :3] = cache[1, :8] = cache[1, 20:] = math.nan
-    arguments["cache_seqlens"][0] += 4
     out = fa.flash_attn_with_kvcache(**arguments, cache_leftpad=cpu.ints([3, 8, -2]))
     assert_near(out, expected, cpu.dtype)
+
+
+def test_left_padding_that_covers_a_sequence_leaves_no_keys(cpu):
+    out = fa.flash_attn_with_kvcache(
+        **step_arguments(cpu, new=0), cache_leftpad=cpu.ints([0, 9, 0])
+    )
+    assert out.flatten(1).any(dim=1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_left_padding_gives_no_pages_to_a_sequence_that_is_out_of_range(cpu, layout):
+    cache = in_layout(cpu.rows(3, CAPACITY, KV_HEADS), layout)
+    lengths, slots = cpu.ints([CAPACITY + 1, 9, 9, CAPACITY]), cpu.ints([[0], [3], [-1], [2]])
+    pages, _, lengths, table = without_left_padding(cache, cache, lengths, slots, cpu.ints([4] * 4))
+    assert lengths.tolist() == [CAPACITY + 1, 9, 9, CAPACITY - 4]
+    assert (table[:3] < 0).all()
+    assert torch.equal(pages[table[3, : CAPACITY - 4], 0], cache[2, 4:])
 
 
 class Operations(torch.overrides.TorchFunctionMode):
@@ -491,6 +588,7 @@ QKV = torch.zeros(2, 6, 3, HEADS, 16)
 OFFSETS = torch.tensor([0, 2, 6], dtype=torch.int32)
 THREE = torch.zeros(3, dtype=torch.int32)
 TABLE = torch.zeros(3, 1, dtype=torch.int32)
+LEARNED = torch.ones((), requires_grad=True)
 ANGLES = torch.zeros(CAPACITY, 4)
 
 
@@ -524,7 +622,14 @@ def with_blocks(q=X[0], k=X, offsets=OFFSETS, table=TABLE[:2], **options):
         (lambda: with_blocks(k=X[0]), ValueError, "k must have the 4 axes"),
         (lambda: with_blocks(offsets=OFFSETS[:2]), ValueError, "cu_seqlens_k has shape"),
         (lambda: with_blocks(table=TABLE), ValueError, "block_table has shape"),
-        (lambda: with_blocks(q=X[0].clone().requires_grad_()), ValueError, "grad, .* block_table"),
+        (lambda: fa.flash_attn_func(X, X, X, window_size=THREE), TypeError, "a pair of integers"),
+        (lambda: fa.flash_attn_func(X, X, X, window_size=torch.ones(2)), TypeError, "an integer"),
+        (lambda: fa.flash_attn_func(X, X, X, window_size=(THREE, 0)), TypeError, "an integer"),
+        (
+            lambda: fa.flash_attn_func(X, X, X, 0, LEARNED),
+            ValueError,
+            "softmax_scale requires grad",
+        ),
         (lambda: padding.unpad_input(X, TABLE), ValueError, "attention_mask has shape"),
         (lambda: padding.pad_input(X, THREE, 2, 2), ValueError, "hidden_states has shape"),
         (lambda: padding.index_first_axis(X, TABLE), ValueError, "indices has shape"),

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tileattn._torch.inputs import check_tensor
-from tileattn.flash_attn._arguments import as_flag
+from tileattn.flash_attn._numbers import as_flag
 
 _OPTION_NAMES = {
     "dropout": "dropout_p",
@@ -30,10 +31,20 @@ def attend(
     check_tensor("q", tensors[0])
     return_lse = return_attn_probs is not False and as_flag("return_attn_probs", return_attn_probs)
     try:
-        result = function(*tensors, return_lse=return_lse, **options)
+        if torch._C._is_any_autocast_enabled() and _share_a_16_bit_dtype(*tensors[:3]):
+            with torch.autocast("cuda" if tensors[0].is_cuda else "cpu", enabled=False):
+                result = function(*tensors, return_lse=return_lse, **options)
+        else:
+            result = function(*tensors, return_lse=return_lse, **options)
     except (TypeError, ValueError) as error:
         raise renamed(error, names) from None
     return (*result, None) if return_lse else result
+
+
+def _share_a_16_bit_dtype(q: Tensor, *others: object) -> bool:
+    """flash-attn never casts those. From bfloat16 to float16, values could overflow."""
+    dtypes = [getattr(other, "dtype", None) for other in others]
+    return q.dtype in (torch.float16, torch.bfloat16) and dtypes == [q.dtype, q.dtype]
 
 
 def renamed(error: TypeError | ValueError, names: Mapping[str, str]) -> TypeError | ValueError:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import numbers
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileattn._frameworks.torch_tensors import check_storage
 from tileattn._paged import append_kv, attention_paged
 from tileattn._torch.inputs import any_requires_grad, check_tensor
-from tileattn.flash_attn._arguments import as_flag, score_options
+from tileattn.flash_attn._arguments import score_options
 from tileattn.flash_attn._calls import renamed
 from tileattn.flash_attn._checks import check_axes, check_device, check_indices
 from tileattn.flash_attn._leftpad import without_left_padding
+from tileattn.flash_attn._numbers import as_flag, as_integer
 from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
 
 _Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, the caches, k and v
@@ -78,9 +78,14 @@ def flash_attn_with_kvcache(
         The output, shaped as q, or the pair of that and the log-sum-exp.
     """
     _check_tensors(q, k_cache, v_cache, k, v)
+    check_storage(
+        q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+    )  # fmt: skip
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = as_flag("return_softmax_lse", return_softmax_lse)
-    options["batch_invariant"] = _fixes_splits(num_splits)
+    # A fixed count is how flash-attn is made to treat a sequence alike in every batch.
+    options["batch_invariant"] = bool(as_integer("num_splits", num_splits) > 0)
     table, capacity = _page_table(q, k_cache, cache_batch_idx, cache_leftpad, block_table)
     lengths = _lengths_after_append(q, k, cache_seqlens, capacity)
     rotary = None
@@ -166,13 +171,6 @@ def _check_tensors(
     check_device("k_cache", k_cache, q)
 
 
-def _fixes_splits(num_splits: int) -> bool:
-    """A fixed count is how flash-attn is made to treat a sequence alike in every batch."""
-    if not isinstance(num_splits, (int, numbers.Integral)):
-        raise TypeError(f"num_splits is {reprlib.repr(num_splits)}, but it must be an integer")
-    return bool(num_splits > 0)
-
-
 def _page_table(
     q: Tensor,
     k_cache: Tensor,
@@ -206,20 +204,20 @@ def _lengths_after_append(
 ) -> Tensor:
     batch, new = q.shape[0], 0 if k is None else k.shape[1]
     if isinstance(cache_seqlens, Tensor):
-        check_indices("cache_seqlens", cache_seqlens, batch, q)
-        return cache_seqlens + new if new else cache_seqlens
+        is_single = cache_seqlens.numel() == 1
+        if not is_single or cache_seqlens.device == q.device:  # reading it would wait for the GPU
+            if is_single and (batch != 1 or cache_seqlens.dim() != 1):
+                cache_seqlens = cache_seqlens.reshape(1).expand(batch)
+            check_indices("cache_seqlens", cache_seqlens, batch, q)
+            return cache_seqlens + new if new else cache_seqlens
     if cache_seqlens is None:
         if k is not None:
             raise ValueError("cache_seqlens is None, but it must say where k and v are appended")
         cache_seqlens = capacity
-    elif not isinstance(cache_seqlens, (int, numbers.Integral)):
-        raise TypeError(
-            f"cache_seqlens is {reprlib.repr(cache_seqlens)}, "
-            "but it must be an integer, a tensor or None"
-        )
-    elif not 0 <= cache_seqlens <= capacity - new:
+    length = as_integer("cache_seqlens", cache_seqlens, "an integer, a tensor or None")
+    if not 0 <= length <= capacity - new:
         raise ValueError(
-            f"cache_seqlens is {cache_seqlens}, but it must be 0 or more, and leave room for "
+            f"cache_seqlens is {length}, but it must be 0 or more, and leave room for "
             f"{new} new keys among the {capacity} that a sequence can hold"
         )
-    return q.new_full((batch,), cache_seqlens + new, dtype=torch.int32)
+    return q.new_full((batch,), length + new, dtype=torch.int32)

@@ -24,15 +24,21 @@ def without_left_padding(
             f"v_cache has shape {tuple(v_cache.shape)}, "
             f"but all axes but its last must equal those of k_cache, {tuple(k_cache.shape)}"
         )
-    capacity, device = k_cache.shape[1], lengths.device
+    (sequences, capacity), device = k_cache.shape[:2], lengths.device
     k_pages, v_pages, sequence_step, token_step = _as_pages(k_cache, v_cache)
-    slots = torch.arange(lengths.shape[0], device=device) if slots is None else slots.squeeze(1)
-    # Clamped, so that no sequence reaches into its neighbours.
-    starts = cache_leftpad.clamp(min=0)
-    lengths = lengths.clamp(max=capacity) - starts
+    is_inside = lengths <= capacity
+    if slots is None:
+        slots = torch.arange(lengths.shape[0], device=device)
+    else:
+        slots = slots.squeeze(1).long()
+        is_inside &= slots == slots.clamp(0, sequences - 1)
+    # A sequence that is out of range must not reach into its neighbours. It gets pages that do not
+    # exist and keeps its length, so that the library treats it as it would without left padding.
+    starts = torch.minimum(cache_leftpad, lengths).clamp_(min=0) * is_inside
     firsts = torch.add(slots * sequence_step, starts, alpha=token_step)
+    firsts = firsts.where(is_inside, -1 - capacity * token_step)
     table = torch.add(firsts.unsqueeze(1), torch.arange(capacity, device=device), alpha=token_step)
-    return k_pages, v_pages, lengths, table
+    return k_pages, v_pages, lengths - starts, table
 
 
 def _as_pages(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, int, int]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tileattn._frameworks.torch_tensors import check_storage
 from tileattn._torch.inputs import check_tensor
 from tileattn.flash_attn._checks import check_axes
+from tileattn.flash_attn._numbers import as_integer
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The rows of ``input`` that ``indices`` names, in that order."""
     check_tensor("input", input)
     check_axes("indices", indices, ("total",))
+    check_storage(input=input, indices=indices)
     return input.index_select(0, indices)
 
 
@@ -32,6 +35,9 @@ def unpad_input(
     """
     check_tensor("hidden_states", hidden_states)
     _check_mask("attention_mask", attention_mask, hidden_states)
+    check_storage(
+        hidden_states=hidden_states, attention_mask=attention_mask, unused_mask=unused_mask
+    )
     kept = is_used = attention_mask.bool()
     lengths = used = is_used.sum(dim=1, dtype=torch.int32)
     if unused_mask is not None:
@@ -53,6 +59,8 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
             f"hidden_states has shape {tuple(hidden_states.shape)}, "
             f"but it must have a row for each of the {indices.shape[0]} indices"
         )
+    check_storage(hidden_states=hidden_states, indices=indices)
+    batch, seqlen = as_integer("batch", batch), as_integer("seqlen", seqlen)
     padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
     return padded.index_put_((indices,), hidden_states).view(batch, seqlen, *padded.shape[1:])
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from tileattn._paged import append_kv
-from tileattn.flash_attn._arguments import as_flag
 from tileattn.flash_attn._checks import check_axes
+from tileattn.flash_attn._numbers import as_flag
 
 _NARROWEST_VALUE = 8
 
@@ -30,7 +31,6 @@ def checked_rotary(
     if k is None:
         raise ValueError("rotary_cos and rotary_sin are given, but they need k and v to append")
     check_axes("rotary_cos", cos, ("seqlen_ro", "rotary_dim / 2"))
-    # A key past the tables would be left out unnoticed.
     if cos.shape[0] < capacity:
         raise ValueError(
             f"rotary_cos has {cos.shape[0]} positions, "
@@ -62,8 +62,7 @@ def rotated(q: Tensor, rotary: Rotary, lengths: Tensor, new: int, advances: bool
         keys = q.reshape(batch, 1, seq_q * heads, dim)
     requests, positions = keys.shape[0], rotary["rotary_cos"].shape[0]
     table = torch.arange(requests, device=q.device).unsqueeze(1).expand(requests, positions)
-    # A copy, because a query past the tables is not written.
-    result = keys.clone(memory_format=torch.contiguous_format)
+    result = keys.new_full(keys.shape, math.nan)  # a query past the tables is not written
     values = keys[..., :_NARROWEST_VALUE]
     unused = values.new_empty(values.shape)
     append_kv(result, unused, keys, values, seqlens_k=ends, page_table=table, **rotary)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from tileattn._arguments import as_probability
 from tileattn._attention import attention_varlen
-from tileattn._paged import attention_paged
-from tileattn._torch.inputs import check_tensor
 from tileattn.flash_attn._arguments import score_options, unpack
+from tileattn.flash_attn._blocks import attend_blocks, paging
 from tileattn.flash_attn._calls import attend
-from tileattn.flash_attn._checks import check_axes, check_indices
+from tileattn.flash_attn._numbers import as_integer, as_number
 
 _KV_NAMES = {"k": "kv[:, 0]", "v": "kv[:, 1]"}
 _QKV_NAMES = {
@@ -25,7 +24,7 @@ _QKV_NAMES = {
     "max_seqlen_q": "max_seqlen",
     "max_seqlen_k": "max_seqlen",
 }
-_PAGED_NAMES = {"k_cache": "k", "v_cache": "v", "attention_paged": "a call with block_table"}
+_PAGED_NAMES = {"k_cache": "k", "v_cache": "v"}
 
 
 def flash_attn_varlen_func(
@@ -58,7 +57,7 @@ def flash_attn_varlen_func(
         cu_seqlens_k: The same for keys. With ``block_table`` only its differences count.
         max_seqlen_q: The most queries in a sequence: a hint, which if wrong only costs time.
         max_seqlen_k: The same for keys.
-        block_table: (batch, blocks of a sequence): where its keys lie. For inference only.
+        block_table: (batch, blocks of a sequence): where its keys lie. A backward then raises.
 
     Returns:
         The output, shaped as q. With ``return_attn_probs``, ``(out, softmax_lse, None)``, where
@@ -66,10 +65,10 @@ def flash_attn_varlen_func(
     """
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is not None:
-        if as_probability("dropout_p", dropout_p):
+        if as_probability("dropout_p", as_number("dropout_p", dropout_p)):
             raise ValueError(f"dropout_p is {dropout_p}, but with block_table it must be 0")
-        options = score_options(*scores) | _paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
-        return attend(attention_paged, (q, k, v), options, return_attn_probs, _PAGED_NAMES)
+        options = score_options(*scores) | paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
+        return attend(attend_blocks, (q, k, v), options, return_attn_probs, _PAGED_NAMES)
     options = score_options(*scores, (dropout_p, deterministic))
     _add_hints(options, max_seqlen_q, max_seqlen_k)
     tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
@@ -124,19 +123,12 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 def _add_hints(options: dict[str, Any], max_seqlen_q: object, max_seqlen_k: object) -> None:
+    options["max_seqlen_q"] = _hint("max_seqlen_q", max_seqlen_q)
+    options["max_seqlen_k"] = _hint("max_seqlen_k", max_seqlen_k)
+
+
+def _hint(name: str, value: object) -> object:
     """A hint is not worth the wait for a tensor's value. Tensor's isinstance is slow."""
-    if type(max_seqlen_q) is not int and isinstance(max_seqlen_q, Tensor):
-        max_seqlen_q = None
-    if type(max_seqlen_k) is not int and isinstance(max_seqlen_k, Tensor):
-        max_seqlen_k = None
-    options["max_seqlen_q"], options["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
-
-
-def _paging(
-    q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor
-) -> dict[str, Tensor]:
-    check_tensor("q", q)
-    check_axes("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
-    check_indices("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0], q)
-    lengths = cu_seqlens_k.diff()
-    return {"seqlens_k": lengths, "page_table": block_table, "cu_seqlens_q": cu_seqlens_q}
+    if type(value) is int or value is None:
+        return value
+    return None if isinstance(value, Tensor) else as_integer(name, value)
