@@ -153,7 +153,8 @@ def _attention(
             "cannot repeat its dropout mask; recompute with torch.autograd.grad"
         )
     # PyTorch goes first, so that bad input raises its error and warns of nothing.
-    out = _TORCH_SDPA(*arguments, scale=scale, enable_gqa=enable_gqa)
+    from_torch_2_5: dict[str, Any] = {} if enable_gqa is False else {"enable_gqa": enable_gqa}
+    out = _TORCH_SDPA(*arguments, scale=scale, **from_torch_2_5)
     _warn_once(result.cause)
     return out
 
