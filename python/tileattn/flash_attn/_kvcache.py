@@ -204,12 +204,11 @@ def _lengths_after_append(
 ) -> Tensor:
     batch, new = q.shape[0], 0 if k is None else k.shape[1]
     if isinstance(cache_seqlens, Tensor):
-        is_single = cache_seqlens.numel() == 1
-        if not is_single or cache_seqlens.device == q.device:  # reading it would wait for the GPU
-            if is_single and (batch != 1 or cache_seqlens.dim() != 1):
-                cache_seqlens = cache_seqlens.reshape(1).expand(batch)
-            check_indices("cache_seqlens", cache_seqlens, batch, q)
-            return cache_seqlens + new if new else cache_seqlens
+        is_shared = cache_seqlens.shape != (batch,) and cache_seqlens.numel() == 1
+        if not is_shared or cache_seqlens.device == q.device:  # reading it would wait for the GPU
+            lengths = cache_seqlens.reshape(1).expand(batch) if is_shared else cache_seqlens
+            check_indices("cache_seqlens", lengths, batch, q)
+            return lengths + new if new else lengths
     if cache_seqlens is None:
         if k is not None:
             raise ValueError("cache_seqlens is None, but it must say where k and v are appended")
