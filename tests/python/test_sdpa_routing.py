@@ -244,8 +244,8 @@ def test_a_compiled_checkpoint(body, x, monkeypatch):
         lambda x: checkpoint(body, x, use_reentrant=False), backend="aot_eager", fullgraph=True
     )
     (expected,) = torch.autograd.grad(exact(attend, x).sum(), x)
-    spy = mock.Mock(wraps=operators.forward)
-    monkeypatch.setattr(operators, "forward", spy)
+    spy = mock.Mock(wraps=operators.forward_and_save)
+    monkeypatch.setattr(operators, "forward_and_save", spy)
     (route_sdpa()(compiled) if body is attend else compiled)(x).sum().backward()
     assert_close(x.grad, expected)
     assert spy.call_count == 2
