@@ -8,6 +8,8 @@ import tileattn
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
 from tileattn import flash_attn  # noqa: E402
 from tileattn.flash_attn import bert_padding  # noqa: E402
 from tileattn.torch import route_sdpa, scaled_dot_product_attention  # noqa: E402
@@ -62,10 +64,28 @@ def sdpa():
     return tensors | {"attn_mask": torch.zeros(2, 2)}
 
 
+def under_autocast(function):
+    def call(**tensors):
+        with torch.autocast(tensors["q"].device.type, torch.float16):
+            return function(**tensors)
+
+    return call
+
+
+def recorded(function):
+    def call(**tensors):
+        with FlopCounterMode(display=False):
+            return function(**tensors)
+
+    return call
+
+
 PAGING = {"seqlens_k": ints(3, 4), "page_table": ints([1], [0])}
 STEP = {"cache_seqlens": ints(3, 4), "cache_batch_idx": ints(1, 0), "cache_leftpad": ints(1, 0)}
 CALLS = {
     "attention": (tileattn.attention, dense() | {"out": rows(2, 5)}),
+    "autocast": (under_autocast(tileattn.attention), {name: rows(2, 5) for name in "qkv"}),
+    "recorded": (recorded(tileattn.attention), dense() | {"out": rows(2, 5)}),
     "varlen": (tileattn.attention_varlen, packed()),
     "paged": (tileattn.attention_paged, cache(q=rows(2, 1), out=rows(2, 1), **PAGING)),
     "append": (tileattn.append_kv, cache(**new_tokens(), **PAGING)),
@@ -116,6 +136,16 @@ def test_a_tensor_that_is_freed_before_the_backward(name, place):
     arguments["q"] = arguments["q"].detach().requires_grad_()
     out = tileattn.attention(**arguments)
     tensors = arguments | {"out": out, "d_out": with_offset(torch.ones_like(out))}
+    tensors[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=rf"^{name} needs \d+ bytes of storage"):
+        out.backward(tensors["d_out"])
+
+
+@pytest.mark.parametrize("name", ["outs", "lses", "d_out"])
+def test_a_part_that_is_freed_before_the_backward_of_a_merge(name):
+    tensors = {"outs": rows(1, 5), "lses": torch.zeros(1, 2, 5), "d_out": rows(1, 5)}
+    tensors = {key: with_offset(x).detach().requires_grad_() for key, x in tensors.items()}
+    out, _ = tileattn.merge([tensors["outs"]] * 2, [tensors["lses"]] * 2)
     tensors[name].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=rf"^{name} needs \d+ bytes of storage"):
         out.backward(tensors["d_out"])

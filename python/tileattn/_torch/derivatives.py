@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tileattn._backward import Results
 from tileattn._call import ARRAY_COUNT, Call
+from tileattn._frameworks.torch_tensors import check_storage
 
 TensorGradients = Sequence[Tensor | None]
 Backward = Callable[[Call, Results, bool, bool], TensorGradients]
@@ -56,6 +57,8 @@ def merge_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Ten
 def _merge_gradients(
     outs: Sequence[Tensor], lses: Sequence[Tensor], d_out: Tensor | None, d_lse: Tensor | None
 ) -> TensorGradients:
+    for out, lse in zip(outs, lses, strict=True):
+        check_storage(outs=out, lses=lse, d_out=d_out, d_lse=d_lse)
     stacked = torch.stack(list(lses))
     is_empty = stacked == -math.inf
     weights = stacked.softmax(dim=0).masked_fill(is_empty, 0)

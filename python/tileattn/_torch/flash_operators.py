@@ -18,7 +18,7 @@ from torch import Tensor
 from tileattn._backward import Results, backward
 from tileattn._call import Call, Paging
 from tileattn._forward import forward
-from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._frameworks.torch_tensors import FRAMEWORK, check_storage
 from tileattn._paged_kernels import attention_paged
 from tileattn._torch import inputs
 from tileattn._torch.saved import forward_and_save, saved_words
@@ -211,6 +211,7 @@ def _saved_behind(unused: Tensor, q: Tensor, v: Tensor) -> Tensor | None:
 
 def _with_used_keys(call: Call, used: Tensor) -> Call:
     """Each sequence's keys end after `used` of them."""
+    check_storage(seqused_k=used)
     if not call.packed:
         key_range = torch.stack([torch.zeros_like(used), used], dim=1)
         return call._replace(key_range=key_range, q_offset=used - call.q.shape[1])

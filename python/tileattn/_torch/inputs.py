@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tileattn._arguments import wrong_type
 from tileattn._call import DIFFERENTIABLE_COUNT, Call
+from tileattn._frameworks.torch_tensors import check_storage
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -17,8 +18,9 @@ def check_tensor(name: str, value: object) -> None:
         raise wrong_type(name, value, "a torch.Tensor")
 
 
-def autocast(tensors: Iterable[Any], device_type: str) -> list[Any]:
+def autocast(tensors: Sequence[Any], device_type: str) -> list[Any]:
     """As torch casts the inputs of its own attention."""
+    check_storage(q=tensors[0], k=tensors[1], v=tensors[2])
     dtype = torch.get_autocast_dtype(device_type)
     return [tensor.to(dtype) if _is_castable(tensor) else tensor for tensor in tensors]
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tileattn._arguments import as_probability
 from tileattn._call import DIFFERENTIABLE_COUNT, Call
 from tileattn._frameworks.base import SEED_LIMIT
-from tileattn._frameworks.torch_tensors import FRAMEWORK
+from tileattn._frameworks.torch_tensors import FRAMEWORK, check_storage
 from tileattn._torch import inputs, operators
 from tileattn._torch.constants import run_while_tracing
 
@@ -88,4 +88,5 @@ def _copy_into(out: Tensor, result: Tensor) -> Tensor:
         raise TypeError(f"out has dtype {out.dtype}, but it must be {result.dtype}")
     if out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but it must be {tuple(result.shape)}")
+    check_storage(out=out)
     return out.copy_(result)
