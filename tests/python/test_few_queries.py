@@ -29,7 +29,7 @@ def few_queries(dtype="bf16", **shape):
 )
 def test_which_calls_get_its_workspace(card, monkeypatch, shape, options, is_decoded):
     workspaces = []
-    monkeypatch.setattr(_core, "attention", lambda *arguments: workspaces.append(arguments[3]))
+    monkeypatch.setattr(_core, "attention", lambda *arguments: workspaces.append(arguments[-2]))
     tileattn.attention(*map(card.place, few_queries(**shape)), **options)
     assert [workspace is not None for workspace in workspaces] == [is_decoded]
 
