@@ -77,6 +77,15 @@ const Card& card(int index) {
   return found;
 }
 
+const Card& card_of_device(int device) {
+  for (const Card& each : cards()) {
+    CUdevice its_own = 0;
+    driver().check(driver().cuDeviceGet(&its_own, each.index), "find GPU ", each.index);
+    if (its_own == device) return each;
+  }
+  fail("a CUDA context is on device ", device, ", which the driver does not list");
+}
+
 std::string architecture_of(int capability) {
   // Hopper's own instructions exist only in the variant that runs on no other card.
   return concat("sm_", capability, capability == 90 ? "a" : "");

@@ -23,6 +23,12 @@ int card_count();
 /// such card, or its capability is below 8.0.
 const Card& card(int index);
 
+/// That GPU as work on `stream` sees it: a green context has only some of its SMs.
+const Card& card_for(int index, void* stream);
+
+/// The GPU that the driver's `CUdevice` stands for, even one that is too old.
+const Card& card_of_device(int device);
+
 /// The compiler's name for a capability: "sm_80", "sm_90a".
 std::string architecture_of(int capability);
 

@@ -5,23 +5,26 @@
 
 namespace tileattn::runtime {
 
-/// The context that the CUDA runtime uses, and so every framework. It is never released.
-inline CUcontext retain_primary_context(const Driver& cuda, const Card& card) {
-  CUdevice device = 0;
-  cuda.check(cuda.cuDeviceGet(&device, card.index), "find card ", card.index);
-  CUcontext context = nullptr;
-  cuda.check(cuda.cuDevicePrimaryCtxRetain(&context, device), "open card ", card.index);
-  return context;
-}
+/// One of the driver's contexts: a GPU's primary one, a green one, or one that the caller created.
+/// Its address identifies it for good, whereas a destroyed context's handle may be used again.
+struct Context {
+  CUcontext handle;
+  Card card;  ///< with the SMs that the context may use
+};
+
+/// Where work on that GPU and stream belongs: in the stream's context. A default stream is that of
+/// the thread's current context, or of the primary one if none of this GPU's is current.
+const Context& context_of(int card_index, void* stream = nullptr);
 
 /// Makes a context current for a scope. Usually it already is, and this costs one query.
 class ContextScope {
  public:
-  ContextScope(const Driver& cuda, CUcontext wanted) : cuda_(cuda) {
+  explicit ContextScope(CUcontext wanted) {
     cuda_.check(cuda_.cuCtxGetCurrent(&previous_), "report the current context");
     switched_ = previous_ != wanted;
-    if (switched_) cuda_.check(cuda_.cuCtxSetCurrent(wanted), "switch to the tensors' device");
+    if (switched_) cuda_.check(cuda_.cuCtxSetCurrent(wanted), "switch to the stream's context");
   }
+  explicit ContextScope(const Context& wanted) : ContextScope(wanted.handle) {}
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope() {
@@ -29,7 +32,7 @@ class ContextScope {
   }
 
  private:
-  const Driver& cuda_;
+  const Driver& cuda_ = driver();
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

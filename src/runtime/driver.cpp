@@ -38,8 +38,7 @@ struct CudaVersion {
 };
 
 CudaVersion version_of(const Driver& cuda) {
-  int version = 0;
-  cuda.check(cuda.cuDriverGetVersion(&version), "report its version");
+  const int version = cuda.version();
   return {.major = version / 1000, .minor = version % 1000 / 10};
 }
 
@@ -74,6 +73,12 @@ Driver initialise_driver() {
 }
 
 }  // namespace
+
+int Driver::version() const {
+  int number = 0;
+  check(cuDriverGetVersion(&number), "report its version");
+  return number;
+}
 
 std::string Driver::describe(CUresult result) const {
   const char* name = nullptr;

@@ -31,14 +31,22 @@ struct Driver {
   TILEATTN_IMPORT(cuDevicePrimaryCtxRetain);
   TILEATTN_IMPORT(cuCtxGetCurrent);
   TILEATTN_IMPORT(cuCtxSetCurrent);
+  TILEATTN_IMPORT(cuCtxGetId);
+  TILEATTN_IMPORT(cuCtxGetDevice);
+  TILEATTN_IMPORT(cuStreamGetCtx);
   TILEATTN_IMPORT(cuThreadExchangeStreamCaptureMode);
 
-  TILEATTN_IMPORT(cuModuleLoadData);
-  TILEATTN_IMPORT(cuModuleGetFunction);
-  TILEATTN_IMPORT(cuFuncSetAttribute);
+  TILEATTN_IMPORT(cuLibraryLoadData);
+  TILEATTN_IMPORT(cuLibraryUnload);
+  TILEATTN_IMPORT(cuLibraryGetKernel);
+  TILEATTN_IMPORT(cuKernelGetFunction);
+  TILEATTN_IMPORT(cuKernelSetAttribute);
   TILEATTN_IMPORT(cuOccupancyMaxActiveClusters);
   TILEATTN_IMPORT(cuLaunchKernelEx);
   TILEATTN_IMPORT(cuMemsetD32Async);
+
+  /// Such as 12040, for CUDA 12.4.
+  [[nodiscard]] int version() const;
 
   /// Such as "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
   [[nodiscard]] std::string describe(CUresult result) const;

@@ -67,7 +67,7 @@ Owned<CUgraphExec_st> record(CUstream stream, const std::function<void(void*)>& 
 }  // namespace
 
 struct Graph::Handles {
-  CUcontext context;
+  const Context& context;
   Owned<CUstream_st> stream = new_stream();
   Owned<CUevent_st> start = new_event();
   Owned<CUevent_st> stop = new_event();
@@ -75,8 +75,8 @@ struct Graph::Handles {
 };
 
 Graph::Graph(const Card& card, const std::function<void(void*)>& queue_work) {
-  CUctx_st* const context = retain_primary_context(driver(), card);
-  const ContextScope current(driver(), context);
+  const Context& context = context_of(card.index);
+  const ContextScope current(context);
   handles_.reset(new Handles{.context = context});  // NOLINT(modernize-make-unique): an aggregate
   handles_->executable = record(handles_->stream.get(), queue_work);
 }
@@ -87,7 +87,7 @@ Graph::~Graph() = default;
 double Graph::seconds(int replays) const {
   const auto& cuda = imported<GraphDriver>();
   const auto& [context, stream, start, stop, executable] = *handles_;
-  const ContextScope current(driver(), context);
+  const ContextScope current(context);
   driver().check(cuda.cuEventRecord(start.get(), stream.get()), "record an event");
   for (int replay = 0; replay < replays; ++replay) {
     driver().check(cuda.cuGraphLaunch(executable.get(), stream.get()), "replay a graph");

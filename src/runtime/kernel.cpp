@@ -1,7 +1,11 @@
 #include "runtime/kernel.hpp"
 
+#include <algorithm>
 #include <array>
+#include <map>
+#include <mutex>
 #include <string>
+#include <utility>
 
 #include "core/text.hpp"
 #include "runtime/context.hpp"
@@ -11,29 +15,47 @@
 namespace tileattn::runtime {
 namespace {
 
-CUmodule load_module(const Driver& cuda, const Card& card, const KernelSource& source) {
+/// A library, unlike a module, belongs to no context. The driver may put off reading it until a
+/// context asks for its function, so the current one does.
+CUresult try_to_load(const Driver& cuda, const Cubin& cubin, const std::string& name,
+                     CUkernel& kernel) {
+  CUlibrary library = nullptr;
+  CUresult result = cuda.cuLibraryLoadData(&library, cubin.image.data(), nullptr, nullptr, 0,
+                                           nullptr, nullptr, 0);
+  if (result != CUDA_SUCCESS) return result;
+  CUfunction function = nullptr;
+  result = cuda.cuLibraryGetKernel(&kernel, library, name.c_str());
+  if (result == CUDA_SUCCESS) result = cuda.cuKernelGetFunction(&function, kernel);
+  if (result != CUDA_SUCCESS) cuda.cuLibraryUnload(library);
+  return result;
+}
+
+CUkernel load_kernel(const Driver& cuda, const Card& card, const KernelSource& source) {
   const std::string architecture = architecture_of(card.capability);
-  CUmodule loaded = nullptr;
+  CUkernel kernel = nullptr;
   const auto stored = find_cubin(source, architecture);
   if (stored) {
-    const CUresult result = cuda.cuModuleLoadData(&loaded, stored->image.data());
-    if (result == CUDA_SUCCESS) return loaded;
+    const CUresult result = try_to_load(cuda, *stored, source.name, kernel);
+    if (result == CUDA_SUCCESS) return kernel;
     // Compiling again cures an entry from a compiler too new for this driver, but not a full card.
     if (result == CUDA_ERROR_OUT_OF_MEMORY) cuda.check(result, "load ", source.name);
   }
   const Cubin cubin =
       stored ? compile_and_store(source, architecture) : cached_cubin(source, architecture);
-  cuda.check(cuda.cuModuleLoadData(&loaded, cubin.image.data()), "load ", source.name,
-             ", compiled for ", architecture, " by ", cubin.compiler);
-  return loaded;
+  cuda.check(try_to_load(cuda, cubin, source.name, kernel), "load ", source.name, ", compiled for ",
+             architecture, " by ", cubin.compiler);
+  return kernel;
 }
 
-void reserve_shared_memory(const Driver& cuda, CUfunction function, int bytes) {
-  cuda.check(
-      cuda.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes),
-      "give a kernel ", bytes, " bytes of shared memory");
-  cuda.check(cuda.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                     CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
+/// For every context of the current one's GPU.
+void reserve_shared_memory(const Driver& cuda, CUkernel kernel, int bytes) {
+  CUdevice device = 0;
+  cuda.check(cuda.cuCtxGetDevice(&device), "find the GPU of a context");
+  cuda.check(cuda.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes,
+                                       kernel, device),
+             "give a kernel ", bytes, " bytes of shared memory");
+  cuda.check(cuda.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                       CU_SHAREDMEM_CARVEOUT_MAX_SHARED, kernel, device),
              "prefer shared memory to L1 cache");
 }
 
@@ -77,58 +99,68 @@ class DriverLaunch {
   CUlaunchConfig config_;
 };
 
-int count_resident_pairs(const Driver& cuda, CUfunction function, int threads, int shared_bytes) {
+int count_resident_pairs(const Context& context, CUkernel kernel, int threads, int shared_bytes) {
+  if (context.card.capability < 90) return 0;
+  const Driver& cuda = driver();
+  const RelaxedCaptureScope relaxed(cuda);
+  const ContextScope current(context);
+  CUfunction function = nullptr;
+  cuda.check(cuda.cuKernelGetFunction(&function, kernel), "load a kernel into a context");
   const DriverLaunch pair(2, threads, shared_bytes, nullptr, {.cluster = 2});
   int pairs = 0;
   const CUresult result = cuda.cuOccupancyMaxActiveClusters(&pairs, function, pair.config());
-  return result == CUDA_SUCCESS ? pairs : 0;
-}
-
-/// Older drivers cannot record such a launch in a graph.
-bool records_early_starts(const Driver& cuda) {
-  int version = 0;
-  return cuda.cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= 12030;
+  return result == CUDA_SUCCESS ? std::min(pairs, context.card.sm_count / 2) : 0;
 }
 
 }  // namespace
 
 Kernel::Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes)
-    : threads_(threads), shared_bytes_(shared_bytes) {
+    : card_index_(card.index), threads_(threads), shared_bytes_(shared_bytes) {
   if (shared_bytes > card.shared_bytes_per_cta) {
     refuse(source.name, " needs ", shared_bytes, " bytes of shared memory, but ", card.name,
            " allows ", card.shared_bytes_per_cta, ". Choose a config with smaller tiles.");
   }
   const Driver& cuda = driver();
   const RelaxedCaptureScope relaxed(cuda);
-  context_ = retain_primary_context(cuda, card);
-  const ContextScope current(cuda, context_);
-  cuda.check(
-      cuda.cuModuleGetFunction(&function_, load_module(cuda, card, source), source.name.c_str()),
-      "find the function ", source.name);
-  reserve_shared_memory(cuda, function_, shared_bytes);
-  if (card.capability >= 90) {
-    resident_pairs_ = count_resident_pairs(cuda, function_, threads, shared_bytes);
-    may_start_early_ = records_early_starts(cuda);
-  }
+  const ContextScope current(context_of(card.index));
+  kernel_ = load_kernel(cuda, card, source);
+  reserve_shared_memory(cuda, kernel_, shared_bytes);
+  // Older drivers cannot record such a launch in a graph.
+  may_start_early_ = card.capability >= 90 && cuda.version() >= 12030;
 }
 
 void Kernel::launch(unsigned ctas, const void* arguments, void* stream,
                     LaunchOptions options) const {
   const Driver& cuda = driver();
-  const ContextScope current(cuda, context_);
+  const ContextScope current(context_of(card_index_, stream));
   options.starts_early &= may_start_early_;
   const DriverLaunch launch(ctas, threads_, shared_bytes_, stream, options);
   std::array parameters = {const_cast<void*>(arguments)};  // the driver only reads it
-  cuda.check(cuda.cuLaunchKernelEx(launch.config(), function_, parameters.data(), nullptr),
+  cuda.check(cuda.cuLaunchKernelEx(launch.config(), reinterpret_cast<CUfunction>(kernel_),
+                                   parameters.data(), nullptr),
              "launch a kernel");
 }
 
 void Kernel::clear(std::uint32_t* counter, void* stream) const {
   const Driver& cuda = driver();
-  const ContextScope current(cuda, context_);
+  const ContextScope current(context_of(card_index_, stream));
   cuda.check(cuda.cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(counter), 0, 1,
                                    static_cast<CUstream>(stream)),
              "clear the workspace");
+}
+
+int Kernel::resident_pairs(void* stream) const {
+  const Context& context = context_of(card_index_, stream);
+  static std::mutex mutex;
+  static auto& counts = *new std::map<std::pair<const Context*, CUkernel>, int>;
+  const std::pair key(&context, kernel_);
+  {
+    const std::scoped_lock lock(mutex);
+    if (const auto found = counts.find(key); found != counts.end()) return found->second;
+  }
+  const int pairs = count_resident_pairs(context, kernel_, threads_, shared_bytes_);
+  const std::scoped_lock lock(mutex);
+  return counts[key] = pairs;
 }
 
 }  // namespace tileattn::runtime

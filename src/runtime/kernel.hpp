@@ -5,9 +5,8 @@
 #include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
 
-// The driver's opaque types, named here so that launchers need not include cuda.h.
-struct CUctx_st;
-struct CUfunc_st;
+// The driver's opaque type, named here so that launchers need not include cuda.h.
+struct CUkern_st;
 
 namespace tileattn::runtime {
 
@@ -18,30 +17,30 @@ struct LaunchOptions {
   bool starts_early = false;
 };
 
-/// A kernel loaded on one card, where it stays until the process ends.
+/// A kernel for one GPU. It serves in all of that GPU's contexts, until the process ends.
 class Kernel {
  public:
   /// Takes the cubin from the disk cache, or compiles and stores it.
   Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes);
 
   /// Queues `ctas` thread blocks. `arguments` points to the kernel's one parameter.
-  /// The calling thread's current context is the same afterwards.
+  /// They run in the stream's context. The thread's current one is the same afterwards.
   void launch(unsigned ctas, const void* arguments, void* stream, LaunchOptions options = {}) const;
 
   /// Queues the zeroing of a counter that the next launch uses.
   void clear(std::uint32_t* counter, void* stream) const;
 
-  /// How many clusters of two blocks the card runs at once. 0 if it has no clusters.
-  [[nodiscard]] int resident_pairs() const { return resident_pairs_; }
+  /// How many clusters of two blocks run at once on that stream, a block to an SM. 0 if its
+  /// context has no clusters.
+  [[nodiscard]] int resident_pairs(void* stream) const;
 
-  [[nodiscard]] CUctx_st* context() const { return context_; }
+  [[nodiscard]] int card_index() const { return card_index_; }
 
  private:
-  CUctx_st* context_ = nullptr;
-  CUfunc_st* function_ = nullptr;
+  CUkern_st* kernel_ = nullptr;
+  int card_index_;
   int threads_;
   int shared_bytes_;
-  int resident_pairs_ = 0;
   bool may_start_early_ = false;
 };
 

@@ -17,10 +17,10 @@ struct MemoryDriver {
   TILEATTN_IMPORT(cuMemcpyDtoH);
 };
 
-/// Calls one driver function with `context` current.
+/// Calls one driver function in the context of the default stream of that GPU.
 template <class Function, class... Arguments>
-CUresult call_in(CUcontext context, Function function, Arguments... arguments) {
-  const ContextScope current(driver(), context);
+CUresult call_on(int card_index, Function function, Arguments... arguments) {
+  const ContextScope current(context_of(card_index));
   return (imported<MemoryDriver>().*function)(arguments...);
 }
 
@@ -34,10 +34,10 @@ CUdeviceptr address_within(const DeviceBuffer& buffer, std::size_t offset, std::
 }  // namespace
 
 DeviceBuffer::DeviceBuffer(const Card& card, std::size_t size)
-    : context_(retain_primary_context(driver(), card)), size_(size) {
+    : card_index_(card.index), size_(size) {
   if (size == 0) return;
   CUdeviceptr address = 0;
-  driver().check(call_in(context_, &MemoryDriver::cuMemAlloc, &address, size), "allocate ", size,
+  driver().check(call_on(card_index_, &MemoryDriver::cuMemAlloc, &address, size), "allocate ", size,
                  " bytes on card ", card.index);
   address_ = address;
 }
@@ -45,8 +45,9 @@ DeviceBuffer::DeviceBuffer(const Card& card, std::size_t size)
 DeviceBuffer::~DeviceBuffer() {
   if (size_ == 0) return;
   try {
-    call_in(context_, &MemoryDriver::cuCtxSynchronize);  // a queued kernel may still use the bytes
-    call_in(context_, &MemoryDriver::cuMemFree, address_);
+    call_on(card_index_,
+            &MemoryDriver::cuCtxSynchronize);  // a queued kernel may still use the bytes
+    call_on(card_index_, &MemoryDriver::cuMemFree, address_);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost context has no memory to free
   }
 }
@@ -54,28 +55,29 @@ DeviceBuffer::~DeviceBuffer() {
 void DeviceBuffer::upload(std::span<const std::byte> source, std::size_t offset) {
   const CUdeviceptr to = address_within(*this, offset, source.size());
   if (source.empty()) return;
-  driver().check(call_in(context_, &MemoryDriver::cuMemcpyHtoD, to, source.data(), source.size()),
-                 "copy to the card");
+  driver().check(
+      call_on(card_index_, &MemoryDriver::cuMemcpyHtoD, to, source.data(), source.size()),
+      "copy to the card");
 }
 
 void DeviceBuffer::download(std::span<std::byte> destination, std::size_t offset) const {
   const CUdeviceptr from = address_within(*this, offset, destination.size());
   if (destination.empty()) return;
-  driver().check(
-      call_in(context_, &MemoryDriver::cuMemcpyDtoH, destination.data(), from, destination.size()),
-      "copy from the card");
+  driver().check(call_on(card_index_, &MemoryDriver::cuMemcpyDtoH, destination.data(), from,
+                         destination.size()),
+                 "copy from the card");
 }
 
 void DeviceBuffer::fill(std::byte value) {
   if (size_ == 0) return;
-  driver().check(call_in(context_, &MemoryDriver::cuMemsetD8, address_,
+  driver().check(call_on(card_index_, &MemoryDriver::cuMemsetD8, address_,
                          std::to_integer<unsigned char>(value), size_),
                  "fill memory on the card");
 }
 
 void synchronize(const Card& card) {
-  driver().check(call_in(retain_primary_context(driver(), card), &MemoryDriver::cuCtxSynchronize),
-                 "finish the work on card ", card.index);
+  driver().check(call_on(card.index, &MemoryDriver::cuCtxSynchronize), "finish the work on card ",
+                 card.index);
 }
 
 }  // namespace tileattn::runtime

@@ -7,11 +7,10 @@
 
 #include "runtime/card.hpp"
 
-struct CUctx_st;
-
 namespace tileattn::runtime {
 
-/// Uninitialised bytes on one card. Transfers are ordered with the default stream.
+/// Uninitialised bytes on one card. Transfers are ordered with the default stream of the
+/// context that is current at the time.
 class DeviceBuffer {
  public:
   DeviceBuffer(const Card& card, std::size_t size);
@@ -29,7 +28,7 @@ class DeviceBuffer {
   void fill(std::byte value);
 
  private:
-  CUctx_st* context_;
+  int card_index_;
   std::size_t size_;
   std::uintptr_t address_ = 0;
 };

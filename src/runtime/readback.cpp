@@ -16,7 +16,7 @@ struct ReadbackDriver {
 }  // namespace
 
 bool wait_for_stream(const Card& card, void* stream) {
-  const ContextScope current(driver(), retain_primary_context(driver(), card));
+  const ContextScope current(context_of(card.index, stream));
   if (is_recording(stream)) return false;
   driver().check(imported<ReadbackDriver>().cuStreamSynchronize(static_cast<CUstream>(stream)),
                  "finish the stream's work");
@@ -24,7 +24,7 @@ bool wait_for_stream(const Card& card, void* stream) {
 }
 
 void read_back(const Card& card, const void* source, std::span<std::byte> destination) {
-  const ContextScope current(driver(), retain_primary_context(driver(), card));
+  const ContextScope current(context_of(card.index));
   const auto address = reinterpret_cast<CUdeviceptr>(source);
   driver().check(
       imported<ReadbackDriver>().cuMemcpyDtoH(destination.data(), address, destination.size()),

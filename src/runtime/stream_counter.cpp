@@ -41,7 +41,8 @@ bool is_recording(void* stream) {
 }
 
 std::uint32_t* counter_of(void* stream, const Kernel& user) {
-  const ContextScope current(driver(), user.context());
+  const Context& context = context_of(user.card_index(), stream);
+  const ContextScope current(context);
   unsigned long long id = 0;  // unlike a handle, it is never used again
   if (is_recording(stream) ||
       imported<StreamDriver>().cuStreamGetId(static_cast<CUstream>(stream), &id) != CUDA_SUCCESS) {
@@ -49,9 +50,10 @@ std::uint32_t* counter_of(void* stream, const Kernel& user) {
   }
 
   static std::mutex mutex;
-  static auto& counters = *new std::map<std::pair<CUcontext, unsigned long long>, std::uint32_t*>;
+  static auto& counters =
+      *new std::map<std::pair<const Context*, unsigned long long>, std::uint32_t*>;
   const std::scoped_lock lock(mutex);
-  const std::pair key(user.context(), id);
+  const std::pair key(&context, id);
   if (const auto found = counters.find(key); found != counters.end()) return found->second;
   if (counters.size() == kMostCounters) return nullptr;
   return counters.emplace(key, new_counter(stream, user)).first->second;

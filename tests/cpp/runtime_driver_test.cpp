@@ -2,10 +2,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <future>
+
 #include "runtime/cache_entry.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/kernel.hpp"
+#include "runtime/stream_counter.hpp"
 #include "runtime/trusted_folder.hpp"
 #include "runtime_mock_driver.hpp"
 #include "runtime_support.hpp"
@@ -38,6 +41,12 @@ MockLaunch launch(const Kernel& kernel, unsigned ctas = 1, void* stream = nullpt
 CUcontext current_context() {
   CUcontext context = nullptr;
   driver().cuCtxGetCurrent(&context);
+  return context;
+}
+
+CUcontext primary_context(int index) {
+  CUcontext context = nullptr;
+  driver().cuDevicePrimaryCtxRetain(&context, index);
   return context;
 }
 
@@ -120,20 +129,21 @@ TEST(RuntimeCard, NamesArchitectures) {
 
 TEST(RuntimeKernel, PassesOnTheWholeLaunch) {
   with_mock_driver([] {
-    int stream = 0;
+    CUstream_st stream{primary_context(1)};
     const Kernel kernel(card(1), small_kernel(), 128, 96 << 10);
-    EXPECT_THAT(launch(kernel, 5, &stream), FieldsAre(1, 5, 128, 96 << 10, 100, &stream, 1, false));
+    EXPECT_THAT(launch(kernel, 5, &stream),
+                FieldsAre(1, 5, 128, 96 << 10, 100, &stream, 1, false, stream.context));
   });
 }
 
 TEST(RuntimeKernel, HasClustersOnlyFromHopperOn) {
   with_mock_driver([] {
     const Kernel hopper(card(0), small_kernel(), 32, 0);
-    EXPECT_EQ(hopper.resident_pairs(), 66);
+    EXPECT_EQ(hopper.resident_pairs(nullptr), 66);
     EXPECT_EQ(launch(hopper, 4, nullptr, {.cluster = 2}).cluster, 2);
     EXPECT_THAT([&] { launch(hopper, 3, nullptr, {.cluster = 2}); },
                 ThrowsErrorWith("could not launch"));
-    EXPECT_EQ(Kernel(card(1), small_kernel(), 32, 0).resident_pairs(), 0);
+    EXPECT_EQ(Kernel(card(1), small_kernel(), 32, 0).resident_pairs(nullptr), 0);
   });
 }
 
@@ -160,9 +170,7 @@ TEST(RuntimeKernel, ClearsOneCounter) {
 
 TEST(RuntimeKernel, LeavesTheThreadAsItWas) {
   with_mock_driver([] {
-    CUcontext other_card = nullptr;
-    driver().cuDevicePrimaryCtxRetain(&other_card, 0);
-    for (CUcontext before : {CUcontext{}, other_card}) {
+    for (CUcontext before : {CUcontext{}, primary_context(0)}) {
       driver().cuCtxSetCurrent(before);
       const Kernel kernel(card(1), small_kernel(), 32, 0);
       EXPECT_EQ(current_context(), before);
@@ -191,6 +199,104 @@ TEST(RuntimeKernel, RecompilesAnEntryThatTheDriverRefuses) {
     EXPECT_EQ(launch(Kernel(card(0), small_kernel(), 32, 0)).card, 0);
     EXPECT_THAT(find_cubin(small_kernel(), "sm_90a"),
                 Optional(testing::Field(&Cubin::image, testing::StartsWith("\177ELF"))));
+  });
+}
+
+CUctx_st green_context(unsigned long long id, int multiprocessors) {
+  return {.id = id, .multiprocessors = multiprocessors, .is_green = true};
+}
+
+TEST(RuntimeContext, OfADefaultStreamIsTheCurrentOne) {
+  with_mock_driver([] {
+    const Kernel kernel(card(0), small_kernel(), 32, 96 << 10);
+    std::array contexts = {green_context(1, 16), CUctx_st{.id = 2}};
+    for (CUctx_st& context : contexts) {
+      driver().cuCtxSetCurrent(&context);
+      for (CUstream stream : {CUstream{}, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD}) {
+        EXPECT_EQ(launch(kernel, 2, stream, {.cluster = 2}).context, &context);
+        EXPECT_EQ(card_for(0, stream).sm_count, context.multiprocessors);
+        EXPECT_EQ(kernel.resident_pairs(stream), context.multiprocessors / 2);
+      }
+      EXPECT_EQ(card(0).sm_count, 132);
+      EXPECT_EQ(current_context(), &context);
+    }
+  });
+}
+
+TEST(RuntimeContext, OfAnyOtherStreamIsThatStreams) {
+  with_mock_driver([] {
+    std::array contexts = {green_context(1, 16), green_context(2, 24), CUctx_st{.id = 3}};
+    driver().cuCtxSetCurrent(&contexts.front());
+    const Kernel kernel(card(0), small_kernel(), 32, 96 << 10);
+    for (const char* version : {"12080", "13000"}) {
+      const ScopedVariable driver_version("MOCK_CUDA_VERSION", version);
+      for (CUcontext before : {CUcontext{}, primary_context(0), primary_context(1), &contexts[1]}) {
+        driver().cuCtxSetCurrent(before);
+        for (CUctx_st& context : contexts) {
+          CUstream_st stream{&context};
+          EXPECT_EQ(launch(kernel, 1, &stream).context, &context);
+          EXPECT_EQ(card_for(0, &stream).sm_count, context.multiprocessors);
+          EXPECT_EQ(kernel.resident_pairs(&stream), context.multiprocessors / 2);
+          EXPECT_EQ(current_context(), before);
+        }
+      }
+    }
+  });
+}
+
+TEST(RuntimeContext, IsThePrimaryOneOnAThreadWithNoneOfThatGpu) {
+  with_mock_driver([] {
+    CUctx_st green = green_context(1, 16);
+    driver().cuCtxSetCurrent(&green);
+    const Kernel kernel(card(0), small_kernel(), 32, 0);
+    EXPECT_EQ(std::async(std::launch::async, [&] { return launch(kernel).context; }).get(),
+              primary_context(0));
+    EXPECT_EQ(launch(Kernel(card(1), small_kernel(), 32, 0)).context, primary_context(1));
+    driver().cuCtxSetCurrent(primary_context(2));  // a GPU that is too old for tileattn
+    EXPECT_EQ(launch(kernel).context, primary_context(0));
+  });
+}
+
+TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
+  with_mock_driver([] {
+    CUctx_st context = green_context(1, 16);
+    driver().cuCtxSetCurrent(&context);
+    const Kernel kernel(card(0), small_kernel(), 32, 96 << 10);
+    const std::uint32_t* const counter = counter_of(nullptr, kernel);
+    EXPECT_EQ(kernel.resident_pairs(nullptr), 8);
+
+    context.id = 0;
+    EXPECT_THAT([&] { launch(kernel); }, ThrowsErrorWith("could not identify the call's context"));
+
+    context = {.id = 2, .multiprocessors = 6, .is_green = true, .has_clusters = false};
+    EXPECT_EQ(launch(kernel).context, &context);
+    EXPECT_EQ(card_for(0, nullptr).sm_count, 6);
+    EXPECT_EQ(kernel.resident_pairs(nullptr), 0);
+    EXPECT_NE(counter_of(nullptr, kernel), counter);
+  });
+}
+
+TEST(RuntimeContext, HoldsTheCountersOfItsStreams) {
+  with_mock_driver([] {
+    const Kernel kernel(card(0), small_kernel(), 32, 0);
+    CUctx_st own{.id = 1};
+    CUstream_st stream{&own};
+    const std::uint32_t* const counter = counter_of(&stream, kernel);
+    ASSERT_NE(counter, nullptr);
+    EXPECT_EQ(*counter, 0);
+    EXPECT_EQ(counter_of(&stream, kernel), counter);
+    const std::uint32_t* const of_primary = counter_of(nullptr, kernel);
+    driver().cuCtxSetCurrent(&own);
+    EXPECT_THAT(counter_of(nullptr, kernel), testing::Not(testing::AnyOf(counter, of_primary)));
+    EXPECT_EQ(own.allocations, 2);
+  });
+}
+
+TEST(RuntimeContext, RefusesAStreamOfAnotherGpu) {
+  with_mock_driver([] {
+    CUstream_st stream{primary_context(1)};
+    EXPECT_THAT([&] { launch(Kernel(card(0), small_kernel(), 32, 0), 1, &stream); },
+                ThrowsErrorWith("stream belongs to CUDA device 1", "on device 0"));
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/driver.hpp"
 #include "runtime/kernel.hpp"
+#include "runtime/stream_counter.hpp"
 #include "runtime_support.hpp"
 
 namespace tileattn::runtime {
@@ -16,6 +17,8 @@ struct FrameworkDriver {
   TILEATTN_IMPORT(cuMemFree);
   TILEATTN_IMPORT(cuMemcpyDtoH);
   TILEATTN_IMPORT(cuCtxSynchronize);
+  TILEATTN_IMPORT(cuCtxDestroy);
+  TILEATTN_IMPORT(cuDevicePrimaryCtxReset);
   TILEATTN_IMPORT(cuStreamCreate);
   TILEATTN_IMPORT(cuStreamDestroy);
   TILEATTN_IMPORT(cuStreamBeginCapture);
@@ -24,6 +27,10 @@ struct FrameworkDriver {
   TILEATTN_IMPORT(cuGraphLaunch);
   TILEATTN_IMPORT(cuGraphExecDestroy);
   TILEATTN_IMPORT(cuGraphDestroy);
+
+  // The version that every driver has, whichever the header names.
+  CUresult (*create_context)(CUcontext*, unsigned, CUdevice) =
+      library.function<CUresult(CUcontext*, unsigned, CUdevice)>("cuCtxCreate_v2");
 };
 
 void ok(CUresult result) { driver().check(result, "do what the test asked"); }
@@ -59,10 +66,10 @@ class RuntimeGpu : public testing::Test {
 
   static FrameworkDriver cuda() { return {driver().library}; }
 
-  [[nodiscard]] int read_count() const {
+  static int read(CUdeviceptr address) {
     int value = 0;
     ok(cuda().cuCtxSynchronize());
-    ok(cuda().cuMemcpyDtoH(&value, count, sizeof value));
+    ok(cuda().cuMemcpyDtoH(&value, address, sizeof value));
     return value;
   }
 
@@ -78,7 +85,7 @@ TEST_F(RuntimeGpu, LoadsAndLaunchesOnAThreadWithNoContext) {
     return context;
   });
   EXPECT_EQ(context_afterwards.get(), nullptr);
-  EXPECT_EQ(read_count(), 3 * 64);
+  EXPECT_EQ(read(count), 3 * 64);
 }
 
 TEST_F(RuntimeGpu, LoadsWhileAGraphIsCaptured) {
@@ -91,10 +98,43 @@ TEST_F(RuntimeGpu, LoadsWhileAGraphIsCaptured) {
   ok(cuda().cuStreamEndCapture(stream, &graph));
   ok(cuda().cuGraphInstantiateWithFlags(&executable, graph, 0));
   ok(cuda().cuGraphLaunch(executable, stream));
-  EXPECT_EQ(read_count(), 5 * 32);
+  EXPECT_EQ(read(count), 5 * 32);
   ok(cuda().cuGraphExecDestroy(executable));
   ok(cuda().cuGraphDestroy(graph));
   ok(cuda().cuStreamDestroy(stream));
+}
+
+TEST_F(RuntimeGpu, RunsInEachContextThatItsCallerCreates) {
+  const Kernel kernel = load_counting_kernel(32);
+  for (unsigned ctas = 1; ctas <= 3; ++ctas) {  // a later context may get an earlier one's handle
+    CUcontext own = nullptr;
+    CUstream stream = nullptr;
+    ok(cuda().create_context(&own, 0, 0));
+    ok(cuda().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    std::async(std::launch::async, [&] {
+      std::uint32_t* const counter = counter_of(stream, kernel);
+      ASSERT_NE(counter, nullptr);
+      kernel.launch(ctas, static_cast<const void*>(&counter), stream);
+    }).get();
+    EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter_of(stream, kernel))), ctas * 32);
+    ok(cuda().cuCtxDestroy(own));
+  }
+  kernel.launch(7, &count, nullptr);
+  EXPECT_EQ(read(count), 7 * 32);
+}
+
+TEST_F(RuntimeGpu, SurvivesAResetOfTheGpu) {
+  const Kernel kernel = load_counting_kernel(32);
+  const std::uint32_t* const lost = counter_of(nullptr, kernel);
+  kernel.launch(1, static_cast<const void*>(&lost), nullptr);
+  ok(cuda().cuDevicePrimaryCtxReset(0));
+  SetUp();
+  std::uint32_t* const counter = counter_of(nullptr, kernel);
+  ASSERT_NE(counter, nullptr);
+  EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 0);
+  kernel.launch(2, static_cast<const void*>(&counter), nullptr);
+  EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 2 * 32);
+  kernel.clear(counter, nullptr);
 }
 
 }  // namespace

@@ -2,6 +2,23 @@
 // capability 9.0, 8.6 and 7.5. MOCK_CUDA_VERSION and MOCK_CUDA_INIT_RESULT change its answers.
 #pragma once
 
+#include <cuda.h>
+
+/// A test creates a context by declaring one, and destroys it by giving it another id or none.
+struct CUctx_st {
+  int card = 0;
+  unsigned long long id = 0;
+  int multiprocessors = 132;
+  bool is_green = false;
+  bool has_clusters = true;
+  int allocations = 0;
+};
+
+struct CUstream_st {
+  CUcontext context;
+  unsigned long long id = 1;
+};
+
 /// A mock kernel's one parameter points to this, and launching fills it in.
 struct MockLaunch {
   int card = -1;
@@ -12,4 +29,5 @@ struct MockLaunch {
   void* stream = nullptr;
   unsigned cluster = 1;
   bool starts_early = false;
+  CUcontext context = nullptr;
 };

@@ -82,7 +82,7 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
   maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   const unsigned blocks = problem.ragged() ? plan_ragged(arguments, problem, config, card)
                                            : plan_dense(arguments, problem, config, card.sm_count,
-                                                        kernel.resident_pairs());
+                                                        kernel.resident_pairs(stream));
   bool follows_memset = false;
   if (problem.paged() && problem.packed()) {  // the decode kernel has cleared it
     arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);

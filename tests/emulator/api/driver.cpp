@@ -6,7 +6,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include <atomic>
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -19,28 +19,26 @@
 #include <utility>
 #include <vector>
 
+#include "api/contexts.hpp"
 #include "api/image.hpp"
 #include "machine/launch.hpp"
 #include "machine/memory.hpp"
-
-struct CUctx_st {};
 
 struct CUfunc_st {
   emulator::EntryPoint kernel;
   int shared_limit = 48 << 10;
 };
 
+struct CUgraphNode_st {
+  std::function<CUresult()> run;
+  unsigned blocks = 0;  ///< of a kernel
+};
+
 struct CUgraph_st {
-  std::vector<std::function<CUresult()>> steps;
+  std::vector<CUgraphNode_st> steps;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
-
-struct CUstream_st {
-  CUgraph recording = nullptr;
-  static inline std::atomic<unsigned long long> count;
-  unsigned long long id = ++count;
-};
 
 struct CUevent_st {
   std::chrono::steady_clock::time_point time;
@@ -48,14 +46,15 @@ struct CUevent_st {
 
 namespace {
 
+using emulator::answer;
 using emulator::card_mutex;
+using emulator::current_context;
+using emulator::destroy;
+using emulator::kMultiprocessors;
+using emulator::require;
 
-// A tiny card, so that small problems already outgrow it.
-constexpr int kMultiprocessors = 4;
 constexpr int kL2Bytes = 256 << 10;
 
-CUctx_st primary_context;
-thread_local CUcontext current_context = nullptr;
 thread_local emulator::Outcome last_outcome;
 thread_local long bank_conflicts_so_far = 0;
 
@@ -67,14 +66,6 @@ int setting(const char* name, int otherwise) {
 int capability() { return setting("EMULATOR_CAPABILITY", 90); }
 int shared_limit() { return (capability() == 90 ? 227 : capability() == 80 ? 163 : 99) << 10; }
 
-template <class Result, class Value>
-CUresult answer(Result* result, Value value) {
-  *result = value;
-  return CUDA_SUCCESS;
-}
-
-CUresult require(bool condition) { return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
-
 char* to_pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
 
 CUresult transfer(void* to, const void* from, std::size_t size, CUdeviceptr on_card) {
@@ -84,8 +75,8 @@ CUresult transfer(void* to, const void* from, std::size_t size, CUdeviceptr on_c
   return CUDA_SUCCESS;
 }
 
-CUresult submit(const std::function<CUresult()>& step, CUstream stream) {
-  if (stream == nullptr || stream->recording == nullptr) return step();
+CUresult submit(const CUgraphNode_st& step, CUstream stream) {
+  if (stream == nullptr || stream->recording == nullptr) return step.run();
   stream->recording->steps.push_back(step);
   return CUDA_SUCCESS;
 }
@@ -130,15 +121,9 @@ CUresult read_config(const CUlaunchConfig& config, CUfunction function, emulator
       return result;
     }
   }
-  return require(current_context != nullptr && launch.blocks > 0 && launch.threads > 0 &&
+  return require(current_context() != nullptr && launch.blocks > 0 && launch.threads > 0 &&
                  launch.threads <= launch.kernel.most_threads &&
                  launch.shared_bytes <= function->shared_limit);
-}
-
-template <class Object>
-CUresult destroy(Object* object) {
-  delete object;
-  return CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -189,13 +174,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   }
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice /*device*/) {
-  return answer(context, &primary_context);
-}
-
-CUresult cuCtxGetCurrent(CUcontext* context) { return answer(context, current_context); }
-CUresult cuCtxSetCurrent(CUcontext context) { return answer(&current_context, context); }
-CUresult cuCtxSynchronize() { return require(current_context != nullptr); }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* /*mode*/) { return CUDA_SUCCESS; }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
@@ -214,11 +192,11 @@ CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t size) {
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
-  if (current_context == nullptr || to % sizeof value != 0) return CUDA_ERROR_INVALID_VALUE;
+  if (current_context() == nullptr || to % sizeof value != 0) return CUDA_ERROR_INVALID_VALUE;
   const auto fill = [=] {
     return transfer(to_pointer(to), std::vector(count, value).data(), count * sizeof value, to);
   };
-  return submit(fill, stream);
+  return submit({fill}, stream);
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
@@ -229,29 +207,42 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
   return transfer(to, to_pointer(from), size, from);
 }
 
-CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
-  *loaded = static_cast<CUmodule>(emulator::load_image(image));
-  return *loaded != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option* /*options*/,
+                           void** /*values*/, unsigned /*count*/, CUlibraryOption* /*options*/,
+                           void** /*values*/, unsigned /*count*/) {
+  *library = static_cast<CUlibrary>(emulator::load_image(image));
+  return *library != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule loaded, const char* name) {
-  const auto* kernel = static_cast<const emulator::EntryPoint*>(dlsym(loaded, name));
-  if (kernel == nullptr) return CUDA_ERROR_NOT_FOUND;
+CUresult cuLibraryUnload(CUlibrary /*library*/) { return CUDA_SUCCESS; }
+
+// A kernel is its own function, in every context.
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  const auto* entry = static_cast<const emulator::EntryPoint*>(dlsym(library, name));
+  if (entry == nullptr) return CUDA_ERROR_NOT_FOUND;
   const std::scoped_lock lock(card_mutex);
   static auto& functions = *new std::deque<CUfunc_st>;
-  return answer(function, &functions.emplace_back(CUfunc_st{*kernel}));
+  return answer(kernel, reinterpret_cast<CUkernel>(&functions.emplace_back(CUfunc_st{*entry})));
 }
 
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  if (current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  return answer(function, reinterpret_cast<CUfunction>(kernel));
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
+                              CUdevice /*device*/) {
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
-  return value <= shared_limit() ? answer(&function->shared_limit, value) : require(false);
+  if (value > shared_limit()) return CUDA_ERROR_INVALID_VALUE;
+  return answer(&reinterpret_cast<CUfunction>(kernel)->shared_limit, value);
 }
 
 CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function,
                                       const CUlaunchConfig* config) {
   emulator::Launch launch{};
   const CUresult result = read_config(*config, function, launch);
-  return result == CUDA_SUCCESS ? answer(clusters, kMultiprocessors / launch.cluster_size) : result;
+  if (result != CUDA_SUCCESS) return result;
+  return answer(clusters, current_context()->multiprocessors / launch.cluster_size);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
@@ -262,11 +253,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   }
   const auto* arguments = static_cast<const char*>(parameters[0]);
   launch.arguments.assign(arguments, arguments + launch.kernel.argument_bytes);
-  return submit([launch] { return execute(launch); }, config->hStream);
+  return submit({[launch] { return execute(launch); }, config->gridDimX}, config->hStream);
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
-  return answer(stream, new CUstream_st);
+  return answer(stream, new CUstream_st{current_context()});
 }
 
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
@@ -282,7 +273,8 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  return require(current_context != nullptr && (stream == nullptr || stream->recording == nullptr));
+  return require(current_context() != nullptr &&
+                 (stream == nullptr || stream->recording == nullptr));
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
@@ -303,6 +295,16 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     if (const CUresult result = submit(step, stream); result != CUDA_SUCCESS) return result;
   }
   return CUDA_SUCCESS;
+}
+
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
+  *count = std::min(*count, graph->steps.size());
+  for (size_t i = 0; i < *count; ++i) nodes[i] = &graph->steps[i];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* parameters) {
+  return node->blocks > 0 ? answer(&parameters->gridDimX, node->blocks) : require(false);
 }
 
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
