@@ -54,7 +54,7 @@ std::vector<Trial> tune(const Shape& shape, const TuneOptions& options) {
   const Problem problem = problem_of(shape, options.device);
   // Before the work, so that none is done in vain.
   const std::filesystem::path table = options.save ? savable_table() : "";
-  const runtime::Card& card = runtime::card(options.device);
+  const runtime::Card& card = runtime::card_for(options.device, nullptr);
   const cuda::ProblemClass problem_class = cuda::class_of(problem);
 
   std::vector<Trial> trials = cuda::run_trials(

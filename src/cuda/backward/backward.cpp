@@ -68,7 +68,7 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem, const Kerne
 }
 
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card(problem.device.index);
+  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
   const device::KeyShares shares = key_shares(problem, card);
   const device::BackwardProblem on_device =
       launch_main_gradients(writing_shares(problem, shares), shares, choice, card, stream);

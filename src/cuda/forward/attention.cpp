@@ -40,7 +40,7 @@ std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice
 }
 
 void attention(const Problem& problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card(problem.device.index);
+  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
   if (problem.workspace != nullptr && is_decoded(problem, choice)) {
     const DecodeLaunch decode(problem, card, false);
     decode.launch_pieces(stream);

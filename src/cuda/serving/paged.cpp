@@ -46,7 +46,7 @@ std::size_t paged_workspace_bytes(const Problem& problem) {
 }
 
 void attention_paged(const Problem& problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card(problem.device.index);
+  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
   if (!may_decode(problem)) {
     return launch_forward(problem, prefill_config(problem, choice, card), card, stream);
   }
