@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import cupy
@@ -46,6 +47,8 @@ class CuPy(Framework[Any]):
 
 
 def _device_of(array: Any) -> Any:
+    if array.device.id == cupy.cuda.runtime.getDevice():
+        return nullcontext()  # leaving a Device puts the primary context in place of the caller's
     # A Device remembers whom to restore, so threads must not share the one that an array holds.
     return cupy.cuda.Device(array.device.id)
 
