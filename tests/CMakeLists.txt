@@ -3,9 +3,10 @@
 find_package(GTest 1.11 CONFIG REQUIRED)
 include(GoogleTest)
 
-# Lets the tests find the NVRTC that came with the headers, even when that is pip's. As an RPATH,
-# because a RUNPATH is ignored once AddressSanitizer wraps dlopen.
-set(CMAKE_BUILD_RPATH "${TILEATTN_NVRTC_H_DIR}/../lib")
+# Lets the tests find the NVRTC that came with the headers, even when that is pip's, and pip's for
+# CUDA 12. As an RPATH, because a RUNPATH is ignored once AddressSanitizer wraps dlopen.
+set(CMAKE_BUILD_RPATH
+  "${TILEATTN_NVRTC_H_DIR}/../lib" "${TILEATTN_NVRTC_H_DIR}/../../cuda_nvrtc/lib")
 add_link_options(LINKER:--disable-new-dtags)
 
 function(tileattn_use_internals target)
@@ -25,17 +26,21 @@ function(tileattn_add_test_program target)
   tileattn_use_internals(${target})
 endfunction()
 
-add_library(mock_driver MODULE cpp/runtime_mock_driver.cpp)
-target_include_directories(mock_driver SYSTEM PRIVATE ${TILEATTN_CUDA_INCLUDE_DIRS})
-tileattn_enable_warnings(mock_driver)
+foreach(mock IN ITEMS mock_driver mock_nvrtc)
+  add_library(${mock} MODULE cpp/runtime_${mock}.cpp)
+  target_include_directories(${mock} SYSTEM PRIVATE ${TILEATTN_CUDA_INCLUDE_DIRS})
+  target_link_libraries(${mock} PRIVATE ${CMAKE_DL_LIBS})
+  tileattn_enable_warnings(${mock})
+endforeach()
 
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*_test.cpp)
 file(GLOB gpu_test_sources CONFIGURE_DEPENDS cpp/*_gpu_test.cpp)
 list(REMOVE_ITEM test_sources ${gpu_test_sources})
 
 tileattn_add_test_program(tileattn_tests ${test_sources})
-add_dependencies(tileattn_tests mock_driver)
-target_compile_definitions(tileattn_tests PRIVATE TILEATTN_MOCK_DRIVER="$<TARGET_FILE:mock_driver>")
+add_dependencies(tileattn_tests mock_driver mock_nvrtc)
+target_compile_definitions(tileattn_tests PRIVATE
+  TILEATTN_MOCK_DRIVER="$<TARGET_FILE:mock_driver>" TILEATTN_MOCK_NVRTC="$<TARGET_FILE:mock_nvrtc>")
 target_precompile_headers(tileattn_tests PRIVATE <gmock/gmock.h> <filesystem> <future> <random>)
 # The float64 reference is the exception: it does real work.
 set_source_files_properties(cpp/cpu_backward_test.cpp cpp/cpu_kernel_test.cpp PROPERTIES

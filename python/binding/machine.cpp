@@ -65,7 +65,9 @@ void bind_machine(nb::module_& module) {
     runtime::add_nvrtc_search_folder(std::string(path.c_str(), path.size()));
   });
   module.def("describe_driver", [] { return to_text(runtime::describe_driver()); });
-  module.def("describe_compiler", [] { return to_text(runtime::describe_compiler()); });
+  module.def("describe_compiler", [](std::string_view architecture) {
+    return to_text(runtime::describe_compiler(architecture));
+  });
   module.def("cache_usage", cache_usage);
 
   nb::class_<Card>(module, "Card")

@@ -37,10 +37,12 @@ SearchFolders& search_folders() {
   return folders;
 }
 
-const Nvrtc& loaded_nvrtc() {
-  // Runs again if it threw, so installing NVRTC after a failure is enough.
-  static const Nvrtc nvrtc = load_nvrtc(search_folders().list(), driver_major_version());
-  return nvrtc;
+Nvrtc nvrtc_for(std::string_view architecture) {
+  // A virtual architecture such as "compute_80" would give PTX and no cubin.
+  if (!architecture.starts_with("sm_")) {
+    refuse("architecture must be like \"sm_80\" or \"sm_90a\", but got \"", architecture, '"');
+  }
+  return load_nvrtc(search_folders().list(), driver_major_version(), architecture);
 }
 
 /// Imported on demand, so that a compiler without them still serves.
@@ -107,13 +109,8 @@ class Program {
   nvrtcProgram handle_ = nullptr;
 };
 
-std::unique_ptr<Program> compiled_program(const KernelSource& source,
+std::unique_ptr<Program> compiled_program(const Nvrtc& nvrtc, const KernelSource& source,
                                           std::string_view architecture) {
-  // A virtual architecture such as "compute_80" would give PTX and no cubin.
-  if (!architecture.starts_with("sm_")) {
-    refuse("architecture must be like \"sm_80\" or \"sm_90a\", but got \"", architecture, '"');
-  }
-  const Nvrtc& nvrtc = loaded_nvrtc();
   std::vector<std::string> flags = compiler_flags(architecture);
   // NVRTC's own cache would initialise CUDA, and a hit in it would skip ptxas and its report.
   if (nvrtc.version() >= Nvrtc::Version{12, 9}) flags.emplace_back("-no-cache");
@@ -121,11 +118,7 @@ std::unique_ptr<Program> compiled_program(const KernelSource& source,
   auto program = std::make_unique<Program>(nvrtc, source);
   if (const nvrtcResult result = program->compile(flags); result != NVRTC_SUCCESS) {
     fail(nvrtc.name(), " (", nvrtc.library.file().string(), ") could not compile ", source.name,
-         " for ", architecture, ": ", nvrtc.nvrtcGetErrorString(result),
-         result == NVRTC_ERROR_INVALID_OPTION
-             ? ". If the card is newer than this compiler, set TILEATTN_NVRTC to a newer one."
-             : "",
-         '\n', program->log());
+         " for ", architecture, ": ", nvrtc.nvrtcGetErrorString(result), '\n', program->log());
   }
   return program;
 }
@@ -137,16 +130,18 @@ std::vector<std::string> compiler_flags(std::string_view architecture) {
 }
 
 Cubin compile(const KernelSource& source, std::string_view architecture) {
-  const auto program = compiled_program(source, architecture);
-  return {.image = program->cubin(), .log = program->log(), .compiler = loaded_nvrtc().name()};
+  const Nvrtc nvrtc = nvrtc_for(architecture);
+  const auto program = compiled_program(nvrtc, source, architecture);
+  return {.image = program->cubin(), .log = program->log(), .compiler = nvrtc.name()};
 }
 
 std::string compile_to_ptx(const KernelSource& source, std::string_view architecture) {
-  return compiled_program(source, architecture)->ptx();
+  const Nvrtc nvrtc = nvrtc_for(architecture);
+  return compiled_program(nvrtc, source, architecture)->ptx();
 }
 
-std::string describe_compiler() {
-  const Nvrtc& nvrtc = loaded_nvrtc();
+std::string describe_compiler(std::string_view architecture) {
+  const Nvrtc nvrtc = nvrtc_for(architecture);
   return concat(nvrtc.name(), " (", nvrtc.library.file().lexically_normal().string(), ')');
 }
 

@@ -29,8 +29,8 @@ Cubin compile(const KernelSource& source, std::string_view architecture);
 /// The PTX that `compile` makes its cubin from. For reading only: it is never loaded.
 std::string compile_to_ptx(const KernelSource& source, std::string_view architecture);
 
-/// The compiler's name and file. Loads it, and throws if there is none.
-std::string describe_compiler();
+/// The name and file of the compiler that the architecture gets. Throws if there is none.
+std::string describe_compiler(std::string_view architecture);
 
 /// Names a folder where pip may have put NVIDIA's packages. It is read only when NVRTC is needed.
 void add_nvrtc_search_folder(std::filesystem::path site_packages);

@@ -11,6 +11,8 @@
 namespace tileattn::runtime {
 namespace {
 
+constexpr int kOldestCudaMajor = 12;
+
 constexpr std::string_view kForkAdvice =
     "CUDA cannot be used in a process that was forked after CUDA was initialised. Start worker "
     "processes with the 'spawn' method, or fork before the first use of the GPU.";
@@ -20,7 +22,7 @@ std::atomic<bool> forked_after_initialising = false;
 Driver open_driver() {
   const auto chosen = path_from_environment("TILEATTN_DRIVER");
   try {
-    return {SharedLibrary(chosen.value_or("libcuda.so.1"))};
+    return {SharedLibrary::for_good(chosen.value_or("libcuda.so.1"))};
   } catch (const Error& error) {
     if (chosen) {
       fail("TILEATTN_DRIVER does not name a usable CUDA driver (", error.what(),
@@ -59,7 +61,7 @@ std::string_view advice_on_initialising(CUresult result) {
 }
 
 Driver initialise_driver() {
-  const Driver cuda = open_driver();
+  Driver cuda = open_driver();
   if (const CUresult result = cuda.cuInit(0); result != CUDA_SUCCESS) {
     fail("the CUDA driver could not start: ", cuda.describe(result), ". ",
          advice_on_initialising(result));
@@ -92,8 +94,9 @@ std::string Driver::describe(CUresult result) const {
 
 const Driver& driver() {
   if (forked_after_initialising.load(std::memory_order_relaxed)) fail(kForkAdvice);
-  static const Driver instance = initialise_driver();  // runs again if it threw
-  return instance;
+  // Runs again if it threw. Never destroyed: other threads may still call while the process exits.
+  static const auto* const instance = new Driver(initialise_driver());
+  return *instance;
 }
 
 std::string describe_driver() {

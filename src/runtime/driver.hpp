@@ -11,9 +11,6 @@
 
 namespace tileattn::runtime {
 
-/// The first CUDA whose compiler takes C++20.
-inline constexpr int kOldestCudaMajor = 12;
-
 /// The functions that loading and launching a kernel need. Others come from imported().
 struct Driver {
   SharedLibrary library;

@@ -7,23 +7,31 @@
 
 namespace tileattn::runtime {
 
-SharedLibrary::SharedLibrary(const std::filesystem::path& file)
-    : handle_(dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
-  if (handle_ == nullptr) fail(dlerror());
+SharedLibrary::SharedLibrary(const std::filesystem::path& file, int flags) {
+  void* const handle = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL | flags);
+  if (handle == nullptr) fail(dlerror());
+  handle_.reset(handle, dlclose);
+}
+
+SharedLibrary::SharedLibrary(const std::filesystem::path& file) : SharedLibrary(file, 0) {}
+
+SharedLibrary SharedLibrary::for_good(const std::filesystem::path& file) {
+  return {file, RTLD_NODELETE};
 }
 
 bool SharedLibrary::is_loaded(const std::filesystem::path& file) {
-  return dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr;
+  void* const handle = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  return handle != nullptr && dlclose(handle) == 0;
 }
 
 std::filesystem::path SharedLibrary::file() const {
   link_map* mapping = nullptr;
-  if (dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&mapping)) != 0) fail(dlerror());
+  if (dlinfo(handle_.get(), RTLD_DI_LINKMAP, static_cast<void*>(&mapping)) != 0) fail(dlerror());
   return mapping->l_name;
 }
 
 void* SharedLibrary::symbol(const char* name) const {
-  void* address = dlsym(handle_, name);
+  void* address = dlsym(handle_.get(), name);
   if (address == nullptr) fail(file().string(), ": it has no function ", name);
   return address;
 }

@@ -1,14 +1,19 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 
 namespace tileattn::runtime {
 
-/// A library opened with dlopen. It is never closed: NVIDIA's leave threads and handlers behind.
+/// A library opened with dlopen. It is closed with the last copy of this object, and is then
+/// unloaded unless someone else has it open too.
 class SharedLibrary {
  public:
   /// A bare file name is looked up on the loader's path. Throws the loader's reason on failure.
   explicit SharedLibrary(const std::filesystem::path& file);
+
+  /// For a library that leaves threads and handlers behind, and so must never be unloaded.
+  static SharedLibrary for_good(const std::filesystem::path& file);
 
   static bool is_loaded(const std::filesystem::path& file);
 
@@ -22,9 +27,11 @@ class SharedLibrary {
   [[nodiscard]] std::filesystem::path file() const;
 
  private:
+  SharedLibrary(const std::filesystem::path& file, int flags);
+
   [[nodiscard]] void* symbol(const char* name) const;
 
-  void* handle_;
+  std::shared_ptr<void> handle_;
 };
 
 }  // namespace tileattn::runtime

@@ -17,6 +17,7 @@
 #include "runtime/cache_entry.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/key_lock.hpp"
+#include "runtime/nvrtc.hpp"
 #include "runtime/trusted_folder.hpp"
 #include "runtime_support.hpp"
 
@@ -192,6 +193,7 @@ TEST_F(RuntimeFaults, AReadOnlyFolderStillServesAndTheRestStaysInMemory) {
   fs::permissions(cache.folder, fs::perms{0555});
 
   const pid_t child = start_child([&] {
+    const Nvrtc nvrtc = load_nvrtc({}, {}, "sm_86");  // another user may be unable to read it
     ASSERT_TRUE(geteuid() != 0 || seteuid(kAnotherUser) == 0);  // root may write anywhere
     ASSERT_EQ(creat((cache.folder / "probe").c_str(), 0600), -1);
     ASSERT_EQ(errno, EACCES);

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     for index in range(_core.card_count()):
         _show(f"card {index}", partial(_describe_card, index))
     _show("driver", _core.describe_driver)
-    _show("compiler", _core.describe_compiler)
+    _show("compiler", partial(_core.describe_compiler, card.architecture))
     _show("cache", _describe_cache)
     _show("tuning", _describe_tuning_table)
 

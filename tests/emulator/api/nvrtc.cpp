@@ -1,6 +1,8 @@
 // The part of NVRTC's interface that tileattn uses.
 #include <nvrtc.h>
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstring>
 #include <span>
@@ -14,11 +16,23 @@ struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier): nvrtc.h names i
   emulator::Compilation result;
 };
 
+constexpr std::array kCapabilities = {80, 86, 89, 90, 100, 120};
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   *major = 13;
   *minor = 0;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = kCapabilities.size();
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* capabilities) {
+  std::ranges::copy(kCapabilities, capabilities);
   return NVRTC_SUCCESS;
 }
 
