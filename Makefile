@@ -16,7 +16,7 @@ configure := cmake -S . -G Ninja -DPython_EXECUTABLE=$(venv_python) -DTILEATTN_B
 ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 pytest := $(venv_python) -m pytest
 emulator := $(abspath $(BUILD))/cpp/tests/emulator/libtileattn_emulator.so
-oldest_nvrtc := $(abspath $(VENV))/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+oldest_nvrtc := $(abspath $(VENV))/nvrtc-12.1/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 # At -O0 the CPU kernels take longer to run than -Og takes to compile.
 sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
   -g1 -Og
@@ -133,8 +133,8 @@ $(VENV)/.has-lint: pyproject.toml $(VENV)/.has-build
 
 # In a folder of its own, where nothing finds it unasked.
 $(oldest_nvrtc): | $(VENV)/.has-tools
-	$(pip_install) --no-deps --upgrade --retries 1 --target $(VENV)/oldest-nvrtc \
-	  'nvidia-cuda-nvrtc-cu12==12.8.*'
+	$(pip_install) --no-deps --upgrade --retries 1 --target $(VENV)/nvrtc-12.1 \
+	  'nvidia-cuda-nvrtc-cu12==12.1.*'
 
 $(VENV)/.has-tileattn: $(package_sources) $(VENV)/.has-build
 	SKBUILD_BUILD_DIR=$(BUILD)/python $(pip_install) --no-build-isolation --no-deps .

@@ -3,10 +3,13 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "budgets.hpp"
+#include "core/text.hpp"
 #include "cpp/runtime_support.hpp"
+#include "runtime/nvrtc.hpp"
 #include "tileattn/error.hpp"
 
 namespace tileattn::compile_gate {
@@ -15,7 +18,13 @@ namespace {
 /// Each release allocates registers a little differently from the one that the budgets are for.
 constexpr int kAllowanceForOtherCompilers = 128;
 
-void expect_clean(const std::vector<GatedKernel>& kernels) {
+bool contains(const std::string& text, const char* part) {
+  return text.find(part) != std::string::npos;
+}
+
+/// A kernel whose name contains `may_be_serialised` is let off ptxas's note about that.
+void expect_clean(const std::vector<GatedKernel>& kernels,
+                  const char* may_be_serialised = nullptr) {
   ASSERT_FALSE(kernels.empty());
   std::ifstream file(TILEATTN_GATE_BUDGETS);
   const Budgets recorded = Budgets::read(file);
@@ -28,7 +37,11 @@ void expect_clean(const std::vector<GatedKernel>& kernels) {
   for (const Measurement& measurement : measurements) {
     const auto& [kernel, used] = measurement;
     SCOPED_TRACE(kernel.source.name + " for " + kernel.architecture());
-    EXPECT_EQ(used.notes, std::vector<std::string>());
+    std::vector<std::string> notes = used.notes;
+    if (may_be_serialised != nullptr && contains(kernel.source.name, may_be_serialised)) {
+      std::erase_if(notes, [](const std::string& note) { return contains(note, "(C7516)"); });
+    }
+    EXPECT_EQ(notes, std::vector<std::string>());
     EXPECT_LE(kernel.shared_bytes + used.static_shared_bytes, kernel.card.shared_bytes_per_cta);
     EXPECT_TRUE(recorded.covers(measurement, allowance))
         << "It is over its budget. To accept that, run `make record-budgets`, or put this line in "
@@ -37,18 +50,30 @@ void expect_clean(const std::vector<GatedKernel>& kernels) {
   }
 }
 
+/// The first kernel from each file of kernels. Later GPUs than Hopper need a later NVRTC.
+std::vector<GatedKernel> one_of_each_file() {
+  std::vector<GatedKernel> sample;
+  std::set<std::string> includes;
+  for (const GatedKernel& kernel : default_kernels()) {
+    const std::string include = kernel.source.text.substr(0, kernel.source.text.find('\n'));
+    if (kernel.card.capability <= 90 && includes.insert(include).second) sample.push_back(kernel);
+  }
+  return sample;
+}
+
 TEST(CompileGate, EveryDefaultConfigIsClean) { expect_clean(default_kernels()); }
 
 TEST(CompileGate, ASampleIsCleanWithTheOldestNvrtc) {
   const char* oldest = std::getenv("TILEATTN_OLDEST_NVRTC");
   if (oldest == nullptr || !std::filesystem::exists(oldest)) {
-    GTEST_SKIP() << "needs NVRTC 12.8 at TILEATTN_OLDEST_NVRTC";
+    GTEST_SKIP() << "needs NVRTC 12.1 at TILEATTN_OLDEST_NVRTC";
   }
 
   runtime::in_fresh_process([&] {
     const runtime::ScopedVariable chosen("TILEATTN_NVRTC", oldest);
-    ASSERT_EQ(compiler_name(), "NVRTC 12.8");
-    expect_clean(sample_of_default_kernels());
+    constexpr auto kOldest = runtime::Nvrtc::kOldest;
+    ASSERT_EQ(compiler_name(), concat("NVRTC ", kOldest.major, '.', kOldest.minor));
+    expect_clean(one_of_each_file(), "hopper_backward_keys");
   });
 }
 

@@ -184,12 +184,4 @@ std::vector<GatedKernel> default_kernels() {
   return kernels;
 }
 
-std::vector<GatedKernel> sample_of_default_kernels() {
-  constexpr std::size_t kStride = 17;  // a prime, so that it falls in step with no list of configs
-  const std::vector<GatedKernel> all = default_kernels();
-  std::vector<GatedKernel> sample;
-  for (std::size_t i = 0; i < all.size(); i += kStride) sample.push_back(all[i]);
-  return sample;
-}
-
 }  // namespace tileattn::compile_gate

@@ -25,7 +25,4 @@ struct GatedKernel {
 /// take turns at the architectures.
 std::vector<GatedKernel> default_kernels();
 
-/// A few of those, from every architecture.
-std::vector<GatedKernel> sample_of_default_kernels();
-
 }  // namespace tileattn::compile_gate
