@@ -13,6 +13,8 @@ pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).resolve().parents[2]
 
+PINNED_BY_TORCH_2_4 = "nvidia-cuda-nvrtc-cu12==12.1.105"
+
 # Zero queries weigh every key alike.
 FIRST_CALL = """
 import sys
@@ -42,13 +44,15 @@ def new_environment(folder: Path) -> Path:
     return folder / "venv/bin"
 
 
-def check_installing(requirement: str | Path, folder: Path) -> None:
+def check_installing(requirement: str | Path, folder: Path) -> Path:
+    """Returns the environment's folder of programs."""
     programs = new_environment(folder)
     run(programs / "pip", "install", requirement, cwd=folder)
     run(programs / "python", "-c", FIRST_CALL, cwd=folder)
     assert "bench" in run(programs / "tileattn", "--help", cwd=folder)
-    assert list(folder.glob("venv/lib/*/site-packages/nvidia/cu13/lib/libnvrtc.so.13"))
+    assert not list(folder.glob("venv/lib/*/site-packages/nvidia*"))
     assert not list(folder.glob("venv/lib/*/site-packages/torch"))
+    return programs
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +87,15 @@ def test_installs_from_git(checkout: Path, tmp_path: Path) -> None:
     check_installing(f"git+{checkout.as_uri()}", tmp_path)
 
 
-def test_installs_from_a_wheel(wheel: Path, tmp_path: Path) -> None:
-    check_installing(wheel, tmp_path)
+def test_installs_from_a_wheel_and_then_each_extra(wheel: Path, tmp_path: Path) -> None:
+    programs = check_installing(wheel, tmp_path)
+    for requirements, folder in [
+        ([f"{wheel}[cu12]", PINNED_BY_TORCH_2_4], "cuda_nvrtc"),
+        ([f"{wheel}[cu13]"], "cu13"),
+    ]:
+        run(programs / "pip", "install", *requirements, cwd=tmp_path)
+        assert list(tmp_path.glob(f"venv/lib/*/site-packages/nvidia/{folder}/lib/libnvrtc.so.*"))
+        assert "\ncompiler  NVRTC" in run(programs / "tileattn", "info", cwd=tmp_path)
 
 
 def test_the_wheel_holds_only_the_typed_package(wheel: Path) -> None:
