@@ -1,8 +1,12 @@
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <exception>
 #include <string>
 
 #include "binding.hpp"
 #include "core/warning.hpp"
+#include "cpu/thread_pool.hpp"
 #include "tileattn/error.hpp"
 
 namespace tileattn::python {
@@ -33,6 +37,13 @@ void issue_warning(const std::string& message) {
   nb::module_::import_("warnings").attr("warn")(to_text(message));
 }
 
+/// Python runs them on the main thread only, so no other waits for its lock.
+void run_signal_handlers() {
+  if (syscall(SYS_gettid) != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace
 
 nb::object to_text(std::string_view message) {
@@ -47,6 +58,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
   tileattn::set_warning_handler(issue_warning);
+  tileattn::cpu::set_interrupt_check(run_signal_handlers);
   module.attr("version") = TILEATTN_VERSION;
   bind_config(module);
   bind_view(module);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/thread_pool.hpp"
+
 namespace tileattn::cpu {
 namespace {
 
@@ -38,6 +40,11 @@ Cuts BackwardSchedule::cuts_of(const Sample& sample) const {
   const std::int64_t rows = sample.queries * group_;
   if (rows == 0) return {.tasks = 1, .task_rows = 0};
   return cut_evenly(rows, panel_rows_, kMaxTaskRows / panel_rows_);
+}
+
+Claim::~Claim() {
+  const std::scoped_lock lock(schedule_->mutex_);
+  if (std::erase(schedule_->running_, this) > 0) schedule_->progressed_.notify_all();
 }
 
 std::int64_t Claim::task_rows() const { return schedule_->task_rows_; }
@@ -87,7 +94,7 @@ void Claim::await(std::int64_t key) {
   };
   const auto& running = schedule_->running_;
   std::unique_lock lock(schedule_->mutex_);
-  schedule_->progressed_.wait(lock, [&] {
+  wait_polling(schedule_->progressed_, lock, [&] {
     return std::none_of(running.begin(), std::ranges::find(running, this), is_in_the_way);
   });
 }

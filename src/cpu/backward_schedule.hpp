@@ -72,10 +72,13 @@ class Claim {
   Claim(const Claim&) = delete;
   Claim& operator=(const Claim&) = delete;
 
+  /// Gives up a task that an exception has left unfinished.
+  ~Claim();
+
   /// No task has more rows than this.
   [[nodiscard]] std::int64_t task_rows() const;
 
-  /// Takes a task, or returns false when none is left. Nothing may throw until finish().
+  /// Takes a task, or returns false when none is left.
   bool next(BackwardTask& task);
 
   /// Waits until older tasks have added all that they have for the keys before `key`.

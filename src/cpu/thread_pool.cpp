@@ -3,16 +3,28 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <condition_variable>
+#include <ctime>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace tileattn::cpu {
 namespace {
+
+/// Python's check may wait 5 ms for its lock, which must stay a small part of this.
+constexpr std::chrono::milliseconds kCheckInterval(200);
+
+constinit std::atomic<void (*)()> interrupt_check = nullptr;
+
+/// Right to a few milliseconds, and quicker to read than any other clock.
+std::chrono::nanoseconds coarse_time() {
+  timespec time{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 /// One call of run_on_threads. It lives on the caller's stack, guarded by the pool's mutex.
 struct Job {
@@ -20,7 +32,23 @@ struct Job {
   int vacancies = 0;
   int running = 0;
   std::exception_ptr failure = nullptr;
+  std::atomic<bool> has_failed = false;  ///< read without the mutex
+
+  void fail(std::exception_ptr thrown) {
+    if (!failure) failure = std::move(thrown);
+    has_failed = true;
+  }
 };
+
+/// Ends a run after another one's failure, which is the one that gets reported.
+struct Abandoned : std::exception {};
+
+/// What poll_interrupt() watches on this thread.
+struct Watch {
+  const Job* job = nullptr;
+  std::chrono::nanoseconds next_check = std::chrono::nanoseconds::max();  ///< never, in the pool
+};
+constinit thread_local Watch watch;
 
 class ThreadPool {
  public:
@@ -34,7 +62,14 @@ class ThreadPool {
     take_part(job, lock);
 
     std::erase(open_jobs_, &job);
-    job_ended_.wait(lock, [&] { return job.running == 0; });
+    const auto has_ended = [&] { return job.running == 0; };
+    try {
+      if (!job.failure) wait_polling(job_ended_, lock, has_ended);
+    } catch (...) {
+      lock.lock();
+      job.fail(std::current_exception());
+    }
+    job_ended_.wait(lock, has_ended);
     if (job.failure) std::rethrow_exception(job.failure);
   }
 
@@ -64,14 +99,16 @@ class ThreadPool {
   static void take_part(Job& job, std::unique_lock<std::mutex>& lock) {
     ++job.running;
     lock.unlock();
+    const Job* const outer_job = std::exchange(watch.job, &job);
     std::exception_ptr failure;
     try {
       (*job.work)();
     } catch (...) {
       failure = std::current_exception();
     }
+    watch.job = outer_job;
     lock.lock();
-    if (!job.failure) job.failure = failure;
+    if (failure) job.fail(failure);
     --job.running;
   }
 
@@ -101,11 +138,25 @@ ThreadPool& pool() {
 }  // namespace
 
 void run_on_threads(int threads, const std::function<void()>& work) {
+  watch.next_check = coarse_time() + kCheckInterval;
   if (threads > 1) {
     pool().run(threads - 1, work);
   } else {
     work();
   }
 }
+
+void poll_interrupt() {
+  if (watch.job != nullptr && watch.job->has_failed) throw Abandoned();
+  if (coarse_time() < watch.next_check) return;
+  if (void (*const check)() = interrupt_check) {
+    const Job* const job = std::exchange(watch.job, nullptr);  // the check's own calls are not it
+    check();
+    watch.job = job;
+  }
+  watch.next_check = coarse_time() + kCheckInterval;
+}
+
+void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 }  // namespace tileattn::cpu

@@ -7,10 +7,12 @@
 #include <cstdlib>
 #include <latch>
 #include <new>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "cpu/backward_schedule.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu_call.hpp"
@@ -91,6 +93,69 @@ TEST(CpuThreads, PassAWorkersExceptionToTheCallerAndCarryOn) {
   };
   EXPECT_THROW(run_on_threads(3, fail_in_workers), std::bad_alloc);
   meet(3);
+}
+
+[[noreturn]] void work_for_ever() {
+  while (true) poll_interrupt();
+}
+
+TEST(CpuThreads, AllStopWhenOneFails) {
+  std::latch everyone(3);
+  std::atomic<int> arrivals = 0;
+  const auto work = [&] {
+    everyone.arrive_and_wait();
+    if (++arrivals == 3) throw std::bad_alloc();
+    work_for_ever();
+  };
+  EXPECT_THROW(run_on_threads(3, work), std::bad_alloc);
+}
+
+/// While it lives, the first interrupt check stops a call.
+class CpuInterrupt : public testing::Test {
+ protected:
+  CpuInterrupt() {
+    set_interrupt_check([] { throw std::range_error("interrupted"); });
+  }
+  ~CpuInterrupt() override { set_interrupt_check(nullptr); }
+
+  [[nodiscard]] bool is_caller() const { return std::this_thread::get_id() == caller_; }
+
+ private:
+  std::thread::id caller_ = std::this_thread::get_id();
+};
+
+TEST_F(CpuInterrupt, ReachesACallerWhoWaitsForItsHelpers) {
+  std::latch everyone(3);
+  const auto work = [&] {
+    everyone.arrive_and_wait();
+    if (!is_caller()) work_for_ever();
+  };
+  EXPECT_THROW(run_on_threads(3, work), std::range_error);
+  meet(3);
+}
+
+TEST_F(CpuInterrupt, ReachesBackwardTasksThatWaitForTheirTurn) {
+  const Call call({.seq_q = 1000, .seq_k = 10, .heads = 1, .kv_heads = 1, .dim = 8});
+  BackwardSchedule schedule(call.problem(), 48, false, 3);
+  std::latch has_oldest_task(1);
+  std::atomic<int> helpers = 0;
+  const auto work = [&] {
+    const bool is_oldest = !is_caller() && ++helpers == 1;
+    if (!is_oldest) has_oldest_task.wait();
+    Claim claim(schedule);
+    BackwardTask task{};
+    ASSERT_TRUE(claim.next(task));
+    if (is_oldest) has_oldest_task.count_down();
+    claim.await(1);
+    work_for_ever();
+  };
+  EXPECT_THROW(run_on_threads(3, work), std::range_error);
+}
+
+TEST_F(CpuInterrupt, IsNotCheckedInAShortCall) {
+  run_on_threads(1, [] {});
+  std::this_thread::sleep_for(std::chrono::milliseconds(250));
+  EXPECT_NO_THROW(run_on_threads(1, poll_interrupt));
 }
 
 TEST(CpuThreads, WorkInAChildForkedDuringAnotherThreadsCalls) {
