@@ -5,6 +5,7 @@
 
 #include "core/describe.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/thread_pool.hpp"
 
 namespace tileattn::cpu {
 namespace {
@@ -81,6 +82,7 @@ void GradientSums::write(const Kernel& kernel) const {
   std::vector<double> totals(keys);
   std::vector<float> rounded(keys);
   for_each_row(gradient_shape_, strides_, strides_of(gradient_), [&](auto from, auto to) {
+    poll_interrupt();
     std::ranges::fill(totals, 0);
     for_each_row(parts, strides_, strides_, [&](auto part, auto /*same*/) {
       for (std::int64_t key = 0; key < keys; ++key) totals[key] += sums_[from + part + key];

@@ -75,6 +75,7 @@ void merge_as(const MergeProblem& problem) {
   run_on_threads(static_cast<int>(threads), [&] {
     const DefaultFloatingPointMode mode;
     for (Index first = next.fetch_add(task_rows); first < rows; first = next.fetch_add(task_rows)) {
+      poll_interrupt();
       for (Index row = first; row < std::min(first + task_rows, rows); ++row) {
         const Index token = row / problem.heads;
         merge_row<Element>(problem,

@@ -18,6 +18,7 @@
 #include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/task_rows.hpp"
+#include "cpu/thread_pool.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 namespace {
@@ -102,8 +103,12 @@ class Worker {
   }
 
   void clear_key_sums(const BackwardTask& task) const {
-    const Span keys = task.sample.keys;
-    std::memset(task.key_sums, 0, (keys.end - keys.begin) * sums_per_key() * sizeof(float));
+    const auto [begin, end] = task.sample.keys;
+    for (Index key = begin; key < end; key += kTileKeys) {
+      poll_interrupt();
+      const Index keys = min<Index>(kTileKeys, end - key);
+      std::memset(sums_of(task, key), 0, keys * sums_per_key() * sizeof(float));
+    }
   }
 
   void pack_tile(const Task& task, Span keys, Index prefetch_end) {
@@ -151,6 +156,7 @@ class Worker {
     const Sample& sample = task.sample;
     const auto write = [&](const Rows<void>& to, Index first_sum, Index width, float factor) {
       for (Index key = 0; key < sample.key_rows; ++key) {
+        if (key % kTileKeys == 0) poll_interrupt();
         const Index offset = rows.key_offset(to, key);
         if (key >= sample.keys.begin && key < sample.keys.end) {
           store_row(sums_of(task, key) + first_sum, factor, width, to.data, problem_.dtype, offset);

@@ -5,6 +5,7 @@
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/vector.hpp"
+#include "cpu/thread_pool.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
@@ -21,6 +22,7 @@ class KeyTile {
   /// Takes `keys`. Those after them, up to `prefetch_end`, are wanted next.
   template <class Element>
   void pack(const Operands<Element>& operands, Span keys, Index prefetch_end) {
+    poll_interrupt();  // here, because every long loop is one over tiles
     first_ = keys.begin;
     size_ = keys.end - first_;
     for (Index done = 0; done < size_;) {
