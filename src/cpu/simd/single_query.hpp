@@ -103,7 +103,7 @@ class SingleQuery {
     for (int first = 0; first < keys; first += kLanes) {
       const Ints key = first + lane_numbers();
       Floats& part = scores[first / kLanes];
-      part = (key >= hidden) & (key < keys) ? part : broadcast(-kInfinity);
+      part = ((key >= hidden) & (key < keys)) ? part : broadcast(-kInfinity);
     }
   }
 
