@@ -98,7 +98,11 @@ auto sum_of_lanes(const Vector& x) {
 /// a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], ...
 template <int kFirst, int... kLane>
 Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
+#if __has_builtin(__builtin_shufflevector)
   return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else  // GCC 11
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
 }
 
 /// Each perfect shuffle rotates the bits of (row, lane) by one, so log2(kLanes) swap the two.
