@@ -6,8 +6,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+GOOGLETEST_SOURCES ?= /usr/src/googletest
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+export GOOGLETEST_SOURCES
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 venv_python := $(abspath $(VENV))/bin/python
@@ -17,6 +19,8 @@ ctest := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 pytest := $(venv_python) -m pytest
 emulator := $(abspath $(BUILD))/cpp/tests/emulator/libtileattn_emulator.so
 oldest_nvrtc := $(abspath $(VENV))/nvrtc-12.1/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+aarch64 := $(abspath $(BUILD))/aarch64
+for_aarch64 := -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/Aarch64.cmake)
 # At -O0 the CPU kernels take longer to run than -Og takes to compile.
 sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
   -g1 -Og
@@ -26,7 +30,7 @@ package_sources := CMakeLists.txt pyproject.toml \
 
 .PHONY: run install lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
-.PHONY: test-pretrained test-model-types
+.PHONY: test-aarch64 test-pretrained test-model-types
 .PHONY: configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
@@ -70,6 +74,15 @@ test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 	cmake --build $(BUILD)/sanitized
 	UBSAN_OPTIONS=print_stacktrace=1 $(ctest) --test-dir $(BUILD)/sanitized \
 	  --label-exclude 'gpu|compile-gate' --exclude-regex '^Package|^conformance.sources' $(CTEST_ARGS)
+
+# The CPU back end's tests, cross-compiled, so that any machine can run the NEON kernels.
+# qemu-user itself crashes when a forked child starts threads.
+test-aarch64: $(VENV)/.has-build $(aarch64)/googletest/include
+	$(configure) -B $(aarch64)/cpp $(for_aarch64) -DGTest_ROOT=$(aarch64)/googletest \
+	  -DTILEATTN_UNITY_BUILD=ON $(CMAKE_ARGS)
+	cmake --build $(aarch64)/cpp --target tileattn_tests
+	$(ctest) --test-dir $(aarch64)/cpp --tests-regex '^(Cpu|Merge|Paged)' \
+	  --exclude-regex 'CpuThreads.Work(InAChild|DuringExit)' $(CTEST_ARGS)
 
 # Builds the package twice, each time in a new environment, and so needs the network.
 test-install: $(VENV)/.has-test
@@ -135,6 +148,11 @@ $(VENV)/.has-lint: pyproject.toml $(VENV)/.has-build
 $(oldest_nvrtc): | $(VENV)/.has-tools
 	$(pip_install) --no-deps --upgrade --retries 1 --target $(VENV)/nvrtc-12.1 \
 	  'nvidia-cuda-nvrtc-cu12==12.1.*'
+
+$(aarch64)/googletest/include: | $(VENV)/.has-tools
+	scripts/install-system-tools.sh aarch64
+	cmake -S $(GOOGLETEST_SOURCES) -B $(@D)/build -G Ninja $(for_aarch64) -DCMAKE_INSTALL_PREFIX=$(@D)
+	cmake --build $(@D)/build --target install
 
 $(VENV)/.has-tileattn: $(package_sources) $(VENV)/.has-build
 	SKBUILD_BUILD_DIR=$(BUILD)/python $(pip_install) --no-build-isolation --no-deps .

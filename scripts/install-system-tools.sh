@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs one thing with the system's package manager, unless it works already.
-# Usage: install-system-tools.sh compiler | googletest | python INTERPRETER
+# Usage: install-system-tools.sh aarch64 | compiler | googletest | python INTERPRETER
 set -euo pipefail
 
 has_compiler() {
@@ -28,6 +28,11 @@ has_googletest() (
   cmake -S "$probe" -B "$probe/build" -G Ninja
 )
 
+has_aarch64() {
+  CXX=aarch64-linux-gnu-g++ has_compiler && qemu-aarch64 --version &&
+    [[ -f ${GOOGLETEST_SOURCES:-/usr/src/googletest}/CMakeLists.txt ]]
+}
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
@@ -48,8 +53,12 @@ install_packages() {
 
 tool=${1:-}
 case $tool in
+  aarch64)
+    wanted="aarch64-linux-gnu-g++, qemu-aarch64 and GoogleTest's sources (GOOGLETEST_SOURCES names them)"
+    apt="g++-aarch64-linux-gnu qemu-user googletest" dnf="gcc-c++-aarch64-linux-gnu qemu-user"
+    pacman="aarch64-linux-gnu-gcc qemu-user gtest" ;;
   compiler)
-    wanted="a C++20 compiler (g++ 12 or newer; CXX chooses one)"
+    wanted="a C++20 compiler (g++ 11 or clang++ 16, or newer; CXX chooses one)"
     apt="g++" dnf="gcc-c++" pacman="gcc" ;;
   python)
     wanted="Python 3.10 or newer with its headers and venv (PYTHON chooses one)"
@@ -58,7 +67,7 @@ case $tool in
     wanted="GoogleTest and GoogleMock 1.11 or newer (CMAKE_PREFIX_PATH may point to them)"
     apt="libgtest-dev libgmock-dev" dnf="gtest-devel gmock-devel" pacman="gtest" ;;
   *)
-    echo "usage: $0 compiler | googletest | python INTERPRETER" >&2
+    echo "usage: $0 aarch64 | compiler | googletest | python INTERPRETER" >&2
     exit 2 ;;
 esac
 shift
