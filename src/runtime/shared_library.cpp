@@ -5,10 +5,19 @@
 
 #include "core/text.hpp"
 
+// Null unless the program has LeakSanitizer.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" [[gnu::weak]] void __lsan_disable();
+extern "C" [[gnu::weak]] void __lsan_enable();
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
 namespace tileattn::runtime {
 
 SharedLibrary::SharedLibrary(const std::filesystem::path& file, int flags) {
+  // NVRTC's own libstdc++ sets aside 71 KiB as it loads, and does not free that as it unloads.
+  if (__lsan_disable != nullptr) __lsan_disable();
   void* const handle = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL | flags);
+  if (__lsan_enable != nullptr) __lsan_enable();
   if (handle == nullptr) fail(dlerror());
   handle_.reset(handle, dlclose);
 }
