@@ -70,10 +70,11 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem, const Kerne
 }
 
 void backward(BackwardProblem problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card(problem.device.index);
+  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
   count_sequences(problem, card, stream);
-  if (problem.workspace != nullptr)
+  if (problem.workspace != nullptr) {
     problem.workspace = static_cast<std::byte*>(problem.workspace) + kTileCounterBytes;
+  }
   const device::KeyShares shares = key_shares(problem, card);
   const device::BackwardProblem on_device =
       launch_main_gradients(writing_shares(problem, shares), shares, choice, card, stream);

@@ -76,7 +76,7 @@ std::size_t paged_workspace_bytes(const Problem& problem) {
 }
 
 void attention_paged(Problem problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card(problem.device.index);
+  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
   count_sequences(problem, card, stream);
   if (!may_decode(problem)) {
     launch_forward(problem, prefill_config(problem, choice, card), card, stream);
