@@ -55,13 +55,20 @@ SETTINGS = {
     },
 }
 DECODERS = [name for name in SETTINGS if name != "modernbert"]
+# For tests of their own. Llama 4 has a layer with chunks, and one without.
+OTHER_SETTINGS = {
+    "llama4_text": GROUPED
+    | {"attention_chunk_size": WINDOW, "no_rope_layers": [1, 0], "moe_layers": []}
+    | {"intermediate_size_mlp": 64},
+}
 
 
 def random_model(name, **settings):
     """With eager attention, in float32 on the CPU."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **COMMON | SETTINGS.get(name, {}) | settings)
-    is_encoder = name == "modernbert"
+    settings = COMMON | (SETTINGS | OTHER_SETTINGS).get(name, {}) | settings
+    config = transformers.AutoConfig.for_model(name, **settings)
+    is_encoder = name in ("bert", "modernbert")
     auto = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
     return auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
 
@@ -87,7 +94,7 @@ def padding_mask(kind, lengths, seq):
 
 
 @contextlib.contextmanager
-def kernel_calls(allows_full_masks=False):
+def kernel_calls(allows_full_masks=False, allows_none=False):
     """Counts the calls of each function of tileattn. Fails if there is none, or a seq² mask."""
     calls = collections.Counter()
 
@@ -107,7 +114,7 @@ def kernel_calls(allows_full_masks=False):
         if not allows_full_masks:
             patch.setattr(transformers.masking_utils, "sdpa_mask", refuse)
         yield calls
-    assert calls
+    assert calls or allows_none
 
 
 def relative_error(result, expected):

@@ -238,12 +238,6 @@ def test_continuous_batching(name):
         assert result.generated_tokens == expected[0, -6:].tolist()
 
 
-def test_keys_chosen_by_indices_are_refused():
-    q = torch.zeros(1, 1, 4, 8)
-    with pytest.raises(ValueError, match="'indices'"):
-        transformers.AttentionInterface()["tileattn"](None, q, q, q, None, indices=q)
-
-
 def test_a_mask_for_other_keys_is_refused():
     mask = transformers.AttentionMaskInterface()["tileattn"](1, 4, 4)
     q, k = torch.zeros(1, 1, 4, 8), torch.zeros(1, 1, 6, 8)

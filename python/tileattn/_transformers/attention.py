@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from tileattn._attention import attention, attention_varlen
-from tileattn._transformers.masks import Mask, packed_offsets
+from tileattn._transformers import documents
+from tileattn._transformers.masks import Mask
 
-# Keywords that choose among the keys. Any other unknown one is not about attention.
-_SPARSE_KEYWORDS = ("indices", "block_indices")
+# Those that eager functions name. The mask holds the window too.
+_KNOWN_KEYWORDS = {"scaling", "dropout", "softcap", "position_bias", "sinks", "sliding_window"}
+# For each class of module: the keywords that change its attention in a way unknown here.
+_UNKNOWN_KEYWORDS: dict[type, tuple[str, ...]] = {}
+
+# Offsets and options for `attention_varlen`, or None and options for `attention`.
+_Masking = tuple[tuple[Tensor, Tensor] | None, dict[str, Any]]
 
 
 def attend(
@@ -21,39 +30,27 @@ def attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Mask | Tensor | None,
-    *,
-    dropout: float = 0.0,
-    position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    options = _options_of(keywords)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    mask = attention_mask
-    if isinstance(mask, Tensor):
-        if mask.dtype == torch.bool:
-            return attention(
-                q, k, v, bias=position_bias, mask=mask, dropout=dropout, **options
-            ), None
-        bias = mask if position_bias is None else mask + position_bias
-        return attention(q, k, v, bias=bias, dropout=dropout, **options), None
+    bias, indices = keywords.get("position_bias"), keywords.get("indices")
+    may_pack = bias is None and indices is None
+    offsets, options = _masking(module, attention_mask, q, k, keywords, may_pack)
+    options |= _options_of(module, keywords)
+    if bias is not None:
+        options["bias"] = options["bias"] + bias if "bias" in options else bias
+    if indices is not None:
+        _narrow(options, _chosen_keys(indices, k.shape[1]))
 
-    if mask is None:
-        options |= _reach_of(module, keywords)
-    else:
-        mask.check_fit(query, key)
-        options |= {"causal": mask.causal, "window": mask.window}
-    offsets = _packing_of(mask, keywords)
-    if offsets is not None:
-        if position_bias is not None:
-            raise ValueError("tileattn cannot add a position_bias to packed sequences")
-        rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        options |= {"max_seqlen_q": q.shape[1], "max_seqlen_k": k.shape[1]}
-        out = attention_varlen(*rows, *offsets, dropout=dropout, **options)
-        return out.unflatten(0, q.shape[:2]), None
-
-    if mask is not None:
-        options |= {"q_offset": mask.q_offset, "key_range": mask.key_range, "mask": mask.key_mask}
-    return attention(q, k, v, bias=position_bias, dropout=dropout, **options), None
+    sinks = keywords.get("sinks")
+    if sinks is not None:
+        options["return_lse"] = True
+    result = (
+        attention(q, k, v, **options) if offsets is None else _packed(q, k, v, offsets, options)
+    )
+    if sinks is None:
+        return result, None
+    return _with_sinks(result[0], result[1], sinks), None
 
 
 def attend_in_continuous_batch(
@@ -65,6 +62,7 @@ def attend_in_continuous_batch(
             "'paged|tileattn' needs the cache of continuous batching; "
             "for any other call use attn_implementation='tileattn'"
         )
+    _refuse(module, keywords, ("position_bias", "indices", "sinks"), " in continuous batching")
     k, v = cache.update(
         key, value, module.layer_idx, keywords["read_index"], keywords["write_index"]
     )
@@ -80,57 +78,150 @@ def attend_in_continuous_batch(
         offsets_k,
         causal=True,
         window=None if width == 1 else (width - 1, None),
-        **_options_of(keywords),
+        **_options_of(module, keywords),
     )
     return out[None], None
 
 
-def _options_of(keywords: dict[str, Any]) -> dict[str, Any]:
-    for name in _SPARSE_KEYWORDS:
-        if keywords.get(name) is not None:
-            raise ValueError(
-                f"this model chooses its keys through {name!r}, which tileattn does not take; "
-                "use attn_implementation='sdpa'"
-            )
+def _packed(
+    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], options: dict[str, Any]
+) -> Any:
+    """`attention_varlen` with the shapes of `attention`."""
+    batch, seq, heads, _ = q.shape
+    rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    result = attention_varlen(*rows, *offsets, max_seqlen_q=seq, max_seqlen_k=k.shape[1], **options)
+    if "return_lse" not in options:
+        return result.view(batch, seq, heads, v.shape[3])
+    out, lse = result
+    return out.view(batch, seq, heads, v.shape[3]), lse.view(heads, batch, seq).transpose(0, 1)
+
+
+def _masking(
+    module: torch.nn.Module,
+    mask: Mask | Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    keywords: dict[str, Any],
+    may_pack: bool,
+) -> _Masking:
+    if isinstance(mask, Mask):
+        edited = mask.edited()
+        if edited is None:
+            return _described_masking(mask, q, k, keywords, may_pack)
+        mask = edited
+
+    options: dict[str, Any] = {}
+    offsets = documents.offsets_in(keywords)
+    if offsets is None and (positions := keywords.get(documents.GIVEN_POSITIONS)) is not None:
+        positions.check(mask, q, k)
+    if mask is not None:
+        options = {"mask" if mask.dtype == torch.bool else "bias": mask}
+        # A model that has dropped queries or added keys has left its offsets behind.
+        offsets = offsets if q.shape[1] == k.shape[1] else None
+    else:  # the layer then says what it sees
+        causal = keywords.get("is_causal")
+        options["causal"] = bool(getattr(module, "is_causal", False) if causal is None else causal)
+        if width := keywords.get("sliding_window"):
+            options["window"] = (width - 1, width - 1)
+    return _by_offsets(offsets, options, q, k, may_pack and mask is None)
+
+
+def _described_masking(
+    mask: Mask, q: Tensor, k: Tensor, keywords: dict[str, Any], may_pack: bool
+) -> _Masking:
+    # Under such a mask, as in cross-attention, queries and keys may be packed differently.
+    if mask.hides_nothing and (offsets := documents.offsets_in(keywords)) is not None:
+        return _by_offsets(offsets, {}, q, k, may_pack)
+    layout = mask.layout(keywords)
+    offsets, options = layout.offsets, dict(layout.options)
+    if (offsets or options) and (q.shape[1] != layout.q_length or k.shape[1] != layout.kv_length):
+        # A model may have left its mask alone because it is no tensor.
+        raise ValueError(
+            f"the model's mask has shape {tuple(mask.shape)}, but it attends with {q.shape[1]} "
+            f"queries to {k.shape[1]} keys; use attn_implementation='eager'"
+        )
+    if offsets is not None and not may_pack:
+        offsets, options["mask"] = None, layout.full_mask()
+    if mask.device != layout.device:
+        offsets, options = tree_map_only(Tensor, lambda x: x.to(mask.device), (offsets, options))
+    return offsets, options
+
+
+def _by_offsets(
+    offsets: tuple[Tensor, Tensor] | None,
+    options: dict[str, Any],
+    q: Tensor,
+    k: Tensor,
+    may_pack: bool,
+) -> _Masking:
+    if offsets is None or may_pack:
+        return offsets, options
+    of_queries = documents.from_offsets(offsets[0], *q.shape[:2])
+    of_keys = documents.from_offsets(offsets[1], *k.shape[:2])
+    _narrow(options, of_queries[:, None, :, None] == of_keys[:, None, None, :])
+    return None, options
+
+
+def _narrow(options: dict[str, Any], mask: Tensor) -> None:
+    options["mask"] = options["mask"] & mask if "mask" in options else mask
+
+
+def _chosen_keys(indices: Tensor, seq_k: int) -> Tensor:
+    """A mask from (batch, seq_q, top_k) indices. Those that are out of range choose nothing."""
+    indices = torch.where((indices >= 0) & (indices < seq_k), indices, seq_k).long()
+    chosen = indices.new_zeros((*indices.shape[:-1], seq_k + 1), dtype=torch.bool)
+    chosen = chosen.scatter(-1, indices, True)[..., :seq_k]
+    return chosen[:, None] if chosen.ndim == 3 else chosen
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Each query has a sink of its own, (batch, heads, seq_q, 1), which takes a share of it."""
+    if sinks.ndim != 4 or sinks.shape[3] != 1:
+        raise ValueError(
+            f"sinks has shape {tuple(sinks.shape)}, but tileattn takes (batch, heads, seq_q, 1); "
+            "use attn_implementation='eager'"
+        )
+    return (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)
+
+
+def _options_of(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, Any]:
+    _refuse(module, keywords, _unknown_keywords(type(module)))
     if keywords.get("output_attentions") and not torch.compiler.is_compiling():
         warnings.warn(
             "tileattn never forms the attention weights; "
             "for output_attentions use attn_implementation='eager'",
             stacklevel=2,
         )
+    dropout = keywords.get("dropout")
     return {
         "scale": keywords.get("scaling"),
         "softcap": keywords.get("softcap") or None,
         "sinks": keywords.get("s_aux"),
+        "dropout": dropout if dropout and getattr(module, "training", True) else 0.0,
         "deterministic": keywords.get("deterministic") or None,
     }
 
 
-def _reach_of(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, Any]:
-    """For a model that makes no mask."""
-    causal, width = keywords.get("is_causal"), keywords.get("sliding_window")
-    return {
-        "causal": bool(getattr(module, "is_causal", True) if causal is None else causal),
-        "window": (width - 1, width - 1) if width else None,
-    }
+def _refuse(
+    module: torch.nn.Module, keywords: dict[str, Any], names: tuple[str, ...], where: str = ""
+) -> None:
+    for name in names:
+        if keywords.get(name) is not None:
+            raise ValueError(
+                f"{type(module).__name__} attends with {name!r}, which tileattn does not "
+                f"take{where}; use attn_implementation='eager'"
+            )
 
 
-def _packing_of(mask: Mask | None, keywords: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
-    offsets_q, offsets_k = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-    if offsets_q is not None and offsets_k is not None:
-        if mask is not None and (mask.key_range is not None or mask.key_mask is not None):
-            raise ValueError("cu_seq_lens_q is for a batch without padding, but this one has some")
-        return offsets_q, offsets_k
-    if mask is None:
-        return None
-    # With a cache, even an empty one, transformers does not look for packing itself.
-    positions = keywords.get("position_ids")
-    if mask.may_be_packed and positions is not None and not torch.compiler.is_compiling():
-        mask.may_be_packed = False
-        if positions.ndim == 2 and not _is_capturing(positions) and not positions[:, 1:].all():
-            mask.cu_seqlens = packed_offsets(positions[:, 1:].expand(mask.shape[0], -1) == 0)
-    return None if mask.cu_seqlens is None else (mask.cu_seqlens, mask.cu_seqlens)
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _unknown_keywords(kind: type) -> tuple[str, ...]:
+    """A keyword that no eager function of the model names, such as `use_cache`, changes nothing."""
+    if kind not in _UNKNOWN_KEYWORDS:
+        # Like `indices`, this one is passed in place of the mask that eager attention would get.
+        names = {"block_indices"}
+        for base in kind.__mro__:
+            for name, function in getattr(sys.modules.get(base.__module__), "__dict__", {}).items():
+                if "eager" in name and "attention" in name and inspect.isfunction(function):
+                    names.update(list(inspect.signature(function).parameters)[5:])
+        _UNKNOWN_KEYWORDS[kind] = tuple(sorted(names - _KNOWN_KEYWORDS))
+    return _UNKNOWN_KEYWORDS[kind]

@@ -1,9 +1,7 @@
-"""The mask of one forward pass, as options of the kernels rather than as a seq² tensor."""
+"""What a model's layers get in place of a seq² mask."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,62 +11,9 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from tileattn._transformers.patterns import MaskFunction, recognise
-
-_INTERSECTION = masking_utils.and_masks().__code__
-
-
-@dataclasses.dataclass
-class Mask:
-    """Stands in for a (batch, 1, seq_q, seq_k) tensor, and becomes one when it is used as one."""
-
-    shape: tuple[int, int, int, int]
-    build: Callable[[], Tensor]
-    causal: bool = False
-    window: tuple[int, int | None] | None = None
-    q_offset: int | Tensor | None = None
-    key_range: Tensor | None = None
-    key_mask: Tensor | None = None
-    cu_seqlens: Tensor | None = None  # over all rows of the batch
-    may_be_packed: bool = False  # position ids have yet to say
-
-    ndim = 4
-
-    def check_fit(self, query: Tensor, key: Tensor) -> None:
-        """A model may have left its mask alone because it is no tensor."""
-        hides_some = self.causal or any(
-            part is not None for part in (self.window, self.key_range, self.key_mask)
-        )
-        if hides_some and (query.shape[2], key.shape[2]) != self.shape[2:]:
-            raise ValueError(
-                f"the model's mask has shape {self.shape}, but it attends with {query.shape[2]} "
-                f"queries to {key.shape[2]} keys; use attn_implementation='eager'"
-            )
-
-    def to(self, *arguments: Any, **options: Any) -> Mask | Tensor:
-        """A model that is spread over devices moves its mask to each."""
-        target = arguments[0] if len(arguments) == 1 else None
-        if not isinstance(target, (torch.device, str, int)) or "dtype" in options:
-            return self.build().to(*arguments, **options)
-        moved: dict[str, Any] = {
-            name: value.to(target) for name, value in vars(self).items() if torch.is_tensor(value)
-        }
-        return dataclasses.replace(self, build=lambda: self.build().to(target), **moved)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], _: object, arguments: Any = (), options: Any = None
-    ) -> Any:
-        arguments, options = tree_map_only(cls, lambda mask: mask.build(), (arguments, options))
-        return function(*arguments, **(options or {}))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.build(), name)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.build()[index]
+from tileattn._transformers import documents
+from tileattn._transformers.layouts import Layout, lay_out, pack
+from tileattn._transformers.patterns import MaskFunction
 
 
 def describe_mask(
@@ -79,92 +24,141 @@ def describe_mask(
     kv_offset: int = 0,
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | Mask | None = None,
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
     device: torch.device | str = "cpu",
-    **others: Any,
-) -> Mask | Tensor | None:
+    **_: Any,
+) -> Mask | Tensor:
     if isinstance(attention_mask, Mask):  # `generate` has built it ahead of the forward pass
-        return attention_mask
+        return attention_mask.renewed()
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache counts on in place
-    arguments = {
-        **others,
-        "batch_size": batch_size,
-        "q_length": q_length,
-        "kv_length": kv_length,
-        "q_offset": q_offset,
-        "kv_offset": kv_offset,
-        "mask_function": mask_function,
-        "attention_mask": attention_mask,
-        "device": device,
-        "allow_is_causal_skip": False,
-        "allow_is_bidirectional_skip": False,
-    }
-    # Queries and keys are then the same tokens, and none is padding.
-    is_plain = attention_mask is None and q_length == kv_length and not torch.is_tensor(q_offset)
-    mask = Mask(
-        (batch_size, 1, q_length, kv_length),
-        functools.partial(masking_utils.eager_mask, **arguments),
-    )
-    if is_plain and q_length > 1 and _is_packed(mask_function, others):
-        _add_packing(mask, mask_function, others.get("local_size"), device)
-        return mask
-
-    # That flag marks a model's own function, which may do anything with its indices.
-    pattern = None if others.get("use_vmap") else recognise(mask_function)
-    if pattern is None:
-        full: Tensor | None = masking_utils.sdpa_mask(**arguments)
-        return full
-    mask.causal = pattern.ahead == 0
-    if pattern.behind is not None:
-        mask.window = (pattern.behind, pattern.ahead)
-    mask.may_be_packed = is_plain and mask.causal and q_length > 1
-    if mask.causal or mask.window is not None:
-        position = q_offset - kv_offset
-        if isinstance(position, Tensor) or position != kv_length - q_length:
-            mask.q_offset = position
-    if attention_mask is not None:
-        _add_padding(mask, attention_mask[:, kv_offset : kv_offset + kv_length])
-    return mask
+    sizes = batch_size, q_length, kv_length, q_offset, kv_offset
+    device = torch.device(device)
+    layout = lay_out(Layout(*sizes, mask_function, attention_mask, use_vmap, device))
+    return Mask(layout, dtype, device)
 
 
-def packed_offsets(begins_anew: Tensor) -> Tensor:
-    """`cu_seqlens` from a flag for each token of each row but its first."""
-    with_rows = torch.nn.functional.pad(begins_anew, (1, 0), value=True)
-    return torch.nn.functional.pad(with_rows.flatten(), (0, 1), value=True).nonzero().flatten()
+class Mask:
+    """Stands in for eager attention's additive mask, and becomes it when it is used as a tensor.
+
+    It is no dataclass, because FSDP would copy that for each layer, and with it what is noted here.
+    """
+
+    ndim = 4
+
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape = torch.Size((layout.batch_size, 1, layout.q_length, layout.kv_length))
+        self.dtype, self.device = dtype, device
+        self.hides_nothing = not layout.options and not layout.is_packed
+        self._described = layout
+        self._settled: Layout | None = None  # once a layer's keywords have told of any packing
+        self._settled_for: documents.GivenPositions | None = None
+        self._tensor: Tensor | None = None
+        self._moved: dict[torch.device, Mask] = {}
+
+    def layout(self, keywords: dict[str, Any]) -> Layout:
+        """With the packing that the keywords tell of. Only the first layer to ask pays for it."""
+        layout, given = self._described, keywords.get(documents.GIVEN_POSITIONS)
+        if self._settled is not None and self._settled_for is given:
+            return self._settled
+        if layout.q_length == 1 or not layout.is_self_attention():
+            return layout
+        if (offsets := documents.offsets_in(keywords)) is not None:
+            layout = self._packed_by_offsets(offsets)
+        elif not layout.is_packed and (positions := documents.positions_in(keywords)) is not None:
+            layout = self._packed_by_positions(positions)
+        if not torch.compiler.is_compiling():  # which allows no side effects in a checkpoint
+            self._settled, self._settled_for = layout, given
+        return layout
+
+    def _packed_by_offsets(self, offsets: tuple[Tensor, Tensor]) -> Layout:
+        layout = self._described
+        if (kept := layout.kept_queries()) is not None:
+            documents.require(
+                kept.all(), "cu_seq_lens_q is for a batch without padding, but this one has some"
+            )
+        numbers = documents.from_offsets(
+            offsets[0].to(layout.device), layout.batch_size, layout.q_length
+        )
+        if self._tensor is not None and not layout.is_packed:
+            documents.require((numbers[:, 0] == numbers[:, -1]).all(), documents.IGNORES_PACKING)
+        return pack(layout, numbers, may_wait=not is_tracing(), offsets=offsets)
+
+    def _packed_by_positions(self, positions: Tensor) -> Layout:
+        """transformers itself looks for this only without a cache and a mask."""
+        layout = self._described
+        positions = (positions[None] if positions.ndim == 1 else positions).to(layout.device)
+        if positions.shape not in ((1, layout.q_length), (layout.batch_size, layout.q_length)):
+            return layout  # such as the coordinates of an image's patches
+        is_readable = not is_tracing(positions)
+        if is_readable and (positions[:, 1:] > positions[:, :-1]).all():
+            return layout
+        restarts = documents.restarts(positions, layout.kept_queries())
+        if is_readable and not restarts.any():
+            return layout
+        if self._tensor is not None:
+            documents.require(~restarts.any(), documents.IGNORES_PACKING)
+        return pack(layout, restarts.cumsum(1).expand(layout.batch_size, -1), may_wait=is_readable)
+
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            kept = (self._settled or self._described).full_mask().to(self.device)
+            zero = torch.zeros((), dtype=self.dtype, device=self.device)
+            self._tensor = torch.where(kept, zero, torch.finfo(self.dtype).min)
+        return self._tensor
+
+    def edited(self) -> Tensor | None:
+        """The tensor, if the model may have changed it in place."""
+        tensor = self._tensor
+        if tensor is None or torch.compiler.is_compiling() or tensor.is_inference():
+            return tensor
+        return tensor if tensor._version else None
+
+    def renewed(self) -> Mask | Tensor:
+        """For another forward pass, whose packing may differ."""
+        edited = self.edited()
+        return Mask(self._described, self.dtype, self.device) if edited is None else edited
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def to(self, *arguments: Any, **options: Any) -> Mask | Tensor:
+        """A model that is spread over devices moves its mask for each layer."""
+        target = arguments[0] if len(arguments) == 1 else None
+        is_move = isinstance(target, (torch.device, str, int)) and set(options) <= {"non_blocking"}
+        if not is_move or self._tensor is not None:
+            return self.tensor().to(*arguments, **options)
+        device = torch.device(arguments[0])
+        if device != self.device and device not in self._moved:
+            self._moved[device] = Mask(self._described, self.dtype, device)
+        return self._moved.get(device, self)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], _: object, arguments: Any = (), options: Any = None
+    ) -> Any:
+        arguments, options = tree_map_only(cls, cls.tensor, (arguments, options))
+        return function(*arguments, **(options or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
 
 
-def _is_packed(function: MaskFunction, others: dict[str, Any]) -> bool:
-    """Whether transformers has narrowed a causal mask of its own, as it does for packing."""
-    return (
-        getattr(function, "__code__", None) is _INTERSECTION
-        and others.get("allow_is_causal_skip") is False
-        and "allow_is_bidirectional_skip" not in others
-        and not others.get("use_vmap")
-    )
+def _on_the_tensor(name: str) -> Callable[..., Any]:
+    return lambda mask, *others, **options: getattr(mask.tensor(), name)(*others, **options)
 
 
-def _add_packing(
-    mask: Mask, function: MaskFunction, width: int | None, device: torch.device | str
-) -> None:
-    """A sequence begins with a token that does not see the one before it."""
-    samples = torch.arange(mask.shape[0], device=device)[:, None]
-    tokens = torch.arange(1, mask.shape[2], device=device)[None]
-    goes_on = function(samples, 0, tokens, tokens - 1).expand(mask.shape[0], -1)
-    mask.cu_seqlens = packed_offsets(~goes_on)
-    mask.causal, mask.window = True, None if width is None else (width - 1, None)
-
-
-def _add_padding(mask: Mask, kept: Tensor) -> None:
-    """`kept` is (batch, keys), and ends early where a static cache has room left."""
-    kv_length = mask.shape[3]
-    if not is_tracing(kept) and kept.shape[1] > 0:
-        counts, starts = kept.sum(1), kept.byte().argmax(1)
-        ends = kept.shape[1] - kept.flip(1).byte().argmax(1)
-        host_counts, host_starts, host_ends = torch.stack([counts, starts, ends]).tolist()
-        spans = zip(host_counts, host_starts, host_ends, strict=True)
-        if all(count in (0, end - start) for count, start, end in spans):
-            # A static cache keeps its range when it is full, or its graph would be compiled again.
-            if torch.is_tensor(mask.q_offset) or any(count != kv_length for count in host_counts):
-                mask.key_range = torch.stack([starts, starts + counts], dim=1)
-            return
-    mask.key_mask = torch.nn.functional.pad(kept, (0, kv_length - kept.shape[1]))[:, None, None]
+# Python looks for these on the class, and so never asks __getattr__.
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
+for _name in [
+    *(prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i")),
+    *("matmul", "rmatmul", "neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("getitem", "setitem", "len", "iter", "contains", "bool", "float", "int", "array"),
+]:
+    setattr(Mask, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
