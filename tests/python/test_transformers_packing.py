@@ -98,9 +98,12 @@ def test_a_compiled_model_keeps_documents_apart(name, announcement):
     torch.compiler.reset()
     eager, tokens = random_model(name).eval(), random_tokens(1, SEQ)
     positions = positions_of(LENGTHS, [0, 0, 0])
-    model = torch.compile(with_tileattn(eager), fullgraph=True, backend="eager")
+    model = with_tileattn(eager)
+    if announcement != "cache":  # a checkpoint restricts what a layer may do
+        model.train().gradient_checkpointing_enable()
+    model = torch.compile(model, fullgraph=True, backend="eager")
     inputs = {"position_ids": torch.cat(positions, dim=1), **ANNOUNCEMENTS[announcement]}
-    logits = model(tokens, **inputs).logits
+    logits = model(tokens, **inputs | {"use_cache": announcement == "cache"}).logits
     assert relative_error(logits, each_alone(eager, tokens, positions)) < ROUNDING
 
 

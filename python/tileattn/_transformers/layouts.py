@@ -52,6 +52,12 @@ class Layout:
         )
         return mask
 
+    def packed_by(self, function: MaskFunction) -> Layout:
+        """In a checkpoint, torch.compile cannot follow `dataclasses.replace`."""
+        sizes = self.batch_size, self.q_length, self.kv_length, self.q_offset, self.kv_offset
+        description = function, self.attention_mask, self.use_vmap, self.device
+        return Layout(*sizes, *description, self.pattern, is_packed=True, padding=self.padding)
+
     def tokens(self) -> Tensor:
         """The indices of the queries among all tokens, those in a cache included."""
         return torch.arange(self.q_length, device=self.device) + self.q_offset
@@ -115,13 +121,11 @@ def pack(
     def is_together(batch: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return part_of(batch, query) == part_of(batch, key)
 
-    packed = dataclasses.replace(
-        layout, mask_function=masking_utils.and_masks(function, is_together), is_packed=True
-    )
+    packed = layout.packed_by(masking_utils.and_masks(function, is_together))
     reach = {} if pattern is None else _reach(layout, pattern)
     has_holes = layout.padding is None or "mask" in layout.padding
     if pattern is None or has_holes or not layout.is_square() or not (offsets or may_wait):
-        packed.offsets, packed.options = None, reach | {"mask": packed.full_mask()}
+        packed.options = reach | {"mask": packed.full_mask()}
         return packed
     if offsets is None:
         rows = torch.arange(layout.batch_size, device=layout.device)[:, None]
