@@ -22,11 +22,13 @@ WITHOUT_ATTENTION = {"falcon_mamba", "fnet", "mamba", "mamba2", "xlstm"}
 REFUSED = {"deepseek_v4": "the model's mask has shape", "minimax_m3_vl_text": "'block_indices'"}
 # Beginnings of the types that, in some version, make a mask of their own across documents.
 PACKING_REFUSED = (
-    *("axk2", "blt", "deepseek_v32", "deepseek_v4", "doge", "dots3", "glm_moe_dsa", "hy_v4"),
-    *("kolibri", "layoutlm", "moshi", "qwen4"),
+    *("axk2", "deepseek_v32", "deepseek_v4", "doge", "dots3", "glm_moe_dsa", "hy_v4"),
+    *("kolibri", "layoutlm", "qwen4"),
 )
-# Given no mask it may make none, and then eager attention, unlike all others, sees the future.
-EAGER_NEEDS_A_MASK = {"moshi"}
+# Given no mask it may make none. Eager attention, unlike all others, then sees the future.
+NEEDS_A_MASK = {"moshi"}
+# Its layers pass no keywords on, so nothing can tell attention of packing.
+HIDES_PACKING = {"moshi"} if transformers.__version__.startswith("5.17.") else set()
 # It pools the outputs at padded positions, where eager attention averages all values.
 READS_LEFT_PADDING = {"blt"}
 
@@ -48,7 +50,7 @@ def positions(*lengths):
 
 
 def assert_matches(model, eager, model_type):
-    expected = output(eager, attention_mask=ONES if model_type in EAGER_NEEDS_A_MASK else None)
+    expected = output(eager, attention_mask=ONES if model_type in NEEDS_A_MASK else None)
     assert relative_error(output(model), expected) < ROUNDING
     kept = torch.arange(SEQ) < torch.tensor([[29], [31]])
     kept[1] = kept[1] if model_type in READS_LEFT_PADDING else kept[1].flip(0)
@@ -120,11 +122,13 @@ def outcome_of(model_type):
         return "keeps its own attention" if is_told else "has no attention"
 
     assert_kernels_decide(model)
+    if model_type in HIDES_PACKING:
+        inputs = {"position_ids": positions(*LENGTHS), "attention_mask": ONES}
+        assert relative_error(output(model, **inputs), output(eager, **inputs)) < ROUNDING
+        return "matches, but packs as eager attention does"
     message = "without regard to packing" if model_type.startswith(PACKING_REFUSED) else None
-    refusals = [
-        is_refused(message, assert_packs, model, eager, **more)
-        for more in ({"use_cache": False}, {"attention_mask": ONES})
-    ]
+    ways = [{"attention_mask": ONES}, {"use_cache": False}]
+    refusals = [is_refused(message, assert_packs, model, eager, **inputs) for inputs in ways]
     return "matches, but refuses packing" if any(refusals) else "matches"
 
 

@@ -89,7 +89,7 @@ def test_a_cuda_graph_follows_its_position_ids(use_cache):
     ("name", "announcement"),
     [
         ("mistral", "cache"),
-        ("mistral", "ones"),
+        ("llama4_text", "ones"),
         ("mistral", "offsets"),
         ("llama4_text", "no cache"),
     ],
@@ -99,7 +99,7 @@ def test_a_compiled_model_keeps_documents_apart(name, announcement):
     eager, tokens = random_model(name).eval(), random_tokens(1, SEQ)
     positions = positions_of(LENGTHS, [0, 0, 0])
     model = with_tileattn(eager)
-    if announcement != "cache":  # a checkpoint restricts what a layer may do
+    if name == "llama4_text":  # a checkpoint restricts what a layer may do
         model.train().gradient_checkpointing_enable()
     model = torch.compile(model, fullgraph=True, backend="eager")
     inputs = {"position_ids": torch.cat(positions, dim=1), **ANNOUNCEMENTS[announcement]}
