@@ -353,6 +353,14 @@ TEST(Pack, KeepsANanInItsOwnHalf) {
   expect_nans_survive(kPackBf16, 0x7f80);
 }
 
+const Probe<float> kMaxOfPositive("max_of_positive", {.threads = 4}, R"(
+    out[thread] = ptx::max_of_positive(in[thread], in[thread + 1], in[thread + 2]);
+)");
+
+TEST(MaxOfPositive, TakesAnyOfTheThree) {
+  kMaxOfPositive.expect({-0.0F, 0x1p-140F, 0, 3e38F, 0.5F, 2}, {0x1p-140F, 3e38F, 3e38F, 3e38F});
+}
+
 const Probe<> kSelectBytes("select_bytes", {.threads = 4}, R"(
     const u32 low = 0x33221100, high = 0xf7e6d5c4;
     out[thread] = thread % 2 == 0 ? ptx::select_bytes(low, high, in[thread])

@@ -40,6 +40,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--random-problems", type=int, default=100, help="the fewest to draw for each back end"
     )
+    parser.addoption("--random-seed", type=int, default=0, help="of the random problems")
 
 
 def pytest_configure(config):

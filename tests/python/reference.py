@@ -12,6 +12,7 @@ NORM_LIMITS = {np.float16: 2e-3, ml_dtypes.bfloat16: 1e-2, np.float32: 1e-5}
 ABSOLUTE_FLOOR = 1e-6
 # A gradient that is truly 0 is a difference of two fp32 sums, itself summed over the rows.
 GRADIENT_FLOOR = 1e-4
+FP32_STEPS = 4
 LARGEST_OFFSET = 2**30
 
 
@@ -28,6 +29,19 @@ def attention(q, k, v, **options):
 def plain_in(dtype):
     """Options to compute as a framework does in `dtype`: sums in fp32, and each result rounded."""
     return {"precision": np.float32, "round_scores": dtype, "round_results": dtype}
+
+
+def rounding_step(size, q, k, v, **options):
+    """Of a result of that size. In float32 the scores' own rounding shows beside it."""
+    step = float(ml_dtypes.finfo(q.dtype).eps) * size
+    if q.dtype != np.float32:
+        return step
+    parts = (
+        [_Dense(q, k, v, **options)]
+        if q.ndim == 4
+        else [x for *_, x in _sequences(q, k, v, **options)]
+    )
+    return step * FP32_STEPS * (1 + max(part.largest_score for part in parts))
 
 
 def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, **options):
@@ -47,8 +61,8 @@ def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, **options):
         limit = 3 * _largest(baseline - expected) + ABSOLUTE_FLOOR
     else:
         baseline, _ = attention(q, k, v, **options, **plain_in(dtype))
-        rounding_step = float(ml_dtypes.finfo(dtype).eps) * _largest(expected)
-        limit = 2 * _largest(baseline - expected) + rounding_step
+        step = rounding_step(_largest(expected), q, k, v, **options)
+        limit = 2 * _largest(baseline - expected) + step
         error_norm, norm = (np.linalg.norm(np.nan_to_num(x)) for x in (out - expected, expected))
         is_close = error_norm <= NORM_LIMITS[dtype] * norm
         assert is_close or not gaussian, f"relative error {error_norm / norm:.3g}"
@@ -75,6 +89,8 @@ def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, gaussi
         return gradients(q, k, v, d_out, d_lse, **options, **rounding)
 
     all_expected, term_squares = _gradients(q, k, v, d_out, d_lse, **options)
+    uncancelled = gradients(q, k, v, d_out, d_lse, **options, subtracts_mean=False)
+    unit_step = rounding_step(1, q, k, v, **options)
     assert actual.keys() == all_expected.keys()
     for name, expected in all_expected.items():
         source = {"q": q, "k": k, "v": v, **options}[name.removeprefix("d_")]
@@ -89,9 +105,9 @@ def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, gaussi
             rounded = baseline(False)[name].astype(wanted_dtype).astype(np.float64)
             limit = 3 * _largest(rounded - expected) + GRADIENT_FLOOR
         else:
-            rounding_step = float(ml_dtypes.finfo(dtype).eps) * _largest(size)
+            least = _largest(uncancelled[name]) / (1 if dtype == np.float32 else 64)
             rounded = baseline(True)[name].astype(wanted_dtype).astype(np.float64)
-            limit = 3 * _largest(rounded - expected) + rounding_step
+            limit = 3 * _largest(rounded - expected) + unit_step * max(_largest(size), least)
             relative = np.linalg.norm(error) / np.linalg.norm(size)
             is_close = relative <= 2 * NORM_LIMITS[dtype]
             assert is_close or not gaussian, f"{name}: relative error {relative:.3g}"
@@ -126,7 +142,7 @@ class _Dense:
     """A forward pass with the heads first, and its backward.
 
     It computes in `precision`. S and dP are rounded to `round_scores`, and P, O and dS to
-    `round_results`, if those are given.
+    `round_results`, if those are given. Without `subtracts_mean`, dS is P dP.
     """
 
     def __init__(
@@ -152,7 +168,9 @@ class _Dense:
         precision=np.float64,
         round_scores=None,
         round_results=None,
+        subtracts_mean=True,
     ):
+        self.subtracts_mean = subtracts_mean
         self.precision, self.round_scores, self.round_results = (
             precision,
             round_scores,
@@ -177,6 +195,7 @@ class _Dense:
         with np.errstate(all="ignore"):
             self.scale = precision(q.shape[-1] ** -0.5 if scale is None else scale)
             scores = self.scale * (q @ k.swapaxes(-1, -2))
+            self.largest_score = _largest(np.where(keep, scores, 0))
             self.cap_slope = 1
             if softcap is not None:
                 squashed = np.tanh(scores / precision(softcap))
@@ -226,7 +245,7 @@ class _Dense:
             mean = (weights * d_weights).sum(axis=-1, keepdims=True)
         if d_lse is not None:
             mean = mean - d_lse[..., None]
-        d_scores = weights * (d_weights - mean)
+        d_scores = weights * (d_weights - mean * self.subtracts_mean)
         d_products = self._rounded(d_scores * self.cap_slope, self.round_results)
 
         def of_kv_heads(per_head):

@@ -1,12 +1,13 @@
 """Seeded random problems over all passes, features, layouts and families.
 
 Each set of features is a kernel of its own. So a test draws one kind of problem, and then several
-problems of that kind, with other shapes, layouts and values.
+problems of that kind, with other shapes, layouts and distributions of values.
 """
 
+import ml_dtypes
 import numpy as np
 import pytest
-from backends import packed_inputs, random_inputs, random_upstream
+from backends import made_alike, packed_inputs, random_inputs, random_upstream
 from caches import judge_paged, random_cache, random_queries, run_paged
 from features import ALL_FEATURES, ALL_PACKED_FEATURES, draw_options
 from test_layouts import LAYOUTS
@@ -15,12 +16,13 @@ KINDS = 50
 PASSES = ["forward", "backward", "cache"]
 HEAD_DIMS = [(d, d) for d in (32, 40, 64, 64, 72, 96, 128, 128, 128, 192, 256)]
 HEAD_DIMS += [(192, 128), (64, 128), (512, 320)]
+DISTRIBUTIONS = ["gaussian", "gaussian", "sharp rows", "shared offsets", "alike tokens"]
 
 
 class Kind:
-    def __init__(self, backend, number, has_few_queries=False):
+    def __init__(self, backend, number, seed, has_few_queries=False):
         self.backend, self.has_few_queries = backend, has_few_queries
-        self.random = np.random.default_rng([number, backend.family == "ampere"])
+        self.random = np.random.default_rng([number, backend.family == "ampere", seed])
         self.name = PASSES[number % len(PASSES)]
         self.is_packed = self.random.random() < 0.4 and not has_few_queries
         if has_few_queries and self.name == "cache":
@@ -50,16 +52,21 @@ class Kind:
             self.longest = min(self.longest, 150)
         self.batch, self.kv_heads = self.random.integers(1, 3 if self.longest > 300 else [5, 3], 2)
         self.scale = self.random.uniform(0.5, 1.5) * self.dim**-0.5
+        self.distribution = self.one_of(*DISTRIBUTIONS)
+        self.gaussian = self.distribution == "gaussian"
         getattr(self, f"check_{self.name}")()
 
     def check_forward(self):
         inputs, options = self.inputs_and_options()
-        self.backend.check(*inputs, **options)
+        self.backend.check(*inputs, gaussian=self.gaussian, **options)
 
     def check_backward(self):
         (q, k, v), options = self.inputs_and_options()
         d_out, d_lse = random_upstream(q, v, self.seed)
-        self.backend.check_backward(q, k, v, self.laid_out(d_out), d_lse=d_lse, **options)
+        d_lse = self.one_of(d_lse, None)
+        self.backend.check_backward(
+            q, k, v, self.laid_out(d_out), d_lse=d_lse, gaussian=self.gaussian, **options
+        )
 
     def check_cache(self):
         lengths = self.random.integers(3 * self.longest, size=self.batch).tolist()
@@ -69,6 +76,7 @@ class Kind:
         cache = random_cache(lengths, page_size, dtype=self.dtype, fused=is_fused, **shape)
         seq_q = [self.one_of(1, 1, 3, 8, 9, self.longest) for _ in lengths]
         q, options = random_queries(cache, seq_q if self.is_packed else seq_q[0], self.group)
+        self.redistribute(q, cache.k, cache.v)
         rows = q.reshape(-1, *q.shape[-2:])
         keys = np.empty((sum(lengths), 0, 0))
         options |= draw_options(self.features, rows, keys, None, batch=self.batch, seed=self.seed)
@@ -76,7 +84,7 @@ class Kind:
         results = run_paged(
             self.backend, self.laid_out(q), cache, batch_invariant=self.is_invariant, **options
         )
-        judge_paged(q, cache, *results, **options)
+        judge_paged(q, cache, *results, gaussian=self.gaussian, **options)
 
     def inputs_and_options(self):
         shape = {"heads": self.kv_heads * self.group, "kv_heads": self.kv_heads}
@@ -92,7 +100,28 @@ class Kind:
             options = {}
         batch = self.batch if self.is_packed else None
         options |= draw_options(self.features, *inputs, batch=batch, seed=self.seed)
+        self.redistribute(*inputs)
+        if "bias" in options and self.one_of(False, True):
+            options["bias"], self.gaussian = self.with_finite_mask(options["bias"]), False
         return [*map(self.laid_out, inputs)], options | {"scale": self.scale}
+
+    def redistribute(self, q, k, v):
+        """Turns unit-normal values into those of the problem's distribution, in place."""
+        if self.distribution == "sharp rows":
+            q[...] = q * self.random.uniform(3, 30)
+        for array in (q, k, v):
+            seed = self.random.integers(2**31)
+            if self.distribution == "alike tokens":
+                array[...] = made_alike(array, self.one_of(1 / 2, 1 / 4, 1 / 16), seed)
+            if self.distribution == "shared offsets":
+                channels = self.random.random(array.shape[-1]) < self.one_of(0, 0.05, 1)
+                array[...] = array + channels * self.random.uniform(-8, 8)
+
+    def with_finite_mask(self, bias):
+        """As models pad: the lowest finite number on some keys, and on whole rows."""
+        is_hidden = self.random.random(bias.shape[-1]) < 0.3
+        is_hidden = is_hidden | (self.random.random((*bias.shape[:-1], 1)) < 0.2)
+        return np.where(is_hidden, ml_dtypes.finfo(bias.dtype).min, bias).astype(bias.dtype)
 
     def laid_out(self, array):
         """The same values, half of the time in another layout."""
@@ -109,13 +138,15 @@ class Kind:
 
 @pytest.mark.parametrize("number", range(KINDS))
 def test_random_problems(hardware, number, request):
-    check_several(Kind(hardware, number), request)
+    check_several(Kind(hardware, number, request.config.getoption("random_seed")), request)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(KINDS, KINDS + 15))
 def test_random_problems_for_the_decode_kernel(cuda, number, request):
-    check_several(Kind(cuda, number, has_few_queries=True), request)
+    check_several(
+        Kind(cuda, number, request.config.getoption("random_seed"), has_few_queries=True), request
+    )
 
 
 def check_several(kind, request):

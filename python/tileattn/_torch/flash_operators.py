@@ -97,7 +97,7 @@ def flash_forward(
     else:
         _, lse, saved = forward_and_save(call)
         if saved.numel():  # it travels as the storage of the one result that aten has no use for
-            unused.set_(saved.untyped_storage(), 0, ())
+            unused.set_(saved.untyped_storage(), 0, (), ())
     return out, lse, rng_state.view(torch.uint64), unused, query.new_empty(0)
 
 

@@ -86,7 +86,8 @@ def _unrounded(out: Tensor, residuals: Tensor) -> Tensor:
         return wide
     shift, bits = _RESIDUAL_SHIFTS[out.dtype], wide.view(torch.int32)
     stored = _swap_layout(residuals).view(torch.int8)[..., : out.shape[-1]]
-    steps = (stored - (bits >> shift).to(torch.int8)).masked_fill_(~out.isfinite() | (out == 0), 0)
+    steps = stored - (bits >> shift).to(torch.int8)
+    steps.masked_fill_((steps == -1) | (out == 0) | ~out.isfinite(), 0)
     bits.add_(steps, alpha=1 << shift).add_(steps != 0, alpha=1 << shift - 1)
     return wide
 
@@ -103,5 +104,5 @@ def _swap_layout(residuals: Tensor) -> Tensor:
     """Between a GPU's order and that of the columns, it transposes each 4 × 4 pairs of bytes."""
     if not residuals.is_cuda:
         return residuals
-    pairs = residuals.view(torch.int16).unflatten(-1, (-1, 4, 4))
+    pairs = residuals.view(torch.int16).view(*residuals.shape[:-1], -1, 4, 4)
     return pairs.transpose(-1, -2).flatten(-3).view(torch.int32)

@@ -32,7 +32,7 @@ Floats unrounded(Floats rounded, const std::uint8_t* residuals) {
   const Words wide = __builtin_convertvector(__builtin_convertvector(bytes, HalfWords), Words);
   const Ints steps = bit_cast<Ints>((wide - (bits >> kShift)) << 24) >> 24;
   const Words moved = bits + (bit_cast<Words>(steps) << kShift) + (1U << (kShift - 1));
-  return (steps == 0) | (rounded == 0) ? rounded : bit_cast<Floats>(moved);
+  return (steps == 0) | (steps == -1) | (rounded == 0) ? rounded : bit_cast<Floats>(moved);
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

@@ -10,8 +10,8 @@
 namespace tileattn::device {
 
 template <Element kElement, class Scores>
-class OptimisticSoftmax : public OnlineSoftmax<Scores::kLaneRows, true> {
-  using Base = OnlineSoftmax<Scores::kLaneRows, true>;
+class OptimisticSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows, true> {
+  using Base = OnlineSoftmax<kElement, Scores::kLaneRows, true>;
   static constexpr int kLaneRows = Scores::kLaneRows;
 
  public:
@@ -31,17 +31,19 @@ class OptimisticSoftmax : public OnlineSoftmax<Scores::kLaneRows, true> {
   __forceinline__ void weigh(Scores& scores, Range live, Weights& weights, Output& output) {
     float shift[kLaneRows];
     float sums[kLaneRows];
+    float largest[kLaneRows];
     const bool too_large = this->find_shifts(shift);
-    const float total = exponentiate(scores, live, shift, weights, sums);
+    const float total = exponentiate(scores, live, shift, weights, sums, largest);
     if (ptx::any_lane(too_large || !(total < kLargestSum))) [[unlikely]] {
       float peak[kLaneRows];
       find_peaks<false>(peak, scores, live);
       this->template raise_references<false>(peak, output);
       this->subtract_references(scores, shift);
-      exponentiate(scores, live, shift, weights, sums);
+      exponentiate(scores, live, shift, weights, sums, largest);
     }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) this->sum_[i] += sums[i];
+    this->add_rounding_errors(largest);
   }
 
  private:
@@ -66,15 +68,16 @@ class OptimisticSoftmax : public OnlineSoftmax<Scores::kLaneRows, true> {
   /// Returns the total of the lane's sums.
   __forceinline__ float exponentiate(const Scores& scores, Range live,
                                      const float (&shift)[kLaneRows], Weights& weights,
-                                     float (&sums)[kLaneRows]) const {
+                                     float (&sums)[kLaneRows], float (&largest)[kLaneRows]) const {
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) sums[i] = -0.0F;
+    for (int i = 0; i < kLaneRows; ++i) sums[i] = largest[i] = -0.0F;
     Scores::for_each_slice([&](Range slice) {
       if (live.meets(slice)) {
         weights.fill_pairs(slice, [&](int i, int j) {
           const float first = this->weight(scores(i, j), shift[i]);
           const float second = this->weight(scores(i, j + 1), shift[i]);
           sums[i] += first + second;
+          largest[i] = ptx::max_of_positive(largest[i], first, second);
           return ptx::pack<kElement>(first, second);
         });
       } else {

@@ -43,13 +43,14 @@ __forceinline__ Residuals in_column_order(Residuals own) {
            ptx::select_bytes(high, pairs, is_odd ? 0x3276 : 0x7610)}};
 }
 
-/// The value that was rounded to `rounded`, to within 1/256 of that number's last place.
+/// The value that was rounded to `rounded`, to within 1/128 of that number's last place.
 template <Element kElement>
 __forceinline__ float unrounded(float rounded, u32 residual) {
   constexpr int kShift = residual_shift(kElement);
   const int steps = static_cast<signed char>(residual - (bits_of(rounded) >> kShift));
-  // An exact output stays exact. The bits of an fp16 that underflowed do not match its residual.
-  if (steps == 0 || (kElement == Element::fp16 && rounded == 0)) return rounded;
+  // An output that is all but exact, as in a one-hot row, stays so. The bits of an fp16 that
+  // underflowed do not match its residual.
+  if (steps == 0 || steps == -1 || (kElement == Element::fp16 && rounded == 0)) return rounded;
   return as_float(bits_of(rounded) + steps * (1 << kShift) + (1 << (kShift - 1)));
 }
 

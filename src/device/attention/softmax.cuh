@@ -2,6 +2,10 @@
 //
 // Each row keeps a reference score, and the sum of its weights relative to that reference. Any
 // reference gives the same result, so long as no weight overflows and the largest do not vanish.
+//
+// P meets V rounded to 16 bits. Dividing by the unrounded sum would leave a dominant key's rounding
+// error in the output, where the backward pass magnifies it. So the divisor also counts the error
+// of each lane's largest weight in each block.
 #pragma once
 
 #include "device/attention/piece_weights.cuh"
@@ -47,7 +51,7 @@ struct RowResult {
 
 /// kOptimized folds the subtraction into the exponent's FMA, and lets the reference lag behind the
 /// row's maximum, so that most blocks need no rescaling. Without it every block rescales.
-template <int kLaneRows, bool kOptimized>
+template <Element kElement, int kLaneRows, bool kOptimized>
 class OnlineSoftmax {
  public:
   explicit __forceinline__ OnlineSoftmax(const Scaling& scaling) : scaling_(scaling) { restart(); }
@@ -56,7 +60,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       reference_[i] = kLowestFloat;
-      sum_[i] = 0;
+      sum_[i] = excess_[i] = 0;
     }
   }
 
@@ -64,22 +68,30 @@ class OnlineSoftmax {
   template <bool kFirstBlock, class Scores, class Output>
   __forceinline__ void update(Scores& scores, Output& output) {
     float peak[kLaneRows];
+    float highest[kLaneRows];
     float shift[kLaneRows];
     bool outgrown = find_shifts(shift);
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      peak[i] = scores.fold_row(i, reference_[i], kMax);
+      highest[i] = scores.fold_row(i, scores(i, 0), kMax);
+      peak[i] = ptx::max(highest[i], reference_[i]);
       outgrown |= ptx::fma(peak[i], unit(), shift[i]) > kHeadroom;
     }
     if (!kOptimized || kFirstBlock || ptx::any_lane(outgrown)) [[unlikely]] {
       raise_references<(kOptimized && kFirstBlock)>(peak, output);
-      if (!kOptimized || ptx::any_lane(find_shifts(shift))) subtract_references(scores, shift);
+      if (!kOptimized || ptx::any_lane(find_shifts(shift))) {
+        subtract_references(scores, shift);
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) highest[i] -= reference_[i];
+      }
     }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       scores.map_row(i, [&](float score) { return weight(score, shift[i]); });
       sum_[i] = scores.fold_row(i, sum_[i], kAdd);
+      highest[i] = weight(highest[i], shift[i]);
     }
+    add_rounding_errors(highest);
   }
 
   /// Multiplies the output by `gain` over the sums, and describes each row.
@@ -90,7 +102,7 @@ class OnlineSoftmax {
     for (int i = 0; i < kLaneRows; ++i) {
       const RowSum keys{reference_[i], reduce_quad(sum_[i], kAdd)};
       const bool saw_nothing = keys.sum == 0;
-      float factor = gain * ptx::reciprocal(keys.sum);
+      float factor = gain * ptx::reciprocal(keys.sum + reduce_quad(excess_[i], kAdd));
       rows[i] = {SinkSplit::lse_of(keys, scaling_.unit), keys};
       if constexpr (kHasSink) {
         const SinkSplit split(keys, scaling_.unit, sink);
@@ -131,6 +143,15 @@ class OnlineSoftmax {
     return ptx::exp2(ptx::fma(score, unit(), shift));
   }
 
+  __forceinline__ void add_rounding_errors(const float (&weights)[kLaneRows]) {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const u32 pair =
+          ptx::pack<kElement>(weights[i / 2 * 2], weights[min_of(i | 1, kLaneRows - 1)]);
+      excess_[i] += ptx::unpack<kElement>(pair, i % 2) - weights[i];
+    }
+  }
+
   template <bool kNothingToRescale, class Output>
   __forceinline__ void raise_references(const float (&peak)[kLaneRows], Output& output) {
 #pragma unroll
@@ -139,6 +160,7 @@ class OnlineSoftmax {
       if constexpr (!kNothingToRescale) {
         const float factor = ptx::exp2((reference_[i] - raised) * unit());
         sum_[i] *= factor;
+        excess_[i] *= factor;
         output.scale_row(i, factor);
       }
       reference_[i] = raised;
@@ -167,8 +189,8 @@ class OnlineSoftmax {
   }
 
   float reference_[kLaneRows];
-  float sum_[kLaneRows];  // of this lane's columns only, until the end
-
+  float sum_[kLaneRows];     // of this lane's columns only, until the end
+  float excess_[kLaneRows];  // what rounding added to them
  private:
   /// Weights may reach 2^8, which fp16 holds with room to spare.
   static constexpr float kHeadroom = 8;

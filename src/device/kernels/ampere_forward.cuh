@@ -247,7 +247,7 @@ class AmpereForward {
   int last_block_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
-  OnlineSoftmax<Output::kLaneRows, kConfig.optimized_softmax> softmax_;
+  OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax> softmax_;
   Output output_;
 };
 

@@ -144,7 +144,7 @@ class Decode {
     const Sequence& sequence = job_.request.own_sequence;
     const int token = job_.first_token;
     const Range clear = sequence.seen_by_all<kVariant>({token, token + kConfig.tokens()});
-    OnlineSoftmax<Rows::kLaneRows, true> softmax(problem.scaling);
+    OnlineSoftmax<kElement, Rows::kLaneRows, true> softmax(problem.scaling);
     Result result;
     result.values.clear();
 #pragma unroll 1

@@ -22,6 +22,17 @@ __forceinline__ float multiply(float a, float b) { return __fmul_rn(a, b); }
 /// Ignores a NaN on either side.
 __forceinline__ float max(float a, float b) { return fmaxf(a, b); }
 
+/// Of numbers that are -0 or more, which compare like integers. From Hopper on it is one
+/// instruction.
+__forceinline__ float max_of_positive(float a, float b, float c) {
+  float result;
+  asm("{\n.reg .b32 x, y, z;\nmov.b32 x, %1;\nmov.b32 y, %2;\nmov.b32 z, %3;\n"
+      "max.s32 x, x, y;\nmax.s32 x, x, z;\nmov.b32 %0, x;\n}"
+      : "=f"(result)
+      : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
 __forceinline__ float abs(float x) { return fabsf(x); }
 
 __forceinline__ float exp2(float x) {
