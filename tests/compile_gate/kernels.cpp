@@ -13,8 +13,10 @@
 #include "cuda/merge.hpp"
 #include "cuda/offline/features.hpp"
 #include "cuda/offline/known_cards.hpp"
+#include "cuda/packing.hpp"
 #include "cuda/serving/append.hpp"
 #include "cuda/serving/decode_kernels.hpp"
+#include "cuda/serving/paged.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/head_dims.hpp"
 
@@ -29,9 +31,10 @@ struct FeatureSample {
   bool causal = false;
   int dim = 128;
   int dim_v = 128;
+  bool saves = false;
 };
 
-constexpr std::array<FeatureSample, 9> kFeatureSamples = {{
+constexpr std::array<FeatureSample, 12> kFeatureSamples = {{
     {.features = "varlen", .causal = true},
     {.features = "window", .causal = true},
     {.features = "softcap+alibi+sinks", .causal = true},
@@ -41,6 +44,9 @@ constexpr std::array<FeatureSample, 9> kFeatureSamples = {{
     {.features = "", .causal = true, .dim = 192},
     {.features = "", .causal = true, .dim_v = 80},
     {.features = "paged+varlen", .causal = true},
+    {.features = "", .causal = true, .saves = true},
+    {.features = "", .causal = true, .dim = 64, .dim_v = 64, .saves = true},
+    {.features = "", .dim = 256, .dim_v = 256, .saves = true},
 }};
 
 /// One of each family that the card has for the class; the one that calls get is last.
@@ -65,7 +71,7 @@ GatedKernel kernel_of(const runtime::Card& card, const FeatureSample& sample) {
   Problem problem = cuda::sample_of(kind);
   problem.dim_v = sample.dim_v;
   if (!sample.features.empty()) problem = cuda::with_features(problem, sample.features);
-
+  if (sample.saves) problem = cuda::for_training(problem);
   const Config config = cuda::config_for(problem, {defaults_for(kind, card).back(), "the gate"});
   const device::Variant variant = cuda::variant_for(problem, config);
   GatedKernel kernel = kernel_of(card, config, variant);
@@ -181,6 +187,8 @@ std::vector<GatedKernel> default_kernels() {
   add_decode_kernels(kernels);
   add_kernels_for_any_card(kernels, cuda::merge_sources());
   add_kernels_for_any_card(kernels, cuda::append_sources());
+  const Problem paged = cuda::with_features(cuda::sample_of({DType::bf16, 128}), "paged+varlen");
+  add_kernels_for_any_card(kernels, {cuda::counting_source(), cuda::spoiling_source(paged)});
   return kernels;
 }
 

@@ -31,16 +31,18 @@ constexpr std::array kQueryCounts{2, 50};
 const InstructionSet& fastest() { return *supported_instruction_sets().back(); }
 
 /// All arithmetic is fp32, so a gradient may be off by one rounding to its dtype plus the noise of
-/// fp32 in its largest terms. A zero must be exact.
-testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected) {
-  constexpr double kNoise = 4e-6;
+/// its largest terms: that of fp32, and of what the output's residual leaves out. A zero must be
+/// exact.
+testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected,
+                                 DType inputs) {
+  const double noise = 4e-6 + Format::of(inputs).step(1) / 64;
   const Format format = Format::of(tensor.view().dtype);
   const std::vector<double> actual = tensor.values();
   double largest = 1;
   for (const double want : expected) largest = std::max(largest, std::abs(want));
   for (std::size_t i = 0; i < actual.size(); ++i) {
     const double want = expected.at(i);
-    const double limit = want == 0 ? 0 : format.step(want) / 2 + kNoise * largest;
+    const double limit = want == 0 ? 0 : format.step(want) / 2 + noise * largest;
     if (!(std::abs(actual[i] - want) <= limit)) {
       return testing::AssertionFailure()
              << "element " << i << " is " << actual[i] << ", not " << want;
@@ -50,17 +52,16 @@ testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>
 }
 
 void expect_gradients(const Step& step, const Gradients& expected) {
-  EXPECT_TRUE(matches(step.d_q, expected.q));
-  EXPECT_TRUE(matches(step.d_k, expected.k));
-  EXPECT_TRUE(matches(step.d_v, expected.v));
-  EXPECT_TRUE(!step.d_bias ? testing::AssertionSuccess() : matches(*step.d_bias, expected.bias));
-  EXPECT_TRUE(!step.d_sinks ? testing::AssertionSuccess() : matches(*step.d_sinks, expected.sinks));
+  EXPECT_TRUE(matches(step.d_q, expected.q, step.spec.dtype));
+  EXPECT_TRUE(matches(step.d_k, expected.k, step.spec.dtype));
+  EXPECT_TRUE(matches(step.d_v, expected.v, step.spec.dtype));
+  EXPECT_TRUE(!step.d_bias ? testing::AssertionSuccess()
+                           : matches(*step.d_bias, expected.bias, step.spec.dtype));
+  EXPECT_TRUE(!step.d_sinks ? testing::AssertionSuccess()
+                            : matches(*step.d_sinks, expected.sinks, step.spec.dtype));
 }
 
-/// Takes the step's `out` and LSE as they stand.
-Gradients expected_of(const Step& step) {
-  return step.expected_gradients({.out = step.out.values(), .lse = step.lse.values()});
-}
+Gradients expected_of(const Step& step) { return step.expected_gradients(step.expected()); }
 
 void check_backward(Step& step, const Gradients& expected) {
   for (const InstructionSet* isa : supported_instruction_sets()) {
@@ -211,6 +212,7 @@ TEST(CpuBackward, RunsThroughThePublicFunctionsWithoutOptionalTensors) {
     tensors.d_lse.reset();
     tensors.d_sinks.reset();
     step.d_sinks.reset();
+    step.options.saved = {};
     if (is_packed) {
       attention_varlen_backward(tensors, *step.packing, step.options);
     } else {
@@ -258,7 +260,8 @@ TEST(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
 TEST(CpuBackward, GivesEachPartOfAMergeItsShare) {
   Step step({.seq_q = 30, .seq_k = 40, .dim = 8, .causal = true});
   step.forward(fastest());
-  Gradients share = expected_of(step);
+  const reference::Result whole = step.expected();
+  Gradients share = step.expected_gradients(whole);
   std::vector<double> d_q(share.q.size());
 
   const std::vector<double> whole_d_q = share.q;
@@ -266,7 +269,10 @@ TEST(CpuBackward, GivesEachPartOfAMergeItsShare) {
   for (const auto& [begin, end] : {std::pair(0, 25), std::pair(25, 40)}) {
     step.options.key_range = step.operand(
         DType::int32, {1, 2}, [&](const Axes& index) { return index[1] == 0 ? begin : end; });
-    share = expected_of(step);
+    share = step.expected_gradients(whole);
+    step.forward(fastest());  // which saves for the part
+    step.out.fill([&, i = 0](const Axes&) mutable { return whole.out[i++]; });
+    step.lse.fill([&, i = 0](const Axes&) mutable { return whole.lse[i++]; });
     check_backward(step, share);
     for (int i = begin * 8; i < end * 8; ++i) EXPECT_EQ(share.k[i], whole_d_k[i]);
     reference::add_multiple(d_q.data(), 1, share.q.data(), std::ssize(d_q));
@@ -341,14 +347,14 @@ TEST(CpuBackward, GivesADominantKeyAtAHugeLogitAWeightOfExactlyOne) {
           // Each row adds its weights to d_v.
           const std::vector<double> d_v = step.d_v.values();
           EXPECT_EQ(std::reduce(d_v.begin(), d_v.end()), 4 * seq_q);
-          EXPECT_TRUE(matches(step.d_q, std::vector<double>(4 * seq_q * 70)));
+          EXPECT_TRUE(matches(step.d_q, std::vector<double>(4 * seq_q * 70), step.spec.dtype));
         }
       }
     }
   }
 }
 
-TEST(CpuBackward, StaysFiniteUnderSinksAndABiasOfAnySize) {
+TEST(CpuBackward, IsRightUnderSinksAndABiasOfAnySize) {
   constexpr double kLowest = std::numeric_limits<float>::lowest();
   constexpr std::array kLogits{-reference::kInfinity, kLowest, 0.0, 1e30};
   Step step({.batch = 4, .seq_q = 10, .seq_k = 20, .heads = 4, .kv_heads = 4, .dim = 4});

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <random>
+#include <vector>
 
 #include "core/validate.hpp"
 #include "core/validate_backward.hpp"
@@ -30,6 +31,8 @@ struct Step : Call {
     const ConstView q_view = given(q);
     const ConstView k_view = given(k);
     const ConstView v_view = given(v);
+    saved.resize(saved_bytes(q_view, v_view));
+    options.saved = saved;
     AttentionOptions with_lse = options;
     with_lse.lse = given(lse);
     const Inputs inputs{q_view, k_view, v_view, with_lse, packing ? &*packing : nullptr};
@@ -73,7 +76,7 @@ struct Step : Call {
 
   Tensor d_out, d_lse, d_q, d_k, d_v;
   std::optional<Tensor> d_bias, d_sinks;
-
+  std::vector<std::byte> saved;
   /// With one, the tensors must have a batch of 1, and are passed without that axis.
   std::optional<Packing> packing;
 

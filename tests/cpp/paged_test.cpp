@@ -114,23 +114,28 @@ TEST_F(Paged, GivesTheBitsOfDenseAttention) {
   EXPECT_EQ(results, dense_results(lengths));
 }
 
-TEST_F(Paged, ClampsTheLengthsOfAContiguousCache) {
+TEST_F(Paged, TakesANegativeLengthButNoneBeyondTheCache) {
   k_cache = floats(keys.data(), {2, kCapacity, 1, kDim});
   v_cache = floats(values.data(), {2, kCapacity, 1, kDim});
   paging.page_table.reset();
   lengths[0] = std::numeric_limits<std::int64_t>::max();
   lengths[1] = -1;
+  EXPECT_THAT(attend(), Refuses("but it must be from 2, the request's new tokens, to 144"));
+  lengths[0] = kCapacity;
   attend()();
   EXPECT_EQ(results, dense_results({kCapacity, 0}));
 }
 
-TEST_F(Paged, ReadsAMissingPageAsZeros) {
+TEST_F(Paged, RefusesAMissingPageUnlessItIsBehindTheWindow) {
   fill_cache();
   table[1] = kPages;
-  std::fill_n(&keys[kPageSize * kDim], kPageSize * kDim, 0);
-  std::fill_n(&values[kPageSize * kDim], kPageSize * kDim, 0);
+  EXPECT_THAT(attend(), Refuses("page_table[0, 1] is 100"));
+  EXPECT_THAT(results, ::testing::Each(9.0F));
+  options.window.left = 132;
   attend()();
   EXPECT_EQ(results, dense_results(lengths));
+  options.window.left = 133;
+  EXPECT_THAT(attend(), Refuses("page_table[0, 1] is 100"));
 }
 
 TEST_F(Paged, PackedRowsOutsideEveryRequestSeeNoKey) {
@@ -181,26 +186,29 @@ TEST_F(Paged, CheckNamesTheBadEntry) {
   EXPECT_EQ(tokens_written(), 0);
 }
 
-TEST_F(Paged, AppendLeavesOutTokensThatHaveNoPlace) {
-  lengths[0] = kCapacity + 1;
-  lengths[1] = 1;
-  append()();
-  EXPECT_EQ(tokens_written(), 2);
-  EXPECT_EQ(cached_key(0, kCapacity - 1)[1], keys[1]);
-  EXPECT_EQ(cached_key(1, 0)[kDim], values[3 * kDim]);
-
-  lengths[0] = std::numeric_limits<std::int64_t>::min();
+TEST_F(Paged, AppendWritesNothingIfATokenHasNoPlace) {
+  lengths[1] = kCapacity + 1;
+  EXPECT_THAT(append(), Refuses("seqlens_k[1] is 145"));
   lengths[1] = 5;
   table[kColumns + 1] = -1;
+  EXPECT_THAT(append(), Refuses("page_table[1, 1] is -1"));
+  EXPECT_EQ(tokens_written(), 0);
+}
+
+TEST_F(Paged, AppendLeavesOutTokensBeforeARequestsStart) {
+  lengths[0] = std::numeric_limits<std::int64_t>::min();
+  lengths[1] = 1;
   append()();
-  EXPECT_EQ(tokens_written(), 2);
+  EXPECT_EQ(tokens_written(), 1);
+  EXPECT_EQ(cached_key(1, 0)[kDim], values[3 * kDim]);
 }
 
 TEST_F(Paged, AppendTurnsTheFirstElementsOfAKey) {
-  // A quarter turn of both pairs at position 2, the only new one that the tables have.
-  std::vector<float> cos{1, 1, 1, 1, 0, 0};
-  std::vector<float> sin{0, 0, 0, 0, 1, 1};
-  append_options.rotary = Rotary{floats(cos.data(), {3, 2}), floats(sin.data(), {3, 2})};
+  // A quarter turn of both pairs at position 2.
+  lengths[0] = 0;
+  std::vector<float> cos{1, 1, 1, 1, 0, 0, 1, 1};
+  std::vector<float> sin{0, 0, 0, 0, 1, 1, 0, 0};
+  append_options.rotary = Rotary{floats(cos.data(), {4, 2}), floats(sin.data(), {4, 2})};
   const float* x = &keys[2 * kDim];
   append()();
   EXPECT_THAT(std::vector(cached_key(1, 2), cached_key(1, 2) + kDim),
@@ -210,7 +218,7 @@ TEST_F(Paged, AppendTurnsTheFirstElementsOfAKey) {
   EXPECT_THAT(std::vector(cached_key(1, 2), cached_key(1, 2) + kDim),
               ::testing::ElementsAre(-x[1], x[0], -x[3], x[2], x[4], x[5]));
   EXPECT_EQ(cached_key(1, 2)[kDim], values[2 * kDim]);
-  EXPECT_EQ(tokens_written(), 1);
+  EXPECT_EQ(tokens_written(), 2);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -144,6 +145,8 @@ inline std::vector<double> values(const ConstView& view) {
 struct Result {
   std::vector<double> out;  ///< row-major (batch, seq_q, heads, dim_v)
   std::vector<double> lse;  ///< row-major (batch, heads, seq_q)
+  /// The two terms of the LSE, of which a huge first one would swallow the second.
+  std::vector<std::pair<double, double>> lse_terms = {};
 };
 
 /// Takes the scaled product at (batch, head, query, key), whose query stands at `position`.
@@ -232,6 +235,7 @@ inline Result attention(const ConstView& q, const ConstView& k, const ConstView&
   const Inputs in(q, k, v, options);
   Result result{.out = std::vector<double>(in.batch * in.seq_q * in.heads * in.dim_v),
                 .lse = std::vector<double>(in.batch * in.heads * in.seq_q)};
+  result.lse_terms.resize(result.lse.size());
   for_each_index({in.batch, in.seq_q, in.heads}, [&](const Axes& index) {
     const std::int64_t b = index[0];
     const std::int64_t i = index[1];
@@ -251,7 +255,7 @@ inline Result attention(const ConstView& q, const ConstView& k, const ConstView&
     double total = std::exp(sink - largest);
     for (const double logit : scores) total += std::exp(logit - largest);
     result.lse[in.lse_row(b, i, h)] = largest + std::log(total);
-
+    result.lse_terms[in.lse_row(b, i, h)] = {largest, std::log(total)};
     for (std::int64_t j = 0; j < in.seq_k; ++j) {
       if (scores[j] == -kInfinity) continue;
       double weight = std::exp(scores[j] - largest) / total;
@@ -287,12 +291,13 @@ inline Gradients attention_backward(const ConstView& q, const ConstView& k, cons
     const std::int64_t h = index[2];
     const std::int64_t row = in.q_row(b, i, h);
     const std::int64_t position = i + q_offset(options, b, in.seq_k - in.seq_q);
-    const double lse = result.lse[in.lse_row(b, i, h)];
-    if (lse == -kInfinity) return;
+    const auto [largest, log_total] = result.lse_terms[in.lse_row(b, i, h)];
+    if (log_total == -kInfinity) return;
     const double* d_out = &d_result.out[row * in.dim_v];
     const double delta =
         dot(d_out, &result.out[row * in.dim_v], in.dim_v) - d_result.lse[in.lse_row(b, i, h)];
-    if (options.sinks) d.sinks[h] -= std::exp(load(*options.sinks, {h}) - lse) * delta;
+    if (options.sinks)
+      d.sinks[h] -= std::exp(load(*options.sinks, {h}) - largest - log_total) * delta;
 
     for (std::int64_t j = 0; j < in.seq_k; ++j) {
       const Axes place{b, h, i, j};
@@ -300,7 +305,7 @@ inline Gradients attention_backward(const ConstView& q, const ConstView& k, cons
       const double product = in.scaled_product(row, key);
       const double logit = score(product, place, position, options);
       if (logit == -kInfinity) continue;
-      const double weight = std::exp(logit - lse);
+      const double weight = std::exp(logit - largest - log_total);
       const double gain = dropout_gain(options, place);
       const double d_score = weight * (gain * dot(d_out, &in.v[key * in.dim_v], in.dim_v) - delta);
       if (options.bias) d.bias[offset(d_bias.strides, unbroadcast(d_bias.shape, place))] += d_score;

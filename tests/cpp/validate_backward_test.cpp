@@ -66,6 +66,22 @@ class BackwardValidation : public testing::Test {
   AttentionOptions options{.sinks = fresh({4}), .bias = fresh({4, 1, 5})};
 };
 
+TEST_F(BackwardValidation, RefusesSavedMemoryThatIsUnfit) {
+  const auto memory = [](const ConstView& view, std::size_t bytes) {
+    return std::span(static_cast<std::byte*>(const_cast<void*>(view.data)), bytes);
+  };
+  const std::size_t bytes = saved_bytes(tensors.q, tensors.v);
+  EXPECT_EQ(bytes, 2 * 3 * 4 * 8);
+  EXPECT_THAT(call_with(options.saved, memory(fresh({64}), bytes - 1)),
+              Refuses("saved has 191 bytes, but this call needs 192; see saved_bytes()"));
+  EXPECT_THAT(call_with(options.saved, memory(tensors.d_q, bytes)), Refuses("d_q overlaps saved"));
+
+  const View out = fresh(tensors.out.shape);
+  options.saved = memory(out, bytes);
+  EXPECT_THAT([&] { attention(tensors.q, tensors.k, tensors.v, out, options); },
+              Refuses("saved overlaps out"));
+}
+
 TEST_F(BackwardValidation, RefusesWrongShapes) {
   EXPECT_THAT(call_with(tensors.k.shape, Axes{2, 5, 2, 4}), Refuses("k has shape (2, 5, 2, 4)"));
   EXPECT_THAT(call_with(tensors.out.shape, Axes{2, 3, 4, 8}),

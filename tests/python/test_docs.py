@@ -18,7 +18,7 @@ from tileattn import _cli
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [README, *MANUAL]
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
 TROUBLESHOOTING = ROOT / "docs" / "troubleshooting.md"
 CPP_BLOCK_TESTS = ROOT / "tests" / "manual" / "manual_test.cpp"
 

@@ -52,12 +52,6 @@ struct SpoilingKey {
   [[nodiscard]] std::size_t hash() const { return card; }
 };
 
-runtime::KernelSource spoiling_source(const Problem& problem) {
-  const device::Variant variant{.batching = batching_of(problem), .paged = true};
-  return instantiate(concat("tileattn_spoil_bad_", words_of(variant), "requests"),
-                     "spoil_bad_requests", concat("SpoilBadRequests<", cpp_literal(variant), '>'));
-}
-
 void spoil_bad_requests(const Problem& problem, const runtime::Card& card, void* stream) {
   if (problem.batch == 0) return;
   static KernelTable<SpoilingKey> kernels;
@@ -69,6 +63,12 @@ void spoil_bad_requests(const Problem& problem, const runtime::Card& card, void*
 }
 
 }  // namespace
+
+runtime::KernelSource spoiling_source(const Problem& problem) {
+  const device::Variant variant{.batching = batching_of(problem), .paged = true};
+  return instantiate(concat("tileattn_spoil_bad_", words_of(variant), "requests"),
+                     "spoil_bad_requests", concat("SpoilBadRequests<", cpp_literal(variant), '>'));
+}
 
 std::size_t paged_workspace_bytes(const Problem& problem) {
   const runtime::Card& card = runtime::card(problem.device.index);
