@@ -44,12 +44,13 @@ def test_after_the_last_query_of_a_top_left_causal_mask(backend):
 
 
 @pytest.mark.parametrize("dim", [64, 256])
-def test_with_an_offset_for_each_sequence(hardware, dim):
-    offsets = np.int32([77, 290])
-    inputs = random_inputs("bf16", seq_k=400, dim=dim)
-    check_hidden(
-        hardware, inputs, between(offsets - 50, offsets + 73), window=(50, 3), q_offset=offsets
-    )
+def test_with_an_offset_for_each_sequence(backend, dim):
+    random = np.random.default_rng(dim)
+    for seq_q in random.integers(1, 200, 4):
+        offsets, (left, right) = random.integers(-20, 400, 2, np.int32), random.integers(90, size=2)
+        inputs = random_inputs("bf16", seq_q=seq_q, seq_k=400, heads=1, dim=dim)
+        is_visible = between(offsets - left, offsets + seq_q + right)
+        check_hidden(backend, inputs, is_visible, window=(left, right), q_offset=offsets)
 
 
 @pytest.mark.parametrize("dim", [64, 256])

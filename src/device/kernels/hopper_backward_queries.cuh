@@ -113,8 +113,9 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     const int spare = kVariant.batching == Batching::dense
                           ? 0
                           : hopper::rows_before<kKeys>(sequence.visible<kVariant>().end);
-    const Range seen =
-        sequence.seen_by_any<kVariant>({tile.first_query, tile.first_query + kQueries});
+    // Rows past the last query must not draw in keys past the visible ones.
+    const Range seen = sequence.seen_by_any<kVariant>(
+        {tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)});
     const Range blocks = blocks_meeting<kKeys>(seen.from(-spare));
     return {tile, Range{blocks.begin * kKeys, blocks.end * kKeys}.from(spare), record};
   }
