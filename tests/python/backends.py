@@ -162,16 +162,15 @@ class Backend:
             assert np.isnan(guards).all(), "wrote outside a gradient or the workspace"
         return {name: self.download(x) for name, x in gradients._asdict().items() if x is not None}
 
-    def check_backward(
-        self, q, k, v, d_out=None, *, d_lse=None, extreme=False, gaussian=True, **options
-    ):
+    def check_backward(self, q, k, v, d_out=None, *, d_lse=None, **options):
         """Runs both directions, by default with a random d_out, and judges the gradients."""
         if d_out is None:
             d_out, _ = random_upstream(q, v)
+        rule = {
+            name: options.pop(name) for name in options.keys() & {"extreme", "gaussian", "lucky"}
+        }
         gradients = self.run_backward(q, k, v, d_out, d_lse=d_lse, **options)
-        judge_gradients(
-            q, k, v, d_out, gradients, d_lse=d_lse, extreme=extreme, gaussian=gaussian, **options
-        )
+        judge_gradients(q, k, v, d_out, gradients, d_lse=d_lse, **rule, **options)
         return gradients
 
     def family_for(self, k, v):

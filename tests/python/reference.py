@@ -79,8 +79,14 @@ def gradients(q, k, v, d_out, d_lse=None, **options):
     return _gradients(q, k, v, d_out, d_lse, **options)[0]
 
 
-def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, gaussian=True, **options):
-    """Asserts that the gradients in the dict `actual` are right, and that none is missing."""
+def judge_gradients(
+    q, k, v, d_out, actual, *, d_lse=None, extreme=False, gaussian=True, lucky=False, **options
+):
+    """Asserts that the gradients in the dict `actual` are right, and that none is missing.
+
+    Only where plain attention may be `lucky` do the terms of d_q, d_k and d_v count, as the
+    manual's rule allows. Other problems are held to a tighter limit.
+    """
     dtype = q.dtype.type
 
     @functools.cache
@@ -89,6 +95,8 @@ def judge_gradients(q, k, v, d_out, actual, *, d_lse=None, extreme=False, gaussi
         return gradients(q, k, v, d_out, d_lse, **options, **rounding)
 
     all_expected, term_squares = _gradients(q, k, v, d_out, d_lse, **options)
+    if lucky:
+        term_squares |= _Dense(q, k, v, **options).term_squares(d_out, ml_dtypes.finfo(dtype).tiny)
     uncancelled = gradients(q, k, v, d_out, d_lse, **options, subtracts_mean=False)
     unit_step = rounding_step(1, q, k, v, **options)
     assert actual.keys() == all_expected.keys()
@@ -248,18 +256,7 @@ class _Dense:
         d_scores = weights * (d_weights - mean * self.subtracts_mean)
         d_products = self._rounded(d_scores * self.cap_slope, self.round_results)
 
-        def of_kv_heads(per_head):
-            batch, heads, *rest = per_head.shape
-            return per_head.reshape(
-                batch, self.kv_heads, heads // max(self.kv_heads, 1), *rest
-            ).sum(2)
-
-        heads_first = {
-            "d_q": self.scale * (d_products @ self.k),
-            "d_k": self.scale * of_kv_heads(d_products.swapaxes(-1, -2) @ self.q),
-            "d_v": of_kv_heads(self.kept.swapaxes(-1, -2) @ d_out),
-        }
-        values = {name: array.transpose(0, 2, 1, 3) for name, array in heads_first.items()}
+        values = self._products(d_products, self.kept, d_out, power=1)
         squares = {}
         for name, source, terms in [
             ("d_bias", self.bias, self._rounded(d_scores, self.round_results)),
@@ -269,6 +266,32 @@ class _Dense:
                 values[name] = _summed_to(source.shape, terms)
                 squares[name] = _summed_to(source.shape, terms**2)
         return values, squares
+
+    def term_squares(self, d_out, smallest):
+        """For d_q, d_k and d_v, with dS and dP multiplied out. No number is below `smallest`."""
+        d_out, v = d_out.astype(self.precision).transpose(0, 2, 1, 3), self.v.swapaxes(-1, -2)
+        d_weights = np.maximum((d_out @ v) ** 2, d_out**2 @ v**2)
+        mean = (d_out * self.out).sum(axis=-1, keepdims=True)
+        d_scores = self.kept**2 * d_weights + (self.weights * mean) ** 2
+        least = float(smallest) ** 2
+        floor = np.where(self.weights > 0, least, 0)
+        squares = self._products(d_scores.clip(floor), (self.kept**2).clip(floor), d_out, power=2)
+        return {name: square.clip(least) for name, square in squares.items()}
+
+    def _products(self, d_scores, kept, d_out, power):
+        """The last three GEMMs, with their other operands raised to a `power`."""
+
+        def of_kv_heads(per_head):
+            batch, heads, *rest = per_head.shape
+            group = heads // max(self.kv_heads, 1)
+            return per_head.reshape(batch, self.kv_heads, group, *rest).sum(2)
+
+        heads_first = {
+            "d_q": self.scale**power * (d_scores @ self.k**power),
+            "d_k": self.scale**power * of_kv_heads(d_scores.swapaxes(-1, -2) @ self.q**power),
+            "d_v": of_kv_heads(kept.swapaxes(-1, -2) @ d_out**power),
+        }
+        return {name: array.transpose(0, 2, 1, 3) for name, array in heads_first.items()}
 
     def _rounded(self, values, dtype):
         return values if dtype is None else values.astype(dtype).astype(self.precision)

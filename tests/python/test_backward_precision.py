@@ -109,6 +109,29 @@ def test_alike_tokens_with_one_query(hardware):
     )
 
 
+def test_outputs_that_are_subnormal_in_fp16(backend):
+    q, k, v = random_inputs("fp16", seq_k=200)
+    d_out, _ = random_upstream(q, v)
+    v = (made_alike(v).astype(float) * 1e-5).astype(v.dtype)
+    backend.check_backward(q, k, v, 1000 * d_out, gaussian=False)
+
+
+def test_few_keys_whose_terms_cancel(backend, causal, request):
+    random = np.random.default_rng(request.config.getoption("random_seed"))
+    for _ in range(request.config.getoption("random_problems")):
+        seq_q, seq_k = random.choice([1, 2, 5, 33]), random.choice([2, 3, 9, 40])
+        q, k, v, d_out = (
+            random.standard_normal((1, n, 1, 64)) for n in (seq_q, seq_k, seq_k, seq_q)
+        )
+        q, k, v = (
+            x * random.choice([1, 1, 4, 1 / 16, 1 / 256])
+            + random.choice([0, 1, 32]) * random.standard_normal(64)
+            for x in (q, k, v)
+        )
+        inputs = (x.astype(ml_dtypes.bfloat16) for x in (q, k, v, d_out))
+        backend.check_backward(*inputs, causal=causal, gaussian=False, lucky=True)
+
+
 def check_no_worse_than_plain_attention(backend, inputs, **options):
     q, k, v = map(made_alike, inputs)
     d_out, _ = random_upstream(q, v)

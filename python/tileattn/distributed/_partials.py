@@ -14,7 +14,9 @@ from torch import Tensor
 
 from tileattn._torch.saved import RESIDUAL_COLUMNS, ROW_SUM_WORDS
 
+# As in device/shared/saved.hpp.
 _RESIDUAL_SHIFTS = {torch.bfloat16: 9, torch.float16: 6}
+_RESIDUAL_SCALES = {torch.bfloat16: 1.0, torch.float16: 2.0**-112}
 
 
 class Partial(NamedTuple):
@@ -84,20 +86,26 @@ def _unrounded(out: Tensor, residuals: Tensor) -> Tensor:
     wide = out.to(torch.float32, memory_format=torch.contiguous_format)
     if out.dtype == torch.float32 or out.numel() == 0:
         return wide
-    shift, bits = _RESIDUAL_SHIFTS[out.dtype], wide.view(torch.int32)
+    shift, scale = _RESIDUAL_SHIFTS[out.dtype], _RESIDUAL_SCALES[out.dtype]
+    bits = _scaled(wide, scale).view(torch.int32)
     stored = _swap_layout(residuals).view(torch.int8)[..., : out.shape[-1]]
     steps = stored - (bits >> shift).to(torch.int8)
-    steps.masked_fill_((steps == -1) | (out == 0) | ~out.isfinite(), 0)
+    steps.masked_fill_((steps == -1) | ~out.isfinite(), 0)
     bits.add_(steps, alpha=1 << shift).add_(steps != 0, alpha=1 << shift - 1)
-    return wide
+    return _scaled(bits.view(torch.float32), 1 / scale)
 
 
 def _residuals_of(out: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float32:
         return out.new_empty(0, dtype=torch.int32)
-    stored = (out.view(torch.int32) >> _RESIDUAL_SHIFTS[dtype]).to(torch.int8)
+    bits = _scaled(out, _RESIDUAL_SCALES[dtype]).view(torch.int32)
+    stored = (bits >> _RESIDUAL_SHIFTS[dtype]).to(torch.int8)
     padded = torch.nn.functional.pad(stored, (0, -out.shape[-1] % RESIDUAL_COLUMNS))
     return _swap_layout(padded.view(torch.int32))
+
+
+def _scaled(values: Tensor, scale: float) -> Tensor:
+    return values if scale == 1 else values * scale
 
 
 def _swap_layout(residuals: Tensor) -> Tensor:

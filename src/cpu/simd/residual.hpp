@@ -11,13 +11,13 @@
 namespace tileattn::cpu::TILEATTN_ISA {
 
 template <class Element>
-inline constexpr int kResidualShift = device::residual_shift(
-    std::is_same_v<Element, Bf16> ? device::Element::bf16 : device::Element::fp16);
-
+inline constexpr device::Element kFormat =
+    std::is_same_v<Element, Bf16> ? device::Element::bf16 : device::Element::fp16;
 /// A row has room for whole vectors.
 template <class Element>
 void store_residuals(Floats outputs, std::uint8_t* to) {
-  const Words shifted = bit_cast<Words>(outputs) >> kResidualShift<Element>;
+  const auto bits = bit_cast<Words>(outputs * device::residual_scale(kFormat<Element>));
+  const Words shifted = bits >> device::residual_shift(kFormat<Element>);
   const Bytes bytes = __builtin_convertvector(__builtin_convertvector(shifted, HalfWords), Bytes);
   std::memcpy(to, &bytes, sizeof(bytes));
 }
@@ -25,14 +25,15 @@ void store_residuals(Floats outputs, std::uint8_t* to) {
 /// The values that were rounded to `rounded`.
 template <class Element>
 Floats unrounded(Floats rounded, const std::uint8_t* residuals) {
-  constexpr int kShift = kResidualShift<Element>;
+  constexpr int kShift = device::residual_shift(kFormat<Element>);
+  constexpr float kScale = device::residual_scale(kFormat<Element>);
   Bytes bytes;
   std::memcpy(&bytes, residuals, sizeof(bytes));
-  const auto bits = bit_cast<Words>(rounded);
+  const auto bits = bit_cast<Words>(rounded * kScale);
   const Words wide = __builtin_convertvector(__builtin_convertvector(bytes, HalfWords), Words);
   const Ints steps = bit_cast<Ints>((wide - (bits >> kShift)) << 24) >> 24;
   const Words moved = bits + (bit_cast<Words>(steps) << kShift) + (1U << (kShift - 1));
-  return (steps == 0) | (steps == -1) | (rounded == 0) ? rounded : bit_cast<Floats>(moved);
+  return (steps == 0) | (steps == -1) ? rounded : bit_cast<Floats>(moved) / kScale;
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

@@ -14,13 +14,19 @@ struct Residuals {
   u32 words[2];
 };
 
+template <Element kElement>
+__forceinline__ float scaled_for_residual(float value) {
+  return kElement == Element::bf16 ? value : ptx::multiply(value, residual_scale(kElement));
+}
+
 /// Those of the lane's row i, from its column j on.
 template <Element kElement, class Output>
 __forceinline__ Residuals residuals_of(const Output& output, int i, int j) {
   constexpr int kShift = residual_shift(kElement);
   const auto pair = [&](int n) {
-    const u32 halves =
-        ptx::select_bytes(output(i, j + n), output(i, j + n + 1), 0x5410 + kShift / 8 * 0x1111);
+    const u32 halves = ptx::select_bytes(scaled_for_residual<kElement>(output(i, j + n)),
+                                         scaled_for_residual<kElement>(output(i, j + n + 1)),
+                                         0x5410 + kShift / 8 * 0x1111);
     return halves >> kShift % 8;
   };
   return {
@@ -47,11 +53,11 @@ __forceinline__ Residuals in_column_order(Residuals own) {
 template <Element kElement>
 __forceinline__ float unrounded(float rounded, u32 residual) {
   constexpr int kShift = residual_shift(kElement);
-  const int steps = static_cast<signed char>(residual - (bits_of(rounded) >> kShift));
-  // An output that is all but exact, as in a one-hot row, stays so. The bits of an fp16 that
-  // underflowed do not match its residual.
-  if (steps == 0 || steps == -1 || (kElement == Element::fp16 && rounded == 0)) return rounded;
-  return as_float(bits_of(rounded) + steps * (1 << kShift) + (1 << (kShift - 1)));
+  const u32 bits = bits_of(scaled_for_residual<kElement>(rounded));
+  const int steps = static_cast<signed char>(residual - (bits >> kShift));
+  // An output that is all but exact, as in a one-hot row, stays so.
+  if (steps == 0 || steps == -1) return rounded;
+  return as_float(bits + steps * (1 << kShift) + (1 << (kShift - 1))) / residual_scale(kElement);
 }
 
 }  // namespace tileattn::device

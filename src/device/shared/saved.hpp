@@ -20,6 +20,9 @@ struct RowSum {
 /// bit that the 16-bit format keeps, which tells whether the output was rounded up or down.
 constexpr int residual_shift(Element element) { return element == Element::bf16 ? 9 : 6; }
 
+/// The value is first multiplied by this, so that fp32 turns subnormal where the 16-bit format
+/// does.
+constexpr float residual_scale(Element element) { return element == Element::bf16 ? 1 : 0x1p-112F; }
 /// On a GPU, each so many columns of a row's residuals lie lane by lane, as a quad holds them.
 inline constexpr int kResidualColumns = 32;
 
