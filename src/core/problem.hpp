@@ -97,10 +97,6 @@ struct Problem {
   Rows<std::uint8_t> residuals = {};
   Rows<device::RowSum> row_sums = {};
 
-  /// Whether the mask or the bias is the same for all queries, and so may hide whole keys.
-  [[nodiscard]] bool hides_keys() const {
-    return (mask && mask.row_stride == 0) || (bias && bias.row_stride == 0);
-  }
   [[nodiscard]] bool saves() const { return row_sums.data != nullptr; }
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 

@@ -38,7 +38,6 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.bias == Bias::fp32, "widebias", ".bias = Bias::fp32"},
       {variant.mask == Mask::per_key, "keymask", ".mask = Mask::per_key"},
       {variant.mask == Mask::per_score, "mask", ".mask = Mask::per_score"},
-      {variant.hides_keys, "hiding", ".hides_keys = true"},
       {variant.sinks, "sinks", ".sinks = true"},
       {variant.dropout, "dropout", ".dropout = true"},
       {variant.saves, "saving", ".saves = true"},
@@ -86,7 +85,6 @@ device::Variant variant_for(const Problem& problem, Family family, int d_head) {
       .alibi = static_cast<bool>(problem.alibi_slopes),
       .bias = bias_kind(problem),
       .mask = mask_kind(problem),
-      .hides_keys = problem.hides_keys(),
       .sinks = static_cast<bool>(problem.sinks),
       .dropout = problem.seed != nullptr};
   if (family == Family::ampere) {  // TMA fills up narrow tiles by itself

@@ -61,9 +61,9 @@ TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
 
 TEST(ReachableKernels, HaveThoseForFewQueries) {
   const PrecompileOptions options{.head_dims = {128}, .causal = false, .features = {"key_mask"}};
-  for (const char* name : {"decode_causal_ranged_invariant_bf16_128_16_16",
-                           "decode_causal_ranged_mask_hiding_invariant_bf16_128_16_8",
-                           "combine_pieces_ranged_invariant"}) {
+  for (const char* name :
+       {"decode_causal_ranged_invariant_bf16_128_16_16",
+        "decode_causal_ranged_mask_invariant_bf16_128_16_8", "combine_pieces_ranged_invariant"}) {
     EXPECT_TRUE(reaches("sm_80", options, name)) << name;
   }
 }
@@ -72,10 +72,9 @@ TEST(ReachableKernels, HaveTheBackwardPassOnlyOnRequest) {
   PrecompileOptions options{.features = {"bias+sinks+key_range+dropout"}};
   EXPECT_FALSE(reaches("sm_86", options, "backward"));
   options.backward = true;
-  for (const char* name :
-       {"prepare_backward", "backward_keys_ranged_bias_dropout", "backward_queries_causal",
-        "forward_ranged_bias_hiding_sinks_dropout_saving", "finish_key_gradients_ranged",
-        "sink_gradient", "bias_gradient"}) {
+  for (const char* name : {"prepare_backward", "backward_keys_ranged_bias_dropout",
+                           "backward_queries_causal", "forward_ranged_bias_sinks_dropout_saving",
+                           "finish_key_gradients_ranged", "sink_gradient", "bias_gradient"}) {
     EXPECT_TRUE(reaches("sm_86", options, name)) << name;
   }
 }

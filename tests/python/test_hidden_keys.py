@@ -1,5 +1,6 @@
 """Keys that no query of their sequence sees may hold anything, in both directions."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from backends import packed_inputs, random_inputs, random_upstream
@@ -11,14 +12,21 @@ KEY_BIAS = np.where(KEY_MASK, np.cos(KEYS), -np.inf).astype(np.float32)
 
 
 def check_hidden(backend, inputs, is_visible, **options):
-    """Asserts that both directions are right, and the same with NaN or inf in the other keys."""
+    """Asserts that both directions are right, and the same whatever the other keys hold."""
     q, k, v = inputs
     d_out, _ = random_upstream(q, v)
     options["deterministic"] = True
     out = backend.check(q, k, v, **options)
     gradients = backend.check_backward(q, k, v, d_out, **options)
     assert not is_visible.all()
-    k[~is_visible], v[~is_visible] = np.nan, np.inf
+    random = np.random.default_rng(0)
+    for array in (k, v):  # rows with a few harmful entries, or with many
+        hidden = array[~is_visible]
+        garbage = [np.nan, np.inf, -np.inf, ml_dtypes.finfo(array.dtype).max]
+        is_spoiled = random.random(hidden.shape) < random.choice([0.02, 1], (len(hidden), 1, 1))
+        array[~is_visible] = np.where(
+            is_spoiled, random.choice(garbage, (len(hidden), 1, 1)), hidden
+        )
     np.testing.assert_array_equal(backend.run(q, k, v, **options)[0], out)
     for name, gradient in backend.run_backward(q, k, v, d_out, **options).items():
         np.testing.assert_array_equal(gradient, gradients[name], name)
@@ -66,6 +74,32 @@ def test_under_a_mask_of_keys(backend, dim, options):
     check_hidden(backend, random_inputs("bf16", seq_k=400, kv_heads=1, dim=dim), PADDING, **options)
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_under_a_mask_of_scores(backend, dim, name):
+    inputs = random_inputs("bf16", seq_q=150, seq_k=400, kv_heads=1, dim=dim)
+    keeps = KEY_MASK & (np.random.default_rng(0).random((2, 2, 150, 400)) < 0.5)
+    operand = keeps if name == "mask" else np.where(keeps, KEY_BIAS, -np.inf)
+    check_hidden(backend, inputs, PADDING, **{name: operand})
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_by_position_from_some_queries_and_by_a_mask_from_the_others(hardware, dtype):
+    inputs = random_inputs(dtype, seq_q=400, seq_k=400)
+    mask = KEY_MASK | ~np.tri(400, dtype=bool)
+    check_hidden(hardware, inputs, PADDING, mask=mask, causal=True)
+
+
+@pytest.mark.parametrize("query", [0, 77, 149])
+def test_a_key_that_one_query_sees_is_kept_whatever_it_holds(backend, query):
+    q, k, v = random_inputs("bf16", seq_q=150, seq_k=400, kv_heads=1)
+    mask = np.broadcast_to(KEYS != 200, (2, 2, 150, 400)).copy()
+    mask[:, 1, query] = KEYS == 200
+    v[:, 200] = 2.0**70
+    out, _ = backend.run(q, k, v, mask=mask)
+    np.testing.assert_array_equal(out[:, query, 1], v[:, 200, 0])
+
+
 def test_under_an_expanded_mask_beside_other_features(hardware):
     inputs = random_inputs("fp16", seq_q=300, seq_k=400, heads=4, kv_heads=2, dim=128)
     options = {
@@ -88,6 +122,7 @@ def test_a_key_that_one_head_of_its_group_sees_is_kept(backend):
 @pytest.mark.parametrize("name", ["mask", "bias", "window"])
 def test_in_the_decode_kernel(card, seq_q, name):
     inputs = random_inputs("bf16", seq_q=seq_q, seq_k=400, heads=4, kv_heads=1)
-    options = {name: {"mask": KEY_MASK, "bias": KEY_BIAS, "window": (290, 0)}[name]}
+    mask = KEY_MASK & ((KEYS + np.arange(seq_q)[:, None]) % 3 != 0)
+    options = {name: {"mask": mask, "bias": KEY_BIAS, "window": (290, 0)}[name]}
     is_visible = between(110 - seq_q, 400) if name == "window" else PADDING
     check_hidden(card, inputs, is_visible, **options)

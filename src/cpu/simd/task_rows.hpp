@@ -65,20 +65,21 @@ class TaskRows {
             .mask_offset = offset(problem_->mask, row)};
   }
 
-  [[nodiscard]] bool may_hide_keys() const {
-    return is_by_key(problem_->mask) || is_by_key(problem_->bias);
-  }
+  [[nodiscard]] bool may_hide_keys() const { return problem_->mask || problem_->bias; }
 
-  /// Which of the `left` keys from `key` on some head of the group may see, going by the operands
-  /// that are the same for all queries.
+  /// Which of the `left` keys from `key` on some row sees.
   [[nodiscard]] Ints visible_keys(Index key, Index left) const {
-    const auto differs = [&](const Strided& operand, Index head, float hiding) -> Ints {
-      if (!is_by_key(operand)) return ~Ints{};
-      return load_along_keys(operand, offset(operand, 0, head), key, left) != hiding;
-    };
-    Ints is_visible{};
-    for (Index head = kv_head() * group_; head < (kv_head() + 1) * group_; ++head) {
-      is_visible |= differs(problem_->mask, head, 0) & differs(problem_->bias, head, -kInfinity);
+    const Ints lanes = lane_numbers();
+    Ints is_visible = lanes >= static_cast<int>(min<Index>(left, kLanes));
+    for (Index row = rows() - 1; row >= 0 && sum_of_lanes(~is_visible) != 0; --row) {
+      const auto differs = [&](const Strided& operand, float hiding) -> Ints {
+        if (!operand) return ~Ints{};
+        return load_along_keys(operand, offset(operand, row), key, left) != hiding;
+      };
+      const auto lane_of = [&](Index end) { return static_cast<int>(clamp(end - key, 0, kLanes)); };
+      const Span seen = seen_keys(row);
+      is_visible |= (lanes >= lane_of(seen.begin)) & (lanes < lane_of(seen.end)) &
+                    differs(problem_->mask, 0) & differs(problem_->bias, -kInfinity);
     }
     return is_visible;
   }
@@ -99,10 +100,6 @@ class TaskRows {
   const Problem* problem_;
 
  private:
-  static bool is_by_key(const Strided& operand) {
-    return operand.data != nullptr && operand.row_stride == 0;
-  }
-
   [[nodiscard]] Index query_index(Index row) const { return (task_.first_row + row) / group_; }
   [[nodiscard]] Index position(Index row) const { return query_index(row) + task_.sample.q_offset; }
 

@@ -39,7 +39,6 @@ bool has_fixed_pieces(const Problem& problem) {
 device::Variant decoding_variant(const Problem& problem) {
   device::Variant variant = variant_for(problem, Family::ampere, d_head_of(problem));
   if (variant.mask != device::Mask::none) variant.mask = device::Mask::per_score;
-  variant.hides_keys = problem.mask || problem.bias;
   if (!problem.paged()) {  // these cost next to nothing here, so fewer kernels serve all calls
     variant.causal = true;
     variant.batching = device::Batching::ranged;

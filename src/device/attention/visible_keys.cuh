@@ -8,57 +8,23 @@
 
 namespace tileattn::device {
 
-/// Which rows of a tile of K or V are visible. It serves as a TileCopy's extent.
-template <Element kElement, Variant kVariant>
+/// The rows of a tile of K or V that their position lets some query see. It serves as a TileCopy's
+/// extent.
+template <Variant kVariant>
 class VisibleKeys {
  public:
-  /// The tile serves that many query `heads`, from that of `sample` on.
+  template <Element kElement>
   __forceinline__ VisibleKeys(const ForwardProblem& problem,
-                              const SampleHead<kElement, kVariant>& sample, int first_key,
-                              int heads = 1)
-      : problem_(problem),
-        by_position_(sample.sequence(problem).template visible<kVariant>().from(first_key)),
-        sample_(sample.sample),
-        heads_{sample.head, sample.head + heads},
-        first_column_(sample.first_key_row() + first_key) {}
+                              const SampleHead<kElement, kVariant>& sample, int first_key)
+      : rows_(sample.sequence(problem).template visible<kVariant>().from(first_key)) {}
 
   [[nodiscard]] __forceinline__ bool holds(int row) const {
-    if (row >= by_position_.end || (kVariant.windowed && row < by_position_.begin)) return false;
-    bool is_seen = !kVariant.hides_keys;
-#pragma unroll 1
-    for (int head = heads_.begin; !is_seen && head < heads_.end; ++head) {
-      is_seen = is_kept(head, first_column_ + row);
-    }
-    return is_seen;
+    return row < rows_.end && (!kVariant.windowed || row >= rows_.begin);
   }
-
-  /// Whether holds() is true of the first `rows`, as far as that is known without a load.
-  [[nodiscard]] __forceinline__ bool covers(int rows) const {
-    return !kVariant.hides_keys &&
-           by_position_.covers({kVariant.windowed ? 0 : by_position_.begin, rows});
-  }
+  [[nodiscard]] __forceinline__ bool covers(int rows) const { return holds(0) && holds(rows - 1); }
 
  private:
-  [[nodiscard]] __forceinline__ bool is_kept(int head, int column) const {
-    const auto entry = [&](const PerScore& operand) {
-      return operand.rows.at(sample_, head, 0) + column * operand.key_stride;
-    };
-    bool keeps = true;
-    if (kVariant.mask != Mask::none && problem_.mask.rows.row_stride == 0) {
-      keeps = ptx::load_bits<1>(entry(problem_.mask)) != 0;
-    }
-    if (kVariant.bias != Bias::none && problem_.bias.rows.row_stride == 0) {
-      keeps &= load_number<kElement>(entry(problem_.bias), kVariant.bias == Bias::fp32) !=
-               -ptx::infinity();
-    }
-    return keeps;
-  }
-
-  const ForwardProblem& problem_;
-  Range by_position_;
-  int sample_;
-  Range heads_;
-  int first_column_;
+  Range rows_;
 };
 
 /// Where TMA finds the keys from `first_key` on. Those before the visible ones have negative rows,
@@ -71,30 +37,110 @@ __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
           sample.batch_entry()};
 }
 
-/// The hidden rows of a tile that has arrived whole, for one warp to clear. It starts its loads
-/// when it is made, so make it early.
-template <int kRows>
-class HiddenRows {
+/// The rows of a tile of K or V that a mask, or a bias of -inf, hides from the tile's readers.
+/// kThreads threads share them out. It starts its loads when it is made, so make it early.
+///
+/// Proving a key hidden takes a whole column of the mask. So that is done only if the last query
+/// does not see the key, and its row holds a number that could do harm.
+template <Element kElement, Variant kVariant, int kRows, int kThreads>
+class MaskedKeys {
  public:
-  template <class Visible>
-  explicit __forceinline__ HiddenRows(const Visible& visible) {
+  /// The readers are those `queries` of that many `heads`, from that of `sample` on.
+  __forceinline__ MaskedKeys(const ForwardProblem& problem,
+                             const SampleHead<kElement, kVariant>& sample, int first_key,
+                             Range queries, int heads = 1)
+      : problem_(problem),
+        sample_(sample),
+        first_key_(first_key),
+        queries_(queries),
+        heads_(heads) {
+    if constexpr (!kVariant.hides_keys()) return;
+    const Range visible = sequence().template visible<kVariant>();
 #pragma unroll
-    for (int n = 0; n < ceil_div(kRows, 32); ++n) {
-      const int row = 32 * n + static_cast<int>(lane());
-      bits_ |= u32{row < kRows && !visible.holds(row)} << n;
+    for (int n = 0; n < ceil_div(kRows, kThreads); ++n) {
+      const int key = first_key + own_row(n);
+      const int last =
+          min_of(sequence().template seeing<kVariant>(key).end, sequence().queries) - 1;
+      if (own_row(n) < kRows && visible.holds(key)) {
+        suspects_ |= u32{!keeps(sample.head, last, key)} << n;
+      }
     }
   }
 
+  /// Once the tile has arrived.
   template <class Layout>
   __forceinline__ void clear(SharedTile<Layout> tile) const {
 #pragma unroll 1
-    for (u32 n = 0; bits_ >> n != 0; ++n) {
-      if ((bits_ >> n & 1) != 0) clear_row(tile, 32 * n + lane());
+    for (int n = 0; suspects_ >> n != 0; ++n) {
+      if ((suspects_ >> n & 1) == 0) continue;
+      if (!is_by_key() && is_harmless(tile, own_row(n))) continue;
+      if (!is_seen(first_key_ + own_row(n))) clear_row(tile, own_row(n));
     }
   }
 
  private:
-  u32 bits_ = 0;
+  static __forceinline__ int own_row(int n) {
+    return n * kThreads + static_cast<int>(ptx::thread_index() % kThreads);
+  }
+
+  /// Whether the row is finite, and in bf16 below 2^64, so that its products are finite too.
+  template <class Layout>
+  static __forceinline__ bool is_harmless(SharedTile<Layout> tile, int row) {
+    constexpr u32 kLimits = kElement == Element::bf16 ? 0x5f805f80 : 0x7c007c00;
+    constexpr u32 kSigns = 0x80008000;
+    u32 carries = 0;
+#pragma unroll 2
+    for (int column = 0; column < Layout::kColumns; column += kChunkElements) {
+      for (const u32 pair : ptx::load_shared(tile.cursor(row, column).at(0, 0)).pairs) {
+        carries |= (pair & ~kSigns) + (kSigns - kLimits);
+      }
+    }
+    return (carries & kSigns) == 0;
+  }
+
+  [[nodiscard]] __forceinline__ bool is_by_key() const {
+    return (kVariant.mask != Mask::per_score || problem_.mask.rows.row_stride == 0) &&
+           (kVariant.bias == Bias::none || problem_.bias.rows.row_stride == 0);
+  }
+
+  [[nodiscard]] __forceinline__ bool is_seen(int key) const {
+    const Range seeing = sequence().template seeing_any<kVariant>({key, key + 1});
+    const int end = min_of(seeing.end, queries_.end);
+    const int begin = max_of(max_of(seeing.begin, queries_.begin), is_by_key() ? end - 1 : 0);
+    bool is_kept = false;
+#pragma unroll 1
+    for (int head = sample_.head; !is_kept && head < sample_.head + heads_; ++head) {
+#pragma unroll 2
+      for (int query = begin; query < end; ++query) is_kept |= keeps(head, query, key);
+    }
+    return is_kept;
+  }
+
+  [[nodiscard]] __forceinline__ bool keeps(int head, int query, int key) const {
+    const auto entry = [&](const PerScore& operand) {
+      return operand.rows.at(sample_.sample, head, query) +
+             (sample_.first_key_row() + key) * operand.key_stride;
+    };
+    bool is_kept = true;
+    if constexpr (kVariant.mask != Mask::none)
+      is_kept = ptx::load_bits<1>(entry(problem_.mask)) != 0;
+    if constexpr (kVariant.bias != Bias::none) {
+      is_kept &= load_number<kElement>(entry(problem_.bias), kVariant.bias == Bias::fp32) !=
+                 -ptx::infinity();
+    }
+    return is_kept;
+  }
+
+  [[nodiscard]] __forceinline__ const Sequence& sequence() const {
+    return sample_.sequence(problem_);
+  }
+
+  const ForwardProblem& problem_;
+  const SampleHead<kElement, kVariant>& sample_;
+  int first_key_;
+  Range queries_;
+  int heads_;
+  u32 suspects_ = 0;  // a bit for each of the thread's rows
 };
 
 }  // namespace tileattn::device

@@ -95,8 +95,13 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     ampere::Rows rows{tile_.sample, tile_.kv_head(forward), tile_.first_key_row() + tile_.first_key,
                       sequence().keys - tile_.first_key};
     if constexpr (kMakesDk) {
-      this->copy_kept(problem_.k, problem_.v, rows,
-                      VisibleKeys(forward, tile_, tile_.first_key, members));
+      this->copy_kept(problem_.k, problem_.v, rows, VisibleKeys(forward, tile_, tile_.first_key));
+    }
+    if constexpr (kVariant.hides_keys()) {
+      const MaskedKeys<kElement, kVariant, kConfig.B_c, Base::kThreads> hidden(
+          forward, tile_, tile_.first_key, {0, sequence().queries}, members);
+      this->await_copies();
+      this->clear(hidden, this->kept_pair().first, this->kept_pair().second);
     }
     this->template start_walk<kMakesDk>(steps, copy_step);
 

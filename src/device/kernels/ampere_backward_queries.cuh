@@ -85,11 +85,17 @@ class AmpereBackwardQueries
 
     this->template walk<true>(steps, copy_step, [&](int step, int stage) {
       const auto [k, v] = this->pair_in(stage);
+      const MaskedKeys<kElement, kVariant, kKeys, Base::kThreads> hidden(
+          forward, tile_, first_key(step), {tile_.first_query, tile_.first_query + kConfig.B_r});
       Scores gradients;
       if constexpr (kTakeTurns) {
+        this->clear(hidden, v);
         gradients = this->dot(d_out, v);
         this->await_copies();
         if (step > 0) copy_v(step - 1, stage);
+        this->clear(hidden, k);
+      } else {
+        this->clear(hidden, k, v);
       }
       const Range keys{first_key(step), first_key(step) + kKeys};
       if (Base::kWorksAlone && !seen.meets(keys)) return;

@@ -120,6 +120,15 @@ class BackwardWarp {
     }
   }
 
+  /// Once the tiles of K or V have arrived.
+  template <class Hidden, class... Layouts>
+  static __forceinline__ void clear(const Hidden& hidden, SharedTile<Layouts>... tiles) {
+    if constexpr (kVariant.hides_keys()) {
+      (hidden.clear(tiles), ...);
+      meet();
+    }
+  }
+
   /// After the copy of the kept pair. copy_step(step, stage) copies a pair; steps count down to 0.
   template <bool kCopies, class CopyStep>
   static __forceinline__ void start_walk(int steps, CopyStep copy_step) {

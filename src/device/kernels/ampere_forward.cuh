@@ -118,7 +118,11 @@ class AmpereForward {
       await_copies();
     }
     if constexpr (kEager) copy_v<kBlock>(block);
-
+    const MaskedKeys<kElement, kVariant, kKeys, kThreads> hidden(
+        arguments_.problem, tile_, block * kKeys,
+        {tile_.first_query, tile_.first_query + kQueries});
+    // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
+    if constexpr (kVariant.bias != Bias::none) clear(hidden, k_tile());
     const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
                                                                first_warp_query(), block * kKeys);
     Scores scores;
@@ -128,7 +132,6 @@ class AmpereForward {
     if constexpr (!kEager) copy_v<kBlock>(block);
     await_copies();
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
-
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     softmax_.template update<kBlock == Block::first>(scores, output_);
     auto weights = to_operand<kElement>(scores);
@@ -136,6 +139,7 @@ class AmpereForward {
       DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys)
           .apply_to(weights);
     }
+    if constexpr (kVariant.hides_keys()) clear(hidden, v_tile());
     PvGemm::into(output_, weights, as_right(v_tile()));
   }
 
@@ -162,9 +166,7 @@ class AmpereForward {
       copy_from_cache<kThreads, kAsync>(k_tile(), arguments_.k, arguments_.problem, tile_,
                                         block * kKeys, columns(arguments_.problem.dim));
     } else {
-      // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
-      copy_next<kBlock == Block::first || (kVariant.hides_keys && kVariant.bias != Bias::none)>(
-          k_copy_, arguments_.problem.dim, block);
+      copy_next<kBlock == Block::first>(k_copy_, arguments_.problem.dim, block);
     }
   }
 
@@ -176,8 +178,8 @@ class AmpereForward {
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
     } else {
-      copy_next<kBlock == Block::first || (kBlock == Block::masked && kVariant.windowed) ||
-                kVariant.hides_keys>(v_copy_, value_columns(), block);
+      copy_next<kBlock == Block::first || (kBlock == Block::masked && kVariant.windowed)>(
+          v_copy_, value_columns(), block);
     }
   }
 
@@ -191,6 +193,12 @@ class AmpereForward {
       copy.template load<kAsync>(Whole{}, columns(dim));
     }
     copy.move(-kKeys);
+  }
+
+  template <class Hidden, class Layout>
+  static __forceinline__ void clear(const Hidden& hidden, SharedTile<Layout> tile) {
+    hidden.clear(tile);
+    ptx::sync_block();
   }
 
   static __forceinline__ void await_copies() {

@@ -117,7 +117,12 @@ class BiasGradient {
     copy(k, problem_.k, kv_head, key_row, keys, forward.dim);
     copy(d_out, problem_.d_out, tile.head, tile.first_query, queries, forward.dim_v);
     copy(v, problem_.v, kv_head, key_row, keys, forward.dim_v);
+    const MaskedKeys<kElement, kVariant, kTile, kThreads> hidden(
+        forward, tile, first_key, {tile.first_query, tile.first_query + kTile});
     ptx::wait_for_copies<0>();
+    ptx::sync_block();
+    hidden.clear(tile_of(k));
+    hidden.clear(tile_of(v));
     ptx::sync_block();
   }
 

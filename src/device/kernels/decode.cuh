@@ -172,11 +172,12 @@ class Decode {
 
   /// A step's K and V. The rows that a mask hides from all of the warp's heads are cleared.
   __forceinline__ auto acquire(int step) {
-    if constexpr (!kVariant.hides_keys) return stages_.acquire(step);
+    if constexpr (!kVariant.hides_keys()) return stages_.acquire(step);
     auto first_head = job_.request;
     first_head.head = rows_.heads().begin;
-    const HiddenRows<kKeys> hidden(VisibleKeys(arguments_.problem, first_head, job_.first_key(step),
-                                               rows_.heads().end - first_head.head));
+    const MaskedKeys<kElement, kVariant, kKeys, 32> hidden(
+        arguments_.problem, first_head, job_.first_key(step), {0, first_head.own_sequence.queries},
+        rows_.heads().end - first_head.head);
     const auto stage = stages_.acquire(step);
     hidden.clear(stage.k);
     hidden.clear(stage.v);

@@ -57,8 +57,8 @@ class BackwardConsumer {
   __forceinline__ void walk() {
     v_ = shared_.v.acquire();
     k_ = shared_.k.acquire();
-    Plan::clear_hidden(v_, 16 * warp_, warp_ / 4, job_.tile, problem_);
-    Plan::clear_hidden(k_, 16 * warp_, warp_ / 4, job_.tile, problem_);
+    Plan::clear_hidden(v_, warp_ / 4 * hopper::kWarpgroupRows, warp_ / 4, job_.tile, problem_);
+    Plan::clear_hidden(k_, warp_ / 4 * hopper::kWarpgroupRows, warp_ / 4, job_.tile, problem_);
     const Range clear = sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
     Step step = job_.first_step();
     Step earlier = step;

@@ -116,7 +116,7 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
     Step step = job_.first_step();
     if (!job_.has(step)) return;
     const auto rows = pipeline.acquire();
-    Walk::clear_hidden(rows, warp_ % 4 * 16, warp_ / 4, job_.tile, problem_);
+    Walk::clear_hidden(rows, 0, warp_ / 4, job_.tile, problem_);
 #pragma unroll 1
     do {
       const Step next = job_.after(step, problem_);

@@ -28,7 +28,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     start<Shared>(
         [&](int warp) {
           if (warp == 0) feed(arguments);
-          if (kVariant.hides_keys && warp == 1) scrub(arguments.problem.forward);
+          if (kVariant.hides_keys() && warp == 1) scrub(arguments.problem.forward);
         },
         [&](int warp) {
           Shared shared;
@@ -66,13 +66,13 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     Mailbox<Job> jobs = hopper::job_mailbox<Job>(hopper::queries_shared_bytes(kConfig, kVariant));
     Pipeline<QLayout, 1> q{ptx::shared_memory(), jobs.barriers_end()};
     Pipeline<DOutLayout, 1> d_out{q.end(), q.barriers_end()};
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages, kVariant.hides_keys> k{
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages, kVariant.hides_keys()> k{
         d_out.end(), d_out.barriers_end()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages, kVariant.hides_keys> v{
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages, kVariant.hides_keys()> v{
         k.end(), k.barriers_end()};
 
     __forceinline__ void initialise() const {
-      jobs.initialise(2 * hopper::kWarpgroupThreads + (kVariant.hides_keys ? 32 : 0));
+      jobs.initialise(2 * hopper::kWarpgroupThreads + (kVariant.hides_keys() ? 32 : 0));
       q.initialise(8);
       d_out.initialise(8);
       k.initialise(8);
@@ -98,7 +98,8 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     for (Job job; (job = shared.jobs.receive()).exists();) {
 #pragma unroll 1
       for (int first_key = job.keys.end - kKeys; first_key >= job.keys.begin; first_key -= kKeys) {
-        const HiddenRows<kKeys> hidden(VisibleKeys(problem, job.tile, first_key));
+        const MaskedKeys<kElement, kVariant, kKeys, 32> hidden(
+            problem, job.tile, first_key, {job.tile.first_query, job.tile.first_query + kQueries});
         shared.v.scrub(hidden);
         shared.k.scrub(hidden);
       }

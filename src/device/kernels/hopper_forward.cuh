@@ -304,7 +304,7 @@ struct HopperForward {
             Producer(arguments, 0).run();
           } else if constexpr (Plan::kLoaders > 1) {
             if (lane() == 0) Producer(arguments, warp).help();
-          } else if constexpr (kVariant.hides_keys) {
+          } else if constexpr (kVariant.hides_keys()) {
             if (warp == 1) Producer(arguments, warp).scrub();
           }
         },

@@ -75,9 +75,9 @@ struct ForwardPlan {
   struct Shared {
     // A mask replaces a score, but a bias of -inf is added to it, and so needs K scrubbed too.
     Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages,
-             kVariant.hides_keys && kVariant.bias != Bias::none>
+             kVariant.hides_keys() && kVariant.bias != Bias::none>
         k{ptx::shared_memory(), barriers()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages, kVariant.hides_keys> v{
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages, kVariant.hides_keys()> v{
         k.end(), k.barriers_end()};
     Mailbox<Job> jobs{barriers() + kBarrierBytes, v.barriers_end()};
     static_assert(Mailbox<Job>::kBytes <= kMailboxBytes);
@@ -96,7 +96,7 @@ struct ForwardPlan {
       k.initialise(4 * kConsumers * cluster_size, kLoaders);
       v.initialise(4 * kConsumers * cluster_size, kLoaders);
       jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1 +
-                      (kVariant.hides_keys ? 32 : 0));
+                      (kVariant.hides_keys() ? 32 : 0));
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
     }

@@ -60,8 +60,9 @@ class ForwardProducer {
     for (Job job; (job = shared_.jobs.receive()).exists();) {
       const int first_key = -Plan::spare_keys(job.tile.own_sequence);
       job.for_each_block([&](int block) {
-        const HiddenRows<kKeys> hidden(
-            VisibleKeys(arguments_.problem, job.tile, first_key + block * kKeys));
+        const MaskedKeys<Plan::kElement, kVariant, kKeys, 32> hidden(
+            arguments_.problem, job.tile, first_key + block * kKeys,
+            {job.tile.first_query, job.tile.first_query + kQueries});
         shared_.k.scrub(hidden);
         shared_.v.scrub(hidden);
       });

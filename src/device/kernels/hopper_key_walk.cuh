@@ -150,18 +150,26 @@ struct KeyWalk {
     if (lane() == 0) shared.jobs.send(Job{});
   }
 
-  /// For a consumer warp that has acquired a tile of K or V, and owns its 16 rows from `row` on.
+  /// For a consumer warpgroup that has acquired a tile of K or V, and owns its rows from `row` on.
   /// A ragged tile ends with the keys, not with the visible ones, and TMA knows nothing of masks.
   template <class Layout>
   static __forceinline__ void clear_hidden(SharedTile<Layout> rows, int row, int warpgroup,
                                            const Tile& tile, const BackwardProblem& problem) {
-    if constexpr (kVariant.hides_keys ||
-                  (kVariant.causal && kVariant.batching != Batching::dense)) {
-      const int own = row + static_cast<int>(lane_afresh());
-      const Range existing = Range{0, tile.sequence(problem.forward).keys}.from(tile.first_key);
-      const VisibleKeys visible(problem.forward, tile, tile.first_key, problem.shares.members);
-      if (own < row + 16 && existing.holds(own) && !visible.holds(own)) [[unlikely]] {
-        clear_row(rows, own);
+    constexpr bool kEndsEarly = kVariant.causal && kVariant.batching != Batching::dense;
+    if constexpr (kEndsEarly || kVariant.hides_keys()) {
+      const Sequence& sequence = tile.sequence(problem.forward);
+      const int own = static_cast<int>(ptx::thread_index() % kWarpgroupThreads);
+      const Range unseen{sequence.visible<kVariant>().end, sequence.keys};
+      if (kEndsEarly && own < kWarpgroupRows && unseen.holds(tile.first_key + row + own))
+          [[unlikely]] {
+        clear_row(rows, row + own);
+        ptx::fence_shared_for_async();
+      }
+      if constexpr (kVariant.hides_keys()) {
+        const MaskedKeys<kConfig.element, kVariant, kWarpgroupRows, kWarpgroupThreads> hidden(
+            problem.forward, tile, tile.first_key + row, {0, sequence.queries},
+            problem.shares.members);
+        hidden.clear(rows.from_row(row));
         ptx::fence_shared_for_async();
       }
       ptx::sync_named(1 + warpgroup, kWarpgroupThreads);

@@ -29,12 +29,16 @@ struct Variant {
   bool alibi = false;
   Bias bias = Bias::none;
   Mask mask = Mask::none;
-  bool hides_keys = false;  ///< the mask or the bias may be the same for all queries
   bool sinks = false;
   bool dropout = false;
   bool saves = false;  ///< a forward kernel also writes what the backward pass needs
   /// For code within a kernel that reads lengths and pages before earlier kernels have ended.
   bool peeks = false;
+
+  /// Whether an operand may hide a key from all queries.
+  [[nodiscard]] constexpr bool hides_keys() const {
+    return mask != Mask::none || bias != Bias::none;
+  }
 
   friend constexpr bool operator==(const Variant&, const Variant&) = default;
 };
