@@ -18,10 +18,11 @@ def register() -> None:
             f"transformers is {transformers.__version__}, but tileattn needs version 5 or later; "
             "run `pip install --upgrade transformers`"
         )
-    from tileattn._transformers import attention, loading, masks
+    from tileattn._transformers import attention, hooks, loading, masks
 
     transformers.AttentionInterface.register("tileattn", attention.attend)
     transformers.AttentionInterface.register("paged|tileattn", attention.attend_in_continuous_batch)
     # Without this, transformers would drop the padding.
     transformers.AttentionMaskInterface.register("tileattn", masks.describe_mask)
+    hooks.install()
     loading.watch()

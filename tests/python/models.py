@@ -93,6 +93,16 @@ def padding_mask(kind, lengths, seq):
     return None if kind == "none" else (kept.flip(1) if kind == "left" else kept).long()
 
 
+def positions_of(lengths, firsts):
+    return [first + torch.arange(n)[None] for n, first in zip(lengths, firsts, strict=True)]
+
+
+def each_alone(model, tokens, positions, **inputs):
+    parts = tokens.split([part.shape[-1] for part in positions], dim=1)
+    pairs = zip(parts, positions, strict=True)
+    return torch.cat([model(part, position_ids=ids, **inputs)[0] for part, ids in pairs], dim=1)
+
+
 @contextlib.contextmanager
 def kernel_calls(allows_full_masks=False, allows_none=False):
     """Counts the calls of each function of tileattn. Fails if there is none, or a seq² mask."""

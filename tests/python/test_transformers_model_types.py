@@ -27,8 +27,6 @@ PACKING_REFUSED = (
 )
 # Given no mask it may make none. Eager attention, unlike all others, then sees the future.
 NEEDS_A_MASK = {"moshi"}
-# Its layers pass no keywords on, so nothing can tell attention of packing.
-HIDES_PACKING = {"moshi"} if transformers.__version__.startswith("5.17.") else set()
 # It pools the outputs at padded positions, where eager attention averages all values.
 READS_LEFT_PADDING = {"blt"}
 
@@ -122,10 +120,6 @@ def outcome_of(model_type):
         return "keeps its own attention" if is_told else "has no attention"
 
     assert_kernels_decide(model)
-    if model_type in HIDES_PACKING:
-        inputs = {"position_ids": positions(*LENGTHS), "attention_mask": ONES}
-        assert relative_error(output(model, **inputs), output(eager, **inputs)) < ROUNDING
-        return "matches, but packs as eager attention does"
     message = "without regard to packing" if model_type.startswith(PACKING_REFUSED) else None
     ways = [{"attention_mask": ONES}, {"use_cache": False}]
     refusals = [is_refused(message, assert_packs, model, eager, **inputs) for inputs in ways]

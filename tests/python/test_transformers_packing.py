@@ -7,7 +7,9 @@ import pytest
 from model_types import small_model
 from models import (
     WINDOW,
+    each_alone,
     kernel_calls,
+    positions_of,
     random_model,
     random_tokens,
     relative_error,
@@ -28,24 +30,13 @@ ANNOUNCEMENTS = {
 }
 
 
-def positions_of(lengths, firsts):
-    return [first + torch.arange(n)[None] for n, first in zip(lengths, firsts, strict=True)]
-
-
-def each_alone(model, tokens, positions):
-    parts = tokens.split([part.shape[1] for part in positions], dim=1)
-    pairs = zip(parts, positions, strict=True)
-    return torch.cat([model(part, position_ids=ids).logits for part, ids in pairs], dim=1)
-
-
 @pytest.mark.parametrize("announcement", ANNOUNCEMENTS)
 @pytest.mark.parametrize("name", ["mistral", "llama4_text", "bert", "modernbert"])
 def test_each_document_is_as_if_alone(name, announcement):
     eager, tokens = random_model(name).eval(), random_tokens(1, SEQ)
     positions = positions_of(LENGTHS, [0, 0, 0])
     inputs = {"position_ids": torch.cat(positions, dim=1), **ANNOUNCEMENTS[announcement]}
-    # Until it learns of packing, a chunked mask is a full one.
-    with kernel_calls(allows_full_masks=name == "llama4_text") as calls:
+    with kernel_calls() as calls:
         logits = with_tileattn(eager)(tokens, **inputs).logits
     assert calls == {"attention_varlen": 2}
     assert relative_error(logits, each_alone(eager, tokens, positions)) < ROUNDING
@@ -107,6 +98,16 @@ def test_a_compiled_model_keeps_documents_apart(name, announcement):
     assert relative_error(logits, each_alone(eager, tokens, positions)) < ROUNDING
 
 
+@torch.no_grad()
+def test_the_graph_may_break_where_documents_are_counted():
+    torch.compiler.reset()
+    eager, tokens = random_model("llama").eval(), random_tokens(1, SEQ)
+    model = torch.compile(with_tileattn(eager), backend="eager")
+    for ids in (torch.cat(positions_of(LENGTHS, [0, 0, 0]), dim=1), None):
+        logits, expected = (x(tokens, position_ids=ids, use_cache=False)[0] for x in (model, eager))
+        assert relative_error(logits, expected) < ROUNDING
+
+
 @pytest.fixture(scope="module")
 def pairs():
     models = [random_model(name).eval() for name in ("mistral", "llama4_text", "modernbert")]
@@ -149,14 +150,49 @@ def test_positions_may_restart_at_any_number(firsts, pairs):
 
 @pytest.mark.parametrize(
     "ids",
-    [[0, 1, 2, 2, 2, 3, 4, 5], [0, 1, 2, 9, 10, 20, 21, 22], [3, 7, 0, 5, 1, 6, 4, 2]],
-    ids=["shared", "skipping", "shuffled"],
+    [
+        [0, 1, 2, 2, 2, 3, 4, 5],
+        [0, 1, 2, 9, 10, 20, 21, 22],
+        [3, 7, 0, 5, 1, 6, 4, 2],
+        [0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5],
+    ],
+    ids=["shared", "skipping", "shuffled", "fractional"],
 )
 def test_other_positions_are_no_packing(ids, pairs):
     inputs = {"position_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, 8).long()}
     for eager, model in pairs:
         logits, expected = (x(random_tokens(1, 8), **inputs).logits for x in (model, eager))
         assert relative_error(logits, expected) < ROUNDING
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_without_a_mask_a_repeated_position_begins_a_document(use_cache, is_compiled, pairs):
+    torch.compiler.reset()
+    (eager, model), tokens = pairs[0], random_tokens(1, 8)
+    model = torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model
+    positions = positions_of([3, 5], [0, 2])
+    logits = model(tokens, position_ids=torch.cat(positions, dim=1), use_cache=use_cache).logits
+    assert relative_error(logits, each_alone(eager, tokens, positions)) < ROUNDING
+
+
+def test_without_a_mask_a_skip_is_refused_where_eager_attention_would_not_split(pairs):
+    (eager, model), tokens = pairs[0], random_tokens(1, 8)
+    positions = positions_of([3, 5], [0, 9])
+    ids = torch.cat(positions, dim=1)
+    logits = model(tokens, position_ids=ids, use_cache=False).logits
+    assert relative_error(logits, each_alone(eager, tokens, positions)) < ROUNDING
+    with pytest.raises(ValueError, match="position_ids skip ahead"):
+        model(tokens, position_ids=ids, use_cache=True)
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2, 2, 2, 3], [0, 1, 2, 9, 10, 11]])
+def test_generation_takes_other_positions_for_one_sequence(ids, pairs):
+    """`generate` may drop a mask of ones."""
+    options = {"position_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, 6).long()}
+    options |= {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected, result = (x.generate(random_tokens(1, 6), **options).logits for x in pairs[0])
+    assert relative_error(torch.stack(result), torch.stack(expected)) < ROUNDING
 
 
 def test_the_first_document_goes_on_from_the_cache(pairs):
@@ -207,8 +243,5 @@ def test_the_images_of_gemma_3_stay_bidirectional(announcement, is_compiled):
     model = with_tileattn(eager)
     model = torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model
     inputs = {"position_ids": torch.cat(positions, dim=1), **ANNOUNCEMENTS[announcement]}
-    expected = torch.cat(alone, dim=1)
-    if announcement == "no cache":  # then transformers finds the documents, and its mask decides
-        expected = eager(tokens, token_type_ids=is_image, **inputs).logits
     logits = model(tokens, token_type_ids=is_image, **inputs).logits
-    assert relative_error(logits, expected) < ROUNDING
+    assert relative_error(logits, torch.cat(alone, dim=1)) < ROUNDING

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tileattn._attention import attention, attention_varlen
-from tileattn._transformers import documents
+from tileattn._transformers import calls, documents
+from tileattn._transformers.layouts import with_packing
 from tileattn._transformers.masks import Mask
 
 # Those that eager functions name. The mask holds the window too.
@@ -112,27 +113,30 @@ def _masking(
 
     options: dict[str, Any] = {}
     offsets = documents.offsets_in(keywords)
-    if offsets is None and (positions := keywords.get(documents.GIVEN_POSITIONS)) is not None:
-        positions.check(mask, q, k)
+    causal = keywords.get("is_causal")
+    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
     if mask is not None:
         options = {"mask" if mask.dtype == torch.bool else "bias": mask}
         # A model that has dropped queries or added keys has left its offsets behind.
         offsets = offsets if q.shape[1] == k.shape[1] else None
     else:  # the layer then says what it sees
-        causal = keywords.get("is_causal")
-        options["causal"] = bool(getattr(module, "is_causal", False) if causal is None else causal)
+        options["causal"] = causal
         if width := keywords.get("sliding_window"):
             options["window"] = (width - 1, width - 1)
+    if offsets is None and (call := calls.current()) is not None:
+        call.check(mask, q, k, causal)
     return _by_offsets(offsets, options, q, k, may_pack and mask is None)
 
 
 def _described_masking(
     mask: Mask, q: Tensor, k: Tensor, keywords: dict[str, Any], may_pack: bool
 ) -> _Masking:
-    # Under such a mask, as in cross-attention, queries and keys may be packed differently.
-    if mask.hides_nothing and (offsets := documents.offsets_in(keywords)) is not None:
-        return _by_offsets(offsets, {}, q, k, may_pack)
-    layout = mask.layout(keywords)
+    layout = mask.described
+    if not mask.knows_packing and (offsets := documents.offsets_in(keywords)) is not None:
+        # Under a mask that hides nothing, queries and keys may be packed differently.
+        if not layout.options and not layout.is_packed:
+            return _by_offsets(offsets, {}, q, k, may_pack)
+        layout = with_packing(layout, documents.Packing(offsets, None))
     offsets, options = layout.offsets, dict(layout.options)
     if (offsets or options) and (q.shape[1] != layout.q_length or k.shape[1] != layout.kv_length):
         # A model may have left its mask alone because it is no tensor.

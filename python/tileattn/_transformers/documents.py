@@ -6,6 +6,7 @@ a row.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,39 +14,71 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-# The keyword of a `GivenPositions`. Many models do not pass `position_ids` on to their attention.
-GIVEN_POSITIONS = "tileattn_positions"
-IGNORES_PACKING = (
-    "this model makes its mask without regard to packing, so tileattn cannot keep the documents "
-    "apart; pad the batch instead"
-)
+# Time, height and width. Where M-RoPE has more axes, the first holds plain text positions.
+_MROPE_AXES = 3
 
 
-class GivenPositions:
-    """The position ids and the mask that a model was called with."""
+@dataclass
+class Packing:
+    """What a caller has said of documents. Offsets overrule positions."""
 
-    def __init__(self, ids: Tensor, attention_mask: Any) -> None:
-        self.ids, self._attention_mask = ids, attention_mask
-        # A full mask of the caller's own is obeyed as it stands.
-        self._is_checked = attention_mask is not None and getattr(attention_mask, "ndim", 0) != 2
+    offsets: tuple[Tensor, Tensor] | None
+    positions: Tensor | None  # (axes, batch or 1, seq)
+    by_steps: bool = False  # whether any step but +1 begins a document
+    is_agreed: bool = False  # whether transformers would split this very call by steps
 
-    def check(self, mask: Tensor | None, q: Tensor, k: Tensor) -> None:
-        """Refuses a mask of the model's own making that joins documents. One layer is checked."""
-        seq = self.ids.shape[-1]
-        is_cross_attention = mask is None and k.shape[1] != seq
-        if self._is_checked or q.shape[1] != seq or is_cross_attention:
-            return
-        kept = None if self._attention_mask is None else self._attention_mask[:, -seq:].bool()
-        begins = restarts(self.ids.reshape(-1, seq), kept).to(q.device)
-        if mask is None or k.shape[1] != seq:
-            require(~begins.any(), IGNORES_PACKING)
-        elif is_tracing(begins) or begins.any():
-            numbers = begins.cumsum(1)[:, None]
-            is_seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
-            joins = is_seen & (numbers[..., None] != numbers[..., None, :])
-            require(~joins.any(), IGNORES_PACKING)
-        if not torch.compiler.is_compiling():  # which allows no side effects in a checkpoint
-            self._is_checked = True
+    def has_several_axes(self) -> bool:
+        return self.positions is not None and len(self.positions) > 1
+
+    def covers(self, batch: int, seq: int) -> bool:
+        """It does not if the positions are, say, the coordinates of an image's patches."""
+        if self.positions is None:
+            return seq > 1
+        return self.positions.shape[2] == seq and self.positions.shape[1] in (1, batch)
+
+    def documents(self, batch: int, seq: int, kept: Tensor | None) -> Tensor | None:
+        """None where it is known that each row is one document."""
+        if self.offsets is not None:
+            if kept is not None:
+                require(
+                    kept.all(),
+                    "cu_seq_lens_q is for a batch without padding, but this one has some",
+                )
+            return from_offsets(self.offsets[0], batch, seq)
+        assert self.positions is not None
+        positions = self.positions if kept is None else self.positions.to(kept.device)
+        positions = positions.float() if positions.is_floating_point() else positions.long()
+        is_readable = not is_tracing(positions)
+        if is_readable and (positions.diff() == 1).all():
+            return None
+        if kept is None:
+            kept = torch.ones_like(positions[0], dtype=torch.bool)
+        if self.by_steps:
+            steps = _steps(positions[0], kept)
+            if not self.is_agreed:
+                require(
+                    ((steps <= 0) | (steps == 1)).all(),
+                    "position_ids skip ahead, which transformers takes for packing only without a "
+                    "cache; pass attention_mask for one sequence, or cu_seq_lens_q and "
+                    "cu_seq_lens_k for several",
+                )
+            begins = (steps != 1) | _restarts(positions[0], kept)
+        elif self.has_several_axes():
+            begins = _multimodal_restarts(positions, kept)
+        else:
+            begins = _restarts(positions[0], kept)
+        return None if is_readable and not begins.any() else begins.cumsum(1).expand(batch, -1)
+
+
+def packing_of(offsets: tuple[Tensor, Tensor] | None, position_ids: object) -> Packing | None:
+    if offsets is not None:
+        return Packing(offsets, None)
+    if not isinstance(position_ids, Tensor) or not 1 <= position_ids.ndim <= 3:
+        return None
+    if position_ids.shape[-1] <= 1:
+        return None
+    positions = position_ids[(None,) * (3 - position_ids.ndim)]
+    return Packing(None, positions[:1] if len(positions) > _MROPE_AXES else positions)
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -60,30 +93,6 @@ def offsets_in(keywords: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
     return None if offsets_q is None or offsets_k is None else (offsets_q, offsets_k)
 
 
-def positions_in(keywords: dict[str, Any]) -> Tensor | None:
-    given: GivenPositions | None = keywords.get(GIVEN_POSITIONS)
-    if given is not None:
-        return given.ids
-    # A trace cannot read those that a model makes up, and would pay for packing in every call.
-    return None if is_tracing() else keywords.get("position_ids")
-
-
-def restarts(positions: Tensor, kept: Tensor | None) -> Tensor:
-    """Marks the tokens that begin a document, other than a row's first.
-
-    Such a token repeats its row's lowest position, as in transformers' flash attention, or steps
-    back in a row that never skips ahead. So positions that are shared or shuffled mark nothing.
-    Padding may hold any position.
-    """
-    kept = torch.ones_like(positions, dtype=torch.bool) if kept is None else kept
-    positions = positions.long()
-    lowest = torch.where(kept, positions, torch.iinfo(torch.long).max).amin(1, keepdim=True)
-    is_lowest = kept & (positions == lowest)
-    steps = pad(positions.diff() * (kept[:, 1:] & kept[:, :-1]), (1, 0))
-    counts_up = steps.amax(1, keepdim=True) <= 1
-    return (is_lowest & (is_lowest.cumsum(1) > 1)) | (counts_up & (steps < 0))
-
-
 def from_offsets(cu_seqlens: Tensor, batch: int, seq: int) -> Tensor:
     ends = cu_seqlens.cummax(0).values  # a fixed buffer may have an unused tail of zeros
     tokens = torch.arange(batch * seq, device=ends.device, dtype=ends.dtype)
@@ -94,3 +103,34 @@ def to_offsets(begins_anew: Tensor) -> Tensor:
     """`cu_seqlens` over all rows, from a flag for each token of each row but its first."""
     with_rows = pad(begins_anew, (1, 0), value=True)
     return pad(with_rows.flatten(), (0, 1), value=True).nonzero().flatten()
+
+
+def _steps(positions: Tensor, kept: Tensor) -> Tensor:
+    """From the token before. It is 1 beside padding, which may hold any position."""
+    return pad(torch.where(kept[:, 1:] & kept[:, :-1], positions.diff(), 1), (1, 0), value=1)
+
+
+def _restarts(positions: Tensor, kept: Tensor) -> Tensor:
+    """Marks the tokens that begin a document, other than a row's first.
+
+    Such a token repeats its row's lowest position, as in transformers' flash attention, or steps
+    back in a row that never skips ahead. So positions that are shared or shuffled mark nothing.
+    """
+    lowest = torch.where(kept, positions, positions.amax()).amin(1, keepdim=True)
+    is_lowest = kept & (positions == lowest)
+    steps = _steps(positions, kept)
+    counts_up = steps.amax(1, keepdim=True) <= 1
+    return (is_lowest & (is_lowest.cumsum(1) > 1)) | (counts_up & (steps < 0))
+
+
+def _multimodal_restarts(positions: Tensor, kept: Tensor) -> Tensor:
+    """M-RoPE's axes agree on text. Within an image or a video each may repeat and fall.
+
+    So a row that has either restarts only at text that counts from 0. A patch may be at 0 on every
+    axis too, but the next patch then differs from it on one axis alone.
+    """
+    is_text = (positions == positions[0]).all(0) | ~kept
+    is_early_text = (is_text & (positions[0] <= 1)) | ~kept
+    begins = kept & (positions == 0).all(0) & pad(is_early_text[:, 1:], (0, 1), value=True)
+    begins = begins & (kept.cumsum(1) > 1)
+    return torch.where(is_text.all(1, keepdim=True), _restarts(positions[0], kept), begins)

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from tileattn._transformers.documents import to_offsets
+from tileattn._transformers.documents import Packing, to_offsets
 from tileattn._transformers.patterns import MaskFunction, Pattern, recognise
 
 
@@ -52,11 +52,10 @@ class Layout:
         )
         return mask
 
-    def packed_by(self, function: MaskFunction) -> Layout:
+    def described_by(self, function: MaskFunction) -> Layout:
         """In a checkpoint, torch.compile cannot follow `dataclasses.replace`."""
         sizes = self.batch_size, self.q_length, self.kv_length, self.q_offset, self.kv_offset
-        description = function, self.attention_mask, self.use_vmap, self.device
-        return Layout(*sizes, *description, self.pattern, is_packed=True, padding=self.padding)
+        return Layout(*sizes, function, self.attention_mask, self.use_vmap, self.device)
 
     def tokens(self) -> Tensor:
         """The indices of the queries among all tokens, those in a cache included."""
@@ -71,36 +70,45 @@ class Layout:
         )
         return kept[:, self.tokens()]
 
-    def is_self_attention(self) -> bool:
-        """Whether the queries are among the keys."""
-        is_causal = self.pattern is not None and self.pattern.ahead == 0
-        has_past = torch.is_tensor(self.q_offset) or self.q_offset > 0
-        return is_causal or has_past or self.q_length == self.kv_length
-
     def is_square(self) -> bool:
         """Whether the queries are all of the keys."""
         is_cached = torch.is_tensor(self.q_offset) or self.q_offset != self.kv_offset
         return self.q_length == self.kv_length and not is_cached
 
 
-def lay_out(layout: Layout) -> Layout:
+def lay_out(layout: Layout, packing: Packing | None) -> Layout:
     """Completes a layout from its description."""
     # That flag marks a model's own function, which may do anything with its indices.
     pattern = None if layout.use_vmap else recognise(layout.mask_function)
-    if pattern is None or (pattern.documents is not None and not _are_runs(layout, pattern)):
-        layout.options = {"mask": layout.full_mask()}
-        return layout
-    layout.pattern, layout.padding = pattern, _padding(layout)
-    layout.options = _reach(layout, pattern) | layout.padding
-    if pattern.documents is not None and layout.q_length > 1:
-        may_wait = torch.compiler.is_compiling() or not is_tracing()  # not in a CUDA graph
-        return pack(layout, pattern.documents, may_wait=may_wait)
-    if pattern.chunks is not None:
+    if pattern is not None and pattern.documents is not None and not _are_runs(layout, pattern):
+        pattern = None
+    if pattern is not None:
+        layout.pattern, layout.padding = pattern, _padding(layout)
+        layout.options = _reach(layout, pattern) | layout.padding
+        by_offsets = packing is not None and packing.offsets is not None
+        if pattern.documents is not None and layout.q_length > 1 and not by_offsets:
+            return _pack(layout, pattern.documents, _may_wait(may_break_graph=True))
+    if packing is not None and (packed := with_packing(layout, packing)) is not layout:
+        return packed
+    if pattern is None or pattern.chunks is not None:
         layout.options["mask"] = layout.full_mask()
     return layout
 
 
-def pack(
+def with_packing(layout: Layout, packing: Packing) -> Layout:
+    sizes = layout.batch_size, layout.q_length
+    documents = packing.documents(*sizes, layout.kept_queries()) if packing.covers(*sizes) else None
+    if documents is None:
+        return layout
+    may_wait = _may_wait(may_break_graph=packing.is_agreed)
+    return _pack(layout, documents.to(layout.device), may_wait, packing.offsets)
+
+
+def _may_wait(may_break_graph: bool) -> bool:
+    return may_break_graph if torch.compiler.is_compiling() else not is_tracing()  # a CUDA graph
+
+
+def _pack(
     layout: Layout, documents: Tensor, may_wait: bool, offsets: tuple[Tensor, Tensor] | None = None
 ) -> Layout:
     """Keeps each document to itself. Counting them, unless `offsets` does, waits for the GPU."""
@@ -121,7 +129,8 @@ def pack(
     def is_together(batch: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return part_of(batch, query) == part_of(batch, key)
 
-    packed = layout.packed_by(masking_utils.and_masks(function, is_together))
+    packed = layout.described_by(masking_utils.and_masks(function, is_together))
+    packed.pattern, packed.padding, packed.is_packed = pattern, layout.padding, True
     reach = {} if pattern is None else _reach(layout, pattern)
     has_holes = layout.padding is None or "mask" in layout.padding
     if pattern is None or has_holes or not layout.is_square() or not (offsets or may_wait):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from tileattn._transformers.documents import GIVEN_POSITIONS, GivenPositions
+from tileattn._transformers import hooks
 
 
 @functools.cache
@@ -27,7 +25,7 @@ def watch() -> None:
             bases = [base for base in type(model).__mro__ if issubclass(base, PreTrainedModel)]
             for source in {base.__module__ for base in bases}:
                 _keep_own_attention(source)
-            _pass_positions_on(model)
+            hooks.rewrap(model)
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = choose_and_prepare
@@ -50,28 +48,6 @@ def _keep_own_attention(source: str) -> None:
             f"this model keeps its own attention in {layers}, which tileattn cannot replace",
             stacklevel=1,
         )
-
-
-def _pass_positions_on(model: PreTrainedModel) -> None:
-    # A model of several modalities leaves this to its text model.
-    if hasattr(model, "_tileattn_parameters") or "text_config" in model.config.sub_configs:
-        return
-    parameters = inspect.signature(model.forward).parameters
-    if "position_ids" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        model._tileattn_parameters = tuple(parameters)
-        model.register_forward_pre_hook(_add_positions, with_kwargs=True)
-
-
-def _add_positions(
-    model: PreTrainedModel, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    given = dict(zip(model._tileattn_parameters, arguments, strict=False)) | keywords
-    ids, mask = given.get("position_ids"), given.get("attention_mask")
-    if not isinstance(ids, Tensor) or ids.ndim not in (1, 2) or ids.shape[-1] == 1:
-        return None
-    if model.config._attn_implementation != "tileattn":  # it has been switched since
-        return None
-    return arguments, keywords | {GIVEN_POSITIONS: GivenPositions(ids, mask)}
 
 
 def _is_layer(value: object) -> bool:

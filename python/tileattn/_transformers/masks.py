@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
-from tileattn._transformers import documents
-from tileattn._transformers.layouts import Layout, lay_out, pack
+from tileattn._transformers import calls
+from tileattn._transformers.layouts import Layout, lay_out
 from tileattn._transformers.patterns import MaskFunction
 
 
@@ -30,13 +29,17 @@ def describe_mask(
     **_: Any,
 ) -> Mask | Tensor:
     if isinstance(attention_mask, Mask):  # `generate` has built it ahead of the forward pass
-        return attention_mask.renewed()
+        return attention_mask
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache counts on in place
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     device = torch.device(device)
-    layout = lay_out(Layout(*sizes, mask_function, attention_mask, use_vmap, device))
-    return Mask(layout, dtype, device)
+    packing = None
+    if (call := calls.current()) is not None:
+        packing, call.for_next_mask = call.for_next_mask, None
+        call.has_told_a_mask = call.has_told_a_mask or packing is not None
+    layout = Layout(*sizes, mask_function, attention_mask, use_vmap, device)
+    return Mask(lay_out(layout, packing), dtype, device, knows_packing=packing is not None)
 
 
 class Mask:
@@ -47,63 +50,26 @@ class Mask:
 
     ndim = 4
 
-    def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, knows_packing: bool
+    ) -> None:
         self.shape = torch.Size((layout.batch_size, 1, layout.q_length, layout.kv_length))
         self.dtype, self.device = dtype, device
-        self.hides_nothing = not layout.options and not layout.is_packed
-        self._described = layout
-        self._settled: Layout | None = None  # once a layer's keywords have told of any packing
-        self._settled_for: documents.GivenPositions | None = None
+        self.described, self.knows_packing = layout, knows_packing
         self._tensor: Tensor | None = None
         self._moved: dict[torch.device, Mask] = {}
 
-    def layout(self, keywords: dict[str, Any]) -> Layout:
-        """With the packing that the keywords tell of. Only the first layer to ask pays for it."""
-        layout, given = self._described, keywords.get(documents.GIVEN_POSITIONS)
-        if self._settled is not None and self._settled_for is given:
-            return self._settled
-        if layout.q_length == 1 or not layout.is_self_attention():
-            return layout
-        if (offsets := documents.offsets_in(keywords)) is not None:
-            layout = self._packed_by_offsets(offsets)
-        elif not layout.is_packed and (positions := documents.positions_in(keywords)) is not None:
-            layout = self._packed_by_positions(positions)
-        if not torch.compiler.is_compiling():  # which allows no side effects in a checkpoint
-            self._settled, self._settled_for = layout, given
-        return layout
-
-    def _packed_by_offsets(self, offsets: tuple[Tensor, Tensor]) -> Layout:
-        layout = self._described
-        if (kept := layout.kept_queries()) is not None:
-            documents.require(
-                kept.all(), "cu_seq_lens_q is for a batch without padding, but this one has some"
-            )
-        numbers = documents.from_offsets(
-            offsets[0].to(layout.device), layout.batch_size, layout.q_length
-        )
-        if self._tensor is not None and not layout.is_packed:
-            documents.require((numbers[:, 0] == numbers[:, -1]).all(), documents.IGNORES_PACKING)
-        return pack(layout, numbers, may_wait=not is_tracing(), offsets=offsets)
-
-    def _packed_by_positions(self, positions: Tensor) -> Layout:
-        """transformers itself looks for this only without a cache and a mask."""
-        layout = self._described
-        positions = (positions[None] if positions.ndim == 1 else positions).to(layout.device)
-        if positions.shape not in ((1, layout.q_length), (layout.batch_size, layout.q_length)):
-            return layout  # such as the coordinates of an image's patches
-        is_readable = not is_tracing(positions)
-        if is_readable and (positions[:, 1:] > positions[:, :-1]).all():
-            return layout
-        restarts = documents.restarts(positions, layout.kept_queries())
-        if is_readable and not restarts.any():
-            return layout
-        if self._tensor is not None:
-            documents.require(~restarts.any(), documents.IGNORES_PACKING)
-        return pack(layout, restarts.cumsum(1).expand(layout.batch_size, -1), may_wait=is_readable)
+    def packed(self, call: calls.Call) -> Mask:
+        """With the packing of a call that it was built ahead of."""
+        call.has_told_a_mask = True
+        if self.knows_packing or self.edited() is not None:
+            return self
+        layout = self.described.described_by(self.described.mask_function)
+        return Mask(lay_out(layout, call.packing), self.dtype, self.device, knows_packing=True)
 
     def tensor(self) -> Tensor:
         if self._tensor is None:
-            kept = (self._settled or self._described).full_mask().to(self.device)
+            kept = self.described.full_mask().to(self.device)
             zero = torch.zeros((), dtype=self.dtype, device=self.device)
             self._tensor = torch.where(kept, zero, torch.finfo(self.dtype).min)
         return self._tensor
@@ -114,11 +80,6 @@ class Mask:
         if tensor is None or torch.compiler.is_compiling() or tensor.is_inference():
             return tensor
         return tensor if tensor._version else None
-
-    def renewed(self) -> Mask | Tensor:
-        """For another forward pass, whose packing may differ."""
-        edited = self.edited()
-        return Mask(self._described, self.dtype, self.device) if edited is None else edited
 
     def dim(self) -> int:
         return self.ndim
@@ -134,7 +95,7 @@ class Mask:
             return self.tensor().to(*arguments, **options)
         device = torch.device(arguments[0])
         if device != self.device and device not in self._moved:
-            self._moved[device] = Mask(self._described, self.dtype, device)
+            self._moved[device] = Mask(self.described, self.dtype, device, self.knows_packing)
         return self._moved.get(device, self)
 
     @classmethod

@@ -46,10 +46,18 @@ class Pattern:
         raise TypeError("a branch on a condition")
 
 
+def _follow(function: MaskFunction) -> object:
+    with _Lookups():
+        return function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
+
+
+# After a graph break, torch.compile would start on the mask function, and trip over `_Lookups`.
+_follow_uncompiled = torch.compiler.disable(_follow)
+
+
 def recognise(function: MaskFunction) -> Pattern | None:
     try:
-        with _Lookups():
-            pattern = function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
+        pattern = (_follow if torch.compiler.is_compiling() else _follow_uncompiled)(function)
     except (TypeError, AttributeError):
         return None
     if not isinstance(pattern, Pattern):
