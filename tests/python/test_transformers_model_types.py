@@ -20,11 +20,13 @@ NOT_BUILT = {
 WITHOUT_ATTENTION = {"falcon_mamba", "fnet", "mamba", "mamba2", "xlstm"}
 # The message of each refusal that some version of transformers leads to.
 REFUSED = {"deepseek_v4": "the model's mask has shape", "minimax_m3_vl_text": "'block_indices'"}
-# Beginnings of the types that, in some version, make a mask of their own across documents.
-PACKING_REFUSED = (
-    *("axk2", "deepseek_v32", "deepseek_v4", "doge", "dots3", "glm_moe_dsa", "hy_v4"),
-    *("kolibri", "layoutlm", "qwen4"),
+# Beginnings of the types that, in some version, make no mask or their own across documents.
+IGNORE_PACKING = (
+    *("axk2", "blt", "deepseek_v32", "deepseek_v4", "dots3", "glm_moe_dsa", "hy_v4", "kolibri"),
+    *("layoutlm", "moshi", "qwen4"),
 )
+# They hand `position_ids` to both their encoder and their decoder.
+PACK_BOTH_HALVES = {"bart", "mbart"}
 # Given no mask it may make none. Eager attention, unlike all others, then sees the future.
 NEEDS_A_MASK = {"moshi"}
 # It pools the outputs at padded positions, where eager attention averages all values.
@@ -120,7 +122,8 @@ def outcome_of(model_type):
         return "keeps its own attention" if is_told else "has no attention"
 
     assert_kernels_decide(model)
-    message = "without regard to packing" if model_type.startswith(PACKING_REFUSED) else None
+    message = "without regard to packing" if model_type.startswith(IGNORE_PACKING) else None
+    message = "cannot pair their documents" if model_type in PACK_BOTH_HALVES else message
     ways = [{"attention_mask": ONES}, {"use_cache": False}]
     refusals = [is_refused(message, assert_packs, model, eager, **inputs) for inputs in ways]
     return "matches, but refuses packing" if any(refusals) else "matches"

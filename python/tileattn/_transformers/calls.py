@@ -53,15 +53,14 @@ class Call:
         self.packing = packing_of(offsets, ids)
         if outer is not None and outer.packing and outer.given.get("position_ids") is ids:
             self.has_mask_or_cache = outer.has_mask_or_cache  # it may have made either itself
-        elif _is_full(given.get("attention_mask")):  # the caller's own is obeyed as it stands
-            self.packing = None
-        elif outer is not None and self._has_computed_positions(outer):
+        elif _is_full(given.get("attention_mask")) or self._has_computed_positions(outer):
             self.packing = None
 
-    def _has_computed_positions(self, outer: Call) -> bool:
+    def _has_computed_positions(self, outer: Call | None) -> bool:
         """A multimodal model computes M-RoPE's for one sequence, which a trace could not read."""
-        is_mrope = self.packing is not None and self.packing.has_several_axes()
-        return is_mrope and outer.is_multimodal and not outer.packing and not self.is_multimodal
+        if outer is None or outer.packing or not outer.is_multimodal or self.is_multimodal:
+            return False
+        return self.packing is not None and self.packing.has_several_axes()
 
     def is_for_text(self, config: Any) -> bool:
         """Whether that config is for the caller's tokens, and not for an image or a sound."""
@@ -127,6 +126,7 @@ def _has_any(arguments: dict[str, Any], names: tuple[str, ...]) -> bool:
 
 
 def _is_full(mask: object) -> bool:
+    """A full mask of the caller's own is obeyed as it stands."""
     masks = mask.values() if isinstance(mask, dict) else [mask]
     return any(isinstance(x, Tensor) and x.ndim > 2 for x in masks)
 

@@ -25,7 +25,7 @@ from tileattn._transformers.masks import Mask
 def install() -> None:
     initialise = PreTrainedModel.__init_subclass__.__func__
 
-    def initialise_and_wrap(kind: type, **options: Any) -> None:
+    def initialise_and_wrap(kind: type, /, **options: Any) -> None:
         initialise(kind, **options)
         _wrap_with_subclasses(kind)
 
@@ -59,7 +59,6 @@ def _in_a_call(function: Callable[..., Any]) -> Callable[..., Any]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     names = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
 
-    @functools.wraps(function)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         outer, call = calls.current(), None
         if self.config._attn_implementation == "tileattn":
@@ -75,7 +74,7 @@ def _in_a_call(function: Callable[..., Any]) -> Callable[..., Any]:
     # torch.compile limits the graphs of a code object, so each class needs its own.
     forward.__code__ = forward.__code__.replace()
     forward._opens_tileattn_call = True  # type: ignore[attr-defined]
-    return forward
+    return functools.update_wrapper(forward, function)
 
 
 def _enter(

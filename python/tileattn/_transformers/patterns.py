@@ -52,7 +52,7 @@ def _follow(function: MaskFunction) -> object:
 
 
 # After a graph break, torch.compile would start on the mask function, and trip over `_Lookups`.
-_follow_uncompiled = torch.compiler.disable(_follow)
+_follow_uncompiled = torch.compiler.disable(_follow)  # type: ignore[no-untyped-call]
 
 
 def recognise(function: MaskFunction) -> Pattern | None:
