@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from tileattn._backward import Results, backward
 from tileattn._call import Call
@@ -38,6 +39,8 @@ _BACKWARD_SCHEMA = (
     f"bool wants_d_sinks, {CALL_SCHEMA}) -> Tensor[]"
 )
 _MERGE_SCHEMA = "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)"
+
+_SMALLEST_BUDGET = 1e-9
 
 
 def arguments_of(call: Call) -> tuple[Any, ...]:
@@ -103,6 +106,24 @@ def _autocast_attention(name: str, device_type: str, key: Any, *arguments: Any) 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
         cast = inputs.autocast(arguments[:3], device_type)
         return getattr(torch.ops.tileattn, name).default(*cast, *arguments[3:])
+
+
+def _trace_attention(
+    mode: ProxyTorchDispatchMode, operator: Any, types: Any, arguments: Any, keywords: Any
+) -> Any:
+    """Has the compiler's partitioner save dropout's seed, which it might otherwise draw again.
+
+    Every graph with a backward is traced through here, whatever recorded it first. Marking the draw
+    for recomputation would not do: on a GPU it would then get a generator of its own, which neither
+    `torch.manual_seed` nor a checkpoint around the compiled function resets.
+    """
+    results = mode.__torch_dispatch__(operator, types, arguments, keywords)
+    seed = call_of(arguments).seed
+    if seed is not None and isinstance(draw := mode.tracer.unwrap_proxy(seed), torch.fx.Proxy):
+        draw.node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+        if torch._functorch.config.activation_memory_budget == 0:  # that ignores all marks
+            mode.tracer.unwrap_proxy(results[0]).node.meta["memory_budget"] = _SMALLEST_BUDGET
+    return results
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -189,6 +210,10 @@ def _register() -> None:
             dispatch_key = getattr(torch._C.DispatchKey, key)
             cast = functools.partial(_autocast_attention, name, device_type, dispatch_key)
             _LIBRARY.impl(name, cast, key)
+        if hasattr(torch.library, "register_torch_dispatch"):  # from torch 2.5
+            torch.library.register_torch_dispatch(
+                f"tileattn::{name}", ProxyTorchDispatchMode, _trace_attention, lib=_LIBRARY
+            )
 
 
 _register()

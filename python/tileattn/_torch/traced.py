@@ -8,14 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from tileattn._arguments import as_probability
 from tileattn._call import DIFFERENTIABLE_COUNT, Call
-from tileattn._frameworks.base import SEED_LIMIT
 from tileattn._frameworks.torch_tensors import FRAMEWORK, check_storage
 from tileattn._torch import inputs, operators
-from tileattn._torch.constants import run_while_tracing
 
 
 def is_recorded() -> bool:
@@ -32,7 +29,7 @@ def attention(call: Call) -> Any:
     check_what_the_schema_cannot(call)
     dropout, seed = as_probability("dropout", call.dropout), call.seed
     if dropout != 0 and seed is None:
-        seed = _draw_seed(call.q)
+        seed = FRAMEWORK.draw_seed(call.q)
     arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed))
     if inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]):
         out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
@@ -43,27 +40,6 @@ def attention(call: Call) -> Any:
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
     return torch.ops.tileattn.merge.default(outs, lses)
-
-
-def _draw_seed(like: Tensor) -> Any:
-    """To save memory, torch.compile may draw again in the backward.
-
-    It replays the generator's state only for a draw inside a checkpoint, and only if Inductor has
-    not replaced the draw by its own, as it does with randint's other overloads.
-    """
-
-    def draw(like: Tensor) -> Any:
-        return torch.ops.aten.randint.generator(SEED_LIMIT, [1], generator=None, device=like.device)
-
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not _is_exporting():
-        return checkpoint(draw, like, use_reentrant=False)
-    return FRAMEWORK.draw_seed(like)
-
-
-@run_while_tracing
-def _is_exporting() -> bool:
-    """Traced, torch's function would say True under torch.compile too. Older versions lack it."""
-    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def check_what_the_schema_cannot(call: Call) -> None:
