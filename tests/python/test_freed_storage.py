@@ -27,6 +27,10 @@ def with_offset(tensor):
     return torch.cat([flat.new_zeros(64), flat])[64:].view(tensor.shape)
 
 
+def with_a_strided_last_axis(tensor):
+    return with_offset(torch.stack([tensor, tensor], dim=-1))[..., 1]
+
+
 def rows(*shape):
     return torch.ones(*shape, 2, 64, dtype=torch.bfloat16)
 
@@ -118,24 +122,27 @@ CALLS = {
 }
 
 
+@pytest.mark.parametrize("lay_out", [with_offset, with_a_strided_last_axis])
 @pytest.mark.parametrize("call", CALLS)
-def test_each_argument_is_named(call, place):
+def test_each_argument_is_named(call, lay_out, place):
     function, arguments = CALLS[call]
     for name in arguments:
         for is_freed in (True, False):
             placed = {key: with_offset(x.to(place.device)) for key, x in arguments.items()}
+            placed[name] = lay_out(placed[name])
             storage = placed[name].untyped_storage()
             storage.resize_(0 if is_freed else storage.nbytes() - 1)
             with pytest.raises(ValueError, match=rf"^{name}\S* needs \d+ bytes of storage"):
                 function(**placed)
 
 
+@pytest.mark.parametrize("lay_out", [with_offset, with_a_strided_last_axis])
 @pytest.mark.parametrize("name", [*dense(), "out", "d_out"])
-def test_a_tensor_that_is_freed_before_the_backward(name, place):
-    arguments = {key: with_offset(x.to(place.device)) for key, x in dense().items()}
+def test_a_tensor_that_is_freed_before_the_backward(name, lay_out, place):
+    arguments = {key: lay_out(x.to(place.device)) for key, x in dense().items()}
     arguments["q"] = arguments["q"].detach().requires_grad_()
     out = tileattn.attention(**arguments)
-    tensors = arguments | {"out": out, "d_out": with_offset(torch.ones_like(out))}
+    tensors = arguments | {"out": out, "d_out": lay_out(torch.ones_like(out))}
     tensors[name].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=rf"^{name} needs \d+ bytes of storage"):
         out.backward(tensors["d_out"])

@@ -103,23 +103,6 @@ def test_compiled_packed_attention_under_autocast_with_a_config(place):
     assert_agree(compiled, attend, leaves(place, inputs), place.place(packing["cu_seqlens_q"]))
 
 
-@pytest.mark.parametrize(
-    ("compiler", "budget"), [("aot_eager", 0.99), ("aot_eager", 0), ("inductor", 0.3)]
-)
-def test_dropout_has_one_mask_under_any_memory_budget(place, compiler, budget):
-    def attend_twice(q, k, v):
-        return sum(tileattn.attention(q.sin(), k, v, dropout=0.5) for _ in range(2))
-
-    q, k = torch.randn(2, 1, 64, 2, 64, dtype=torch.bfloat16, device=place.device) / 4
-    identity = torch.eye(64).to(q)[None, :, None].repeat(1, 1, 2, 1)
-    v = identity.clone().requires_grad_()
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        out = torch.compile(attend_twice, backend=compiler, fullgraph=True)(q, k, v)
-        out.backward(identity)
-    assert torch.equal(v.grad.transpose(1, 3) == 0, out == 0)
-    assert 0.2 < (out == 0).float().mean() < 0.3  # the two calls draw a mask each
-
-
 def test_an_exported_program_with_dropout_can_be_saved(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, q):

@@ -104,12 +104,46 @@ def by_another_node(function, x):
     return OnTheWayBack.apply(lambda: replay.run(x), RecomputedEarlier.apply(replay, x))
 
 
-def by_tensor_hook(function, x):
+def by_hook(attach, function, x):
     replay = Replay(function, x)
     out = RecomputedEarlier.apply(replay, x)
-    if out.requires_grad:
-        out.register_hook(lambda _: replay.run(x))
+    return attach(out, lambda *_: replay.run(x)) if out.requires_grad else out
+
+
+def tensor_hook(out, hook):
+    out.register_hook(hook)
     return out
+
+
+def node_pre_hook(out, hook):
+    out.grad_fn.register_prehook(hook)
+    return out
+
+
+def node_hook(out, hook):
+    out = out.clone()
+    out.grad_fn.register_hook(hook)
+    return out
+
+
+def module_pre_hook(out, hook):
+    module = torch.nn.Identity()
+    module.register_full_backward_pre_hook(hook)
+    return module(out)
+
+
+def hook_with_a_worker(out, hook):
+    return node_pre_hook(out, lambda _: on_another_thread(hook))
+
+
+def on_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def by_a_worker(function, x, call=on_another_thread):
+    replay = Replay(function, x)
+    return OnTheWayBack.apply(lambda: call(replay.run, x), RecomputedEarlier.apply(replay, x))
 
 
 def by_saved_tensor_hooks(function, x):
@@ -138,15 +172,15 @@ WAYS = {
     "function": by_function,
     "setup_context": functools.partial(by_function, apply=RecomputingWithSetup.apply),
     "another node": by_another_node,
-    "tensor hook": by_tensor_hook,
+    "tensor hook": functools.partial(by_hook, tensor_hook),
+    "node pre-hook": functools.partial(by_hook, node_pre_hook),
+    "node hook": functools.partial(by_hook, node_hook),
+    "module pre-hook": functools.partial(by_hook, module_pre_hook),
+    "hook with a worker": functools.partial(by_hook, hook_with_a_worker),
+    "worker": by_a_worker,
     "saved tensor hooks": by_saved_tensor_hooks,
     "selective": selectively,
 }
-
-
-def on_another_thread(function, *arguments):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 BACKWARDS = {
@@ -235,11 +269,112 @@ def test_a_recomputation_that_an_earlier_operation_starts():
     torch.testing.assert_close(gradient_of(route_sdpa()(side_loss_first)), expected)
 
 
+def is_routed(launches):
+    launches.clear()
+    layer(torch.ones(1, 1, 2, 8))
+    return bool(launches)
+
+
+def has_no_mode():
+    return not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_worker_that_is_older_than_the_block(launches):
+    with ThreadPoolExecutor(1) as pool:
+
+        def call(function, *arguments):
+            return pool.submit(function, *arguments).result()
+
+        assert call(has_no_mode)
+        gradient = gradient_of(route_sdpa()(lambda x: by_a_worker(layer, x, call)))
+        assert torch.equal(gradient, gradient_of(route_sdpa()(layer)))
+        assert call(has_no_mode)
+        assert not call(is_routed, launches)
+
+
+def test_a_forward_on_a_worker_is_recomputed_outside_the_block():
+    """As in GPipe, where only the node that recomputes is made on the block's thread."""
+
+    def stage(x):
+        replay = on_another_thread(Replay, layer, x)
+        out = on_another_thread(RecomputedEarlier.apply, replay, x)
+        return OnTheWayBack.apply(lambda: replay.run(x), out)
+
+    assert torch.equal(gradient_of(route_sdpa()(stage)), gradient_of(layer))
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda out, run: tensor_hook(out, run),
+        lambda out, run: OnTheWayBack.apply(run, out),
+        lambda out, run: run() or out,
+    ],
+    ids=["hook", "node", "at once"],
+)
+def test_a_recomputation_that_is_arranged_after_the_block(later):
+    def model(x):
+        with route_sdpa():
+            replay = Replay(layer, x)
+            out = RecomputedEarlier.apply(replay, x)
+        return later(out, lambda *_: replay.run(x))
+
+    assert torch.equal(gradient_of(model), gradient_of(route_sdpa()(layer)))
+
+
+@pytest.mark.parametrize("way", ["node pre-hook", "worker"])
+def test_a_copied_state_and_a_generator_that_is_not_put_back(way, monkeypatch):
+    def generators(replay):
+        torch.set_rng_state(replay.state)
+        return contextlib.nullcontext()
+
+    def initialise(replay, function, _):
+        replay.function, replay.state = function, torch.get_rng_state().clone()
+
+    monkeypatch.setattr(Replay, "__init__", initialise)
+    monkeypatch.setattr(Replay, "generators", generators)
+    gradient = gradient_of(route_sdpa()(lambda x: WAYS[way](layer, WAYS[way](layer, x))))
+    assert torch.equal(gradient, gradient_of(route_sdpa()(lambda x: layer(layer(x)))))
+    assert has_no_mode()
+
+
+def test_a_state_from_before_the_block():
+    def model(x):
+        replay = Replay(layer, x)
+        return route_sdpa()(Recomputing.apply)(replay, x)
+
+    with route_sdpa():
+        _keeps_the_patches = torch.get_rng_state()
+    assert torch.equal(gradient_of(model), gradient_of(route_sdpa()(layer)))
+
+
+def test_going_back_to_a_state_for_good_neither_opens_nor_ends_a_block(launches):
+    with route_sdpa():
+        outside, inside = on_another_thread(torch.get_rng_state), torch.get_rng_state()
+        torch.set_rng_state(outside)
+        assert is_routed(launches)
+    torch.set_rng_state(inside)
+    assert not is_routed(launches)
+    assert has_no_mode()
+
+
+def test_a_rewind_among_other_modes(launches):
+    with route_sdpa():
+        state = torch.get_rng_state()
+    with torch.random.fork_rng([]):
+        torch.set_default_device("cpu")
+        with torch.device("cpu"):
+            torch.set_rng_state(state)
+        torch.set_default_device(None)
+        assert is_routed(launches)
+    assert has_no_mode()
+
+
 def compiled(function):
     return torch.compile(function, backend="aot_eager")
 
 
-@pytest.mark.parametrize("way", ["function", "non-reentrant"])
+@pytest.mark.parametrize("way", ["function", "non-reentrant", "hook with a worker"])
 @pytest.mark.parametrize(
     "model",
     [
@@ -264,14 +399,15 @@ def test_a_graph_compiled_in_a_block_is_not_reused_for_what_ran_outside():
         torch.testing.assert_close(gradient, gradient_of(wrap(layer)))
 
 
-def test_compiled_autograd():
+@pytest.mark.parametrize("way", ["function", "node pre-hook"])
+def test_compiled_autograd(way):
     def backward(loss):
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             loss.backward()
 
     torch.compiler.reset()
     for wrap in unchanged, route_sdpa():
-        gradient = gradient_of(wrap(saving("function", layer)), backward)
+        gradient = gradient_of(wrap(saving(way, layer)), backward)
         torch.testing.assert_close(gradient, gradient_of(wrap(layer)))
 
 
@@ -290,7 +426,8 @@ def test_a_mask_that_cannot_be_repeated_is_an_error():
 def test_torch_is_left_as_it_was(fails):
     def members():
         classes = BackwardCFunction, saved_tensors_hooks, torch_checkpoint.CheckpointFunction
-        return [dict(vars(owner)) for owner in classes]
+        gc.collect()  # of generator states that were taken in a block
+        return [dict(vars(owner)) for owner in classes], torch.get_rng_state, torch.set_rng_state
 
     def model(x):
         return OnTheWayBack.apply(lambda: 1 / (not fails), WAYS["non-reentrant"](layer, x))
@@ -300,7 +437,7 @@ def test_torch_is_left_as_it_was(fails):
         gradient_of(route_sdpa()(model))
     assert members() == before
     assert "__init__" not in vars(BackwardCFunction)
-    assert not torch.overrides.has_torch_function((torch.ones(1),))
+    assert has_no_mode()
 
 
 def test_a_graph_needs_no_garbage_collection():

@@ -2,16 +2,14 @@
 
 Checkpointing restores the generators for a recomputation, but knows nothing of blocks. With other
 kernels than the forward's, the saved tensors would not match, and dropout would draw another mask.
-In any library, a recomputation starts in the backward of an autograd.Function, in the hook that
-unpacks a saved tensor, or in a tensor's hook. The first two are caught here, by two methods that
-torch's classes have only while a block needs them. The router catches the third.
+Most recomputations start in the backward of an autograd.Function, in the hook that unpacks a saved
+tensor, or in a tensor's hook. The first two are caught here and the third by the router, whatever
+they do with the generators. `rewinds` catches all others that must repeat a mask.
 """
 
 from __future__ import annotations
 
 import contextlib
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from tileattn._torch import scope
-
-Callback = Callable[..., Any]
+from tileattn._torch.patches import Callback, Patches
 
 # Our functions and the compiler's run none of the user's code in their backward.
 _NEVER_RECOMPUTING = ("tileattn.", "torch._functorch.")
@@ -35,42 +32,31 @@ class Follower:
     """`in_block` makes a callback run in a block. `is_routed` tells if its caller is in one."""
 
     def __init__(
-        self, in_block: Callable[[Callback], Callback], is_routed: Callable[[], bool]
+        self,
+        patches: Patches,
+        in_block: Callable[[Callback], Callback],
+        is_routed: Callable[[], bool],
     ) -> None:
-        self._in_block, self._is_routed = in_block, is_routed
-        self._lock, self._users = threading.RLock(), 0
-        self._patches = contextlib.ExitStack()
+        self._patches, self._in_block, self._is_routed = patches, in_block, is_routed
+        patches.add(BackwardCFunction, "__init__", self._initialise_node)
+        patches.add(saved_tensors_hooks, "__enter__", self._push_hooks)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """Blocks on all threads share the patches, which do nothing outside a block."""
-        if self._acquire() == 1 and scope.is_in_backward():
+        if self._patches.acquire() == 1 and scope.is_in_backward():
             self._keep_until_the_backward_ends()
         try:
             with self._outer_hooks_unrouted():
                 yield
         finally:
-            self._release()
+            self._patches.release()
 
     def _outer_hooks_unrouted(self) -> contextlib.AbstractContextManager[None]:
         """A checkpoint around the block recomputes outside, whoever unpacks its tensors."""
         if (outer := _innermost_hooks(False)) is None:
             return contextlib.nullcontext()
         return saved_tensors_hooks(outer[0], _outside_blocks(outer[1]))
-
-    def _acquire(self) -> int:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._patch(BackwardCFunction, "__init__", self._initialise_node)
-                self._patch(saved_tensors_hooks, "__enter__", self._push_hooks)
-            return self._users
-
-    def _release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._patches.close()
 
     def _keep_until_the_backward_ends(self) -> None:
         """Patching anew for each saved tensor would be slow."""
@@ -80,19 +66,10 @@ class Follower:
 
         if torch.compiler.is_dynamo_compiling():  # compiled autograd takes no final callback
             return
-        self._acquire()
-        weakref.finalize(token, self._release)
+        self._patches.keep_as_long_as(token)
         torch.autograd.Variable._execution_engine.queue_callback(token)
 
-    def _patch(self, owner: type, name: str, method: Callback) -> None:
-        original = getattr(owner, name)
-        if name in vars(owner):
-            self._patches.callback(setattr, owner, name, original)
-        else:
-            self._patches.callback(delattr, owner, name)
-        setattr(owner, name, lambda instance: method(instance, original))
-
-    def _initialise_node(self, node: Any, initialise: Callback) -> None:
+    def _initialise_node(self, initialise: Callback, node: Any) -> None:
         initialise(node)
         if self._is_routed() and not node._forward_cls.__module__.startswith(_NEVER_RECOMPUTING):
             node.__class__ = self._routed_class(type(node))
@@ -112,7 +89,7 @@ class Follower:
         backward = self._in_block(lambda *args: getattr(plain, name)(*args))
         return type(plain.__name__, (plain,), {name: staticmethod(backward)})
 
-    def _push_hooks(self, hooks: saved_tensors_hooks, push: Callback) -> None:
+    def _push_hooks(self, push: Callback, hooks: saved_tensors_hooks) -> None:
         if self._is_routed():
             hooks = saved_tensors_hooks(hooks.pack_hook, self._in_block(hooks.unpack_hook))
         push(hooks)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from torch import Tensor
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.overrides import TorchFunctionMode
 
-from tileattn._torch import checkpoints, scope, sdpa
-from tileattn._torch.constants import run_while_tracing
+from tileattn._torch import checkpoints, rewinds, scope, sdpa
+from tileattn._torch.marks import compile_only_inline, run_while_tracing
+from tileattn._torch.patches import Patches
 from tileattn._torch.sdpa_checks import Refusal
 
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _TORCH_MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
 _REGISTER_HOOK = Tensor.register_hook
+_CLONE = Tensor.clone
 _WARNED: set[str] = set()
 
 
@@ -36,12 +38,13 @@ def route_sdpa() -> Iterator[None]:
     cannot compute goes to PyTorch, with one warning for each cause. What checkpointing recomputes
     is routed if its forward was, wherever and whenever the backward runs.
     """
-    if _is_routed():
-        yield
-    elif not torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_dynamo_compiling():
+        following = contextlib.nullcontext() if _is_routed() else _FOLLOWER.following()
         router = contextlib.nullcontext() if _routers() else _Router()
-        with _FOLLOWER.following(), scope.set_open(True), router:
+        with following, scope.set_open(True), router:
             yield
+    elif _is_routed():
+        yield
     else:
         # Dynamo forbids side effects in a checkpoint's body, even those that are undone there.
         unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
@@ -78,6 +81,8 @@ class _Router(TorchFunctionMode):
             return _multi_head_attention(types, args, kwargs or {})
         elif func is _REGISTER_HOOK and not torch.compiler.is_dynamo_compiling() and self.is_on():
             args = (args[0], _in_block(args[1]))
+        elif func is _CLONE and not torch.compiler.is_dynamo_compiling():
+            func = _REWINDS.clone if id(args[0]) in _REWINDS.origins else func
         elif (
             func is tag_activation_checkpoint
             and torch.compiler.is_dynamo_compiling()
@@ -95,24 +100,16 @@ class _TracedRouter(_Router):
         return True
 
 
-def _compile_only_inline(code: CodeType) -> None:
-    """torch._dynamo.eval_frame.skip_code, less the seconds that it takes to import Dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        action = frames._FrameAction
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
-    else:
-        frames.skip_code(code)
-
-
 # Compiled as a frame of its own, after a graph break, it would take one attribute's getter for
 # another's: Dynamo does not guard on which it is.
-_compile_only_inline(_Router.__torch_function__.__code__)
+compile_only_inline(_Router.__torch_function__)
 
 
 def _in_block(function: Callable[..., Any]) -> Callable[..., Any]:
     def routed(*args: Any, **kwargs: Any) -> Any:
         with route_sdpa():
+            if not torch.compiler.is_dynamo_compiling():
+                scope.innermost().is_users = False
             return function(*args, **kwargs)
 
     return routed
@@ -129,7 +126,9 @@ def _is_routed() -> bool:
     return any(router.is_on() for router in _routers())
 
 
-_FOLLOWER = checkpoints.Follower(_in_block, _is_routed)
+_PATCHES = Patches()
+_FOLLOWER = checkpoints.Follower(_PATCHES, _in_block, _is_routed)
+_REWINDS = rewinds.Rewinds(_PATCHES, _Router)
 
 
 def _attention(

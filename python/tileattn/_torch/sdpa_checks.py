@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from tileattn import _core
 from tileattn._arguments import kind_of
 from tileattn._frameworks.torch_tensors import has_tangent
-from tileattn._torch.constants import run_while_tracing
+from tileattn._torch.marks import run_while_tracing
 
 Shape = Sequence[int]
 
