@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._functorch.config
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
@@ -108,9 +110,7 @@ def _autocast_attention(name: str, device_type: str, key: Any, *arguments: Any) 
         return getattr(torch.ops.tileattn, name).default(*cast, *arguments[3:])
 
 
-def _trace_attention(
-    mode: ProxyTorchDispatchMode, operator: Any, types: Any, arguments: Any, keywords: Any
-) -> Any:
+def _trace_attention(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Has the compiler's partitioner save dropout's seed, which it might otherwise draw again.
 
     Every graph with a backward is traced through here, whatever recorded it first. Marking the draw

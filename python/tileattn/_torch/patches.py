@@ -47,7 +47,7 @@ class Patches:
 
     def _apply(self, owner: object, name: str, replacement: Callback) -> None:
         original, is_inherited = getattr(owner, name), name not in vars(owner)
-        patched = never_compile(functools.partial(replacement, original))
+        patched = _with_original(replacement, original)
 
         def undo() -> None:
             if getattr(owner, name) is not patched:  # the compiler patches some of them too
@@ -59,3 +59,8 @@ class Patches:
 
         setattr(owner, name, patched)
         self._applied.callback(undo)
+
+
+@functools.lru_cache  # for the host time of entering a block
+def _with_original(replacement: Callback, original: Callback) -> Callback:
+    return never_compile(functools.partial(replacement, original))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext, TracingContext
 from torch.overrides import TorchFunctionMode
 
 from tileattn._torch import scope
@@ -62,14 +63,12 @@ class Rewinds:
     def _restore(self, restore: Callback, new_state: Tensor, *args: Any, **kwargs: Any) -> None:
         restore(new_state, *args, **kwargs)
         here, backward = scope.innermost(), scope.running_backward()
-        if here.is_users and here.opened_in == backward:
-            return
-        if torch._guards.TracingContext.try_get():  # the compiler has put the modes aside
+        origin = self.origins.get(id(new_state))
+        if (here.is_users and here.opened_in == backward) or _is_the_compilers(origin):
             return
         if was_rewound := backward in here.rewinds:
             _, router = here.rewinds.pop(backward)
             _set_modes([mode for mode in _modes() if mode is not router])
-        origin = self.origins.get(id(new_state))
         if origin is None or origin.is_routed == scope.is_open:
             return
         if was_rewound or self._is_a_recomputation(origin):
@@ -95,6 +94,15 @@ class Rewinds:
             return True
         way_back = self._last_taken.state()
         return way_back is not None and self.origins.get(id(way_back)) != origin
+
+
+def _is_the_compilers(origin: _Origin | None) -> bool:
+    """It saves and restores states while it has put the modes aside.
+
+    Compiled autograd also runs hooks in a compile context, but their states are from elsewhere.
+    """
+    is_from_here = origin is not None and origin.is_routed == scope.is_open
+    return bool(TracingContext.try_get() or (is_from_here and CompileContext.try_get()))
 
 
 def _set_modes(modes: list[TorchFunctionMode]) -> None:
