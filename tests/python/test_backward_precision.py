@@ -26,6 +26,13 @@ def test_four_keys_under_one_huge_bias_share_the_gradient(hardware, fill):
     np.testing.assert_array_equal(gradients["d_v"], 0.25)
 
 
+def test_a_float64_bias_beyond_float32_stays_finite(framework):
+    q, k, v = random_inputs("bf16", batch=1, seq_q=2, seq_k=4, heads=1)
+    bias = np.repeat([[np.finfo(np.float64).min], [-np.inf]], 4, axis=1)
+    gradients = framework.run_backward(q, k, v, np.ones_like(q), bias=bias)
+    np.testing.assert_array_equal(gradients["d_v"], 0.25)
+
+
 @pytest.mark.parametrize("dim", [64, 256])
 @pytest.mark.parametrize(
     ("dtype", "bias_dtype", "fill"),

@@ -84,3 +84,11 @@ def ndarray_view(name: str, array: Any, address: int, card: int | None) -> _core
     dtype = dtype_named(name, name_of(array.dtype))
     strides = tuple(stride // array.itemsize for stride in array.strides)
     return _core.View(name, address, dtype, array.shape, strides, card)
+
+
+def within_fp32(array: Any, library: Any) -> Any:
+    """Keeps finite numbers finite in float32. A row of -inf sees nothing, unlike a finite one."""
+    if array.itemsize <= 4:
+        return array
+    largest = library.finfo(library.float32).max
+    return library.where(library.isinf(array), array, array.clip(-largest, largest))

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 
 from tileattn import _core
-from tileattn._frameworks.base import Framework, ndarray_view, without_repeats
+from tileattn._frameworks.base import Framework, ndarray_view, within_fp32, without_repeats
 
 
 class CuPy(Framework[Any]):
@@ -38,7 +38,8 @@ class CuPy(Framework[Any]):
 
     def broadcast_copy(self, array: Any, *, fp32: bool) -> Any:
         with _device_of(array):
-            copy = without_repeats(array, array.strides).astype("float32" if fp32 else array.dtype)
+            distinct = without_repeats(array, array.strides)
+            copy = within_fp32(distinct, cupy).astype("float32") if fp32 else distinct.copy()
         return cupy.broadcast_to(copy, array.shape)
 
     def copy_unpadded(self, destination: Any, source: Any) -> None:

@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
-from tileattn._frameworks.base import SEED_LIMIT, Framework, ndarray_view, without_repeats
+from tileattn._frameworks.base import (
+    SEED_LIMIT,
+    Framework,
+    ndarray_view,
+    within_fp32,
+    without_repeats,
+)
 
 
 class NumPy(Framework[NDArray[Any]]):
@@ -54,8 +60,9 @@ class NumPy(Framework[NDArray[Any]]):
 def compact_copy(array: NDArray[Any], *, fp32: bool) -> NDArray[Any]:
     """A contiguous copy that broadcasts to the array."""
     distinct: NDArray[Any] = without_repeats(array, array.strides)
-    with np.errstate(over="ignore"):  # float64's lowest value is a usual stand-in for -inf
-        return distinct.astype(np.float32 if fp32 else array.dtype.type, order="C")
+    if fp32:
+        distinct = within_fp32(distinct, np)
+    return distinct.astype(np.float32 if fp32 else array.dtype.type, order="C")
 
 
 FRAMEWORK = NumPy()

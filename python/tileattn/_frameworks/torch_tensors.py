@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 
 from tileattn import _core
 from tileattn._arguments import wrong_type
-from tileattn._frameworks.base import SEED_LIMIT, Framework, without_repeats
+from tileattn._frameworks.base import SEED_LIMIT, Framework, within_fp32, without_repeats
 from tileattn._frameworks.dtypes import dtype_named
 
 
@@ -79,7 +79,8 @@ class Torch(Framework[Tensor]):
 
     def broadcast_copy(self, array: Tensor, *, fp32: bool) -> Tensor:
         distinct = without_repeats(array, array.stride())
-        return self.empty(array, distinct.shape, fp32=fp32).copy_(distinct).expand(array.shape)
+        copy = self.empty(array, distinct.shape, fp32=fp32)
+        return copy.copy_(within_fp32(distinct, torch) if fp32 else distinct).expand(array.shape)
 
     def copy_unpadded(self, destination: Tensor, source: Tensor) -> None:
         destination.copy_(source[..., : destination.shape[-1]])
