@@ -5,7 +5,7 @@ namespace {
 
 const Probe<> kIndices("indices", {.blocks = 3, .threads = 96}, R"(
     out[ptx::block_index() * kThreads + ptx::thread_index()] =
-        1000 * ptx::block_index() + ptx::thread_index_afresh();
+        1000 * ptx::afresh(ptx::block_index()) + ptx::thread_index_afresh();
 )");
 
 TEST(Kernel, NumbersThreadsWithinEachBlock) {
@@ -44,6 +44,14 @@ TEST(Kernel, SyncBlockOrdersSharedMemoryBetweenWarps) {
   const Words in = distinct_words(2 * 128);
   kSyncBlock.expect(
       in, tabulate(2 * 128, [&](int i) { return in[i / 128 * 128 + (i + 2 * 45) % 128]; }));
+}
+
+const Probe<> kAnyThread("any_thread", {.blocks = 2, .threads = 96}, R"(
+    out[ptx::block_index() * kThreads + thread] = ptx::any_thread(thread == in[ptx::block_index()]);
+)");
+
+TEST(Kernel, AnyThreadTellsTheWholeBlockOfOneVote) {
+  kAnyThread.expect({96, 70}, tabulate(2 * 96, [](int i) { return i / 96; }));
 }
 
 }  // namespace

@@ -353,6 +353,19 @@ TEST(Pack, KeepsANanInItsOwnHalf) {
   expect_nans_survive(kPackBf16, 0x7f80);
 }
 
+const Probe<> kFmaPairs("fma_pairs", {.threads = 4}, R"(
+    const u32* x = in + 3 * thread;
+    out[thread] = thread < 2 ? ptx::fma_pairs<Element::fp16>(x[0], x[1], x[2])
+                             : ptx::fma_pairs<Element::bf16>(x[0], x[1], x[2]);
+)");
+
+/// In each format: 2 · 3 + 1 beside 1 · -1 + 3, and then an overflow beside 0.
+TEST(FmaPairs, KeepsTheHalvesApart) {
+  kFmaPairs.expect({0x40003c00, 0x4200bc00, 0x3c004200, 0x5c000000, 0x5c000000, 0,  //
+                    0x40003f80, 0x4040bf80, 0x3f804040, 0x5f800000, 0x5f800000, 0},
+                   {0x47004000, 0x7c000000, 0x40e04000, 0x7f800000});
+}
+
 const Probe<float> kMaxOfPositive("max_of_positive", {.threads = 4}, R"(
     out[thread] = ptx::max_of_positive(in[thread], in[thread + 1], in[thread + 2]);
 )");

@@ -16,6 +16,28 @@ TEST(Memory, LoadGlobalReadsFourWordsInAddressOrder) {
   kLoadGlobal.expect(in, in);
 }
 
+const Probe<> kLoadOnce("load_once", {}, R"(
+    const Chunk chunk = ptx::load_global_once(in_bytes + 16 * thread);
+    const u64 last = ptx::load_bits_once(in_bytes + 16 * thread + 8);
+    for (int i = 0; i < 2; ++i) out[4 * thread + i] = chunk.pairs[i];
+    for (int i = 0; i < 2; ++i) out[4 * thread + 2 + i] = last >> 32 * i;
+)");
+
+TEST(Memory, AnEvictionHintChangesNoValue) {
+  const Words in = distinct_words(kWarpWords);
+  kLoadOnce.expect(in, in);
+}
+
+const Probe<> kStoreGlobalIf("store_global_if", {}, R"(
+    ptx::store_global_if(thread % 3 == 0, out_bytes + 8 * thread, in[2 * thread], in[2 * thread + 1]);
+)");
+
+TEST(Memory, StoreGlobalIfWritesOnlyWhereItsConditionHolds) {
+  const Words in = distinct_words(64);
+  kStoreGlobalIf.expect(in,
+                        tabulate(64, [&](int i) { return i / 2 % 3 == 0 ? in[i] : kUnwritten; }));
+}
+
 const Probe<> kStoreGlobalChunk("store_global_chunk", {}, R"(
     const u32* words = in + 4 * thread;
     const Chunk chunk = {{words[0], words[1], words[2], words[3]}};

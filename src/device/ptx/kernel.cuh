@@ -21,6 +21,12 @@ __forceinline__ int thread_index_afresh() {
   return index;
 }
 
+/// The same for any number.
+__forceinline__ int afresh(int number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+
 __forceinline__ int block_index() { return static_cast<int>(blockIdx.x); }
 
 /// The address of the block's dynamic shared memory, aligned to 1,024 bytes.
@@ -31,7 +37,10 @@ __forceinline__ u32 shared_memory() {
 
 __forceinline__ void sync_block() { __syncthreads(); }
 
-/// The same for warps that come to it in different code.
+/// The same, and whether any thread of the block voted yes.
+__forceinline__ bool any_thread(bool vote) { return __syncthreads_or(vote) != 0; }
+
+/// sync_block() for warps that come to it in different code.
 __forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 }  // namespace tileattn::device::ptx

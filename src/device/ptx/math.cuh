@@ -98,4 +98,16 @@ __forceinline__ u32 pack(float first, float second) {
   return pair;
 }
 
+/// a · b + c in each half of the words.
+template <Element kElement>
+__forceinline__ u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 pair;
+  if constexpr (kElement == Element::fp16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
 }  // namespace tileattn::device::ptx

@@ -37,6 +37,28 @@ __forceinline__ auto load_bits(const char* address) {
   }
 }
 
+/// load_global() for data that no one reads again, and that the L2 should drop first.
+__forceinline__ Chunk load_global_once(const char* address) {
+  Chunk chunk;
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], policy;\n}"
+      : "=r"(chunk.pairs[0]), "=r"(chunk.pairs[1]), "=r"(chunk.pairs[2]), "=r"(chunk.pairs[3])
+      : "l"(address));
+  return chunk;
+}
+
+/// The same for 8 bytes.
+__forceinline__ u64 load_bits_once(const char* address) {
+  u64 bits;
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "ld.global.L2::cache_hint.u64 %0, [%1], policy;\n}"
+      : "=l"(bits)
+      : "l"(address));
+  return bits;
+}
+
 /// A number of 4 or 8 bytes that an earlier kernel may still be writing. It is good for a guess,
 /// and leaves nothing in the L1 that a later load could find.
 template <int kBytes>
@@ -85,6 +107,15 @@ __forceinline__ void store_global(char* address, float value) {
 __forceinline__ void store_global(char* address, float first, float second) {
   asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second)
                : "memory");
+}
+
+/// A predicate, where the compiler would branch around the store and the work that leads to it.
+__forceinline__ void store_global_if(bool condition, char* address, u32 first, u32 second) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\n@p st.global.v2.b32 [%0], {%1, %2};\n}" ::"l"(
+          address),
+      "r"(first), "r"(second), "r"(u32{condition})
+      : "memory");
 }
 
 __forceinline__ void store_global(char* address, u16 bits) {

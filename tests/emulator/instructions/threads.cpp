@@ -1,4 +1,6 @@
 // Indices, barriers and exchanges between lanes.
+#include <algorithm>
+
 #include "machine/cluster.hpp"
 #include "machine/rendezvous.hpp"
 
@@ -10,6 +12,19 @@ int block_index() { return current_thread().block->index; }
 void sync_block(Site site) {
   Block& block = *current_thread().block;
   meet(block.barrier, block.threads, "the block's barrier", site, [] {});
+}
+
+bool any_thread(bool vote, Site site) {
+  Block& block = *current_thread().block;
+  current_thread().operands = &vote;
+  meet(block.barrier, block.threads, "the block's barrier", site, [&] {
+    const auto vote_of = [](Thread* thread) -> bool& {
+      return *static_cast<bool*>(thread->operands);
+    };
+    const bool any = std::ranges::any_of(block.barrier.arrived, vote_of);
+    for (Thread* thread : block.barrier.arrived) vote_of(thread) = any;
+  });
+  return vote;
 }
 
 void sync_warp(Site site) {

@@ -40,6 +40,7 @@ void wait_for_earlier_kernels();
 void come_to_named_barrier(int id, int threads, bool waits, Site site);
 u32 shuffle(u32 value, int from_lane, Site site);
 bool any_lane(bool vote, Site site);
+bool any_thread(bool vote, Site site);
 
 void load_global(void* to, const char* address, u32 size, Site site);
 void peek_global(void* to, const char* address, u32 size, Site site);

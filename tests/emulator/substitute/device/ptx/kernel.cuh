@@ -16,8 +16,13 @@ using emulator::shared_memory;
 using emulator::thread_index;
 
 inline int thread_index_afresh() { return thread_index(); }
+inline int afresh(int number) { return number; }
 
 inline void sync_block(emulator::Site site = {}) { emulator::sync_block(site); }
+
+inline bool any_thread(bool vote, emulator::Site site = {}) {
+  return emulator::any_thread(vote, site);
+}
 
 // All callers count as being at this one line.
 inline void sync_roles() { emulator::sync_block({}); }

@@ -55,4 +55,12 @@ u32 pack(float first, float second) {
   return emulator::pack(kElement, first, second);
 }
 
+template <Element kElement>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int n) {
+    return fma(unpack<kElement>(a, n), unpack<kElement>(b, n), unpack<kElement>(c, n));
+  };
+  return pack<kElement>(half(0), half(1));
+}
+
 }  // namespace tileattn::device::ptx

@@ -26,6 +26,14 @@ auto load_bits(const char* address, emulator::Site site = {}) {
   }
 }
 
+inline Chunk load_global_once(const char* address, emulator::Site site = {}) {
+  return load_global(address, site);
+}
+
+inline u64 load_bits_once(const char* address, emulator::Site site = {}) {
+  return load_bits<8>(address, site);
+}
+
 template <int kBytes>
 auto peek_bits(const char* address, emulator::Site site = {}) {
   u64 bits = 0;
@@ -59,6 +67,11 @@ inline void store_global(char* address, float value, emulator::Site site = {}) {
 inline void store_global(char* address, float first, float second, emulator::Site site = {}) {
   const float pair[] = {first, second};
   emulator::store_global(address, pair, sizeof pair, site);
+}
+
+inline void store_global_if(bool condition, char* address, u32 first, u32 second,
+                            emulator::Site site = {}) {
+  if (condition) store_global(address, as_float(first), as_float(second), site);
 }
 
 inline void store_global(char* address, u16 bits, emulator::Site site = {}) {
