@@ -16,7 +16,7 @@ int64_t key_rows(const Problem& problem) {
   return (problem.packed() ? 1 : problem.batch) * problem.seq_k;
 }
 
-/// How many shares would give each SM two tiles. 1 if most have one as it is.
+/// How many shares would give each SM two tiles. Two half tiles would take as long as a whole one.
 int wanted_shares(const Problem& problem, const runtime::Card& card) {
   const int64_t tile_rows = d_head_of(problem) <= 128 ? 128 : 64;
   const int64_t blocks = problem.packed()
@@ -24,7 +24,8 @@ int wanted_shares(const Problem& problem, const runtime::Card& card) {
                              : problem.batch * device::ceil_div(problem.seq_k, tile_rows);
   const double full_tiles =
       static_cast<double>(blocks * problem.kv_heads) * (is_triangular(problem) ? 0.5 : 1);
-  return full_tiles > 0.6 * card.sm_count ? 1 : static_cast<int>(2 * card.sm_count / full_tiles);
+  const auto shares = static_cast<int>(2 * card.sm_count / full_tiles);
+  return shares > 2 ? shares : 1;
 }
 
 }  // namespace
