@@ -114,7 +114,8 @@ int count_resident_pairs(const Context& context, CUkernel kernel, int threads, i
 
 }  // namespace
 
-Kernel::Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes)
+Kernel::Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes,
+               bool needs_l1)
     : card_index_(card.index), threads_(threads), shared_bytes_(shared_bytes) {
   if (shared_bytes > card.shared_bytes_per_cta) {
     refuse(source.name, " needs ", shared_bytes, " bytes of shared memory, but ", card.name,
@@ -124,7 +125,7 @@ Kernel::Kernel(const Card& card, const KernelSource& source, int threads, int sh
   const RelaxedCaptureScope relaxed(cuda);
   const ContextScope current(context_of(card.index));
   kernel_ = load_kernel(cuda, card, source);
-  reserve_shared_memory(cuda, kernel_, shared_bytes);
+  if (!needs_l1) reserve_shared_memory(cuda, kernel_, shared_bytes);
   // Older drivers cannot record such a launch in a graph.
   may_start_early_ = card.capability >= 90 && cuda.version() >= 12030;
 }

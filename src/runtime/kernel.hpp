@@ -20,8 +20,10 @@ struct LaunchOptions {
 /// A kernel for one GPU. It serves in all of that GPU's contexts, until the process ends.
 class Kernel {
  public:
-  /// Takes the cubin from the disk cache, or compiles and stores it.
-  Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes);
+  /// Takes the cubin from the disk cache, or compiles and stores it. Kernels that agree on how
+  /// an SM divides its memory can overlap, so all prefer shared memory unless one `needs_l1`.
+  Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes,
+         bool needs_l1 = false);
 
   /// Queues `ctas` thread blocks. `arguments` points to the kernel's one parameter.
   /// They run in the stream's context. The thread's current one is the same afterwards.

@@ -75,7 +75,7 @@ TEST(Manual, Training) {
   const auto q = fp32(zeros, shape), k = q, v = fp32(values, shape), d_out = fp32(ones, shape);
   const auto out = fp32(result, shape), lse = fp32(log_sums, {1, 1, 3});
   const auto d_q = fp32(of_q, shape), d_k = fp32(of_k, shape), d_v = fp32(of_v, shape);
-  alignas(16) std::byte kept[24];
+  alignas(16) std::byte kept[48];
 #include "cpp_4.inc"
   // The loss is the sum of the output. That is linear in v, whichever weights were dropped.
   const float loss = result[0] + result[1] + result[2];

@@ -168,4 +168,28 @@ def test_autograd_keeps_less_than_one_more_output(place):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes), lambda x: x):
         out, lse = tileattn.attention(*inputs, return_lse=True)
-    assert sum(kept) - sum(x.nbytes for x in (*inputs, out, lse)) <= 0.6 * out.nbytes
+    assert sum(kept) - sum(x.nbytes for x in (*inputs, out, lse)) == out.numel() + 16 * lse.numel()
+
+
+@pytest.mark.parametrize("key", [3, 200, 399])
+def test_one_key_that_dominates_every_row(backend, key):
+    """Its probability is not 1 where the running max lags behind, and so is rounded."""
+    q, k, v = random_inputs("bf16", batch=1, seq_q=150, seq_k=400, heads=1)
+    k[...] = k / 16
+    k[..., 0] = 0
+    k[:, key, :, 0] = 8
+    q[..., 0] = np.linspace(11, 13, 150).reshape(-1, 1)
+    d_out, _ = random_upstream(q, v)
+    d_q = backend.run_backward(q, k, v, d_out)["d_q"].astype(float)
+    error = abs(d_q - reference.gradients(q, k, v, d_out)["d_q"]).max()
+    # That rounding would shift delta, and with it dQ, by up to 1/256 of dO · V.
+    assert error < abs(d_out.astype(float) @ v[0, key, 0].astype(float)).max() / 2048
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seq_q", [70, 300])
+def test_saving_for_the_backward_changes_no_bit(cuda, causal, seq_q):
+    torch = cuda.torch
+    q, k, v = torch.randn(3, 2, seq_q, 2, 128, dtype=torch.bfloat16, device="cuda") * 2
+    inferred = tileattn.attention(q, k, v, causal=causal)
+    assert torch.equal(tileattn.attention(q.requires_grad_(), k, v, causal=causal), inferred)

@@ -90,6 +90,29 @@ def test_by_position_from_some_queries_and_by_a_mask_from_the_others(hardware, d
     check_hidden(hardware, inputs, PADDING, mask=mask, causal=True)
 
 
+@pytest.mark.parametrize("dim", [32, 192])
+@pytest.mark.parametrize("ranged", [False, True])
+def test_in_some_of_many_tiles(card, dim, ranged, request):
+    """A block retries its tiles in between others, and after its last."""
+    batch = 40 if request.node.get_closest_marker("emulated") else 1200
+    q, k, v = random_inputs("bf16", batch=batch, seq_q=20, seq_k=140, heads=1, dim=dim)
+    random = np.random.default_rng(dim)
+    keeps = random.random((batch, 140)) < 0.8
+    options = {"bias": np.where(keeps, 0, -np.inf).astype(np.float32)[:, None, None]}
+    if ranged:
+        options["key_range"] = np.int32([[0, end] for end in random.integers(141, size=batch)])
+    d_out, _ = random_upstream(q, v)
+    results = []
+    for garbage in 0, np.nan:
+        is_spoiled = ~keeps & (np.arange(batch) % 7 < 4)[:, None]
+        k[is_spoiled] = v[is_spoiled] = garbage
+        gradients = card.run_backward(q, k, v, d_out, deterministic=True, **options)
+        results.append([card.run(q, k, v, **options)[0], *gradients.values()])
+    for clean, spoiled in zip(*results, strict=True):
+        assert np.isfinite(spoiled.astype(np.float32)).all()
+        np.testing.assert_array_equal(spoiled, clean)
+
+
 @pytest.mark.parametrize("query", [0, 77, 149])
 def test_a_key_that_one_query_sees_is_kept_whatever_it_holds(backend, query):
     q, k, v = random_inputs("bf16", seq_q=150, seq_k=400, kv_heads=1)

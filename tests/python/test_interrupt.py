@@ -45,7 +45,7 @@ def test_ctrl_c_stops_each_kind_of_call(threads):
     program = """
 def backward(q, k, **options):
     lse = np.ones((1, q.shape[2], q.shape[1]), np.float32)
-    results = Results(q, lse, np.ones(2 * lse.size, np.float32), q)
+    results = Results(q, lse, np.ones(4 * lse.size, np.float32), q)
     call = call_with_seed(q, k, k, **options)
     staged_backward(find_framework("q", q), call, results, True, True)
 

@@ -13,7 +13,7 @@ from tileattn._forward import forward
 from tileattn._frameworks.torch_tensors import FRAMEWORK
 
 RESIDUAL_COLUMNS = 32
-ROW_SUM_WORDS = 2
+ROW_SUM_WORDS = 4
 
 
 def forward_and_save(call: Call) -> tuple[Tensor, Tensor, Tensor]:

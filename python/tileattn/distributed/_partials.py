@@ -37,10 +37,12 @@ class Partial(NamedTuple):
     @staticmethod
     def of_forward(out: Tensor, lse: Tensor, saved: Tensor) -> Partial:
         residuals, row_sums = split_saved(saved, lse.shape)
-        max_score, total = row_sums.view(torch.float32).unbind(-1)
+        max_score, total, excess, _ = row_sums.view(torch.float32).unbind(-1)
+        out = _unrounded(out.transpose(1, 2), residuals)
+        out = out * torch.where(excess == 0, 1, total / (total + excess)).unsqueeze(-1)
         total = total.double()
         max_logit = torch.where(total == 0, -math.inf, lse - total.log())
-        return Partial(_unrounded(out.transpose(1, 2), residuals), max_score, max_logit, total)
+        return Partial(out, max_score, max_logit, total)
 
     def rows(self, rows: slice) -> Partial:
         return Partial(*(field[:, :, rows] for field in self))
@@ -65,8 +67,9 @@ class Partial(NamedTuple):
                 self.sum == 0, 0, (self.max_logit - sink + self.sum.log()).sigmoid()
             )
             out, lse = out * share.float().unsqueeze(-1), lse.logaddexp(sink)
-        row_sums = torch.stack([self.max_score, self.sum.float()], dim=-1).view(torch.int32)
-        saved = join_saved(_residuals_of(out, dtype), row_sums)
+        zeros = torch.zeros_like(self.max_score)
+        fields = [self.max_score, self.sum.float(), zeros, zeros]
+        saved = join_saved(_residuals_of(out, dtype), torch.stack(fields, dim=-1).view(torch.int32))
         rounded = out.transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)
         return rounded, lse.float(), saved
 
@@ -90,8 +93,7 @@ def _unrounded(out: Tensor, residuals: Tensor) -> Tensor:
     bits = _scaled(wide, scale).view(torch.int32)
     stored = _swap_layout(residuals).view(torch.int8)[..., : out.shape[-1]]
     steps = stored - (bits >> shift).to(torch.int8)
-    steps.masked_fill_((steps == -1) | ~out.isfinite(), 0)
-    bits.add_(steps, alpha=1 << shift).add_(steps != 0, alpha=1 << shift - 1)
+    bits.add_(steps.masked_fill_(~out.isfinite(), 0), alpha=1 << shift)
     return _scaled(bits.view(torch.float32), 1 / scale)
 
 
@@ -99,7 +101,8 @@ def _residuals_of(out: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float32:
         return out.new_empty(0, dtype=torch.int32)
     bits = _scaled(out, _RESIDUAL_SCALES[dtype]).view(torch.int32)
-    stored = (bits >> _RESIDUAL_SHIFTS[dtype]).to(torch.int8)
+    shift = _RESIDUAL_SHIFTS[dtype]
+    stored = (bits + (1 << shift - 1) >> shift).to(torch.int8)
     padded = torch.nn.functional.pad(stored, (0, -out.shape[-1] % RESIDUAL_COLUMNS))
     return _swap_layout(padded.view(torch.int32))
 

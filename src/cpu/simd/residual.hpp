@@ -13,11 +13,13 @@ namespace tileattn::cpu::TILEATTN_ISA {
 template <class Element>
 inline constexpr device::Element kFormat =
     std::is_same_v<Element, Bf16> ? device::Element::bf16 : device::Element::fp16;
+
 /// A row has room for whole vectors.
 template <class Element>
 void store_residuals(Floats outputs, std::uint8_t* to) {
   const auto bits = bit_cast<Words>(outputs * device::residual_scale(kFormat<Element>));
-  const Words shifted = bits >> device::residual_shift(kFormat<Element>);
+  constexpr int kShift = device::residual_shift(kFormat<Element>);
+  const Words shifted = (bits + (1U << (kShift - 1))) >> kShift;
   const Bytes bytes = __builtin_convertvector(__builtin_convertvector(shifted, HalfWords), Bytes);
   std::memcpy(to, &bytes, sizeof(bytes));
 }
@@ -32,8 +34,7 @@ Floats unrounded(Floats rounded, const std::uint8_t* residuals) {
   const auto bits = bit_cast<Words>(rounded * kScale);
   const Words wide = __builtin_convertvector(__builtin_convertvector(bytes, HalfWords), Words);
   const Ints steps = bit_cast<Ints>((wide - (bits >> kShift)) << 24) >> 24;
-  const Words moved = bits + (bit_cast<Words>(steps) << kShift) + (1U << (kShift - 1));
-  return (steps == 0) | (steps == -1) ? rounded : bit_cast<Floats>(moved) / kScale;
+  return bit_cast<Floats>(bits + (bit_cast<Words>(steps) << kShift)) / kScale;
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

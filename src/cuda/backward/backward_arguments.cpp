@@ -43,7 +43,7 @@ BackwardKernel preparing_kernel(const Problem& problem) {
           .config = {element_of(problem)},
           .variant = {.causal = true, .windowed = true, .batching = batching_of(problem)},
           .threads = PrepareBackwardArguments::kThreads,
-          .shared_bytes = PrepareBackwardArguments::kThreads / 32 * sizeof(std::uint32_t)};
+          .shared_bytes = 0};
 }
 
 void prepare_backward(const BackwardProblem& problem, const device::BackwardProblem& on_device,
@@ -55,7 +55,8 @@ void prepare_backward(const BackwardProblem& problem, const device::BackwardProb
       .order = {grid.samples, grid.heads, grid.blocks, grid.heads},  // as the rows usually lie
       .tiles = grid.tiles(),
       .counters = counters};
-  preparing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream);
+  preparing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream,
+                                            {.starts_early = true});
 }
 
 }  // namespace tileattn::cuda

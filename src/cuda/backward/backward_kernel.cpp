@@ -48,8 +48,10 @@ runtime::KernelSource BackwardKernel::source() const {
 
 const runtime::Kernel& BackwardKernel::on(const runtime::Card& card) const {
   static KernelTable<Key> kernels;
-  return kernels.find_or_load(
-      {*this, card.index}, [&] { return runtime::Kernel(card, source(), threads, shared_bytes); });
+  // Those without shared memory only stream, and the L1's size limits their loads in flight.
+  return kernels.find_or_load({*this, card.index}, [&] {
+    return runtime::Kernel(card, source(), threads, shared_bytes, shared_bytes == 0);
+  });
 }
 
 }  // namespace tileattn::cuda

@@ -37,8 +37,10 @@ Dealing choose_dealing(const Problem& problem) {
 unsigned plan_dense(device::HopperForwardArguments& arguments, const Problem& problem,
                     const HopperConfig& config, int sms, int resident_pairs) {
   TileGrid grid = tile_grid(problem, config.B_r);
-  const Twins twins =
-      config.cluster == 2 && resident_pairs > 0 ? choose_twins(problem, grid) : Twins::none;
+  // Under a mask or a bias, each block retries tiles by itself.
+  const bool may_pair = config.cluster == 2 && resident_pairs > 0 && problem.mask.data == nullptr &&
+                        problem.bias.data == nullptr;
+  const Twins twins = may_pair ? choose_twins(problem, grid) : Twins::none;
   if (twins == Twins::heads) grid.heads /= 2;
   if (twins == Twins::blocks) grid.blocks = device::ceil_div(grid.blocks, 2);
   arguments.twins = twins;

@@ -8,29 +8,18 @@
 
 namespace tileattn::device {
 
-/// Writes the residuals and the RowSums. The arguments are those of write_results().
+/// `corner` is the place of the warp's first residual.
 template <Element kElement, class Output, class Rows, class Columns>
-__forceinline__ void write_saved(const Output& output,
-                                 const RowResult (&results)[Output::kLaneRows], const Saved& saved,
-                                 int sample, int head, int first_row, Rows rows, Columns columns,
-                                 int first_column) {
-  const u32 own = lane_afresh();
+__forceinline__ void write_residuals(const Output& output, char* corner, i64 row_stride, Rows rows,
+                                     Columns columns, u32 own) {
+  char* to = corner + Output::row(0, own) * row_stride + own % 4 * sizeof(Residuals);
 #pragma unroll
-  for (int i = 0; i < Output::kLaneRows; ++i) {
-    const bool exists = rows.holds(Output::row(i, own));
-    const int row = first_row + Output::row(i, own);
-    if (exists && first_column + Output::column(0, own) == 0) {
-      ptx::store_global(saved.row_sums.at(sample, head, row), results[i].keys.max,
-                        results[i].keys.sum);
-    }
-    char* const to =
-        saved.residuals.at(sample, head, row) + first_column + own % 4 * sizeof(Residuals);
+  for (int i = 0; i < Output::kLaneRows; ++i, to += 8 * row_stride) {
 #pragma unroll
     for (int column = 0; column < Output::kColumns; column += kResidualColumns) {
       const auto [words] = residuals_of<kElement>(output, i, column / 4);
-      if (exists && columns.holds(column)) {
-        ptx::store_global(to + column, as_float(words[0]), as_float(words[1]));
-      }
+      ptx::store_global_if(rows.holds(Output::row(i, own)) && columns.holds(column), to + column,
+                           words[0], words[1]);
     }
   }
 }
@@ -45,21 +34,37 @@ __forceinline__ void write_results(const Output& output,
                                    const QueryTile<kElement, kVariant>& tile, int first_query,
                                    Rows rows, Columns columns, int first_column = 0) {
   const int first_row = tile.first_query_row() + first_query;
-  if constexpr (kVariant.saves) {
-    write_saved<kElement>(output, results, problem.saved, tile.sample, tile.head, first_row, rows,
-                          columns, first_column);
-  }
   const u32 own = lane_afresh();
+  if constexpr (kVariant.saves) {
+    const Tensor<char>& residuals = problem.saved.residuals;
+    write_residuals<kElement>(output,
+                              residuals.at(tile.sample, tile.head, first_row) + first_column,
+                              residuals.row_stride, rows, columns, own);
+  }
   char* const corner = problem.out.at(tile.sample, tile.head, first_row) + 2 * first_column;
   write_tile<kElement>(output, staging, corner, problem.out.row_stride, rows, columns, own);
+  if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
 
-  if (problem.lse.data == nullptr || first_column + Output::column(0, own) != 0) return;
+  // Each lane of a quad takes another of its rows.
+  static_assert(Output::kLaneRows <= 4);
+  RowResult result = results[0];
 #pragma unroll
-  for (int i = 0; i < Output::kLaneRows; ++i) {
-    const int row = Output::row(i, own);
-    if (rows.holds(row)) {
-      ptx::store_global(problem.lse.at(tile.sample, tile.head, first_row + row), results[i].lse);
-    }
+  for (int i = 1; i < Output::kLaneRows; ++i) {
+    const auto pick = [&](float& kept, float other) { kept = own % 4 == i ? other : kept; };
+    pick(result.lse, results[i].lse);
+    pick(result.keys.max, results[i].keys.max);
+    pick(result.keys.sum, results[i].keys.sum);
+    pick(result.keys.excess, results[i].keys.excess);
+  }
+  const int row = Output::row(0, own) + 8 * static_cast<int>(own % 4);
+  if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
+  if constexpr (kVariant.saves) {
+    const auto [max, sum, excess, filler] = result.keys;
+    ptx::store_global(problem.saved.row_sums.at(tile.sample, tile.head, first_row + row),
+                      Chunk{bits_of(max), bits_of(sum), bits_of(excess), bits_of(filler)});
+  }
+  if (problem.lse.data != nullptr) {
+    ptx::store_global(problem.lse.at(tile.sample, tile.head, first_row + row), result.lse);
   }
 }
 

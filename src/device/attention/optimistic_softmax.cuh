@@ -9,9 +9,9 @@
 
 namespace tileattn::device {
 
-template <Element kElement, class Scores>
-class OptimisticSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows, true> {
-  using Base = OnlineSoftmax<kElement, Scores::kLaneRows, true>;
+template <Element kElement, class Scores, bool kSaves>
+class OptimisticSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows, true, kSaves> {
+  using Base = OnlineSoftmax<kElement, Scores::kLaneRows, true, kSaves>;
   static constexpr int kLaneRows = Scores::kLaneRows;
 
  public:
@@ -27,28 +27,53 @@ class OptimisticSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows, true
   }
 
   /// Slices of the scores that do not meet `live` get weights of 0.
-  template <class Output>
+  ///
+  /// kSaves needs a lane's largest weight wherever that may dominate its row. kIsEarly says that
+  /// this is likely, as little has been summed so far. Other blocks look for it only on need.
+  template <bool kIsEarly, class Output>
   __forceinline__ void weigh(Scores& scores, Range live, Weights& weights, Output& output) {
+    constexpr bool kLooksOnNeed = kSaves && !kIsEarly;
     float shift[kLaneRows];
     float sums[kLaneRows];
     float largest[kLaneRows];
     const bool too_large = this->find_shifts(shift);
     const float total = exponentiate(scores, live, shift, weights, sums, largest);
-    if (ptx::any_lane(too_large || !(total < kLargestSum))) [[unlikely]] {
-      float peak[kLaneRows];
-      find_peaks<false>(peak, scores, live);
-      this->template raise_references<false>(peak, output);
-      this->subtract_references(scores, shift);
-      exponentiate(scores, live, shift, weights, sums, largest);
+    const bool overflows = too_large || !(total < kLargestSum);
+    bool may_dominate = false;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) may_dominate |= dominates(sums, i);
+    if (ptx::any_lane(overflows || (kLooksOnNeed && may_dominate))) [[unlikely]] {
+      // After this a dominant weight is 1, which rounds exactly.
+      if (!kLooksOnNeed || ptx::any_lane(overflows)) {
+        float peak[kLaneRows];
+        find_peaks<false>(peak, scores, live);
+        this->template raise_references<false>(peak, output);
+        this->subtract_references(scores, shift);
+        exponentiate(scores, live, shift, weights, sums, largest);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) {
+          const float peak = scores.fold_row(i, scores(i, 0), Base::kMax);
+          if (dominates(sums, i)) this->record_rounding(i, this->weight(peak, shift[i]));
+        }
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) this->sum_[i] += sums[i];
-    this->add_rounding_errors(largest);
+    for (int i = 0; i < kLaneRows; ++i) {
+      this->sum_[i] += sums[i];
+      if constexpr (kSaves && kIsEarly) this->record_rounding(i, largest[i]);
+    }
   }
 
  private:
   /// In bf16 the weights could be larger still, but their products with V must stay finite too.
   static constexpr float kLargestSum = kElement == Element::fp16 ? 0x1p15F : 0x1p20F;
+
+  /// Below this ratio to the lane's earlier sum, a key's rounding costs about what it does in plain
+  /// attention.
+  [[nodiscard]] __forceinline__ bool dominates(const float (&sums)[kLaneRows], int i) const {
+    return sums[i] > 3 * this->sum_[i];
+  }
 
   template <bool kSampled>
   __forceinline__ void find_peaks(float (&peak)[kLaneRows], const Scores& scores,

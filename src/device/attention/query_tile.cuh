@@ -50,6 +50,15 @@ struct QueryTile : SampleHead<kElement, kVariant> {
     return part < problem.ragged.samples + 2 ? slots : start;
   }
 
+  /// For code that runs rarely, whose addresses would otherwise take registers from a main loop.
+  [[nodiscard]] __forceinline__ QueryTile afresh() const {
+    QueryTile copy = *this;
+    copy.sample = ptx::afresh(this->sample);
+    copy.head = ptx::afresh(this->head);
+    copy.first_query = ptx::afresh(first_query);
+    return copy;
+  }
+
   int first_query;
 
  private:

@@ -27,10 +27,10 @@ __forceinline__ Residuals residuals_of(const Output& output, int i, int j) {
     const u32 halves = ptx::select_bytes(scaled_for_residual<kElement>(output(i, j + n)),
                                          scaled_for_residual<kElement>(output(i, j + n + 1)),
                                          0x5410 + kShift / 8 * 0x1111);
-    return halves >> kShift % 8;
+    return (halves << (8 - kShift % 8)) + 0x00800080;
   };
   return {
-      {ptx::select_bytes(pair(0), pair(2), 0x6420), ptx::select_bytes(pair(4), pair(6), 0x6420)}};
+      {ptx::select_bytes(pair(0), pair(2), 0x7531), ptx::select_bytes(pair(4), pair(6), 0x7531)}};
 }
 
 /// Transposes a quad's pairs of residuals, which gives each lane those of eight adjacent columns.
@@ -49,15 +49,15 @@ __forceinline__ Residuals in_column_order(Residuals own) {
            ptx::select_bytes(high, pairs, is_odd ? 0x3276 : 0x7610)}};
 }
 
-/// The value that was rounded to `rounded`, to within 1/128 of that number's last place.
+/// The value that was rounded to `rounded`, to within 1/256 of that number's last place. Its
+/// residual is byte `n` of `word`.
 template <Element kElement>
-__forceinline__ float unrounded(float rounded, u32 residual) {
-  constexpr int kShift = residual_shift(kElement);
+__forceinline__ float unrounded(float rounded, u32 word, int n) {
+  constexpr int kToTop = 24 - residual_shift(kElement);
   const u32 bits = bits_of(scaled_for_residual<kElement>(rounded));
-  const int steps = static_cast<signed char>(residual - (bits >> kShift));
-  // An output that is all but exact, as in a one-hot row, stays so.
-  if (steps == 0 || steps == -1) return rounded;
-  return as_float(bits + steps * (1 << kShift) + (1 << (kShift - 1))) / residual_scale(kElement);
+  const auto steps =
+      static_cast<int>(ptx::select_bytes(word, 0U, n << 12 | 0x444) - (bits << kToTop));
+  return as_float(bits + (steps >> kToTop)) * (1 / residual_scale(kElement));
 }
 
 }  // namespace tileattn::device

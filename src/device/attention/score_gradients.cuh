@@ -39,7 +39,7 @@ class Reweigher {
     modifiers_.apply_after_cap(scores);
     if (is_at_edge) mask<kVariant>(scores, sequence_, first_query_, first_key_);
     if (has_maxima) [[unlikely]] {
-      const char* maxima = stats.maxima(problem_.stats);
+      const char* maxima = ptx::opaque(stats.maxima(problem_.stats));
       with_row_numbers<Scores>([&](int i) { return load_maxima<Scores>(maxima, i); },
                                [&](int i, int j, float max) { scores(i, j) -= max; });
     }

@@ -3,9 +3,9 @@
 // Each row keeps a reference score, and the sum of its weights relative to that reference. Any
 // reference gives the same result, so long as no weight overflows and the largest do not vanish.
 //
-// P meets V rounded to 16 bits. Dividing by the unrounded sum would leave a dominant key's rounding
-// error in the output, where the backward pass magnifies it. So the divisor also counts the error
-// of each lane's largest weight in each block.
+// P meets V rounded to 16 bits, but is summed unrounded. That leaves a dominant key's rounding
+// error in the output, where the backward pass would magnify it. So with kSaves the softmax records
+// that error for the backward. The output has the same bits either way.
 #pragma once
 
 #include "device/attention/piece_weights.cuh"
@@ -51,7 +51,7 @@ struct RowResult {
 
 /// kOptimized folds the subtraction into the exponent's FMA, and lets the reference lag behind the
 /// row's maximum, so that most blocks need no rescaling. Without it every block rescales.
-template <Element kElement, int kLaneRows, bool kOptimized>
+template <Element kElement, int kLaneRows, bool kOptimized, bool kSaves = false>
 class OnlineSoftmax {
  public:
   explicit __forceinline__ OnlineSoftmax(const Scaling& scaling) : scaling_(scaling) { restart(); }
@@ -73,8 +73,8 @@ class OnlineSoftmax {
     bool outgrown = find_shifts(shift);
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      highest[i] = scores.fold_row(i, scores(i, 0), kMax);
-      peak[i] = ptx::max(highest[i], reference_[i]);
+      highest[i] = scores.fold_row(i, kSaves ? scores(i, 0) : reference_[i], kMax);
+      peak[i] = kSaves ? ptx::max(highest[i], reference_[i]) : highest[i];
       outgrown |= ptx::fma(peak[i], unit(), shift[i]) > kHeadroom;
     }
     if (!kOptimized || kFirstBlock || ptx::any_lane(outgrown)) [[unlikely]] {
@@ -89,20 +89,21 @@ class OnlineSoftmax {
     for (int i = 0; i < kLaneRows; ++i) {
       scores.map_row(i, [&](float score) { return weight(score, shift[i]); });
       sum_[i] = scores.fold_row(i, sum_[i], kAdd);
-      highest[i] = weight(highest[i], shift[i]);
+      if constexpr (kSaves) record_rounding(i, weight(highest[i], shift[i]));
     }
-    add_rounding_errors(highest);
   }
 
   /// Multiplies the output by `gain` over the sums, and describes each row.
   template <bool kHasSink, class Output>
   __forceinline__ void finish(Output& output, RowResult (&rows)[kLaneRows], float sink,
                               float gain) const {
+    bool has_empty_row = false;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      const RowSum keys{reference_[i], reduce_quad(sum_[i], kAdd)};
-      const bool saw_nothing = keys.sum == 0;
-      float factor = gain * ptx::reciprocal(keys.sum + reduce_quad(excess_[i], kAdd));
+      const RowSum keys{reference_[i], reduce_quad(sum_[i], kAdd),
+                        kSaves ? reduce_quad(excess_[i], kAdd) : 0};
+      has_empty_row |= keys.sum == 0;
+      float factor = gain * ptx::reciprocal(keys.sum);
       rows[i] = {SinkSplit::lse_of(keys, scaling_.unit), keys};
       if constexpr (kHasSink) {
         const SinkSplit split(keys, scaling_.unit, sink);
@@ -110,8 +111,11 @@ class OnlineSoftmax {
         rows[i].lse = split.lse();
       }
       output.scale_row(i, factor);
-      if (ptx::any_lane(saw_nothing)) [[unlikely]] {
-        output.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value; });
+    }
+    if (ptx::any_lane(has_empty_row)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        output.map_row(i, [&](float value) { return rows[i].keys.sum == 0 ? 0.0F : value; });
       }
     }
   }
@@ -143,13 +147,8 @@ class OnlineSoftmax {
     return ptx::exp2(ptx::fma(score, unit(), shift));
   }
 
-  __forceinline__ void add_rounding_errors(const float (&weights)[kLaneRows]) {
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      const u32 pair =
-          ptx::pack<kElement>(weights[i / 2 * 2], weights[min_of(i | 1, kLaneRows - 1)]);
-      excess_[i] += ptx::unpack<kElement>(pair, i % 2) - weights[i];
-    }
+  __forceinline__ void record_rounding(int i, float weight) {
+    excess_[i] += ptx::unpack<kElement>(ptx::pack<kElement>(weight, 0), 0) - weight;
   }
 
   template <bool kNothingToRescale, class Output>
@@ -191,6 +190,7 @@ class OnlineSoftmax {
   float reference_[kLaneRows];
   float sum_[kLaneRows];     // of this lane's columns only, until the end
   float excess_[kLaneRows];  // what rounding added to them
+
  private:
   /// Weights may reach 2^8, which fp16 holds with room to spare.
   static constexpr float kHeadroom = 8;

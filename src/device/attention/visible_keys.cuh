@@ -37,6 +37,17 @@ __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
           sample.batch_entry()};
 }
 
+/// Whether the lane's part of a result may have met such a key.
+template <class Result>
+__forceinline__ bool has_nan(const Result& result) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < Result::kLaneRows; ++i) {
+    sum += result.fold_row(i, 0.0F, [](float a, float b) { return a + b; });
+  }
+  return !(sum <= ptx::infinity());
+}
+
 /// The rows of a tile of K or V that a mask, or a bias of -inf, hides from the tile's readers.
 /// kThreads threads share them out. It starts its loads when it is made, so make it early.
 ///
@@ -72,30 +83,26 @@ class MaskedKeys {
   __forceinline__ void clear(SharedTile<Layout> tile) const {
 #pragma unroll 1
     for (int n = 0; suspects_ >> n != 0; ++n) {
-      if ((suspects_ >> n & 1) == 0) continue;
-      if (!is_by_key() && is_harmless(tile, own_row(n))) continue;
+      if ((suspects_ >> n & 1) == 0 || is_harmless(tile, own_row(n))) continue;
       if (!is_seen(first_key_ + own_row(n))) clear_row(tile, own_row(n));
     }
   }
 
  private:
   static __forceinline__ int own_row(int n) {
-    return n * kThreads + static_cast<int>(ptx::thread_index() % kThreads);
+    return n * kThreads + static_cast<int>(static_cast<u32>(ptx::thread_index_afresh()) % kThreads);
   }
 
   /// Whether the row is finite, and in bf16 below 2^64, so that its products are finite too.
   template <class Layout>
   static __forceinline__ bool is_harmless(SharedTile<Layout> tile, int row) {
-    constexpr u32 kLimits = kElement == Element::bf16 ? 0x5f805f80 : 0x7c007c00;
-    constexpr u32 kSigns = 0x80008000;
-    u32 carries = 0;
-#pragma unroll 2
-    for (int column = 0; column < Layout::kColumns; column += kChunkElements) {
-      for (const u32 pair : ptx::load_shared(tile.cursor(row, column).at(0, 0)).pairs) {
-        carries |= (pair & ~kSigns) + (kSigns - kLimits);
+    u32 sums = 0;  // of x · x, or in fp16 of x · 0
+    for_each_chunk(tile, row, [&](u32 address) {
+      for (const u32 pair : ptx::load_shared(address).pairs) {
+        sums = ptx::fma_pairs<kElement>(pair, kElement == Element::bf16 ? pair : 0, sums);
       }
-    }
-    return (carries & kSigns) == 0;
+    });
+    return ptx::unpack<kElement>(sums, 0) + ptx::unpack<kElement>(sums, 1) < ptx::infinity();
   }
 
   [[nodiscard]] __forceinline__ bool is_by_key() const {
@@ -110,7 +117,7 @@ class MaskedKeys {
     bool is_kept = false;
 #pragma unroll 1
     for (int head = sample_.head; !is_kept && head < sample_.head + heads_; ++head) {
-#pragma unroll 2
+#pragma unroll 1
       for (int query = begin; query < end; ++query) is_kept |= keeps(head, query, key);
     }
     return is_kept;

@@ -43,11 +43,15 @@ class AmpereForward {
     const Range queries{tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)};
     const Range blocks = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(queries));
 
-    AmpereForward kernel(arguments, tile, blocks);
-    if (blocks.end > blocks.begin) {
-      kernel.attend(blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries)));
+    // Hidden keys are taken to be clean, unless the result has a NaN.
+#pragma unroll 1
+    for (bool is_retry = false;; is_retry = true) {
+      AmpereForward kernel(arguments, tile, blocks, is_retry);
+      if (blocks.end > blocks.begin) {
+        kernel.attend(blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries)));
+      }
+      if (kernel.write()) return;
     }
-    kernel.write();
   }
 
  private:
@@ -80,11 +84,13 @@ class AmpereForward {
   /// The first block visited is the only one that can reach past the last visible key.
   enum class Block { first, masked, plain };
 
-  __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks)
+  __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
+                                bool is_retry)
       : arguments_(arguments),
         tile_(tile),
         warp_row_(static_cast<int>(warp()) * kWarpQueries),
         last_block_(blocks.begin),
+        is_retry_(is_retry),
         k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
         v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
         softmax_(arguments.problem.scaling) {
@@ -118,11 +124,8 @@ class AmpereForward {
       await_copies();
     }
     if constexpr (kEager) copy_v<kBlock>(block);
-    const MaskedKeys<kElement, kVariant, kKeys, kThreads> hidden(
-        arguments_.problem, tile_, block * kKeys,
-        {tile_.first_query, tile_.first_query + kQueries});
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
-    if constexpr (kVariant.bias != Bias::none) clear(hidden, k_tile());
+    if constexpr (kVariant.bias != Bias::none) scrub(k_tile(), block);
     const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
                                                                first_warp_query(), block * kKeys);
     Scores scores;
@@ -139,17 +142,20 @@ class AmpereForward {
       DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys)
           .apply_to(weights);
     }
-    if constexpr (kVariant.hides_keys()) clear(hidden, v_tile());
+    if constexpr (kVariant.hides_keys()) scrub(v_tile(), block);
     PvGemm::into(output_, weights, as_right(v_tile()));
   }
 
-  __forceinline__ void write() {
+  /// False if the tile needs a retry.
+  __forceinline__ bool write() {
     RowResult results[Output::kLaneRows];
     softmax_.template finish<kVariant.sinks>(output_, results, tile_.sink,
                                              dropout_gain<kVariant>(arguments_.problem));
+    if (kVariant.hides_keys() && !is_retry_ && ptx::any_thread(has_nan(output_))) return false;
     write_results(output_, results, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
                   tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},
                   columns(value_columns()), first_column());
+    return true;
   }
 
   __forceinline__ void copy_q() const {
@@ -195,10 +201,16 @@ class AmpereForward {
     copy.move(-kKeys);
   }
 
-  template <class Hidden, class Layout>
-  static __forceinline__ void clear(const Hidden& hidden, SharedTile<Layout> tile) {
-    hidden.clear(tile);
-    ptx::sync_block();
+  template <class Layout>
+  __forceinline__ void scrub(SharedTile<Layout> tile, int block) const {
+    if (is_retry_) [[unlikely]] {
+      const Tile own = tile_.afresh();
+      const Range queries{own.first_query, own.first_query + kQueries};
+      MaskedKeys<kElement, kVariant, kKeys, kThreads>(arguments_.problem, own,
+                                                      ptx::afresh(block) * kKeys, queries)
+          .clear(tile);
+      ptx::sync_block();
+    }
   }
 
   static __forceinline__ void await_copies() {
@@ -253,9 +265,10 @@ class AmpereForward {
   Tile tile_;
   int warp_row_;  // the warp's first row within the tile
   int last_block_;
+  bool is_retry_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
-  OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax> softmax_;
+  OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax, kVariant.saves> softmax_;
   Output output_;
 };
 

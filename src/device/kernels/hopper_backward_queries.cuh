@@ -1,18 +1,17 @@
 // dQ for wide heads. Making S and dP a second time costs less than adding up dQ in global memory,
 // since such heads leave room for only 64 keys a block.
 //
-// Roles     Warp 0 takes tiles from a counter, longest first, and loads. Under a mask of keys,
-//           warp 1 clears the rows that it hides. Each consumer warpgroup owns 64 queries, and
-//           walks backwards through the keys.
+// Roles     Warp 0 takes tiles from a counter, longest first, and loads. Each consumer warpgroup
+//           owns 64 queries, and walks backwards through the keys.
 // Shared    [ Q of each consumer, at the end dQ ][ dO of each ][ K stages ][ V stages ]
-//           [ small parts ]
+//           [ retry log ][ small parts ]
 // Barriers  Jobs, Q, dO, K and V each pass through a Ring.
 // A step    dP = dO Vᵀ, S = Q Kᵀ;  dS;  dQ += dS K
 #pragma once
 
 #include "device/attention/query_tile.cuh"
+#include "device/attention/retry.cuh"
 #include "device/attention/score_gradients.cuh"
-#include "device/attention/visible_keys.cuh"
 #include "device/attention/write_gradient.cuh"
 #include "device/kernels/hopper_backward_kernel.cuh"
 #include "device/ptx/dependency.cuh"
@@ -28,7 +27,6 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     start<Shared>(
         [&](int warp) {
           if (warp == 0) feed(arguments);
-          if (kVariant.hides_keys() && warp == 1) scrub(arguments.problem.forward);
         },
         [&](int warp) {
           Shared shared;
@@ -44,6 +42,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
   static constexpr int kValueDim = value_width(kDim, kVariant);
+  static constexpr bool kRetries = kVariant.hides_keys();
   static_assert(kQueries == StatsTable::kSlotRows);
 
   using Tile = QueryTile<kElement, kVariant>;
@@ -58,21 +57,22 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     Tile tile;
     Range keys;  ///< whole blocks of them
     u32 record;
-    int filler = 0;
+    int is_retry = 0;
   };
+  using Retries = hopper::RetryLog<Job, 8>;
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
     Mailbox<Job> jobs = hopper::job_mailbox<Job>(hopper::queries_shared_bytes(kConfig, kVariant));
     Pipeline<QLayout, 1> q{ptx::shared_memory(), jobs.barriers_end()};
     Pipeline<DOutLayout, 1> d_out{q.end(), q.barriers_end()};
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages, kVariant.hides_keys()> k{
-        d_out.end(), d_out.barriers_end()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages, kVariant.hides_keys()> v{
-        k.end(), k.barriers_end()};
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{d_out.end(), d_out.barriers_end()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages> v{k.end(), k.barriers_end()};
+    Retries retries{v.end(), v.barriers_end()};
 
     __forceinline__ void initialise() const {
-      jobs.initialise(2 * hopper::kWarpgroupThreads + (kVariant.hides_keys() ? 32 : 0));
+      jobs.initialise(2 * hopper::kWarpgroupThreads);
+      if constexpr (kRetries) retries.initialise();
       q.initialise(8);
       d_out.initialise(8);
       k.initialise(8);
@@ -82,28 +82,22 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 
   static __forceinline__ void feed(const Arguments& arguments) {
     Shared shared;
+    const auto launch = [&](const Job& job) {
+      shared.jobs.send(job);
+      load(job, arguments, shared);
+    };
     hopper::take_tiles<kVariant>(arguments, [&](int index, int used) {
       const Tile tile(arguments.problem.forward, arguments.order[index], kQueries, used);
       if (tile.is_empty()) return;
       const Job job = job_for(tile, arguments.problem);
       if (!job.exists()) return;  // its dQ is already 0
-      shared.jobs.send(job);
-      load(job, arguments, shared);
+      if constexpr (kRetries) shared.retries.add(job);
+      launch(job);
+      if constexpr (kRetries) shared.retries.settle(launch);
     });
-    if (lane() == 0) shared.jobs.send(Job{});
-  }
-
-  static __forceinline__ void scrub(const ForwardProblem& problem) {
-    Shared shared;
-    for (Job job; (job = shared.jobs.receive()).exists();) {
-#pragma unroll 1
-      for (int first_key = job.keys.end - kKeys; first_key >= job.keys.begin; first_key -= kKeys) {
-        const MaskedKeys<kElement, kVariant, kKeys, 32> hidden(
-            problem, job.tile, first_key, {job.tile.first_query, job.tile.first_query + kQueries});
-        shared.v.scrub(hidden);
-        shared.k.scrub(hidden);
-      }
-    }
+    if (lane() != 0) return;
+    if constexpr (kRetries) shared.retries.settle_all(launch);
+    shared.jobs.send(Job{});
   }
 
   static __forceinline__ Job job_for(Tile tile, const BackwardProblem& problem) {
@@ -154,6 +148,10 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 #pragma unroll 1
     do {
       first_key -= kKeys;
+      if constexpr (kRetries) {
+        Retries::template scrub<kElement, kVariant>(job, problem.forward, shared.v, first_key);
+        Retries::template scrub<kElement, kVariant>(job, problem.forward, shared.k, first_key);
+      }
       const Reweigher<kElement, kVariant, Scores> reweigher(problem, tile, first_query, first_key);
       Scores scores;
       Scores gradients;
@@ -174,6 +172,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
       shared.k.let_go();
       shared.k.advance();
     } while (first_key > job.keys.begin);
+    if constexpr (kRetries) shared.retries.report(job, d_q, warp);
 
     // Only this warp's share of a wgmma reads these rows of Q.
     const SharedTile<TileLayout<16, 64, true>> staging{q.from_row(16 * warp).address};

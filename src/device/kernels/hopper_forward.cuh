@@ -3,7 +3,8 @@
 // Roles     Warpgroup 0 holds the producer, one thread that starts every copy. Each other warpgroup
 //           is a consumer, and owns 64 queries of the tile. Keys are walked backwards. The two
 //           blocks of a cluster work on tiles with the same keys: one fetches K for both, one V.
-// Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ mbarriers ][ jobs ]
+// Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ retry log ]
+//           [ mbarriers ][ jobs ]
 // Barriers  Jobs, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on barrier
 //           i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
 // A step    runs O += P V for the block before and S = Q Kᵀ for this one, then turns S into P. That
@@ -42,15 +43,19 @@ class ForwardConsumer {
     if (warp_ / 4 == Plan::kConsumers - 1) pass_turn();
 
     Scores scores;
-    take_turn();
-    acquire_q();
-    start_qk(scores);
-    pass_turn();
-    finish_qk<0>(scores, job_.first_block);
+    begin(scores);
     while (true) {
       attend(scores);
       const Job next = shared_.jobs.receive();
-      if (!next.exists()) break;
+      if (!next.exists()) {
+        start_pv();
+        finish_pv<0>();
+        write();
+        if (!Plan::kRetries || !(job_ = shared_.jobs.receive()).exists()) return;
+        begin(scores);
+        continue;
+      }
+      scrub_k(next, next.first_block);
       take_turn();
       start_pv();
       acquire_q();
@@ -61,9 +66,6 @@ class ForwardConsumer {
       job_ = next;
       finish_qk<0>(scores, job_.first_block);
     }
-    start_pv();
-    finish_pv<0>();
-    write();
   }
 
  private:
@@ -75,6 +77,16 @@ class ForwardConsumer {
   using Scores = Accumulator<16, kKeys>;
   using Output = Accumulator<16, Plan::kValueDim>;
   using Modifiers = ScoreModifiers<kElement, kVariant, Scores>;
+
+  /// Makes the first scores of a job that follows no other.
+  __forceinline__ void begin(Scores& scores) {
+    scrub_k(job_, job_.first_block);
+    take_turn();
+    acquire_q();
+    start_qk(scores);
+    pass_turn();
+    finish_qk<0>(scores, job_.first_block);
+  }
 
   /// From the scores of the tile's first block to the weights of its last.
   __forceinline__ void attend(Scores& scores) {
@@ -88,10 +100,11 @@ class ForwardConsumer {
     is_seeded_ = !kVariant.causal && job_.clear_blocks.holds(job_.first_block);
     if (is_seeded_) {
       softmax_.seed(scores, kAllColumns);
-      weigh(scores, kAllColumns, job_.first_block);
+      weigh<true>(scores, kAllColumns, job_.first_block);
     } else {
       weigh_at_edge(scores, job_.first_block);
     }
+    scrub_v(job_.first_block);
 
     Range blocks{job_.lowest_block(), job_.first_block};
 #pragma unroll 1
@@ -128,12 +141,26 @@ class ForwardConsumer {
     ptx::sync_named(1 + Plan::kConsumers, kThreads);
   }
 
+  /// A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
+  __forceinline__ void scrub_k(const Job& job, int block) const {
+    if constexpr (kVariant.bias != Bias::none) scrub(job, shared_.k, block);
+  }
+  __forceinline__ void scrub_v(int block) const {
+    if constexpr (Plan::kRetries) scrub(job_, shared_.v, block);
+  }
+  template <class Tiles>
+  __forceinline__ void scrub(const Job& job, const Tiles& tiles, int block) const {
+    Plan::Retries::template scrub<kElement, kVariant>(
+        job, problem_, tiles, block * kKeys - Plan::spare_keys(job.tile.own_sequence));
+  }
+
   __forceinline__ void walk_back(Scores& scores, Range blocks) {
     for (int block = blocks.end; block > blocks.begin;) {
       if constexpr (kVariant.causal || kVariant.windowed || Plan::kStartsAtDiagonal) {
         if (!job_.clear_blocks.holds(block - 1)) {
           multiply(scores, --block);
           weigh_at_edge(scores, block);
+          scrub_v(block);
           continue;
         }
       }
@@ -142,7 +169,8 @@ class ForwardConsumer {
 #pragma unroll 1
       do {
         multiply(scores, --block);
-        weigh(scores, kAllColumns, block);
+        weigh<false>(scores, kAllColumns, block);
+        scrub_v(block);
       } while (block > last);
       is_seeded_ = true;
     }
@@ -150,6 +178,7 @@ class ForwardConsumer {
 
   /// Makes this block's scores, and adds the last block's weighted values to the output.
   __forceinline__ void multiply(Scores& scores, int block) {
+    scrub_k(job_, block);
     const Modifiers of_block = modifiers(block);
     take_turn();
     if constexpr (kConfig.overlap) {
@@ -182,11 +211,12 @@ class ForwardConsumer {
     }
     if (!is_seeded_) softmax_.seed(scores, seen);
     is_seeded_ = true;
-    weigh(scores, seen, block);
+    weigh<true>(scores, seen, block);
   }
 
+  template <bool kIsEarly>
   __forceinline__ void weigh(Scores& scores, Range live, int block) {
-    softmax_.weigh(scores, live, weights_, output_);
+    softmax_.template weigh<kIsEarly>(scores, live, weights_, output_);
     if constexpr (kVariant.dropout) {
       DropoutMask<Scores>(problem_, job_.tile, first_query(), first_key(block)).apply_to(weights_);
     }
@@ -240,6 +270,7 @@ class ForwardConsumer {
     RowResult results[Output::kLaneRows];
     softmax_.template finish<kVariant.sinks>(output_, results, job_.tile.sink,
                                              dropout_gain<kVariant>(problem_));
+    if constexpr (Plan::kRetries) shared_.retries.report(job_, output_, warp_);
     const Range rows = Range{0, job_.tile.sequence(problem_).queries}.from(first_query());
     write_results(output_, results, shared_.staging(warp_), problem_, job_.tile, first_query(),
                   rows, Below{problem_.dim_v});
@@ -273,7 +304,7 @@ class ForwardConsumer {
   SharedTile<typename Plan::QLayout> q_shared_;
   Operand<16, Plan::kDim> q_registers_;
   Operand<16, kKeys> weights_;
-  OptimisticSoftmax<kElement, Scores> softmax_;
+  OptimisticSoftmax<kElement, Scores, kVariant.saves> softmax_;
   bool is_seeded_;
   Output output_;
 };
@@ -304,8 +335,6 @@ struct HopperForward {
             Producer(arguments, 0).run();
           } else if constexpr (Plan::kLoaders > 1) {
             if (lane() == 0) Producer(arguments, warp).help();
-          } else if constexpr (kVariant.hides_keys()) {
-            if (warp == 1) Producer(arguments, warp).scrub();
           }
         },
         [&](int warp) { hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run(); });

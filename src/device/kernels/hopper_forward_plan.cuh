@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/attention/query_tile.cuh"
+#include "device/attention/retry.cuh"
 #include "device/kernels/hopper_roles.cuh"
 #include "device/tile/mailbox.cuh"
 #include "device/tile/pipeline.cuh"
@@ -20,7 +21,8 @@ struct ForwardPlan {
   /// The kernel then runs beside the decode kernel, and the producer's whole warp finds each tile.
   static constexpr bool kJoinsDecode = kVariant.paged && kVariant.batching == Batching::packed;
   static constexpr int kLoaders = kVariant.paged ? 4 : 1;
-  static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense;
+  static constexpr bool kRetries = kVariant.hides_keys();
+  static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense && !kRetries;
 
   using QLayout = TileLayout<kWarpgroupRows, kDim, true>;
   using StagingLayout = TileLayout<16, QLayout::kPanelColumns, true>;
@@ -53,8 +55,10 @@ struct ForwardPlan {
     Range blocks;        ///< of keys, to visit; empty when no job is left
     Range clear_blocks;  ///< those of them in which every query sees every key
     QueryTile<kElement, kVariant> tile;
-    int filler[3] = {};
+    int is_retry = 0;
+    int filler[2] = {};
   };
+  using Retries = RetryLog<Job, 4 * kConsumers>;
 
   template <int kRows>
   static __forceinline__ int spare_rows(int length) {
@@ -64,7 +68,7 @@ struct ForwardPlan {
   static __forceinline__ int spare_keys(const Sequence& sequence) {
     return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
-  static_assert(!(kVariant.paged && kStartsAtDiagonal));
+  static_assert(!(kVariant.paged && (kStartsAtDiagonal || kRetries)));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {
@@ -73,14 +77,12 @@ struct ForwardPlan {
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
-    // A mask replaces a score, but a bias of -inf is added to it, and so needs K scrubbed too.
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages,
-             kVariant.hides_keys() && kVariant.bias != Bias::none>
-        k{ptx::shared_memory(), barriers()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages, kVariant.hides_keys()> v{
-        k.end(), k.barriers_end()};
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{ptx::shared_memory(), barriers()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages> v{k.end(), k.barriers_end()};
     Mailbox<Job> jobs{barriers() + kBarrierBytes, v.barriers_end()};
     static_assert(Mailbox<Job>::kBytes <= kMailboxBytes);
+    Retries retries{barriers() - kRetryLogBytes,
+                    barriers() + kBarrierBytes - Retries::kBarrierBytes};
 
     /// One for each consumer, so that the first to finish a tile need not wait for the others.
     [[nodiscard]] __forceinline__ QPipeline q(int consumer) const {
@@ -95,8 +97,8 @@ struct ForwardPlan {
     __forceinline__ void initialise(int cluster_size) const {
       k.initialise(4 * kConsumers * cluster_size, kLoaders);
       v.initialise(4 * kConsumers * cluster_size, kLoaders);
-      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1 +
-                      (kVariant.hides_keys() ? 32 : 0));
+      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
+      if constexpr (kRetries) retries.initialise();
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
     }

@@ -1,6 +1,5 @@
 // The thread that chooses a block's tiles, announces them and starts their copies. A cache comes in
 // more boxes than one thread can start, so there a thread of each other warp takes a share.
-// Under a mask of keys, a second warp clears the rows that it hides.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
@@ -45,6 +44,12 @@ class ForwardProducer {
       take_tiles(used);
     }
     shared_.jobs.send(Job{});
+    // An empty job makes the consumers finish their tile, and a second in a row ends them.
+    if constexpr (Plan::kRetries) {
+      shared_.retries.settle_all([&](const Job& job) { launch(job); });
+      shared_.jobs.send(Job{});
+      shared_.jobs.send(Job{});
+    }
     if (Plan::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
     if (has_twin()) {  // whose consumers signal this block until they are done
       shared_.k.drain();
@@ -54,19 +59,6 @@ class ForwardProducer {
 
   __forceinline__ void help() {
     for (Job job; (job = shared_.jobs.receive()).exists();) gather_blocks(job);
-  }
-
-  __forceinline__ void scrub() {
-    for (Job job; (job = shared_.jobs.receive()).exists();) {
-      const int first_key = -Plan::spare_keys(job.tile.own_sequence);
-      job.for_each_block([&](int block) {
-        const MaskedKeys<Plan::kElement, kVariant, kKeys, 32> hidden(
-            arguments_.problem, job.tile, first_key + block * kKeys,
-            {job.tile.first_query, job.tile.first_query + kQueries});
-        shared_.k.scrub(hidden);
-        shared_.v.scrub(hidden);
-      });
-    }
   }
 
  private:
@@ -137,14 +129,22 @@ class ForwardProducer {
     const Job job{first_block, blocks,
                   blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)),
                   tile};
+    if constexpr (Plan::kRetries) shared_.retries.add(job);
+    launch(job);
+    if constexpr (Plan::kRetries) shared_.retries.settle([&](const Job& again) { launch(again); });
+  }
+
+  __forceinline__ void launch(const Job& job) {
     shared_.jobs.send(job);
     if constexpr (kVariant.paged) return gather_blocks(job);
 
+    const Tile& tile = job.tile;
+    const int first_key = -Plan::spare_keys(tile.own_sequence);
     if constexpr (kQIsEarly) load_q(tile);
     job.for_each_block([&](int block) {
       const Corner keys = corner_of_keys(arguments_.problem, tile, first_key + block * kKeys);
       shared_.k.load(arguments_.k, keys, fetched_by(0));
-      if (!kQIsEarly && block == first_block) load_q(tile);
+      if (!kQIsEarly && block == job.first_block) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
     });
   }

@@ -106,7 +106,7 @@ struct BackwardProblem {
 };
 
 struct PrepareBackwardArguments {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = 128;
 
   BackwardProblem problem;
   Tensor<const char> d_lse;  ///< data is null when there is none

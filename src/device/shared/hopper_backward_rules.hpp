@@ -59,7 +59,7 @@ constexpr int keys_shared_bytes(const BackwardConfig& config, Variant variant) {
 constexpr int queries_shared_bytes(const BackwardConfig& config, Variant variant) {
   return (config.B_r + config.stages * config.B_c) * config.d_head * 2 +
          (config.B_r + config.v_stages * config.B_c) * value_width(config.d_head, variant) * 2 +
-         kSmallPartsBytes;
+         kRetryLogBytes + kSmallPartsBytes;
 }
 
 }  // namespace hopper

@@ -11,6 +11,7 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kBarrierBytes = 320;
 inline constexpr int kMailboxBytes = 160;
+inline constexpr int kRetryLogBytes = 512;
 inline constexpr int kLargestHeadDim = 256;
 
 constexpr int consumers(const auto& config) { return config.B_r / kWarpgroupRows; }
@@ -30,7 +31,7 @@ constexpr int tile_registers(const auto& config) {
 constexpr int shared_bytes_with(const auto& config, int q_stages) {
   const int rows = q_stages * config.B_r + 2 * config.stages * config.B_c;
   const int output_panel = config.B_r * panel_columns(config.d_head);
-  return (rows * config.d_head + output_panel) * 2 + kBarrierBytes + kMailboxBytes;
+  return (rows * config.d_head + output_panel) * 2 + kRetryLogBytes + kBarrierBytes + kMailboxBytes;
 }
 
 /// With a second tile of Q, the next one arrives while this one is in use.

@@ -14,15 +14,19 @@ namespace tileattn::device {
 struct RowSum {
   float max;  ///< a score, which may lag behind the highest
   float sum;
+  /// What rounding P to 16 bits added to the sum. The output is 1 + excess / sum times too large.
+  float excess = 0;
+  float filler = 0;  ///< so that a row takes one store
 };
 
-/// An output's residual is a byte of its fp32 value, from this bit up. That byte ends with the last
-/// bit that the 16-bit format keeps, which tells whether the output was rounded up or down.
+/// An output's residual is a byte of its fp32 value, rounded to this bit. That byte ends with the
+/// last bit that the 16-bit format keeps, which tells whether the output was rounded up or down.
 constexpr int residual_shift(Element element) { return element == Element::bf16 ? 9 : 6; }
 
 /// The value is first multiplied by this, so that fp32 turns subnormal where the 16-bit format
 /// does.
 constexpr float residual_scale(Element element) { return element == Element::bf16 ? 1 : 0x1p-112F; }
+
 /// On a GPU, each so many columns of a row's residuals lie lane by lane, as a quad holds them.
 inline constexpr int kResidualColumns = 32;
 

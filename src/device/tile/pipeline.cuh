@@ -1,7 +1,6 @@
 // Tiles that one thread fetches through TMA.
 #pragma once
 
-#include "device/ptx/bulk.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/tile/ring.cuh"
 #include "device/tile/shared_tile.cuh"
@@ -38,33 +37,20 @@ __forceinline__ void prefetch_tile(const TensorMap& map, Corner corner) {
   }
 }
 
-/// A ring of tiles that arrive through TMA. With kIsScrubbed, a warp may change each tile before
-/// the consumers get it.
-template <class Layout, int kStages, bool kIsScrubbed = false>
+/// A ring of tiles that arrive through TMA.
+template <class Layout, int kStages>
 class Pipeline : public Ring<kStages, Layout::kBytes> {
-  using Base = Ring<kStages, Layout::kBytes>;
-
  public:
-  using Base::Base;
+  using Ring<kStages, Layout::kBytes>::Ring;
 
-  [[nodiscard]] __forceinline__ u32 barriers_end() const {
-    return Base::barriers_end() + (kIsScrubbed ? 8 * kStages : 0);
-  }
-
-  __forceinline__ void initialise(int readers, int writers = 1) const {
-    Base::initialise(readers, kIsScrubbed ? 32 : writers);
-#pragma unroll
-    for (int stage = 0; kIsScrubbed && stage < kStages; ++stage) {
-      ptx::init_mbarrier(Base::barriers_end() + 8 * stage, writers);
-    }
-  }
   /// Producer: waits for a free stage, and starts to fill it.
   __forceinline__ void load(const TensorMap& map, Corner corner, Fetch fetch = Fetch::alone) {
     this->wait_until_empty();
-    ptx::arrive_expecting(landed(), Layout::kBytes);
-    load_tile(SharedTile<Layout>{this->stage()}, map, corner, landed(), fetch);
+    ptx::arrive_expecting(this->full(), Layout::kBytes);
+    load_tile(SharedTile<Layout>{this->stage()}, map, corner, this->full(), fetch);
     this->advance();
   }
+
   /// The same for one of several producers. Its share is a box of kBoxRows in every kRowStep rows.
   template <int kBoxRows, int kRowStep, int kBoxes>
   __forceinline__ void gather(const TensorMap& map, int first_row,
@@ -87,27 +73,10 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
     return moved;
   }
 
-  /// The scrubbing warp: clears the `hidden` rows of the next tile.
-  template <class Rows>
-  __forceinline__ void scrub(const Rows& hidden) {
-    if constexpr (kIsScrubbed) {
-      ptx::wait_for_phase(landed(), this->parity_);
-      hidden.clear(SharedTile<Layout>{this->stage()});
-      ptx::fence_shared_for_async();
-      ptx::arrive(this->full());
-      this->advance();
-    }
-  }
-
   /// Consumer: waits for the tile of the stage that it is at.
   [[nodiscard]] __forceinline__ SharedTile<Layout> acquire() const {
     this->wait_until_full();
     return {this->stage()};
-  }
-
- private:
-  [[nodiscard]] __forceinline__ u32 landed() const {
-    return kIsScrubbed ? Base::barriers_end() + 8 * this->stage_ : this->full();
   }
 };
 

@@ -80,14 +80,23 @@ __forceinline__ auto as_right_transposed(SharedTile<Layout> tile) {
   return SharedOperand<Role::right_transposed, Layout::kRows, Layout>{tile};
 }
 
+/// Calls f(address) for each chunk of a row. A rolled loop takes few registers from the caller.
+template <class Layout, class F>
+__forceinline__ void for_each_chunk(SharedTile<Layout> tile, u32 row, F f) {
+#pragma unroll 1
+  for (u32 column = 0; column < Layout::kPanelColumns; column += kChunkElements) {
+    const u32 address = tile.cursor(row, 0).at(0, column);
+#pragma unroll
+    for (int panel = 0; panel < Layout::kColumns; panel += Layout::kPanelColumns) {
+      f(address + Layout::offset(0, panel));
+    }
+  }
+}
+
 /// For one thread.
 template <class Layout>
 __forceinline__ void clear_row(SharedTile<Layout> tile, u32 row) {
-  const auto cursor = tile.cursor(row, 0);
-#pragma unroll
-  for (int column = 0; column < Layout::kColumns; column += kChunkElements) {
-    ptx::store_shared(cursor.at(0, column), Chunk{});
-  }
+  for_each_chunk(tile, row, [](u32 address) { ptx::store_shared(address, Chunk{}); });
 }
 
 /// Fills the first rows of the tile.
