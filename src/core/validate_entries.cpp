@@ -6,6 +6,7 @@
 
 #include "core/describe.hpp"
 #include "core/requests.hpp"
+#include "core/text.hpp"
 #include "core/validate_paging.hpp"
 
 namespace tileattn {
