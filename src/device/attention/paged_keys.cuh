@@ -68,6 +68,9 @@ class RunFinder {
     return place;
   }
 
+  /// A length beyond the cache counts as a missing page.
+  __forceinline__ void miss_if(bool condition) { has_met_missing_ |= condition; }
+
   [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
     return ptx::any_lane(has_met_missing_);
   }

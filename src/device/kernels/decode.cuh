@@ -7,7 +7,6 @@
 // Barriers  None but the warp's own.
 #pragma once
 
-#include "device/attention/bad_requests.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/score_modifiers.cuh"
 #include "device/attention/softmax.cuh"
@@ -162,10 +161,7 @@ class Decode {
                                              as_right(v));
     }
     softmax.finish_piece(result);
-    if (kVariant.paged &&
-        (stages_.has_met_missing_page() || exceeds_cache(problem, job_.request.sample))) {
-      result.spoil();
-    }
+    if (kVariant.paged && stages_.has_met_missing_page()) result.spoil();
     if (kVariant.sinks && steps.begin == 0) result.add_sink(job_.request.read(problem.sinks));
     return result;
   }

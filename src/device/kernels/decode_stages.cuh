@@ -1,6 +1,7 @@
 // The keys and values of one job of the decode kernel, on their way through a warp's own stages.
 #pragma once
 
+#include "device/attention/bad_requests.cuh"
 #include "device/attention/paged_keys.cuh"
 #include "device/kernels/decode_rows.cuh"
 
@@ -31,6 +32,9 @@ class DecodeStages {
         runs_(arguments.problem.pages, job.request, job.first_key(job.stint.steps.begin)) {
 #pragma unroll 1
     for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(job.stint.steps.begin + ahead);
+    // Here this load waits in the shadow of those copies.
+    if constexpr (kVariant.paged)
+      runs_.miss_if(exceeds_cache(arguments.problem, job.request.sample));
   }
 
   /// To be called for each step in turn. It gives up the stage of the step before.
