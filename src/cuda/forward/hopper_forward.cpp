@@ -33,14 +33,16 @@ Dealing choose_dealing(const Problem& problem) {
   return is_memory_bound ? Dealing::pairs : Dealing::pairs_then_ramp;
 }
 
+/// Under a mask or a bias, each block retries tiles by itself.
+bool may_pair(const Problem& problem, const HopperConfig& config) {
+  return config.cluster == 2 && !problem.ragged() && !problem.mask && !problem.bias;
+}
+
 /// Returns the number of thread blocks.
 unsigned plan_dense(device::HopperForwardArguments& arguments, const Problem& problem,
                     const HopperConfig& config, int sms, int resident_pairs) {
   TileGrid grid = tile_grid(problem, config.B_r);
-  // Under a mask or a bias, each block retries tiles by itself.
-  const bool may_pair = config.cluster == 2 && resident_pairs > 0 && problem.mask.data == nullptr &&
-                        problem.bias.data == nullptr;
-  const Twins twins = may_pair ? choose_twins(problem, grid) : Twins::none;
+  const Twins twins = resident_pairs > 0 ? choose_twins(problem, grid) : Twins::none;
   if (twins == Twins::heads) grid.heads /= 2;
   if (twins == Twins::blocks) grid.blocks = device::ceil_div(grid.blocks, 2);
   arguments.twins = twins;
@@ -82,9 +84,10 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
   maps.like_q(arguments.q, problem.q, problem.dim, kWarpgroupRows);
   maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
   maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
-  const unsigned blocks = problem.ragged() ? plan_ragged(arguments, problem, config, card)
-                                           : plan_dense(arguments, problem, config, card.sm_count,
-                                                        kernel.resident_pairs(stream));
+  const int pairs = may_pair(problem, config) ? kernel.resident_pairs(stream) : 0;
+  const unsigned blocks = problem.ragged()
+                              ? plan_ragged(arguments, problem, config, card)
+                              : plan_dense(arguments, problem, config, card.sm_count, pairs);
   bool follows_memset = false;
   if (problem.paged() && problem.packed()) {  // the decode kernel has cleared it
     arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);
