@@ -193,3 +193,15 @@ def test_saving_for_the_backward_changes_no_bit(cuda, causal, seq_q):
     q, k, v = torch.randn(3, 2, seq_q, 2, 128, dtype=torch.bfloat16, device="cuda") * 2
     inferred = tileattn.attention(q, k, v, causal=causal)
     assert torch.equal(tileattn.attention(q.requires_grad_(), k, v, causal=causal), inferred)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_small_slopes_of_a_softcap_survive_in_fp16(backend, dim):
+    """P times the slope is below fp16's range here, but dS is not, as under a loss scale."""
+    q, k, v = random_inputs("fp16", heads=1, dim=dim)
+    q[..., 0] = k[..., 0] = 3 * dim**0.25
+    options = {"softcap": 4.0, "sinks": np.float32([20])}
+    d_out = 4096 * random_upstream(q, v)[0]
+    gradients = backend.run_backward(q, k, v, d_out, **options)
+    expected = reference.gradients(q, k, v, d_out, **options)
+    assert relative_errors(gradients, {"d_k": expected["d_k"]})["d_k"] < 0.05

@@ -62,6 +62,21 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     int member = 0;  ///< of the share's heads
   };
 
+  /// VisibleKeys, asked of each key. Their end takes a minimum, which would move the main loop's
+  /// counters out of the uniform registers.
+  struct SeenRows {
+    [[nodiscard]] __forceinline__ bool holds(int row) const {
+      const Range queries = sequence.seeing<kVariant>(first_key + row);
+      return first_key + row < sequence.keys && queries.begin < sequence.queries && queries.end > 0;
+    }
+    [[nodiscard]] __forceinline__ bool covers(int rows) const {
+      return holds(0) && holds(rows - 1);
+    }
+
+    const Sequence& sequence;
+    int first_key;
+  };
+
   __forceinline__ AmpereBackwardKeys(const BackwardProblem& problem, const Tile& tile, u32 own_warp)
       : Base(problem, own_warp),
         tile_(tile),
@@ -95,7 +110,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     ampere::Rows rows{tile_.sample, tile_.kv_head(forward), tile_.first_key_row() + tile_.first_key,
                       sequence().keys - tile_.first_key};
     if constexpr (kMakesDk) {
-      this->copy_kept(problem_.k, problem_.v, rows, VisibleKeys(forward, tile_, tile_.first_key));
+      this->copy_kept(problem_.k, problem_.v, rows, SeenRows{sequence(), tile_.first_key});
     }
     if constexpr (kVariant.hides_keys()) {
       const MaskedKeys<kElement, kVariant, kConfig.B_c, Base::kThreads> hidden(
@@ -177,13 +192,25 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
                                  Scores::kRows < RowStats::kRows ? query % RowStats::kRows : 0);
   }
 
+  /// Times the slope of a saturated softcap, P would vanish in fp16.
+  static constexpr float kHandoverScale =
+      kVariant.softcap && kElement == Element::fp16 ? 0x1p15F : 1;
+
+  static __forceinline__ auto scaled(typename Base::Products tile, float factor) {
+#pragma unroll
+    for (int i = 0; i < Base::Products::kLaneRows; ++i) {
+      if constexpr (kHandoverScale != 1) tile.scale_row(i, factor);
+    }
+    return tile;
+  }
   __forceinline__ void hand_over(const Scores& weighed) const {
-    this->handover().store(to_operand<kElement>(weighed.held));
+    this->handover().store(to_operand<kElement>(scaled(weighed.held, kHandoverScale)));
     this->meet();
   }
   [[nodiscard]] __forceinline__ Scores take_over() const {
     this->meet();
-    return {to_accumulator<kElement>(this->handover().template slice<Scores::kRows>(0))};
+    const auto rounded = this->handover().template slice<Scores::kRows>(0);
+    return {scaled(to_accumulator<kElement>(rounded), 1 / kHandoverScale)};
   }
 
   template <bool kNeeded, class Layout>
