@@ -39,7 +39,7 @@ class Partial(NamedTuple):
         residuals, row_sums = split_saved(saved, lse.shape)
         max_score, total, excess, _ = row_sums.view(torch.float32).unbind(-1)
         out = _unrounded(out.transpose(1, 2), residuals)
-        out = out * torch.where(excess == 0, 1, total / (total + excess)).unsqueeze(-1)
+        out *= torch.where(excess == 0, 1, total / (total + excess)).unsqueeze(-1)
         total = total.double()
         max_logit = torch.where(total == 0, -math.inf, lse - total.log())
         return Partial(out, max_score, max_logit, total)
