@@ -12,10 +12,12 @@
 
 namespace tileattn::device::hopper {
 
+inline constexpr int kLoggedJobs = 4;
+
 /// The producer's last few jobs, each with a word for each consumer warp: whether it met a NaN.
 template <class Job, int kWarps>
-class RetryLog : public Ring<4, sizeof(Job) + kWarps * sizeof(u32)> {
-  using Base = Ring<4, sizeof(Job) + kWarps * sizeof(u32)>;
+class RetryLog : public Ring<kLoggedJobs, sizeof(Job) + kWarps * sizeof(u32)> {
+  using Base = typename RetryLog::Ring;
   static_assert(Base::kBytes <= kRetryLogBytes);
 
  public:
@@ -37,12 +39,12 @@ class RetryLog : public Ring<4, sizeof(Job) + kWarps * sizeof(u32)> {
   __forceinline__ void settle(Start start) {
     this->advance();
     this->wait_until_empty();
-    u32 has_nan = 0;
+    u32 verdicts = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; warp += 4) {
-      for (const u32 word : ptx::load_shared(word_of(warp)).pairs) has_nan |= word;
+      for (const u32 word : ptx::load_shared(word_of(warp)).pairs) verdicts |= word;
     }
-    if (has_nan == 0) [[likely]] {
+    if (verdicts == 0) [[likely]] {
       return;
     }
     Job job = load_message<Job>(this->stage());
@@ -53,7 +55,7 @@ class RetryLog : public Ring<4, sizeof(Job) + kWarps * sizeof(u32)> {
   template <class Start>
   __forceinline__ void settle_all(Start start) {
 #pragma unroll 1
-    for (int left = 3; left > 0; --left) settle(start);
+    for (int left = kLoggedJobs - 1; left > 0; --left) settle(start);
   }
 
   /// Consumer: for each finished job.

@@ -37,7 +37,7 @@ __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
           sample.batch_entry()};
 }
 
-/// Whether the lane's part of a result may have met such a key.
+/// Whether the lane's part of a result may have met a hidden key that was not cleared.
 template <class Result>
 __forceinline__ bool has_nan(const Result& result) {
   float sum = 0;

@@ -121,7 +121,8 @@ class ForwardConsumer {
 
   /// Within the block.
   [[nodiscard]] __forceinline__ Range visible_in(int block) const {
-    const Range keys = job_.tile.own_sequence.template visible<kVariant>().from(first_key(block));
+    const Range keys =
+        job_.tile.own_sequence.template visible<kVariant>().from(job_.first_key(block));
     return {clamp(keys.begin, 0, kKeys), clamp(keys.end, 0, kKeys)};
   }
 
@@ -150,8 +151,7 @@ class ForwardConsumer {
   }
   template <class Tiles>
   __forceinline__ void scrub(const Job& job, const Tiles& tiles, int block) const {
-    Plan::Retries::template scrub<kElement, kVariant>(
-        job, problem_, tiles, block * kKeys - Plan::spare_keys(job.tile.own_sequence));
+    Plan::Retries::template scrub<kElement, kVariant>(job, problem_, tiles, job.first_key(block));
   }
 
   __forceinline__ void walk_back(Scores& scores, Range blocks) {
@@ -203,8 +203,8 @@ class ForwardConsumer {
   }
 
   __forceinline__ void weigh_at_edge(Scores& scores, int block) {
-    const Range seen =
-        mask_edges<kVariant>(scores, job_.tile.sequence(problem_), first_query(), first_key(block));
+    const Range seen = mask_edges<kVariant>(scores, job_.tile.sequence(problem_), first_query(),
+                                            job_.first_key(block));
     if (!seen.meets(kAllColumns)) {
       weights_ = {};
       return;
@@ -218,7 +218,8 @@ class ForwardConsumer {
   __forceinline__ void weigh(Scores& scores, Range live, int block) {
     softmax_.template weigh<kIsEarly>(scores, live, weights_, output_);
     if constexpr (kVariant.dropout) {
-      DropoutMask<Scores>(problem_, job_.tile, first_query(), first_key(block)).apply_to(weights_);
+      DropoutMask<Scores>(problem_, job_.tile, first_query(), job_.first_key(block))
+          .apply_to(weights_);
     }
   }
 
@@ -286,13 +287,10 @@ class ForwardConsumer {
   }
 
   [[nodiscard]] __forceinline__ Modifiers modifiers(int block) const {
-    return {problem_, job_.tile, first_query(), first_key(block)};
+    return {problem_, job_.tile, first_query(), job_.first_key(block)};
   }
   [[nodiscard]] __forceinline__ int first_query() const {
     return job_.tile.first_query + 16 * warp_;
-  }
-  [[nodiscard]] __forceinline__ int first_key(int block) const {
-    return block * kKeys - Plan::spare_keys(job_.tile.own_sequence);
   }
 
   const ForwardProblem& problem_;

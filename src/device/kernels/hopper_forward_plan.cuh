@@ -41,6 +41,10 @@ struct ForwardPlan {
       return kStartsAtDiagonal && first_block + 1 < blocks.end ? first_block + 1 : lowest_block();
     }
 
+    [[nodiscard]] __forceinline__ int first_key(int block) const {
+      return block * kKeys - spare_keys(tile.own_sequence);
+    }
+
     /// Calls f(block) in the order of the walk.
     template <class F>
     __forceinline__ void for_each_block(F f) const {

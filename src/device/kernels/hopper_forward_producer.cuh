@@ -139,10 +139,9 @@ class ForwardProducer {
     if constexpr (kVariant.paged) return gather_blocks(job);
 
     const Tile& tile = job.tile;
-    const int first_key = -Plan::spare_keys(tile.own_sequence);
     if constexpr (kQIsEarly) load_q(tile);
     job.for_each_block([&](int block) {
-      const Corner keys = corner_of_keys(arguments_.problem, tile, first_key + block * kKeys);
+      const Corner keys = corner_of_keys(arguments_.problem, tile, job.first_key(block));
       shared_.k.load(arguments_.k, keys, fetched_by(0));
       if (!kQIsEarly && block == job.first_block) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));

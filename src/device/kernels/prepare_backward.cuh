@@ -17,15 +17,14 @@ class PrepareBackward {
  public:
   using Arguments = PrepareBackwardArguments;
   static constexpr int kThreads = Arguments::kThreads;
-  static constexpr int kCtasPerSm = 768 / kThreads;
+  static constexpr int kCtasPerSm = 6;
 
   static __forceinline__ void run(const Arguments& arguments) {
     ptx::wait_for_earlier_kernels();
     ptx::let_later_kernels_start();
     const PrepareBackward kernel(arguments);
     const int own_pass = ptx::thread_index() % kRowLanes;
-    const bool has_row = own_pass < kPasses;
-    Row own = has_row ? kernel.read_row(row_of(own_pass)) : Row{};
+    Row own = kernel.read_row(row_of(own_pass));
     if (kernel.tile_.is_a_sample(arguments.problem.forward)) {
 #pragma unroll 1
       for (int first = 0; first < kPasses; first += kPassesAtOnce) {
@@ -37,7 +36,7 @@ class PrepareBackward {
       }
     }
     const bool has_maxima = ptx::any_thread(own.is_huge());
-    if (has_row) kernel.write_row(row_of(own_pass), own, has_maxima);
+    kernel.write_row(row_of(own_pass), own, has_maxima);
     if (ptx::thread_index() < StatsTable::kSlotRecords) {
       kernel.finish_record(ptx::thread_index(), has_maxima);
     }
@@ -47,6 +46,7 @@ class PrepareBackward {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kRowLanes = 8;
   static constexpr int kPasses = StatsTable::kSlotRows * kRowLanes / kThreads;
+  static_assert(kPasses == kRowLanes, "each lane finishes one row");
   static constexpr int kPassesAtOnce = 4;
   static constexpr int kPassRows = 32 / kRowLanes;  // of a warp
   /// Up to here, rounding the LSE in base 2 changes a weight by less than fp16 would.
