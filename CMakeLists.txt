@@ -32,7 +32,7 @@ include(cmake/Warnings.cmake)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  src/api/*.cpp src/core/*.cpp src/cuda/*.cpp src/runtime/*.cpp)
+  src/api/*.cpp src/core/*.cpp src/cuda/*.cpp src/runtime/*.cpp src/util/*.cpp)
 add_library(tileattn ${sources})
 add_library(tileattn::tileattn ALIAS tileattn)
 target_compile_features(tileattn PUBLIC cxx_std_20)

@@ -31,7 +31,7 @@ package_sources := CMakeLists.txt pyproject.toml \
 .PHONY: run install lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
 .PHONY: test-aarch64 test-pretrained test-model-types
-.PHONY: configure-tests build-tests require-card oldest-nvrtc test-tools lint-tools
+.PHONY: configure-tests build-tests require-gpu oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
 run: install
@@ -52,7 +52,7 @@ test-emulated: build-tests $(VENV)/.has-test install
 	$(pytest) tests/python --emulator=$(emulator) -n $(JOBS) $(PYTEST_ARGS)
 
 # A wrong barrier hangs inside the driver, where no signal handler of Python's runs.
-test-gpu: require-card build-tests $(VENV)/.has-test install
+test-gpu: require-gpu build-tests $(VENV)/.has-test install
 	$(ctest) --test-dir $(BUILD)/cpp --label-regex gpu --timeout 120 $(CTEST_ARGS)
 	$(pytest) tests/python -m gpu -n $(JOBS) --maxprocesses 16 --dist worksteal \
 	  --timeout 240 --timeout-method thread $(PYTEST_ARGS)
@@ -100,8 +100,8 @@ configure-tests: $(VENV)/.has-build $(VENV)/.has-googletest
 build-tests: configure-tests
 	cmake --build $(BUILD)/cpp
 
-require-card:
-	@$(PYTHON) scripts/require-card.py
+require-gpu:
+	@$(PYTHON) scripts/require-gpu.py
 
 oldest-nvrtc: $(oldest_nvrtc)
 

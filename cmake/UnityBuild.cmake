@@ -11,7 +11,7 @@ function(tileattn_unite_folders target)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source NORMALIZE OUTPUT_VARIABLE folder)
     cmake_path(GET folder PARENT_PATH folder)
-    string(REGEX REPLACE "(/src/cuda)/[a-z]+$" "\\1" folder "${folder}")  # one with its subfolders
+    string(REGEX REPLACE "(/src/[a-z]+)/[a-z0-9]+$" "\\1" folder "${folder}")  # with subfolders
     cmake_path(GET folder FILENAME group)
     if(source MATCHES "backward[^/]*$")  # these mirror the forward's files, names and all
       string(APPEND group _backward)

@@ -21,9 +21,9 @@ arguments = parser.parse_args()
 
 device, backend = torch.device(arguments.device), "gloo"
 if device.type == "cuda":
-    cards = torch.cuda.device_count()
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
-    if int(os.environ["LOCAL_WORLD_SIZE"]) <= cards:  # NCCL needs a card for each rank
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    if int(os.environ["LOCAL_WORLD_SIZE"]) <= gpus:  # NCCL needs a GPU for each rank
         backend = "nccl"
 dist.init_process_group(backend)
 

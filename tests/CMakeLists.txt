@@ -1,4 +1,4 @@
-# Labels: `gpu` needs a card, `emulated` runs kernels on the emulator, `compile-gate` is the gate.
+# Labels: `gpu` needs a GPU, `emulated` runs kernels on the emulator, `compile-gate` is the gate.
 
 find_package(GTest 1.11 CONFIG REQUIRED)
 include(GoogleTest)

@@ -41,7 +41,7 @@ tileattn::View view_of(const DeviceMemory& memory) {
 }  // namespace
 
 int main() {
-  if (int cards = 0; cudaGetDeviceCount(&cards) != cudaSuccess || cards == 0) {
+  if (int gpus = 0; cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
     std::cout << "skipped: needs a GPU\n";
     return EXIT_SUCCESS;
   }

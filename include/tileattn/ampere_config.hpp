@@ -5,7 +5,7 @@
 
 namespace tileattn {
 
-/// One kernel of the Ampere family, which runs on every card from compute capability 8.0 on.
+/// One kernel of the Ampere family, which runs on every GPU from compute capability 8.0 on.
 struct AmpereConfig {
   DType dtype = DType::fp16;
   int d_head = 128;  ///< tile width: 32, 64, 96, 128, 192, 256 or 512

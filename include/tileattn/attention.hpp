@@ -116,7 +116,7 @@ void attention_varlen(const ConstView& q, const ConstView& k, const ConstView& v
                       const Packing& packing, const AttentionOptions& options = {});
 
 /// What the call has use for, which follows from shapes and options alone. It is 0 on the CPU and
-/// for most calls. With it, up to 8 queries get a kernel that splits their keys over the card, and
+/// for most calls. With it, up to 8 queries get a kernel that splits their keys over the GPU, and
 /// a call that is recorded in a graph balances samples of different lengths.
 std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
                                       const AttentionOptions& options = {});

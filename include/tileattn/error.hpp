@@ -11,7 +11,7 @@ class Error : public std::runtime_error {
   enum class Kind {
     value,    ///< a shape, layout or option that is not accepted (Python: ValueError)
     type,     ///< an element type that is not accepted (Python: TypeError)
-    runtime,  ///< the driver, the compiler or the card failed (Python: RuntimeError)
+    runtime,  ///< the driver, the compiler or the GPU failed (Python: RuntimeError)
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

@@ -5,7 +5,7 @@
 
 namespace tileattn {
 
-/// One kernel of the Hopper family, which runs on cards of compute capability 9.0 only.
+/// One kernel of the Hopper family, which runs on GPUs of compute capability 9.0 only.
 struct HopperConfig {
   DType dtype = DType::fp16;
   int d_head = 128;  ///< tile width: 32, 64, 96, 128, 192 or 256
@@ -17,7 +17,7 @@ struct HopperConfig {
   bool pingpong = true;         ///< the warpgroups take turns at the tensor cores
   bool overlap = false;         ///< a warpgroup begins the softmax while its own P V still runs
   int cluster = 1;  ///< 2 lets pairs of blocks share each fetch of K and V, where the shape allows
-  bool persistent = true;  ///< one block stays on each SM; else the card deals the tiles
+  bool persistent = true;  ///< one block stays on each SM; else the GPU deals the tiles
 
   friend constexpr bool operator==(const HopperConfig&, const HopperConfig&) = default;
 };

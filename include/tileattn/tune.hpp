@@ -12,7 +12,7 @@
 namespace tileattn {
 
 struct TuneOptions {
-  /// Empty means the widest space of the card's family. Those of another dtype or head dim are
+  /// Empty means the widest space of the GPU's family. Those of another dtype or head dim are
   /// passed over. The library's own choice always takes part, so tuning cannot make a call slower.
   std::vector<Config> candidates = {};
 

@@ -2,7 +2,7 @@
 #include <cstdint>
 
 #include "binding.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/views.hpp"
 #include "paging.hpp"
 #include "scalars.hpp"
 
@@ -12,7 +12,7 @@ namespace {
 using namespace nb::literals;
 
 struct AppendCall {
-  /// From the fields of a tileattn._call.Append and of a Paging.
+  /// From the fields of a tileattn._ops.call.Append and of a Paging.
   AppendCall(ViewReader& reader, const nb::tuple& fields, const nb::tuple& paging_fields)
       : k_cache(reader.read(fields[0])),
         v_cache(reader.read(fields[1])),

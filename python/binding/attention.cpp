@@ -7,7 +7,7 @@
 #include "binding.hpp"
 #include "call.hpp"
 #include "core/saved_layout.hpp"
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 #include "cuda/configs/selection.hpp"
 #include "exchange.hpp"
 #include "outputs.hpp"
@@ -94,7 +94,7 @@ void bind_attention(nb::module_& module) {
 
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "capsule"_a, "torch"_a,
-           "new_on_card"_a.none(), "current_card"_a.none())
+           "new_on_gpu"_a.none(), "current_gpu"_a.none())
       .def_static("understands", &Exchange::understands, "capsule"_a.none())
       .def("attention", attend_tensors)
       .def("attention_outside_modes", attend_outside_modes);

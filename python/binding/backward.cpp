@@ -12,7 +12,7 @@
 
 #include "binding.hpp"
 #include "call.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/views.hpp"
 #include "exchange.hpp"
 #include "outputs.hpp"
 #include "scalars.hpp"
@@ -22,7 +22,7 @@ namespace {
 
 using namespace nb::literals;
 
-/// In the order of tileattn._backward.Results and Gradients.
+/// In the order of tileattn._ops.backward.Results and Gradients.
 using Results = std::tuple<View, View, std::optional<View>, View, std::optional<View>>;
 using Gradients = std::tuple<View, View, View, std::optional<View>, std::optional<View>>;
 

@@ -9,7 +9,7 @@ using enum Argument;
 Call::Call(const nb::tuple& arguments, const Exchange* exchange)
     : arguments_(arguments), exchange_(exchange) {
   if (arguments.size() != static_cast<std::size_t>(count)) {
-    throw nb::type_error("expected the fields of a tileattn._call.Call");
+    throw nb::type_error("expected the fields of a tileattn._ops.call.Call");
   }
   const Call& call = *this;
   q_ = array(q);

@@ -5,12 +5,12 @@
 #include <optional>
 
 #include "binding.hpp"
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 #include "exchange.hpp"
 
 namespace tileattn::python {
 
-/// In the order of tileattn._call.Call.
+/// In the order of tileattn._ops.call.Call.
 enum class Argument : std::uint8_t {
   q,
   k,

@@ -15,9 +15,9 @@
 #include <vector>
 
 #include "binding.hpp"
-#include "core/config_fields.hpp"
-#include "core/config_text.hpp"
-#include "core/text.hpp"
+#include "core/config/fields.hpp"
+#include "core/config/text.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::python {
 namespace {

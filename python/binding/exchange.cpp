@@ -7,7 +7,7 @@
 #include <span>
 #include <utility>
 
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 #include "runtime/shared_library.hpp"
 
 namespace tileattn::python {
@@ -94,8 +94,8 @@ nb::object read_property(nb::handle property, nb::handle object) {
 
 }  // namespace
 
-Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
-                   nb::object current_card)
+Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_gpu,
+                   nb::object current_gpu)
     : table_(find_table(capsule)),
       tensor_type_(torch.attr("Tensor")),
       parameter_type_(torch.attr("nn").attr("Parameter")),
@@ -108,8 +108,8 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card,
       increment_version_(torch.attr("autograd").attr("graph").attr("increment_version")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
       level_name_(nb::steal(PyUnicode_InternFromString("_current_level"))),
-      new_on_card_(std::move(new_on_card)),
-      current_card_(std::move(current_card)),
+      new_on_gpu_(std::move(new_on_gpu)),
+      current_gpu_(std::move(current_gpu)),
       is_neg_(tensor_type_.attr("is_neg")),
       is_inference_(tensor_type_.attr("is_inference")),
       requires_grad_(tensor_type_.attr("requires_grad")),
@@ -182,9 +182,9 @@ std::optional<dlpack::Tensor> Exchange::borrow(nb::handle tensor) const {
   return borrowed.strides == nullptr ? std::nullopt : std::optional(borrowed);
 }
 
-bool Exchange::is_current(int card) const {
-  static const bool is_the_only_one = runtime::card_count() == 1;
-  return is_the_only_one || PyLong_AsLong(call(current_card_).ptr()) == card;
+bool Exchange::is_current(int gpu) const {
+  static const bool is_the_only_one = runtime::gpu_count() == 1;
+  return is_the_only_one || PyLong_AsLong(call(current_gpu_).ptr()) == gpu;
 }
 
 std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, DType dtype,
@@ -192,10 +192,10 @@ std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, D
   const nb::object torch_dtype = dtype == DType::fp32 ? fp32_ : read_property(dtype_, like);
   const View layout = View::contiguous(nullptr, dtype, shape);
   // Going round torch's dispatcher saves a tenth of the whole call.
-  const bool is_direct = !new_on_card_.is_none() && device.kind == Device::Kind::cuda &&
+  const bool is_direct = !new_on_gpu_.is_none() && device.kind == Device::Kind::cuda &&
                          !layout.empty() && is_current(device.index);
   nb::object tensor =
-      is_direct ? call(new_on_card_, to_tuple(shape), to_tuple(layout.strides), torch_dtype)
+      is_direct ? call(new_on_gpu_, to_tuple(shape), to_tuple(layout.strides), torch_dtype)
                 : like.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = torch_dtype);
   const auto borrowed = tensor.type().is(tensor_type_) ? borrow(tensor) : std::nullopt;
   const std::optional<View> view = borrowed ? to_view(*borrowed) : std::nullopt;

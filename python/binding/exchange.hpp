@@ -14,8 +14,8 @@ namespace tileattn::python {
 class Exchange {
  public:
   /// `capsule` holds DLPack's exchange table for `torch.Tensor`. Where torch has them,
-  /// `new_on_card(shape, strides, dtype)` allocates on the card that `current_card()` names.
-  Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_card, nb::object current_card);
+  /// `new_on_gpu(shape, strides, dtype)` allocates on the GPU that `current_gpu()` names.
+  Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_gpu, nb::object current_gpu);
 
   /// Whether `capsule` is a table that the constructor takes.
   static bool understands(nb::handle capsule);
@@ -51,7 +51,7 @@ class Exchange {
 
   [[nodiscard]] bool has_plain_type(nb::handle object) const;
   [[nodiscard]] bool fits_storage(nb::handle tensor, const dlpack::Tensor& borrowed) const;
-  [[nodiscard]] bool is_current(int card) const;
+  [[nodiscard]] bool is_current(int gpu) const;
   [[nodiscard]] std::optional<dlpack::Tensor> borrow(nb::handle tensor) const;
 
   const dlpack::ExchangeTable* table_;  // lives as long as the process
@@ -68,8 +68,8 @@ class Exchange {
   nb::object increment_version_;
   nb::object forward_ad_;
   nb::object level_name_;
-  nb::object new_on_card_;
-  nb::object current_card_;
+  nb::object new_on_gpu_;
+  nb::object current_gpu_;
   // Looked up once, on the type.
   nb::object is_neg_;
   nb::object is_inference_;

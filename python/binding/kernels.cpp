@@ -20,11 +20,11 @@ using cuda::Inspection;
 using cuda::Occupancy;
 using runtime::Resources;
 
-nb::tuple selection_for(const Shape& shape, const runtime::Card& card, nb::handle config) {
+nb::tuple selection_for(const Shape& shape, const runtime::Gpu& gpu, nb::handle config) {
   const Problem problem = problem_of(shape);
   const cuda::Selection selection =
-      cuda::select(cuda::class_of(problem), card, to_kernel_choice(config));
-  cuda::require_runnable(selection.config, card);
+      cuda::select(cuda::class_of(problem), gpu, to_kernel_choice(config));
+  cuda::require_runnable(selection.config, gpu);
   return nb::make_tuple(cuda::config_for(problem, selection), selection.origin);
 }
 

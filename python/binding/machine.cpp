@@ -1,4 +1,4 @@
-// What the machine offers: its CPU, its cards and their memory.
+// What the machine offers: its CPU, its GPUs and their memory.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -9,18 +9,18 @@
 #include "binding.hpp"
 #include "cpu/settings.hpp"
 #include "cuda/configs/families.hpp"
-#include "cuda/offline/known_cards.hpp"
+#include "cuda/tools/known_gpus.hpp"
 #include "runtime/cache_folder.hpp"
-#include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/driver_description.hpp"
+#include "runtime/gpu.hpp"
 #include "runtime/memory.hpp"
 
 namespace tileattn::python {
 namespace {
 
-using runtime::Card;
 using runtime::DeviceBuffer;
+using runtime::Gpu;
 
 nb::tuple cache_usage() {
   const auto folder = runtime::required_cache_folder();
@@ -29,8 +29,8 @@ nb::tuple cache_usage() {
                         runtime::obstacle_to_caching(folder));
 }
 
-void construct_buffer(DeviceBuffer* buffer, int card, std::size_t size) {
-  new (buffer) DeviceBuffer(runtime::card(card), size);
+void construct_buffer(DeviceBuffer* buffer, int gpu, std::size_t size) {
+  new (buffer) DeviceBuffer(runtime::gpu(gpu), size);
 }
 
 void upload(DeviceBuffer& buffer, const nb::bytes& source) {
@@ -50,9 +50,9 @@ nb::bytearray download(const DeviceBuffer& buffer) {
   return destination;
 }
 
-void synchronize(int card) {
+void synchronize(int gpu) {
   const nb::gil_scoped_release unlocked;
-  runtime::synchronize(runtime::card(card));
+  runtime::synchronize(runtime::gpu(gpu));
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ void synchronize(int card) {
 void bind_machine(nb::module_& module) {
   module.def("cpu_instruction_set", cpu::instruction_set);
   module.def("cpu_thread_count", cpu::thread_count);
-  module.def("card_count", runtime::card_count);
+  module.def("gpu_count", runtime::gpu_count);
   module.def("add_nvrtc_search_folder", [](const nb::bytes& path) {
     runtime::add_nvrtc_search_folder(std::string(path.c_str(), path.size()));
   });
@@ -70,16 +70,16 @@ void bind_machine(nb::module_& module) {
   });
   module.def("cache_usage", cache_usage);
 
-  nb::class_<Card>(module, "Card")
-      .def_static("present", runtime::card, nb::rv_policy::copy)
-      .def_static("known", cuda::known_card, nb::rv_policy::copy)
-      .def_ro("name", &Card::name)
-      .def_ro("sm_count", &Card::sm_count)
-      .def_ro("shared_bytes_per_cta", &Card::shared_bytes_per_cta)
-      .def_ro("l2_bytes", &Card::l2_bytes)
+  nb::class_<Gpu>(module, "Gpu")
+      .def_static("present", runtime::gpu, nb::rv_policy::copy)
+      .def_static("known", cuda::known_gpu, nb::rv_policy::copy)
+      .def_ro("name", &Gpu::name)
+      .def_ro("sm_count", &Gpu::sm_count)
+      .def_ro("shared_bytes_per_cta", &Gpu::shared_bytes_per_cta)
+      .def_ro("l2_bytes", &Gpu::l2_bytes)
       .def_prop_ro("widest_head", cuda::widest_head_on)
       .def_prop_ro("architecture",
-                   [](const Card& card) { return runtime::architecture_of(card.capability); });
+                   [](const Gpu& gpu) { return runtime::architecture_of(gpu.capability); });
 
   module.def("synchronize", synchronize);
   nb::class_<DeviceBuffer>(module, "DeviceBuffer")

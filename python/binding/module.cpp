@@ -5,9 +5,9 @@
 #include <string>
 
 #include "binding.hpp"
-#include "core/warning.hpp"
 #include "cpu/thread_pool.hpp"
 #include "tileattn/error.hpp"
+#include "util/warning.hpp"
 
 namespace tileattn::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/saved_layout.hpp"
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 
 namespace tileattn::python {
 

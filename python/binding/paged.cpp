@@ -15,7 +15,7 @@ namespace {
 
 using namespace nb::literals;
 
-/// From the fields of a tileattn._call.Call, whose k and v are the caches, and of a Paging.
+/// From the fields of a tileattn._ops.call.Call, whose k and v are the caches, and of a Paging.
 struct PagedArguments {
   PagedArguments(const nb::tuple& fields, const nb::tuple& paging_fields, bool batch_invariant,
                  const Exchange* exchange)

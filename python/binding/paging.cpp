@@ -1,6 +1,6 @@
 #include "paging.hpp"
 
-#include "core/view_checks.hpp"
+#include "core/validate/views.hpp"
 
 namespace tileattn::python {
 

@@ -17,7 +17,7 @@ class ViewReader {
   View read(nb::handle array);
   std::optional<ConstView> read_optional(nb::handle array);
 
-  /// From the fields of a tileattn._call.Paging.
+  /// From the fields of a tileattn._ops.call.Paging.
   Paging read_paging(const nb::tuple& fields);
 
   /// False if some tensor had no usable view. Nothing that was read may then be relied on.

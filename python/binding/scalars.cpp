@@ -1,6 +1,6 @@
 #include "scalars.hpp"
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::python {
 namespace {

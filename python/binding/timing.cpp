@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "binding.hpp"
-#include "core/fair_timing.hpp"
 #include "runtime/graph.hpp"
+#include "util/fair_timing.hpp"
 
 namespace tileattn::python {
 namespace {
 
-void construct_graph(runtime::Graph* graph, int card, const nb::callable& queue_work) {
-  new (graph) runtime::Graph(runtime::card(card), [&](void* stream) {
+void construct_graph(runtime::Graph* graph, int gpu, const nb::callable& queue_work) {
+  new (graph) runtime::Graph(runtime::gpu(gpu), [&](void* stream) {
     queue_work(reinterpret_cast<std::uintptr_t>(stream));
   });
 }

@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.hpp"
-#include "cuda/tuning/table_file.hpp"
+#include "cuda/common/tuning_file.hpp"
 
 namespace tileattn::python {
 namespace {

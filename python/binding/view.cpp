@@ -7,10 +7,10 @@
 #include <span>
 
 #include "binding.hpp"
-#include "core/text.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/views.hpp"
 #include "exchange.hpp"
 #include "scalars.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::python {
 namespace {
@@ -26,12 +26,12 @@ Axes to_axes(const nb::tuple& values) {
 }
 
 void construct_view(View* view, const char* name, std::uintptr_t address, DType dtype,
-                    const nb::tuple& shape, const nb::tuple& strides, std::optional<int> card) {
+                    const nb::tuple& shape, const nb::tuple& strides, std::optional<int> gpu) {
   if (shape.size() > Axes::kMaxRank) {
     refuse(name, " must have at most 4 axes, but its shape is ", nb::repr(shape).c_str());
   }
   new (view) View{to_pointer(address), dtype, to_axes(shape), to_axes(strides),
-                  card ? Device::cuda(*card) : Device::cpu()};
+                  gpu ? Device::cuda(*gpu) : Device::cpu()};
 }
 
 bool runs_backwards(const View& view) {
@@ -62,7 +62,7 @@ void bind_view(nb::module_& module) {
 
   nb::class_<View>(module, "View")
       .def("__init__", construct_view, "name"_a, "address"_a, "dtype"_a, "shape"_a, "strides"_a,
-           "card"_a.none())
+           "gpu"_a.none())
       .def_prop_ro("aligned", [](const View& view) { return is_aligned(view); })
       .def_prop_ro("addressable", [](const View& view) { return is_addressable(view); })
       .def_prop_ro("on_gpu", [](const View& view) { return on_gpu(view); })

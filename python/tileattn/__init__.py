@@ -7,14 +7,15 @@ on first use.
 
 import typing as _typing
 
-from tileattn import _core, _dispatch, _nvrtc, _optional
-from tileattn._attention import attention, attention_varlen
-from tileattn._configs import configs
+from tileattn import _core, _nvrtc, _optional
 from tileattn._core import Config
-from tileattn._merge import merge
-from tileattn._paged import append_kv, attention_paged
-from tileattn._precompile import precompile
-from tileattn._tune import tune
+from tileattn._ops import dispatch as _dispatch
+from tileattn._ops.attention import attention, attention_varlen
+from tileattn._ops.configs import configs
+from tileattn._ops.merge import merge
+from tileattn._ops.paged import append_kv, attention_paged
+from tileattn._ops.precompile import precompile
+from tileattn._ops.tune import tune
 
 __all__ = [
     "Config",

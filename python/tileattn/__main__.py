@@ -1,5 +1,5 @@
 import sys
 
-from tileattn._cli import main
+from tileattn._cli.main import main
 
 sys.exit(main())

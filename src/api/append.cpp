@@ -1,8 +1,8 @@
 #include "cpu/append.hpp"
 
 #include "api/paging_entries.hpp"
-#include "core/validate_append.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/append.hpp"
+#include "core/validate/views.hpp"
 #include "cuda/serving/append.hpp"
 #include "tileattn/paged.hpp"
 

@@ -1,6 +1,6 @@
 #include "api/attention.hpp"
 
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 #include "cpu/attention.hpp"
 #include "cuda/forward/attention.hpp"
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "core/problem.hpp"
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 #include "tileattn/attention.hpp"
 
 namespace tileattn {

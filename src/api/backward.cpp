@@ -5,7 +5,7 @@
 #include "api/attention.hpp"
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/views.hpp"
 #include "cpu/backward.hpp"
 #include "cuda/backward/backward.hpp"
 

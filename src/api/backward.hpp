@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "core/validate_backward.hpp"
+#include "core/validate/backward.hpp"
 
 namespace tileattn {
 

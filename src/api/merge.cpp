@@ -1,6 +1,6 @@
 #include "tileattn/merge.hpp"
 
-#include "core/validate_merge.hpp"
+#include "core/validate/merge.hpp"
 #include "cpu/merge.hpp"
 #include "cuda/merge.hpp"
 

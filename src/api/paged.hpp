@@ -10,7 +10,7 @@
 
 #include <cstddef>
 
-#include "core/validate_paged.hpp"
+#include "core/validate/paged.hpp"
 
 namespace tileattn {
 

@@ -4,11 +4,11 @@
 #include <variant>
 #include <vector>
 
-#include "core/overlap.hpp"
-#include "core/text.hpp"
-#include "core/validate_entries.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/entries.hpp"
+#include "core/validate/overlap.hpp"
+#include "core/validate/views.hpp"
 #include "runtime/readback.hpp"
+#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -19,7 +19,7 @@ std::vector<std::byte> move_to_host(const std::optional<ConstView>& view, Stride
   const ByteRange range = byte_range(*view);
   const std::int64_t begin = range.first - reinterpret_cast<std::intptr_t>(view->data);
   std::vector<std::byte> bytes(range.last - range.first + 1);
-  runtime::read_back(runtime::card(view->device.index),
+  runtime::read_back(runtime::gpu(view->device.index),
                      static_cast<const std::byte*>(view->data) + begin, bytes);
   tensor.data = bytes.data() - begin;
   return bytes;
@@ -27,7 +27,7 @@ std::vector<std::byte> move_to_host(const std::optional<ConstView>& view, Stride
 
 /// Returns the copies, which `cache` and `cu_seqlens` then point into.
 auto move_to_host(const Paging& paging, Cache& cache, Strided& cu_seqlens, void* stream) {
-  if (!runtime::wait_for_stream(runtime::card(paging.seqlens_k.device.index), stream)) {
+  if (!runtime::wait_for_stream(runtime::gpu(paging.seqlens_k.device.index), stream)) {
     refuse("check is true, but the stream is recording a graph, which cannot be waited for; ",
            "check outside the capture");
   }

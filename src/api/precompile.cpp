@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/parallel_jobs.hpp"
-#include "core/text.hpp"
-#include "cuda/offline/known_cards.hpp"
 #include "cuda/offline/reachable_kernels.hpp"
+#include "cuda/tools/known_gpus.hpp"
 #include "runtime/cache_folder.hpp"
+#include "util/parallel_jobs.hpp"
+#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -17,28 +17,27 @@ struct Job {
   std::string architecture;
 };
 
-/// The typical card of each architecture, then any present that share one: tuning is by product.
-std::vector<runtime::Card> cards_of(const std::vector<std::string>& architectures) {
-  std::vector<runtime::Card> cards(architectures.size());
-  std::ranges::transform(architectures, cards.begin(), cuda::known_card);
-  for (int index = 0; index < runtime::card_count(); ++index) {
+/// The typical GPU of each architecture, then any present that share one: tuning is by product.
+std::vector<runtime::Gpu> gpus_of(const std::vector<std::string>& architectures) {
+  std::vector<runtime::Gpu> gpus(architectures.size());
+  std::ranges::transform(architectures, gpus.begin(), cuda::known_gpu);
+  for (int index = 0; index < runtime::gpu_count(); ++index) {
     try {
-      const runtime::Card& present = runtime::card(index);
-      if (std::ranges::count(cards, present.capability, &runtime::Card::capability) > 0) {
-        cards.push_back(present);
+      const runtime::Gpu& present = runtime::gpu(index);
+      if (std::ranges::count(gpus, present.capability, &runtime::Gpu::capability) > 0) {
+        gpus.push_back(present);
       }
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too old to be of any of them
     }
   }
-  return cards;
+  return gpus;
 }
 
-std::vector<Job> jobs_for(const std::vector<runtime::Card>& cards,
-                          const PrecompileOptions& options) {
+std::vector<Job> jobs_for(const std::vector<runtime::Gpu>& gpus, const PrecompileOptions& options) {
   std::vector<Job> jobs;
-  for (const runtime::Card& card : cards) {
-    const std::string architecture = runtime::architecture_of(card.capability);
-    for (const runtime::KernelSource& source : cuda::reachable_kernels(card, options)) {
+  for (const runtime::Gpu& gpu : gpus) {
+    const std::string architecture = runtime::architecture_of(gpu.capability);
+    for (const runtime::KernelSource& source : cuda::reachable_kernels(gpu, options)) {
       const bool is_new = std::ranges::none_of(jobs, [&](const Job& job) {
         return job.architecture == architecture && job.source.name == source.name;
       });
@@ -56,7 +55,7 @@ Precompiled precompile(const std::vector<std::string>& architectures,
   const auto folder = options.folder ? *options.folder : runtime::required_cache_folder();
   if (folder.empty()) refuse("folder is empty; name one, or leave it out to fill the usual cache");
 
-  const std::vector<Job> jobs = jobs_for(cards_of(architectures), options);
+  const std::vector<Job> jobs = jobs_for(gpus_of(architectures), options);
   const int count = static_cast<int>(jobs.size());
   std::atomic<int> compiled = 0;
   const auto fill = [&](int index) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "device/shared/saved.hpp"
+#include "device/shared/scalars.hpp"
 #include "tileattn/dtype.hpp"
 #include "tileattn/view.hpp"
 
@@ -70,6 +71,7 @@ struct Problem {
   Rows<float> lse = {};  ///< one number a row; data is null when it is not wanted
 
   double softcap = 0;  ///< 0 is none; else from 1e-12 to 1e12
+  device::Scalars scalars = {};
   Strided alibi_slopes = {}, sinks = {}, bias = {}, mask = {};
 
   // A query's number counts from its sequence's first. So does a key's, whatever the key_range.
@@ -91,11 +93,15 @@ struct Problem {
   Cache cache = {};
   bool batch_invariant = false;
 
-  void* workspace = nullptr;     ///< null, or as large as the back end asked for
-  void* used_samples = nullptr;  ///< null, or where a GPU has counted a packed batch's sequences
+  void* workspace = nullptr;       ///< null, or as large as the back end asked for
+  void* used_sequences = nullptr;  ///< null, or where a GPU has counted a packed batch's sequences
   // For the backward pass. The data of both is null if the caller gave no memory for them.
   Rows<std::uint8_t> residuals = {};
   Rows<device::RowSum> row_sums = {};
+
+  /// Whether the scale is applied before the softmax, and not by it. ALiBi's slopes are divided by
+  /// a scale that is left to the softmax, and must not overflow.
+  [[nodiscard]] bool scales_first() const { return scale < 1e-12 && softcap == 0 && !bias; }
 
   [[nodiscard]] bool saves() const { return row_sums.data != nullptr; }
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }

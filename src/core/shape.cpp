@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "core/describe.hpp"
-#include "core/text.hpp"
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 #include "device/shared/head_dims.hpp"
+#include "util/text.hpp"
 
 namespace tileattn {
 
-Problem problem_of(const Shape& shape, int card) {
+Problem problem_of(const Shape& shape, int gpu) {
   Axes queries{shape.batch, shape.seq_q, shape.heads, shape.dim};
   Axes keys{shape.batch, shape.seq_k.value_or(shape.seq_q), shape.kv_heads.value_or(shape.heads),
             shape.dim};
@@ -21,7 +21,7 @@ Problem problem_of(const Shape& shape, int card) {
   }
 
   const auto view = [&](const Axes& axes) {
-    return ConstView::contiguous(&shape, shape.dtype, axes, Device::cuda(card));  // never read
+    return ConstView::contiguous(&shape, shape.dtype, axes, Device::cuda(gpu));  // never read
   };
   Problem problem = check_inputs({view(queries), view(keys), view(keys), {.causal = shape.causal}});
   problem.q.data = problem.k.data = problem.v.data = nullptr;

@@ -5,9 +5,9 @@
 
 namespace tileattn {
 
-/// The problem of contiguous tensors of that shape on a card, with null data. A head dim that is
+/// The problem of contiguous tensors of that shape on a GPU, with null data. A head dim that is
 /// no multiple of 8 is padded, as the Python layer would. Throws if no GPU kernel takes the shape.
-Problem problem_of(const Shape& shape, int card = 0);
+Problem problem_of(const Shape& shape, int gpu = 0);
 
 /// The multiplications and additions of the two GEMMs, for the keys that each query sees.
 double useful_flops(const Problem& problem);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "core/view_checks.hpp"
+#include "core/validate/views.hpp"
 #include "tileattn/view.hpp"
 
 namespace tileattn {

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
-#include "core/ascii.hpp"
-#include "core/cores.hpp"
-#include "core/text.hpp"
+#include "util/ascii.hpp"
+#include "util/cores.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cpu {
 namespace {

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <limits>
-#include <numbers>
 
 #include "core/describe.hpp"
-#include "core/text.hpp"
 #include "cuda/serving/decode_kernels.hpp"
 #include "cuda/variant.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -15,14 +14,14 @@ namespace {
 using std::int64_t;
 
 /// How many query heads run side by side. Tiles of equal length gain nothing from being mixed.
-int section_heads(const Problem& problem, const TileGrid& grid, const runtime::Card& card) {
+int section_heads(const Problem& problem, const TileGrid& grid, const runtime::Gpu& gpu) {
   if (!problem.causal && !problem.packed()) return 1;
   const int64_t keys = problem.max_seqlen_k.value_or(problem.seq_k);
   const int64_t kv_head_bytes = std::max<int64_t>(keys, 1) * (problem.dim + problem.dim_v) * 2;
-  const int64_t kv_heads = std::max<int64_t>(card.l2_bytes / 3 / kv_head_bytes, 1);
+  const int64_t kv_heads = std::max<int64_t>(gpu.l2_bytes / 3 / kv_head_bytes, 1);
   const int64_t group = problem.heads / problem.kv_heads;
   // Sections of equal size, so that the last one is wide enough to balance.
-  const int64_t all_kv_heads = grid.samples * problem.kv_heads;
+  const int64_t all_kv_heads = grid.batch_size * problem.kv_heads;
   const int64_t sections = device::ceil_div(all_kv_heads, kv_heads);
   return static_cast<int>(device::ceil_div(all_kv_heads, sections) * group);
 }
@@ -30,7 +29,7 @@ int section_heads(const Problem& problem, const TileGrid& grid, const runtime::C
 const char* bytes_of(const Strided& operand) { return static_cast<const char*>(operand.data); }
 
 /// From `skipped` elements on.
-device::PerSample per_sample(const Strided& operand, int64_t skipped = 0) {
+device::PerSequence per_sequence(const Strided& operand, int64_t skipped = 0) {
   if (!operand) return {};
   const int64_t size = size_of(operand.dtype);
   return {bytes_of(operand) + skipped * size, operand.batch_stride * size, size == 8};
@@ -59,13 +58,13 @@ device::Reach reach_of(const Problem& problem) {
 
 device::Raggedness raggedness_of(const Problem& problem) {
   const Strided& keys = problem.packed() ? problem.cu_seqlens_k : problem.key_range;
-  return {.samples = static_cast<int>(problem.batch),
-          .used_samples = static_cast<char*>(problem.used_samples),
-          .query_starts = per_sample(problem.cu_seqlens_q),
-          .key_starts = per_sample(keys),
-          .key_ends = problem.paged() ? per_sample(problem.cache.lengths)
-                                      : per_sample(problem.key_range, keys.key_stride),
-          .offsets = per_sample(problem.q_offsets),
+  return {.batch_size = static_cast<int>(problem.batch),
+          .used_sequences = static_cast<char*>(problem.used_sequences),
+          .query_starts = per_sequence(problem.cu_seqlens_q),
+          .key_starts = per_sequence(keys),
+          .key_ends = problem.paged() ? per_sequence(problem.cache.lengths)
+                                      : per_sequence(problem.key_range, keys.key_stride),
+          .offsets = per_sequence(problem.q_offsets),
           .shares_offset = problem.q_offset.has_value(),
           .reach = reach_of(problem)};
 }
@@ -75,7 +74,7 @@ device::PageTable page_table_of(const Problem& problem) {
   const Cache& cache = problem.cache;
   const int64_t size = size_of(cache.table.dtype);
   return {.data = bytes_of(cache.table),
-          .sample_stride = cache.table.batch_stride * size,
+          .batch_stride = cache.table.batch_stride * size,
           .entry_stride = cache.table.key_stride * size,
           .page_size = device::Divisor(static_cast<int>(
               std::clamp<int64_t>(cache.page_size, 1, std::max<int64_t>(problem.seq_k, 1)))),
@@ -85,18 +84,6 @@ device::PageTable page_table_of(const Problem& problem) {
           .has_whole_runs = has_whole_runs(cache)};
 }
 
-device::Scaling scaling_of(const Problem& problem) {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  const bool is_capped = problem.softcap != 0;
-  const double last_factor = is_capped ? problem.softcap : problem.scale;
-  const double unit = problem.bias || scales_first(problem) ? 1 : last_factor;
-  const double before_cap = is_capped ? problem.scale / problem.softcap : 0;
-  return {.before_cap = static_cast<float>(std::clamp(before_cap, -kLargest, kLargest)),
-          .before_bias = static_cast<float>(last_factor),
-          .unit = static_cast<float>(unit),
-          .unit_log2 = static_cast<float>(unit * std::numbers::log2e)};
-}
-
 TileGrid grid_of(std::string_view name, const Problem& problem, int64_t rows, int64_t heads,
                  int tile_rows) {
   const int64_t sequences =
@@ -104,13 +91,13 @@ TileGrid grid_of(std::string_view name, const Problem& problem, int64_t rows, in
   // A slot more for each sequence, for the rows before the first and for those after the last.
   const int64_t blocks = problem.packed() ? rows / tile_rows + sequences + 2
                                           : device::ceil_div<int64_t>(rows, tile_rows);
-  const int64_t samples = problem.packed() ? 1 : problem.batch;
-  const double tiles = static_cast<double>(samples * heads) * static_cast<double>(blocks);
+  const int64_t batch_size = problem.packed() ? 1 : problem.batch;
+  const double tiles = static_cast<double>(batch_size * heads) * static_cast<double>(blocks);
   if (tiles >= 0x1p30) {
     refuse(name, " has ", tiles, " tiles of ", tile_rows,
            " rows, but one GPU call takes fewer than 2^30; split the batch");
   }
-  return {static_cast<int>(samples), static_cast<int>(heads), static_cast<int>(blocks)};
+  return {static_cast<int>(batch_size), static_cast<int>(heads), static_cast<int>(blocks)};
 }
 
 }  // namespace
@@ -123,13 +110,13 @@ TileGrid tile_grid(const Problem& problem, int tile_rows) {
   return grid_of("q", problem, problem.seq_q, problem.heads, tile_rows);
 }
 
-TileGrid key_tile_grid(const Problem& problem, int tile_rows, int shares) {
-  return grid_of("k", problem, problem.seq_k, problem.kv_heads * shares, tile_rows);
+TileGrid key_tile_grid(const Problem& problem, int tile_rows, int splits) {
+  return grid_of("k", problem, problem.seq_k, problem.kv_heads * splits, tile_rows);
 }
 
 device::TileOrder tile_order(const Problem& problem, const TileGrid& grid,
-                             const runtime::Card& card) {
-  return {grid.samples, grid.heads, grid.blocks, section_heads(problem, grid, card)};
+                             const runtime::Gpu& gpu) {
+  return {grid.batch_size, grid.heads, grid.blocks, section_heads(problem, grid, gpu)};
 }
 
 device::Sequence whole_sequence(const Problem& problem) {
@@ -148,7 +135,7 @@ device::ForwardProblem forward_problem(const Problem& problem) {
       .dim_v = static_cast<int>(problem.dim_v),
       .group =
           device::Divisor(problem.empty() ? 1 : static_cast<int>(problem.heads / problem.kv_heads)),
-      .scaling = scaling_of(problem),
+      .scalars = problem.scalars,
       .ragged = raggedness_of(problem),
       .slopes = per_head(problem.alibi_slopes),
       .sinks = per_head(problem.sinks),

@@ -4,11 +4,11 @@
 #include <cstdint>
 
 #include "core/describe.hpp"
-#include "core/text.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "device/shared/element.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -21,11 +21,11 @@ static_assert(sizeof(MergeArguments) <= 4096);
 struct MergeKey {
   DType dtype;
   bool is_wide;
-  int card;
+  int gpu;
 
   friend bool operator==(const MergeKey&, const MergeKey&) = default;
 
-  [[nodiscard]] std::size_t hash() const { return card; }
+  [[nodiscard]] std::size_t hash() const { return gpu; }
 };
 
 runtime::KernelSource merge_source(DType dtype, bool is_wide) {
@@ -36,7 +36,7 @@ runtime::KernelSource merge_source(DType dtype, bool is_wide) {
 const runtime::Kernel& merge_kernel(const MergeKey& key) {
   static KernelTable<MergeKey> kernels;
   return kernels.find_or_load(key, [&] {
-    return runtime::Kernel(runtime::card(key.card), merge_source(key.dtype, key.is_wide),
+    return runtime::Kernel(runtime::gpu(key.gpu), merge_source(key.dtype, key.is_wide),
                            MergeArguments::kThreads, 0);
   });
 }
@@ -46,7 +46,7 @@ bool has_wide_pieces(const MergeProblem& problem) {
   const std::int64_t element_bytes = size_of(problem.dtype);
   const auto is_in_chunks = [&](const auto& pair) {
     const auto& out = pair.out;
-    const std::int64_t offsets = reinterpret_cast<std::intptr_t>(out.data) | out.sample_stride |
+    const std::int64_t offsets = reinterpret_cast<std::intptr_t>(out.data) | out.batch_stride |
                                  out.query_stride | out.head_stride | problem.dim * element_bytes;
     return out.column_stride == element_bytes && offsets % kChunkBytes == 0;
   };
@@ -64,7 +64,7 @@ void merge(const MergeProblem& problem, void* stream) {
 
   MergeArguments arguments{};
   arguments.rows = static_cast<int>(problem.rows());
-  arguments.pieces_per_row = pieces;
+  arguments.vectors_per_row = pieces;
   arguments.rows_per_block = MergeArguments::kThreads / threads_per_row;
   arguments.threads_per_row = device::Divisor(threads_per_row);
   arguments.heads = device::Divisor(static_cast<int>(problem.heads));

@@ -10,10 +10,10 @@ namespace tileattn::cuda {
 namespace {
 
 struct CountingKey {
-  int card;
+  int gpu;
 
   friend bool operator==(const CountingKey&, const CountingKey&) = default;
-  [[nodiscard]] std::size_t hash() const { return card; }
+  [[nodiscard]] std::size_t hash() const { return gpu; }
 };
 
 }  // namespace
@@ -23,13 +23,12 @@ bool is_worth_counting(const Problem& problem) {
   return problem.packed() && problem.batch > kFewSequences;
 }
 
-void count_sequences(Problem& problem, const runtime::Card& card, void* stream) {
+void count_sequences(Problem& problem, const runtime::Gpu& gpu, void* stream) {
   if (!is_worth_counting(problem) || problem.workspace == nullptr) return;
-  problem.used_samples = static_cast<std::uint32_t*>(problem.workspace) + 1;
+  problem.used_sequences = static_cast<std::uint32_t*>(problem.workspace) + 1;
   const device::Raggedness arguments = forward_problem(problem).ragged;
   static KernelTable<CountingKey> kernels;
-  kernels
-      .find_or_load({card.index}, [&] { return runtime::Kernel(card, counting_source(), 32, 0); })
+  kernels.find_or_load({gpu.index}, [&] { return runtime::Kernel(gpu, counting_source(), 32, 0); })
       .launch(1, &arguments, stream);
 }
 

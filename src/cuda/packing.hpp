@@ -3,15 +3,15 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::cuda {
 
 bool is_worth_counting(const Problem& problem);
 
 /// If that is so and there is a workspace, queues the count into its second word.
-void count_sequences(Problem& problem, const runtime::Card& card, void* stream);
+void count_sequences(Problem& problem, const runtime::Gpu& gpu, void* stream);
 
 runtime::KernelSource counting_source();
 

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {

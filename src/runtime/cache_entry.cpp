@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <iomanip>
 
-#include "core/text.hpp"
 #include "runtime/embedded_sources.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {

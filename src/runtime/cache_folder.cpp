@@ -6,10 +6,10 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/text.hpp"
 #include "runtime/cache_entry.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/trusted_folder.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {

@@ -5,10 +5,10 @@
 #include <mutex>
 #include <utility>
 
-#include "core/text.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/embedded_sources.hpp"
 #include "runtime/nvrtc.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {

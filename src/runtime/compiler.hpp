@@ -23,7 +23,7 @@ struct Cubin {
 /// Every flag that shapes a cubin.
 std::vector<std::string> compiler_flags(std::string_view architecture);
 
-/// Compiles with NVRTC. Needs no card and no driver, and may run on many threads at once.
+/// Compiles with NVRTC. Needs no GPU and no driver, and may run on many threads at once.
 Cubin compile(const KernelSource& source, std::string_view architecture);
 
 /// The PTX that `compile` makes its cubin from. For reading only: it is never loaded.

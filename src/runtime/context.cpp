@@ -23,7 +23,7 @@ CUresult get_green_context(CUstream stream, CUcontext* handle) {
   return result == CUDA_SUCCESS ? imported<GreenDriver>().cuCtxFromGreenCtx(handle, green) : result;
 }
 
-int sms_of(CUcontext handle, const Card& whole) {
+int sms_of(CUcontext handle, const Gpu& whole) {
   CUdevResource resource{};
   const bool is_known = driver().version() >= 12040 &&
                         imported<GreenDriver>().cuCtxGetDevResource(
@@ -38,7 +38,7 @@ CUresult get_green_context(CUstream /*stream*/, CUcontext* /*handle*/) {
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 
-int sms_of(CUcontext /*handle*/, const Card& whole) { return whole.sm_count; }
+int sms_of(CUcontext /*handle*/, const Gpu& whole) { return whole.sm_count; }
 
 #endif
 
@@ -47,8 +47,8 @@ Context describe_context(const Driver& cuda, CUcontext handle) {
   const ContextScope current(handle);
   CUdevice device = 0;
   cuda.check(cuda.cuCtxGetDevice(&device), "find the GPU of a context");
-  Context context{.handle = handle, .card = card_of_device(device)};
-  context.card.sm_count = sms_of(handle, context.card);
+  Context context{.handle = handle, .gpu = gpu_of_device(device)};
+  context.gpu.sm_count = sms_of(handle, context.gpu);
   return context;
 }
 
@@ -72,7 +72,7 @@ const Context& identify(const Driver& cuda, CUcontext handle) {
 }
 
 /// The context that the CUDA runtime uses. It is retained once, and never released.
-CUcontext primary_handle(const Driver& cuda, const Card& gpu) {
+CUcontext primary_handle(const Driver& cuda, const Gpu& gpu) {
   static std::mutex mutex;
   static auto& handles = *new std::map<int, CUcontext>;
   const std::scoped_lock lock(mutex);
@@ -102,27 +102,27 @@ bool is_default_stream(CUstream stream) {
 
 }  // namespace
 
-const Context& context_of(int card_index, void* stream) {
-  const Card& gpu = card(card_index);
+const Context& context_of(int gpu_index, void* stream) {
+  const Gpu& whole = gpu(gpu_index);
   const Driver& cuda = driver();
   if (auto* const given = static_cast<CUstream>(stream); !is_default_stream(given)) {
     const Context& context = identify(cuda, handle_of(cuda, given));
-    if (context.card.index != card_index) {
-      refuse("the stream belongs to CUDA device ", context.card.index,
-             ", but the tensors are on device ", card_index);
+    if (context.gpu.index != gpu_index) {
+      refuse("the stream belongs to CUDA device ", context.gpu.index,
+             ", but the tensors are on device ", gpu_index);
     }
     return context;
   }
   CUcontext current = nullptr;
   cuda.check(cuda.cuCtxGetCurrent(&current), "report the current context");
   if (current != nullptr) {
-    if (const Context& context = identify(cuda, current); context.card.index == card_index) {
+    if (const Context& context = identify(cuda, current); context.gpu.index == gpu_index) {
       return context;
     }
   }
-  return identify(cuda, primary_handle(cuda, gpu));
+  return identify(cuda, primary_handle(cuda, whole));
 }
 
-const Card& card_for(int index, void* stream) { return context_of(index, stream).card; }
+const Gpu& gpu_for(int index, void* stream) { return context_of(index, stream).gpu; }
 
 }  // namespace tileattn::runtime

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/card.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::runtime {
 
@@ -9,12 +9,12 @@ namespace tileattn::runtime {
 /// Its address identifies it for good, whereas a destroyed context's handle may be used again.
 struct Context {
   CUcontext handle;
-  Card card;  ///< with the SMs that the context may use
+  Gpu gpu;  ///< with the SMs that the context may use
 };
 
 /// Where work on that GPU and stream belongs: in the stream's context. A default stream is that of
 /// the thread's current context, or of the primary one if none of this GPU's is current.
-const Context& context_of(int card_index, void* stream = nullptr);
+const Context& context_of(int gpu_index, void* stream = nullptr);
 
 /// Makes a context current for a scope. Usually it already is, and this costs one query.
 class ContextScope {

@@ -6,14 +6,14 @@
 #include <utility>
 
 #include "runtime/cache_entry.hpp"
-#include "runtime/environment.hpp"
 #include "runtime/key_lock.hpp"
 #include "runtime/trusted_folder.hpp"
+#include "util/environment.hpp"
 
 namespace tileattn::runtime {
 namespace {
 
-/// What the folder would not take, so that a second card need not compile it again.
+/// What the folder would not take, so that a second GPU need not compile it again.
 class UnstoredCubins {
  public:
   void put(const CacheKey& key, const Cubin& cubin) {

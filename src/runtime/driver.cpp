@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "runtime/driver_description.hpp"
-#include "runtime/environment.hpp"
+#include "util/environment.hpp"
 
 namespace tileattn::runtime {
 namespace {
@@ -47,7 +47,7 @@ CudaVersion version_of(const Driver& cuda) {
 std::string_view advice_on_initialising(CUresult result) {
   switch (result) {
     case CUDA_ERROR_NO_DEVICE:
-      return "Check that nvidia-smi lists a card and that CUDA_VISIBLE_DEVICES does not hide it.";
+      return "Check that nvidia-smi lists a GPU and that CUDA_VISIBLE_DEVICES does not hide it.";
     case CUDA_ERROR_NOT_INITIALIZED:  // what a child gets when another library initialised CUDA
       return kForkAdvice;
     case CUDA_ERROR_STUB_LIBRARY:

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "core/text.hpp"
 #include "runtime/shared_library.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 

@@ -74,8 +74,8 @@ struct Graph::Handles {
   Owned<CUgraphExec_st> executable{nullptr, nullptr};
 };
 
-Graph::Graph(const Card& card, const std::function<void(void*)>& queue_work) {
-  const Context& context = context_of(card.index);
+Graph::Graph(const Gpu& gpu, const std::function<void(void*)>& queue_work) {
+  const Context& context = context_of(gpu.index);
   const ContextScope current(context);
   handles_.reset(new Handles{.context = context});  // NOLINT(modernize-make-unique): an aggregate
   handles_->executable = record(handles_->stream.get(), queue_work);

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::runtime {
 
@@ -11,11 +11,11 @@ namespace tileattn::runtime {
 class Graph {
  public:
   /// Records what `queue_work` launches on the stream that it is given.
-  Graph(const Card& card, const std::function<void(void* stream)>& queue_work);
+  Graph(const Gpu& gpu, const std::function<void(void* stream)>& queue_work);
   Graph(Graph&&) noexcept;
   ~Graph();
 
-  /// Replays it that often, waits, and returns the card's time for one replay.
+  /// Replays it that often, waits, and returns the GPU's time for one replay.
   [[nodiscard]] double seconds(int replays) const;
 
  private:

@@ -7,10 +7,10 @@
 #include <string>
 #include <utility>
 
-#include "core/text.hpp"
 #include "runtime/context.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/driver.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {
@@ -30,14 +30,14 @@ CUresult try_to_load(const Driver& cuda, const Cubin& cubin, const std::string& 
   return result;
 }
 
-CUkernel load_kernel(const Driver& cuda, const Card& card, const KernelSource& source) {
-  const std::string architecture = architecture_of(card.capability);
+CUkernel load_kernel(const Driver& cuda, const Gpu& gpu, const KernelSource& source) {
+  const std::string architecture = architecture_of(gpu.capability);
   CUkernel kernel = nullptr;
   const auto stored = find_cubin(source, architecture);
   if (stored) {
     const CUresult result = try_to_load(cuda, *stored, source.name, kernel);
     if (result == CUDA_SUCCESS) return kernel;
-    // Compiling again cures an entry from a compiler too new for this driver, but not a full card.
+    // Compiling again cures an entry from a compiler too new for this driver, but not a full GPU.
     if (result == CUDA_ERROR_OUT_OF_MEMORY) cuda.check(result, "load ", source.name);
   }
   const Cubin cubin =
@@ -78,7 +78,7 @@ class DriverLaunch {
       add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {
           static_cast<unsigned>(options.cluster), 1, 1};
     }
-    if (options.starts_early) {
+    if (options.is_dependent) {
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
           .programmaticStreamSerializationAllowed = 1;
     }
@@ -100,7 +100,7 @@ class DriverLaunch {
 };
 
 int count_resident_pairs(const Context& context, CUkernel kernel, int threads, int shared_bytes) {
-  if (context.card.capability < 90) return 0;
+  if (context.gpu.capability < 90) return 0;
   const Driver& cuda = driver();
   const RelaxedCaptureScope relaxed(cuda);
   const ContextScope current(context);
@@ -109,32 +109,32 @@ int count_resident_pairs(const Context& context, CUkernel kernel, int threads, i
   const DriverLaunch pair(2, threads, shared_bytes, nullptr, {.cluster = 2});
   int pairs = 0;
   const CUresult result = cuda.cuOccupancyMaxActiveClusters(&pairs, function, pair.config());
-  return result == CUDA_SUCCESS ? std::min(pairs, context.card.sm_count / 2) : 0;
+  return result == CUDA_SUCCESS ? std::min(pairs, context.gpu.sm_count / 2) : 0;
 }
 
 }  // namespace
 
-Kernel::Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes,
+Kernel::Kernel(const Gpu& gpu, const KernelSource& source, int threads, int shared_bytes,
                bool needs_l1)
-    : card_index_(card.index), threads_(threads), shared_bytes_(shared_bytes) {
-  if (shared_bytes > card.shared_bytes_per_cta) {
-    refuse(source.name, " needs ", shared_bytes, " bytes of shared memory, but ", card.name,
-           " allows ", card.shared_bytes_per_cta, ". Choose a config with smaller tiles.");
+    : gpu_index_(gpu.index), threads_(threads), shared_bytes_(shared_bytes) {
+  if (shared_bytes > gpu.shared_bytes_per_cta) {
+    refuse(source.name, " needs ", shared_bytes, " bytes of shared memory, but ", gpu.name,
+           " allows ", gpu.shared_bytes_per_cta, ". Choose a config with smaller tiles.");
   }
   const Driver& cuda = driver();
   const RelaxedCaptureScope relaxed(cuda);
-  const ContextScope current(context_of(card.index));
-  kernel_ = load_kernel(cuda, card, source);
+  const ContextScope current(context_of(gpu.index));
+  kernel_ = load_kernel(cuda, gpu, source);
   if (!needs_l1) reserve_shared_memory(cuda, kernel_, shared_bytes);
   // Older drivers cannot record such a launch in a graph.
-  may_start_early_ = card.capability >= 90 && cuda.version() >= 12030;
+  may_be_dependent_ = gpu.capability >= 90 && cuda.version() >= 12030;
 }
 
 void Kernel::launch(unsigned ctas, const void* arguments, void* stream,
                     LaunchOptions options) const {
   const Driver& cuda = driver();
-  const ContextScope current(context_of(card_index_, stream));
-  options.starts_early &= may_start_early_;
+  const ContextScope current(context_of(gpu_index_, stream));
+  options.is_dependent &= may_be_dependent_;
   const DriverLaunch launch(ctas, threads_, shared_bytes_, stream, options);
   std::array parameters = {const_cast<void*>(arguments)};  // the driver only reads it
   cuda.check(cuda.cuLaunchKernelEx(launch.config(), reinterpret_cast<CUfunction>(kernel_),
@@ -144,14 +144,14 @@ void Kernel::launch(unsigned ctas, const void* arguments, void* stream,
 
 void Kernel::clear(std::uint32_t* counter, void* stream) const {
   const Driver& cuda = driver();
-  const ContextScope current(context_of(card_index_, stream));
+  const ContextScope current(context_of(gpu_index_, stream));
   cuda.check(cuda.cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(counter), 0, 1,
                                    static_cast<CUstream>(stream)),
              "clear the workspace");
 }
 
 int Kernel::resident_pairs(void* stream) const {
-  const Context& context = context_of(card_index_, stream);
+  const Context& context = context_of(gpu_index_, stream);
   static std::mutex mutex;
   static auto& counts = *new std::map<std::pair<const Context*, CUkernel>, int>;
   const std::pair key(&context, kernel_);

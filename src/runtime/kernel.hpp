@@ -2,19 +2,19 @@
 
 #include <cstdint>
 
-#include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/gpu.hpp"
 
 // The driver's opaque type, named here so that launchers need not include cuda.h.
 struct CUkern_st;
 
 namespace tileattn::runtime {
 
-/// What only cards from capability 9.0 on can do.
+/// What only GPUs from capability 9.0 on can do.
 struct LaunchOptions {
   int cluster = 1;  ///< blocks in a cluster: 1, or 2 if the kernel has resident_pairs()
   /// The kernel waits for the stream's earlier work by itself, and so may start before that ends.
-  bool starts_early = false;
+  bool is_dependent = false;
 };
 
 /// A kernel for one GPU. It serves in all of that GPU's contexts, until the process ends.
@@ -22,7 +22,7 @@ class Kernel {
  public:
   /// Takes the cubin from the disk cache, or compiles and stores it. Kernels that agree on how
   /// an SM divides its memory can overlap, so all prefer shared memory unless one `needs_l1`.
-  Kernel(const Card& card, const KernelSource& source, int threads, int shared_bytes,
+  Kernel(const Gpu& gpu, const KernelSource& source, int threads, int shared_bytes,
          bool needs_l1 = false);
 
   /// Queues `ctas` thread blocks. `arguments` points to the kernel's one parameter.
@@ -36,14 +36,14 @@ class Kernel {
   /// context has no clusters.
   [[nodiscard]] int resident_pairs(void* stream) const;
 
-  [[nodiscard]] int card_index() const { return card_index_; }
+  [[nodiscard]] int gpu_index() const { return gpu_index_; }
 
  private:
   CUkern_st* kernel_ = nullptr;
-  int card_index_;
+  int gpu_index_;
   int threads_;
   int shared_bytes_;
-  bool may_start_early_ = false;
+  bool may_be_dependent_ = false;
 };
 
 }  // namespace tileattn::runtime

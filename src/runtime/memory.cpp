@@ -1,7 +1,7 @@
 #include "runtime/memory.hpp"
 
-#include "core/text.hpp"
 #include "runtime/context.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {
@@ -19,8 +19,8 @@ struct MemoryDriver {
 
 /// Calls one driver function in the context of the default stream of that GPU.
 template <class Function, class... Arguments>
-CUresult call_on(int card_index, Function function, Arguments... arguments) {
-  const ContextScope current(context_of(card_index));
+CUresult call_on(int gpu_index, Function function, Arguments... arguments) {
+  const ContextScope current(context_of(gpu_index));
   return (imported<MemoryDriver>().*function)(arguments...);
 }
 
@@ -33,21 +33,20 @@ CUdeviceptr address_within(const DeviceBuffer& buffer, std::size_t offset, std::
 
 }  // namespace
 
-DeviceBuffer::DeviceBuffer(const Card& card, std::size_t size)
-    : card_index_(card.index), size_(size) {
+DeviceBuffer::DeviceBuffer(const Gpu& gpu, std::size_t size) : gpu_index_(gpu.index), size_(size) {
   if (size == 0) return;
   CUdeviceptr address = 0;
-  driver().check(call_on(card_index_, &MemoryDriver::cuMemAlloc, &address, size), "allocate ", size,
-                 " bytes on card ", card.index);
+  driver().check(call_on(gpu_index_, &MemoryDriver::cuMemAlloc, &address, size), "allocate ", size,
+                 " bytes on GPU ", gpu.index);
   address_ = address;
 }
 
 DeviceBuffer::~DeviceBuffer() {
   if (size_ == 0) return;
   try {
-    call_on(card_index_,
+    call_on(gpu_index_,
             &MemoryDriver::cuCtxSynchronize);  // a queued kernel may still use the bytes
-    call_on(card_index_, &MemoryDriver::cuMemFree, address_);
+    call_on(gpu_index_, &MemoryDriver::cuMemFree, address_);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost context has no memory to free
   }
 }
@@ -55,29 +54,28 @@ DeviceBuffer::~DeviceBuffer() {
 void DeviceBuffer::upload(std::span<const std::byte> source, std::size_t offset) {
   const CUdeviceptr to = address_within(*this, offset, source.size());
   if (source.empty()) return;
-  driver().check(
-      call_on(card_index_, &MemoryDriver::cuMemcpyHtoD, to, source.data(), source.size()),
-      "copy to the card");
+  driver().check(call_on(gpu_index_, &MemoryDriver::cuMemcpyHtoD, to, source.data(), source.size()),
+                 "copy to the GPU");
 }
 
 void DeviceBuffer::download(std::span<std::byte> destination, std::size_t offset) const {
   const CUdeviceptr from = address_within(*this, offset, destination.size());
   if (destination.empty()) return;
-  driver().check(call_on(card_index_, &MemoryDriver::cuMemcpyDtoH, destination.data(), from,
+  driver().check(call_on(gpu_index_, &MemoryDriver::cuMemcpyDtoH, destination.data(), from,
                          destination.size()),
-                 "copy from the card");
+                 "copy from the GPU");
 }
 
 void DeviceBuffer::fill(std::byte value) {
   if (size_ == 0) return;
-  driver().check(call_on(card_index_, &MemoryDriver::cuMemsetD8, address_,
+  driver().check(call_on(gpu_index_, &MemoryDriver::cuMemsetD8, address_,
                          std::to_integer<unsigned char>(value), size_),
-                 "fill memory on the card");
+                 "fill memory on the GPU");
 }
 
-void synchronize(const Card& card) {
-  driver().check(call_on(card.index, &MemoryDriver::cuCtxSynchronize), "finish the work on card ",
-                 card.index);
+void synchronize(const Gpu& gpu) {
+  driver().check(call_on(gpu.index, &MemoryDriver::cuCtxSynchronize), "finish the work on GPU ",
+                 gpu.index);
 }
 
 }  // namespace tileattn::runtime

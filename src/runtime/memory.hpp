@@ -5,15 +5,15 @@
 #include <cstdint>
 #include <span>
 
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::runtime {
 
-/// Uninitialised bytes on one card. Transfers are ordered with the default stream of the
+/// Uninitialised bytes on one GPU. Transfers are ordered with the default stream of the
 /// context that is current at the time.
 class DeviceBuffer {
  public:
-  DeviceBuffer(const Card& card, std::size_t size);
+  DeviceBuffer(const Gpu& gpu, std::size_t size);
   DeviceBuffer(const DeviceBuffer&) = delete;
   DeviceBuffer& operator=(const DeviceBuffer&) = delete;
   ~DeviceBuffer();
@@ -28,12 +28,12 @@ class DeviceBuffer {
   void fill(std::byte value);
 
  private:
-  int card_index_;
+  int gpu_index_;
   std::size_t size_;
   std::uintptr_t address_ = 0;
 };
 
-/// Waits for all work on the card, and throws if any of it failed.
-void synchronize(const Card& card);
+/// Waits for all work on the GPU, and throws if any of it failed.
+void synchronize(const Gpu& gpu);
 
 }  // namespace tileattn::runtime

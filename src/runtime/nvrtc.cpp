@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/text.hpp"
-#include "runtime/environment.hpp"
+#include "util/environment.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {

@@ -15,20 +15,20 @@ struct ReadbackDriver {
 
 }  // namespace
 
-bool wait_for_stream(const Card& card, void* stream) {
-  const ContextScope current(context_of(card.index, stream));
+bool wait_for_stream(const Gpu& gpu, void* stream) {
+  const ContextScope current(context_of(gpu.index, stream));
   if (is_recording(stream)) return false;
   driver().check(imported<ReadbackDriver>().cuStreamSynchronize(static_cast<CUstream>(stream)),
                  "finish the stream's work");
   return true;
 }
 
-void read_back(const Card& card, const void* source, std::span<std::byte> destination) {
-  const ContextScope current(context_of(card.index));
+void read_back(const Gpu& gpu, const void* source, std::span<std::byte> destination) {
+  const ContextScope current(context_of(gpu.index));
   const auto address = reinterpret_cast<CUdeviceptr>(source);
   driver().check(
       imported<ReadbackDriver>().cuMemcpyDtoH(destination.data(), address, destination.size()),
-      "copy from the card");
+      "copy from the GPU");
 }
 
 }  // namespace tileattn::runtime

@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <span>
 
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::runtime {
 
 /// Waits for all that is queued. False, at once, if the stream is recording a graph.
-[[nodiscard]] bool wait_for_stream(const Card& card, void* stream);
+[[nodiscard]] bool wait_for_stream(const Gpu& gpu, void* stream);
 
-void read_back(const Card& card, const void* source, std::span<std::byte> destination);
+void read_back(const Gpu& gpu, const void* source, std::span<std::byte> destination);
 
 }  // namespace tileattn::runtime

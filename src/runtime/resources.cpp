@@ -5,7 +5,7 @@
 #include <sstream>
 #include <string_view>
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 // Null unless the program has LeakSanitizer.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)

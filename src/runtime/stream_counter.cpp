@@ -41,7 +41,7 @@ bool is_recording(void* stream) {
 }
 
 std::uint32_t* counter_of(void* stream, const Kernel& user) {
-  const Context& context = context_of(user.card_index(), stream);
+  const Context& context = context_of(user.gpu_index(), stream);
   const ContextScope current(context);
   unsigned long long id = 0;  // unlike a handle, it is never used again
   if (is_recording(stream) ||

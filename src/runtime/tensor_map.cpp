@@ -17,7 +17,7 @@ struct TensorMapDriver {
 
 CUtensorMap ask_driver(const BoxedTensor& tensor, const Kernel& reader) {
   const auto& cuda = imported<TensorMapDriver>();
-  const ContextScope current(context_of(reader.card_index()));
+  const ContextScope current(context_of(reader.gpu_index()));
   const std::array<cuuint32_t, 5> box{tensor.box_columns, tensor.box_rows, 1, 1, 1};
   constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
   CUtensorMap encoded;

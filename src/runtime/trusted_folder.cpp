@@ -13,7 +13,7 @@
 #include <random>
 #include <system_error>
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {

@@ -4,8 +4,8 @@
 #include <iomanip>
 #include <sstream>
 
-#include "core/text.hpp"
 #include "device/shared/types.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::compile_gate {
 namespace {

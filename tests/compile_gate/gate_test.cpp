@@ -7,10 +7,10 @@
 #include <sstream>
 
 #include "budgets.hpp"
-#include "core/text.hpp"
 #include "cpp/runtime_support.hpp"
 #include "runtime/nvrtc.hpp"
 #include "tileattn/error.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::compile_gate {
 namespace {
@@ -42,7 +42,7 @@ void expect_clean(const std::vector<GatedKernel>& kernels,
       std::erase_if(notes, [](const std::string& note) { return contains(note, "(C7516)"); });
     }
     EXPECT_EQ(notes, std::vector<std::string>());
-    EXPECT_LE(kernel.shared_bytes + used.static_shared_bytes, kernel.card.shared_bytes_per_cta);
+    EXPECT_LE(kernel.shared_bytes + used.static_shared_bytes, kernel.gpu.shared_bytes_per_cta);
     EXPECT_TRUE(recorded.covers(measurement, allowance))
         << "It is over its budget. To accept that, run `make record-budgets`, or put this line in "
         << TILEATTN_GATE_BUDGETS << ":\n"
@@ -56,7 +56,7 @@ std::vector<GatedKernel> one_of_each_file() {
   std::set<std::string> includes;
   for (const GatedKernel& kernel : default_kernels()) {
     const std::string include = kernel.source.text.substr(0, kernel.source.text.find('\n'));
-    if (kernel.card.capability <= 90 && includes.insert(include).second) sample.push_back(kernel);
+    if (kernel.gpu.capability <= 90 && includes.insert(include).second) sample.push_back(kernel);
   }
   return sample;
 }
@@ -79,7 +79,7 @@ TEST(CompileGate, ASampleIsCleanWithTheOldestNvrtc) {
 
 Measurement measurement_of(int capability, int stores, int loads, int stack) {
   Measurement measurement;
-  measurement.kernel.card.capability = capability;
+  measurement.kernel.gpu.capability = capability;
   measurement.kernel.config = "(FP16, 64): some+flags";
   measurement.resources.spill_store_bytes = stores;
   measurement.resources.spill_load_bytes = loads;

@@ -4,19 +4,19 @@
 #include <string>
 #include <vector>
 
-#include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::compile_gate {
 
 struct GatedKernel {
-  runtime::Card card;
+  runtime::Gpu gpu;
   std::string config;  ///< its short form, and its features; the key of its budget
   runtime::KernelSource source;
   int shared_bytes = 0;
 
   [[nodiscard]] std::string architecture() const {
-    return runtime::architecture_of(card.capability);
+    return runtime::architecture_of(gpu.capability);
   }
 };
 

@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "core/parallel_jobs.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/embedded_sources.hpp"
+#include "util/parallel_jobs.hpp"
 
 namespace tileattn::compile_gate {
 namespace {

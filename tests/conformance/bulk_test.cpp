@@ -21,7 +21,7 @@ const Probe<> kLoadBulk("load_bulk", {.shared_bytes = 512 + 8, .needs_hopper = t
 )");
 
 TEST(Bulk, ALoadCopiesItsRunUnswizzledAndCountsItsBytes) {
-  if (!kLoadBulk.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kLoadBulk.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = distinct_words(kWarpWords);
   kLoadBulk.expect(in,
                    tabulate(kWarpWords, [&](int i) { return i >= 4 && i < 104 ? in[i + 8] : 0; }));
@@ -43,7 +43,7 @@ const Probe<> kStoreBulk("store_bulk", {.shared_bytes = 512, .needs_hopper = tru
 )");
 
 TEST(Bulk, AStoreWritesItsRunAndIsDoneWithItsSourceOnceItHasRead) {
-  if (!kStoreBulk.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kStoreBulk.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = distinct_words(kWarpWords);
   kStoreBulk.expect(
       in, tabulate(kWarpWords, [&](int i) { return i >= 4 && i < 104 ? in[i + 8] : kUnwritten; }));
@@ -71,7 +71,7 @@ const Probe<float> kAddInTurn("add_in_turn",
 )");
 
 TEST(Bulk, AdditionsRoundToNearestEvenInTheOrderThatSignalsGiveThem) {
-  if (!kAddInTurn.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kAddInTurn.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   constexpr float kBig = 0x1p24F;  // from here on, floats are 2 apart
   const std::array<std::array<float, 4>, 4> turns{
       {{1, kBig, 1, kBig}, {2, 1, 1, 3}, {4, 1, kBig, 0}, {-0.5F, -kBig, -kBig, -kBig}}};

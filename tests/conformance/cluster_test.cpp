@@ -28,7 +28,7 @@ const Probe<> kSyncCluster("sync_cluster", in_clusters_of(2), R"(
 )");
 
 TEST(Cluster, ItsBarrierOrdersMemoryBetweenNeighbouringBlocks) {
-  if (!kSyncCluster.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kSyncCluster.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   constexpr int kWords = 4 * kPairs * kLanes;
   const Words in = distinct_words(kWords);
   kSyncCluster.expect(in, tabulate(kWords, [&](int i) { return in[i ^ (3 * kLanes)] + 3; }));
@@ -41,7 +41,7 @@ const Probe<> kSyncAfterExits("sync_after_exits", in_clusters_of(2), R"(
 )");
 
 TEST(Cluster, ItsBarrierDoesNotWaitForWarpsThatExited) {
-  if (!kSyncAfterExits.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kSyncAfterExits.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   kSyncAfterExits.expect({}, tabulate(2 * kPairs, [](int /*block*/) { return 1; }));
 }
 
@@ -67,7 +67,7 @@ const Probe<> kTurnsInAPair("turns_in_a_pair", in_clusters_of(2), kTakeTurns);
 const Probe<> kTurnsInABlock("turns_in_a_block", in_clusters_of(1), kTakeTurns);
 
 void expect_turns(const Probe<>& probe, int blocks) {
-  if (!probe.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!probe.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   constexpr int kWords = 1 + 2 * kRounds;
   probe.expect({static_cast<u32>(blocks)}, tabulate(2 * kPairs / blocks * kWords, [](int i) {
                  return kUnwritten + (i % kWords == 0 ? 2 * kRounds : i % kWords - 1);

@@ -9,7 +9,7 @@ constexpr int kLaunches = 8;
 // came before the wait, even by the compiler's doing, would lose an addition, and so would one that
 // found what the peek saw.
 const Probe<> kChain("chain",
-                     {.needs_hopper = true, .options = {.starts_early = true}, .times = kLaunches},
+                     {.needs_hopper = true, .options = {.is_dependent = true}, .times = kLaunches},
                      R"(
     ptx::let_later_kernels_start();
     if (ptx::kMayStartEarly && ptx::peek_bits<4>(out_bytes + 4 * thread) == 12345) return;
@@ -21,13 +21,13 @@ const Probe<> kChain("chain",
 )");
 
 TEST(Dependency, AKernelThatStartsEarlySeesEarlierWritesAfterItsWait) {
-  if (!kChain.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kChain.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   kChain.expect({1}, Words(kLanes, kUnwritten + kLaunches));
 }
 
 // No launch waits before its addition, which comes before it lets the next one start.
 const Probe<> kSideBySide(
-    "side_by_side", {.needs_hopper = true, .options = {.starts_early = true}, .times = kLaunches},
+    "side_by_side", {.needs_hopper = true, .options = {.is_dependent = true}, .times = kLaunches},
     R"(
     ptx::fence_between_kernels();
     out[thread] = ptx::peek_bits<4>(out_bytes + 4 * thread) + in[0];
@@ -38,7 +38,7 @@ const Probe<> kSideBySide(
 )");
 
 TEST(Dependency, AFenceOnEachSideHandsWritesToAKernelThatHasNotWaited) {
-  if (!kSideBySide.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kSideBySide.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   kSideBySide.expect({1}, Words(kLanes, kUnwritten + kLaunches));
 }
 
@@ -49,7 +49,7 @@ const Probe<> kOrdinaryLaunch("ordinary_launch", {.needs_hopper = true}, R"(
 )");
 
 TEST(Dependency, AnOrdinaryLaunchPassesStraightThrough) {
-  if (!kOrdinaryLaunch.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kOrdinaryLaunch.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = distinct_words(kLanes);
   kOrdinaryLaunch.expect(in, in);
 }

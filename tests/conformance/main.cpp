@@ -3,14 +3,14 @@
 #include <cstdio>
 #include <string_view>
 
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 
-// A missing card is a failure unless the caller allows it, or an emulator that does not load would
+// A missing GPU is a failure unless the caller allows it, or an emulator that does not load would
 // go unnoticed.
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  const bool may_skip = argc > 1 && std::string_view(argv[1]) == "--skip-without-card";
-  if (may_skip && tileattn::runtime::card_count() == 0) {
+  const bool may_skip = argc > 1 && std::string_view(argv[1]) == "--skip-without-GPU";
+  if (may_skip && tileattn::runtime::gpu_count() == 0) {
     std::puts("Skipped: needs a GPU");
     return TILEATTN_SKIP_STATUS;
   }

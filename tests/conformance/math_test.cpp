@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <limits>
 
-#include "core/text.hpp"
 #include "probe.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::conformance {
 namespace {
@@ -243,7 +243,7 @@ TEST(Math, TanhIsGoodToElevenBits) {
 // More than the ISA promises, but it is why a row with one key returns that key's value unchanged.
 TEST(Math, ApproximationsAreExactWhereALoneKeyNeedsIt) {
   expect_exactly(kExp2, {{{1}, 2}, {{-3}, 0.125F}, {{127}, 0x1p127F}, {{-125}, 0x1p-125F}});
-  expect_exactly(kLog2, {{{1}, 0}});  // at 0.125 a card is one step off, as the ISA allows
+  expect_exactly(kLog2, {{{1}, 0}});  // at 0.125 a GPU is one step off, as the ISA allows
   expect_exactly(kReciprocal, {{{1}, 1}, {{-4}, -0.25F}, {{0x1p-100F}, 0x1p100F}});
 }
 

@@ -29,7 +29,7 @@ const Probe<> kHandOver("hand_over",
 )");
 
 TEST(Mbarrier, PhasesAlternateAndCountTheirArrivals) {
-  if (!kHandOver.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kHandOver.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = distinct_words(kHandOvers);
   kHandOver.expect(in, tabulate(2 * kHandOvers, [&](int i) { return in[i / 2]; }));
 }

@@ -147,7 +147,7 @@ const Probe<> kStoreMatrices("store_matrices", {.shared_bytes = kLanes * 16, .ne
 )");
 
 TEST(StoreMatrices, GatherEachRowFromFourLanes) {
-  if (!kStoreMatrices.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kStoreMatrices.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = distinct_words(4 * kLanes);
   kStoreMatrices.expect(in,
                         tabulate(4 * kLanes, [&](int i) { return in[(31 - i / 4) * 4 + i % 4]; }));

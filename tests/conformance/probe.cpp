@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/text.hpp"
 #include "device/shared/tensor_map.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/memory.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::conformance {
 namespace {
@@ -78,16 +78,16 @@ UntypedProbe::UntypedProbe(std::string_view name, Launch launch, std::string_vie
 
 std::span<const UntypedProbe* const> UntypedProbe::all() { return registry(); }
 
-bool UntypedProbe::fits_the_card() const {
-  return !needs_hopper() || runtime::card(0).capability == 90;
+bool UntypedProbe::fits_the_gpu() const {
+  return !needs_hopper() || runtime::gpu(0).capability == 90;
 }
 
-void UntypedProbe::run_on_card(std::span<const std::byte> in, std::span<std::byte> out) const {
-  const runtime::Card& card = runtime::card(0);
-  const runtime::Kernel kernel(card, source_, launch_.threads, launch_.shared_bytes);
+void UntypedProbe::run_on_gpu(std::span<const std::byte> in, std::span<std::byte> out) const {
+  const runtime::Gpu& gpu = runtime::gpu(0);
+  const runtime::Kernel kernel(gpu, source_, launch_.threads, launch_.shared_bytes);
 
-  runtime::DeviceBuffer device_in(card, in.size());
-  runtime::DeviceBuffer device_out(card, out.size());
+  runtime::DeviceBuffer device_in(gpu, in.size());
+  runtime::DeviceBuffer device_out(gpu, out.size());
   std::ranges::fill(out, static_cast<std::byte>(kUnwritten & 0xff));
   device_in.upload(in);
   device_out.upload(out);
@@ -101,7 +101,7 @@ void UntypedProbe::run_on_card(std::span<const std::byte> in, std::span<std::byt
   for (int time = 0; time < launch_.times; ++time) {
     kernel.launch(launch_.blocks, &arguments, nullptr, launch_.options);
   }
-  runtime::synchronize(card);
+  runtime::synchronize(gpu);
   device_out.download(out);
 }
 

@@ -1,6 +1,6 @@
 // Probes: tiny kernels that show what a primitive of device/ptx does.
 //
-// The same tests run on a card and on the emulator. What they expect comes from the PTX ISA, never
+// The same tests run on a GPU and on the emulator. What they expect comes from the PTX ISA, never
 // from the emulator or the attention kernels, so that those two cannot agree on a mistake.
 #pragma once
 
@@ -56,7 +56,7 @@ class UntypedProbe {
   static std::span<const UntypedProbe* const> all();
 
   [[nodiscard]] bool needs_hopper() const { return launch_.needs_hopper; }
-  [[nodiscard]] bool fits_the_card() const;
+  [[nodiscard]] bool fits_the_gpu() const;
 
   [[nodiscard]] const std::string& body() const { return body_; }
   [[nodiscard]] const runtime::KernelSource& source() const { return source_; }
@@ -65,7 +65,7 @@ class UntypedProbe {
   UntypedProbe(std::string_view name, Launch launch, std::string_view body,
                std::string_view in_type, std::string_view out_type);
 
-  void run_on_card(std::span<const std::byte> in, std::span<std::byte> out) const;
+  void run_on_gpu(std::span<const std::byte> in, std::span<std::byte> out) const;
 
  private:
   Launch launch_;
@@ -86,7 +86,7 @@ class Probe : public UntypedProbe {
 
   [[nodiscard]] std::vector<Out> run(const std::vector<In>& in, std::size_t out_count) const {
     std::vector<Out> out(out_count);
-    run_on_card(std::as_bytes(std::span(in)), std::as_writable_bytes(std::span(out)));
+    run_on_gpu(std::as_bytes(std::span(in)), std::as_writable_bytes(std::span(out)));
     return out;
   }
 

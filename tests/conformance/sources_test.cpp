@@ -1,4 +1,4 @@
-// Checks of the probes' text, which need neither a card nor the emulator.
+// Checks of the probes' text, which need neither a GPU nor the emulator.
 #include <algorithm>
 
 #include "probe.hpp"

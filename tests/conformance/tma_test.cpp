@@ -1,9 +1,9 @@
 #include <array>
 #include <cstdint>
 
-#include "core/text.hpp"
 #include "device/shared/tensor_map.hpp"
 #include "probe.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::conformance {
 namespace {
@@ -35,7 +35,7 @@ constexpr std::string_view kBody = R"(
       const int* numbers = reinterpret_cast<const int*>(in) + kCornerAt;
       const Corner corner{numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
       ptx::prefetch_map(arguments.map);
-      if (corner.sample == 2) ptx::prefetch_box(arguments.map, corner);
+      if (corner.batch == 2) ptx::prefetch_box(arguments.map, corner);
       ptx::arrive_expecting(barrier, 4 * out_count);
       if (corner.head == 0) {
         ptx::load_box_once(box, arguments.map, corner, barrier);
@@ -70,10 +70,9 @@ class BoxProbe : public Probe<> {
 
   template <class Function>
   void expect_box(device::Corner corner, Function word_at) const {
-    if (!fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+    if (!fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
     Words in = kData;
-    for (const int number :
-         {corner.column, corner.row, corner.origin, corner.head, corner.sample}) {
+    for (const int number : {corner.column, corner.row, corner.origin, corner.head, corner.batch}) {
       in.push_back(number);
     }
     expect(in, swizzled_box(box_words_, word_at));
@@ -183,7 +182,7 @@ const Probe<> kMulticast("multicast", with_half_boxes_in_pairs(), R"(
 )");
 
 TEST(Tma, AMulticastLandsInBothBlocksAndMayComeBeforeItIsExpected) {
-  if (!kMulticast.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kMulticast.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   Words expected;
   for (int block = 0; block < 6; ++block) {
     const Words box =

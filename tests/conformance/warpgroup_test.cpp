@@ -22,7 +22,7 @@ const Probe<> kRoles("roles",
 )");
 
 TEST(Warpgroup, ANamedBarrierWaitsForThoseWhoOnlyArrive) {
-  if (!kRoles.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!kRoles.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = distinct_words(kGroup);
   kRoles.expect(in, Words(in.rbegin(), in.rend()));
 }

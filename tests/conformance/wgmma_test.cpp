@@ -1,6 +1,6 @@
 // One 64x64 matrix M of small integers arrives through TMA, and serves as both operands.
-#include "core/text.hpp"
 #include "probe.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::conformance {
 namespace {
@@ -86,7 +86,7 @@ constexpr Product kTransposeTimesReversedSlices{
     0, [](int row, int column, int k) { return m(k, row) * m(k ^ 48, column); }};
 
 void expect_product(const Probe<>& probe, u32 (*encode)(int), Product product) {
-  if (!probe.fits_the_card()) GTEST_SKIP() << "needs a Hopper card";
+  if (!probe.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
   const Words in = tabulate(kSize * kSize / 2, [&](int i) {
     return encode(m(i / 32, i % 32 * 2)) | encode(m(i / 32, i % 32 * 2 + 1)) << 16;
   });

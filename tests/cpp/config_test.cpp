@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "core/config_text.hpp"
+#include "core/config/text.hpp"
 #include "cuda/forward/forward_kernel.hpp"
 #include "device/shared/ampere_rules.hpp"
 #include "expect_error.hpp"
@@ -144,7 +144,7 @@ TEST(Config, AnInvalidOneNamesTheBrokenRule) {
               Refuses("at most half of B_c / 8"));
 }
 
-TEST(Config, MustFitTheCardsSharedMemory) {
+TEST(Config, MustFitTheGpusSharedMemory) {
   constexpr AmpereConfig kWide{.d_head = 256, .B_r = 128, .n_warps = 8};
   EXPECT_EQ(device::ampere::broken_rule(kWide, 128 * 1024), nullptr);
   EXPECT_THAT(device::ampere::broken_rule(kWide, 99 * 1024), ::testing::HasSubstr("shared memory"));

@@ -2,15 +2,15 @@
 
 #include "core/shape.hpp"
 #include "cuda/offline/cost.hpp"
-#include "cuda/offline/known_cards.hpp"
 #include "cuda/offline/occupancy.hpp"
+#include "cuda/tools/known_gpus.hpp"
 #include "device/shared/sequence.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
 Cost ampere_cost(const Problem& problem, const AmpereConfig& config) {
-  return cost_of(problem, config, known_card("A100"));
+  return cost_of(problem, config, known_gpu("A100"));
 }
 
 TEST(Shapes, HaveKeysLikeTheirQueriesByDefault) {
@@ -47,13 +47,13 @@ TEST(CostModel, ASplitOutputDoublesTheWorkOnScores) {
 }
 
 TEST(CostModel, PersistentBlocksNeverOutnumberTheSmsOrTheTiles) {
-  const runtime::Card& card = known_card("H100");
+  const runtime::Gpu& gpu = known_gpu("H100");
   const auto ctas = [&](int batch, bool persistent) {
     const Problem problem = problem_of({DType::fp16, batch, 256, 256, 5, 5, 128});
-    return cost_of(problem, HopperConfig{.persistent = persistent}, card).ctas;
+    return cost_of(problem, HopperConfig{.persistent = persistent}, gpu).ctas;
   };
   EXPECT_EQ(ctas(1, true), 10);
-  EXPECT_EQ(ctas(100, true), card.sm_count);
+  EXPECT_EQ(ctas(100, true), gpu.sm_count);
   EXPECT_EQ(ctas(100, false), 1000);
 }
 
@@ -74,23 +74,23 @@ TEST(CostModel, TakesTheCausalStepsThatTheKernelTakes) {
 }
 
 TEST(Occupancy, RegistersComeInGranulesFromFourPartitions) {
-  const runtime::Card& card = known_card("H100");
-  EXPECT_EQ(occupancy_of(128, 168, 0, card).ctas_per_sm(), 3);
-  EXPECT_EQ(occupancy_of(128, 169, 0, card).ctas_per_sm(), 2);
-  EXPECT_EQ(occupancy_of(32, 200, 0, card).ctas_per_sm(), 8);
+  const runtime::Gpu& gpu = known_gpu("H100");
+  EXPECT_EQ(occupancy_of(128, 168, 0, gpu).ctas_per_sm(), 3);
+  EXPECT_EQ(occupancy_of(128, 169, 0, gpu).ctas_per_sm(), 2);
+  EXPECT_EQ(occupancy_of(32, 200, 0, gpu).ctas_per_sm(), 8);
 }
 
 TEST(Occupancy, EachBlockReservesAKibibyte) {
-  const runtime::Card& card = known_card("RTX 4090");
-  EXPECT_EQ(occupancy_of(128, 32, 49 << 10, card).ctas_per_sm(), 2);
-  EXPECT_EQ(occupancy_of(128, 32, (49 << 10) + 1, card).ctas_per_sm(), 1);
-  EXPECT_EQ(occupancy_of(128, 32, 100 << 10, card).ctas_per_sm(), 0);
+  const runtime::Gpu& gpu = known_gpu("RTX 4090");
+  EXPECT_EQ(occupancy_of(128, 32, 49 << 10, gpu).ctas_per_sm(), 2);
+  EXPECT_EQ(occupancy_of(128, 32, (49 << 10) + 1, gpu).ctas_per_sm(), 1);
+  EXPECT_EQ(occupancy_of(128, 32, 100 << 10, gpu).ctas_per_sm(), 0);
 }
 
 TEST(Occupancy, ThreadsAndBlocksHaveLimitsOfTheirOwn) {
-  EXPECT_EQ(occupancy_of(256, 16, 0, known_card("A100")).ctas_per_sm(), 8);
-  EXPECT_EQ(occupancy_of(256, 16, 0, known_card("RTX 3090")).ctas_per_sm(), 6);
-  EXPECT_EQ(occupancy_of(32, 16, 0, known_card("RTX 3090")).ctas_per_sm(), 16);
+  EXPECT_EQ(occupancy_of(256, 16, 0, known_gpu("A100")).ctas_per_sm(), 8);
+  EXPECT_EQ(occupancy_of(256, 16, 0, known_gpu("RTX 3090")).ctas_per_sm(), 6);
+  EXPECT_EQ(occupancy_of(32, 16, 0, known_gpu("RTX 3090")).ctas_per_sm(), 16);
 }
 
 }  // namespace

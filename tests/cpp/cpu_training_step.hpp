@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "core/validate.hpp"
-#include "core/validate_backward.hpp"
+#include "core/validate/attention.hpp"
+#include "core/validate/backward.hpp"
 #include "cpu/backward.hpp"
 #include "cpu_call.hpp"
 #include "reference.hpp"

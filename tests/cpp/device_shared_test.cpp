@@ -40,28 +40,28 @@ TEST(TileOrder, VisitsEveryTileOnceAndLongTilesFirst) {
     const TileOrder order(kSamples, kHeads, kBlocks, section_heads);
     std::set<std::tuple<int, int, int>> seen;
     for (int index = 0; index < kSamples * kHeads * kBlocks; ++index) {
-      const auto [sample, head, block] = order[index];
-      ASSERT_TRUE(sample >= 0 && sample < kSamples && head >= 0 && head < kHeads && block >= 0);
-      ASSERT_TRUE(block == kBlocks - 1 || seen.contains({sample, head, block + 1}));
-      ASSERT_TRUE(seen.insert({sample, head, block}).second);
+      const auto [batch, head, block] = order[index];
+      ASSERT_TRUE(batch >= 0 && batch < kSamples && head >= 0 && head < kHeads && block >= 0);
+      ASSERT_TRUE(block == kBlocks - 1 || seen.contains({batch, head, block + 1}));
+      ASSERT_TRUE(seen.insert({batch, head, block}).second);
     }
   }
 }
 
 /// Each worker's blocks of keys under a causal mask. Every tile must be dealt once.
-std::vector<int> causal_loads(int samples, int heads, int blocks, Dealing dealing, int sms) {
-  const PersistentSchedule schedule(samples, heads, blocks, dealing, sms);
+std::vector<int> causal_loads(int batch_size, int heads, int blocks, Pairing pairing, int sms) {
+  const PersistentSchedule schedule(batch_size, heads, blocks, pairing, sms);
   std::set<std::tuple<int, int, int>> seen;
   std::vector<int> loads(schedule.workers());
   for (u32 worker = 0; worker < schedule.workers(); ++worker) {
     schedule.for_each_tile(worker, [&](TileIndex tile) {
-      EXPECT_TRUE(tile.sample < samples && tile.head < heads && tile.block >= 0 &&
+      EXPECT_TRUE(tile.batch < batch_size && tile.head < heads && tile.block >= 0 &&
                   tile.block < blocks);
-      EXPECT_TRUE(seen.insert({tile.sample, tile.head, tile.block}).second);
+      EXPECT_TRUE(seen.insert({tile.batch, tile.head, tile.block}).second);
       loads[worker] += tile.block + 1;
     });
   }
-  EXPECT_EQ(seen.size(), samples * heads * blocks);
+  EXPECT_EQ(seen.size(), batch_size * heads * blocks);
   return loads;
 }
 
@@ -70,7 +70,7 @@ TEST(PersistentSchedule, DealsEveryTileOnceAndLeavesNoWorkerIdle) {
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int trial = 0; trial < 500; ++trial) {
     const auto loads =
-        causal_loads(up_to(4), up_to(9), up_to(20), static_cast<Dealing>(trial % 3), up_to(30));
+        causal_loads(up_to(4), up_to(9), up_to(20), static_cast<Pairing>(trial % 3), up_to(30));
     EXPECT_GT(std::ranges::min(loads), 0);
   }
 }
@@ -79,7 +79,7 @@ TEST(PersistentSchedule, EndsCausalWorkersTogetherWhereverTheLastRoundBegins) {
   for (const int blocks : {8, 33, 64, 128}) {
     for (int heads = 512 / blocks; heads < 1024 / blocks + 5; ++heads) {
       const auto [least, most] =
-          std::ranges::minmax(causal_loads(1, heads, blocks, Dealing::pairs_then_ramp, 132));
+          std::ranges::minmax(causal_loads(1, heads, blocks, Pairing::pairs_then_ramp, 132));
       EXPECT_LE(most - least, 2 + blocks / 16) << heads << " heads of " << blocks;
     }
   }
@@ -177,7 +177,7 @@ TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
 
 /// Checks that the teams do each step of a unit once, and fill the slots that it notes in turn.
 void expect_whole_unit(const std::vector<Stint>& stints, int steps, std::set<int>& slots) {
-  const Pieces noted = stints.front().pieces(steps);
+  const KvSplits noted = stints.front().splits(steps);
   int next_step = 0;
   int results = 0;
   for (const Stint& stint : stints) {
@@ -221,7 +221,7 @@ TEST(DecodeStints, CoverEachUnitAndShareNoSlot) {
       expect_whole_unit(stints, unit.end - unit.begin, slots);
       ++ordinal;
     }
-    const int room = is_fixed ? std::min(count, teams) * kMostFixedPieces : count + teams;
+    const int room = is_fixed ? std::min(count, teams) * kMostFixedSplits : count + teams;
     ASSERT_TRUE(slots.empty() || *slots.rbegin() < room);
   }
 }

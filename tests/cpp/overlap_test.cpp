@@ -1,4 +1,4 @@
-#include "core/overlap.hpp"
+#include "core/validate/overlap.hpp"
 
 #include <gtest/gtest.h>
 

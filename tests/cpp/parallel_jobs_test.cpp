@@ -1,4 +1,4 @@
-#include "core/parallel_jobs.hpp"
+#include "util/parallel_jobs.hpp"
 
 #include <gmock/gmock.h>
 

@@ -8,20 +8,20 @@
 #include "cuda/configs/families.hpp"
 #include "cuda/configs/selection.hpp"
 #include "cuda/offline/features.hpp"
-#include "cuda/offline/known_cards.hpp"
+#include "cuda/tools/known_gpus.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
-bool reaches(std::string_view card, const PrecompileOptions& options, std::string_view name_part) {
-  return std::ranges::any_of(reachable_kernels(known_card(card), options), [&](const auto& source) {
+bool reaches(std::string_view gpu, const PrecompileOptions& options, std::string_view name_part) {
+  return std::ranges::any_of(reachable_kernels(known_gpu(gpu), options), [&](const auto& source) {
     return source.name.find(name_part) != std::string::npos;
   });
 }
 
 TEST(ReachableKernels, HaveTheWidestTileWhereItFits) {
-  for (const char* card : {"sm_80", "sm_90a", "sm_100"}) EXPECT_TRUE(reaches(card, {}, "16_512_"));
-  for (const char* card : {"sm_86", "sm_89", "sm_120"}) EXPECT_FALSE(reaches(card, {}, "16_512_"));
+  for (const char* gpu : {"sm_80", "sm_90a", "sm_100"}) EXPECT_TRUE(reaches(gpu, {}, "16_512_"));
+  for (const char* gpu : {"sm_86", "sm_89", "sm_120"}) EXPECT_FALSE(reaches(gpu, {}, "16_512_"));
 }
 
 TEST(ReachableKernels, HaveEveryWidthOfValues) {
@@ -80,9 +80,9 @@ TEST(ReachableKernels, HaveTheBackwardPassOnlyOnRequest) {
 }
 
 TEST(ReachableKernels, HaveTheWidestBackwardPassWhereTheForwardFits) {
-  for (const char* card : {"sm_80", "sm_87", "sm_90a", "sm_100"}) {
+  for (const char* gpu : {"sm_80", "sm_87", "sm_90a", "sm_100"}) {
     const PrecompileOptions options{.head_dims = {512}, .features = {"bias"}, .backward = true};
-    EXPECT_TRUE(reaches(card, options, "backward_keys_bias_bf16_512")) << card;
+    EXPECT_TRUE(reaches(gpu, options, "backward_keys_bias_bf16_512")) << gpu;
   }
 }
 

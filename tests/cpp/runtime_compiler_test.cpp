@@ -1,4 +1,4 @@
-// Finding NVRTC and compiling with it, which needs no card.
+// Finding NVRTC and compiling with it, which needs no GPU.
 #include <array>
 #include <fstream>
 #include <future>

@@ -1,4 +1,4 @@
-// Cards, contexts and launches, against the mock driver.
+// GPUs, contexts and launches, against the mock driver.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -28,7 +28,7 @@ void with_mock_driver(const Body& body) {
   });
 }
 
-void use_first_card() { card(0); }
+void use_first_gpu() { gpu(0); }
 
 MockLaunch launch(const Kernel& kernel, unsigned ctas = 1, void* stream = nullptr,
                   LaunchOptions options = {}) {
@@ -54,27 +54,27 @@ TEST(RuntimeDriver, SaysHowToGetAMissingDriver) {
   const ScopedVariable unset("TILEATTN_DRIVER", nullptr);
   if (driver_major_version()) GTEST_SKIP() << "this machine has a driver";
   in_fresh_process([] {
-    EXPECT_EQ(card_count(), 0);
-    EXPECT_THAT(use_first_card, ThrowsErrorWith("libcuda.so.1", "Install it", "TILEATTN_DRIVER"));
+    EXPECT_EQ(gpu_count(), 0);
+    EXPECT_THAT(use_first_gpu, ThrowsErrorWith("libcuda.so.1", "Install it", "TILEATTN_DRIVER"));
   });
 }
 
 TEST(RuntimeDriver, ReportsABadOverrideAndTriesAgain) {
   in_fresh_process([] {
     const ScopedVariable chosen("TILEATTN_DRIVER", "/missing/libcuda.so");
-    EXPECT_EQ(card_count(), 0);
-    EXPECT_THAT(use_first_card, ThrowsErrorWith("TILEATTN_DRIVER", "/missing/libcuda.so"));
+    EXPECT_EQ(gpu_count(), 0);
+    EXPECT_THAT(use_first_gpu, ThrowsErrorWith("TILEATTN_DRIVER", "/missing/libcuda.so"));
     chosen.set("libc.so.6");
-    EXPECT_THAT(use_first_card, ThrowsErrorWith("TILEATTN_DRIVER", "no function cu"));
+    EXPECT_THAT(use_first_gpu, ThrowsErrorWith("TILEATTN_DRIVER", "no function cu"));
     chosen.set(TILEATTN_MOCK_DRIVER);
-    EXPECT_EQ(card_count(), 3);
+    EXPECT_EQ(gpu_count(), 3);
   });
 }
 
 TEST(RuntimeDriver, RefusesAnOldDriver) {
   with_mock_driver([] {
     const ScopedVariable version("MOCK_CUDA_VERSION", "11080");
-    EXPECT_THAT(use_first_card, ThrowsErrorWith("too old", "CUDA 11.8", "Update"));
+    EXPECT_THAT(use_first_gpu, ThrowsErrorWith("too old", "CUDA 11.8", "Update"));
   });
 }
 
@@ -86,42 +86,41 @@ TEST(RuntimeDriver, ExplainsWhyItCouldNotStart) {
                                          {CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, "reboot"},
                                          {CUDA_ERROR_UNKNOWN, "nvidia-smi"}}) {
       const ScopedVariable failure("MOCK_CUDA_INIT_RESULT", std::to_string(result).c_str());
-      EXPECT_THAT(use_first_card, ThrowsErrorWith("MOCK_ERROR (mocked)", advice));
+      EXPECT_THAT(use_first_gpu, ThrowsErrorWith("MOCK_ERROR (mocked)", advice));
     }
   });
 }
 
 TEST(RuntimeDriver, RefusesWorkInAForkedChild) {
   with_mock_driver([] {
-    const Kernel kernel(card(0), small_kernel(), 32, 0);
+    const Kernel kernel(gpu(0), small_kernel(), 32, 0);
     const pid_t child = fork();
     if (child == 0) {
-      EXPECT_EQ(card_count(), 0);
+      EXPECT_EQ(gpu_count(), 0);
       EXPECT_THAT([&] { launch(kernel); }, ThrowsErrorWith("forked", "'spawn'"));
       exit_with_failures();
     }
     int status = -1;
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
-    EXPECT_EQ(launch(kernel).card, 0);
+    EXPECT_EQ(launch(kernel).gpu, 0);
   });
 }
 
-TEST(RuntimeCard, DescribesACard) {
+TEST(RuntimeGpu, DescribesAGpu) {
+  with_mock_driver(
+      [] { EXPECT_THAT(gpu(1), FieldsAre(1, "Mock 1", 86, 132, 227 << 10, 228 << 10, 50 << 20)); });
+}
+
+TEST(RuntimeGpu, RefusesOldAndMissingGpus) {
   with_mock_driver([] {
-    EXPECT_THAT(card(1), FieldsAre(1, "Mock 1", 86, 132, 227 << 10, 228 << 10, 50 << 20));
+    EXPECT_THAT([] { gpu(2); }, ThrowsErrorWith("Mock 2", "7.5", "8.0"));
+    EXPECT_THAT([] { gpu(3); }, ThrowsErrorWith("no CUDA device 3", "sees 3"));
+    EXPECT_THAT([] { gpu(-1); }, ThrowsErrorWith("no CUDA device -1"));
   });
 }
 
-TEST(RuntimeCard, RefusesOldAndMissingCards) {
-  with_mock_driver([] {
-    EXPECT_THAT([] { card(2); }, ThrowsErrorWith("Mock 2", "7.5", "8.0"));
-    EXPECT_THAT([] { card(3); }, ThrowsErrorWith("no CUDA device 3", "sees 3"));
-    EXPECT_THAT([] { card(-1); }, ThrowsErrorWith("no CUDA device -1"));
-  });
-}
-
-TEST(RuntimeCard, NamesArchitectures) {
+TEST(RuntimeGpu, NamesArchitectures) {
   EXPECT_EQ(architecture_of(80), "sm_80");
   EXPECT_EQ(architecture_of(90), "sm_90a");
   EXPECT_EQ(architecture_of(120), "sm_120");
@@ -130,7 +129,7 @@ TEST(RuntimeCard, NamesArchitectures) {
 TEST(RuntimeKernel, PassesOnTheWholeLaunch) {
   with_mock_driver([] {
     CUstream_st stream{primary_context(1)};
-    const Kernel kernel(card(1), small_kernel(), 128, 96 << 10);
+    const Kernel kernel(gpu(1), small_kernel(), 128, 96 << 10);
     EXPECT_THAT(launch(kernel, 5, &stream),
                 FieldsAre(1, 5, 128, 96 << 10, 100, &stream, 1, false, stream.context));
   });
@@ -138,20 +137,20 @@ TEST(RuntimeKernel, PassesOnTheWholeLaunch) {
 
 TEST(RuntimeKernel, HasClustersOnlyFromHopperOn) {
   with_mock_driver([] {
-    const Kernel hopper(card(0), small_kernel(), 32, 0);
+    const Kernel hopper(gpu(0), small_kernel(), 32, 0);
     EXPECT_EQ(hopper.resident_pairs(nullptr), 66);
     EXPECT_EQ(launch(hopper, 4, nullptr, {.cluster = 2}).cluster, 2);
     EXPECT_THAT([&] { launch(hopper, 3, nullptr, {.cluster = 2}); },
                 ThrowsErrorWith("could not launch"));
-    EXPECT_EQ(Kernel(card(1), small_kernel(), 32, 0).resident_pairs(nullptr), 0);
+    EXPECT_EQ(Kernel(gpu(1), small_kernel(), 32, 0).resident_pairs(nullptr), 0);
   });
 }
 
-TEST(RuntimeKernel, StartsEarlyOnlyWhereCardAndDriverCan) {
+TEST(RuntimeKernel, StartsEarlyOnlyWhereGpuAndDriverCan) {
   with_mock_driver([] {
     const auto starts_early_on = [](int index) {
-      const Kernel kernel(card(index), small_kernel(), 32, 0);
-      return launch(kernel, 1, nullptr, {.starts_early = true}).starts_early;
+      const Kernel kernel(gpu(index), small_kernel(), 32, 0);
+      return launch(kernel, 1, nullptr, {.is_dependent = true}).is_dependent;
     };
     EXPECT_TRUE(starts_early_on(0));
     EXPECT_FALSE(starts_early_on(1));
@@ -163,7 +162,7 @@ TEST(RuntimeKernel, StartsEarlyOnlyWhereCardAndDriverCan) {
 TEST(RuntimeKernel, ClearsOneCounter) {
   with_mock_driver([] {
     std::array<std::uint32_t, 2> counters{7, 7};
-    Kernel(card(0), small_kernel(), 32, 0).clear(counters.data(), nullptr);
+    Kernel(gpu(0), small_kernel(), 32, 0).clear(counters.data(), nullptr);
     EXPECT_THAT(counters, testing::ElementsAre(0, 7));
   });
 }
@@ -172,9 +171,9 @@ TEST(RuntimeKernel, LeavesTheThreadAsItWas) {
   with_mock_driver([] {
     for (CUcontext before : {CUcontext{}, primary_context(0)}) {
       driver().cuCtxSetCurrent(before);
-      const Kernel kernel(card(1), small_kernel(), 32, 0);
+      const Kernel kernel(gpu(1), small_kernel(), 32, 0);
       EXPECT_EQ(current_context(), before);
-      EXPECT_EQ(launch(kernel).card, 1);
+      EXPECT_EQ(launch(kernel).gpu, 1);
       EXPECT_THAT([&] { launch(kernel, 0); }, ThrowsErrorWith("could not launch"));
       EXPECT_EQ(current_context(), before);
     }
@@ -184,9 +183,9 @@ TEST(RuntimeKernel, LeavesTheThreadAsItWas) {
   });
 }
 
-TEST(RuntimeKernel, RefusesMoreSharedMemoryThanTheCardHas) {
+TEST(RuntimeKernel, RefusesMoreSharedMemoryThanTheGpuHas) {
   with_mock_driver([] {
-    EXPECT_THAT([] { Kernel(card(0), small_kernel(), 32, 300000); },
+    EXPECT_THAT([] { Kernel(gpu(0), small_kernel(), 32, 300000); },
                 ThrowsErrorWith("300000", "232448", "smaller tiles"));
   });
 }
@@ -196,7 +195,7 @@ TEST(RuntimeKernel, RecompilesAnEntryThatTheDriverRefuses) {
     const CacheKey key(small_kernel(), "sm_90a");
     ASSERT_TRUE(write_trusted_file(cache_folder().value(), key.file_name,
                                    encode_entry(key, {"not a cubin", "", "NVRTC 99.0"})));
-    EXPECT_EQ(launch(Kernel(card(0), small_kernel(), 32, 0)).card, 0);
+    EXPECT_EQ(launch(Kernel(gpu(0), small_kernel(), 32, 0)).gpu, 0);
     EXPECT_THAT(find_cubin(small_kernel(), "sm_90a"),
                 Optional(testing::Field(&Cubin::image, testing::StartsWith("\177ELF"))));
   });
@@ -208,16 +207,16 @@ CUctx_st green_context(unsigned long long id, int multiprocessors) {
 
 TEST(RuntimeContext, OfADefaultStreamIsTheCurrentOne) {
   with_mock_driver([] {
-    const Kernel kernel(card(0), small_kernel(), 32, 96 << 10);
+    const Kernel kernel(gpu(0), small_kernel(), 32, 96 << 10);
     std::array contexts = {green_context(1, 16), CUctx_st{.id = 2}};
     for (CUctx_st& context : contexts) {
       driver().cuCtxSetCurrent(&context);
       for (CUstream stream : {CUstream{}, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD}) {
         EXPECT_EQ(launch(kernel, 2, stream, {.cluster = 2}).context, &context);
-        EXPECT_EQ(card_for(0, stream).sm_count, context.multiprocessors);
+        EXPECT_EQ(gpu_for(0, stream).sm_count, context.multiprocessors);
         EXPECT_EQ(kernel.resident_pairs(stream), context.multiprocessors / 2);
       }
-      EXPECT_EQ(card(0).sm_count, 132);
+      EXPECT_EQ(gpu(0).sm_count, 132);
       EXPECT_EQ(current_context(), &context);
     }
   });
@@ -227,7 +226,7 @@ TEST(RuntimeContext, OfAnyOtherStreamIsThatStreams) {
   with_mock_driver([] {
     std::array contexts = {green_context(1, 16), green_context(2, 24), CUctx_st{.id = 3}};
     driver().cuCtxSetCurrent(&contexts.front());
-    const Kernel kernel(card(0), small_kernel(), 32, 96 << 10);
+    const Kernel kernel(gpu(0), small_kernel(), 32, 96 << 10);
     for (const char* version : {"12080", "13000"}) {
       const ScopedVariable driver_version("MOCK_CUDA_VERSION", version);
       for (CUcontext before : {CUcontext{}, primary_context(0), primary_context(1), &contexts[1]}) {
@@ -235,7 +234,7 @@ TEST(RuntimeContext, OfAnyOtherStreamIsThatStreams) {
         for (CUctx_st& context : contexts) {
           CUstream_st stream{&context};
           EXPECT_EQ(launch(kernel, 1, &stream).context, &context);
-          EXPECT_EQ(card_for(0, &stream).sm_count, context.multiprocessors);
+          EXPECT_EQ(gpu_for(0, &stream).sm_count, context.multiprocessors);
           EXPECT_EQ(kernel.resident_pairs(&stream), context.multiprocessors / 2);
           EXPECT_EQ(current_context(), before);
         }
@@ -248,10 +247,10 @@ TEST(RuntimeContext, IsThePrimaryOneOnAThreadWithNoneOfThatGpu) {
   with_mock_driver([] {
     CUctx_st green = green_context(1, 16);
     driver().cuCtxSetCurrent(&green);
-    const Kernel kernel(card(0), small_kernel(), 32, 0);
+    const Kernel kernel(gpu(0), small_kernel(), 32, 0);
     EXPECT_EQ(std::async(std::launch::async, [&] { return launch(kernel).context; }).get(),
               primary_context(0));
-    EXPECT_EQ(launch(Kernel(card(1), small_kernel(), 32, 0)).context, primary_context(1));
+    EXPECT_EQ(launch(Kernel(gpu(1), small_kernel(), 32, 0)).context, primary_context(1));
     driver().cuCtxSetCurrent(primary_context(2));  // a GPU that is too old for tileattn
     EXPECT_EQ(launch(kernel).context, primary_context(0));
   });
@@ -261,7 +260,7 @@ TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
   with_mock_driver([] {
     CUctx_st context = green_context(1, 16);
     driver().cuCtxSetCurrent(&context);
-    const Kernel kernel(card(0), small_kernel(), 32, 96 << 10);
+    const Kernel kernel(gpu(0), small_kernel(), 32, 96 << 10);
     const std::uint32_t* const counter = counter_of(nullptr, kernel);
     EXPECT_EQ(kernel.resident_pairs(nullptr), 8);
 
@@ -270,7 +269,7 @@ TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
 
     context = {.id = 2, .multiprocessors = 6, .is_green = true, .has_clusters = false};
     EXPECT_EQ(launch(kernel).context, &context);
-    EXPECT_EQ(card_for(0, nullptr).sm_count, 6);
+    EXPECT_EQ(gpu_for(0, nullptr).sm_count, 6);
     EXPECT_EQ(kernel.resident_pairs(nullptr), 0);
     EXPECT_NE(counter_of(nullptr, kernel), counter);
   });
@@ -278,7 +277,7 @@ TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
 
 TEST(RuntimeContext, HoldsTheCountersOfItsStreams) {
   with_mock_driver([] {
-    const Kernel kernel(card(0), small_kernel(), 32, 0);
+    const Kernel kernel(gpu(0), small_kernel(), 32, 0);
     CUctx_st own{.id = 1};
     CUstream_st stream{&own};
     const std::uint32_t* const counter = counter_of(&stream, kernel);
@@ -295,7 +294,7 @@ TEST(RuntimeContext, HoldsTheCountersOfItsStreams) {
 TEST(RuntimeContext, RefusesAStreamOfAnotherGpu) {
   with_mock_driver([] {
     CUstream_st stream{primary_context(1)};
-    EXPECT_THAT([&] { launch(Kernel(card(0), small_kernel(), 32, 0), 1, &stream); },
+    EXPECT_THAT([&] { launch(Kernel(gpu(0), small_kernel(), 32, 0), 1, &stream); },
                 ThrowsErrorWith("stream belongs to CUDA device 1", "on device 0"));
   });
 }

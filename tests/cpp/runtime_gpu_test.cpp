@@ -1,4 +1,4 @@
-// The runtime on a real card.
+// The runtime on a real GPU.
 #include <future>
 
 #include "runtime/driver.hpp"
@@ -47,13 +47,13 @@ Kernel load_counting_kernel(int threads) {
         __syncthreads();
         if (blockIdx.x == 0 && threadIdx.x == 0) *out = words[kLast];
       })"};
-  return {card(0), source, threads, kSharedBytes};
+  return {gpu(0), source, threads, kSharedBytes};
 }
 
 class RuntimeGpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (card_count() == 0) GTEST_SKIP() << "needs a GPU";
+    if (gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
     CUcontext context = nullptr;
     ok(driver().cuDevicePrimaryCtxRetain(&context, 0));
     ok(driver().cuCtxSetCurrent(context));

@@ -12,7 +12,7 @@
 /// It stands for the library, its kernel and that kernel's function in every context.
 struct CUfunc_st {
   bool is_sound;
-  std::array<int, 3> shared_limits{48 << 10, 48 << 10, 48 << 10};  // by card
+  std::array<int, 3> shared_limits{48 << 10, 48 << 10, 48 << 10};  // by GPU
   int carveout_percent = -1;
 };
 
@@ -57,7 +57,7 @@ CUresult require_leave_to_allocate() {
 
 CUresult read_launch(const CUlaunchConfig& config, CUfunction function, MockLaunch& launch) {
   if (!is_at_home(config.hStream)) return CUDA_ERROR_INVALID_HANDLE;
-  launch = {.card = current->card,
+  launch = {.gpu = current->gpu,
             .ctas = config.gridDimX * config.gridDimY * config.gridDimZ,
             .threads = config.blockDimX * config.blockDimY * config.blockDimZ,
             .shared_bytes = config.sharedMemBytes,
@@ -65,18 +65,18 @@ CUresult read_launch(const CUlaunchConfig& config, CUfunction function, MockLaun
             .stream = config.hStream,
             .context = current};
   for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
-    if (kCapabilities.at(current->card) < 90) return CUDA_ERROR_NOT_SUPPORTED;
+    if (kCapabilities.at(current->gpu) < 90) return CUDA_ERROR_NOT_SUPPORTED;
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
       launch.cluster = attribute.value.clusterDim.x;
     } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
-      launch.starts_early = attribute.value.programmaticStreamSerializationAllowed != 0;
+      launch.is_dependent = attribute.value.programmaticStreamSerializationAllowed != 0;
     }
   }
   if (launch.ctas % launch.cluster != 0 || (launch.cluster > 1 && !current->has_clusters)) {
     return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   }
   if (launch.ctas == 0 ||
-      std::cmp_greater(launch.shared_bytes, function->shared_limits.at(current->card))) {
+      std::cmp_greater(launch.shared_bytes, function->shared_limits.at(current->gpu))) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
@@ -139,7 +139,7 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
-  return current == nullptr ? CUDA_ERROR_INVALID_CONTEXT : answer(device, current->card);
+  return current == nullptr ? CUDA_ERROR_INVALID_CONTEXT : answer(device, current->gpu);
 }
 
 CUresult cuCtxGetDevResource(CUcontext context, CUdevResource* resource, CUdevResourceType type) {
@@ -221,7 +221,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return read_launch(*config, function, **static_cast<MockLaunch**>(parameters[0]));
 }
 
-// The mock's cards use the host's memory.
+// The mock's GPUs use the host's memory.
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   if (size != sizeof(unsigned)) return CUDA_ERROR_OUT_OF_MEMORY;
   if (const CUresult result = require_leave_to_allocate(); result != CUDA_SUCCESS) return result;

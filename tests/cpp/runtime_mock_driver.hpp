@@ -1,4 +1,4 @@
-// A driver that runs no code but holds callers to the real one's rules. It has three cards, of
+// A driver that runs no code but holds callers to the real one's rules. It has three GPUs, of
 // capability 9.0, 8.6 and 7.5. MOCK_CUDA_VERSION and MOCK_CUDA_INIT_RESULT change its answers.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 /// A test creates a context by declaring one, and destroys it by giving it another id or none.
 struct CUctx_st {
-  int card = 0;
+  int gpu = 0;
   unsigned long long id = 0;
   int multiprocessors = 132;
   bool is_green = false;
@@ -21,13 +21,13 @@ struct CUstream_st {
 
 /// A mock kernel's one parameter points to this, and launching fills it in.
 struct MockLaunch {
-  int card = -1;
+  int gpu = -1;
   unsigned ctas = 0;
   unsigned threads = 0;
   unsigned shared_bytes = 0;
   int carveout_percent = 0;
   void* stream = nullptr;
   unsigned cluster = 1;
-  bool starts_early = false;
+  bool is_dependent = false;
   CUcontext context = nullptr;
 };

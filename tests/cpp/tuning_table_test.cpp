@@ -6,11 +6,11 @@
 #include <random>
 #include <regex>
 
-#include "core/text.hpp"
-#include "cuda/offline/known_cards.hpp"
-#include "cuda/tuning/table_file.hpp"
+#include "cuda/common/tuning_file.hpp"
+#include "cuda/tools/known_gpus.hpp"
 #include "expect_error.hpp"
 #include "runtime_support.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -34,9 +34,9 @@ const Config kWinner = AmpereConfig{.dtype = DType::bf16, .B_c = 128};
 void expect_both_entries(const TuningTable& table) {
   ASSERT_THAT(table.complaints(), IsEmpty());
   ASSERT_EQ(table.entries().size(), 2);
-  EXPECT_EQ(table.find(kCausalLong, known_card("H100"))->config.str(),
+  EXPECT_EQ(table.find(kCausalLong, known_gpu("H100"))->config.str(),
             "(BF16, 128, 128, 32, 4): async+eager+swizzled+load_2_2_2_tiles");
-  EXPECT_EQ(table.find(kShort, known_card("H100"))->config.str(),
+  EXPECT_EQ(table.find(kShort, known_gpu("H100"))->config.str(),
             "(FP16, 64, 64, 128, 4): async+load_0_0_0_tiles+opt_softmax");
 }
 
@@ -67,14 +67,14 @@ TEST(TuningTable, ReadsWhatEditorsAndPeopleMakeOfIt) {
   }
 }
 
-TEST(TuningTable, IsKeyedByCardAndClass) {
+TEST(TuningTable, IsKeyedByGpuAndClass) {
   const TuningTable table(kVersionOne);
-  runtime::Card other = known_card("H100");
+  runtime::Gpu other = known_gpu("H100");
   other.name = "H200";
   EXPECT_EQ(table.find(kCausalLong, other), nullptr);
   EXPECT_NE(table.find(kShort, other), nullptr);
-  EXPECT_EQ(table.find(kShort, known_card("A100")), nullptr);
-  EXPECT_EQ(table.find({DType::bf16, 128, false, LengthClass::lengthy}, known_card("H100")),
+  EXPECT_EQ(table.find(kShort, known_gpu("A100")), nullptr);
+  EXPECT_EQ(table.find({DType::bf16, 128, false, LengthClass::lengthy}, known_gpu("H100")),
             nullptr);
 }
 
@@ -114,8 +114,8 @@ class TuningFile : public testing::Test {
   void write(const std::string& text) const { std::ofstream(file) << text; }
   [[nodiscard]] std::string text() const { return concat(std::ifstream(file).rdbuf()); }
 
-  static void save(const fs::path& to, const runtime::Card& card = known_card("H100")) {
-    save_winner(to, card, kCausalLong, kWinner, "fast");
+  static void save(const fs::path& to, const runtime::Gpu& gpu = known_gpu("H100")) {
+    save_winner(to, gpu, kCausalLong, kWinner, "fast");
   }
 
   runtime::TemporaryFolder folder;
@@ -167,7 +167,7 @@ TEST_F(TuningFile, ProcessesThatSaveAtOnceLoseNothing) {
   constexpr int kSaves = 5;
   for (int process = 0; process < kProcesses; ++process) {
     if (fork() != 0) continue;
-    for (int i = 0; i < kSaves; ++i) save(file, {.name = concat("card ", process, " no ", i)});
+    for (int i = 0; i < kSaves; ++i) save(file, {.name = concat("GPU ", process, " no ", i)});
     _exit(0);
   }
   while (wait(nullptr) > 0) {

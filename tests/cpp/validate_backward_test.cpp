@@ -1,4 +1,4 @@
-#include "core/validate_backward.hpp"
+#include "core/validate/backward.hpp"
 
 #include <gmock/gmock.h>
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <tuple>
 
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 #include "expect_error.hpp"
 #include "validation_fixture.hpp"
 

@@ -1,12 +1,12 @@
-#include "core/validate.hpp"
+#include "core/validate/attention.hpp"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "core/text.hpp"
 #include "device/shared/head_dims.hpp"
 #include "expect_error.hpp"
+#include "util/text.hpp"
 #include "validation_fixture.hpp"
 
 namespace tileattn::test {

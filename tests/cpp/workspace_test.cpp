@@ -5,8 +5,8 @@
 
 #include "cuda/backward/key_shares.hpp"
 #include "cuda/offline/features.hpp"
-#include "cuda/offline/known_cards.hpp"
 #include "cuda/serving/decode.hpp"
+#include "cuda/tools/known_gpus.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -14,10 +14,10 @@ namespace {
 TEST(Workspace, OfTheWholeGpuSufficesForAnyPartOfIt) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
-  const runtime::Card& whole = known_card("H100");
+  const runtime::Gpu& whole = known_gpu("H100");
   int smaller = 0;
   for (int trial = 0; trial < 2000; ++trial) {
-    runtime::Card part = whole;
+    runtime::Gpu part = whole;
     part.sm_count = up_to(whole.sm_count);
     Problem problem = sample_of({DType::bf16, 32 << up_to(3), up_to(2) == 1});
     problem.batch = up_to(4);

@@ -195,13 +195,13 @@ TEST(Emulator, TheSeedDecidesWhichBlockOfAClusterComesLast) {
 const Probe<> kLeavesABlockOver("leaves_a_block_over", {.blocks = 3, .options = {.cluster = 2}},
                                 "");
 
-TEST(Emulator, RefusesTheClustersThatACardWould) {
+TEST(Emulator, RefusesTheClustersThatAGpuWould) {
   EXPECT_THAT(running(kLeavesABlockOver), ThrowsErrorWith("a refused call"));
   const runtime::ScopedVariable ampere("EMULATOR_CAPABILITY", "80");
   EXPECT_THAT(running(kRacesItsPartner), ThrowsErrorWith("a refused call"));
 }
 
-const Probe<> kStartsEarly("starts_early", with_map({.starts_early = true}), R"(
+const Probe<> kStartsEarly("is_dependent", with_map({.is_dependent = true}), R"(
     const u32 box = ptx::shared_memory(), barrier = box + 1024;
     ptx::prefetch_map(arguments.map);
     ptx::init_mbarrier(barrier, 1);

@@ -1,4 +1,4 @@
-# Writes the nth C++ block of docs/cpp.md to cpp_<n>.inc, with the CPU in place of the card.
+# Writes the nth C++ block of docs/cpp.md to cpp_<n>.inc, with the CPU in place of the GPU.
 
 set(page "${PROJECT_SOURCE_DIR}/docs/cpp.md")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${page}")

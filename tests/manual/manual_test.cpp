@@ -99,7 +99,7 @@ TEST(Manual, Serving) {
   EXPECT_THAT(result, is_near({3, 6}));
 }
 
-/// Only compiled: it needs a card, and would write to the user's tuning table.
+/// Only compiled: it needs a GPU, and would write to the user's tuning table.
 [[maybe_unused]] void tune_and_precompile() {
 #include "cpp_6.inc"
 }

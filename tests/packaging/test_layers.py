@@ -15,11 +15,12 @@ EMBEDDED_PUBLIC = [r"tileattn/dtype\.hpp", r"tileattn/\w+_config\.hpp"]
 # For each layer, patterns for the start of the project's headers that it may include.
 MAY_INCLUDE = {
     "include/tileattn": PUBLIC,
-    "src/api": [*PUBLIC, "api/", "cuda/", "cpu/", "runtime/", "core/"],
-    "src/cuda": [*PUBLIC, "cuda/", "runtime/", "core/", "device/shared/"],
-    "src/cpu": [*PUBLIC, "cpu/", "core/", "device/shared/"],
-    "src/runtime": [r"tileattn/error\.hpp", "runtime/", r"core/text\.hpp"],
-    "src/core": [*PUBLIC, "core/", "device/shared/"],
+    "src/api": [*PUBLIC, "api/", "cuda/", "cpu/", "runtime/", "core/", "util/"],
+    "src/cuda": [*PUBLIC, "cuda/", "runtime/", "core/", "util/", "device/shared/"],
+    "src/cpu": [*PUBLIC, "cpu/", "core/", "util/", "device/shared/"],
+    "src/runtime": [r"tileattn/error\.hpp", "runtime/", "util/"],
+    "src/core": [*PUBLIC, "core/", "util/", "device/shared/"],
+    "src/util": [r"tileattn/error\.hpp", "util/"],
     "src/device/kernels": [*EMBEDDED_PUBLIC, "device/"],
     "src/device/attention": [*EMBEDDED_PUBLIC, "device/(attention|tile|ptx|shared)/"],
     "src/device/tile": [*EMBEDDED_PUBLIC, "device/(tile|ptx|shared)/"],
@@ -28,7 +29,7 @@ MAY_INCLUDE = {
 }
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*(["<][^">]+[">])', re.MULTILINE)
-PROJECT_HEADER = re.compile(r'"|<(tileattn|api|cuda|cpu|runtime|core|device)/')
+PROJECT_HEADER = re.compile(r'"|<(tileattn|api|cuda|cpu|runtime|core|util|device)/')
 CUDA_HEADER = re.compile(r'["<](cuda[\w.]*|nvrtc)\.h')
 ASSEMBLY = re.compile(r"\b(asm|__asm|__asm__)\b\s*(volatile|__volatile__)?\s*\(")
 

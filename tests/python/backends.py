@@ -9,11 +9,11 @@ from reference import DTYPES, judge, judge_gradients
 
 import tileattn
 from tileattn import _core
-from tileattn._backward import Results, staged_backward
-from tileattn._call import call_with_seed
-from tileattn._device_array import DeviceArray
-from tileattn._dispatch import seeded_attention
-from tileattn._frameworks import find_framework
+from tileattn._arrays import find_framework
+from tileattn._arrays.device_array import DeviceArray
+from tileattn._ops.backward import Results, staged_backward
+from tileattn._ops.call import call_with_seed
+from tileattn._ops.dispatch import seeded_attention
 
 GUARD_ELEMENTS = 256
 
@@ -52,8 +52,8 @@ def random_upstream(q, v, seed=0):
 
 
 def newest_family():
-    """Of the present card. A call that names it is refused where it would fall back."""
-    return "hopper" if _core.Card.present(0).architecture == "sm_90a" else "ampere"
+    """Of the present GPU. A call that names it is refused where it would fall back."""
+    return "hopper" if _core.Gpu.present(0).architecture == "sm_90a" else "ampere"
 
 
 def guarded(shape, dtype, shift=0):

@@ -59,8 +59,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and _core.card_count() == 0:
-        pytest.skip("no NVIDIA card")
+    if item.get_closest_marker("gpu") and _core.gpu_count() == 0:
+        pytest.skip("no NVIDIA GPU")
 
 
 def with_named_family(name):
@@ -100,14 +100,14 @@ def framework(request):
 
 
 @pytest.fixture(params=[emulated("emulated"), on_gpu("device-array")])
-def card(request):
+def gpu(request):
     """Each place where the GPU kernels run."""
     return BACKENDS[request.param]()
 
 
 @pytest.fixture
 def cuda():
-    """PyTorch on the card, seeded. The memory that the test cached is given back afterwards."""
+    """PyTorch on the GPU, seeded. The memory that the test cached is given back afterwards."""
     backend = backends.TorchBackend("cuda")
     backend.seed_generator(0)
     yield backend
@@ -132,7 +132,7 @@ def launches(monkeypatch):
         seen.append(options)
         return tileattn.attention(*tensors, **options)
 
-    monkeypatch.setattr("tileattn._torch.sdpa_axes.attention", spy)
+    monkeypatch.setattr("tileattn.torch._sdpa_axes.attention", spy)
     return seen
 
 

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import tileattn  # noqa: E402
-from tileattn._transformers import attention as adapter  # noqa: E402
+from tileattn.transformers import _attention as adapter  # noqa: E402
 
 tileattn.transformers.register()
 torch.set_num_threads(1)  # its threads would fight parallel test processes for the cores

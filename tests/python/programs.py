@@ -8,12 +8,13 @@ from pathlib import Path
 PRELUDE = """
 import tileattn
 from backends import DeviceArrayBackend, random_inputs
-card = DeviceArrayBackend()
+GPU = DeviceArrayBackend()
 """
 
 
 def start(program, *, wrapper=(), **variables):
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    here = Path(__file__).parent
+    path = os.pathsep.join(map(str, [here, here / "ops", os.environ.get("PYTHONPATH", "")]))
     environment = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in variables.items()}
     command = [*wrapper, sys.executable, "-c", PRELUDE + program]
     return subprocess.Popen(

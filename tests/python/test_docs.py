@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 import tileattn
-from tileattn import _cli
+from tileattn._cli import main as _cli
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"

@@ -19,7 +19,7 @@ from tileattn._bench.contenders import DEFAULT
 from tileattn._bench.features import Features
 from tileattn._bench.rigs import DeviceArrayRig, Inputs, empty_output
 from tileattn._bench.workloads import Workload
-from tileattn._shape import Shape
+from tileattn._ops.shape import Shape
 
 Job = tuple[Workload, Config | str | None]
 
@@ -54,14 +54,14 @@ def _main(words: list[str]) -> None:
         (q, k, v), arguments = _operands(workload)
         attend = dataclasses.replace(DEFAULT, config=config).bind(workload, arguments)
         out = empty_output(q, v)
-        _core.synchronize(q.card)
+        _core.synchronize(q.gpu)
         began = time.perf_counter()
         try:
             attend(q, k, v, out=out)
         except ValueError as refusal:
             print(f"job {number} was refused: {refusal}", flush=True)
             continue
-        _core.synchronize(q.card)
+        _core.synchronize(q.gpu)
         print(f"job {number} took {time.perf_counter() - began} s", flush=True)
 
 

@@ -121,7 +121,7 @@ def _profile(plan: _Plan) -> tuple[dict[tuple[Workload, Contender], ncu.Counters
 
 
 def _own_problems(results: list[Result]) -> list[str]:
-    """A config need not fit every workload, nor a tile the card, but what was named must run."""
+    """A config need not fit every workload, nor a tile the GPU, but what was named must run."""
     ours = [result for result in results if result.contender.role != "peer"]
     tried = {result.contender.name for result in ours if result.status != "skipped"}
     never_ran = [

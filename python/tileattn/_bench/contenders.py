@@ -16,7 +16,7 @@ from tileattn._bench.arguments import Arguments
 from tileattn._bench.peers import PEERS
 from tileattn._bench.rigs import Attend
 from tileattn._bench.workloads import Workload
-from tileattn._shape import Shape
+from tileattn._ops.shape import Shape
 
 Role = Literal["tileattn", "rung", "tile", "peer"]
 
@@ -61,7 +61,7 @@ def selected_config(workload: Workload, choice: Config | str | None = None) -> C
         or (choice is None and shape.on_gpu().is_decoded)
     ):
         return None
-    return _core.selection_for(shape.on_gpu(), _core.Card.present(0), choice)[0]
+    return _core.selection_for(shape.on_gpu(), _core.Gpu.present(0), choice)[0]
 
 
 def compile_together(shape: Shape, contenders: list[Contender]) -> None:
@@ -69,7 +69,7 @@ def compile_together(shape: Shape, contenders: list[Contender]) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for contender in contenders:
             if isinstance(contender.config, Config):
-                pool.submit(_core.inspect, contender.config, shape.on_gpu(), _core.Card.present(0))
+                pool.submit(_core.inspect, contender.config, shape.on_gpu(), _core.Gpu.present(0))
 
 
 def chosen(configs: list[Config | str]) -> list[Contender]:

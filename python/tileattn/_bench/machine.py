@@ -34,7 +34,7 @@ def rig_for(device: str) -> Rig:
 
 def device_name(device: str) -> str:
     if device == "cuda":
-        return _core.Card.present(0).name
+        return _core.Gpu.present(0).name
     return f"{_cpu_name()} ({_core.cpu_instruction_set()}, threads: {_core.cpu_thread_count()})"
 
 

@@ -111,5 +111,5 @@ def _is_refusal(error: Exception, contender: Contender) -> bool:
 def _input_set_count(workload: Workload) -> int:
     """Enough that a set has left the L2 cache by the time it is read again."""
     set_bytes = 2 * sum(map(math.prod, workload.input_sizes))
-    wanted_bytes = _L2_CACHES_OF_INPUT * _core.Card.present(0).l2_bytes
+    wanted_bytes = _L2_CACHES_OF_INPUT * _core.Gpu.present(0).l2_bytes
     return min(1 + wanted_bytes // set_bytes, _MOST_INPUT_SETS)

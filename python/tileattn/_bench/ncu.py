@@ -63,6 +63,6 @@ def _kernels(output: str) -> list[Counters]:
     for row in csv.DictReader(line for line in output.splitlines() if line.startswith('"')):
         if name := names.get(row.get("Metric Name", "")):
             counters = launches.setdefault(row["ID"], {})
-            with contextlib.suppress(ValueError):  # "n/a" on a card without that counter
+            with contextlib.suppress(ValueError):  # "n/a" on a GPU without that counter
                 counters[name] = float(row["Metric Value"].replace(",", ""))
     return list(launches.values())

@@ -22,8 +22,8 @@ from tileattn._bench.workloads import (
     matching,
     suite_workloads,
 )
-from tileattn._commands.shape_options import add_shape_options, parse_size, shapes_from
-from tileattn._shape import Shape
+from tileattn._cli.shape_options import add_shape_options, parse_size, shapes_from
+from tileattn._ops.shape import Shape
 
 _GPU_SUITES = [suite for suite in SUITES if suite != "cpu"]
 _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
@@ -96,7 +96,7 @@ def device_from(arguments: argparse.Namespace) -> str:
         return str(arguments.device)
     if option or set(_suites(arguments)) - {"cpu"}:
         return "cuda"
-    return "cuda" if _core.card_count() and not arguments.suite else "cpu"
+    return "cuda" if _core.gpu_count() and not arguments.suite else "cpu"
 
 
 def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]:

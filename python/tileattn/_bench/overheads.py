@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from tileattn._attention import attention, attention_varlen
 from tileattn._bench import child, machine
 from tileattn._bench.arguments import arguments_for
 from tileattn._bench.contenders import selected_config
@@ -19,6 +18,7 @@ from tileattn._bench.report import Report
 from tileattn._bench.rigs import Rig
 from tileattn._bench.tables import duration
 from tileattn._bench.workloads import Workload, self_attention
+from tileattn._ops.attention import attention, attention_varlen
 
 FIRST_CALL_SIZES = (1, 4096, 2, 128)
 

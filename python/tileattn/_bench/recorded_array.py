@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from tileattn._device_array import DeviceArray
-from tileattn._frameworks import FRAMEWORK_BY_TYPE
-from tileattn._frameworks.device_arrays import DeviceArrays
+from tileattn._arrays import FRAMEWORK_BY_TYPE
+from tileattn._arrays.device_array import DeviceArray
+from tileattn._arrays.device_arrays import DeviceArrays
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
+from tileattn._arrays.device_array import DeviceArray
 from tileattn._bench.recorded_array import RecordedArray
 from tileattn._bench.workloads import Workload
-from tileattn._device_array import DeviceArray
 
 Inputs = tuple[Any, Any, Any]
 Index = tuple[int | list[int] | slice, ...]  # of the leading axes
@@ -103,14 +103,14 @@ class DeviceArrayRig(NumPyRig):
         outputs = [empty_output(first, values) for _ in input_sets]
         attend(*input_sets[0], out=outputs[0])  # loads the kernel
         outputs[0].buffer.upload(b"\xff" * (math.prod(outputs[0].shape) * first.itemsize))  # NaN
-        _core.synchronize(first.card)  # the graph's stream waits for no other
+        _core.synchronize(first.gpu)  # the graph's stream waits for no other
         written = list(outputs)
 
         def queue_calls(stream: int) -> None:
             for (q, k, v), out in zip(input_sets, outputs, strict=True):
                 attend(RecordedArray.of(q, stream, written), k, v, out=out)
 
-        graph = _core.Graph(first.card, queue_calls)
+        graph = _core.Graph(first.gpu, queue_calls)
         graph.seconds(1)
         return Trial(outputs[0], lambda passes: graph.seconds(passes) / len(outputs), written)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn._bench.features import Features
-from tileattn._shape import Shape
+from tileattn._ops.shape import Shape
 
 _MOST_QUERIES_OF_A_DECODE = 8
 

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileattn import _dispatch
-from tileattn._arguments import as_bool
-from tileattn._call import Call
+from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._core import Config
-from tileattn._frameworks.torch_tensors import FRAMEWORK
-from tileattn._staging import StagedCall
-from tileattn._torch import inputs
+from tileattn._ops import dispatch as _dispatch
+from tileattn._ops.arguments import as_bool
+from tileattn._ops.call import Call
+from tileattn._ops.staging import StagedCall
+from tileattn._ops.torch import inputs
 from tileattn.distributed import _ring, _ulysses
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout, LayoutName

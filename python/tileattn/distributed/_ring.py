@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._backward import Gradients, Results, backward
-from tileattn._call import DIFFERENTIABLE_COUNT, Call
-from tileattn._frameworks.torch_tensors import FRAMEWORK
-from tileattn._torch import derivatives
-from tileattn._torch.saved import forward_and_save
+from tileattn._arrays.torch_tensors import FRAMEWORK
+from tileattn._ops.backward import Gradients, Results, backward
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call
+from tileattn._ops.torch import derivatives
+from tileattn._ops.torch.saved import forward_and_save
 from tileattn.distributed._group import Group, Transfer
 from tileattn.distributed._layout import Layout
 from tileattn.distributed._partials import Partial, join_saved, split_saved

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileattn._torch.inputs import any_requires_grad, check_tensor
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout, LayoutName
 

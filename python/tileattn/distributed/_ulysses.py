@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn import _dispatch
-from tileattn._call import Call
+from tileattn._ops import dispatch as _dispatch
+from tileattn._ops.call import Call
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tileattn._frameworks.torch_tensors import check_storage
+from tileattn._arrays.torch_tensors import check_storage
 from tileattn.flash_attn._checks import check_axes
 from tileattn.flash_attn._numbers import as_flag, as_integer, as_number
 

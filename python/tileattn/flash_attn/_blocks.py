@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._frameworks.torch_tensors import check_storage
-from tileattn._paged import attention_paged
-from tileattn._torch import operators
-from tileattn._torch.inputs import any_requires_grad, check_tensor
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.paged import attention_paged
+from tileattn._ops.torch import operators
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 from tileattn.flash_attn._checks import check_axes, check_indices
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._torch.inputs import check_tensor
+from tileattn._ops.torch.inputs import check_tensor
 from tileattn.flash_attn._numbers import as_flag
 
 _OPTION_NAMES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileattn._torch.inputs import check_tensor
+from tileattn._ops.torch.inputs import check_tensor
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tileattn._attention import attention
+from tileattn._ops.attention import attention
 from tileattn.flash_attn._arguments import score_options, unpack
 from tileattn.flash_attn._calls import attend
 

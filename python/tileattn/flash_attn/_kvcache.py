@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._frameworks.torch_tensors import check_storage
-from tileattn._paged import append_kv, attention_paged
-from tileattn._torch.inputs import any_requires_grad, check_tensor
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.paged import append_kv, attention_paged
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 from tileattn.flash_attn._arguments import score_options
 from tileattn.flash_attn._calls import renamed
 from tileattn.flash_attn._checks import check_axes, check_device, check_indices

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._frameworks.torch_tensors import check_storage
-from tileattn._torch.inputs import any_requires_grad
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.torch.inputs import any_requires_grad
 
 
 def as_number(name: str, value: Any) -> Any:

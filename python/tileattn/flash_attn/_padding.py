@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileattn._frameworks.torch_tensors import check_storage
-from tileattn._torch.inputs import check_tensor
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.torch.inputs import check_tensor
 from tileattn.flash_attn._checks import check_axes
 from tileattn.flash_attn._numbers import as_integer
 

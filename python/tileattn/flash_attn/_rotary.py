@@ -8,7 +8,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from tileattn._paged import append_kv
+from tileattn._ops.paged import append_kv
 from tileattn.flash_attn._checks import check_axes
 from tileattn.flash_attn._numbers import as_flag
 

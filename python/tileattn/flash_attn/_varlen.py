@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tileattn._arguments import as_probability
-from tileattn._attention import attention_varlen
+from tileattn._ops.arguments import as_probability
+from tileattn._ops.attention import attention_varlen
 from tileattn.flash_attn._arguments import score_options, unpack
 from tileattn.flash_attn._blocks import attend_blocks, paging
 from tileattn.flash_attn._calls import attend

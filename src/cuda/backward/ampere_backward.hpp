@@ -13,11 +13,11 @@ std::size_t ampere_backward_workspace_bytes(const BackwardProblem& problem);
 /// Queues dQ, dK and dV of a problem that is not empty and has keys. Returns what the kernels that
 /// follow need to know.
 device::BackwardProblem launch_ampere_backward(const BackwardProblem& problem,
-                                               const device::KeyShares& shares,
-                                               const runtime::Card& card, void* stream);
+                                               const device::DkvSplits& splits,
+                                               const runtime::Gpu& gpu, void* stream);
 
-/// Those that come after prepare_backward. Throws if no tiles fit the card.
+/// Those that come after prepare_backward. Throws if no tiles fit the GPU.
 std::vector<BackwardKernel> ampere_backward_kernels(const Problem& problem,
-                                                    const runtime::Card& card);
+                                                    const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <span>
 
-#include "core/text.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -63,7 +63,7 @@ constexpr Tiles kForKeys[] = {
 }  // namespace
 
 device::BackwardConfig ampere_backward_config(const Problem& problem, device::Variant variant,
-                                              Kept kept, const runtime::Card& card) {
+                                              Kept kept, const runtime::Gpu& gpu) {
   const int d_head = d_head_of(problem);
   const bool needs_room =
       variant.bias != device::Bias::none || variant.mask == device::Mask::per_score;
@@ -78,10 +78,10 @@ device::BackwardConfig ampere_backward_config(const Problem& problem, device::Va
                                         .stages = tiles.stages,
                                         .warp_rows = tiles.warp_rows};
     const device::ampere::BackwardPlan plan(config, variant, kept);
-    if (plan.shared_bytes <= card.shared_bytes_per_cta) return config;
+    if (plan.shared_bytes <= gpu.shared_bytes_per_cta) return config;
   }
   refuse("the head dim is ", std::max(problem.dim, problem.dim_v),
-         ", but the shared memory of the ", card.name,
+         ", but the shared memory of the ", gpu.name,
          " holds the backward pass's tiles only up to 256");
 }
 

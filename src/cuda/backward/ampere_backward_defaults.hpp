@@ -2,12 +2,12 @@
 
 #include "core/problem.hpp"
 #include "device/shared/ampere_backward_plan.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::cuda {
 
-/// Throws if the card has too little shared memory for the problem's heads.
+/// Throws if the GPU has too little shared memory for the problem's heads.
 device::BackwardConfig ampere_backward_config(const Problem& problem, device::Variant variant,
-                                              device::ampere::Kept kept, const runtime::Card& card);
+                                              device::ampere::Kept kept, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

@@ -16,6 +16,6 @@ void backward(BackwardProblem problem, const KernelChoice& choice, void* stream)
 
 /// Every kernel that a call launches in that family, if it wants all gradients. Needs no data.
 std::vector<BackwardKernel> backward_kernels(const Problem& problem, Family family,
-                                             const runtime::Card& card);
+                                             const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

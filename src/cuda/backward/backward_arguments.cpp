@@ -1,6 +1,6 @@
 #include "cuda/backward/backward_arguments.hpp"
 
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/variant.hpp"
 
@@ -19,7 +19,7 @@ std::int64_t stats_bytes(const Problem& problem) {
 }
 
 device::BackwardProblem backward_problem(const BackwardProblem& problem,
-                                         const device::KeyShares& shares, std::byte* stats,
+                                         const device::DkvSplits& splits, std::byte* stats,
                                          bool end_with_sequence) {
   const TileGrid grid = tile_grid(problem, StatsTable::kSlotRows);
   char* const records = reinterpret_cast<char*>(stats);
@@ -32,7 +32,7 @@ device::BackwardProblem backward_problem(const BackwardProblem& problem,
           .d_q = in_bytes<char>(problem.d_q),
           .d_k = in_bytes<char>(problem.d_k),
           .d_v = in_bytes<char>(problem.d_v),
-          .shares = shares,
+          .splits = splits,
           .stats = {records, rare, grid.heads, grid.blocks, end_with_sequence},
           .scale = static_cast<float>(problem.scale)};
 }
@@ -47,16 +47,16 @@ BackwardKernel preparing_kernel(const Problem& problem) {
 }
 
 void prepare_backward(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                      std::uint32_t* counters, const runtime::Card& card, void* stream) {
+                      std::uint32_t* counters, const runtime::Gpu& gpu, void* stream) {
   const TileGrid grid = tile_grid(problem, StatsTable::kSlotRows);
   const PrepareBackwardArguments arguments{
       .problem = on_device,
       .d_lse = in_bytes<const char>(problem.d_lse, sizeof(float)),
-      .order = {grid.samples, grid.heads, grid.blocks, grid.heads},  // as the rows usually lie
+      .order = {grid.batch_size, grid.heads, grid.blocks, grid.heads},  // as the rows usually lie
       .tiles = grid.tiles(),
       .counters = counters};
-  preparing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream,
-                                            {.starts_early = true});
+  preparing_kernel(problem).on(gpu).launch(grid.tiles(), &arguments, stream,
+                                           {.is_dependent = true});
 }
 
 }  // namespace tileattn::cuda

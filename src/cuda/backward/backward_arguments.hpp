@@ -15,13 +15,13 @@ std::int64_t stats_bytes(const Problem& problem);
 /// `stats` has stats_bytes(). With `end_with_sequence`, the record that is not full is a
 /// sequence's first.
 device::BackwardProblem backward_problem(const BackwardProblem& problem,
-                                         const device::KeyShares& shares, std::byte* stats,
+                                         const device::DkvSplits& splits, std::byte* stats,
                                          bool end_with_sequence = false);
 
 BackwardKernel preparing_kernel(const Problem& problem);
 
 /// Queues that kernel. `counters` are as in its arguments.
 void prepare_backward(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                      std::uint32_t* counters, const runtime::Card& card, void* stream);
+                      std::uint32_t* counters, const runtime::Gpu& gpu, void* stream);
 
 }  // namespace tileattn::cuda

@@ -3,22 +3,22 @@
 #include <cctype>
 #include <string>
 
-#include "core/text.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "cuda/variant.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
 struct Key {
   BackwardKernel kernel;
-  int card;
+  int gpu;
 
   friend bool operator==(const Key&, const Key&) = default;
 
   [[nodiscard]] std::size_t hash() const {
-    return kernel.name.size() * 31 + kernel.shared_bytes + card;
+    return kernel.name.size() * 31 + kernel.shared_bytes + gpu;
   }
 };
 
@@ -46,11 +46,11 @@ runtime::KernelSource BackwardKernel::source() const {
                      concat(in_camel_case(name), '<', literal, "}, ", cpp_literal(variant), '>'));
 }
 
-const runtime::Kernel& BackwardKernel::on(const runtime::Card& card) const {
+const runtime::Kernel& BackwardKernel::on(const runtime::Gpu& gpu) const {
   static KernelTable<Key> kernels;
   // Those without shared memory only stream, and the L1's size limits their loads in flight.
-  return kernels.find_or_load({*this, card.index}, [&] {
-    return runtime::Kernel(card, source(), threads, shared_bytes, shared_bytes == 0);
+  return kernels.find_or_load({*this, gpu.index}, [&] {
+    return runtime::Kernel(gpu, source(), threads, shared_bytes, shared_bytes == 0);
   });
 }
 

@@ -20,7 +20,7 @@ struct BackwardKernel {
   [[nodiscard]] runtime::KernelSource source() const;
 
   /// Loaded on first use.
-  [[nodiscard]] const runtime::Kernel& on(const runtime::Card& card) const;
+  [[nodiscard]] const runtime::Kernel& on(const runtime::Gpu& gpu) const;
 };
 
 }  // namespace tileattn::cuda

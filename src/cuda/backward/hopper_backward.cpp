@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/backward/backward_arguments.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_maps.hpp"
 #include "cuda/variant.hpp"
@@ -102,7 +102,7 @@ struct Workspace {
 /// How many KV heads run side by side in the fused kernel. A job must begin a little after the one
 /// whose dQ it adds to, and the other heads' jobs fill that time. But the longer it is, the more of
 /// Q, dO and dQ must stay in the L2.
-int heads_abreast(const Problem& problem, int shares, int all_heads, int sms) {
+int heads_abreast(const Problem& problem, int splits, int all_heads, int sms) {
   constexpr double kElementsApart = 90 * 128;  // of Q
   if (problem.lookback.value_or(problem.seq_k) < problem.seq_k / 2) {
     return 1;  // the window staggers them
@@ -111,22 +111,22 @@ int heads_abreast(const Problem& problem, int shares, int all_heads, int sms) {
   if (problem.packed()) queries /= 2;
   if (problem.causal) queries /= 2;
   const int64_t row_elements = problem.heads / problem.kv_heads * d_head_of(problem);
-  const double job_elements = std::max(queries, 1.0) * static_cast<double>(row_elements) / shares;
+  const double job_elements = std::max(queries, 1.0) * static_cast<double>(row_elements) / splits;
   const auto wanted =
       static_cast<int>(std::min<double>(std::ceil(sms * kElementsApart / job_elements), all_heads));
   return device::ceil_div(all_heads, all_heads / wanted);  // so that the last section is wide too
 }
 
 void launch(const BackwardKernel& plan, const BackwardProblem& problem,
-            HopperBackwardArguments& arguments, const runtime::Card& card, void* stream) {
-  const runtime::Kernel& kernel = plan.on(card);
+            HopperBackwardArguments& arguments, const runtime::Gpu& gpu, void* stream) {
+  const runtime::Kernel& kernel = plan.on(gpu);
   const MapMaker maps{problem, kernel, plan.config.d_head};
   maps.like_q(arguments.q, problem.q, problem.dim, plan.config.B_r);
   maps.like_k(arguments.k, problem.k, problem.dim, plan.config.B_c);
   maps.like_k(arguments.v, problem.v, problem.dim_v, plan.config.B_c);
   maps.like_q(arguments.d_out, problem.d_out, problem.dim_v, plan.config.B_r);
-  kernel.launch(std::min<unsigned>(arguments.tiles, card.sm_count), &arguments, stream,
-                {.starts_early = true});
+  kernel.launch(std::min<unsigned>(arguments.tiles, gpu.sm_count), &arguments, stream,
+                {.is_dependent = true});
 }
 
 }  // namespace
@@ -141,18 +141,18 @@ std::size_t hopper_backward_workspace_bytes(const BackwardProblem& problem) {
 }
 
 device::BackwardProblem launch_hopper_backward(const BackwardProblem& problem,
-                                               const device::KeyShares& shares,
-                                               const runtime::Card& card, void* stream) {
+                                               const device::DkvSplits& splits,
+                                               const runtime::Gpu& gpu, void* stream) {
   const Workspace parts(problem);
   auto* start = static_cast<std::byte*>(problem.workspace);
   start += -reinterpret_cast<std::uintptr_t>(start) % Workspace::kLineBytes;
   auto* const counters = reinterpret_cast<std::uint32_t*>(start);
 
   HopperBackwardArguments arguments{};
-  arguments.problem = backward_problem(problem, shares, start + parts.stats, problem.packed());
+  arguments.problem = backward_problem(problem, splits, start + parts.stats, problem.packed());
   const BackwardKernel by_keys = is_fused(problem) ? fused_kernel(problem) : keys_kernel(problem);
-  const TileGrid keys = key_tile_grid(problem, by_keys.config.B_c, shares.count);
-  prepare_backward(problem, arguments.problem, counters + 1, card, stream);
+  const TileGrid keys = key_tile_grid(problem, by_keys.config.B_c, splits.count);
+  prepare_backward(problem, arguments.problem, counters + 1, gpu, stream);
 
   arguments.tiles = keys.tiles();
   arguments.tiles_taken = counters;
@@ -160,27 +160,27 @@ device::BackwardProblem launch_hopper_backward(const BackwardProblem& problem,
     const int64_t row_bytes = by_keys.config.d_head * int64_t{sizeof(float)};
     const int64_t head_bytes = problem.seq_q * row_bytes;
     arguments.order = {
-        keys.samples, keys.heads, keys.blocks,
-        heads_abreast(problem, shares.count, keys.samples * keys.heads, card.sm_count)};
+        keys.batch_size, keys.heads, keys.blocks,
+        heads_abreast(problem, splits.count, keys.batch_size * keys.heads, gpu.sm_count)};
     arguments.contributions = counters + 1;
     arguments.dq_sums = {reinterpret_cast<char*>(start + parts.dq_sums),
                          problem.packed() ? 0 : problem.heads * head_bytes, head_bytes, row_bytes};
-    arguments.keeps_order = problem.deterministic;
-    launch(by_keys, problem, arguments, card, stream);
+    arguments.is_ordered = problem.deterministic;
+    launch(by_keys, problem, arguments, gpu, stream);
     return arguments.problem;
   }
 
   arguments.order = {
-      keys.samples, keys.heads, keys.blocks,
-      problem.causal ? std::clamp(card.sm_count / keys.blocks, 1, keys.samples * keys.heads) : 1};
-  launch(by_keys, problem, arguments, card, stream);
+      keys.batch_size, keys.heads, keys.blocks,
+      problem.causal ? std::clamp(gpu.sm_count / keys.blocks, 1, keys.batch_size * keys.heads) : 1};
+  launch(by_keys, problem, arguments, gpu, stream);
 
   const BackwardKernel by_queries = queries_kernel(problem);
   const TileGrid queries = tile_grid(problem, by_queries.config.B_r);
-  arguments.order = tile_order(problem, queries, card);
+  arguments.order = tile_order(problem, queries, gpu);
   arguments.tiles = queries.tiles();
   arguments.tiles_taken = counters + 1;
-  launch(by_queries, problem, arguments, card, stream);
+  launch(by_queries, problem, arguments, gpu, stream);
   return arguments.problem;
 }
 

@@ -15,7 +15,7 @@ std::size_t hopper_backward_workspace_bytes(const BackwardProblem& problem);
 
 /// Queues dQ, dK and dV of a problem that has queries and keys. Returns what later kernels need.
 device::BackwardProblem launch_hopper_backward(const BackwardProblem& problem,
-                                               const device::KeyShares& shares,
-                                               const runtime::Card& card, void* stream);
+                                               const device::DkvSplits& splits,
+                                               const runtime::Gpu& gpu, void* stream);
 
 }  // namespace tileattn::cuda

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/backward/backward_arguments.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -17,20 +17,20 @@ int64_t key_rows(const Problem& problem) {
 }
 
 /// How many shares would give each SM two tiles. Two half tiles would take as long as a whole one.
-int wanted_shares(const Problem& problem, const runtime::Card& card) {
+int wanted_shares(const Problem& problem, const runtime::Gpu& gpu) {
   const int64_t tile_rows = d_head_of(problem) <= 128 ? 128 : 64;
   const int64_t blocks = problem.packed()
                              ? problem.seq_k / tile_rows + 1
                              : problem.batch * device::ceil_div(problem.seq_k, tile_rows);
   const double full_tiles =
       static_cast<double>(blocks * problem.kv_heads) * (is_triangular(problem) ? 0.5 : 1);
-  const auto shares = static_cast<int>(2 * card.sm_count / full_tiles);
-  return shares > 2 ? shares : 1;
+  const auto splits = static_cast<int>(2 * gpu.sm_count / full_tiles);
+  return splits > 2 ? splits : 1;
 }
 
 }  // namespace
 
-device::KeyShares key_shares(const Problem& problem, const runtime::Card& card) {
+device::DkvSplits key_shares(const Problem& problem, const runtime::Gpu& gpu) {
   constexpr int64_t kFewestRows = 512;  // of Q, to be worth a share's own K, V, dK and dV
   constexpr int64_t kSlotRows = device::StatsTable::kSlotRows;
   if (problem.empty() || problem.seq_k == 0) return {};
@@ -38,7 +38,7 @@ device::KeyShares key_shares(const Problem& problem, const runtime::Card& card) 
   const int64_t group = problem.heads / problem.kv_heads;
   const int64_t queries = problem.max_seqlen_q.value_or(problem.seq_q);
   const int64_t most =
-      std::clamp<int64_t>(group * queries / kFewestRows, 1, wanted_shares(problem, card));
+      std::clamp<int64_t>(group * queries / kFewestRows, 1, wanted_shares(problem, gpu));
   int64_t of_heads = std::min(most, group);
   while (group % of_heads != 0) --of_heads;
   const int64_t of_queries = most / of_heads;
@@ -49,16 +49,16 @@ device::KeyShares key_shares(const Problem& problem, const runtime::Card& card) 
               static_cast<int>(device::round_up(device::ceil_div(queries, of_queries), kSlotRows))};
 }
 
-std::size_t bytes_of_shares(const Problem& problem, const device::KeyShares& shares) {
-  if (shares.count == 1) return 0;
-  return key_rows(problem) * problem.kv_heads * shares.count * (problem.dim + problem.dim_v) *
+std::size_t bytes_of_shares(const Problem& problem, const device::DkvSplits& splits) {
+  if (splits.count == 1) return 0;
+  return key_rows(problem) * problem.kv_heads * splits.count * (problem.dim + problem.dim_v) *
          kElementBytes;
 }
 
-BackwardProblem writing_shares(BackwardProblem problem, const device::KeyShares& shares) {
-  if (shares.count == 1) return problem;
+BackwardProblem writing_shares(BackwardProblem problem, const device::DkvSplits& splits) {
+  if (splits.count == 1) return problem;
   const auto take = [&](int64_t dim) {
-    const int64_t row = problem.kv_heads * shares.count * dim;
+    const int64_t row = problem.kv_heads * splits.count * dim;
     const Rows<void> rows{problem.workspace, problem.packed() ? 0 : problem.seq_k * row, row, dim};
     problem.workspace =
         static_cast<std::byte*>(problem.workspace) + key_rows(problem) * row * kElementBytes;

@@ -4,7 +4,7 @@
 
 #include "core/describe.hpp"
 #include "cuda/backward/backward_arguments.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/side_gradient_arguments.hpp"
@@ -51,7 +51,7 @@ BackwardKernel bias_kernel(const Problem& problem) {
 }
 
 void finish_key_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                          const runtime::Card& card, void* stream) {
+                          const runtime::Gpu& gpu, void* stream) {
   constexpr int kRows = FinishKeyGradientsArguments::kRows;
   TileGrid grid = key_tile_grid(problem, kRows);
   grid.blocks = static_cast<int>(device::ceil_div<int64_t>(problem.seq_k, kRows));  // not slots
@@ -60,54 +60,55 @@ void finish_key_gradients(const BackwardProblem& problem, const device::Backward
       .problem = on_device,
       .d_k = in_bytes<char>(problem.d_k),
       .d_v = in_bytes<char>(problem.d_v),
-      .shares = problem.empty() ? 0 : on_device.shares.count,
-      .order = {grid.samples, grid.heads, grid.blocks, grid.heads}};
-  finishing_kernel(problem).on(card).launch(grid.tiles(), &arguments, stream);
+      .splits = problem.empty() ? 0 : on_device.splits.count,
+      .order = {grid.batch_size, grid.heads, grid.blocks, grid.heads}};
+  finishing_kernel(problem).on(gpu).launch(grid.tiles(), &arguments, stream);
 }
 
 void sum_sink_gradient(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                       const runtime::Card& card, void* stream) {
+                       const runtime::Gpu& gpu, void* stream) {
   const SummedGradient& gradient = problem.d_sinks;
   const SinkGradientArguments arguments{
       .stats = on_device.stats,
-      .samples = problem.empty() ? 0 : tile_grid(problem, device::StatsTable::kSlotRows).samples,
+      .batch_size =
+          problem.empty() ? 0 : tile_grid(problem, device::StatsTable::kSlotRows).batch_size,
       .gradient = static_cast<char*>(gradient.data),
       .stride = gradient.head_stride * static_cast<int64_t>(size_of(gradient.dtype)),
       .is_fp32 = gradient.dtype == DType::fp32};
-  sink_kernel(problem).on(card).launch(problem.heads, &arguments, stream);
+  sink_kernel(problem).on(gpu).launch(problem.heads, &arguments, stream);
 }
 
 void sum_bias_gradient(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                       const runtime::Card& card, void* stream) {
+                       const runtime::Gpu& gpu, void* stream) {
   constexpr int64_t kTile = BiasGradientArguments::kTile;
   const SummedGradient& gradient = problem.d_bias;
   int64_t blocks = 1;  // which memory for the gradient keeps far below 2^31
   const auto axis = [&](int64_t size, int64_t stride) {
     const device::BiasAxis result{static_cast<int>(size),
                                   stride * static_cast<int64_t>(size_of(gradient.dtype))};
-    blocks *= result.shares();
+    blocks *= result.splits();
     return result;
   };
   const BiasGradientArguments arguments{
       .problem = on_device,
-      .samples = axis(problem.batch, gradient.batch_stride),
+      .batch_size = axis(problem.batch, gradient.batch_stride),
       .heads = axis(problem.heads, gradient.head_stride),
       .queries = axis(device::ceil_div(problem.seq_q, kTile), gradient.row_stride),
       .keys = axis(device::ceil_div(problem.seq_k, kTile), gradient.key_stride),
       .gradient = static_cast<char*>(gradient.data),
       .is_fp32 = gradient.dtype == DType::fp32};
-  bias_kernel(problem).on(card).launch(blocks, &arguments, stream);
+  bias_kernel(problem).on(gpu).launch(blocks, &arguments, stream);
 }
 
 }  // namespace
 
 void launch_side_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                           const runtime::Card& card, void* stream) {
-  if (may_have_unused_keys(problem) || on_device.shares.count > 1) {
-    finish_key_gradients(problem, on_device, card, stream);
+                           const runtime::Gpu& gpu, void* stream) {
+  if (may_have_unused_keys(problem) || on_device.splits.count > 1) {
+    finish_key_gradients(problem, on_device, gpu, stream);
   }
-  if (problem.d_sinks) sum_sink_gradient(problem, on_device, card, stream);
-  if (problem.d_bias) sum_bias_gradient(problem, on_device, card, stream);
+  if (problem.d_sinks) sum_sink_gradient(problem, on_device, gpu, stream);
+  if (problem.d_bias) sum_bias_gradient(problem, on_device, gpu, stream);
 }
 
 std::vector<BackwardKernel> side_gradient_kernels(const Problem& problem) {

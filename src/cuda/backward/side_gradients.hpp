@@ -11,7 +11,7 @@ namespace tileattn::cuda {
 
 /// Queues those that the problem has. Unless it is empty, the table of RowStats is filled by then.
 void launch_side_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
-                           const runtime::Card& card, void* stream);
+                           const runtime::Gpu& gpu, void* stream);
 
 /// For a call that wants every gradient.
 std::vector<BackwardKernel> side_gradient_kernels(const Problem& problem);

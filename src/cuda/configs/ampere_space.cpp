@@ -2,7 +2,7 @@
 
 #include "cuda/configs/config_product.hpp"
 #include "cuda/configs/selection.hpp"
-#include "cuda/offline/known_cards.hpp"
+#include "cuda/tools/known_gpus.hpp"
 #include "device/shared/ampere_rules.hpp"
 
 namespace tileattn::cuda {
@@ -54,7 +54,7 @@ std::vector<Config> ladder(DType dtype, int d_head) {
   climb(true, &AmpereConfig::optimized_softmax);
 
   const ProblemClass long_unmasked{dtype, d_head, false, LengthClass::lengthy};
-  rungs.emplace_back(default_ampere_config(long_unmasked, known_card("H100")));
+  rungs.emplace_back(default_ampere_config(long_unmasked, known_gpu("H100")));
   return rungs;
 }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/describe.hpp"
-#include "core/text.hpp"
 #include "device/shared/head_dims.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 

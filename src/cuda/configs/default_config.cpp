@@ -58,7 +58,7 @@ AmpereConfig smallest(DType dtype, int d_head) {
           .Q_mma_load_K_tiles = d_head <= 128 ? 0 : 2};
 }
 
-AmpereConfig by_rule_of_thumb(const ProblemClass& problem, const runtime::Card& card) {
+AmpereConfig by_rule_of_thumb(const ProblemClass& problem, const runtime::Gpu& gpu) {
   AmpereConfig small{.dtype = problem.dtype, .d_head = problem.d_head};
   if (problem.d_head == 256) small.Q_mma_load_K_tiles = 2;  // all of Q would not fit beside O
   if (problem.lengths == LengthClass::brief) return small;
@@ -71,16 +71,16 @@ AmpereConfig by_rule_of_thumb(const ProblemClass& problem, const runtime::Card& 
     if (problem.lengths == LengthClass::medium) return small;
     large.n_warps = 8;
   }
-  return device::ampere::shared_bytes(large) <= card.shared_bytes_per_cta ? large : small;
+  return device::ampere::shared_bytes(large) <= gpu.shared_bytes_per_cta ? large : small;
 }
 
 }  // namespace
 
-bool has_measured_defaults(const runtime::Card& card) { return card.capability == 90; }
+bool has_measured_defaults(const runtime::Gpu& gpu) { return gpu.capability == 90; }
 
-AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::Card& card) {
+AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::Gpu& gpu) {
   if (problem.d_head > 256) return smallest(problem.dtype, problem.d_head);
-  return has_measured_defaults(card) ? measured(problem) : by_rule_of_thumb(problem, card);
+  return has_measured_defaults(gpu) ? measured(problem) : by_rule_of_thumb(problem, gpu);
 }
 
 AmpereConfig adapted(const AmpereConfig& config, const ExtraWork& work) {

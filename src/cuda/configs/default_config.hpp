@@ -1,16 +1,16 @@
 // The configs that need no tuning.
 #pragma once
 
-#include "cuda/configs/problem_class.hpp"
-#include "runtime/card.hpp"
+#include "cuda/common/problem_class.hpp"
+#include "runtime/gpu.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
 
-bool has_measured_defaults(const runtime::Card& card);
+bool has_measured_defaults(const runtime::Gpu& gpu);
 
-/// Measured for that kind of card or, failing that, by a rule of thumb.
-AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::Card& card);
+/// Measured for that kind of GPU or, failing that, by a rule of thumb.
+AmpereConfig default_ampere_config(const ProblemClass& problem, const runtime::Gpu& gpu);
 
 HopperConfig default_hopper_config(const ProblemClass& problem);
 

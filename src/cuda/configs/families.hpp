@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "runtime/card.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/gpu.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
@@ -18,25 +18,25 @@ struct Footprint {
 
 Footprint footprint_of(const Config& config);
 
-/// The fastest family that the card runs.
-Family best_family_for(const runtime::Card& card);
+/// The fastest family that the GPU runs.
+Family best_family_for(const runtime::Gpu& gpu);
 
 /// The same for tiles of this width.
-Family best_family_for(const runtime::Card& card, int d_head);
+Family best_family_for(const runtime::Gpu& gpu, int d_head);
 
-/// The largest head dim that some kernel takes on the card.
-int widest_head_on(const runtime::Card& card);
+/// The largest head dim that some kernel takes on the GPU.
+int widest_head_on(const runtime::Gpu& gpu);
 
-/// The rule that keeps the config off this card, or null.
-const char* broken_rule_on(const runtime::Card& card, const Config& config);
+/// The rule that keeps the config off this GPU, or null.
+const char* broken_rule_on(const runtime::Gpu& gpu, const Config& config);
 
 /// Throws, with that rule, if there is one.
-void require_runnable(const Config& config, const runtime::Card& card);
+void require_runnable(const Config& config, const runtime::Gpu& gpu);
 
 /// The kernel that a call with this config would run.
 runtime::KernelSource source_for(const Problem& problem, const Config& config);
 
-void launch_forward(const Problem& problem, const Config& config, const runtime::Card& card,
+void launch_forward(const Problem& problem, const Config& config, const runtime::Gpu& gpu,
                     void* stream);
 
 }  // namespace tileattn::cuda

@@ -1,8 +1,8 @@
 #include "cuda/configs/hopper_space.hpp"
 
-#include "core/text.hpp"
 #include "cuda/configs/config_product.hpp"
 #include "device/shared/hopper_rules.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 

@@ -3,15 +3,15 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "core/config_fields.hpp"
-#include "core/config_text.hpp"
+#include "core/config/fields.hpp"
+#include "core/config/text.hpp"
 #include "core/describe.hpp"
-#include "core/text.hpp"
-#include "core/warning.hpp"
+#include "cuda/common/tuning_file.hpp"
 #include "cuda/configs/families.hpp"
-#include "cuda/tuning/table_file.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/hopper_rules.hpp"
+#include "util/text.hpp"
+#include "util/warning.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -64,30 +64,29 @@ bool fits(const Config& config, const ProblemClass& problem) {
   return config.dtype() == problem.dtype && config.d_head() == problem.d_head;
 }
 
-Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& card,
+Selection tuned_or_default(const ProblemClass& problem, const runtime::Gpu& gpu,
                            std::optional<Family> family) {
   if (user_table.load() == nullptr) reread_tuning_table();
-  const auto* entry = user_table.load()->table.find(problem, card);
+  const auto* entry = user_table.load()->table.find(problem, gpu);
   if (entry != nullptr && (!family || *family == entry->config.family())) {
-    const char* rule = broken_rule_on(card, entry->config);
+    const char* rule = broken_rule_on(gpu, entry->config);
     if (rule == nullptr) return {entry->config, "the tuning table"};
     static std::atomic_flag warned;
     if (!warned.test_and_set()) {
-      warn(concat("ignoring line ", entry->line, " of the tuning table on the ", card.name, ": ",
+      warn(concat("ignoring line ", entry->line, " of the tuning table on the ", gpu.name, ": ",
                   rule));
     }
   }
-  const bool is_hopper = family.value_or(best_family_for(card, problem.d_head)) == Family::hopper;
+  const bool is_hopper = family.value_or(best_family_for(gpu, problem.d_head)) == Family::hopper;
   if (is_hopper && problem.d_head > device::hopper::kLargestHeadDim) {
     refuse("the hopper family takes head dims up to ", device::hopper::kLargestHeadDim,
            "; for wider heads name the ampere family, or leave the config to the library");
   }
-  return {is_hopper ? Config(default_hopper_config(problem)) : default_ampere_config(problem, card),
-          has_measured_defaults(card) ? "the defaults measured on an H100" : "a rule of thumb"};
+  return {is_hopper ? Config(default_hopper_config(problem)) : default_ampere_config(problem, gpu),
+          has_measured_defaults(gpu) ? "the defaults measured on an H100" : "a rule of thumb"};
 }
 
-Selection select(const ProblemClass& problem, const runtime::Card& card,
-                 const KernelChoice& choice) {
+Selection select(const ProblemClass& problem, const runtime::Gpu& gpu, const KernelChoice& choice) {
   if (const auto* chosen = std::get_if<Config>(&choice)) return {*chosen, "the caller", true};
   if (const auto* forced = std::get_if<Config>(&forced_choice())) {
     if (!fits(*forced, problem)) {
@@ -96,7 +95,7 @@ Selection select(const ProblemClass& problem, const runtime::Card& card,
     }
     return {*forced, "TILEATTN_CONFIG", true};
   }
-  return tuned_or_default(problem, card, named_family(choice));
+  return tuned_or_default(problem, gpu, named_family(choice));
 }
 
 std::optional<Family> named_family(const KernelChoice& choice) {

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string_view>
 
+#include "cuda/common/problem_class.hpp"
 #include "cuda/configs/default_config.hpp"
-#include "cuda/configs/problem_class.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
@@ -18,12 +18,12 @@ struct Selection {
 };
 
 /// The first of: the caller's config, TILEATTN_CONFIG, the user's tuning table, the default.
-/// The card need not be present. The variable and the table are read once.
-Selection select(const ProblemClass& problem, const runtime::Card& card,
+/// The GPU need not be present. The variable and the table are read once.
+Selection select(const ProblemClass& problem, const runtime::Gpu& gpu,
                  const KernelChoice& choice = {});
 
 /// The same from the tuning table on, within one family if that is given.
-Selection tuned_or_default(const ProblemClass& problem, const runtime::Card& card,
+Selection tuned_or_default(const ProblemClass& problem, const runtime::Gpu& gpu,
                            std::optional<Family> family = std::nullopt);
 
 /// That of the caller's choice or, failing that, of TILEATTN_CONFIG.

@@ -6,15 +6,15 @@
 
 namespace tileattn::cuda {
 
-void launch(const Problem& problem, const AmpereConfig& config, const runtime::Card& card,
+void launch(const Problem& problem, const AmpereConfig& config, const runtime::Gpu& gpu,
             void* stream) {
   const TileGrid grid = tile_grid(problem, config.B_r);
   const device::AmpereForwardArguments arguments{.q = in_bytes<const char>(problem.q),
                                                  .k = in_bytes<const char>(problem.k),
                                                  .v = in_bytes<const char>(problem.v),
                                                  .problem = forward_problem(problem),
-                                                 .order = tile_order(problem, grid, card)};
-  forward_kernel(problem, config, card)
+                                                 .order = tile_order(problem, grid, gpu)};
+  forward_kernel(problem, config, gpu)
       .launch(grid.tiles() * device::ampere::blocks_per_tile(config), &arguments, stream);
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 #include "tileattn/ampere_config.hpp"
 
 namespace tileattn::cuda {
 
-void launch(const Problem& problem, const AmpereConfig& config, const runtime::Card& card,
+void launch(const Problem& problem, const AmpereConfig& config, const runtime::Gpu& gpu,
             void* stream);
 
 }  // namespace tileattn::cuda

@@ -8,7 +8,7 @@
 #include "cuda/hopper_maps.hpp"
 #include "cuda/packing.hpp"
 #include "cuda/serving/decode.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 #include "runtime/stream_counter.hpp"
 
 namespace tileattn::cuda {
@@ -33,7 +33,7 @@ bool is_decoded(const Problem& problem, const KernelChoice& choice) {
 std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice& choice,
                                       std::optional<void*> stream) {
   if (is_decoded(problem, choice)) {
-    return decode_workspace_bytes(problem, runtime::card(problem.device.index));
+    return decode_workspace_bytes(problem, runtime::gpu(problem.device.index));
   }
   const bool needs_counter =
       has_many_uneven_tiles(problem) && (!stream || runtime::is_recording(*stream));
@@ -41,20 +41,20 @@ std::size_t attention_workspace_bytes(const Problem& problem, const KernelChoice
 }
 
 void attention(Problem problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
+  const runtime::Gpu& gpu = runtime::gpu_for(problem.device.index, stream);
   if (problem.workspace != nullptr && is_decoded(problem, choice)) {
-    const DecodeLaunch decode(problem, card, false);
+    const DecodeLaunch decode(problem, gpu, false);
     decode.launch_pieces(stream);
     return decode.launch_combining(stream);
   }
   const ProblemClass kind = class_of(problem);
-  Selection selection = select(kind, card, choice);
+  Selection selection = select(kind, gpu, choice);
   if (selection.config.family() == Family::hopper && !suits_hopper(problem) &&
       !named_family(choice)) {
-    selection = tuned_or_default(kind, card, Family::ampere);
+    selection = tuned_or_default(kind, gpu, Family::ampere);
   }
-  count_sequences(problem, card, stream);
-  launch_forward(problem, config_for(problem, selection), card, stream);
+  count_sequences(problem, gpu, stream);
+  launch_forward(problem, config_for(problem, selection), gpu, stream);
 }
 
 }  // namespace tileattn::cuda

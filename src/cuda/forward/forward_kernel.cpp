@@ -3,13 +3,13 @@
 #include <cctype>
 #include <string>
 
-#include "core/config_fields.hpp"
-#include "core/config_text.hpp"
-#include "core/text.hpp"
+#include "core/config/fields.hpp"
+#include "core/config/text.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "cuda/variant.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -17,13 +17,13 @@ namespace {
 struct Key {
   Config config;
   device::Variant variant;
-  int card = 0;
+  int gpu = 0;
 
   friend bool operator==(const Key&, const Key&) = default;
 
   [[nodiscard]] std::size_t hash() const {
     const Footprint block = footprint_of(config);
-    std::size_t hash = card;
+    std::size_t hash = gpu;
     for (const int field : {static_cast<int>(config.dtype()), config.d_head(), block.B_r, block.B_c,
                             int{variant.causal}, static_cast<int>(variant.batching)}) {
       hash = hash * 31 + field;
@@ -46,10 +46,10 @@ std::string kernel_name(const Config& config, device::Variant variant) {
   return name;
 }
 
-runtime::Kernel load(const Key& key, const runtime::Card& card) {
-  require_runnable(key.config, card);
+runtime::Kernel load(const Key& key, const runtime::Gpu& gpu) {
+  require_runnable(key.config, gpu);
   const Footprint block = footprint_of(key.config);
-  return {card, forward_source(key.config, key.variant), block.threads, block.shared_bytes};
+  return {gpu, forward_source(key.config, key.variant), block.threads, block.shared_bytes};
 }
 
 }  // namespace
@@ -63,10 +63,10 @@ runtime::KernelSource forward_source(const Config& config, device::Variant varia
 }
 
 const runtime::Kernel& forward_kernel(const Problem& problem, const Config& config,
-                                      const runtime::Card& card) {
+                                      const runtime::Gpu& gpu) {
   static KernelTable<Key> kernels;
-  const Key key{config, variant_for(problem, config), card.index};
-  return kernels.find_or_load(key, [&] { return load(key, card); });
+  const Key key{config, variant_for(problem, config), gpu.index};
+  return kernels.find_or_load(key, [&] { return load(key, gpu); });
 }
 
 }  // namespace tileattn::cuda

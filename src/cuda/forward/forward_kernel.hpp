@@ -10,8 +10,8 @@ namespace tileattn::cuda {
 
 runtime::KernelSource forward_source(const Config& config, device::Variant variant);
 
-/// From memory, else the disk cache, else the compiler. Throws if the card cannot run the config.
+/// From memory, else the disk cache, else the compiler. Throws if the GPU cannot run the config.
 const runtime::Kernel& forward_kernel(const Problem& problem, const Config& config,
-                                      const runtime::Card& card);
+                                      const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

@@ -3,34 +3,34 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/text.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 #include "cuda/forward/forward_kernel.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/hopper_maps.hpp"
 #include "device/shared/hopper_rules.hpp"
 #include "runtime/stream_counter.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
-using device::Dealing;
-using device::Twins;
+using device::Multicast;
+using device::Pairing;
 using device::hopper::kWarpgroupRows;
 
 /// Twin heads cost nothing. Twin blocks waste a tile if there is an odd number, and both visit the
 /// keys of either. The batch plays no part, so that a sample's bits do not depend on it.
-Twins choose_twins(const Problem& problem, const TileGrid& grid) {
-  if (problem.heads / problem.kv_heads % 2 == 0) return Twins::heads;
+Multicast choose_twins(const Problem& problem, const TileGrid& grid) {
+  if (problem.heads / problem.kv_heads % 2 == 0) return Multicast::heads;
   const bool wastes_little = grid.blocks >= 64 || (grid.blocks % 2 == 0 && !problem.causal);
-  return wastes_little ? Twins::blocks : Twins::none;
+  return wastes_little ? Multicast::blocks : Multicast::none;
 }
 
-Dealing choose_dealing(const Problem& problem) {
-  if (!is_triangular(problem)) return Dealing::singly;
+Pairing choose_dealing(const Problem& problem) {
+  if (!is_triangular(problem)) return Pairing::singly;
   // A ramp fetches its keys twice, which costs more than it saves where memory sets the pace.
   const bool is_memory_bound = problem.seq_q < 768 && problem.dim > 64;
-  return is_memory_bound ? Dealing::pairs : Dealing::pairs_then_ramp;
+  return is_memory_bound ? Pairing::pairs : Pairing::pairs_then_ramp;
 }
 
 /// Under a mask or a bias, each block retries tiles by itself.
@@ -42,42 +42,42 @@ bool may_pair(const Problem& problem, const HopperConfig& config) {
 unsigned plan_dense(device::HopperForwardArguments& arguments, const Problem& problem,
                     const HopperConfig& config, int sms, int resident_pairs) {
   TileGrid grid = tile_grid(problem, config.B_r);
-  const Twins twins = resident_pairs > 0 ? choose_twins(problem, grid) : Twins::none;
-  if (twins == Twins::heads) grid.heads /= 2;
-  if (twins == Twins::blocks) grid.blocks = device::ceil_div(grid.blocks, 2);
-  arguments.twins = twins;
+  const Multicast multicast = resident_pairs > 0 ? choose_twins(problem, grid) : Multicast::none;
+  if (multicast == Multicast::heads) grid.heads /= 2;
+  if (multicast == Multicast::blocks) grid.blocks = device::ceil_div(grid.blocks, 2);
+  arguments.multicast = multicast;
 
-  const Dealing dealing = choose_dealing(problem);
-  if (dealing != Dealing::singly) {  // the tile that is not full had better be the shortest
-    const int rows = grid.blocks * config.B_r * (twins == Twins::blocks ? 2 : 1);
+  const Pairing pairing = choose_dealing(problem);
+  if (pairing != Pairing::singly) {  // the tile that is not full had better be the shortest
+    const int rows = grid.blocks * config.B_r * (multicast == Multicast::blocks ? 2 : 1);
     const int step = config.B_r % config.B_c == 0 ? config.B_r : kWarpgroupRows;
     arguments.spare_rows = (rows - static_cast<int>(problem.seq_q)) / step * step;
   }
-  arguments.schedule = {grid.samples, grid.heads, grid.blocks, dealing,
-                        twins == Twins::none ? sms : resident_pairs};
-  if (!config.persistent) arguments.schedule.hire_one_for_each_job();
-  return arguments.schedule.workers() * (twins == Twins::none ? 1 : 2);
+  arguments.schedule = {grid.batch_size, grid.heads, grid.blocks, pairing,
+                        multicast == Multicast::none ? sms : resident_pairs};
+  if (!config.persistent) arguments.schedule.launch_a_block_for_each_work_tile();
+  return arguments.schedule.workers() * (multicast == Multicast::none ? 1 : 2);
 }
 
 unsigned plan_ragged(device::HopperForwardArguments& arguments, const Problem& problem,
-                     const HopperConfig& config, const runtime::Card& card) {
+                     const HopperConfig& config, const runtime::Gpu& gpu) {
   const TileGrid grid = tile_grid(problem, config.B_r);
-  arguments.order = tile_order(problem, grid, card);
+  arguments.order = tile_order(problem, grid, gpu);
   arguments.tiles = grid.tiles();
-  arguments.workers = config.persistent ? std::min(grid.tiles(), card.sm_count) : grid.tiles();
+  arguments.workers = config.persistent ? std::min(grid.tiles(), gpu.sm_count) : grid.tiles();
   return arguments.workers;
 }
 
 }  // namespace
 
-void launch(const Problem& problem, const HopperConfig& config, const runtime::Card& card,
+void launch(const Problem& problem, const HopperConfig& config, const runtime::Gpu& gpu,
             void* stream) {
   if (!suits_hopper(problem)) {
     refuse(
         "the hopper family needs strides of q, k and v from 0 to 2^39; make them contiguous, or "
         "leave the config to the library");
   }
-  const runtime::Kernel& kernel = forward_kernel(problem, config, card);
+  const runtime::Kernel& kernel = forward_kernel(problem, config, gpu);
   device::HopperForwardArguments arguments{};
   arguments.problem = forward_problem(problem);
   const MapMaker maps{problem, kernel, config.d_head};
@@ -86,8 +86,8 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
   maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   const int pairs = may_pair(problem, config) ? kernel.resident_pairs(stream) : 0;
   const unsigned blocks = problem.ragged()
-                              ? plan_ragged(arguments, problem, config, card)
-                              : plan_dense(arguments, problem, config, card.sm_count, pairs);
+                              ? plan_ragged(arguments, problem, config, gpu)
+                              : plan_dense(arguments, problem, config, gpu.sm_count, pairs);
   bool follows_memset = false;
   if (problem.paged() && problem.packed()) {  // the decode kernel has cleared it
     arguments.tiles_taken = static_cast<std::uint32_t*>(problem.workspace);
@@ -101,7 +101,7 @@ void launch(const Problem& problem, const HopperConfig& config, const runtime::C
   }
   kernel.launch(
       blocks, &arguments, stream,
-      {.cluster = arguments.twins == Twins::none ? 1 : 2, .starts_early = !follows_memset});
+      {.cluster = arguments.multicast == Multicast::none ? 1 : 2, .is_dependent = !follows_memset});
 }
 
 }  // namespace tileattn::cuda

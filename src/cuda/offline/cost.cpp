@@ -25,7 +25,7 @@ int64_t steps_per_head(const Problem& problem, const Footprint& block) {
 
 }  // namespace
 
-Cost cost_of(const Problem& problem, const Config& config, const runtime::Card& card) {
+Cost cost_of(const Problem& problem, const Config& config, const runtime::Gpu& gpu) {
   const Footprint block = footprint_of(config);
   const int64_t tiles = tile_grid(problem, block.B_r).tiles();
   const auto* hopper = config.get_if<HopperConfig>();
@@ -41,7 +41,7 @@ Cost cost_of(const Problem& problem, const Config& config, const runtime::Card& 
       static_cast<double>((splits * problem.dim + problem.dim_v) * size_of(problem.dtype));
   return {.threads = block.threads,
           .shared_bytes = block.shared_bytes,
-          .ctas = is_persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles * splits,
+          .ctas = is_persistent ? std::min<int64_t>(tiles, gpu.sm_count) : tiles * splits,
           .steps = steps,
           .gemm_flops = steps * 2 * block.B_r * block.B_c * (splits + 1) * config.d_head(),
           .softmax_flops = steps * block.B_r * (splits * (4 * block.B_c + 4) + config.d_head()),

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "core/problem.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {
@@ -24,6 +24,6 @@ struct Cost {
   }
 };
 
-Cost cost_of(const Problem& problem, const Config& config, const runtime::Card& card);
+Cost cost_of(const Problem& problem, const Config& config, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

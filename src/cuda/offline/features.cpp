@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/ascii.hpp"
-#include "core/text.hpp"
+#include "util/ascii.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/problem.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 
 namespace tileattn::cuda {
 

@@ -17,8 +17,8 @@ struct Inspection {
   Occupancy occupancy;
 };
 
-/// Compiles the kernel, through the cache. The card need not be present, nor have room for it.
+/// Compiles the kernel, through the cache. The GPU need not be present, nor have room for it.
 /// Throws if the config is not for that shape's dtype and head dim.
-Inspection inspect(const Config& config, const Shape& shape, const runtime::Card& card);
+Inspection inspect(const Config& config, const Shape& shape, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

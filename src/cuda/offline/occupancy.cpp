@@ -38,14 +38,14 @@ SmLimits limits_of(int capability) {
 }  // namespace
 
 Occupancy occupancy_of(int threads, int registers_per_thread, int shared_bytes,
-                       const runtime::Card& card) {
-  const SmLimits limits = limits_of(card.capability);
+                       const runtime::Gpu& gpu) {
+  const SmLimits limits = limits_of(gpu.capability);
   const int warps = device::ceil_div(threads, kWarpSize);
   const int registers_per_warp =
       device::round_up(registers_per_thread * kWarpSize, kRegisterGranule);
   const int shared_per_cta = device::round_up(shared_bytes + kReservedSharedBytes, kSharedGranule);
   return {.by_registers = kRegistersPerPartition / registers_per_warp * kPartitions / warps,
-          .by_shared_memory = card.shared_bytes_per_sm / shared_per_cta,
+          .by_shared_memory = gpu.shared_bytes_per_sm / shared_per_cta,
           .by_threads = limits.warps / warps,
           .by_blocks = limits.blocks};
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 
 namespace tileattn::cuda {
 
@@ -20,6 +20,6 @@ struct Occupancy {
 };
 
 Occupancy occupancy_of(int threads, int registers_per_thread, int shared_bytes,
-                       const runtime::Card& card);
+                       const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

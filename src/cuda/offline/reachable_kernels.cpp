@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/describe.hpp"
-#include "core/text.hpp"
 #include "cuda/backward/backward.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/configs/selection.hpp"
@@ -21,6 +20,7 @@
 #include "device/shared/head_dims.hpp"
 #include "device/shared/types.hpp"
 #include "device/shared/variant.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -82,20 +82,20 @@ std::vector<Problem> samples_of(const ProblemClass& kind, const PrecompileOption
 }
 
 /// The default too, because the process that runs may lack this one's table and variables.
-std::vector<Selection> possible_selections(const ProblemClass& kind, const runtime::Card& card,
+std::vector<Selection> possible_selections(const ProblemClass& kind, const runtime::Gpu& gpu,
                                            const std::vector<Config>& named) {
   std::vector<Selection> selections;
   selections.reserve(named.size());
-  for (const Config& config : named) selections.push_back(select(kind, card, config));
+  for (const Config& config : named) selections.push_back(select(kind, gpu, config));
   if (!named.empty()) return selections;
 
-  selections.push_back({default_ampere_config(kind, card), "the defaults"});
-  if (best_family_for(card, kind.d_head) == Family::hopper) {
+  selections.push_back({default_ampere_config(kind, gpu), "the defaults"});
+  if (best_family_for(gpu, kind.d_head) == Family::hopper) {
     selections.push_back({default_hopper_config(kind), "the defaults"});
   }
-  selections.push_back(tuned_or_default(kind, card));
+  selections.push_back(tuned_or_default(kind, gpu));
   try {
-    selections.push_back(select(kind, card));
+    selections.push_back(select(kind, gpu));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): TILEATTN_CONFIG is for other calls
   }
   return selections;
@@ -103,10 +103,10 @@ std::vector<Selection> possible_selections(const ProblemClass& kind, const runti
 
 /// Also those of a call without queries, which still has gradients to zero.
 std::vector<BackwardKernel> backward_kernels_like(Problem sample, Family family,
-                                                  const runtime::Card& card) {
-  std::vector<BackwardKernel> kernels = backward_kernels(sample, family, card);
+                                                  const runtime::Gpu& gpu) {
+  std::vector<BackwardKernel> kernels = backward_kernels(sample, family, gpu);
   sample.seq_q = 0;
-  std::ranges::copy(backward_kernels(sample, family, card), std::back_inserter(kernels));
+  std::ranges::copy(backward_kernels(sample, family, gpu), std::back_inserter(kernels));
   return kernels;
 }
 
@@ -121,20 +121,20 @@ void add_dense_decodes(std::vector<runtime::KernelSource>& kernels, std::vector<
   }
 }
 
-void check_filters(const PrecompileOptions& filters, const runtime::Card& card) {
+void check_filters(const PrecompileOptions& filters, const runtime::Gpu& gpu) {
   if (filters.dtype == DType::fp32) refuse("dtype is fp32, but GPU kernels take fp16 or bf16");
   for (const int dim : filters.head_dims) {
     if (device::native_head_dim(dim) == 0) {
       refuse("a head dim is ", dim, ", but GPU kernels take 1 to ", device::kLargestHeadDim);
     }
     const ProblemClass kind{.d_head = device::native_head_dim(dim)};
-    require_runnable(default_ampere_config(kind, card), card);
+    require_runnable(default_ampere_config(kind, gpu), gpu);
   }
 }
 
 void check_named(const Config& config, const std::vector<ProblemClass>& kinds,
-                 const runtime::Card& card) {
-  require_runnable(config, card);
+                 const runtime::Gpu& gpu) {
+  require_runnable(config, gpu);
   if (std::ranges::none_of(kinds, [&](const auto& kind) { return fits(config, kind); })) {
     refuse("config ", config.str(), " is not for the dtype and head dims that were asked for");
   }
@@ -142,12 +142,12 @@ void check_named(const Config& config, const std::vector<ProblemClass>& kinds,
 
 }  // namespace
 
-std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
+std::vector<runtime::KernelSource> reachable_kernels(const runtime::Gpu& gpu,
                                                      const PrecompileOptions& filters) {
-  check_filters(filters, card);
+  check_filters(filters, gpu);
   std::vector<ProblemClass> kinds = all_problem_classes();
   std::erase_if(kinds, [&](const ProblemClass& kind) { return !passes(kind, filters); });
-  for (const Config& config : filters.configs) check_named(config, kinds, card);
+  for (const Config& config : filters.configs) check_named(config, kinds, gpu);
 
   std::vector<runtime::KernelSource> kernels;
   if (filters.configs.empty()) {
@@ -158,8 +158,8 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
   for (const ProblemClass& kind : kinds) {
     const std::vector<Problem> samples = samples_of(kind, filters);
     if (filters.configs.empty()) add_dense_decodes(kernels, samples);
-    for (const Selection& selection : possible_selections(kind, card, filters.configs)) {
-      if (!fits(selection.config, kind) || broken_rule_on(card, selection.config) != nullptr) {
+    for (const Selection& selection : possible_selections(kind, gpu, filters.configs)) {
+      if (!fits(selection.config, kind) || broken_rule_on(gpu, selection.config) != nullptr) {
         continue;
       }
       for (const Problem& sample : samples) {
@@ -171,7 +171,7 @@ std::vector<runtime::KernelSource> reachable_kernels(const runtime::Card& card,
         add(source_for(sample, config_for(sample, selection)));
         if (!filters.backward) continue;
         add(source_for(for_training(sample), config_for(sample, selection)));
-        for (const auto& kernel : backward_kernels_like(sample, selection.config.family(), card)) {
+        for (const auto& kernel : backward_kernels_like(sample, selection.config.family(), gpu)) {
           add(kernel.source());
         }
       }

@@ -4,29 +4,29 @@
 #include <cstdint>
 
 #include "core/describe.hpp"
-#include "core/text.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "device/shared/append_arguments.hpp"
 #include "device/shared/element.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
 using device::AppendArguments;
 
-/// Enough to fill any card many times over. With more tokens, blocks take several turns.
+/// Enough to fill any GPU many times over. With more tokens, blocks take several turns.
 constexpr std::int64_t kMostAppendBlocks = 1 << 16;
 
 struct AppendKey {
   DType dtype;
-  int card;
+  int gpu;
 
   friend bool operator==(const AppendKey&, const AppendKey&) = default;
 
-  [[nodiscard]] std::size_t hash() const { return card; }
+  [[nodiscard]] std::size_t hash() const { return gpu; }
 };
 
 runtime::KernelSource append_source(DType dtype) {
@@ -37,7 +37,7 @@ runtime::KernelSource append_source(DType dtype) {
 const runtime::Kernel& append_kernel(const AppendKey& key) {
   static KernelTable<AppendKey> kernels;
   return kernels.find_or_load(key, [&] {
-    return runtime::Kernel(runtime::card(key.card), append_source(key.dtype),
+    return runtime::Kernel(runtime::gpu(key.gpu), append_source(key.dtype),
                            AppendArguments::kThreads, 0);
   });
 }
@@ -90,7 +90,7 @@ void append(const AppendProblem& problem, void* stream) {
       .rotary_pairs = static_cast<int>(rotary.pairs),
       .interleaved = rotary.interleaved};
   append_kernel({problem.dtype, problem.device.index})
-      .launch(static_cast<unsigned>(blocks), &arguments, stream, {.starts_early = true});
+      .launch(static_cast<unsigned>(blocks), &arguments, stream, {.is_dependent = true});
 }
 
 std::vector<runtime::KernelSource> append_sources(std::optional<DType> only) {

@@ -11,7 +11,7 @@ namespace tileattn::cuda {
 /// Queues a non-empty problem, in one launch.
 void append(const AppendProblem& problem, void* stream);
 
-/// Every kernel that an append can get, on any card. They use no shared memory.
+/// Every kernel that an append can get, on any GPU. They use no shared memory.
 std::vector<runtime::KernelSource> append_sources(std::optional<DType> only = std::nullopt);
 
 }  // namespace tileattn::cuda

@@ -4,11 +4,11 @@
 #include <bit>
 #include <cstdint>
 
-#include "core/text.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/serving/decode_kernels.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/head_dims.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -30,44 +30,46 @@ bool is_countable(const Problem& problem, const DecodeConfig& config) {
   const int64_t tokens = std::min<int64_t>(problem.seq_q, most_decoded(problem));
   const int64_t units = problem.batch * ceil_div<int64_t>(tokens, config.tokens());
   const int64_t per_unit = std::max(
-      {most_steps(problem, config), problem.heads * tokens, int64_t{device::kMostFixedPieces}});
+      {most_steps(problem, config), problem.heads * tokens, int64_t{device::kMostFixedSplits}});
   return static_cast<double>(units) * static_cast<double>(per_unit) < 0x1p30;
 }
 
-/// What follows from the shapes. The lengths are known only on the card.
+/// What follows from the shapes. The lengths are known only on the GPU.
 struct DecodePlan {
-  DecodePlan(const Problem& problem, const runtime::Card& card) : config(decode_config(problem)) {
+  DecodePlan(const Problem& problem, const runtime::Gpu& gpu) : config(decode_config(problem)) {
     tokens = std::min<int64_t>(problem.seq_q, most_decoded(problem));
     units_per_request = ceil_div<int64_t>(tokens, config.tokens());
     group_tiles = ceil_div<int64_t>(problem.heads / problem.kv_heads, config.heads);
-    team_size = problem.kv_heads * group_tiles;
+    partition_warps = problem.kv_heads * group_tiles;
 
     units = problem.batch * units_per_request;
     if (!is_countable(problem, config)) {
       refuse("q has ", problem.batch, " requests of ", problem.heads, " heads and up to ",
              problem.seq_k, " keys, which is too much for one GPU call; split the batch");
     }
-    const int64_t warps = int64_t{card.sm_count} * blocks_per_sm(config, card) * config.warps();
-    teams = std::clamp<int64_t>(
-        warps / team_size, 1,
+    const int64_t warps = int64_t{gpu.sm_count} * blocks_per_sm(config, gpu) * config.warps();
+    partitions = std::clamp<int64_t>(
+        warps / partition_warps, 1,
         ceil_div<int64_t>(units * most_steps(problem, config), device::kFewestSteps));
 
-    const int64_t slots =
-        config.has_fixed_pieces ? std::min(units, teams) * device::kMostFixedPieces : units + teams;
+    const int64_t slots = config.has_fixed_splits
+                              ? std::min(units, partitions) * device::kMostFixedSplits
+                              : units + partitions;
     // A caller may ask for the workspace first, and then pad the heads.
     const int dim_v = device::round_up(static_cast<int>(problem.dim_v), device::kHeadDimStep);
     slot_bytes = std::min<int64_t>(tokens, config.tokens()) * problem.heads *
                  DecodeArguments::row_bytes(dim_v);
     slots_at = device::round_up<int64_t>(
-        kTileCounterBytes + units * int64_t{sizeof(device::Pieces)}, device::kChunkBytes);
+        kTileCounterBytes + units * int64_t{sizeof(device::KvSplits)}, device::kChunkBytes);
     bytes = slots_at + slots * slot_bytes;
   }
 
   /// Narrow enough to load a unit's pieces at once, if all units are alike. Of fixed pieces a slice
   /// has 32 columns.
   [[nodiscard]] int slice_lanes() const {
-    if (config.has_fixed_pieces) return 8;
-    const auto rounds = ceil_div<std::uint64_t>(teams / units + 1, DecodeArguments::kPiecesAtOnce);
+    if (config.has_fixed_splits) return 8;
+    const auto rounds =
+        ceil_div<std::uint64_t>(partitions / units + 1, DecodeArguments::kSplitsAtOnce);
     return std::max(32 / static_cast<int>(std::bit_ceil(rounds)), 2);
   }
 
@@ -76,8 +78,8 @@ struct DecodePlan {
   int64_t units_per_request;
   int64_t units;
   int64_t group_tiles;
-  int64_t team_size;
-  int64_t teams;
+  int64_t partition_warps;
+  int64_t partitions;
   int64_t slot_bytes;
   int64_t slots_at;
   int64_t bytes;
@@ -98,47 +100,48 @@ bool suits_decode(const Problem& problem) {
          is_countable(problem, decode_config(problem));
 }
 
-std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Card& card) {
-  return DecodePlan(problem, card).bytes;
+std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Gpu& gpu) {
+  return DecodePlan(problem, gpu).bytes;
 }
 
-DecodeLaunch::DecodeLaunch(const Problem& problem, const runtime::Card& card, bool makes_room)
-    : decode_(decode_kernel(problem, card)), combine_(combining_kernel(problem, card)) {
-  const DecodePlan plan(problem, card);
+DecodeLaunch::DecodeLaunch(const Problem& problem, const runtime::Gpu& gpu, bool makes_room)
+    : decode_(decode_kernel(problem, gpu)), combine_(combining_kernel(problem, gpu)) {
+  const DecodePlan plan(problem, gpu);
   const int64_t slices = ceil_div<int64_t>(problem.dim_v, 4 * int64_t{plan.slice_lanes()});
   const int64_t combined_tokens = problem.packed() ? 1 : plan.tokens;
   // These still read at nearly the full speed of the memory.
-  const int64_t fewer_teams = ceil_div<int64_t>(plan.teams * 5, 8);
+  const int64_t fewer_teams = ceil_div<int64_t>(plan.partitions * 5, 8);
   auto* const workspace = static_cast<char*>(problem.workspace);
-  arguments_ = {.q = in_bytes<const char>(problem.q),
-                .k = in_bytes<const char>(problem.k),
-                .v = in_bytes<const char>(problem.v),
-                .problem = forward_problem(problem),
-                .heads = divisor(problem.heads),
-                .unit_tokens = divisor(plan.config.tokens()),
-                .units_per_request = static_cast<int>(plan.units_per_request),
-                .team_size = divisor(plan.team_size),
-                .group_tiles = divisor(plan.group_tiles),
-                .teams = static_cast<int>(plan.teams),
-                .teams_beside_prefill = static_cast<int>(makes_room ? fewer_teams : plan.teams),
-                .tiles_taken = workspace,
-                .pieces = workspace + kTileCounterBytes,
-                .slots = workspace + plan.slots_at,
-                .slot_bytes = plan.slot_bytes,
-                .slice_lanes = divisor(plan.slice_lanes()),
-                .slices = divisor(slices),
-                .combined_tokens = divisor(combined_tokens)};
-  decode_blocks_ = ceil_div<int64_t>(plan.teams * plan.team_size, plan.config.warps());
+  arguments_ = {
+      .q = in_bytes<const char>(problem.q),
+      .k = in_bytes<const char>(problem.k),
+      .v = in_bytes<const char>(problem.v),
+      .problem = forward_problem(problem),
+      .heads = divisor(problem.heads),
+      .unit_tokens = divisor(plan.config.tokens()),
+      .units_per_request = static_cast<int>(plan.units_per_request),
+      .partition_warps = divisor(plan.partition_warps),
+      .group_tiles = divisor(plan.group_tiles),
+      .partitions = static_cast<int>(plan.partitions),
+      .partitions_beside_prefill = static_cast<int>(makes_room ? fewer_teams : plan.partitions),
+      .tiles_taken = workspace,
+      .splits = workspace + kTileCounterBytes,
+      .slots = workspace + plan.slots_at,
+      .slot_bytes = plan.slot_bytes,
+      .slice_lanes = divisor(plan.slice_lanes()),
+      .slices = divisor(slices),
+      .combined_tokens = divisor(combined_tokens)};
+  decode_blocks_ = ceil_div<int64_t>(plan.partitions * plan.partition_warps, plan.config.warps());
   combine_blocks_ = ceil_div<int64_t>(problem.batch * combined_tokens * problem.heads * slices,
                                       DecodeArguments::kCombiningThreads / 32);
 }
 
 void DecodeLaunch::launch_pieces(void* stream) const {
-  decode_.launch(decode_blocks_, &arguments_, stream, {.starts_early = true});
+  decode_.launch(decode_blocks_, &arguments_, stream, {.is_dependent = true});
 }
 
 void DecodeLaunch::launch_combining(void* stream) const {
-  combine_.launch(combine_blocks_, &arguments_, stream, {.starts_early = true});
+  combine_.launch(combine_blocks_, &arguments_, stream, {.is_dependent = true});
 }
 
 }  // namespace tileattn::cuda

@@ -5,7 +5,7 @@
 
 #include "core/problem.hpp"
 #include "device/shared/decode_arguments.hpp"
-#include "runtime/card.hpp"
+#include "runtime/gpu.hpp"
 #include "runtime/kernel.hpp"
 
 namespace tileattn::cuda {
@@ -18,13 +18,13 @@ bool may_decode(const Problem& problem);
 bool suits_decode(const Problem& problem);
 
 /// It begins with the forward kernels' counter.
-std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Card& card);
+std::size_t decode_workspace_bytes(const Problem& problem, const runtime::Gpu& gpu);
 
 class DecodeLaunch {
  public:
   /// With `makes_room`, long requests in the batch leave some SMs to a forward kernel, which must
   /// be launched between the two steps.
-  DecodeLaunch(const Problem& problem, const runtime::Card& card, bool makes_room);
+  DecodeLaunch(const Problem& problem, const runtime::Gpu& gpu, bool makes_room);
 
   void launch_pieces(void* stream) const;
   void launch_combining(void* stream) const;

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <string>
 
-#include "core/text.hpp"
-#include "cuda/configs/problem_class.hpp"
+#include "cuda/common/problem_class.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"
 #include "cuda/variant.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -19,20 +19,20 @@ using device::DecodeConfig;
 struct DecodeKey {
   DecodeConfig config;
   device::Variant variant;
-  int card = 0;
+  int gpu = 0;
 
   friend bool operator==(const DecodeKey&, const DecodeKey&) = default;
 
-  [[nodiscard]] std::size_t hash() const { return config.d_head + config.heads + card; }
+  [[nodiscard]] std::size_t hash() const { return config.d_head + config.heads + gpu; }
 
   [[nodiscard]] std::string words() const {
-    return concat(words_of(variant), config.has_fixed_pieces ? "invariant_" : "",
+    return concat(words_of(variant), config.has_fixed_splits ? "invariant_" : "",
                   word_of(config.element));
   }
 };
 
 /// Dense tensors promise a sample the same bits in any batch.
-bool has_fixed_pieces(const Problem& problem) {
+bool has_fixed_splits(const Problem& problem) {
   return problem.batch_invariant || !problem.paged();
 }
 
@@ -46,16 +46,16 @@ device::Variant decoding_variant(const Problem& problem) {
   return variant;
 }
 
-DecodeKey decoding_key(const Problem& problem, int card = 0) {
-  return {decode_config(problem), decoding_variant(problem), card};
+DecodeKey decoding_key(const Problem& problem, int gpu = 0) {
+  return {decode_config(problem), decoding_variant(problem), gpu};
 }
 
-/// Pieces look alike, whatever the tiles and the masks that made them.
-DecodeKey combining_key(const Problem& problem, int card = 0) {
-  return {{.element = element_of(problem), .has_fixed_pieces = has_fixed_pieces(problem)},
+/// KvSplits look alike, whatever the tiles and the masks that made them.
+DecodeKey combining_key(const Problem& problem, int gpu = 0) {
+  return {{.element = element_of(problem), .has_fixed_splits = has_fixed_splits(problem)},
           {.batching = decoding_variant(problem).batching,
            .paged = problem.paged() && problem.packed()},
-          card};
+          gpu};
 }
 
 runtime::KernelSource decoding_source(const DecodeKey& key) {
@@ -67,10 +67,9 @@ runtime::KernelSource decoding_source(const DecodeKey& key) {
 }
 
 runtime::KernelSource combining_source(const DecodeKey& key) {
-  return instantiate(
-      concat("tileattn_combine_pieces_", key.words()), "combine_pieces",
-      concat("CombinePieces<Element::", word_of(key.config.element), ", ", std::boolalpha,
-             key.config.has_fixed_pieces, ", ", cpp_literal(key.variant), '>'));
+  return instantiate(concat("tileattn_combine_pieces_", key.words()), "combine_pieces",
+                     concat("Combine<Element::", word_of(key.config.element), ", ", std::boolalpha,
+                            key.config.has_fixed_splits, ", ", cpp_literal(key.variant), '>'));
 }
 
 }  // namespace
@@ -93,31 +92,31 @@ DecodeConfig decode_config(const Problem& problem) {
           .d_head = d_head_of(problem),
           .rows = needs_few_rows ? 8 : DecodeConfig::kMostRows,
           .heads = heads,
-          .has_fixed_pieces = has_fixed_pieces(problem)};
+          .has_fixed_splits = has_fixed_splits(problem)};
 }
 
 // Four warps keep an SM's share of the memory busy. More would only leave more pieces.
-int blocks_per_sm(const DecodeConfig& config, const runtime::Card& card) {
-  return std::clamp(card.shared_bytes_per_sm / (config.shared_bytes() + 1024), 1,
+int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu) {
+  return std::clamp(gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024), 1,
                     4 / config.warps());
 }
 
-const runtime::Kernel& decode_kernel(const Problem& problem, const runtime::Card& card) {
+const runtime::Kernel& decode_kernel(const Problem& problem, const runtime::Gpu& gpu) {
   static KernelTable<DecodeKey> kernels;
-  const DecodeKey key = decoding_key(problem, card.index);
+  const DecodeKey key = decoding_key(problem, gpu.index);
   return kernels.find_or_load(key, [&] {
     // With room for one block more, some SMs would get it while others are still busy.
-    const int crowding = card.shared_bytes_per_sm / (blocks_per_sm(key.config, card) + 1);
-    return runtime::Kernel(card, decoding_source(key), 32 * key.config.warps(),
+    const int crowding = gpu.shared_bytes_per_sm / (blocks_per_sm(key.config, gpu) + 1);
+    return runtime::Kernel(gpu, decoding_source(key), 32 * key.config.warps(),
                            std::max(key.config.shared_bytes(), crowding));
   });
 }
 
-const runtime::Kernel& combining_kernel(const Problem& problem, const runtime::Card& card) {
+const runtime::Kernel& combining_kernel(const Problem& problem, const runtime::Gpu& gpu) {
   static KernelTable<DecodeKey> kernels;
-  const DecodeKey key = combining_key(problem, card.index);
+  const DecodeKey key = combining_key(problem, gpu.index);
   return kernels.find_or_load(key, [&] {
-    return runtime::Kernel(card, combining_source(key), device::DecodeArguments::kCombiningThreads,
+    return runtime::Kernel(gpu, combining_source(key), device::DecodeArguments::kCombiningThreads,
                            0);
   });
 }

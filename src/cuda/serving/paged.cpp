@@ -1,4 +1,4 @@
-// Short requests go to the decode kernel and long ones to a forward kernel. Only the card knows
+// Short requests go to the decode kernel and long ones to a forward kernel. Only the GPU knows
 // which a packed batch has, so there both run, and each passes over the other's. The one is bound
 // by memory and the other by arithmetic, so the Hopper family runs beside the decode kernel.
 #include "cuda/serving/paged.hpp"
@@ -7,7 +7,6 @@
 #include <iterator>
 #include <optional>
 
-#include "core/text.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/configs/selection.hpp"
 #include "cuda/forward/forward_kernel.hpp"
@@ -19,6 +18,7 @@
 #include "cuda/serving/decode.hpp"
 #include "cuda/serving/decode_kernels.hpp"
 #include "cuda/variant.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -33,33 +33,32 @@ bool hopper_takes_pages(const Problem& problem) {
          suits_hopper(problem);
 }
 
-Config prefill_config(const Problem& problem, const KernelChoice& choice,
-                      const runtime::Card& card) {
+Config prefill_config(const Problem& problem, const KernelChoice& choice, const runtime::Gpu& gpu) {
   ProblemClass kind = class_of(problem);
   if (problem.batch_invariant) kind.lengths = LengthClass::lengthy;
-  Selection selection = select(kind, card, choice);
+  Selection selection = select(kind, gpu, choice);
   if (selection.config.family() == Family::hopper && !hopper_takes_pages(problem)) {
-    selection = tuned_or_default(kind, card, Family::ampere);
+    selection = tuned_or_default(kind, gpu, Family::ampere);
   }
   return config_for(problem, selection);
 }
 
 struct SpoilingKey {
   device::Batching batching;
-  int card;
+  int gpu;
 
   friend bool operator==(const SpoilingKey&, const SpoilingKey&) = default;
-  [[nodiscard]] std::size_t hash() const { return card; }
+  [[nodiscard]] std::size_t hash() const { return gpu; }
 };
 
-void spoil_bad_requests(const Problem& problem, const runtime::Card& card, void* stream) {
+void spoil_bad_requests(const Problem& problem, const runtime::Gpu& gpu, void* stream) {
   if (problem.batch == 0) return;
   static KernelTable<SpoilingKey> kernels;
-  const runtime::Kernel& kernel = kernels.find_or_load({batching_of(problem), card.index}, [&] {
-    return runtime::Kernel(card, spoiling_source(problem), device::SpoilArguments::kThreads, 0);
+  const runtime::Kernel& kernel = kernels.find_or_load({batching_of(problem), gpu.index}, [&] {
+    return runtime::Kernel(gpu, spoiling_source(problem), device::SpoilArguments::kThreads, 0);
   });
   const device::SpoilArguments arguments{forward_problem(problem), static_cast<int>(problem.heads)};
-  kernel.launch(problem.batch, &arguments, stream, {.starts_early = true});
+  kernel.launch(problem.batch, &arguments, stream, {.is_dependent = true});
 }
 
 }  // namespace
@@ -71,25 +70,25 @@ runtime::KernelSource spoiling_source(const Problem& problem) {
 }
 
 std::size_t paged_workspace_bytes(const Problem& problem) {
-  const runtime::Card& card = runtime::card(problem.device.index);
-  return may_decode(problem) ? decode_workspace_bytes(problem, card) : kTileCounterBytes;
+  const runtime::Gpu& gpu = runtime::gpu(problem.device.index);
+  return may_decode(problem) ? decode_workspace_bytes(problem, gpu) : kTileCounterBytes;
 }
 
 void attention_paged(Problem problem, const KernelChoice& choice, void* stream) {
-  const runtime::Card& card = runtime::card_for(problem.device.index, stream);
-  count_sequences(problem, card, stream);
+  const runtime::Gpu& gpu = runtime::gpu_for(problem.device.index, stream);
+  count_sequences(problem, gpu, stream);
   if (!may_decode(problem)) {
-    launch_forward(problem, prefill_config(problem, choice, card), card, stream);
-    return spoil_bad_requests(problem, card, stream);
+    launch_forward(problem, prefill_config(problem, choice, gpu), gpu, stream);
+    return spoil_bad_requests(problem, gpu, stream);
   }
   std::optional<Config> prefill;
   if (problem.packed()) {
-    prefill = prefill_config(problem, choice, card);
-    forward_kernel(problem, *prefill, card);  // any refusal comes before the first launch
+    prefill = prefill_config(problem, choice, gpu);
+    forward_kernel(problem, *prefill, gpu);  // any refusal comes before the first launch
   }
-  const DecodeLaunch decode(problem, card, prefill && prefill->family() == Family::hopper);
+  const DecodeLaunch decode(problem, gpu, prefill && prefill->family() == Family::hopper);
   decode.launch_pieces(stream);
-  if (prefill) launch_forward(problem, *prefill, card, stream);
+  if (prefill) launch_forward(problem, *prefill, gpu, stream);
   decode.launch_combining(stream);
 }
 

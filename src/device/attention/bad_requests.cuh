@@ -8,7 +8,7 @@
 namespace tileattn::device {
 
 __forceinline__ bool exceeds_cache(const ForwardProblem& problem, int request) {
-  const PerSample& lengths = problem.ragged.key_ends;
+  const PerSequence& lengths = problem.ragged.key_ends;
   return load_index(lengths.data + request * lengths.stride, lengths.is_64_bit) >
          problem.whole.keys;
 }

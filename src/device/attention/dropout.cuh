@@ -23,7 +23,7 @@ class DropoutMask {
         query_(first_query + Scores::row(0)),
         key_(first_key + Scores::column(0) + (head.kPacked ? 0 : head.first_key_row())) {
     if constexpr (kVariant.dropout) {
-      draws_ = {ptx::load_bits<8>(problem.seed), static_cast<u32>(head.sample),
+      draws_ = {ptx::load_bits<8>(problem.seed), static_cast<u32>(head.batch),
                 static_cast<u32>(head.head)};
     }
   }

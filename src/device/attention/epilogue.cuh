@@ -37,11 +37,10 @@ __forceinline__ void write_results(const Output& output,
   const u32 own = lane_afresh();
   if constexpr (kVariant.saves) {
     const Tensor<char>& residuals = problem.saved.residuals;
-    write_residuals<kElement>(output,
-                              residuals.at(tile.sample, tile.head, first_row) + first_column,
+    write_residuals<kElement>(output, residuals.at(tile.batch, tile.head, first_row) + first_column,
                               residuals.row_stride, rows, columns, own);
   }
-  char* const corner = problem.out.at(tile.sample, tile.head, first_row) + 2 * first_column;
+  char* const corner = problem.out.at(tile.batch, tile.head, first_row) + 2 * first_column;
   write_tile<kElement>(output, staging, corner, problem.out.row_stride, rows, columns, own);
   if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
 
@@ -60,11 +59,11 @@ __forceinline__ void write_results(const Output& output,
   if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
   if constexpr (kVariant.saves) {
     const auto [max, sum, excess, filler] = result.keys;
-    ptx::store_global(problem.saved.row_sums.at(tile.sample, tile.head, first_row + row),
+    ptx::store_global(problem.saved.row_sums.at(tile.batch, tile.head, first_row + row),
                       Chunk{bits_of(max), bits_of(sum), bits_of(excess), bits_of(filler)});
   }
   if (problem.lse.data != nullptr) {
-    ptx::store_global(problem.lse.at(tile.sample, tile.head, first_row + row), result.lse);
+    ptx::store_global(problem.lse.at(tile.batch, tile.head, first_row + row), result.lse);
   }
 }
 

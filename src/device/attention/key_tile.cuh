@@ -5,7 +5,8 @@
 
 namespace tileattn::device {
 
-/// Some of the keys of one KV head of one sample. Its `head` is the first query head of its share.
+/// Some of the keys of one KV head of one sequence. Its `head` is the first query head of its
+/// share.
 template <Element kElement, Variant kVariant>
 struct KeyTile : SampleHead<kElement, kVariant> {
   using SampleHead<kElement, kVariant>::kPacked;
@@ -13,13 +14,13 @@ struct KeyTile : SampleHead<kElement, kVariant> {
   KeyTile() = default;
 
   /// The index's head is a share. In a packed batch its block is a slot, and `used` is that of
-  /// used_samples().
+  /// used_sequences().
   __forceinline__ KeyTile(const BackwardProblem& backward, TileIndex index, int rows, int used)
-      : share(index.head), first_key(index.block * rows) {
+      : split(index.head), first_key(index.block * rows) {
     const ForwardProblem& problem = backward.forward;
     const Raggedness& ragged = problem.ragged;
-    this->sample = index.sample;
-    this->head = backward.shares.query_parts.divide(share).quotient * backward.shares.members;
+    this->batch = index.batch;
+    this->head = backward.splits.query_parts.divide(split).quotient * backward.splits.members;
     Range query_rows{0, problem.whole.queries};
     Range key_rows{0, problem.whole.keys};
     if constexpr (kPacked) {
@@ -43,7 +44,7 @@ struct KeyTile : SampleHead<kElement, kVariant> {
     return other;
   }
 
-  int share;  ///< counted over all KV heads
+  int split;  ///< counted over all KV heads
   int first_key;
 };
 

@@ -12,20 +12,21 @@ namespace tileattn::device {
 
 /// How many sequences come before the first fall. `key_starts` may be null. For a whole warp.
 template <bool kPeeks = false>
-__forceinline__ int count_used(int samples, const PerSample& starts, const PerSample& key_starts) {
-  const auto falls = [&](const PerSample& offsets, int index) {
+__forceinline__ int count_used(int batch_size, const PerSequence& starts,
+                               const PerSequence& key_starts) {
+  const auto falls = [&](const PerSequence& offsets, int index) {
     const char* entry = offsets.data + index * offsets.stride;
     return load_index<kPeeks>(entry + offsets.stride, offsets.is_64_bit) <
            load_index<kPeeks>(entry, offsets.is_64_bit);
   };
-  int used = samples;
+  int used = batch_size;
 #pragma unroll 2
-  for (int index = static_cast<int>(lane()); index < samples; index += 32) {
+  for (int index = static_cast<int>(lane()); index < batch_size; index += 32) {
     const bool of_queries = falls(starts, index);
     const bool of_keys = key_starts.data != nullptr && falls(key_starts, index);
     if (of_queries || of_keys) used = min_of(used, index);
   }
-  if (ptx::any_lane(used < samples)) [[unlikely]] {
+  if (ptx::any_lane(used < batch_size)) [[unlikely]] {
 #pragma unroll 1
     for (int bit = 1; bit < 32; bit *= 2) {
       used = min_of(used, bit_cast<int>(ptx::shuffle_xor(bit_cast<float>(used), bit)));
@@ -36,13 +37,13 @@ __forceinline__ int count_used(int samples, const PerSample& starts, const PerSa
 
 /// The same for a problem of any batching. If it is packed, a whole warp must ask.
 template <Variant kVariant>
-__forceinline__ int used_samples(const ForwardProblem& problem) {
+__forceinline__ int used_sequences(const ForwardProblem& problem) {
   const Raggedness& ragged = problem.ragged;
-  if constexpr (kVariant.batching != Batching::packed) return ragged.samples;
-  if (ragged.used_samples != nullptr) {
-    return static_cast<int>(load_index<kVariant.peeks>(ragged.used_samples, false));
+  if constexpr (kVariant.batching != Batching::packed) return ragged.batch_size;
+  if (ragged.used_sequences != nullptr) {
+    return static_cast<int>(load_index<kVariant.peeks>(ragged.used_sequences, false));
   }
-  return count_used<kVariant.peeks>(ragged.samples, ragged.query_starts, ragged.key_starts);
+  return count_used<kVariant.peeks>(ragged.batch_size, ragged.query_starts, ragged.key_starts);
 }
 
 }  // namespace tileattn::device

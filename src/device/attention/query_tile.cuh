@@ -5,7 +5,7 @@
 
 namespace tileattn::device {
 
-/// Some of the queries of one head of one sample.
+/// Some of the queries of one head of one sequence.
 template <Element kElement, Variant kVariant>
 struct QueryTile : SampleHead<kElement, kVariant> {
   using SampleHead<kElement, kVariant>::kPacked;
@@ -14,12 +14,12 @@ struct QueryTile : SampleHead<kElement, kVariant> {
 
   /// In a packed batch the index's block is a slot. A whole warp must then ask.
   __forceinline__ QueryTile(const ForwardProblem& problem, TileIndex index, int rows)
-      : QueryTile(problem, index, rows, used_samples<kVariant>(problem)) {}
+      : QueryTile(problem, index, rows, used_sequences<kVariant>(problem)) {}
 
   /// The same for one thread, unless the batch is packed and has a cache.
   __forceinline__ QueryTile(const ForwardProblem& problem, TileIndex index, int rows, int used)
       : first_query(index.block * rows) {
-    this->sample = index.sample;
+    this->batch = index.batch;
     this->head = index.head;
     Range query_rows{0, problem.whole.queries};
     if constexpr (kPacked && kVariant.paged) {
@@ -47,13 +47,13 @@ struct QueryTile : SampleHead<kElement, kVariant> {
   static __forceinline__ int count_slots(const ForwardProblem& problem, int used, int slots,
                                          int rows) {
     const auto [part, start] = find_part(problem, used, slots, rows);
-    return part < problem.ragged.samples + 2 ? slots : start;
+    return part < problem.ragged.batch_size + 2 ? slots : start;
   }
 
   /// For code that runs rarely, whose addresses would otherwise take registers from a main loop.
   [[nodiscard]] __forceinline__ QueryTile afresh() const {
     QueryTile copy = *this;
-    copy.sample = ptx::afresh(this->sample);
+    copy.batch = ptx::afresh(this->batch);
     copy.head = ptx::afresh(this->head);
     copy.first_query = ptx::afresh(first_query);
     return copy;
@@ -65,7 +65,7 @@ struct QueryTile : SampleHead<kElement, kVariant> {
   /// The parts of a packed batch are the rows before its requests, each request, and those after.
   static __forceinline__ Range rows_of_part(const ForwardProblem& problem, int used, int part) {
     const auto start_of = [&](int of_part, int least) {
-      if (of_part > problem.ragged.samples + 1) return problem.whole.queries;
+      if (of_part > problem.ragged.batch_size + 1) return problem.whole.queries;
       return QueryTile::read_start(problem.ragged.query_starts, of_part - 1, used,
                                    {least, problem.whole.queries});
     };
@@ -76,9 +76,9 @@ struct QueryTile : SampleHead<kElement, kVariant> {
   /// The requests that the decode kernel takes have no slots: they may be all of a large batch.
   static __forceinline__ Item find_part(const ForwardProblem& problem, int used, int slot,
                                         int rows) {
-    return find_item(slot, problem.ragged.samples + 2, [&](int part) {
+    return find_item(slot, problem.ragged.batch_size + 2, [&](int part) {
       const auto [begin, end] = rows_of_part(problem, used, part);
-      const bool is_request = Range{0, problem.ragged.samples}.holds(part - 1);
+      const bool is_request = Range{0, problem.ragged.batch_size}.holds(part - 1);
       return is_request && end - begin <= problem.pages.most_decoded ? 0
                                                                      : ceil_div(end - begin, rows);
     });
@@ -89,8 +89,8 @@ struct QueryTile : SampleHead<kElement, kVariant> {
                                         int slot, int rows) {
     const auto [part, start] = find_part(problem, used, slot, rows);
     query_rows = rows_of_part(problem, used, part);
-    this->sample = part - 1;
-    return part < problem.ragged.samples + 2 ? (slot - start) * rows : 0;
+    this->batch = part - 1;
+    return part < problem.ragged.batch_size + 2 ? (slot - start) * rows : 0;
   }
 };
 

@@ -4,11 +4,11 @@
 
 namespace tileattn::device {
 
-/// A sample, as the kernels that decode see it.
+/// A sequence, as the kernels that decode see it.
 template <Element kElement, Variant kVariant>
 struct Request : SampleHead<kElement, kVariant> {
   __forceinline__ Request(const ForwardProblem& problem, int index, int used) {
-    this->sample = index;
+    this->batch = index;
     this->place(problem, this->read_query_rows(problem, used), this->read_key_rows(problem, used));
   }
 
@@ -33,7 +33,7 @@ struct Request : SampleHead<kElement, kVariant> {
   }
 
  private:
-  explicit __forceinline__ Request(int index) { this->sample = index; }
+  explicit __forceinline__ Request(int index) { this->batch = index; }
 };
 
 }  // namespace tileattn::device

@@ -1,4 +1,4 @@
-// One head of one sample: what is read of it from memory before its first block of scores.
+// One head of one sequence: what is read of it from memory before its first block of scores.
 #pragma once
 
 #include "device/attention/packing.cuh"
@@ -16,7 +16,7 @@ struct SampleHead {
     return kVariant.batching == Batching::dense ? problem.whole : own_sequence;
   }
 
-  /// The rows of the tensors at which the sample's queries and keys begin.
+  /// The rows of the tensors at which the sequence's queries and keys begin.
   [[nodiscard]] __forceinline__ int first_query_row() const {
     return kPacked ? own_sequence.first_query_row : 0;
   }
@@ -25,67 +25,67 @@ struct SampleHead {
   }
 
   /// Packed tensors have one entry along the batch axis.
-  [[nodiscard]] __forceinline__ int batch_entry() const { return kPacked ? 0 : sample; }
+  [[nodiscard]] __forceinline__ int batch_entry() const { return kPacked ? 0 : batch; }
 
   [[nodiscard]] __forceinline__ int kv_head(const ForwardProblem& problem) const {
     return problem.group.divide(head).quotient;
   }
 
-  /// Moves on to another head of the sample.
+  /// Moves on to another head of the sequence.
   __forceinline__ void turn_to(const ForwardProblem& problem, int other_head) {
     head = other_head;
-    if constexpr (kVariant.alibi) slope = read(problem.slopes) / problem.scaling.unit;
+    if constexpr (kVariant.alibi) slope = read(problem.slopes) / problem.scalars.unit;
   }
 
   [[nodiscard]] __forceinline__ float read(const PerHead& numbers) const {
-    const char* address =
-        numbers.data + sample * numbers.sample_stride + head * numbers.head_stride;
+    const char* address = numbers.data + batch * numbers.batch_stride + head * numbers.head_stride;
     return load_number<kElement>(address, numbers.is_fp32);
   }
 
   /// False for the rows of packed tensors before the first sequence, and after the last.
   [[nodiscard]] __forceinline__ bool is_a_sample(const ForwardProblem& problem) const {
-    return !kPacked || Range{0, problem.ragged.samples}.holds(sample);
+    return !kPacked || Range{0, problem.ragged.batch_size}.holds(batch);
   }
 
-  int sample;
+  int batch;
   int head;
   float slope = 0;  ///< in the unit of the scores
   float sink = 0;
   Sequence own_sequence{};
 
  protected:
-  static __forceinline__ int read(const PerSample& numbers, int index, int least, int most) {
+  static __forceinline__ int read(const PerSequence& numbers, int index, int least, int most) {
     const char* address = numbers.data + index * numbers.stride;
     const i64 number = load_index<kVariant.peeks>(address, numbers.is_64_bit);
     return static_cast<int>(clamp<i64>(number, least, most));
   }
 
-  /// The row at which a packed sequence begins. `used` is that of used_samples().
-  static __forceinline__ int read_start(const PerSample& starts, int index, int used, Range rows) {
+  /// The row at which a packed sequence begins. `used` is that of used_sequences().
+  static __forceinline__ int read_start(const PerSequence& starts, int index, int used,
+                                        Range rows) {
     return read(starts, min_of(index, used), rows.begin, rows.end);
   }
 
-  /// Sets the sample that a slot of a packed tensor belongs to, and narrows `rows` to its own. Each
-  /// sequence has one slot more than it spans boundaries of tiles, so a slot may be left empty.
-  /// The rows before the first sequence are sample -1, and those after the last are one more.
-  /// Returns the tile's first row within the sequence.
-  __forceinline__ int find_slot(const ForwardProblem& problem, const PerSample& starts, int used,
+  /// Sets the sequence that a slot of a packed tensor belongs to, and narrows `rows` to its own.
+  /// Each sequence has one slot more than it spans boundaries of tiles, so a slot may be left
+  /// empty. The rows before the first sequence are sequence -1, and those after the last are one
+  /// more. Returns the tile's first row within the sequence.
+  __forceinline__ int find_slot(const ForwardProblem& problem, const PerSequence& starts, int used,
                                 Range& rows, int slot, int tile_rows) {
-    Range samples{-1, problem.ragged.samples + 1};
-    while (samples.end - samples.begin > 1) {
-      const int middle = samples.begin + (samples.end - samples.begin) / 2;
+    Range batch_size{-1, problem.ragged.batch_size + 1};
+    while (batch_size.end - batch_size.begin > 1) {
+      const int middle = batch_size.begin + (batch_size.end - batch_size.begin) / 2;
       const int row = read_start(starts, middle, used, rows);
       if (row / tile_rows + middle + 1 <= slot) {
-        samples.begin = middle;
+        batch_size.begin = middle;
         rows.begin = row;
       } else {
-        samples.end = middle;
+        batch_size.end = middle;
         rows.end = row;
       }
     }
-    sample = samples.begin;
-    return (slot - (rows.begin / tile_rows + sample + 1)) * tile_rows;
+    batch = batch_size.begin;
+    return (slot - (rows.begin / tile_rows + batch + 1)) * tile_rows;
   }
 
   [[nodiscard]] __forceinline__ Range read_query_rows(const ForwardProblem& problem,
@@ -98,12 +98,12 @@ struct SampleHead {
     const Raggedness& ragged = problem.ragged;
     Range rows{0, problem.whole.keys};
     if constexpr (kVariant.paged) {
-      rows.end = read(ragged.key_ends, sample, 0, rows.end);
+      rows.end = read(ragged.key_ends, batch, 0, rows.end);
     } else if constexpr (kPacked) {
       rows = read_packed_rows(ragged.key_starts, used, rows);
     } else if (ragged.key_starts.data != nullptr) {
-      rows.begin = read(ragged.key_starts, sample, 0, rows.end);
-      rows.end = read(ragged.key_ends, sample, rows.begin, rows.end);
+      rows.begin = read(ragged.key_starts, batch, 0, rows.end);
+      rows.end = read(ragged.key_ends, batch, rows.begin, rows.end);
     }
     return rows;
   }
@@ -112,7 +112,7 @@ struct SampleHead {
     const Raggedness& ragged = problem.ragged;
     i64 offset = problem.whole.offset;
     if (ragged.offsets.data != nullptr) {
-      offset = read(ragged.offsets, sample, -kLargestOffset, kLargestOffset);
+      offset = read(ragged.offsets, batch, -kLargestOffset, kLargestOffset);
     } else if ((kPacked || kVariant.paged) && !ragged.shares_offset) {
       offset = (key_rows.end - key_rows.begin) - (query_rows.end - query_rows.begin);
     }
@@ -123,10 +123,10 @@ struct SampleHead {
  private:
   static constexpr int kLargestOffset = 1 << 30;
 
-  [[nodiscard]] __forceinline__ Range read_packed_rows(const PerSample& starts, int used,
+  [[nodiscard]] __forceinline__ Range read_packed_rows(const PerSequence& starts, int used,
                                                        Range rows) const {
-    rows.begin = read_start(starts, sample, used, rows);
-    rows.end = read_start(starts, sample + 1, used, rows);
+    rows.begin = read_start(starts, batch, used, rows);
+    rows.end = read_start(starts, batch + 1, used, rows);
     return rows;
   }
 };

@@ -47,7 +47,7 @@ class Reweigher {
     Scores weights;
     with_shifts<Scores>(stats, [&](int i, int j, float shift) {
       float& score = scores(i, j);
-      score = weights(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scaling.unit_log2, shift));
+      score = weights(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
       if constexpr (kVariant.softcap && kWrt == Wrt::product) {
         score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
       }

@@ -1,7 +1,7 @@
 // What happens to q·k before the softmax: the softcap, the bias, ALiBi and the caller's mask.
 //
 // The last factor that the scores need is left to the softmax, which multiplies anyway. So the
-// modifiers work in its unit; the host's Scaling follows the order here.
+// modifiers work in its unit; the host's Scalars follows the order here.
 #pragma once
 
 #include "device/attention/sample_head.cuh"
@@ -17,7 +17,7 @@ class ScoreModifiers {
                                  const SampleHead<kElement, kVariant>& tile, int first_query,
                                  int first_key)
       : problem_(problem),
-        block_{tile.sample,
+        block_{tile.batch,
                tile.head,
                first_query,
                problem.whole.queries,
@@ -49,7 +49,7 @@ class ScoreModifiers {
 
   template <bool kCaps>
   __forceinline__ void apply(Scores& scores) const {
-    const Scaling& scaling = problem_.scaling;
+    const Scalars& scalars = problem_.scalars;
     const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -58,9 +58,9 @@ class ScoreModifiers {
         float& score = scores(i, j);
         if constexpr (kCaps) score = capped(score);
         if constexpr (kVariant.bias != Bias::none) {
-          score = ptx::fma(score, scaling.before_bias, bias(i, j));
+          score = ptx::fma(score, scalars.before_bias, bias(i, j));
         } else if constexpr (kVariant.scales_first) {
-          score = ptx::multiply(score, scaling.before_bias);
+          score = ptx::multiply(score, scalars.before_bias);
         }
         if constexpr (kVariant.alibi) {
           // Each of the lane's rows shares most of these steps with the others.
@@ -74,7 +74,7 @@ class ScoreModifiers {
   }
 
   [[nodiscard]] __forceinline__ float capped(float score) const {
-    return ptx::tanh(score * problem_.scaling.before_cap);
+    return ptx::tanh(score * problem_.scalars.before_cap);
   }
 
   [[nodiscard]] __forceinline__ float bias(int i, int j) const {

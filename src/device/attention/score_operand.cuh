@@ -9,16 +9,16 @@ namespace tileattn::device {
 
 /// Where a warp's block of scores lies in the (batch, heads, seq_q, seq_k) that it is part of.
 struct ScoreBlock {
-  int sample;
+  int batch;
   int head;
   int first_query;
-  int queries;       ///< of the whole sample
+  int queries;       ///< of the whole sequence
   int first_column;  ///< the first key's
   Range keys;        ///< that exist, counted from the first
 
   /// The block's corner, but in the row of `query`, or in the nearest one that exists.
   [[nodiscard]] __forceinline__ const char* row_of(const PerScore& operand, int query) const {
-    return operand.rows.at(sample, head, clamp(query, 0, queries - 1)) +
+    return operand.rows.at(batch, head, clamp(query, 0, queries - 1)) +
            first_column * operand.key_stride;
   }
 };

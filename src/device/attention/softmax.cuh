@@ -30,11 +30,11 @@ class SinkSplit {
   }
 
   [[nodiscard]] __forceinline__ float lse() const { return lse_; }
-  [[nodiscard]] __forceinline__ float of_keys() const { return share(lead_ >= 0); }
-  [[nodiscard]] __forceinline__ float of_sink() const { return share(lead_ < 0); }
+  [[nodiscard]] __forceinline__ float of_keys() const { return split(lead_ >= 0); }
+  [[nodiscard]] __forceinline__ float of_sink() const { return split(lead_ < 0); }
 
  private:
-  [[nodiscard]] __forceinline__ float share(bool is_greater) const {
+  [[nodiscard]] __forceinline__ float split(bool is_greater) const {
     return (is_greater ? 1.0F : lesser_) * ptx::reciprocal(1 + lesser_);
   }
 
@@ -54,7 +54,7 @@ struct RowResult {
 template <Element kElement, int kLaneRows, bool kOptimized, bool kSaves = false>
 class OnlineSoftmax {
  public:
-  explicit __forceinline__ OnlineSoftmax(const Scaling& scaling) : scaling_(scaling) { restart(); }
+  explicit __forceinline__ OnlineSoftmax(const Scalars& scalars) : scaling_(scalars) { restart(); }
 
   __forceinline__ void restart() {
 #pragma unroll
@@ -197,7 +197,7 @@ class OnlineSoftmax {
   /// Beyond this, rounding reference * scale would show in the weights, and at last overflow them.
   static constexpr float kLargestShift = 1024;
 
-  const Scaling& scaling_;
+  const Scalars& scaling_;
 };
 
 }  // namespace tileattn::device

@@ -15,8 +15,8 @@ class VisibleKeys {
  public:
   template <Element kElement>
   __forceinline__ VisibleKeys(const ForwardProblem& problem,
-                              const SampleHead<kElement, kVariant>& sample, int first_key)
-      : rows_(sample.sequence(problem).template visible<kVariant>().from(first_key)) {}
+                              const SampleHead<kElement, kVariant>& batch, int first_key)
+      : rows_(batch.sequence(problem).template visible<kVariant>().from(first_key)) {}
 
   [[nodiscard]] __forceinline__ bool holds(int row) const {
     return row < rows_.end && (!kVariant.windowed || row >= rows_.begin);
@@ -31,10 +31,10 @@ class VisibleKeys {
 /// and so arrive as zeros.
 template <Element kElement, Variant kVariant>
 __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
-                                      const SampleHead<kElement, kVariant>& sample, int first_key) {
-  const int hidden = sample.sequence(problem).template visible<kVariant>().begin;
-  return {0, first_key - hidden, sample.first_key_row() + hidden, sample.kv_head(problem),
-          sample.batch_entry()};
+                                      const SampleHead<kElement, kVariant>& batch, int first_key) {
+  const int hidden = batch.sequence(problem).template visible<kVariant>().begin;
+  return {0, first_key - hidden, batch.first_key_row() + hidden, batch.kv_head(problem),
+          batch.batch_entry()};
 }
 
 /// Whether the lane's part of a result may have met a hidden key that was not cleared.
@@ -56,15 +56,11 @@ __forceinline__ bool has_nan(const Result& result) {
 template <Element kElement, Variant kVariant, int kRows, int kThreads>
 class MaskedKeys {
  public:
-  /// The readers are those `queries` of that many `heads`, from that of `sample` on.
+  /// The readers are those `queries` of that many `heads`, from that of `sequence` on.
   __forceinline__ MaskedKeys(const ForwardProblem& problem,
-                             const SampleHead<kElement, kVariant>& sample, int first_key,
+                             const SampleHead<kElement, kVariant>& batch, int first_key,
                              Range queries, int heads = 1)
-      : problem_(problem),
-        sample_(sample),
-        first_key_(first_key),
-        queries_(queries),
-        heads_(heads) {
+      : problem_(problem), batch_(batch), first_key_(first_key), queries_(queries), heads_(heads) {
     if constexpr (!kVariant.hides_keys()) return;
     const Range visible = sequence().template visible<kVariant>();
 #pragma unroll
@@ -73,7 +69,7 @@ class MaskedKeys {
       const int last =
           min_of(sequence().template seeing<kVariant>(key).end, sequence().queries) - 1;
       if (own_row(n) < kRows && visible.holds(key)) {
-        suspects_ |= u32{!keeps(sample.head, last, key)} << n;
+        suspects_ |= u32{!keeps(batch.head, last, key)} << n;
       }
     }
   }
@@ -116,7 +112,7 @@ class MaskedKeys {
     const int begin = max_of(max_of(seeing.begin, queries_.begin), is_by_key() ? end - 1 : 0);
     bool is_kept = false;
 #pragma unroll 1
-    for (int head = sample_.head; !is_kept && head < sample_.head + heads_; ++head) {
+    for (int head = batch_.head; !is_kept && head < batch_.head + heads_; ++head) {
 #pragma unroll 1
       for (int query = begin; query < end; ++query) is_kept |= keeps(head, query, key);
     }
@@ -125,8 +121,8 @@ class MaskedKeys {
 
   [[nodiscard]] __forceinline__ bool keeps(int head, int query, int key) const {
     const auto entry = [&](const PerScore& operand) {
-      return operand.rows.at(sample_.sample, head, query) +
-             (sample_.first_key_row() + key) * operand.key_stride;
+      return operand.rows.at(batch_.batch, head, query) +
+             (batch_.first_key_row() + key) * operand.key_stride;
     };
     bool is_kept = true;
     if constexpr (kVariant.mask != Mask::none)
@@ -139,11 +135,11 @@ class MaskedKeys {
   }
 
   [[nodiscard]] __forceinline__ const Sequence& sequence() const {
-    return sample_.sequence(problem_);
+    return batch_.sequence(problem_);
   }
 
   const ForwardProblem& problem_;
-  const SampleHead<kElement, kVariant>& sample_;
+  const SampleHead<kElement, kVariant>& batch_;
   int first_key_;
   Range queries_;
   int heads_;

@@ -9,12 +9,12 @@ namespace tileattn::device {
 /// and its `columns`, counted from `first_column`.
 template <Element kElement, class Gradient, class Layout, class Rows, class Columns>
 __forceinline__ void write_gradient(Gradient& gradient, float factor, SharedTile<Layout> staging,
-                                    const Tensor<char>& to, int sample, int head, int first_row,
+                                    const Tensor<char>& to, int batch, int head, int first_row,
                                     Rows rows, Columns columns, int first_column = 0) {
 #pragma unroll
   for (int i = 0; i < Gradient::kLaneRows; ++i) gradient.scale_row(i, factor);
   const u32 own = lane_afresh();
-  write_tile<kElement>(gradient, staging, to.at(sample, head, first_row) + 2 * first_column,
+  write_tile<kElement>(gradient, staging, to.at(batch, head, first_row) + 2 * first_column,
                        to.row_stride, rows, columns, own);
 }
 

@@ -1,5 +1,5 @@
 // A kernel that is launched to start early may set itself up while the one before it still runs.
-// On cards before Hopper these do nothing.
+// On GPUs before Hopper these do nothing.
 #pragma once
 
 namespace tileattn::device::ptx {

@@ -8,7 +8,7 @@ namespace tileattn::device::ptx {
 
 #define TILEATTN_BOX(map, corner)                                                       \
   "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.origin), "r"(corner.head), \
-      "r"(corner.sample)
+      "r"(corner.batch)
 
 /// What lies outside the tensor arrives as zeros. All the box's bytes count towards `barrier`.
 __forceinline__ void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier) {

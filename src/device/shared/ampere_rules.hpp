@@ -7,7 +7,7 @@
 
 namespace tileattn::device::ampere {
 
-/// The most shared memory that any supported card gives one thread block.
+/// The most shared memory that any supported GPU gives one thread block.
 inline constexpr int kLargestSharedBytes = 227 * 1024;
 
 constexpr int threads(const auto& config) { return 32 * config.n_warps; }
@@ -70,7 +70,7 @@ constexpr const char* broken_rule(const auto& config, int shared_limit = kLarges
     return "mma_double_buffer_loads needs V_mma_load_K_tiles to be at most half of B_c / 8";
   }
   if (shared_bytes(config) > shared_limit) {
-    return "its tiles of Q, K and V must fit the card's shared memory";
+    return "its tiles of Q, K and V must fit the GPU's shared memory";
   }
   return nullptr;
 }

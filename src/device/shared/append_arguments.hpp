@@ -21,7 +21,7 @@ struct AppendTable {
 struct AppendPlace {
   template <class Byte>
   [[nodiscard]] constexpr Byte* in(const Tensor<Byte>& tensor, int head) const {
-    return tensor.at(0, head, 0) + (outer * tensor.sample_stride + row * tensor.row_stride);
+    return tensor.at(0, head, 0) + (outer * tensor.batch_stride + row * tensor.row_stride);
   }
 
   i64 outer;

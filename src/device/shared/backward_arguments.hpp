@@ -48,8 +48,8 @@ struct StatsTable {
   template <class Tile>
   [[nodiscard]] constexpr u32 first_record(const Tile& tile, int head) const {
     const u32 slot = Tile::kPacked
-                         ? head * slots + tile.first_query_row() / kSlotRows + tile.sample + 1
-                         : (tile.sample * heads + head) * slots;
+                         ? head * slots + tile.first_query_row() / kSlotRows + tile.batch + 1
+                         : (tile.batch * heads + head) * slots;
     return slot * kSlotRecords;
   }
 
@@ -70,17 +70,17 @@ struct StatsTable {
   char* data;
   char* rare;
   int heads;
-  int slots;  ///< of a head of a sample, or of a head of a packed batch
+  int slots;  ///< of a head of a sequence, or of a head of a packed batch
   bool ends_with_sequence;
 };
 
 /// How the work on a KV head is cut up: by the heads of its group, and then by their queries.
-struct KeyShares {
+struct DkvSplits {
   /// Those of `blocks` that belong to a share. They have kRows queries, and count from the first of
   /// the sequence's slots.
   template <int kRows>
-  [[nodiscard]] constexpr Range blocks_of(int share, Range blocks) const {
-    const int part = query_parts.divide(share).remainder;
+  [[nodiscard]] constexpr Range blocks_of(int split, Range blocks) const {
+    const int part = query_parts.divide(split).remainder;
     const int span = part_rows / kRows;
     const int begin = max_of(blocks.begin, part * span);
     const int end =
@@ -100,7 +100,7 @@ struct BackwardProblem {
   Tensor<const char> q, k, v, d_out;
   Tensor<char> d_q;
   Tensor<char> d_k, d_v;  ///< with a head for each share
-  KeyShares shares;
+  DkvSplits splits;
   StatsTable stats;
   float scale;
 };

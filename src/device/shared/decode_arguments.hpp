@@ -27,14 +27,14 @@ struct DecodeConfig {
   int d_head = 0;
   int rows = 0;           ///< that a warp uses: 8 or kMostRows
   int heads = 0;          ///< of a group, folded into those rows: a power of two
-  bool has_fixed_pieces;  ///< that follow from a unit's length alone, whatever the batch
+  bool has_fixed_splits;  ///< that follow from a unit's length alone, whatever the batch
 
   friend constexpr bool operator==(const DecodeConfig&, const DecodeConfig&) = default;
 };
 
 struct DecodeArguments {
   static constexpr int kCombiningThreads = 128;
-  static constexpr int kPiecesAtOnce = 9;  ///< that a lane loads when it combines
+  static constexpr int kSplitsAtOnce = 9;  ///< that a lane loads when it combines
 
   /// A row of a slot: the values in fp32, then their PieceWeights and two floats that are not used.
   [[nodiscard]] constexpr char* row_in(int slot, int token, int head) const {
@@ -49,14 +49,14 @@ struct DecodeArguments {
   ForwardProblem problem;
   Divisor heads;
   Divisor unit_tokens;
-  int units_per_request;  ///< at most
-  Divisor team_size;      ///< a warp for each KV head and each tile of its group
+  int units_per_request;    ///< at most
+  Divisor partition_warps;  ///< a warp for each KV head and each tile of its group
   Divisor group_tiles;
-  int teams;
-  int teams_beside_prefill;  ///< if a forward kernel has work too
-  char* tiles_taken;         ///< that kernel's counter, which this one clears
+  int partitions;
+  int partitions_beside_prefill;  ///< if a forward kernel has work too
+  char* tiles_taken;              ///< that kernel's counter, which this one clears
 
-  char* pieces;  ///< of each unit
+  char* splits;  ///< of each unit
   char* slots;
   i64 slot_bytes;
 

@@ -11,7 +11,7 @@
 namespace tileattn::device {
 
 /// Where a unit's pieces lie, if it has more than one.
-struct Pieces {
+struct KvSplits {
   int first_slot;
   int count;
 };
@@ -19,7 +19,7 @@ struct Pieces {
 /// A team's part of a unit.
 struct Stint {
   /// For the first part of a unit of `unit_steps`.
-  [[nodiscard]] constexpr Pieces pieces(int unit_steps) const {
+  [[nodiscard]] constexpr KvSplits splits(int unit_steps) const {
     return {slot, 1 + ceil_div(unit_steps - steps.end, piece_steps)};
   }
 
@@ -33,15 +33,15 @@ struct Stint {
 inline constexpr int kFewestSteps = 2;
 /// What starting a unit costs, in steps. So many lie idle before each.
 inline constexpr int kStartingSteps = 2;
-inline constexpr int kMostFixedPieces = 32;
+inline constexpr int kMostFixedSplits = 32;
 
 /// The steps of all units, and one team's share of them.
 class Stretch {
  public:
-  constexpr Stretch(int all_steps, int teams, int team)
-      : length_(max_of(ceil_div<u32>(all_steps, teams), u32{kFewestSteps})),
-        team_(team),
-        own_{team * length_, min_of((team + 1) * length_, all_steps)} {}
+  constexpr Stretch(int all_steps, int partitions, int partition)
+      : length_(max_of(ceil_div<u32>(all_steps, partitions), u32{kFewestSteps})),
+        team_(partition),
+        own_{partition * length_, min_of((partition + 1) * length_, all_steps)} {}
 
   [[nodiscard]] constexpr Range steps() const { return own_; }
 
@@ -55,12 +55,12 @@ class Stretch {
   /// stretch ends needs slots.
   [[nodiscard]] constexpr Stint fixed_stint(int ordinal, Range unit, int tokens) const {
     const int steps = unit.end - unit.begin;
-    const int piece = max_of(ceil_div(steps, kMostFixedPieces / tokens), kFewestSteps);
+    const int piece = max_of(ceil_div(steps, kMostFixedSplits / tokens), kFewestSteps);
     const Range part = part_of(unit);
-    const Range pieces{ceil_div(part.begin, piece), ceil_div(part.end, piece)};
-    const Range own{pieces.begin * piece, min_of(pieces.end * piece, steps)};
-    const int first_slot = min_of(ordinal, unit.begin / length_) * kMostFixedPieces;
-    return {own, piece, first_slot + (pieces.begin == 0 ? pieces.end - 1 : pieces.begin),
+    const Range splits{ceil_div(part.begin, piece), ceil_div(part.end, piece)};
+    const Range own{splits.begin * piece, min_of(splits.end * piece, steps)};
+    const int first_slot = min_of(ordinal, unit.begin / length_) * kMostFixedSplits;
+    return {own, piece, first_slot + (splits.begin == 0 ? splits.end - 1 : splits.begin),
             own.covers({0, steps})};
   }
 

@@ -6,13 +6,13 @@
 
 namespace tileattn::device {
 
-/// The random numbers of one head of one sample.
+/// The random numbers of one head of one sequence.
 class DropoutDraws {
  public:
   DropoutDraws() = default;
 
-  constexpr DropoutDraws(u64 seed, u32 sample, u32 head) {
-    const u64 key = scrambled(scrambled(seed) + (u64{sample} << 32 | head));
+  constexpr DropoutDraws(u64 seed, u32 batch, u32 head) {
+    const u64 key = scrambled(scrambled(seed) + (u64{batch} << 32 | head));
     first_ = static_cast<u32>(key);
     second_ = static_cast<u32>(key >> 32);
   }

@@ -5,6 +5,7 @@
 #include "device/shared/dropout.hpp"
 #include "device/shared/persistent_schedule.hpp"
 #include "device/shared/saved.hpp"
+#include "device/shared/scalars.hpp"
 #include "device/shared/schedule.hpp"
 #include "device/shared/sequence.hpp"
 #include "device/shared/tensor.hpp"
@@ -13,17 +14,17 @@
 
 namespace tileattn::device {
 
-/// An integer for each sample.
-struct PerSample {
+/// An integer for each sequence.
+struct PerSequence {
   const char* data;  ///< null if there are none
   i64 stride;
   bool is_64_bit;
 };
 
-/// A number for each head of each sample.
+/// A number for each head of each sequence.
 struct PerHead {
   const char* data;
-  i64 sample_stride;
+  i64 batch_stride;
   i64 head_stride;
   bool is_fp32;  ///< or else like q
 };
@@ -35,39 +36,31 @@ struct PerScore {
   bool in_pairs;  ///< an even key's entry and the next can be read as one
 };
 
-/// How the samples differ, unless the batch is dense.
+/// How the sequences differ, unless the batch is dense.
 struct Raggedness {
-  int samples;
-  char* used_samples;      ///< if not null, an earlier kernel has counted them into this int
-  PerSample query_starts;  ///< one more than samples
-  PerSample key_starts;
-  PerSample key_ends;
-  PerSample offsets;
-  bool shares_offset;  ///< that of the whole, rather than each sample's default
+  int batch_size;
+  char* used_sequences;      ///< if not null, an earlier kernel has counted them into this int
+  PerSequence query_starts;  ///< one more than sequences
+  PerSequence key_starts;
+  PerSequence key_ends;
+  PerSequence offsets;
+  bool shares_offset;  ///< that of the whole, rather than each sequence's default
   Reach reach;
 };
 
 /// The keys that are looked up at a time, where the pages allow it.
 inline constexpr int kPageRun = 16;
 
-/// Of a cache. Its lengths are the key_ends, and its tensors' samples are pages.
+/// Of a cache. Its lengths are the key_ends, and its tensors' sequences are pages.
 struct PageTable {
-  const char* data = nullptr;  ///< null if each sample has the one page of its own number
-  i64 sample_stride = 0;
+  const char* data = nullptr;  ///< null if each sequence has the one page of its own number
+  i64 batch_stride = 0;
   i64 entry_stride = 0;
   Divisor page_size{};
   int pages = 0;
   int most_decoded = 0;  ///< the forward kernels pass over a request with no more queries
   bool is_64_bit = false;
   bool has_whole_runs = false;
-};
-
-/// A score as the softmax gets it, times `unit`, is a logit.
-struct Scaling {
-  float before_cap;  ///< scale / softcap
-  float before_bias;
-  float unit;
-  float unit_log2;  ///< unit * log2(e): the softmax works in base 2
 };
 
 /// What every family needs to know.
@@ -78,7 +71,7 @@ struct ForwardProblem {
   int dim;
   int dim_v;
   Divisor group;  ///< query heads per KV head
-  Scaling scaling;
+  Scalars scalars;
   Raggedness ragged;
   PerHead slopes, sinks;
   PerScore bias, mask;
@@ -102,7 +95,7 @@ struct AmpereForwardArguments {
 };
 
 /// What the two blocks of a cluster differ in. Either way they read the same K and V.
-enum class Twins { none, heads, blocks };
+enum class Multicast { none, heads, blocks };
 
 struct HopperForwardArguments {
   TensorMap q, k, v;
@@ -110,7 +103,7 @@ struct HopperForwardArguments {
 
   // For a dense batch.
   PersistentSchedule schedule;
-  Twins twins;
+  Multicast multicast;
   int spare_rows;  ///< of a head's first tile, before its first query
 
   // For the others.

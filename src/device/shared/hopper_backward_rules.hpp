@@ -17,7 +17,7 @@ struct HopperBackwardArguments {
   // For the kernel that makes all three gradients.
   u32* contributions;  ///< to the dQ of each record of RowStats, so far
   Tensor<char> dq_sums;
-  bool keeps_order;  ///< of all contributions, not only of the first and the last
+  bool is_ordered;  ///< of all contributions, not only of the first and the last
 };
 
 namespace hopper {

@@ -8,7 +8,7 @@ namespace tileattn::device {
 /// One query of one head.
 template <class Index>
 struct MergeRow {
-  Index sample;
+  Index batch;
   Index query;
   Index head;
 };
@@ -17,14 +17,14 @@ struct MergeRow {
 template <class Byte>
 struct MergeTensor {
   Byte* data;
-  i64 sample_stride;
+  i64 batch_stride;
   i64 query_stride;
   i64 head_stride;
   i64 column_stride;
 
   template <class Index>
   [[nodiscard]] constexpr Byte* at(MergeRow<Index> row, Index column = 0) const {
-    return data + (row.sample * sample_stride + row.query * query_stride + row.head * head_stride +
+    return data + (row.batch * batch_stride + row.query * query_stride + row.head * head_stride +
                    column * column_stride);
   }
 };
@@ -45,7 +45,7 @@ struct MergeArguments {
   static constexpr int kMostParts = 32;
 
   int rows;
-  int pieces_per_row;
+  int vectors_per_row;
   int rows_per_block;
   Divisor threads_per_row;
   Divisor heads;

@@ -5,12 +5,12 @@
 
 namespace tileattn::device {
 
-/// A worker's job in a round. Dealing back and forth evens out jobs that get shorter.
+/// A worker's job in a round. Pairing back and forth evens out jobs that get shorter.
 constexpr u32 job_in_round(u32 round, u32 worker, u32 workers) {
   return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
 }
 
-enum class Dealing { singly, pairs, pairs_then_ramp };
+enum class Pairing { singly, pairs, pairs_then_ramp };
 
 /// Deals the query tiles to workers that stay until all are done, and needs no counter.
 ///
@@ -23,21 +23,21 @@ class PersistentSchedule {
  public:
   PersistentSchedule() = default;
 
-  /// samples * heads * blocks is below 2^31.
-  constexpr PersistentSchedule(int samples, int heads, int blocks, Dealing dealing, int sms)
+  /// sequences * heads * blocks is below 2^31.
+  constexpr PersistentSchedule(int batch_size, int heads, int blocks, Pairing pairing, int sms)
       : heads_(heads),
-        jobs_per_head_(dealing == Dealing::singly ? blocks : ceil_div(blocks, 2)),
-        last_heads_(clamp(dealing == Dealing::pairs_then_ramp ? (2 * sms + blocks / 2) / blocks : 1,
-                          1, samples * heads)),
-        first_heads_(samples * heads - last_heads_.value()),
-        singles_per_head_(dealing == Dealing::singly ? blocks : blocks % 2),
+        jobs_per_head_(pairing == Pairing::singly ? blocks : ceil_div(blocks, 2)),
+        last_heads_(clamp(pairing == Pairing::pairs_then_ramp ? (2 * sms + blocks / 2) / blocks : 1,
+                          1, batch_size * heads)),
+        first_heads_(batch_size * heads - last_heads_.value()),
+        singles_per_head_(pairing == Pairing::singly ? blocks : blocks % 2),
         blocks_(blocks),
         first_jobs_(first_heads_ * jobs_per_head_.value()),
         jobs_(first_jobs_ + last_heads_.value() * blocks),
         workers_(min_of<u32>(jobs_, sms)) {}
 
-  /// Gives each job a worker of its own, and so leaves the dealing to the card.
-  constexpr void hire_one_for_each_job() { workers_ = jobs_; }
+  /// Gives each job a worker of its own, and so leaves the dealing to the GPU.
+  constexpr void launch_a_block_for_each_work_tile() { workers_ = jobs_; }
 
   [[nodiscard]] constexpr u32 workers() const { return workers_; }
 
@@ -50,11 +50,11 @@ class PersistentSchedule {
       const auto [major, minor] = is_late ? last_heads_.divide(static_cast<int>(job - first_jobs_))
                                           : jobs_per_head_.divide(static_cast<int>(job));
       const int rank = is_late ? major : minor;
-      const auto [sample, head] = heads_.divide(is_late ? first_heads_ + minor : major);
+      const auto [batch, head] = heads_.divide(is_late ? first_heads_ + minor : major);
       const int block = is_second ? rank - singles_per_head_ : blocks_ - 1 - rank;
       is_second = !is_second && !is_late && rank >= singles_per_head_;
       if (!is_second) ++round;
-      f(TileIndex{sample, head, block});
+      f(TileIndex{batch, head, block});
     }
   }
 

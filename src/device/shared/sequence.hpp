@@ -1,4 +1,4 @@
-// Which keys each query of a sample sees, and so which blocks of keys a tile visits.
+// Which keys each query of a sequence sees, and so which blocks of keys a tile visits.
 #pragma once
 
 #include "device/shared/range.hpp"
@@ -13,7 +13,7 @@ struct Reach {
   i64 ahead;
 };
 
-/// One sample. Its queries and keys are numbered from 0, wherever they lie in their tensors.
+/// One sequence. Its queries and keys are numbered from 0, wherever they lie in their tensors.
 struct Sequence {
   Sequence() = default;
 

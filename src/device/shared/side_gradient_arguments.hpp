@@ -11,7 +11,7 @@ struct FinishKeyGradientsArguments {
 
   BackwardProblem problem;
   Tensor<char> d_k, d_v;
-  int shares;  ///< 0 in a call without queries
+  int splits;  ///< 0 in a call without queries
   TileOrder order;
 };
 
@@ -20,17 +20,17 @@ struct SinkGradientArguments {
   static constexpr int kSharedBytes = kThreads / 32 * sizeof(float);
 
   StatsTable stats;
-  int samples;  ///< a packed batch is one, and a call without queries has none
+  int batch_size;  ///< a packed batch is one, and a call without queries has none
   char* gradient;
   i64 stride;
   bool is_fp32;  ///< or else like q
 };
 
-/// An axis of the scores, in samples, heads or tiles.
+/// An axis of the scores, in sequences, heads or tiles.
 struct BiasAxis {
   /// How many blocks share it.
-  [[nodiscard]] constexpr int shares() const { return is_summed() ? 1 : size; }
-  [[nodiscard]] constexpr Range share(int index) const {
+  [[nodiscard]] constexpr int splits() const { return is_summed() ? 1 : size; }
+  [[nodiscard]] constexpr Range split(int index) const {
     return is_summed() ? Range{0, size} : Range{index, index + 1};
   }
   [[nodiscard]] constexpr bool is_summed() const { return stride == 0; }
@@ -45,7 +45,7 @@ struct BiasGradientArguments {
   static constexpr int kSharedBytes = 4 * kTile * kTile * 2;
 
   BackwardProblem problem;
-  BiasAxis samples, heads, queries, keys;
+  BiasAxis batch_size, heads, queries, keys;
   char* gradient;
   bool is_fp32;  ///< or else like q
 };

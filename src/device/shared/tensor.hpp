@@ -4,16 +4,16 @@
 
 namespace tileattn::device {
 
-/// A tensor in global memory, addressed by (sample, head, row). Strides count bytes.
+/// A tensor in global memory, addressed by (sequence, head, row). Strides count bytes.
 template <class Byte>
 struct Tensor {
   Byte* data;
-  i64 sample_stride;
+  i64 batch_stride;
   i64 head_stride;
   i64 row_stride;
 
-  [[nodiscard]] constexpr Byte* at(int sample, int head, int row) const {
-    return data + sample * sample_stride + head * head_stride + row * row_stride;
+  [[nodiscard]] constexpr Byte* at(int batch, int head, int row) const {
+    return data + batch * batch_stride + head * head_stride + row * row_stride;
   }
 };
 

@@ -4,7 +4,7 @@
 
 namespace tileattn::device {
 
-/// The driver's description of a tensor for TMA. Its contents are private to the card.
+/// The driver's description of a tensor for TMA. Its contents are private to the GPU.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -15,7 +15,7 @@ struct Corner {
   int row;
   int origin;  ///< the row of the tensor from which `row` counts
   int head;
-  int sample;
+  int batch;
 };
 
 }  // namespace tileattn::device

@@ -3,7 +3,7 @@
 namespace tileattn::device {
 
 enum class Batching {
-  dense,   ///< all samples alike
+  dense,   ///< all sequences alike
   ranged,  ///< each has its own range of keys or its own offset
   packed,  ///< each has its own range of rows in tensors without a batch axis
 };

@@ -58,10 +58,10 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
     const int boxes = (Layout::kRows + kRowStep - 1 - first_row) / kRowStep;
     this->wait_until_empty();
     ptx::arrive_expecting(this->full(), boxes * (Layout::kBytes / Layout::kRows * kBoxRows));
-    const auto share = SharedTile<Layout>{this->stage()}.from_row(first_row);
+    const auto split = SharedTile<Layout>{this->stage()}.from_row(first_row);
 #pragma unroll
     for (int n = 0; n < kBoxes; ++n) {
-      if (n < boxes) load_tile(share.from_row(n * kRowStep), map, corners[n], this->full());
+      if (n < boxes) load_tile(split.from_row(n * kRowStep), map, corners[n], this->full());
     }
     this->advance();
   }

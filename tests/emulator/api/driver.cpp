@@ -1,4 +1,4 @@
-// The part of the CUDA driver's interface that tileattn uses. There is one card, and every call
+// The part of the CUDA driver's interface that tileattn uses. There is one GPU, and every call
 // has finished when it returns.
 //
 //   EMULATOR_CAPABILITY   80, 86 or 90 (the default)
@@ -47,9 +47,9 @@ struct CUevent_st {
 namespace {
 
 using emulator::answer;
-using emulator::card_mutex;
 using emulator::current_context;
 using emulator::destroy;
+using emulator::gpu_mutex;
 using emulator::kMultiprocessors;
 using emulator::require;
 
@@ -68,9 +68,9 @@ int shared_limit() { return (capability() == 90 ? 227 : capability() == 80 ? 163
 
 char* to_pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
 
-CUresult transfer(void* to, const void* from, std::size_t size, CUdeviceptr on_card) {
-  const std::scoped_lock lock(card_mutex);
-  if (!emulator::is_allocated(to_pointer(on_card), size)) return CUDA_ERROR_INVALID_VALUE;
+CUresult transfer(void* to, const void* from, std::size_t size, CUdeviceptr on_gpu) {
+  const std::scoped_lock lock(gpu_mutex);
+  if (!emulator::is_allocated(to_pointer(on_gpu), size)) return CUDA_ERROR_INVALID_VALUE;
   std::memcpy(to, from, size);
   return CUDA_SUCCESS;
 }
@@ -82,7 +82,7 @@ CUresult submit(const CUgraphNode_st& step, CUstream stream) {
 }
 
 CUresult execute(const emulator::Launch& launch) {
-  const std::scoped_lock lock(card_mutex);
+  const std::scoped_lock lock(gpu_mutex);
   last_outcome = emulator::run(launch);
   bank_conflicts_so_far += last_outcome.bank_conflicts;
   return last_outcome.fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
@@ -99,7 +99,7 @@ CUresult read_attribute(const CUlaunchAttribute& attribute, emulator::Launch& la
                                                       : CUDA_ERROR_INVALID_CLUSTER_SIZE;
     }
     case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
-      return answer(&launch.starts_early,
+      return answer(&launch.is_dependent,
                     attribute.value.programmaticStreamSerializationAllowed != 0);
     default:
       return CUDA_ERROR_NOT_SUPPORTED;
@@ -145,7 +145,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 
 CUresult cuGetErrorString(CUresult error, const char** meaning) {
   const bool faulted = error == CUDA_ERROR_LAUNCH_FAILED && last_outcome.fault;
-  return answer(meaning, faulted ? last_outcome.fault->c_str() : "a card would refuse it too");
+  return answer(meaning, faulted ? last_outcome.fault->c_str() : "a GPU would refuse it too");
 }
 
 CUresult cuDeviceGetCount(int* count) { return answer(count, 1); }
@@ -177,13 +177,13 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* /*mode*/) { return CUDA_SUCCESS; }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
-  const std::scoped_lock lock(card_mutex);
+  const std::scoped_lock lock(gpu_mutex);
   *address = reinterpret_cast<CUdeviceptr>(emulator::allocate_global(size));
   return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  const std::scoped_lock lock(card_mutex);
+  const std::scoped_lock lock(gpu_mutex);
   return require(emulator::free_global(to_pointer(address)));
 }
 
@@ -220,7 +220,7 @@ CUresult cuLibraryUnload(CUlibrary /*library*/) { return CUDA_SUCCESS; }
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
   const auto* entry = static_cast<const emulator::EntryPoint*>(dlsym(library, name));
   if (entry == nullptr) return CUDA_ERROR_NOT_FOUND;
-  const std::scoped_lock lock(card_mutex);
+  const std::scoped_lock lock(gpu_mutex);
   static auto& functions = *new std::deque<CUfunc_st>;
   return answer(kernel, reinterpret_cast<CUkernel>(&functions.emplace_back(CUfunc_st{*entry})));
 }

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <utility>
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 namespace emulator {
 namespace {

@@ -1,5 +1,5 @@
 // Bulk stores and additions. The source is read at the start and must be the same at the wait, and
-// global memory changes at the last moment that a card allows.
+// global memory changes at the last moment that a GPU allows.
 #include <cstring>
 #include <utility>
 

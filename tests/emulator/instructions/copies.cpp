@@ -55,7 +55,7 @@ void store_shared(u32 address, const void* from, u32 size, Site site) {
   note_plain_store(address, size);
 }
 
-// On a card the bytes land at any moment between the copy and its wait. Here the old ones are gone
+// On a GPU the bytes land at any moment between the copy and its wait. Here the old ones are gone
 // at the first of those moments and the new ones come at the last, so both kinds of race show.
 void copy_async(u32 to, const char* from, bool exists, Site site) {
   if (exists) check_global(from, sizeof(Chunk), site);

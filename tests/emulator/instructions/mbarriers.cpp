@@ -78,7 +78,7 @@ void arrive_in_block(u32 barrier, u32 rank, Site site) {
 
 void wait_for_phase(u32 barrier, u32 parity, Site site) {
   Mbarrier& state = mbarrier_at(*current_thread().block, barrier, site);
-  // Asked again after waking, as a card does: a thread that is two phases behind waits for ever.
+  // Asked again after waking, as a GPU does: a thread that is two phases behind waits for ever.
   while (state.parity == parity) {
     state.waiting.push_back(&current_thread());
     make_progress(state);

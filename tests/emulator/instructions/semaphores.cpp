@@ -1,5 +1,5 @@
 // Counts in global memory that threads wait on. Clusters run one after another, so a wait for one
-// that has not started is a deadlock, as it may be on a card.
+// that has not started is a deadlock, as it may be on a GPU.
 #include <utility>
 
 #include "machine/memory.hpp"

@@ -52,7 +52,7 @@ void come_to_named_barrier(int id, int threads, bool waits, Site site) {
   if (id < 1 || id > 15 || threads % 32 != 0) {
     fault(site, "no barrier ", id, " of ", threads, " threads");
   }
-  sync_warp(site);  // a card counts whole warps
+  sync_warp(site);  // a GPU counts whole warps
   Thread& thread = current_thread();
   NamedBarrier& barrier = thread.block->named_barriers[id];
   if (waits) barrier.waiting.push_back(&thread);

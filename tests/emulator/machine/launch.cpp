@@ -17,7 +17,7 @@ void populate(Cluster& cluster, int index, const Launch& launch) {
     block.index = block_index++;
     block.threads = launch.threads;
     block.cluster = &cluster;
-    block.earlier_kernels_may_run = launch.starts_early;
+    block.earlier_kernels_may_run = launch.is_dependent;
     block.warps.resize((launch.threads + 31) / 32);
     block.shared.assign(launch.shared_bytes, Block::kPoison);
     block.plain_stores.resize(launch.shared_bytes / 4);

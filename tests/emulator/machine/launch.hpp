@@ -16,7 +16,7 @@ struct Launch {
   int shared_bytes;
   unsigned seed;
   int cluster_size = 1;
-  bool starts_early = false;
+  bool is_dependent = false;
 };
 
 struct Outcome {

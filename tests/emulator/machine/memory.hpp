@@ -1,4 +1,4 @@
-// The card's memory, and the checks on each access.
+// The GPU's memory, and the checks on each access.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +10,10 @@ namespace emulator {
 
 struct Block;
 
-/// Held by whoever uses the card, which does one thing at a time.
-inline std::mutex card_mutex;
+/// Held by whoever uses the GPU, which does one thing at a time.
+inline std::mutex gpu_mutex;
 
-/// Poisoned, and aligned as a card's allocations are. Null if there is no room.
+/// Poisoned, and aligned as a GPU's allocations are. Null if there is no room.
 char* allocate_global(std::size_t size);
 
 /// False if that is not the start of an allocation.

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "core/text.hpp"
+#include "util/text.hpp"
 
 namespace emulator {
 namespace {

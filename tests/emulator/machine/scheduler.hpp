@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "core/text.hpp"
 #include "machine/state.hpp"
+#include "util/text.hpp"
 
 namespace emulator {
 

@@ -59,7 +59,7 @@ struct Warp {
 };
 
 struct Block {
-  /// Shared addresses start above 0, as on a Hopper card, so that a forgotten base shows.
+  /// Shared addresses start above 0, as on a Hopper GPU, so that a forgotten base shows.
   static constexpr u32 kSharedBase = 1024;
   /// What memory holds before it is written: a NaN in every format.
   static constexpr char kPoison = '\xff';

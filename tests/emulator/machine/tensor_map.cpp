@@ -26,13 +26,13 @@ Box read_box(const TensorMap& map, Corner corner, Site site) {
   std::memcpy(&tensor, &map, sizeof tensor);
   if (tensor.row_bytes == 0) fault(site, "the tensor map was never encoded");
   check_allocated(tensor.data, 1,
-                  site);  // a card needs that even for a box that reads nothing there
+                  site);  // a GPU needs that even for a box that reads nothing there
   if (corner.column % 8 != 0) fault(site, "column ", corner.column, " is not aligned to 16 bytes");
 
   Box box{tensor.row_bytes, std::vector<char>(std::size_t{tensor.box_rows} * tensor.row_bytes)};
   for (u32 offset = 0; offset < box.bytes.size(); offset += sizeof(Chunk)) {
     const char* row = row_at(tensor, {corner.row + long{offset / box.row_bytes}, corner.origin,
-                                      corner.head, corner.sample});
+                                      corner.head, corner.batch});
     const long first = 2L * corner.column + offset % box.row_bytes;
     const long size = std::min<long>(sizeof(Chunk), 2 * tensor.sizes[0] - first);
     if (row == nullptr || first < 0 || size <= 0) continue;

@@ -45,7 +45,7 @@ auto peek_bits(const char* address, emulator::Site site = {}) {
   }
 }
 
-// A hint, which a card takes for any address.
+// A hint, which a GPU takes for any address.
 inline void prefetch_global(const char* /*address*/) {}
 
 inline void discard_global(char* line, emulator::Site site = {}) {

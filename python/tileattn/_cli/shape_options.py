@@ -1,0 +1,72 @@
+"""The options by which every subcommand is told a shape."""
+
+from __future__ import annotations
+
+import argparse
+import re
+
+from tileattn._ops.shape import Shape
+
+_DTYPES = {
+    "fp16": ("float16", "half", "f16"),
+    "bf16": ("bfloat16",),
+    "fp32": ("float32", "float", "f32"),
+}
+
+
+def add_shape_options(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    group = parser.add_argument_group("shape")
+    group.add_argument(
+        "--shape",
+        type=parse_sizes,
+        action="append",
+        default=[],
+        required=required,
+        metavar="B,S,H,D",
+        help="batch, queries, heads and head dim, such as 16,4k,16,128; may be repeated",
+    )
+    group.add_argument("--seq-k", type=parse_size, metavar="N", help="keys (default: S)")
+    group.add_argument("--kv-heads", type=parse_size, metavar="N", help="KV heads (default: H)")
+    group.add_argument("--dtype", type=parse_dtype, help="fp16 or bf16; on the CPU also fp32")
+    group.add_argument("--causal", action="store_true", help="with a causal mask")
+
+
+def shapes_from(arguments: argparse.Namespace, default_dtype: str = "bf16") -> list[Shape]:
+    return [
+        Shape(
+            dtype=arguments.dtype or default_dtype,
+            batch=batch,
+            seq_q=seq,
+            seq_k=arguments.seq_k or seq,
+            heads=heads,
+            kv_heads=arguments.kv_heads or heads,
+            dim=dim,
+            causal=arguments.causal,
+        )
+        for batch, seq, heads, dim in arguments.shape
+    ]
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d[\d_]{0,15})([kK]?)\s*", text)
+    size = int(match[1].replace("_", "")) * (1024 if match[2] else 1) if match else 0
+    if size == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512 or 4k")
+    return size
+
+
+def parse_sizes(text: str) -> tuple[int, ...]:
+    words = re.findall(r"[^\s,;xX×*()\[\]]+", text.strip().removeprefix("torch.Size"))
+    if len(words) != 4:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has {len(words)} sizes, but a shape has 4: batch,seq,heads,dim"
+        )
+    return tuple(map(parse_size, words))
+
+
+def parse_dtype(text: str) -> str:
+    word = text.strip().lower().removeprefix("torch.")
+    for name, spellings in _DTYPES.items():
+        if word == name or word in spellings:
+            return name
+    raise argparse.ArgumentTypeError(f"{text!r} is not fp16, bf16 or fp32")

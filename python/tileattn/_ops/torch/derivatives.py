@@ -1,0 +1,94 @@
+"""The backward formulas, which the eager functions and the operators share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.backward import Results
+from tileattn._ops.call import ARRAY_COUNT, Call
+
+TensorGradients = Sequence[Tensor | None]
+Backward = Callable[[Call, Results, bool, bool], TensorGradients]
+
+
+def save_attention(
+    ctx: Any, call: Call, out: Tensor, lse: Tensor, saved: Tensor | None = None
+) -> None:
+    """Every tensor goes through autograd, which notices if it changes before the backward."""
+    *arrays, q_offset = call[:ARRAY_COUNT]
+    is_tensor = isinstance(q_offset, Tensor)
+    ctx.save_for_backward(out, lse, saved, *arrays, q_offset if is_tensor else None)
+    ctx.q_offset = None if is_tensor else q_offset
+    ctx.settings = call[ARRAY_COUNT:]
+    ctx.set_materialize_grads(False)
+
+
+def attention_gradients(
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, backward: Backward
+) -> TensorGradients:
+    """For q, k, v, the bias and the sinks, which must be the first inputs of `ctx`."""
+    out, lse, saved, *arrays, q_offsets = ctx.saved_tensors
+    fields = (*arrays, ctx.q_offset if q_offsets is None else q_offsets, *ctx.settings)
+    if d_out is None:
+        d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
+    call, results = Call(*fields), Results(out, lse, saved, d_out, d_lse)
+    wants_d_bias, wants_d_sinks = ctx.needs_input_grad[3:5]
+    return _once(lambda: backward(call, results, wants_d_bias, wants_d_sinks), *results)
+
+
+def save_merge(ctx: Any, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*outs, *lses)
+    ctx.set_materialize_grads(False)
+
+
+def merge_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> TensorGradients:
+    """For each part's output, and then for each part's log-sum-exp."""
+    parts = ctx.saved_tensors
+    outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+    return _once(lambda: _merge_gradients(outs, lses, d_out, d_lse), *parts, d_out, d_lse)
+
+
+def _merge_gradients(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], d_out: Tensor | None, d_lse: Tensor | None
+) -> TensorGradients:
+    for out, lse in zip(outs, lses, strict=True):
+        check_storage(outs=out, lses=lse, d_out=d_out, d_lse=d_lse)
+    stacked = torch.stack(list(lses))
+    is_empty = stacked == -math.inf
+    weights = stacked.softmax(dim=0).masked_fill(is_empty, 0)
+    if d_out is None:
+        d_outs: list[Tensor | None] = [None] * len(outs)
+        d_weights = torch.zeros_like(weights)
+    else:
+        upstream = d_out.float()
+        d_outs = [(upstream * weight.mT.unsqueeze(-1)).to(d_out.dtype) for weight in weights]
+        d_weights = torch.stack([(upstream * out).sum(dim=-1).mT for out in outs])
+        d_weights = d_weights.masked_fill(is_empty, 0)  # such a row may hold NaN
+    centred = d_weights - (weights * d_weights).sum(dim=0)
+    d_lses = weights * (centred if d_lse is None else centred + d_lse)
+    return (*d_outs, *d_lses.masked_fill(is_empty, 0).unbind())
+
+
+def _once(compute: Callable[[], TensorGradients], *sources: Tensor | None) -> TensorGradients:
+    """Under create_graph, the results must not pass for constants."""
+    record: Callable[..., TensorGradients] = _FirstDerivative.apply
+    return record(compute, *sources) if torch.is_grad_enabled() else compute()
+
+
+class _FirstDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], TensorGradients], *_: object) -> Any:
+        return tuple(compute())
+
+    @staticmethod
+    def backward(ctx: Any, *_: object) -> Any:
+        raise RuntimeError(
+            "tileattn has no second derivative, but a gradient that it computed is being "
+            "differentiated; detach that gradient"
+        )

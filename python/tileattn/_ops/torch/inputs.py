@@ -1,0 +1,68 @@
+"""What happens to a call's tensors before autograd sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.arguments import wrong_type
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a torch.Tensor")
+
+
+def autocast(tensors: Sequence[Any], device_type: str) -> list[Any]:
+    """As torch casts the inputs of its own attention."""
+    check_storage(q=tensors[0], k=tensors[1], v=tensors[2])
+    dtype = torch.get_autocast_dtype(device_type)
+    return [tensor.to(dtype) if _is_castable(tensor) else tensor for tensor in tensors]
+
+
+def under_autocast(call: Call) -> Call:
+    """The call itself where autocast is off."""
+    device_type = "cuda" if call.q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return call
+    return Call._make((*autocast(call[:3], device_type), *call[3:]))
+
+
+def any_requires_grad(arguments: Iterable[object]) -> bool:
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                return True
+    return False
+
+
+def refuse_missing_gradients(call: Call) -> None:
+    """Refuses a call that would cut a tensor off from its gradient."""
+    if call.alibi_slopes is not None and any_requires_grad([call.alibi_slopes]):
+        raise ValueError(
+            "alibi_slopes requires grad, but the slopes get no gradient; "
+            "pass alibi_slopes.detach(), or learn them through bias"
+        )
+    if call.out is not None and any_requires_grad([call.out, *call[:DIFFERENTIABLE_COUNT]]):
+        raise ValueError(
+            "out is given and a tensor requires grad, but a call with out has no gradients; "
+            "leave out unset, or call it under torch.no_grad()"
+        )
+
+
+def refuse_gradients(function: str, arguments: Iterable[tuple[str, object]]) -> None:
+    for name, value in arguments:
+        if any_requires_grad([value]):
+            raise ValueError(
+                f"{name} requires grad, but {function} is for inference only; "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )
+
+
+def _is_castable(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64

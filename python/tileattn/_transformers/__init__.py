@@ -1,1 +1,0 @@
-"""What transformers calls once `tileattn.transformers.register` has run."""

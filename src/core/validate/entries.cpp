@@ -1,0 +1,117 @@
+#include "core/validate/entries.hpp"
+
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+#include "core/describe.hpp"
+#include "core/requests.hpp"
+#include "core/validate/paging.hpp"
+#include "util/text.hpp"
+
+namespace tileattn {
+namespace {
+
+using std::int64_t;
+
+/// A tail of entries that are 0 or less is an unused one.
+void check_offset_entries(const Requests& requests, TokenNames names) {
+  const auto entry = [&](int64_t index) { return read_index(requests.cu_seqlens, index); };
+  int64_t last = requests.batch;
+  while (last > 0 && entry(last) <= 0) --last;
+  for (int64_t i = 0, least = 0; i <= last; least = entry(i++)) {
+    if (entry(i) < least || entry(i) > requests.new_tokens) {
+      refuse(names.offsets, "[", i, "] is ", entry(i), ", but it must be from ", least, " to ",
+             requests.new_tokens, ": offsets never fall, and stay within the rows of ",
+             names.tokens);
+    }
+  }
+}
+
+/// Checks the length of each request that has new tokens, and calls f(request, length, tokens).
+template <class F>
+void for_each_request(const Requests& requests, TokenNames names, bool is_strict, F f) {
+  if (is_strict && requests.cu_seqlens) check_offset_entries(requests, names);
+  const int64_t used = used_sequences(requests.batch, requests.cu_seqlens);
+  for (int64_t request = 0; request < used; ++request) {
+    const Span rows = token_rows(requests.cu_seqlens, request, used, requests.new_tokens);
+    const int64_t tokens = rows.end - rows.begin;
+    if (tokens == 0) continue;
+    const int64_t length = read_index(requests.cache.lengths, request);
+    if (length > requests.capacity || (is_strict && length < tokens)) {
+      refuse("seqlens_k[", request, "] is ", length, ", but it must be from ", tokens,
+             ", the request's new tokens, to ", requests.capacity, ", the most that it can hold");
+    }
+    if (length > 0) f(request, length, tokens);
+  }
+}
+
+/// Checks each page that holds some of a request's `keys`, and calls f(page, rows).
+template <class F>
+void for_each_page(const Cache& cache, int64_t request, Span keys, F f) {
+  if (!cache.table || keys.begin >= keys.end) return;
+  for (int64_t column = keys.begin / cache.page_size; column * cache.page_size < keys.end;
+       ++column) {
+    const int64_t page = read_index(cache.table, request, column * cache.table.key_stride);
+    if (page < 0 || page >= cache.pages) {
+      refuse("page_table[", request, ", ", column, "] is ", page, ", but it must be from 0 to ",
+             cache.pages - 1, ", a page of k_cache");
+    }
+    const int64_t first = column * cache.page_size;
+    f(page,
+      Span{std::max<int64_t>(keys.begin - first, 0), std::min(keys.end - first, cache.page_size)});
+  }
+}
+
+struct WrittenRows {
+  int64_t page;
+  Span rows;
+  int64_t request;
+};
+
+void check_rows_apart(std::vector<WrittenRows> writes) {
+  std::ranges::sort(writes, {}, [](const WrittenRows& write) {
+    return std::tuple(write.page, write.rows.begin, write.request);
+  });
+  const auto clash =
+      std::ranges::adjacent_find(writes, [](const WrittenRows& one, const WrittenRows& next) {
+        return one.page == next.page && next.rows.begin < one.rows.end;
+      });
+  if (clash == writes.end()) return;
+  refuse("page_table makes requests ", clash[0].request, " and ", clash[1].request,
+         " both append to row ", clash[1].rows.begin, " of page ", clash->page,
+         ", but a row takes one token; copy a shared page first");
+}
+
+}  // namespace
+
+void check_entries(const Problem& problem, bool is_strict) {
+  for_each_request(
+      requests_of(problem), kQueryNames, is_strict,
+      [&](int64_t request, int64_t length, int64_t queries) {
+        const int64_t offset = q_offset_of(problem, request, length - queries);
+        const Span seen{
+            problem.lookback ? std::max<int64_t>(offset - *problem.lookback, 0) : 0,
+            problem.causal ? std::min(offset + queries + problem.lookahead, length) : length};
+        for_each_page(problem.cache, request, seen, [](int64_t /*page*/, Span /*rows*/) {});
+      });
+}
+
+void check_entries(const AppendProblem& problem, bool is_strict) {
+  std::vector<WrittenRows> writes;
+  for_each_request(problem.requests, kNewKeyNames, is_strict,
+                   [&](int64_t request, int64_t length, int64_t tokens) {
+                     if (length > problem.rotary.positions) {
+                       refuse("seqlens_k[", request, "] is ", length, ", but rotary_cos has only ",
+                              problem.rotary.positions, " positions");
+                     }
+                     const Span keys{std::max<int64_t>(length - tokens, 0), length};
+                     for_each_page(problem.requests.cache, request, keys,
+                                   [&](int64_t page, Span rows) {
+                                     if (is_strict) writes.push_back({page, rows, request});
+                                   });
+                   });
+  check_rows_apart(std::move(writes));
+}
+
+}  // namespace tileattn

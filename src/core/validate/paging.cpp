@@ -1,0 +1,96 @@
+#include "core/validate/paging.hpp"
+
+#include "core/describe.hpp"
+#include "core/validate/views.hpp"
+#include "util/text.hpp"
+
+namespace tileattn {
+namespace {
+
+constexpr std::int64_t kGpuMostPages = (std::int64_t{1} << 31) - 1;
+constexpr int kGpuCapacityBits = 30;
+constexpr int kCpuCapacityBits = 56;
+
+Strided checked_indices(std::string_view name, const ConstView& view, int rank,
+                        std::string_view axes, const ConstView& k_cache) {
+  check_view(name, view, rank, axes);
+  check_same_device(name, view, k_cache.device, "k_cache");
+  check_index_dtype(name, view);
+  require_aligned(name, view);
+  return {.data = view.empty() ? nullptr : view.data,
+          .dtype = view.dtype,
+          .batch_stride = stride_of(view, 0),
+          .key_stride = rank == 2 ? stride_of(view, 1) : 0};
+}
+
+Strided checked_page_table(const ConstView& table, std::int64_t batch, const ConstView& k_cache) {
+  const Strided entries =
+      checked_indices("page_table", table, 2, "(batch, pages of a request)", k_cache);
+  if (table.shape[0] != batch) {
+    refuse("page_table has shape ", table.shape, ", but it must have a row for each of the ", batch,
+           " requests");
+  }
+  if (k_cache.shape[1] == 0) {
+    refuse("k_cache has shape ", k_cache.shape, ", but the page size must be at least 1");
+  }
+  return entries;
+}
+
+std::int64_t checked_capacity(const Paging& paging, const ConstView& k_cache) {
+  const std::int64_t pages = k_cache.shape[0];
+  const std::int64_t page_size = k_cache.shape[1];
+  const std::int64_t pages_of_request = paging.page_table ? paging.page_table->shape[1] : 1;
+  if (pages == 0 || page_size == 0) return 0;
+  if (on_gpu(k_cache) && pages > kGpuMostPages) {
+    refuse("k_cache has ", pages, " pages, but the GPU takes fewer than 2^31");
+  }
+  const int bits = on_gpu(k_cache) ? kGpuCapacityBits : kCpuCapacityBits;
+  if (pages_of_request > (std::int64_t{1} << bits) / page_size) {
+    refuse(paging.page_table ? "page_table" : "k_cache", " gives a request ", pages_of_request,
+           " × ", page_size, " keys, but on ", k_cache.device, " it may hold at most 2^", bits);
+  }
+  return pages_of_request * page_size;
+}
+
+}  // namespace
+
+Requests check_paging(const Paging& paging, const ConstView& tokens, const ConstView& k_cache,
+                      TokenNames names) {
+  Requests requests{.batch = tokens.shape[0], .new_tokens = tokens.shape[1]};
+  if (const std::optional<ConstView>& offsets = paging.cu_seqlens) {
+    requests.cu_seqlens = checked_indices(names.offsets, *offsets, 1, "(batch + 1,)", k_cache);
+    if (offsets->empty()) refuse(names.offsets, " is empty, but it must have batch + 1 entries");
+    requests.batch = offsets->shape[0] - 1;
+    requests.new_tokens = tokens.shape[0];
+  }
+
+  Cache& cache = requests.cache;
+  cache.lengths = checked_indices("seqlens_k", paging.seqlens_k, 1, "(batch,)", k_cache);
+  if (paging.seqlens_k.shape[0] != requests.batch) {
+    refuse("seqlens_k has shape ", paging.seqlens_k.shape,
+           ", but it must be (batch,) = ", Axes{requests.batch}, ", the batch of ",
+           paging.cu_seqlens ? names.offsets : names.tokens);
+  }
+  // Packed rows may exist without any request. No length is read then, but it is still a cache.
+  if (requests.batch == 0) cache.lengths = requests.cu_seqlens;
+
+  cache.pages = k_cache.shape[0];
+  cache.page_size = k_cache.shape[1];
+  if (paging.page_table) {
+    cache.table = checked_page_table(*paging.page_table, requests.batch, k_cache);
+  } else if (cache.pages != requests.batch) {
+    refuse("k_cache has shape ", k_cache.shape, ", but without a page_table its first axis must ",
+           "be the batch, ", requests.batch);
+  }
+  requests.capacity = checked_capacity(paging, k_cache);
+  return requests;
+}
+
+void check_apart_from_paging(std::string_view name, const ConstView& view, const Paging& paging,
+                             TokenNames names) {
+  check_apart(name, view, "seqlens_k", paging.seqlens_k);
+  if (paging.page_table) check_apart(name, view, "page_table", *paging.page_table);
+  if (paging.cu_seqlens) check_apart(name, view, names.offsets, *paging.cu_seqlens);
+}
+
+}  // namespace tileattn

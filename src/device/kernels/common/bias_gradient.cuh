@@ -1,0 +1,187 @@
+// The gradient of the bias: dS, made anew and summed over the axes along which it is broadcast.
+//
+// Roles     A block has a tile of the gradient, and visits every tile of scores that adds to it. A
+//           warp has 16 of their queries. The head dim goes by in slices, so one kernel serves all.
+// Shared    [ Q ][ K ][ dO ][ V ], and at the end the sums
+// Barriers  Two a slice: the tiles are free, and they have arrived. Other blocks fill the waits.
+#pragma once
+
+#include "device/attention/query_tile.cuh"
+#include "device/attention/score_gradients.cuh"
+#include "device/attention/visible_keys.cuh"
+#include "device/shared/side_gradient_arguments.hpp"
+#include "device/tile/copy.cuh"
+#include "device/tile/gemm.cuh"
+#include "device/tile/number.cuh"
+
+namespace tileattn::device {
+
+template <BackwardConfig kConfig, Variant kVariant>
+class BiasGradient {
+  static_assert(kVariant.batching == Batching::dense || kVariant.windowed,
+                "a tile may begin before the range of keys, which needs a mask");
+
+ public:
+  using Arguments = BiasGradientArguments;
+  static constexpr int kThreads = Arguments::kThreads;
+  static constexpr int kCtasPerSm = 2;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    int index = ptx::block_index();
+    const auto share_of = [&](const BiasAxis& axis) {
+      const Range split = axis.split(index % axis.splits());
+      index /= axis.splits();
+      return split;
+    };
+    const Range keys = share_of(arguments.keys);
+    const Range queries = share_of(arguments.queries);
+    const Range heads = share_of(arguments.heads);
+    const Range batch_size = share_of(arguments.batch_size);
+
+    BiasGradient kernel(arguments);
+    for (int batch = batch_size.begin; batch < batch_size.end; ++batch) {
+      for (int head = heads.begin; head < heads.end; ++head) {
+        for (int block = queries.begin; block < queries.end; ++block) {
+          const Tile tile(arguments.problem.forward, {batch, head, block}, kTile);
+          for (int key_block = keys.begin; key_block < keys.end; ++key_block) {
+            kernel.add(tile, key_block * kTile - tile.first_key_row());
+          }
+        }
+      }
+    }
+    kernel.write(batch_size.begin, heads.begin, queries.begin * kTile, keys.begin * kTile);
+  }
+
+ private:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kTile = Arguments::kTile;
+  static constexpr int kWarpQueries = 16;
+  static constexpr int kSumsPerRow = kTile + 8;  // which spreads a warp's stores over the banks
+
+  using Tile = QueryTile<kElement, kVariant>;
+  using Layout = TileLayout<kTile, kTile, true>;
+  using Scores = Accumulator<kWarpQueries, kTile>;
+
+  enum Input { q, k, d_out, v };
+
+  explicit __forceinline__ BiasGradient(const Arguments& arguments)
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        warp_row_(static_cast<int>(warp()) * kWarpQueries) {
+    sums_.clear();
+  }
+
+  __forceinline__ void add(const Tile& tile, int first_key) {
+    const ForwardProblem& forward = problem_.forward;
+    const Range seen = tile.sequence(forward).template seen_by_any<kVariant>(
+        {tile.first_query, tile.first_query + kTile});
+    if (!seen.from(first_key).meets({0, kTile})) return;
+
+    const int first_query = tile.first_query + warp_row_;
+    const StatsInRegisters<Scores> stats(problem_.stats,
+                                         problem_.stats.first_record(tile, tile.head), first_query);
+    const Reweigher<kElement, kVariant, Scores, Wrt::bias> reweigher(problem_, tile, first_query,
+                                                                     first_key);
+    Scores scores;
+    Scores gradients;
+    scores.clear();
+    gradients.clear();
+    for (int column = 0; column < max_of(forward.dim, forward.dim_v); column += kTile) {
+      fetch(tile, first_key, column);
+      multiply(scores, q, k);         // S = Q Kᵀ
+      multiply(gradients, d_out, v);  // dP = dO Vᵀ
+    }
+    reweigher.weigh(scores, stats, true);
+    differentiate<kVariant>(gradients, scores, stats, forward);
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < Scores::kLaneColumns; ++j) sums_(i, j) += gradients(i, j);
+    }
+  }
+
+  __forceinline__ void fetch(const Tile& tile, int first_key, int column) const {
+    const ForwardProblem& forward = problem_.forward;
+    const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row,
+                          const auto& rows, int dim) {
+      TileCopy<Layout, kTile, kThreads, const char>(
+          tile_of(to), from.at(tile.batch, head, row) + 2 * column, from.row_stride)
+          .template load<true>(rows, Below{dim - column});
+    };
+    const Range queries = Range{0, forward.whole.queries}.from(tile.first_query);
+    const VisibleKeys keys(forward, tile, first_key);
+    const int kv_head = tile.kv_head(forward);
+    const int key_row = tile.first_key_row() + first_key;
+    ptx::sync_block();
+    copy(q, problem_.q, tile.head, tile.first_query, queries, forward.dim);
+    copy(k, problem_.k, kv_head, key_row, keys, forward.dim);
+    copy(d_out, problem_.d_out, tile.head, tile.first_query, queries, forward.dim_v);
+    copy(v, problem_.v, kv_head, key_row, keys, forward.dim_v);
+    const MaskedKeys<kElement, kVariant, kTile, kThreads> hidden(
+        forward, tile, first_key, {tile.first_query, tile.first_query + kTile});
+    ptx::wait_for_copies<0>();
+    ptx::sync_block();
+    hidden.clear(tile_of(k));
+    hidden.clear(tile_of(v));
+    ptx::sync_block();
+  }
+
+  __forceinline__ void multiply(Scores& products, Input of_queries, Input of_keys) const {
+    Gemm<kElement, kTile, 16, false>::into(
+        products, as_left<kWarpQueries>(tile_of(of_queries).from_row(warp_row_)),
+        as_right_transposed(tile_of(of_keys)));
+  }
+
+  /// Folds the tile's rows or columns, if those axes are summed too.
+  __forceinline__ void write(int batch, int head, int first_query, int first_key) const {
+    ptx::sync_block();
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < Scores::kLaneColumns; j += 2) {
+        ptx::store_shared(sum_at(warp_row_ + Scores::row(i), Scores::column(j)), sums_(i, j),
+                          sums_(i, j + 1));
+      }
+    }
+    ptx::sync_block();
+
+    const Sequence& whole = problem_.forward.whole;
+    const BiasAxis rows{min_of(whole.queries - first_query, kTile), arguments_.queries.stride};
+    const BiasAxis columns{min_of(whole.keys - first_key, kTile), arguments_.keys.stride};
+    char* const corner = arguments_.gradient + batch * arguments_.batch_size.stride +
+                         head * arguments_.heads.stride + first_query * rows.stride +
+                         first_key * columns.stride;
+    const int column = ptx::thread_index() % kTile;
+    if (column >= columns.splits()) return;
+    for (int row = ptx::thread_index() / kTile; row < rows.splits(); row += kThreads / kTile) {
+      store_number<kElement>(corner + row * rows.stride + column * columns.stride,
+                             sum_of(rows.split(row), columns.split(column)), arguments_.is_fp32);
+    }
+  }
+
+  static __forceinline__ float sum_of(Range rows, Range columns) {
+    float sum = 0;
+#pragma unroll 1
+    for (int row = rows.begin; row < rows.end; ++row) {
+#pragma unroll 1
+      for (int column = columns.begin; column < columns.end; ++column) {
+        sum += load_shared_number(sum_at(row, column));
+      }
+    }
+    return sum;
+  }
+
+  static __forceinline__ SharedTile<Layout> tile_of(Input input) {
+    return {ptx::shared_memory() + input * Layout::kBytes};
+  }
+  static __forceinline__ u32 sum_at(u32 row, u32 column) {
+    return ptx::shared_memory() + (row * kSumsPerRow + column) * sizeof(float);
+  }
+
+  const Arguments& arguments_;
+  const BackwardProblem& problem_;
+  int warp_row_;
+  Scores sums_;
+};
+
+}  // namespace tileattn::device

@@ -1,0 +1,75 @@
+// Adds up the shares of dK and dV, and zeroes the rows that belong to no sequence: those outside a
+// range of keys, or before and after all packed sequences.
+//
+// Roles     A block has kRows keys of one KV head. Eight lanes share a row.
+#pragma once
+
+#include "device/attention/sample_head.cuh"
+#include "device/ptx/kernel.cuh"
+#include "device/shared/side_gradient_arguments.hpp"
+
+namespace tileattn::device {
+
+template <BackwardConfig kConfig, Variant kVariant>
+class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
+ public:
+  using Arguments = FinishKeyGradientsArguments;
+  static constexpr int kRowLanes = 8;
+  static constexpr int kThreads = Arguments::kThreads;
+  static constexpr int kCtasPerSm = 4;
+  static_assert(kThreads == kRowLanes * Arguments::kRows);
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const BackwardProblem& problem = arguments.problem;
+    const TileIndex index = arguments.order[ptx::block_index()];
+    const int row = index.block * Arguments::kRows + ptx::thread_index() / kRowLanes;
+    const bool is_used = FinishKeyGradients(index.batch).used_rows(problem.forward).holds(row);
+    const int splits = is_used ? arguments.splits : 0;
+    if (row >= problem.forward.whole.keys || splits == 1) return;
+
+    const auto finish = [&](const Tensor<char>& sum, const Tensor<char>& parts, int dim) {
+      add_up(sum.at(index.batch, index.head, row), parts.at(index.batch, index.head * splits, row),
+             parts.head_stride, splits, dim);
+    };
+    finish(arguments.d_k, problem.d_k, problem.forward.dim);
+    finish(arguments.d_v, problem.d_v, problem.forward.dim_v);
+  }
+
+ private:
+  static constexpr Element kElement = kConfig.element;
+
+  explicit __forceinline__ FinishKeyGradients(int own_sample) { this->batch = own_sample; }
+
+  [[nodiscard]] __forceinline__ Range used_rows(const ForwardProblem& problem) const {
+    const int used = used_sequences<kVariant>(problem);
+    if constexpr (kVariant.batching == Batching::packed) {
+      const PerSequence& starts = problem.ragged.key_starts;
+      return {this->read(starts, 0, 0, problem.whole.keys),
+              this->read(starts, used, 0, problem.whole.keys)};
+    }
+    return this->read_key_rows(problem, used);
+  }
+
+  static __forceinline__ void add_up(char* to, const char* first, i64 stride, int splits, int dim) {
+    for (int column = ptx::thread_index() % kRowLanes * kChunkElements; column < dim;
+         column += kRowLanes * kChunkElements) {
+      float sums[kChunkElements] = {};
+#pragma unroll 4
+      for (int split = 0; split < splits; ++split) {
+        const Chunk part = ptx::load_global(first + split * stride + 2 * column);
+#pragma unroll
+        for (int n = 0; n < kChunkElements; ++n) {
+          sums[n] += ptx::unpack<kElement>(part.pairs[n / 2], n % 2);
+        }
+      }
+      Chunk rounded;
+#pragma unroll
+      for (int n = 0; n < kChunkElements; n += 2) {
+        rounded.pairs[n / 2] = ptx::pack<kElement>(sums[n], sums[n + 1]);
+      }
+      ptx::store_global(to + 2 * column, rounded);
+    }
+  }
+};
+
+}  // namespace tileattn::device

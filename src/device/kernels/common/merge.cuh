@@ -1,0 +1,176 @@
+// Merges partial results of attention: each row becomes the mean of the parts' rows, weighted by
+// exp(LSE). Threads share nothing, so there is no shared memory and no barrier. Each takes a piece
+// of a row through all the parts, as the online softmax takes a row through its keys.
+#pragma once
+
+#include "device/ptx/kernel.cuh"
+#include "device/shared/merge_arguments.hpp"
+#include "device/tile/number.cuh"
+#include "tileattn/dtype.hpp"
+
+namespace tileattn::device {
+
+/// 16 bytes of a row if `kIsWide`, else one element.
+template <DType kDtype, bool kIsWide>
+class MergePiece {
+ public:
+  static constexpr int kElementBytes = kDtype == DType::fp32 ? 4 : 2;
+  static constexpr int kWidth = kIsWide ? kChunkBytes / kElementBytes : 1;
+
+  __forceinline__ void load(const char* address) {
+    if constexpr (kIsWide) {
+      bits_ = ptx::load_global(address);
+    } else {
+      bits_.pairs[0] = ptx::load_bits<kElementBytes>(address);
+    }
+  }
+
+  __forceinline__ float operator[](int i) const {
+    if constexpr (kDtype == DType::fp32) {
+      return as_float(bits_.pairs[i]);
+    } else {
+      return ptx::unpack<kElement>(bits_.pairs[i / 2], i % 2);
+    }
+  }
+
+  static __forceinline__ void store(char* address, const float (&values)[kWidth]) {
+    if constexpr (kIsWide) {
+      Chunk chunk;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kDtype == DType::fp32) {
+          chunk.pairs[i] = bits_of(values[i]);
+        } else {
+          chunk.pairs[i] = ptx::pack<kElement>(values[2 * i], values[2 * i + 1]);
+        }
+      }
+      ptx::store_global(address, chunk);
+    } else {
+      store_number<kElement>(address, values[0], kDtype == DType::fp32);
+    }
+  }
+
+ private:
+  static constexpr Element kElement = kDtype == DType::fp16 ? Element::fp16 : Element::bf16;
+
+  Chunk bits_;
+};
+
+/// The merge of the parts so far. Its LSE is peak + log(total): kept apart, the second is not lost
+/// beside a huge first.
+template <class Piece>
+struct MergeState {
+  static constexpr int kWidth = Piece::kWidth;
+  static constexpr int kNumbers = 2 + kWidth;
+
+  float peak = -ptx::infinity();
+  float total = 0;
+  float mean[kWidth] = {};
+
+  /// A piece whose LSE is -inf is not looked at.
+  template <int kCount>
+  __forceinline__ void add(const float (&lses)[kCount], const Piece (&pieces)[kCount]) {
+    const float old_peak = peak;
+#pragma unroll
+    for (const float lse : lses) peak = ptx::max(peak, lse);
+
+    const float kept = total * weight_of(old_peak);
+    float weights[kCount];
+    total = kept;
+#pragma unroll
+    for (int part = 0; part < kCount; ++part) total += weights[part] = weight_of(lses[part]);
+
+    // Shares of one, so that no sum outgrows the largest value. Adding nothing changes no bit.
+    const float inverse = ptx::reciprocal(total);
+#pragma unroll
+    for (float& value : mean) value *= kept == total ? 1 : kept * inverse;
+#pragma unroll
+    for (int part = 0; part < kCount; ++part) {
+      if (lses[part] == -ptx::infinity()) continue;
+      const float split = weights[part] * inverse;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(split, pieces[part][i], mean[i]);
+    }
+  }
+
+  [[nodiscard]] __forceinline__ float lse() const { return ptx::fma(ptx::log2(total), kLn2, peak); }
+
+  /// Calls `visit(number, index)` for each number that one launch hands on to the next.
+  template <class Visit>
+  __forceinline__ void for_each_number(Visit visit) {
+    visit(peak, 0);
+    visit(total, 1);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) visit(mean[i], 2 + i);
+  }
+
+ private:
+  /// The difference comes first: a huge LSE times log2(e) would overflow.
+  [[nodiscard]] __forceinline__ float weight_of(float lse) const {
+    return lse == -ptx::infinity() ? 0 : ptx::exp2((lse - peak) * kLog2e);
+  }
+};
+
+template <DType kDtype, bool kIsWide>
+struct Merge {
+  using Arguments = MergeArguments;
+  using Piece = MergePiece<kDtype, kIsWide>;
+
+  static constexpr int kThreads = Arguments::kThreads;
+  static constexpr int kCtasPerSm = 4;
+  /// All their loads start before any is waited for.
+  static constexpr int kPartsAtOnce = 4;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const auto [row_in_block, first_piece] = arguments.threads_per_row.divide(ptx::thread_index());
+    const int index = ptx::block_index() * arguments.rows_per_block + row_in_block;
+    if (row_in_block >= arguments.rows_per_block || index >= arguments.rows) return;
+
+    const auto [token, head] = arguments.heads.divide(index);
+    const auto [batch, query] = arguments.queries.divide(token);
+    // Unsigned, which shortens each product with a 64-bit stride.
+    const MergeRow<u32> row{static_cast<u32>(batch), static_cast<u32>(query),
+                            static_cast<u32>(head)};
+#pragma unroll 1
+    for (int piece = first_piece; piece < arguments.vectors_per_row; piece += kThreads) {
+      merge_piece(arguments, row, index, piece);
+    }
+  }
+
+ private:
+  static __forceinline__ void merge_piece(const Arguments& arguments, MergeRow<u32> row, int index,
+                                          int piece) {
+    const u32 column = piece * Piece::kWidth;
+    const i64 slot = (i64{index} * arguments.vectors_per_row + piece) * MergeState<Piece>::kNumbers;
+
+    MergeState<Piece> state;
+    if (const float* carried = arguments.carried_in) {
+      state.for_each_number([&](float& value, int number) { value = carried[slot + number]; });
+    }
+#pragma unroll 1
+    for (int first = 0; first < arguments.part_count; first += kPartsAtOnce) {
+      float lses[kPartsAtOnce];
+      Piece pieces[kPartsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        lses[i] = -ptx::infinity();
+        if (first + i >= arguments.part_count) continue;
+        const MergePart& part = arguments.parts[first + i];
+        lses[i] = as_float(ptx::load_bits<4>(part.lse.at(row)));
+        pieces[i].load(part.out.at(row, column));
+      }
+      state.add(lses, pieces);
+    }
+
+    if (float* carried = arguments.carried_out) {
+      state.for_each_number([&](float value, int number) {
+        ptx::store_global(reinterpret_cast<char*>(carried + slot + number), value);
+      });
+    } else {
+      Piece::store(arguments.result.out.at(row, column), state.mean);
+      if (piece == 0) ptx::store_global(arguments.result.lse.at(row), state.lse());
+    }
+  }
+};
+
+}  // namespace tileattn::device

@@ -1,0 +1,220 @@
+// What comes before every backward pass. A block fills one slot of the table of RowStats, and
+// zeroes the dQ of the queries that see no key, which a later kernel may then pass over.
+//
+// Roles     Eight lanes share a row, and each finishes the row of another pass.
+#pragma once
+
+#include "device/attention/query_tile.cuh"
+#include "device/attention/residual.cuh"
+#include "device/attention/row_stats.cuh"
+#include "device/attention/softmax.cuh"
+#include "device/ptx/dependency.cuh"
+
+namespace tileattn::device {
+
+template <BackwardConfig kConfig, Variant kVariant>
+class PrepareBackward {
+ public:
+  using Arguments = PrepareBackwardArguments;
+  static constexpr int kThreads = Arguments::kThreads;
+  static constexpr int kCtasPerSm = 6;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    ptx::wait_for_earlier_kernels();
+    ptx::let_later_kernels_start();
+    const PrepareBackward kernel(arguments);
+    const int own_pass = ptx::thread_index() % kRowLanes;
+    Row own = kernel.read_row(row_of(own_pass));
+    if (kernel.tile_.is_a_sample(arguments.problem.forward)) {
+#pragma unroll 1
+      for (int first = 0; first < kPasses; first += kPassesAtOnce) {
+        if (!ptx::any_lane(kernel.first_query_ + row_of(first) < kernel.queries_.end)) break;
+        Products products[kPassesAtOnce] = {};
+        kernel.multiply_rows(first, products);
+        const Products sums = sum_across_row(products);
+        if (own_pass / kPassesAtOnce == first / kPassesAtOnce) own.products = sums;
+      }
+    }
+    const bool has_maxima = ptx::any_thread(own.is_huge());
+    kernel.write_row(row_of(own_pass), own, has_maxima);
+    if (ptx::thread_index() < StatsTable::kSlotRecords) {
+      kernel.finish_record(ptx::thread_index(), has_maxima);
+    }
+  }
+
+ private:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kRowLanes = 8;
+  static constexpr int kPasses = StatsTable::kSlotRows * kRowLanes / kThreads;
+  static_assert(kPasses == kRowLanes, "each lane finishes one row");
+  static constexpr int kPassesAtOnce = 4;
+  static constexpr int kPassRows = 32 / kRowLanes;  // of a warp
+  /// Up to here, rounding the LSE in base 2 changes a weight by less than fp16 would.
+  static constexpr float kLargestPlainLse = 1024;
+
+  using Tile = QueryTile<kElement, kVariant>;
+
+  /// dO · O, without the residuals and with them.
+  struct Products {
+    float rounded;
+    float unrounded;
+  };
+
+  struct Row {
+    [[nodiscard]] __forceinline__ bool is_void() const { return lse == -ptx::infinity(); }
+    [[nodiscard]] __forceinline__ bool is_huge() const {
+      return !is_void() && ptx::abs(lse) > kLargestPlainLse;
+    }
+
+    float lse;
+    float d_lse;
+    RowSum keys;
+    Products products;
+  };
+
+  /// The blocks go backwards, which leaves in the L2 the dO that the next kernel reads first.
+  explicit __forceinline__ PrepareBackward(const Arguments& arguments)
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        tile_(problem_.forward, arguments.order[arguments.tiles - 1 - ptx::block_index()],
+              StatsTable::kSlotRows),
+        queries_{0, tile_.sequence(problem_.forward).queries},
+        first_query_(tile_.first_query - problem_.stats.spare_rows(queries_.end)),
+        record_(problem_.stats.first_record(tile_, tile_.head) +
+                tile_.first_query / RowStats::kRows) {}
+
+  __forceinline__ void multiply_rows(int first_pass, Products (&products)[kPassesAtOnce]) const {
+    const ForwardProblem& forward = problem_.forward;
+    const int row = row_of(first_pass);
+    const Range rows = queries_.from(first_query_ + row);
+    for (int first = 0; first < forward.dim_v; first += kRowLanes * kChunkElements) {
+      const int column = first + ptx::thread_index() % kRowLanes * kChunkElements;
+      Chunk outs[kPassesAtOnce] = {};
+      Chunk gradients[kPassesAtOnce] = {};
+      u64 residuals[kPassesAtOnce] = {};
+      const auto load = [&](auto& to, const auto& tensor, int offset, bool exists, auto read) {
+        const char* address = at(tensor, row) + offset;
+#pragma unroll
+        for (int pass = 0; pass < kPassesAtOnce; ++pass) {
+          if (exists && rows.holds(pass * kPassRows)) to[pass] = read(address);
+          address = ptx::opaque(address + kPassRows * tensor.row_stride);
+        }
+      };
+      // The next kernel reads dO again, so the others leave the L2 to it.
+      load(outs, forward.out, 2 * column, column < forward.dim_v,
+           [](const char* address) { return ptx::load_global_once(address); });
+      load(gradients, problem_.d_out, 2 * column, column < forward.dim_v,
+           [](const char* address) { return ptx::load_global(address); });
+      load(residuals, forward.saved.residuals, column, column < forward.saved.residuals.row_stride,
+           [](const char* address) { return ptx::load_bits_once(address); });
+#pragma unroll
+      for (int pass = 0; pass < kPassesAtOnce; ++pass) {
+        const auto [bytes] = in_column_order(bit_cast<Residuals>(residuals[pass]));
+        auto& [of_rounded, of_unrounded] = products[pass];
+#pragma unroll
+        for (int n = 0; n < kChunkElements; ++n) {
+          const float out = ptx::unpack<kElement>(outs[pass].pairs[n / 2], n % 2);
+          const float gradient = ptx::unpack<kElement>(gradients[pass].pairs[n / 2], n % 2);
+          of_rounded = ptx::fma(out, gradient, of_rounded);
+          of_unrounded =
+              ptx::fma(unrounded<kElement>(out, bytes[n / 4], n % 4), gradient, of_unrounded);
+        }
+      }
+    }
+  }
+
+  /// Gives a row's lanes n and n + 4 the sum of their products[n]. Each exchange halves what a lane
+  /// still holds.
+  static __forceinline__ Products sum_across_row(const Products (&products)[kPassesAtOnce]) {
+    const auto fold = [](Products of_lower, Products of_upper, int bit) {
+      const bool is_upper = (lane() & bit) != 0;
+      const Products kept = is_upper ? of_upper : of_lower;
+      const Products sent = is_upper ? of_lower : of_upper;
+      return Products{kept.rounded + ptx::shuffle_xor(sent.rounded, bit),
+                      kept.unrounded + ptx::shuffle_xor(sent.unrounded, bit)};
+    };
+    const Products even = fold(products[0], products[2], 2);
+    const Products half = fold(even, fold(products[1], products[3], 2), 1);
+    return fold(half, half, 4);
+  }
+
+  [[nodiscard]] __forceinline__ Row read_row(int row) const {
+    if (!queries_.holds(first_query_ + row)) return {.lse = -ptx::infinity()};
+    const auto [sums] = ptx::load_global(at(problem_.forward.saved.row_sums, row));
+    return {.lse = read(problem_.forward.lse, row),
+            .d_lse = arguments_.d_lse.data != nullptr ? read(arguments_.d_lse, row) : 0,
+            .keys = {as_float(sums[0]), as_float(sums[1]), as_float(sums[2])}};
+  }
+
+  __forceinline__ void write_row(int row, const Row& own, bool has_maxima) const {
+    const ForwardProblem& forward = problem_.forward;
+    const bool has_sink = forward.sinks.data != nullptr;
+    const SinkSplit split(own.keys, forward.scalars.unit,
+                          has_sink ? tile_.read(forward.sinks) : -ptx::infinity());
+    // After a merge the call's own keys have only a share, and its residuals are not the output's.
+    const bool is_merged = !is_same_lse(split.lse(), own.lse);
+    const float log2_share = is_merged ? (split.lse() - own.lse) * kLog2e : 0;
+    const auto [max, sum, excess, filler] = own.keys;
+    const float too_much = excess == 0 ? 0 : excess * ptx::reciprocal(sum + excess);
+    const auto [rounded, unrounded] = own.products;
+    const float product = is_merged ? rounded : ptx::fma(-too_much, unrounded, unrounded);
+    const float delta = own.is_void() ? 0 : product - own.d_lse;
+
+    float shift = -own.lse * kLog2e;
+    if (own.is_huge()) shift = ptx::log2(split.of_keys()) - ptx::log2(sum) + log2_share;
+    if (own.is_void() || (own.is_huge() && sum == 0)) shift = -ptx::infinity();
+
+    const StatsTable& stats = problem_.stats;
+    const u32 record = record_ + row / RowStats::kRows;
+    const u32 place = row % RowStats::kRows;
+    ptx::store_global(stats.at(record) + place * sizeof(float), shift);
+    ptx::store_global(stats.at(record) + place * sizeof(float) + kDeltasOffset, delta);
+    if (has_maxima) ptx::store_global(stats.maximum(record, place), own.is_huge() ? max : 0);
+    if (has_sink) {
+      const float probability = own.is_void() ? 0 : split.of_sink() * ptx::exp2(log2_share);
+      ptx::store_global(stats.d_sink(record, place), -probability * delta);
+    }
+
+    const Range seen = tile_.sequence(forward).template seen_by<kVariant>(first_query_ + row);
+    if (!queries_.holds(first_query_ + row) || seen.begin < seen.end) return;
+    for (int column = 0; column < forward.dim; column += kChunkElements) {
+      ptx::store_global(at(problem_.d_q, row) + 2 * column, Chunk{});
+    }
+  }
+
+  __forceinline__ void finish_record(int index, bool has_maxima) const {
+    const u32 record = record_ + index;
+    ptx::store_global(problem_.stats.at(record) + kWithMaximaOffset,
+                      Chunk{has_maxima ? record + 1 : 0});
+    if (arguments_.counters == nullptr) return;
+    char* counter = reinterpret_cast<char*>(arguments_.counters + record);
+    store_word(counter, 0);
+    if (record == 0) store_word(counter - sizeof(u32), 0);
+  }
+
+  static __forceinline__ bool is_same_lse(float own, float given) {
+    return ptx::abs(own - given) <= 0x1p-14F + kLseRounding * ptx::abs(given);
+  }
+
+  template <class Byte>
+  [[nodiscard]] __forceinline__ Byte* at(const Tensor<Byte>& tensor, int row) const {
+    return tensor.at(tile_.batch, tile_.head, tile_.first_query_row() + first_query_ + row);
+  }
+  template <class Byte>
+  [[nodiscard]] __forceinline__ float read(const Tensor<Byte>& tensor, int row) const {
+    return as_float(ptx::load_bits<4>(at(tensor, row)));
+  }
+
+  static __forceinline__ int row_of(int pass) {
+    return (ptx::thread_index() / 32 * kPasses + pass) * kPassRows + lane() / kRowLanes;
+  }
+
+  const Arguments& arguments_;
+  const BackwardProblem& problem_;
+  Tile tile_;
+  Range queries_;
+  int first_query_;
+  u32 record_;
+};
+
+}  // namespace tileattn::device

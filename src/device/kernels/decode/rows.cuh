@@ -1,0 +1,123 @@
+// The rows of a warp of the decode kernel: each is one head of one token. Where they are read, and
+// where their results go.
+#pragma once
+
+#include "device/attention/piece_weights.cuh"
+#include "device/kernels/decode/work_tiles.cuh"
+#include "device/tile/copy.cuh"
+
+namespace tileattn::device {
+
+template <DecodeConfig kConfig, Variant kVariant>
+class DecodeRows {
+  using Job = DecodeJob<kConfig, kVariant>;
+
+ public:
+  static constexpr int kLaneRows = kConfig.rows / 8;
+  static constexpr int kValueDim = value_width(kConfig.d_head, kVariant);
+  using Queries = Operand<16, kConfig.d_head>;
+  using Output = Accumulator<16, kValueDim>;
+  using Result = PieceResult<Output, kLaneRows>;
+
+  /// `member` is the warp's place in its team.
+  __forceinline__ DecodeRows(const DecodeArguments& arguments, int member)
+      : arguments_(arguments), problem_(arguments.problem) {
+    const auto [kv_head, tile] = arguments.group_tiles.divide(member);
+    const int group = problem_.group.value();
+    kv_head_ = kv_head;
+    heads_ = {kv_head * group + tile * kConfig.heads, (kv_head + 1) * group};
+  }
+
+  static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
+
+  /// Counted from the job's first.
+  static __forceinline__ int token_of(int i, u32 own = lane()) {
+    return Output::row(i, own) / kConfig.heads;
+  }
+  /// A row that does not exist repeats one that does, and is never written.
+  [[nodiscard]] __forceinline__ int head_of(int i) const {
+    return min_of(any_head_of(i), heads_.end - 1);
+  }
+  [[nodiscard]] __forceinline__ Range heads() const {
+    return {heads_.begin, min_of(heads_.begin + kConfig.heads, heads_.end)};
+  }
+  [[nodiscard]] __forceinline__ int kv_head() const { return kv_head_; }
+  [[nodiscard]] __forceinline__ bool has_first_head() const { return heads_.begin == 0; }
+
+  [[nodiscard]] __forceinline__ Queries load_queries(const Job& job) const {
+    const char* rows[kLaneRows];
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      rows[i] =
+          arguments_.q.at(job.request.batch, head_of(i), row_of(job, i)) + 2 * Output::column(0);
+    }
+    Queries queries;
+    queries.fill_pairs({0, kConfig.d_head}, [&](int i, int j) {
+      const int column = Output::column(j, 0);
+      const bool is_used = i < kLaneRows && columns(problem_.dim).holds(column);
+      return is_used ? ptx::load_bits<4>(rows[i] + 2 * column) : 0U;
+    });
+    return queries;
+  }
+
+  /// `result` is normalised.
+  __forceinline__ void write(const Result& result, const Job& job) const {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      if (!exists(job, i)) continue;
+      char* const out = problem_.out.at(job.request.batch, head_of(i), row_of(job, i));
+      for_each_pair(result.values, i, [&](int column, float first, float second) {
+        store_word(out + 2 * column, ptx::pack<kConfig.element>(first, second));
+      });
+      if (Output::column(0) == 0 && problem_.lse.data != nullptr) {
+        ptx::store_global(problem_.lse.at(job.request.batch, head_of(i), row_of(job, i)),
+                          result.weights[i].peak);
+      }
+    }
+  }
+
+  __forceinline__ void leave_in_slot(const Result& result, const Job& job, int slot) const {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      if (!exists(job, i)) continue;
+      char* const row = arguments_.row_in(slot, token_of(i), head_of(i));
+      for_each_pair(result.values, i, [&](int column, float first, float second) {
+        ptx::store_global(row + 4 * column, first, second);
+      });
+      if (Output::column(0) == 0) {
+        ptx::store_global(row + 4 * problem_.dim_v, result.weights[i].peak,
+                          result.weights[i].total);
+      }
+    }
+  }
+
+ private:
+  template <class F>
+  __forceinline__ void for_each_pair(const Output& output, int i, F f) const {
+#pragma unroll
+    for (int j = 0; j < Output::kLaneColumns; j += 2) {
+      if (columns(problem_.dim_v).holds(Output::column(j, 0))) {
+        f(Output::column(j), output(i, j), output(i, j + 1));
+      }
+    }
+  }
+
+  [[nodiscard]] __forceinline__ int any_head_of(int i) const {
+    return heads_.begin + Output::row(i) % kConfig.heads;
+  }
+  static __forceinline__ int row_of(const Job& job, int i) {
+    return job.request.first_query_row() +
+           min_of(job.first_token + token_of(i), job.request.own_sequence.queries - 1);
+  }
+  [[nodiscard]] __forceinline__ bool exists(const Job& job, int i) const {
+    return job.first_token + token_of(i) < job.request.own_sequence.queries &&
+           any_head_of(i) < heads_.end;
+  }
+
+  const DecodeArguments& arguments_;
+  const ForwardProblem& problem_;
+  int kv_head_;
+  Range heads_;  // from the warp's first to the end of its group
+};
+
+}  // namespace tileattn::device

@@ -1,0 +1,234 @@
+// dK and dV on mma.sync, ldmatrix and cp.async.
+//
+// Roles     A thread block keeps B_c keys of one KV head, and walks the queries that see them, B_r
+//           at a time and backwards, in each head of its share in turn. A warp has warp_rows of the
+//           keys, and holds its scores transposed, as the left operands that they become.
+//           Either each warp makes both gradients, or the first half of the warps make P and dV,
+//           and the second half the copies, dS and dK.
+// Shared    [ K, V ][ stages of Q, dO ][ handover of P ][ pools of P, dS ][ stages of RowStats ]
+// Barriers  Those of ampere_backward_warp.cuh. With two roles there is one more, at which
+//           the second waits for the P of the first.
+#pragma once
+
+#include "device/attention/key_tile.cuh"
+#include "device/attention/score_gradients.cuh"
+#include "device/kernels/sm80/backward_warp.cuh"
+
+namespace tileattn::device {
+
+template <BackwardConfig kConfig, Variant kVariant>
+class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere::Kept::keys> {
+  using Base = ampere::BackwardWarp<kConfig, kVariant, ampere::Kept::keys>;
+
+ public:
+  using Arguments = ampere::BackwardArguments;
+  using Base::kPlan;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const Tile tile(arguments.problem, arguments.order.first_blocks_first(ptx::block_index()),
+                    kConfig.B_c, used_sequences<kVariant>(arguments.problem.forward));
+    if (tile.is_empty()) return;
+
+    const u32 own_warp = warp();
+    const AmpereBackwardKeys kernel(arguments.problem, tile, own_warp);
+    if constexpr (kPlan.roles == 1) {
+      kernel.make<true, true>();
+    } else if (own_warp < Base::kRoleWarps) {
+      kernel.make<true, false>();
+    } else {
+      kernel.make<false, true>();
+    }
+  }
+
+ private:
+  using Base::kElement;
+  using Base::problem_;
+  static constexpr int kQueries = kConfig.B_r;
+
+  using Tile = KeyTile<kElement, kVariant>;
+  using Scores = Transposed<typename Base::Products>;
+
+  /// With the heads innermost, blocks that start together read the same rows together.
+  struct Step {
+    /// True if it came round to the first head, and so to the queries before.
+    __forceinline__ bool advance(int members) {
+      if (++member < members) return false;
+      member = 0;
+      first_query -= kQueries;
+      return true;
+    }
+
+    int first_query;
+    int member = 0;  ///< of the share's heads
+  };
+
+  /// VisibleKeys, asked of each key. Their end takes a minimum, which would move the main loop's
+  /// counters out of the uniform registers.
+  struct SeenRows {
+    [[nodiscard]] __forceinline__ bool holds(int row) const {
+      const Range queries = sequence.seeing<kVariant>(first_key + row);
+      return first_key + row < sequence.keys && queries.begin < sequence.queries && queries.end > 0;
+    }
+    [[nodiscard]] __forceinline__ bool covers(int rows) const {
+      return holds(0) && holds(rows - 1);
+    }
+
+    const Sequence& sequence;
+    int first_key;
+  };
+
+  __forceinline__ AmpereBackwardKeys(const BackwardProblem& problem, const Tile& tile, u32 own_warp)
+      : Base(problem, own_warp),
+        tile_(tile),
+        keys_{tile.first_key + this->own_row(),
+              tile.first_key + this->own_row() + kConfig.warp_rows},
+        blocks_(problem.splits.blocks_of<kQueries>(
+            tile.split, blocks_meeting<kQueries>(sequence().template seeing_any<kVariant>(
+                            {tile.first_key, tile.first_key + kConfig.B_c})))) {}
+
+  template <bool kMakesDv, bool kMakesDk>
+  __forceinline__ void make() const {
+    const ForwardProblem& forward = problem_.forward;
+    const int members = problem_.splits.members;
+    const int steps = (blocks_.end - blocks_.begin) * members;
+    Step step{(blocks_.end - 1) * kQueries};
+    Step copied = step;
+    const ampere::Rows last_queries{tile_.batch, tile_.head,
+                                    tile_.first_query_row() + step.first_query};
+    auto next_q = this->copier(this->pair_in(0).first, problem_.q, last_queries);
+    auto next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, last_queries);
+    const auto copy_step = [&](int /*index*/, int stage) {
+      const Below queries{sequence().queries - copied.first_query};
+      this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
+      this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
+      copy_stats(copied, stage);
+      const bool came_round = copied.advance(members);
+      next_q.move_bytes(stride_of_step(problem_.q, came_round));
+      next_d_out.move_bytes(stride_of_step(problem_.d_out, came_round));
+    };
+
+    ampere::Rows rows{tile_.batch, tile_.kv_head(forward), tile_.first_key_row() + tile_.first_key,
+                      sequence().keys - tile_.first_key};
+    if constexpr (kMakesDk) {
+      this->copy_kept(problem_.k, problem_.v, rows, SeenRows{sequence(), tile_.first_key});
+    }
+    if constexpr (kVariant.hides_keys()) {
+      const MaskedKeys<kElement, kVariant, kConfig.B_c, Base::kThreads> hidden(
+          forward, tile_, tile_.first_key, {0, sequence().queries}, members);
+      this->await_copies();
+      this->clear(hidden, this->kept_pair().first, this->kept_pair().second);
+    }
+    this->template start_walk<kMakesDk>(steps, copy_step);
+
+    const Range seeing =
+        keys_.begin < sequence().keys ? sequence().template seeing_any<kVariant>(keys_) : Range{};
+    const Range clear = sequence().template seeing_all<kVariant>(keys_);
+    const auto k = own_rows_if<kMakesDv>(this->kept_pair().first);
+    const auto v = own_rows_if<kMakesDk>(this->kept_pair().second);
+    typename Base::template Sums<Base::kDim> d_k;
+    typename Base::template Sums<Base::kValueDim> d_v;
+    d_k.clear();
+    d_v.clear();
+
+    this->template walk<kMakesDk>(steps, copy_step, [&](int /*index*/, int stage) {
+      if constexpr (kConfig.stages == 1) this->await_copies();
+      const Range queries{step.first_query, step.first_query + kQueries};
+      const int member = step.member;
+      step.advance(members);
+      if (Base::kWorksAlone && !seeing.meets(queries)) return;
+      const auto [q, d_out] = this->pair_in(stage);
+      const int first_query = queries.begin + this->part_row();
+      const StatsInShared<Scores> stats = stats_in(stage, first_query);
+      Scores scores;
+      if constexpr (kMakesDv) {
+        const Tile head = tile_.member(forward, member);
+        const Reweigher<kElement, kVariant, Scores> reweigher(problem_, head, first_query,
+                                                              keys_.begin);
+        scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ
+        const Scores weights = reweigher.weigh(scores, stats, !clear.covers(queries));
+        if constexpr (!kMakesDk) hand_over(scores);
+        this->add_weighted(d_v, weights.held, d_out);  // dV += Pᵀ dO
+      }
+      if constexpr (kMakesDk) {
+        Scores gradients{this->dot(v, d_out)};  // dPᵀ = V dOᵀ
+        if constexpr (!kMakesDv) scores = take_over();
+        differentiate<kVariant>(gradients, scores, stats, forward);
+        this->add_weighted(d_k, gradients.held, q);  // dK += dSᵀ Q
+      }
+    });
+
+    rows.head = tile_.split;
+    const float gain = dropout_gain<kVariant>(forward);
+    if constexpr (kMakesDv) this->write(d_v, gain, problem_.d_v, rows, forward.dim_v);
+    if constexpr (kMakesDk) this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim);
+  }
+
+  [[nodiscard]] __forceinline__ i64 stride_of_step(const Tensor<const char>& tensor,
+                                                   bool came_round) const {
+    const int other_heads = problem_.splits.members - 1;
+    return came_round ? -(other_heads * tensor.head_stride + kQueries * tensor.row_stride)
+                      : tensor.head_stride;
+  }
+
+  __forceinline__ void copy_stats(Step step, int stage) const {
+    constexpr u32 kCopiers = 32 * Base::kRoleWarps;
+    constexpr u32 kChunks = kPlan.records * sizeof(RowStats) / kChunkBytes;
+    static_assert(kChunks <= kCopiers);
+    const u32 first = step.first_query;
+    const u32 record = problem_.stats.first_record(tile_, tile_.head + step.member);
+    if (const u32 chunk = ptx::thread_index() % kCopiers; chunk < kChunks) {
+      ptx::copy_async(records_in(stage) + chunk * kChunkBytes,
+                      problem_.stats.at(record + first / RowStats::kRows) + chunk * kChunkBytes);
+    }
+    ptx::commit_copies();
+  }
+
+  static __forceinline__ u32 records_in(int stage) {
+    return ptx::shared_memory() + kPlan.stats_at + stage * kPlan.records * sizeof(RowStats);
+  }
+  static __forceinline__ StatsInShared<Scores> stats_in(int stage, u32 query) {
+    const u32 record = query / RowStats::kRows % kPlan.records;
+    return StatsInShared<Scores>(records_in(stage) + record * sizeof(RowStats),
+                                 Scores::kRows < RowStats::kRows ? query % RowStats::kRows : 0);
+  }
+
+  /// Times the slope of a saturated softcap, P would vanish in fp16.
+  static constexpr float kHandoverScale =
+      kVariant.softcap && kElement == Element::fp16 ? 0x1p15F : 1;
+
+  static __forceinline__ auto scaled(typename Base::Products tile, float factor) {
+#pragma unroll
+    for (int i = 0; i < Base::Products::kLaneRows; ++i) {
+      if constexpr (kHandoverScale != 1) tile.scale_row(i, factor);
+    }
+    return tile;
+  }
+  __forceinline__ void hand_over(const Scores& weighed) const {
+    this->handover().store(to_operand<kElement>(scaled(weighed.held, kHandoverScale)));
+    this->meet();
+  }
+  [[nodiscard]] __forceinline__ Scores take_over() const {
+    this->meet();
+    const auto rounded = this->handover().template slice<Scores::kRows>(0);
+    return {scaled(to_accumulator<kElement>(rounded), 1 / kHandoverScale)};
+  }
+
+  template <bool kNeeded, class Layout>
+  [[nodiscard]] __forceinline__ auto own_rows_if(SharedTile<Layout> tile) const {
+    if constexpr (kNeeded) {
+      return this->own_rows_of(tile);
+    } else {
+      return tile;
+    }
+  }
+
+  [[nodiscard]] __forceinline__ const Sequence& sequence() const {
+    return tile_.sequence(problem_.forward);
+  }
+
+  Tile tile_;
+  Range keys_;    // the warp's
+  Range blocks_;  // of the queries that see any of the tile
+};
+
+}  // namespace tileattn::device

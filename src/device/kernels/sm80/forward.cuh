@@ -1,0 +1,275 @@
+// FlashAttention-2's forward pass on mma.sync, ldmatrix and cp.async.
+//
+// Roles     A thread block owns B_r queries of one head, and each warp B_r / n_warps of them. All
+//           threads share the copies. Keys are walked backwards, so that the one block which may
+//           reach past their end comes first. Blocks that need a mask have a loop of their own.
+// Shared    [ Q, at the end O ][ K ][ V ]
+// Barriers  Two a block of keys. Each makes one tile visible and shows that the other is free:
+//             K has arrived, V is free  ->  copy V       while S = Q Kᵀ
+//             V has arrived, K is free  ->  copy next K  while softmax and O += P V
+//           A warp stages O over its own rows of Q, which no other warp reads.
+#pragma once
+
+#include "device/attention/dropout.cuh"
+#include "device/attention/epilogue.cuh"
+#include "device/attention/mask.cuh"
+#include "device/attention/paged_keys.cuh"
+#include "device/attention/score_modifiers.cuh"
+#include "device/attention/softmax.cuh"
+#include "device/attention/visible_keys.cuh"
+#include "device/shared/ampere_rules.hpp"
+#include "device/shared/forward_arguments.hpp"
+#include "device/tile/copy.cuh"
+#include "device/tile/gemm.cuh"
+
+namespace tileattn::device {
+
+template <auto kConfig, Variant kVariant>
+class AmpereForward {
+  static_assert(ampere::broken_rule(kConfig) == nullptr, "the config breaks a rule");
+
+ public:
+  using Arguments = AmpereForwardArguments;
+  static constexpr int kThreads = ampere::threads(kConfig);
+  static constexpr int kCtasPerSm = ampere::target_ctas_per_sm(kConfig);
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const Tile tile(arguments.problem, arguments.order[ptx::block_index() / kBlocksPerTile],
+                    kQueries);
+    if (tile.is_empty() || (kBlocksPerTile > 1 && first_column() >= arguments.problem.dim_v)) {
+      return;
+    }
+    const Sequence& sequence = tile.sequence(arguments.problem);
+    const Range queries{tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)};
+    const Range blocks = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(queries));
+
+    // Hidden keys are taken to be clean, unless the result has a NaN.
+#pragma unroll 1
+    for (bool is_retry = false;; is_retry = true) {
+      AmpereForward kernel(arguments, tile, blocks, is_retry);
+      if (blocks.end > blocks.begin) {
+        kernel.attend(blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries)));
+      }
+      if (kernel.write()) return;
+    }
+  }
+
+ private:
+  static constexpr Element kElement = element_of(kConfig);
+  static constexpr int kQueries = kConfig.B_r;
+  static constexpr int kKeys = kConfig.B_c;
+  static constexpr int kDim = kConfig.d_head;
+  static constexpr int kValueDim = value_width(ampere::value_columns(kConfig), kVariant);
+  static constexpr int kBlocksPerTile = ampere::blocks_per_tile(kConfig);
+  static constexpr int kWarpQueries = kQueries / kConfig.n_warps;
+  static constexpr bool kAsync = kConfig.async_copy;
+  static constexpr bool kEager = kConfig.eager_load_blocks;
+
+  using QLayout = TileLayout<kQueries, kDim, kConfig.swizzled>;
+  using KLayout = TileLayout<kKeys, kDim, kConfig.swizzled>;
+  using VLayout = TileLayout<kKeys, kValueDim, kConfig.swizzled>;
+  using OLayout = TileLayout<kQueries, kValueDim, kConfig.swizzled>;
+  template <class Layout>
+  using KvCopy = TileCopy<Layout, kKeys, kThreads, const char>;
+  using Tile = QueryTile<kElement, kVariant>;
+  using Scores = Accumulator<kWarpQueries, kKeys>;
+  using Output = Accumulator<kWarpQueries, kValueDim>;
+
+  template <int kInner, int kFragments>
+  using SlicedGemm = Gemm<kElement, kInner, kFragments == 0 ? kInner : 8 * kFragments,
+                          kConfig.mma_double_buffer_loads>;
+  using QkGemm = SlicedGemm<kDim, kConfig.K_mma_load_K_tiles>;
+  using PvGemm = SlicedGemm<kKeys, kConfig.V_mma_load_K_tiles>;
+
+  /// The first block visited is the only one that can reach past the last visible key.
+  enum class Block { first, masked, plain };
+
+  __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
+                                bool is_retry)
+      : arguments_(arguments),
+        tile_(tile),
+        warp_row_(static_cast<int>(warp()) * kWarpQueries),
+        last_block_(blocks.begin),
+        is_retry_(is_retry),
+        k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
+        v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
+        softmax_(arguments.problem.scalars) {
+    output_.clear();
+  }
+
+  __forceinline__ void attend(Range blocks, Range clear) {
+    int block = blocks.end - 1;
+    copy_q();
+    copy_k<Block::first>(block);
+    await_copies();
+    const auto q = q_operand();
+
+    step<Block::first>(q, block, !clear.holds(block));
+    if constexpr (kVariant.causal) {
+#pragma unroll 1
+      while (block > max_of(clear.end, last_block_)) step<Block::masked>(q, --block, true);
+    }
+#pragma unroll 1
+    while (block > clear.begin) step<Block::plain>(q, --block, false);
+    if constexpr (kVariant.windowed) {
+#pragma unroll 1
+      while (block > last_block_) step<Block::masked>(q, --block, true);
+    }
+  }
+
+  template <Block kBlock, class Q>
+  __forceinline__ void step(const Q& q, int block, bool needs_mask) {
+    if constexpr (kBlock != Block::first) {
+      if constexpr (!kEager) copy_k<kBlock>(block);
+      await_copies();
+    }
+    if constexpr (kEager) copy_v<kBlock>(block);
+    // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
+    if constexpr (kVariant.bias != Bias::none) scrub(k_tile(), block);
+    const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
+                                                               first_warp_query(), block * kKeys);
+    Scores scores;
+    scores.clear();
+    QkGemm::into(scores, q, as_right_transposed(k_tile()));
+    modifiers.apply_to(scores);
+    if constexpr (!kEager) copy_v<kBlock>(block);
+    await_copies();
+    if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
+    if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
+    softmax_.template update<kBlock == Block::first>(scores, output_);
+    auto weights = to_operand<kElement>(scores);
+    if constexpr (kVariant.dropout) {
+      DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys)
+          .apply_to(weights);
+    }
+    if constexpr (kVariant.hides_keys()) scrub(v_tile(), block);
+    PvGemm::into(output_, weights, as_right(v_tile()));
+  }
+
+  /// False if the tile needs a retry.
+  __forceinline__ bool write() {
+    RowResult results[Output::kLaneRows];
+    softmax_.template finish<kVariant.sinks>(output_, results, tile_.sink,
+                                             dropout_gain<kVariant>(arguments_.problem));
+    if (kVariant.hides_keys() && !is_retry_ && ptx::any_thread(has_nan(output_))) return false;
+    write_results(output_, results, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
+                  tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},
+                  columns(value_columns()), first_column());
+    return true;
+  }
+
+  __forceinline__ void copy_q() const {
+    const int first = tile_.first_query;
+    const auto& q = arguments_.q;
+    TileCopy<QLayout, kQueries, kThreads, const char>(
+        q_tile(), q.at(tile_.batch, tile_.head, tile_.first_query_row() + first), q.row_stride)
+        .template load<kAsync>(Below{sequence().queries - first}, columns(arguments_.problem.dim));
+  }
+
+  template <Block kBlock>
+  __forceinline__ void copy_k(int block) {
+    if constexpr (kVariant.paged) {
+      copy_from_cache<kThreads, kAsync>(k_tile(), arguments_.k, arguments_.problem, tile_,
+                                        block * kKeys, columns(arguments_.problem.dim));
+    } else {
+      copy_next<kBlock == Block::first>(k_copy_, arguments_.problem.dim, block);
+    }
+  }
+
+  template <Block kBlock>
+  __forceinline__ void copy_v(int block) {
+    if constexpr (kVariant.paged) {
+      Tensor<const char> own_columns = arguments_.v;
+      own_columns.data += 2 * first_column();
+      copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
+                                        block * kKeys, columns(value_columns()));
+    } else {
+      copy_next<kBlock == Block::first || (kBlock == Block::masked && kVariant.windowed)>(
+          v_copy_, value_columns(), block);
+    }
+  }
+
+  /// Copies a block of K or V, and moves on to the one before it.
+  template <bool kMayBeHidden, class Layout>
+  __forceinline__ void copy_next(KvCopy<Layout>& copy, int dim, int block) const {
+    if constexpr (kMayBeHidden) {
+      copy.template load<kAsync>(VisibleKeys(arguments_.problem, tile_, block * kKeys),
+                                 columns(dim));
+    } else {
+      copy.template load<kAsync>(Whole{}, columns(dim));
+    }
+    copy.move(-kKeys);
+  }
+
+  template <class Layout>
+  __forceinline__ void scrub(SharedTile<Layout> tile, int block) const {
+    if (is_retry_) [[unlikely]] {
+      const Tile own = tile_.afresh();
+      const Range queries{own.first_query, own.first_query + kQueries};
+      MaskedKeys<kElement, kVariant, kKeys, kThreads>(arguments_.problem, own,
+                                                      ptx::afresh(block) * kKeys, queries)
+          .clear(tile);
+      ptx::sync_block();
+    }
+  }
+
+  static __forceinline__ void await_copies() {
+    if constexpr (kAsync) ptx::wait_for_copies<0>();
+    ptx::sync_block();
+  }
+
+  /// The warp's queries: in registers from now on, or read anew at each step.
+  [[nodiscard]] __forceinline__ auto q_operand() const {
+    const auto in_shared = as_left<kWarpQueries>(warp_q_tile());
+    if constexpr (kConfig.Q_mma_load_K_tiles == 0) {
+      return in_shared.template slice<kDim>(0);
+    } else {
+      return in_shared;
+    }
+  }
+
+  static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
+
+  template <class Layout>
+  [[nodiscard]] __forceinline__ KvCopy<Layout> kv_copy(SharedTile<Layout> to,
+                                                       const Tensor<const char>& from, int block,
+                                                       int column) const {
+    const int kv_head = tile_.kv_head(arguments_.problem);
+    const int row = tile_.first_key_row() + block * kKeys;
+    return {to, from.at(tile_.batch, kv_head, row) + 2 * column, from.row_stride};
+  }
+
+  /// This block's share of V and O begins here, and that many columns exist from there on.
+  static __forceinline__ int first_column() {
+    return ptx::block_index() % kBlocksPerTile * kValueDim;
+  }
+  [[nodiscard]] __forceinline__ int value_columns() const {
+    return arguments_.problem.dim_v - first_column();
+  }
+
+  [[nodiscard]] __forceinline__ const Sequence& sequence() const {
+    return tile_.sequence(arguments_.problem);
+  }
+  [[nodiscard]] __forceinline__ int first_warp_query() const {
+    return tile_.first_query + warp_row_;
+  }
+
+  static __forceinline__ SharedTile<QLayout> q_tile() { return {ptx::shared_memory()}; }
+  static __forceinline__ SharedTile<KLayout> k_tile() { return {q_tile().end()}; }
+  static __forceinline__ SharedTile<VLayout> v_tile() { return {k_tile().end()}; }
+  [[nodiscard]] __forceinline__ SharedTile<QLayout> warp_q_tile() const {
+    return q_tile().from_row(warp_row_);
+  }
+
+  const Arguments& arguments_;
+  Tile tile_;
+  int warp_row_;  // the warp's first row within the tile
+  int last_block_;
+  bool is_retry_;
+  KvCopy<KLayout> k_copy_;
+  KvCopy<VLayout> v_copy_;
+  OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax, kVariant.saves> softmax_;
+  Output output_;
+};
+
+}  // namespace tileattn::device

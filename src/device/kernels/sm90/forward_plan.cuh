@@ -1,0 +1,116 @@
+// What the producer and the consumers of the Hopper forward kernel agree on.
+#pragma once
+
+#include "device/attention/query_tile.cuh"
+#include "device/attention/retry.cuh"
+#include "device/kernels/sm90/roles.cuh"
+#include "device/tile/mailbox.cuh"
+#include "device/tile/pipeline.cuh"
+
+namespace tileattn::device::hopper {
+
+template <auto kConfig, Variant kVariant>
+struct ForwardPlan {
+  static constexpr Element kElement = element_of(kConfig);
+  static constexpr int kQueries = kConfig.B_r;
+  static constexpr int kKeys = kConfig.B_c;
+  static constexpr int kDim = kConfig.d_head;
+  static constexpr int kValueDim = value_width(kDim, kVariant);
+  static constexpr int kConsumers = consumers(kConfig);
+  static constexpr bool kIsDense = kVariant.batching == Batching::dense;
+  /// The kernel then runs beside the decode kernel, and the producer's whole warp finds each tile.
+  static constexpr bool kJoinsDecode = kVariant.paged && kVariant.batching == Batching::packed;
+  static constexpr int kLoaders = kVariant.paged ? 4 : 1;
+  static constexpr bool kRetries = kVariant.hides_keys();
+  static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense && !kRetries;
+
+  using QLayout = TileLayout<kWarpgroupRows, kDim, true>;
+  using StagingLayout = TileLayout<16, QLayout::kPanelColumns, true>;
+  using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
+
+  /// On the way to the diagonal, ALiBi would make each block's scores outgrow the softmax's
+  /// references. So the walk starts there, and comes round to the later blocks at the end.
+  static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
+
+  struct Job {
+    [[nodiscard]] __forceinline__ bool exists() const { return blocks.end > 0; }
+    [[nodiscard]] __forceinline__ int lowest_block() const {
+      return kVariant.windowed ? blocks.begin : 0;
+    }
+    [[nodiscard]] __forceinline__ int last_block() const {
+      return kStartsAtDiagonal && first_block + 1 < blocks.end ? first_block + 1 : lowest_block();
+    }
+
+    [[nodiscard]] __forceinline__ int first_key(int block) const {
+      return block * kKeys - spare_keys(tile.own_sequence);
+    }
+
+    /// Calls f(block) in the order of the walk.
+    template <class F>
+    __forceinline__ void for_each_block(F f) const {
+#pragma unroll 1
+      for (int step = 0; step < blocks.end - blocks.begin; ++step) {
+        const int block = first_block - step;
+        f(kStartsAtDiagonal && block < blocks.begin ? block + blocks.end - blocks.begin : block);
+      }
+    }
+
+    int first_block;
+    Range blocks;        ///< of keys, to visit; empty when no job is left
+    Range clear_blocks;  ///< those of them in which every query sees every key
+    QueryTile<kElement, kVariant> tile;
+    int is_retry = 0;
+    int filler[2] = {};
+  };
+  using Retries = RetryLog<Job, 4 * kConsumers>;
+
+  template <int kRows>
+  static __forceinline__ int spare_rows(int length) {
+    return kIsDense ? 0 : rows_before<kRows>(length);
+  }
+  /// Boxes in a cache must begin with their page, so there the consumers clear the ends of V.
+  static __forceinline__ int spare_keys(const Sequence& sequence) {
+    return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
+  }
+  static_assert(!(kVariant.paged && (kStartsAtDiagonal || kRetries)));
+  static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
+
+  static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {
+    return kMayHaveTwin && arguments.multicast != Multicast::none ? 2 : 1;
+  }
+
+  /// Each thread has a copy, for its positions in the rings.
+  struct Shared {
+    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{ptx::shared_memory(), barriers()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages> v{k.end(), k.barriers_end()};
+    Mailbox<Job> jobs{barriers() + kBarrierBytes, v.barriers_end()};
+    static_assert(Mailbox<Job>::kBytes <= kMailboxBytes);
+    Retries retries{barriers() - kRetryLogBytes,
+                    barriers() + kBarrierBytes - Retries::kBarrierBytes};
+
+    /// One for each consumer, so that the first to finish a tile need not wait for the others.
+    [[nodiscard]] __forceinline__ QPipeline q(int consumer) const {
+      return {v.end() + consumer * QPipeline::kBytes,
+              jobs.barriers_end() + consumer * QPipeline::kBarrierBytes};
+    }
+
+    [[nodiscard]] __forceinline__ SharedTile<StagingLayout> staging(int consumer_warp) const {
+      return {q(kConsumers - 1).end() + consumer_warp * StagingLayout::kBytes};
+    }
+
+    __forceinline__ void initialise(int cluster_size) const {
+      k.initialise(4 * kConsumers * cluster_size, kLoaders);
+      v.initialise(4 * kConsumers * cluster_size, kLoaders);
+      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
+      if constexpr (kRetries) retries.initialise();
+#pragma unroll
+      for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
+    }
+
+    static __forceinline__ u32 barriers() {
+      return ptx::shared_memory() + shared_bytes(kConfig) - kMailboxBytes - kBarrierBytes;
+    }
+  };
+};
+
+}  // namespace tileattn::device::hopper

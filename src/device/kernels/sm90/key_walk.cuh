@@ -1,0 +1,216 @@
+// The jobs of the Hopper backward kernels that keep a tile of keys, and the thread that feeds them.
+//
+// A job walks backwards through the queries that see its keys, in all the heads of its share.
+// Jobs are handed out by a counter, a head's first keys first.
+#pragma once
+
+#include "device/attention/key_tile.cuh"
+#include "device/attention/score_gradients.cuh"
+#include "device/attention/visible_keys.cuh"
+#include "device/kernels/sm90/backward_kernel.cuh"
+#include "device/ptx/bulk.cuh"
+#include "device/ptx/dependency.cuh"
+#include "device/tile/pipeline.cuh"
+
+namespace tileattn::device::hopper {
+
+template <BackwardConfig kConfig, Variant kVariant, int kKvStages>
+struct KeyWalk {
+  static constexpr int kQueries = kConfig.B_r;
+  static constexpr int kKeys = kConfig.B_c;
+  static constexpr int kDim = kConfig.d_head;
+  static constexpr int kValueDim = value_width(kDim, kVariant);
+  static constexpr int kStatsBytes = stats_bytes(kConfig);
+
+  using Tile = KeyTile<kConfig.element, kVariant>;
+  using Scores = Transposed<Accumulator<16, kQueries>>;
+  using QLayout = TileLayout<kQueries, kDim, true>;
+  using DOutLayout = TileLayout<kQueries, kValueDim, true>;
+
+  struct Step {
+    int first_query;
+    int member;  ///< of the share's heads
+  };
+
+  struct Job {
+    [[nodiscard]] __forceinline__ bool exists() const { return key_block >= 0; }
+    [[nodiscard]] __forceinline__ Step first_step() const { return {queries.end - kQueries, 0}; }
+    [[nodiscard]] __forceinline__ bool has(Step step) const {
+      return step.first_query >= queries.begin;
+    }
+
+    /// Under a window the job before is a little ahead in each head's queries, so the heads go one
+    /// by one. Otherwise it has more queries, and this one would catch up with it at each head.
+    [[nodiscard]] __forceinline__ Step after(Step step, const BackwardProblem& problem) const {
+      const bool has_next_member = step.member + 1 < problem.splits.members;
+      if constexpr (kVariant.windowed) {
+        if (has_next_member && step.first_query == queries.begin) {
+          return {queries.end - kQueries, step.member + 1};
+        }
+        return {step.first_query - kQueries, step.member};
+      }
+      return has_next_member ? Step{step.first_query, step.member + 1}
+                             : Step{step.first_query - kQueries, 0};
+    }
+
+    Tile tile;
+    Range queries;  ///< whole blocks of them
+    int key_block = -1;
+  };
+
+  static __forceinline__ int spare_keys(const Sequence& sequence) {
+    return kVariant.batching == Batching::dense ? 0 : rows_before<kKeys>(sequence.keys);
+  }
+  static __forceinline__ int spare_queries(const Sequence& sequence) {
+    return Tile::kPacked ? -sequence.queries & (StatsTable::kSlotRows - 1) : 0;
+  }
+
+  /// The record of RowStats that holds a query of a head.
+  static __forceinline__ u32 record_of(const Tile& tile, int head, int query,
+                                       const BackwardProblem& problem) {
+    const u32 row = query + spare_queries(tile.sequence(problem.forward));
+    return problem.stats.first_record(tile, head) + row / RowStats::kRows;
+  }
+
+  /// The queries of a step that exist.
+  static __forceinline__ Range queries_of(Step step, const Sequence& sequence) {
+    return {Tile::kPacked ? max_of(step.first_query, 0) : step.first_query,
+            min_of(step.first_query + kQueries, sequence.queries)};
+  }
+
+  /// A job's place among those that visit the queries of a step.
+  struct Place {
+    int earlier;
+    bool is_last;
+  };
+
+  static __forceinline__ Place place_of(const Job& job, Step step, const BackwardProblem& problem) {
+    const Sequence& sequence = job.tile.sequence(problem.forward);
+    const Range seen = sequence.seen_by_any<kVariant>(queries_of(step, sequence));
+    const Range blocks = blocks_meeting<kConfig.B_c>(seen.from(-spare_keys(sequence)));
+    return {job.key_block - blocks.begin, job.key_block + 1 == blocks.end};
+  }
+
+  /// A step's Q, dO and RowStats.
+  class Inputs : public Ring<kConfig.stages, QLayout::kBytes + DOutLayout::kBytes> {
+   public:
+    __forceinline__ Inputs(u32 stages, u32 stats, u32 barriers)
+        : Inputs::Ring(stages, barriers), stats_(stats) {}
+
+    __forceinline__ void load(const HopperBackwardArguments& arguments, Corner corner, u32 record) {
+      this->wait_until_empty();
+      ptx::arrive_expecting(this->full(), QLayout::kBytes + DOutLayout::kBytes + kStatsBytes);
+      load_tile(q(), arguments.q, corner, this->full());
+      load_tile(d_out(), arguments.d_out, corner, this->full());
+      ptx::load_bulk(records(), arguments.problem.stats.at(record), kStatsBytes, this->full());
+      this->advance();
+    }
+
+    __forceinline__ void acquire() const { this->wait_until_full(); }
+
+    [[nodiscard]] __forceinline__ SharedTile<QLayout> q() const { return {this->stage()}; }
+    [[nodiscard]] __forceinline__ SharedTile<DOutLayout> d_out() const { return {q().end()}; }
+    [[nodiscard]] __forceinline__ auto stats() const { return StatsInShared<Scores>(records()); }
+
+   private:
+    [[nodiscard]] __forceinline__ u32 records() const {
+      return stats_ + this->stage_ * kStatsBytes;
+    }
+
+    u32 stats_;
+  };
+
+  /// The start of a kernel's shared memory, and the end. Each thread has a copy, for its positions.
+  template <int kSharedBytes>
+  struct Shared {
+    static constexpr int kStatsAt = kSharedBytes - kSmallPartsBytes - kConfig.stages * kStatsBytes;
+
+    Mailbox<Job> jobs = job_mailbox<Job>(kSharedBytes);
+    Pipeline<TileLayout<kKeys, kDim, true>, kKvStages> k{ptx::shared_memory(), jobs.barriers_end()};
+    Pipeline<TileLayout<kKeys, kValueDim, true>, kKvStages> v{k.end(), k.barriers_end()};
+    Inputs inputs{v.end(), ptx::shared_memory() + kStatsAt, v.barriers_end()};
+  };
+
+  /// The loading warp's whole life.
+  template <class Parts>
+  static __forceinline__ void feed(const HopperBackwardArguments& arguments, Parts shared) {
+    if (lane() == 0) {
+      ptx::prefetch_map(arguments.q);
+      ptx::prefetch_map(arguments.d_out);
+      ptx::prefetch_map(arguments.v);
+      ptx::prefetch_map(arguments.k);
+    }
+    take_tiles<kVariant>(arguments, [&](int index, int used) {
+      const Tile tile(arguments.problem, arguments.order.first_blocks_first(index), kKeys, used);
+      if (tile.is_empty()) return;
+      const Job job = job_for(tile, arguments.problem);
+      shared.jobs.send(job);
+      if (job.has(job.first_step())) load(job, arguments, shared);
+    });
+    if (lane() == 0) shared.jobs.send(Job{});
+  }
+
+  /// For a consumer warpgroup that has acquired a tile of K or V, and owns its rows from `row` on.
+  /// A ragged tile ends with the keys, not with the visible ones, and TMA knows nothing of masks.
+  template <class Layout>
+  static __forceinline__ void clear_hidden(SharedTile<Layout> rows, int row, int warpgroup,
+                                           const Tile& tile, const BackwardProblem& problem) {
+    constexpr bool kEndsEarly = kVariant.causal && kVariant.batching != Batching::dense;
+    if constexpr (kEndsEarly || kVariant.hides_keys()) {
+      const Sequence& sequence = tile.sequence(problem.forward);
+      const int own = static_cast<int>(ptx::thread_index() % kWarpgroupThreads);
+      const Range unseen{sequence.visible<kVariant>().end, sequence.keys};
+      if (kEndsEarly && own < kWarpgroupRows && unseen.holds(tile.first_key + row + own))
+          [[unlikely]] {
+        clear_row(rows, row + own);
+        ptx::fence_shared_for_async();
+      }
+      if constexpr (kVariant.hides_keys()) {
+        const MaskedKeys<kConfig.element, kVariant, kWarpgroupRows, kWarpgroupThreads> hidden(
+            problem.forward, tile, tile.first_key + row, {0, sequence.queries},
+            problem.splits.members);
+        hidden.clear(rows.from_row(row));
+        ptx::fence_shared_for_async();
+      }
+      ptx::sync_named(1 + warpgroup, kWarpgroupThreads);
+    }
+  }
+
+ private:
+  static __forceinline__ Job job_for(Tile tile, const BackwardProblem& problem) {
+    const Sequence& sequence = tile.sequence(problem.forward);
+    const int key_block = static_cast<u32>(tile.first_key) / kKeys;
+    tile.first_key -= spare_keys(sequence);
+    const int spare = spare_queries(sequence);
+    const Range seeing = sequence.seeing_any<kVariant>({tile.first_key, tile.first_key + kKeys});
+    const Range all =
+        seeing.begin < seeing.end ? blocks_meeting<kQueries>(seeing.from(-spare)) : Range{};
+    const Range blocks = problem.splits.blocks_of<kQueries>(tile.split, all);
+    return {tile, Range{blocks.begin * kQueries, blocks.end * kQueries}.from(spare), key_block};
+  }
+
+  template <class Parts>
+  static __forceinline__ void load(const Job& job, const HopperBackwardArguments& arguments,
+                                   Parts& shared) {
+    const Tile& tile = job.tile;
+    const int batch = tile.batch_entry();
+    const auto load_step = [&](Step step) {
+      const int head = tile.head + step.member;
+      shared.inputs.load(arguments, {0, step.first_query, tile.first_query_row(), head, batch},
+                         record_of(tile, head, step.first_query, arguments.problem));
+    };
+
+    // In the order in which the job before lets go of their places.
+    const Corner keys = corner_of_keys(arguments.problem.forward, tile, tile.first_key);
+    Step step = job.first_step();
+    load_step(step);
+    shared.v.load(arguments.v, keys, Fetch::once);
+    shared.k.load(arguments.k, keys, Fetch::once);
+#pragma unroll 1
+    while (job.has(step = job.after(step, arguments.problem))) {
+      load_step(step);
+    }
+  }
+};
+
+}  // namespace tileattn::device::hopper

@@ -1,0 +1,364 @@
+"""What each rank runs under torchrun: `distributed_worker.py CHECK...`."""
+
+import contextlib
+import datetime
+import io
+import itertools
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tileattn
+from tileattn.distributed import _group, _ring, gather, ring_attention, shard, ulysses_attention
+
+METHODS = [ring_attention, ulysses_attention]
+LAYOUTS = ["zigzag", "contiguous"]
+# ‖error‖ / ‖reference‖
+LIMITS = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+CASES = [
+    {},
+    {"causal": True},
+    {"causal": True, "tokens": 2, "batch": 1},
+    {"causal": True, "kv_heads": 1, "dim_v": 24, "scale": 0.4},
+    {"causal": True, "kv_heads": 2, "sinks": True, "return_lse": True},
+    {"kv_heads": 3, "softcap": 2.0, "sinks": True, "deterministic": True},
+    {"window": (0, 0), "sinks": True},
+    {"window": (5, None), "return_lse": True},
+    {"window": (None, 0), "kv_heads": 4},
+    {"window": [3, 25]},
+    {"window": (7, 9), "causal": True, "kv_heads": 6},
+    {"slopes": "by head", "dim": 5},
+    {"slopes": "by sample", "causal": True, "kv_heads": 2, "sinks": True},
+    {"slopes": "by head", "window": (30, 2), "softcap": 3.0, "sinks": True, "return_lse": True},
+    {"causal": True, "dtype": torch.float16, "kv_heads": 2, "sinks": True},
+]
+
+# Few, because each combination of features costs a compilation.
+GPU_SHAPE = {"dtype": torch.bfloat16, "tokens": 512, "heads": 4, "dim": 64}
+GPU_CASES = [
+    (ring_attention, "zigzag", {"causal": True, "kv_heads": 2, "return_lse": True}),
+    (ring_attention, "contiguous", {"kv_heads": 2}),
+    (ring_attention, "zigzag", {"causal": True, "kv_heads": 2, "window": (200, 0), "sinks": True}),
+    (ulysses_attention, "zigzag", {"causal": True, "kv_heads": 1, "return_lse": True}),
+]
+
+
+def differentiate(attention, tensors, **options):
+    """The results and gradients by name."""
+    names = [name for name in ("q", "k", "v", "sinks") if name in tensors]
+    leaves = {name: tensors[name].detach().requires_grad_() for name in names}
+    results = attention(**leaves, alibi_slopes=tensors.get("slopes"), **options)
+    results = results if options.get("return_lse") else [results]
+    found = dict(zip(["out", "lse"], results, strict=False))
+    # Through a scalar, because explicit output gradients make torch import SymPy, which is slow.
+    loss = sum((result * tensors[f"d_{name}"]).sum() for name, result in found.items())
+    gradients = torch.autograd.grad(loss, list(leaves.values()))
+    found |= {f"d_{name}": gradient for name, gradient in zip(names, gradients, strict=True)}
+    return {name: tensor.detach() for name, tensor in found.items()}
+
+
+def draw(
+    ranks, *, dtype=torch.float32, batch=2, tokens=22, heads=12, kv_heads=None, dim=16, dim_v=None,
+    sinks=False, slopes=None, **options,
+):  # fmt: skip
+    """A whole problem, the same on every rank, and the options that are left over."""
+    torch.manual_seed(0)
+    seq, kv_heads, dim_v = tokens * ranks, kv_heads or heads, dim_v or dim
+    tensors = {
+        "q": torch.randn(batch, seq, heads, dim).to(dtype),
+        "k": torch.randn(batch, seq, kv_heads, dim).to(dtype),
+        "v": torch.randn(batch, seq, kv_heads, dim_v).to(dtype),
+        "d_out": torch.randn(batch, seq, heads, dim_v).to(dtype),
+        "d_lse": torch.randn(batch, heads, seq),
+    }
+    if sinks:
+        tensors["sinks"] = torch.randn(heads) + 2
+    if slopes:
+        tensors["slopes"] = (
+            torch.rand({"by head": (heads,), "by sample": (batch, heads)}[slopes]) / 4
+        )
+    return tensors, options
+
+
+def sequence_axis(name):
+    return 2 if name.endswith("lse") else 1
+
+
+def sharded(tensors, **place):
+    return {
+        name: shard(tensor, dim=sequence_axis(name), **place) if tensor.dim() > 2 else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def error_of(actual, expected):
+    return float((actual.cpu().float() - expected).norm() / expected.norm())
+
+
+def errors_of(method, case, *, device="cpu", layout="zigzag", group=None):
+    """Against one process that computes in float32 on the CPU."""
+    place = {"layout": layout, "group": group}
+    tensors, options = draw(dist.get_world_size(group), **case)
+    widened = {name: tensor.float() for name, tensor in tensors.items()}
+    expected = differentiate(tileattn.attention, widened, **options)
+    mine = sharded({name: tensor.to(device) for name, tensor in tensors.items()}, **place)
+    errors = {}
+    for name, result in differentiate(method, mine, **options, **place).items():
+        dtype = torch.float32 if name in ("lse", "d_sinks") else tensors["q"].dtype
+        assert (result.dtype, result.device) == (dtype, mine["q"].device), name
+        if name == "d_sinks":
+            whole = result.cpu()
+            dist.all_reduce(whole, group=group)
+        else:
+            assert result.is_contiguous(), name
+            whole = gather(result, dim=sequence_axis(name), **place)
+        assert whole.shape == expected[name].shape, name
+        errors[name] = error_of(whole, expected[name])
+    return errors
+
+
+def compare(method, case, **place):
+    errors = errors_of(method, case, **place)
+    limit = LIMITS[case.get("dtype", torch.float32)]
+    assert all(error < limit for error in errors.values()), (method.__name__, case, place, errors)
+
+
+def small_shards(**case):
+    return sharded(draw(dist.get_world_size(), **case)[0])
+
+
+def check_cases():
+    for method, layout, case in itertools.product(METHODS, LAYOUTS, CASES):
+        compare(method, case, layout=layout)
+
+
+def check_gpu(device="cuda"):
+    for method, layout, case in GPU_CASES:
+        compare(method, GPU_SHAPE | case, layout=layout, device=device)
+    check_precision(device)
+
+
+def check_gpu_cases_on_the_cpu():
+    check_gpu("cpu")
+
+
+def check_subgroups():
+    """Of one, two and three ranks, whose numbers in the group are not their global ones."""
+    for partition in ([[0, 2], [1, 3]], [[0], [1, 2, 3]]):
+        groups = [dist.new_group(ranks) for ranks in partition]
+        other, mine = groups if dist.get_rank() in partition[1] else reversed(groups)
+        for method, case in itertools.product(METHODS, [CASES[4], CASES[10]]):
+            compare(method, case, group=mine)
+        with pytest.raises(ValueError, match="only its members"):
+            shard(torch.ones(1, 12), group=other)
+
+
+def check_rounding():
+    """A ring is about as exact as one process in the same dtype."""
+    case = {"dtype": torch.bfloat16, "tokens": 64, "heads": 4}
+    tensors, _ = draw(dist.get_world_size(), **case)
+    alone = differentiate(tileattn.attention, tensors)
+    exact = differentiate(tileattn.attention, {name: x.float() for name, x in tensors.items()})
+    for name, error in errors_of(ring_attention, case).items():
+        # Each block's result is rounded, and then their sum: √2 times the error of one rounding.
+        assert error < 1.6 * error_of(alone[name], exact[name]), name
+
+
+def check_precision(device="cpu"):
+    """Alike tokens need the unrounded output, and tied huge logits more than the LSE."""
+    tensors, _ = draw(dist.get_world_size(), **GPU_SHAPE | {"tokens": 128, "kv_heads": 2})
+    alike = {name: tensors[name][:1, :1] + tensors[name] / 4 for name in "qkv"}
+    tied = {name: torch.full_like(tensors[name], 4096) for name in "qk"}
+    for changed, names, limit in [(alike, ["d_q"], 0.05), (tied, ["out", "d_v"], 0.005)]:
+        whole = tensors | changed
+        exact = differentiate(
+            tileattn.attention, {n: x.float() for n, x in whole.items()}, causal=True
+        )
+        mine = sharded({name: tensor.to(device) for name, tensor in whole.items()})
+        results = differentiate(ring_attention, mine, causal=True)
+        for name in names:
+            assert (error := error_of(gather(results[name]), exact[name])) < limit, (name, error)
+
+
+def check_sharding():
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    positions = torch.arange(2 * ranks)
+    assert shard(positions, dim=0).tolist() == [rank, 2 * ranks - 1 - rank]
+    assert shard(positions, dim=-1, layout="contiguous").tolist() == [2 * rank, 2 * rank + 1]
+    ids = torch.arange(12 * ranks).reshape(-1, 3).T
+    for whole, layout in itertools.product([ids, ids % 3 == 0], LAYOUTS):
+        assert torch.equal(gather(shard(whole, layout=layout), layout=layout), whole)
+    compare(ring_attention, {"causal": True, "tokens": 7}, layout="contiguous")
+
+
+def check_autograd():
+    tensors = small_shards(kv_heads=2)
+    for method in METHODS:
+        expected = differentiate(method, tensors, causal=True)
+        strided = {
+            name: x.transpose(0, -1).contiguous().transpose(0, -1) for name, x in tensors.items()
+        }
+        torch.testing.assert_close(differentiate(method, strided, causal=True), expected)
+
+        q, k, v = tensors["q"].clone().requires_grad_(), tensors["k"], tensors["v"]
+        out = method(q, k, v, causal=True)
+        for _ in range(2):
+            (d_q,) = torch.autograd.grad(out, q, tensors["d_out"], create_graph=True)
+            assert torch.equal(d_q, expected["d_q"])
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            d_q.sum().backward()
+
+        # Neither gradient is a dense tensor: one is missing, and the other is a broadcast.
+        (d_q,) = torch.autograd.grad(method(q, k, v, return_lse=True)[1].sum(), q)
+        only_lse = {"d_out": torch.zeros_like(out), "d_lse": torch.ones_like(tensors["d_lse"])}
+        torch.testing.assert_close(
+            d_q, differentiate(method, tensors | only_lse, return_lse=True)["d_q"]
+        )
+
+        with torch.inference_mode():
+            assert torch.equal(method(q, k, v, causal=True), expected["out"])
+        with torch.autocast("cpu", torch.bfloat16):
+            cast = method(q, k, v.bfloat16())
+        assert torch.equal(cast, method(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+def check_compile():
+    tensors = small_shards()
+    for method in METHODS:
+        compiled = differentiate(torch.compile(method, backend="eager"), tensors, causal=True)
+        torch.testing.assert_close(compiled, differentiate(method, tensors, causal=True))
+
+
+@contextlib.contextmanager
+def recorded_events():
+    """The ring's kernels, and the start of and the wait for each transfer, by its dtype."""
+    events = []
+
+    def spy(owner, name, describe):
+        original = getattr(owner, name)
+
+        def record(*arguments):
+            events.append(describe(*arguments))
+            return original(*arguments)
+
+        return mock.patch.object(owner, name, record)
+
+    def cargo(tensor):
+        assert tensor.is_contiguous()
+        return {torch.bfloat16: "keys", torch.float32: "sums"}[tensor.dtype]
+
+    with (
+        spy(dist, "batch_isend_irecv", lambda batch: f"send {cargo(batch[0].tensor)}"),
+        spy(_group.Transfer, "wait", lambda transfer: f"await {cargo(transfer.received[0])}"),
+        spy(_ring, "forward_and_save", lambda *_: "kernel"),
+        spy(_ring, "backward", lambda *_: "kernel"),
+    ):
+        yield events
+
+
+def check_overlap():
+    """On four ranks."""
+    tensors = small_shards(dtype=torch.bfloat16)
+    with recorded_events() as events:
+        differentiate(ring_attention, tensors, causal=True)
+    forward = 3 * ["send keys", "kernel", "await keys"] + ["kernel"]
+    backward = [
+        "send keys", "kernel", "await keys",
+        "send keys", "kernel", "send sums", "await keys",
+        "send keys", "kernel", "await sums", "send sums", "await keys",
+        "kernel", "await sums", "send sums",
+        "await sums",
+    ]  # fmt: skip
+    assert events == forward + backward
+
+    with recorded_events() as events:
+        ring_attention(*(tensors[name] for name in "qkv"), window=(4, 0), layout="contiguous")
+    assert events.count("send keys") == 1
+    assert events.count("kernel") == (2 if dist.get_rank() else 1)
+
+
+def check_refusals():
+    q = torch.ones(1, 4, 4, 8)
+    odd, empty, three_heads = q[:, :3], q[:, :0], q[:, :, :3]
+    shared = [
+        ({"q": q.numpy()}, TypeError, "q is a numpy.ndarray"),
+        ({"v": None}, TypeError, "v is a NoneType"),
+        ({"k": q.half()}, TypeError, "k has dtype"),
+        ({"q": q[0]}, ValueError, "q must have the 4 axes"),
+        ({"k": three_heads, "v": three_heads}, ValueError, "heads"),
+        ({"k": q[:, :2], "v": q[:, :2]}, ValueError, "k has 2 tokens"),
+        (dict.fromkeys("qkv", odd), ValueError, "needs an even number"),
+        (dict.fromkeys("qkv", empty), ValueError, "must not be empty"),
+        ({"causal": 1}, TypeError, "causal is 1"),
+        ({"deterministic": 1}, TypeError, "deterministic is 1"),
+        ({"window": (-1, 0)}, ValueError, "left side is -1"),
+        ({"softcap": 0}, ValueError, "softcap"),
+        ({"sinks": torch.ones(2)}, ValueError, "sinks"),
+        ({"sinks": torch.ones(1)}, ValueError, "sinks"),
+        ({"alibi_slopes": torch.ones(1)}, ValueError, "alibi_slopes"),
+        ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "requires grad"),
+        ({"config": "volta"}, ValueError, "cannot read config"),
+        ({"layout": "striped"}, ValueError, "layout is 'striped'"),
+        ({"group": [0, 1]}, TypeError, "group is a list"),
+    ]
+    sending = dict.fromkeys(["batch_isend_irecv", "all_to_all_single", "all_gather"], mock.Mock())
+    with mock.patch.multiple(dist, **sending):
+        for method, (change, error, message) in itertools.product(METHODS, shared):
+            with pytest.raises(error, match=message):
+                method(**dict.fromkeys("qkv", q) | change)
+        with pytest.raises(ValueError, match="q has 3 heads"):
+            ulysses_attention(three_heads, three_heads, three_heads)
+        with pytest.raises(ValueError, match="needs a multiple of"):
+            shard(odd)
+        with pytest.raises(ValueError, match="dim is 1, but tensor has shape"):
+            shard(torch.arange(8))
+        with pytest.raises(ValueError, match="needs an even number"):
+            gather(odd)
+        with pytest.raises(ValueError, match="gather has no gradient"):
+            gather(q.clone().requires_grad_())
+        with (
+            mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+            pytest.raises(ValueError, match=r"q is on cpu, but .* only for cuda"),
+        ):
+            ring_attention(q, q, q)
+    sending["all_gather"].assert_not_called()  # one mock stands for all three
+
+
+def check_staging():
+    """Only gloo takes a GPU's tensors through the host."""
+    gpu, host = torch.device("cuda", 1), torch.device("cpu")
+    assert _group.Group(None)._wire(gpu) == host
+    for backends, wire in [("cuda:nccl", gpu), ("cpu:gloo,cuda:nccl", gpu), ("cpu:gloo", host)]:
+        with mock.patch.object(dist, "get_backend_config", return_value=backends):
+            assert _group.Group(None)._wire(gpu) == wire
+
+
+def check_example():
+    """In these processes and their group, which saves a launch."""
+    example = Path(__file__).parents[4] / "examples" / "context_parallel.py"
+    with (
+        mock.patch.object(sys, "argv", [example.name, "--device=cpu", "--tokens-per-rank=32"]),
+        mock.patch.object(dist, "init_process_group") as start,
+        mock.patch.object(dist, "destroy_process_group"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(example))
+    start.assert_called_once_with("gloo")
+    agreements = printed.getvalue().count("agrees with one process: True")
+    assert agreements == (0 if dist.get_rank() else 2), printed.getvalue()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    for check in sys.argv[1:]:
+        globals()[f"check_{check}"]()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print("passed", check, flush=True)
+    dist.destroy_process_group()

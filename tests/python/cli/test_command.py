@@ -1,0 +1,123 @@
+"""How the ``tileattn`` command ends, and ``tileattn info``."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tileattn
+from tileattn import _core
+from tileattn._cli.main import main
+
+COMMAND = [sys.executable, "-m", "tileattn"]
+
+
+def run(*arguments, stdout=subprocess.PIPE, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.run(
+        [*COMMAND, *arguments], stdout=stdout, stderr=subprocess.PIPE, text=True, env=environment
+    )
+
+
+def test_an_error_takes_one_line(tmp_path):
+    result = run("precompile", "sm_80", TILEATTN_NVRTC="/no/compiler", TILEATTN_CACHE_DIR=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.startswith("tileattn: TILEATTN_NVRTC does not name a usable NVRTC")
+
+
+@pytest.mark.parametrize("space", ["ladder", "full"], ids=["buffered", "streaming"])
+def test_a_closed_pipe_is_no_error(space):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = run("configs", "--space", space, stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, "")
+
+
+def test_a_full_disk_is_an_error():
+    with Path("/dev/full").open("w") as full:
+        result = run("configs", stdout=full)
+    assert result.returncode == 1
+    assert result.stderr == "tileattn: [Errno 28] No space left on device\n"
+
+
+def test_ctrl_c_stops_precompiling_and_keeps_what_is_done(tmp_path):
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [*COMMAND, "precompile", "sm_80", "sm_86", "sm_89", "--folder", tmp_path],
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        while b"] 0/" not in shown or b"] 0/" in shown.rpartition(b"compiling")[2]:
+            shown += os.read(screen, 4096)
+        process.send_signal(signal.SIGINT)
+    os.close(screen)
+    assert process.returncode == 130
+    total = int(shown.partition(b"] 0/")[2].split()[0])
+    assert 0 < len(list(tmp_path.glob("*.kernel"))) < total
+
+
+def test_info_gives_the_reason_for_all_that_is_missing(tmp_path):
+    (tmp_path / "file").touch()
+    result = run(
+        "info",
+        TILEATTN_DRIVER="/no/driver",
+        TILEATTN_NVRTC="/no/compiler",
+        TILEATTN_CACHE_DIR=tmp_path / "file",
+        TILEATTN_NUM_THREADS="many",
+        TILEATTN_CONFIG="turbo",
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    for reason in ("DRIVER", "NVRTC", "NUM_THREADS", "CONFIG"):
+        assert f"unavailable: TILEATTN_{reason}" in result.stdout
+    assert "cannot be written" in result.stdout
+    assert "Kernels on the H100" in result.stdout
+
+
+def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TILEATTN_CACHE_DIR", str(tmp_path))
+    (tmp_path / "one.kernel").write_bytes(bytes(3 << 19))
+    (tmp_path / "notes.txt").touch()
+    assert main(["info", "--card", "rtx 4090", "--shape", "1,32,8,80", "--dtype", "fp16"]) == 0
+    output = capsys.readouterr().out
+    assert f"tileattn  {tileattn.__version__}" in output
+    assert "libnvrtc.so" in output
+    assert f"{tmp_path}, 1 entry, 1.5 MiB" in output
+    assert "Kernels on the RTX 4090 (sm_89)\n  (1, 32, 8, 80) fp16\n    (FP16, 96, " in output
+    assert "chosen by" in output
+
+
+@pytest.mark.parametrize(
+    ("gpu", "forced", "outcome"),
+    [
+        ("H100", "", "\n    (BF16, 512, 64, 32, 4)"),
+        ("H100", "hopper", "unavailable: the hopper family takes head dims up to 256"),
+        *((gpu, "", "they take 112 KiB") for gpu in ("sm_86", "sm_89", "sm_120")),
+    ],
+)
+def test_info_on_the_widest_heads(gpu, forced, outcome):
+    options = ["--card", gpu, "--shape", "1,64,1,512", "--dtype", "bf16"]
+    assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
+
+
+@pytest.mark.parametrize(("forced", "outcome"), [("", "decode kernel"), ("ampere", "chosen by")])
+def test_info_on_few_queries(forced, outcome):
+    options = ["--card", "H100", "--shape", "1,1,8,64", "--seq-k", "4k", "--dtype", "bf16"]
+    assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
+
+
+@pytest.mark.usefixtures("gpu")
+def test_info_shows_the_gpu_present(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert f"GPU 0    {_core.Gpu.present(0).name}, sm_" in output
+    assert "driver    CUDA 1" in output
+    assert f"Kernels on the {_core.Gpu.present(0).name}" in output

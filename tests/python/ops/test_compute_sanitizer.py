@@ -1,0 +1,132 @@
+"""NVIDIA's checkers find nothing in the kernels."""
+
+import shutil
+
+import programs
+import pytest
+
+from tileattn import _core
+
+pytestmark = pytest.mark.gpu
+
+# Each tensor is an allocation of exactly its size, so a read one row too far is seen.
+FORWARD = """
+from concurrent.futures import ThreadPoolExecutor
+import features, numpy, test_hopper, test_kernel_configs
+from backends import packed_inputs
+
+gpu.of_family(FAMILY)
+pool, calls = ThreadPoolExecutor(6), []  # so that the kernels compile side by side
+
+def call(*inputs, **options):
+    calls.append(pool.submit(gpu.run, *inputs, **options))
+
+def run(dtype, config, causal=True, **shape):
+    inputs = map(gpu.place, random_inputs(dtype, batch=1, **shape))
+    options = {"causal": causal, "return_lse": True, "config": config}
+    calls.append(pool.submit(lambda: [*map(gpu.download, tileattn.attention(*inputs, **options))]))
+
+for config in test_kernel_configs.CONFIGS + test_hopper.CONFIGS:
+    if config.family == FAMILY:
+        run(config.dtype, config, seq_q=200, seq_k=267, dim=config.d_head)
+for dim in (40, 128, 256):
+    for seq_q, seq_k in [(5, 2), (150, 200), (1030, 1027)]:
+        run("bf16", FAMILY, dim != 128, seq_q=seq_q, seq_k=seq_k, dim=dim, kv_heads=1)
+run("bf16", FAMILY, seq_q=20, seq_k=30, dim=40, heads=400)
+
+inputs = random_inputs("fp16", seq_q=131, seq_k=203, dim=128)
+call(*inputs, **features.draw_options(features.ALL_FEATURES, *inputs))
+decoded = random_inputs("bf16", seq_q=3, seq_k=333, heads=6, dim=40, kv_heads=2)
+options = features.draw_options(features.ALL_FEATURES, *decoded)
+calls.append(pool.submit(type(GPU)().run, *decoded, **options))
+call(*inputs, bias=numpy.ones((131, 203), numpy.float32), mask=numpy.ones(203, bool))
+inputs, packing = packed_inputs("bf16", [0, 150, 1, 70], [5, 200, 0, 131])
+options = features.draw_options(features.ALL_PACKED_FEATURES, *inputs, batch=4)
+call(*inputs, **packing, **options)
+wrong = numpy.array([-7, 150, 20, 2**32 + 5, 100])
+call(*inputs, cu_seqlens_q=numpy.sort(wrong), cu_seqlens_k=wrong)
+if FAMILY == "ampere":
+    run("bf16", FAMILY, dim=320)
+for finished in calls:
+    finished.result()
+"""
+
+BACKWARD = """
+from concurrent.futures import ThreadPoolExecutor
+import features, numpy
+from backends import packed_inputs, random_upstream
+from tileattn._ops.backward import attention_backward
+from tileattn._ops.dispatch import seeded_attention
+
+def differentiate(inputs, options):
+    d_out, d_lse = map(gpu.place, random_upstream(inputs[0], inputs[2]))
+    inputs, options = [*map(gpu.place, inputs)], gpu.place_options(options | {"config": FAMILY})
+    *results, saved = seeded_attention(*inputs, return_lse=True, saves=True, **options)
+    gradients = attention_backward(*inputs, *results, d_out, saved=saved, d_lse=d_lse, **options)
+    return [gpu.download(gradient) for gradient in gradients if gradient is not None]
+
+calls = []
+for dim, causal, deterministic in [(40, True, False), (128, False, False), (256, True, True)]:
+    for seq_q, seq_k in [(5, 2), (270, 331)]:
+        inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=seq_k, dim=dim, kv_heads=1)
+        calls.append((inputs, {"causal": causal, "deterministic": deterministic}))
+inputs = random_inputs("fp16", seq_q=131, seq_k=203, dim=128)
+calls.append((inputs, features.draw_options(features.ALL_TRAINING_FEATURES, *inputs)))
+inputs, packing = packed_inputs("bf16", [0, 150, 1, 70], [5, 200, 0, 131])
+options = features.draw_options(features.ALL_PACKED_TRAINING_FEATURES, *inputs, batch=4)
+calls.append((inputs, packing | options))
+wrong = numpy.array([-7, 150, 20, 2**32 + 5, 100])
+calls.append((inputs, {"cu_seqlens_q": numpy.sort(wrong), "cu_seqlens_k": wrong}))
+if FAMILY == "ampere":
+    calls.append((random_inputs("bf16", batch=1, dim=320), {"causal": True}))
+list(ThreadPoolExecutor(6).map(differentiate, *zip(*calls)))  # the kernels compile side by side
+"""
+
+PAGED = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy
+from caches import random_cache, random_queries
+from test_append_kv import random_tokens, rotary_tables
+from test_paged import all_features
+
+def serve(cache, seq, group, options):
+    (q, packing), (tokens, _) = random_queries(cache, seq, group), random_tokens(cache, seq)
+    q, k, v, *caches = (gpu.place(x.copy()) for x in (q, *tokens, cache.k, cache.v))
+    paging, options = gpu.place_options(cache.paging), gpu.place_options(options | packing)
+    rotary = gpu.place_options(rotary_tables(cache.capacity, 16))
+    tileattn.append_kv(*caches, k, v, cu_seqlens=options.get("cu_seqlens_q"), **paging, **rotary)
+    results = tileattn.attention_paged(
+        q, *caches, return_lse=True, config=FAMILY, **paging, **options
+    )
+    return [*map(gpu.download, results)]
+
+lengths, mix, causal, calls = [1500, 0, 81, 7], [150, 0, 1, 5], {"causal": True}, []
+for page_size, dim, group in [(None, 40, 1), (5, 256, 20), (16, 128, 4)]:
+    for seq in (1, mix):
+        calls.append((random_cache(lengths, page_size, dim=dim), seq, group, causal))
+calls.append((random_cache(lengths, dtype="fp16"), mix, 4, all_features(8, 4)))
+wrong = random_cache(lengths, dim=128)
+wrong.seqlens_k[1:] = -5, 2**31 - 1, 40
+wrong.page_table[0, [3, 90]] = -1, len(wrong.k)
+calls += [(wrong, seq, 4, causal) for seq in (2, 20)]
+list(ThreadPoolExecutor(6).map(serve, *zip(*calls)))  # the kernels compile side by side
+"""
+
+
+@pytest.mark.parametrize(
+    "program", [FORWARD, BACKWARD, PAGED], ids=["forward", "backward", "paged"]
+)
+@pytest.mark.parametrize("family", ["ampere", "hopper"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
+def test_compute_sanitizer_is_clean(tool, family, program):
+    if family == "hopper" and _core.Gpu.present(0).architecture != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+    sanitizer = shutil.which("compute-sanitizer")
+    if sanitizer is None:
+        pytest.skip("compute-sanitizer is not on the PATH")
+    unless_hung = ["timeout", "--signal=KILL", "220"]  # or the program would outlive the test
+    output = programs.run(
+        f"FAMILY = {family!r}\n{program}",
+        wrapper=[*unless_hung, sanitizer, "--tool", tool, "--error-exitcode", "1"],
+    )
+    assert "SUMMARY: 0 " in output

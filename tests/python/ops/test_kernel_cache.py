@@ -1,0 +1,57 @@
+"""Whatever state the cache is in, a call ends in the right result."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import programs
+import pytest
+from backends import random_inputs
+
+from tileattn import Config
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+ONE_CALL = "gpu.check(*random_inputs('fp16', dim=32))"
+
+
+def test_eight_processes_fill_one_cache(tmp_path):
+    processes = [programs.start(ONE_CALL, TILEATTN_CACHE_DIR=tmp_path) for _ in range(8)]
+    for process in processes:
+        programs.finish(process)
+    assert len(list(tmp_path.iterdir())) == 1
+    programs.run(ONE_CALL, TILEATTN_CACHE_DIR=tmp_path, TILEATTN_NVRTC="/no/compiler")
+
+
+def test_a_damaged_entry_is_replaced(tmp_path):
+    programs.run(ONE_CALL, TILEATTN_CACHE_DIR=tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-2000] + bytes(2000))
+    programs.run(ONE_CALL, TILEATTN_CACHE_DIR=tmp_path)
+    programs.run(ONE_CALL, TILEATTN_CACHE_DIR=tmp_path, TILEATTN_NVRTC="/no/compiler")
+
+
+def test_a_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    programs.run(ONE_CALL, TILEATTN_CACHE_DIR=tmp_path / "file/cache")
+
+
+def test_many_threads_make_their_first_calls_at_once(gpu):
+    def check(seed):
+        config = Config(d_head=32, B_c=32, V_mma_load_K_tiles=[0, 4][seed % 2])
+        gpu.check(*random_inputs("fp16", dim=32, seed=seed), config=config)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, range(16)))
+
+
+def test_all_lengths_share_three_forward_kernels_and_the_two_that_decode(tmp_path):
+    program = """
+lengths = [1, 64, 65, 333, 1025]
+for n, seq_q in enumerate(lengths):
+    for seq_k in [*lengths, 2100]:
+        inputs = random_inputs("fp16", batch=n % 2 + 1, seq_q=seq_q, seq_k=seq_k, heads=1, dim=32)
+        tileattn.attention(*map(gpu.place, inputs))
+"""
+    programs.run(program, TILEATTN_CACHE_DIR=tmp_path)
+    forward = len(list(tmp_path.glob("*_forward_*")))
+    assert 1 <= forward <= 3
+    assert len(list(tmp_path.iterdir())) == forward + 2
