@@ -9,11 +9,11 @@ file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_core NB_DOMAIN tileattn ${binding_sources})
 # nanobind optimises for size, but these run in every call.
 set_source_files_properties(binding/attention.cpp binding/call.cpp binding/exchange.cpp
-  binding/append.cpp binding/outputs.cpp binding/paged.cpp binding/paging.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 target_compile_definitions(_core PRIVATE TILEATTN_VERSION="${PROJECT_VERSION}")
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_include_directories(_core SYSTEM PRIVATE "${NB_DIR}/include" ${Python_INCLUDE_DIRS})
+target_include_directories(_core SYSTEM PRIVATE "${NB_DIR}/include" ${Python_INCLUDE_DIRS}
+  "${PROJECT_SOURCE_DIR}/third_party")
 target_link_libraries(_core PRIVATE tileattn)
 tileattn_enable_warnings(_core)
 tileattn_unite_folders(_core)

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <string_view>
 
 #include "tileattn/config.hpp"
@@ -11,19 +12,18 @@ namespace tileattn::python {
 
 namespace nb = nanobind;
 
-void bind_append(nb::module_& module);
 void bind_attention(nb::module_& module);
-void bind_backward(nb::module_& module);
 void bind_config(nb::module_& module);
 void bind_config_space(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_machine(nb::module_& module);
-void bind_merge(nb::module_& module);
-void bind_paged(nb::module_& module);
+void bind_options(nb::module_& module);
 void bind_shape(nb::module_& module);
 void bind_timing(nb::module_& module);
 void bind_tune(nb::module_& module);
 void bind_view(nb::module_& module);
+
+inline void* to_pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 /// A message may quote a path, a variable or a file that is not UTF-8.
 nb::object to_text(std::string_view message);

@@ -1,95 +1,233 @@
 #include "call.hpp"
 
-#include "scalars.hpp"
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+#include <variant>
+
+#include "core/validate/views.hpp"
 
 namespace tileattn::python {
+namespace {
 
-using enum Argument;
+/// A Call has these fields, and the options of the table between `v` and `kind`.
+enum class Field : std::uint8_t { q, k, v, kind, return_lse, out };
+constexpr std::size_t kFirstOption = 3;
 
-Call::Call(const nb::tuple& arguments, const Exchange* exchange)
-    : arguments_(arguments), exchange_(exchange) {
-  if (arguments.size() != static_cast<std::size_t>(count)) {
-    throw nb::type_error("expected the fields of a tileattn._ops.call.Call");
+std::vector<std::string_view> call_fields() {
+  std::vector<std::string_view> fields{"q", "k", "v"};
+  for (const Option& option : option_table()) fields.push_back(option.name);
+  fields.insert(fields.end(), {"kind", "return_lse", "out"});
+  return fields;
+}
+
+/// `side` says which part of the argument is meant, if not all of it.
+[[noreturn]] void refuse_kind(Argument name, nb::handle value, std::string_view accepted,
+                              std::string_view side = "") {
+  const nb::str brief(nb::module_::import_("reprlib").attr("repr")(value));
+  refuse_type(name, side, " is ", brief.c_str(), ", but it must be ", accepted);
+}
+
+/// `kind` is a class in the module `numbers`, with which NumPy registers its scalars. A tensor is
+/// no number even if it has one element, because reading it would wait for its device.
+bool is_number(nb::handle value, const char* kind) {
+  if (PyLong_CheckExact(value.ptr())) return true;
+  return !PyBool_Check(value.ptr()) &&
+         nb::isinstance(value, nb::module_::import_("numbers").attr(kind));
+}
+
+double to_real(Argument name, nb::handle value) {
+  if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real")) {
+    refuse_kind(name, value, "a real number or None");
   }
-  const Call& call = *this;
-  q_ = array(q);
-  k_ = array(k);
-  v_ = array(v);
-  if (!call[out].is_none()) out_ = array(out);
+  const double real = PyFloat_AsDouble(value.ptr());
+  if (real == -1 && PyErr_Occurred() != nullptr) {
+    if (PyErr_ExceptionMatches(PyExc_OverflowError) == 0) throw nb::python_error();
+    PyErr_Clear();
+    refuse(name, " is too large for a float, but it must be finite");
+  }
+  return real;
+}
 
-  options_.causal = call[causal].is(Py_True);
-  options_.window = to_window(call[window]);
-  options_.scale = to_real("scale", call[scale]);
-  options_.softcap = to_real("softcap", call[softcap]);
-  read_operand(alibi_slopes, options_.alibi_slopes);
-  read_operand(sinks, options_.sinks);
-  read_operand(bias, options_.bias);
-  read_operand(mask, options_.mask);
-  if (!call[q_offset].is_none()) read_q_offset();
-  read_operand(key_range, options_.key_range);
-  read_dropout();
-  options_.deterministic = call[deterministic].is(Py_True);
-  options_.config = to_kernel_choice(call[config]);
+std::int64_t to_integer(Argument name, nb::handle value,
+                        std::string_view accepted = "an integer or None",
+                        std::string_view side = "") {
+  if (!is_number(value, "Integral")) refuse_kind(name, value, accepted, side);
+  int overflow = 0;
+  const std::int64_t integer = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (overflow != 0) refuse(name, side, " is beyond ±2^63, but it must fit in 64 bits");
+  if (integer == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return integer;
+}
 
-  if (call[packed].is(Py_True)) {
-    const View starts = array(cu_seqlens_q);
-    const bool is_shared = call[cu_seqlens_k].is(call[cu_seqlens_q]);
-    packing_ = Packing{.cu_seqlens_q = starts,
-                       .cu_seqlens_k = is_shared ? starts : array(cu_seqlens_k),
-                       .max_seqlen_q = to_integer("max_seqlen_q", call[max_seqlen_q]),
-                       .max_seqlen_k = to_integer("max_seqlen_k", call[max_seqlen_k])};
+/// Takes a bool of Python or of NumPy.
+bool to_flag(Argument name, nb::handle value) {
+  if (PyBool_Check(value.ptr())) return value.is(Py_True);
+  if (!std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.bool")) {
+    refuse_kind(name, value, "True or False");
+  }
+  return PyObject_IsTrue(value.ptr()) == 1;
+}
+
+bool takes_none(Option::Kind kind) {
+  return kind != Option::Kind::flag && kind != Option::Kind::probability &&
+         kind != Option::Kind::required_tensor;
+}
+
+}  // namespace
+
+View ViewReader::read(nb::handle array) {
+  if (exchange_ == nullptr) return nb::cast<const View&>(array);
+  if (is_described_ && !array.is(last_array_)) {
+    const std::optional<View> view = exchange_->view_of(array);
+    is_described_ = view && is_aligned(*view);
+    last_array_ = array;
+    if (view) last_view_ = *view;
+  }
+  return last_view_;
+}
+
+std::optional<View> ViewReader::read_optional(nb::handle array) {
+  if (array.is_none()) return std::nullopt;
+  return read(array);
+}
+
+Signature::Signature(const std::vector<std::string_view>& names) : size_(names.size()) {
+  const std::vector<std::string_view> fields = call_fields();
+  places_.assign(fields.size(), size_);
+  for (std::size_t place = 0; place < size_; ++place) {
+    const auto field = std::ranges::find(fields, names[place]);
+    if (field == fields.end()) refuse(names[place], " is not in the table of options");
+    places_[field - fields.begin()] = place;
   }
 }
 
-View Call::array(Argument argument) {
-  if (exchange_ == nullptr) return nb::cast<const View&>((*this)[argument]);
-  const std::optional<View> view = exchange_->view_of((*this)[argument]);
-  if (view && is_aligned(*view)) return *view;
-  is_described_ = false;
-  return {};
+const Signature& Signature::of_call() {
+  static const Signature signature(call_fields());
+  return signature;
 }
 
-void Call::read_operand(Argument argument, std::optional<ConstView>& operand) {
-  if ((*this)[argument].is_none()) return;
-  operand = array(argument);
-  // Python converts the other 16-bit float to fp32.
-  const DType dtype = operand->dtype;
-  const bool is_logit = argument != mask && argument != key_range;
-  if (exchange_ != nullptr && is_logit && dtype != q_.dtype && dtype != DType::fp32) {
+Call::Call(const nb::tuple& values, const Exchange* exchange, const Signature& signature)
+    : ViewReader(exchange) {
+  if (values.size() != signature.size()) throw nb::type_error("expected a value for each name");
+  const std::span<const Option> table = option_table();
+  const auto field = [&](Field name) {
+    const auto index = static_cast<std::size_t>(name);
+    const nb::handle value =
+        signature.find(index < kFirstOption ? index : index + table.size(), values);
+    return value.is_valid() ? value : nb::handle(Py_None);
+  };
+  kind_ = static_cast<CallKind>(nb::cast<int>(field(Field::kind)));
+  returns_lse = to_flag("return_lse", field(Field::return_lse));
+  q_array = field(Field::q);
+  q_ = read(q_array);
+  k_ = read(field(Field::k));
+  v_ = read(field(Field::v));
+  out_array = field(Field::out);
+  if (!out_array.is_none()) out = read(out_array);
+
+  Dropout dropout;
+  const auto owners = std::tie(options, dropout, packing_, paging_);
+  for (std::size_t row = 0; row < table.size(); ++row) {
+    const Option& option = table[row];
+    const nb::handle value = signature.find(kFirstOption + row, values);
+    if (!value.is_valid()) continue;
+    if (value.is_none() && (takes_none(option.kind) || (option.calls & kind_) == 0)) continue;
+    std::visit(
+        [&]<class Value, class Owner>(Value Owner::* member) {
+          read_option(option, value, std::get<Owner&>(owners).*member);
+        },
+        option.member);
+  }
+  if (dropout.probability != 0) {
+    options.dropout = dropout;
+    if (dropout.seed.data == nullptr) is_described_ = false;  // Python draws it
+  }
+}
+
+void Call::read_option(const Option& option, nb::handle value, bool& flag) {
+  flag = to_flag(option.name, value);
+}
+
+void Call::read_option(const Option& /*option*/, nb::handle value, double& probability) {
+  // Python checks a value of any other type before it passes views.
+  const bool is_plain = PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr());
+  if ((exchange_ != nullptr && !is_plain) || !nb::try_cast(value, probability)) {
     is_described_ = false;
   }
 }
 
-void Call::read_q_offset() {
-  const nb::handle value = (*this)[q_offset];
+void Call::read_option(const Option& option, nb::handle value, std::optional<double>& real) {
+  real = to_real(option.name, value);
+}
+
+void Call::read_option(const Option& option, nb::handle value,
+                       std::optional<std::int64_t>& integer) {
+  integer = to_integer(option.name, value);
+}
+
+void Call::read_option(const Option& /*option*/, nb::handle value, ConstView& tensor) {
+  tensor = read(value);
+}
+
+void Call::read_option(const Option& option, nb::handle value, std::optional<ConstView>& tensor) {
+  tensor = read(value);
+  // Python converts the other 16-bit float to fp32.
+  const bool is_readable = tensor->dtype == q_.dtype || tensor->dtype == DType::fp32;
+  if (option.elements == Option::Elements::logits && !is_readable) is_described_ = false;
+}
+
+void Call::read_option(const Option& option, nb::handle value, Offset& offset) {
   if (exchange_ != nullptr ? !exchange_->is_tensor(value) : !nb::isinstance<View>(value)) {
-    const auto offset = to_integer("q_offset", value, "an integer, an array like q or None");
-    if (offset) options_.q_offset = *offset;
+    offset = to_integer(option.name, value, "an integer, an array like q or None");
     return;
   }
-  const ConstView offsets = array(q_offset);
+  const ConstView offsets = read(value);
   // As in torch's own operations, a 0-d tensor on the CPU may stand for a number on a GPU.
-  const bool is_number =
+  const bool is_scalar =
       offsets.shape.rank() == 0 && offsets.data != nullptr && !on_gpu(offsets) && on_gpu(q_);
-  if (is_number && offsets.dtype == DType::int64) {
-    options_.q_offset = *static_cast<const std::int64_t*>(offsets.data);
-  } else if (is_number && offsets.dtype == DType::int32) {
-    options_.q_offset = std::int64_t{*static_cast<const std::int32_t*>(offsets.data)};
+  if (is_scalar && offsets.dtype == DType::int64) {
+    offset = *static_cast<const std::int64_t*>(offsets.data);
+  } else if (is_scalar && offsets.dtype == DType::int32) {
+    offset = std::int64_t{*static_cast<const std::int32_t*>(offsets.data)};
   } else {
-    options_.q_offset = offsets;
+    offset = offsets;
   }
 }
 
-void Call::read_dropout() {
-  PyObject* probability = (*this)[dropout].ptr();
-  if (!(*this)[seed].is_none()) {
-    options_.dropout =
-        Dropout{.probability = nb::cast<double>(nb::handle(probability)), .seed = array(seed)};
-    return;
+void Call::read_option(const Option& option, nb::handle value, Window& window) {
+  if ((!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) || nb::len(value) != 2) {
+    refuse_kind(option.name, value, "a pair (left, right) or None");
   }
-  // Python checks any other value, and draws the seed.
-  const bool is_number = PyFloat_CheckExact(probability) || PyLong_CheckExact(probability);
-  if (!is_number || PyObject_IsTrue(probability) != 0) is_described_ = false;
+  const auto side = [&](nb::handle keys, std::string_view which) -> std::optional<std::int64_t> {
+    if (keys.is_none()) return std::nullopt;
+    return to_integer(option.name, keys, "an integer or None", which);
+  };
+  window = {.left = side(value[0], "'s left side"), .right = side(value[1], "'s right side")};
+}
+
+void Call::read_option(const Option& /*option*/, nb::handle value, KernelChoice& config) {
+  config = to_kernel_choice(value);
+}
+
+void bind_options(nb::module_& module) {
+  static constexpr std::array kKinds{"tensor",        "required_tensor", "offset", "flag",
+                                     "optional_flag", "integer",         "real",   "probability",
+                                     "window",        "config"};
+  static constexpr std::array kElements{"", "logits", "indices", "booleans", "int64"};
+  nb::class_<Option>(module, "Option")
+      .def_ro("name", &Option::name)
+      .def_prop_ro("kind", [](const Option& row) { return kKinds.at(static_cast<int>(row.kind)); })
+      .def_ro("calls", &Option::calls)
+      .def_prop_ro("elements",
+                   [](const Option& row) { return kElements.at(static_cast<int>(row.elements)); })
+      .def_ro("has_gradient", &Option::has_gradient);
+  module.attr("OPTIONS") = std::vector(option_table().begin(), option_table().end());
+  module.attr("CALL_FIELDS") = call_fields();
+  module.attr("CALL_KINDS") = nb::make_tuple(+kDenseCall, +kPackedCall, +kPagedCall);
 }
 
 }  // namespace tileattn::python

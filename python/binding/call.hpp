@@ -1,78 +1,97 @@
-// The arguments of an attention call. Python passes them as one tuple, which costs the least.
+// The arguments of a call, from Python's objects. Python passes them in one tuple, which costs the
+// least.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string_view>
+#include <vector>
 
 #include "binding.hpp"
-#include "core/validate/attention.hpp"
+#include "core/options.hpp"
 #include "exchange.hpp"
 
 namespace tileattn::python {
 
-/// In the order of tileattn._ops.call.Call.
-enum class Argument : std::uint8_t {
-  q,
-  k,
-  v,
-  bias,
-  sinks,
-  alibi_slopes,
-  mask,
-  key_range,
-  cu_seqlens_q,
-  cu_seqlens_k,
-  seed,
-  q_offset,
-  causal,
-  window,
-  scale,
-  softcap,
-  dropout,
-  deterministic,
-  config,
-  packed,
-  max_seqlen_q,
-  max_seqlen_k,
-  return_lse,
-  out,
-  saves,
-  count,
-};
-
-class Call {
+/// Reads torch's tensors if there is an `exchange`, and else Views.
+class ViewReader {
  public:
-  /// The arrays are torch's tensors if there is an `exchange`, and else Views.
-  Call(const nb::tuple& arguments, const Exchange* exchange);
+  explicit ViewReader(const Exchange* exchange) : exchange_(exchange) {}
 
-  /// False if some array has no usable view, or dropout has no seed yet. Nothing else of the call
-  /// may then be relied on.
+  View read(nb::handle array);
+  std::optional<View> read_optional(nb::handle array);
+
+  /// False if Python must prepare the call first, as when a tensor has no usable view. Nothing that
+  /// was read may then be relied on.
   [[nodiscard]] bool is_described() const { return is_described_; }
 
-  [[nodiscard]] nb::handle operator[](Argument argument) const {
-    return PyTuple_GET_ITEM(arguments_.ptr(), static_cast<Py_ssize_t>(argument));
-  }
-
-  [[nodiscard]] Inputs inputs() const {
-    return {q_, k_, v_, options_, packing_ ? &*packing_ : nullptr};
-  }
-
-  [[nodiscard]] const std::optional<View>& given_out() const { return out_; }
-  AttentionOptions& options() { return options_; }
-
- private:
-  View array(Argument argument);
-  void read_operand(Argument argument, std::optional<ConstView>& operand);
-  void read_q_offset();
-  void read_dropout();
-
-  nb::handle arguments_;
+ protected:
   const Exchange* exchange_;
   bool is_described_ = true;
+
+ private:
+  nb::handle last_array_;  // neighbours are often one tensor, as cu_seqlens_q and cu_seqlens_k are
+  View last_view_;
+};
+
+/// Where a function has each field of a tileattn._ops.call.Call among the values that it passes.
+class Signature {
+ public:
+  /// A name that is no field is refused.
+  explicit Signature(const std::vector<std::string_view>& names);
+
+  /// That of a whole Call.
+  static const Signature& of_call();
+
+  /// The value of a field, or null if the function has none.
+  [[nodiscard]] nb::handle find(std::size_t field, const nb::tuple& values) const {
+    const std::size_t place = places_[field];
+    return place < size_ ? PyTuple_GET_ITEM(values.ptr(), place) : nullptr;
+  }
+
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+ private:
+  std::vector<std::size_t> places_;
+  std::size_t size_;
+};
+
+/// A call of attention(), attention_varlen() or attention_paged().
+class Call : public ViewReader {
+ public:
+  Call(const nb::tuple& values, const Exchange* exchange,
+       const Signature& signature = Signature::of_call());
+
+  [[nodiscard]] Inputs inputs() const {
+    return {q_,
+            k_,
+            v_,
+            options,
+            kind_ == kPackedCall ? &packing_ : nullptr,
+            kind_ == kPagedCall ? &paging_ : nullptr};
+  }
+
+  AttentionOptions options;
+  nb::handle q_array, out_array;
+  std::optional<View> out;
+  bool returns_lse = false;
+
+ private:
+  void read_option(const Option& option, nb::handle value, bool& flag);
+  void read_option(const Option& option, nb::handle value, double& probability);
+  void read_option(const Option& option, nb::handle value, std::optional<double>& real);
+  void read_option(const Option& option, nb::handle value, std::optional<std::int64_t>& integer);
+  void read_option(const Option& option, nb::handle value, ConstView& tensor);
+  void read_option(const Option& option, nb::handle value, std::optional<ConstView>& tensor);
+  void read_option(const Option& option, nb::handle value, Offset& offset);
+  void read_option(const Option& option, nb::handle value, Window& window);
+  void read_option(const Option& option, nb::handle value, KernelChoice& config);
+
+  CallKind kind_;
   ConstView q_, k_, v_;
-  std::optional<View> out_;
-  AttentionOptions options_;
-  std::optional<Packing> packing_;
+  Packing packing_;
+  Paging paging_;
 };
 
 }  // namespace tileattn::python

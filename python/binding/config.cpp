@@ -17,6 +17,7 @@
 #include "binding.hpp"
 #include "core/config/fields.hpp"
 #include "core/config/text.hpp"
+#include "core/describe.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::python {
@@ -32,7 +33,7 @@ A combination that breaks a rule raises a ValueError that names the rule.)";
 
 std::string repr_of(nb::handle value) { return nb::repr(value).c_str(); }
 
-nb::object to_python(DType dtype) { return nb::str(dtype == DType::fp16 ? "fp16" : "bf16"); }
+nb::object to_python(DType dtype) { return nb::str(info_of(dtype).name); }
 nb::object to_python(int number) { return nb::int_(number); }
 nb::object to_python(bool flag) { return nb::bool_(flag); }
 
@@ -40,13 +41,12 @@ nb::object to_python(bool flag) { return nb::bool_(flag); }
 void assign(DType& field, std::string_view name, nb::handle value) {
   const nb::str printed(nb::getattr(value, "__name__", value));
   auto text = nb::cast<std::string>(printed.attr("lower")().attr("removeprefix")("torch."));
-  if (text == "fp16" || text == "float16") {
-    field = DType::fp16;
-  } else if (text == "bf16" || text == "bfloat16") {
-    field = DType::bf16;
-  } else {
-    refuse(name, " is ", repr_of(value), ", but it must be 'fp16' or 'bf16'");
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    if (text != name_of(dtype) && text != info_of(dtype).framework_name) continue;
+    field = dtype;
+    return;
   }
+  refuse(name, " is ", repr_of(value), ", but it must be 'fp16' or 'bf16'");
 }
 
 void assign(int& field, std::string_view name, nb::handle value) {

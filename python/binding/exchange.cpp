@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "core/describe.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/shared_library.hpp"
 
@@ -14,40 +15,38 @@ namespace tileattn::python {
 namespace {
 
 constexpr const char* kTorchLibrary = "libtorch_cpu.so";
+constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
-const dlpack::ExchangeTable* find_table(nb::handle capsule) {
-  if (PyCapsule_IsValid(capsule.ptr(), dlpack::kExchangeCapsuleName) == 0) return nullptr;
-  const auto* table = static_cast<const dlpack::ExchangeTable*>(
-      PyCapsule_GetPointer(capsule.ptr(), dlpack::kExchangeCapsuleName));
-  while (table != nullptr && table->major_version != dlpack::kMajorVersion) {
-    table = table->older_table;
+const DLPackExchangeAPI* find_table(nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
   }
-  return table != nullptr && table->borrow != nullptr ? table : nullptr;
+  const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  return table != nullptr && table->dltensor_from_py_object_no_sync != nullptr ? table : nullptr;
 }
 
-std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
-  using enum dlpack::TypeCode;
-  if (tensor.lanes != 1) return std::nullopt;
-  if (tensor.type_code == brain_float && tensor.bits == 16) return DType::bf16;
-  if (tensor.type_code == ieee_float && tensor.bits == 16) return DType::fp16;
-  if (tensor.type_code == ieee_float && tensor.bits == 32) return DType::fp32;
-  if (tensor.type_code == signed_integer && tensor.bits == 32) return DType::int32;
-  if (tensor.type_code == signed_integer && tensor.bits == 64) return DType::int64;
-  if (tensor.type_code == boolean && tensor.bits == 8) return DType::boolean;
+std::optional<DType> dtype_of(const DLTensor& tensor) {
+  const auto [code, bits, lanes] = tensor.dtype;
+  for (const DTypeInfo& info : kDTypes) {
+    if (info.dlpack_code == code && info.bytes * CHAR_BIT == bits && lanes == 1) return info.dtype;
+  }
   return std::nullopt;
 }
 
-std::optional<Device> device_of(const dlpack::Tensor& tensor) {
-  if (tensor.device_type == dlpack::DeviceType::cuda) return Device::cuda(tensor.device_index);
-  if (tensor.device_type == dlpack::DeviceType::cpu) return Device::cpu();
+std::optional<Device> device_of(const DLTensor& tensor) {
+  if (tensor.device.device_type == kDLCUDA) return Device::cuda(tensor.device.device_id);
+  if (tensor.device.device_type == kDLCPU) return Device::cpu();
   return std::nullopt;
 }
 
-std::optional<View> to_view(const dlpack::Tensor& tensor) {
+std::optional<View> to_view(const DLTensor& tensor) {
   const auto dtype = dtype_of(tensor);
   const auto device = device_of(tensor);
-  if (!dtype || !device || tensor.rank > Axes::kMaxRank) return std::nullopt;
-  const auto rank = static_cast<std::size_t>(tensor.rank);
+  if (!dtype || !device || tensor.ndim > Axes::kMaxRank) return std::nullopt;
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
   auto* base = static_cast<std::byte*>(tensor.data);
   return View{.data = base == nullptr ? nullptr : base + tensor.byte_offset,
               .dtype = *dtype,
@@ -57,9 +56,9 @@ std::optional<View> to_view(const dlpack::Tensor& tensor) {
 }
 
 /// The elements from the first to the last, gaps included. Torch has no negative strides.
-std::int64_t span_of(const dlpack::Tensor& tensor) {
+std::int64_t span_of(const DLTensor& tensor) {
   std::int64_t span = 1;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
     if (tensor.shape[axis] == 0) return 0;
     span += (tensor.shape[axis] - 1) * tensor.strides[axis];
   }
@@ -154,7 +153,7 @@ bool Exchange::fits_storage(nb::handle tensor) const {
   return borrowed && fits_storage(tensor, *borrowed);
 }
 
-bool Exchange::fits_storage(nb::handle tensor, const dlpack::Tensor& borrowed) const {
+bool Exchange::fits_storage(nb::handle tensor, const DLTensor& borrowed) const {
   const std::int64_t span = span_of(borrowed);
   if (span == 0) return true;
   // Torch's C interface takes the address of an at::Tensor, whose only member is this pointer.
@@ -163,7 +162,7 @@ bool Exchange::fits_storage(nb::handle tensor, const dlpack::Tensor& borrowed) c
   std::int64_t offset = 0;
   if (storage_bytes_(&implementation, &bytes) != 0) return false;
   if (storage_offset_(&implementation, &offset) != 0) return false;
-  const std::int64_t element = borrowed.bits / CHAR_BIT;
+  const std::int64_t element = borrowed.dtype.bits / CHAR_BIT;
   const auto address = reinterpret_cast<std::uintptr_t>(borrowed.data) + borrowed.byte_offset;
   const bool is_allocated = std::cmp_not_equal(address, offset * element);
   return is_allocated && (offset + span) * element <= bytes;
@@ -173,9 +172,9 @@ bool Exchange::is_writable(nb::handle tensor) const {
   return is_inference_(tensor).is(Py_False) || is_inference_mode_enabled_().is(Py_True);
 }
 
-std::optional<dlpack::Tensor> Exchange::borrow(nb::handle tensor) const {
-  dlpack::Tensor borrowed{};
-  if (table_->borrow(tensor.ptr(), &borrowed) != 0) {
+std::optional<DLTensor> Exchange::borrow(nb::handle tensor) const {
+  DLTensor borrowed{};
+  if (table_->dltensor_from_py_object_no_sync(tensor.ptr(), &borrowed) != 0) {
     PyErr_Clear();
     return std::nullopt;
   }
@@ -206,7 +205,7 @@ std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, D
 void* Exchange::current_stream(Device device) const {
   void* stream = nullptr;
   if (device.kind == Device::Kind::cuda &&
-      table_->current_stream(dlpack::DeviceType::cuda, device.index, &stream) != 0) {
+      table_->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
     throw nb::python_error();
   }
   return stream;

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <cstdint>
 #include <optional>
 #include <utility>
 
 #include "binding.hpp"
-#include "dlpack.hpp"
 #include "tileattn/view.hpp"
 
 namespace tileattn::python {
@@ -50,11 +51,11 @@ class Exchange {
   using TensorQuery = std::int32_t(void** tensor, std::int64_t* answer);
 
   [[nodiscard]] bool has_plain_type(nb::handle object) const;
-  [[nodiscard]] bool fits_storage(nb::handle tensor, const dlpack::Tensor& borrowed) const;
+  [[nodiscard]] bool fits_storage(nb::handle tensor, const DLTensor& borrowed) const;
   [[nodiscard]] bool is_current(int gpu) const;
-  [[nodiscard]] std::optional<dlpack::Tensor> borrow(nb::handle tensor) const;
+  [[nodiscard]] std::optional<DLTensor> borrow(nb::handle tensor) const;
 
-  const dlpack::ExchangeTable* table_;  // lives as long as the process
+  const DLPackExchangeAPI* table_;  // lives as long as the process
   TensorQuery* storage_bytes_ = nullptr;
   TensorQuery* storage_offset_ = nullptr;
   nb::object tensor_type_;

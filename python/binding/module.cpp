@@ -5,6 +5,7 @@
 #include <string>
 
 #include "binding.hpp"
+#include "core/refusal.hpp"
 #include "cpu/thread_pool.hpp"
 #include "tileattn/error.hpp"
 #include "util/warning.hpp"
@@ -27,6 +28,13 @@ PyObject* exception_type(Error::Kind kind) {
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const Refusal& refusal) {
+    const nb::handle type = exception_type(refusal.kind());
+    const nb::object error = type(to_text(refusal.what()));
+    nb::list parts;
+    for (const std::string& part : refusal.parts()) parts.append(to_text(part));
+    error.attr("parts") = nb::tuple(parts);
+    PyErr_SetObject(type.ptr(), error.ptr());
   } catch (const Error& error) {
     PyErr_SetObject(exception_type(error.kind()), to_text(error.what()).ptr());
   }
@@ -63,13 +71,10 @@ NB_MODULE(_core, module) {
   bind_config(module);
   bind_view(module);
   bind_attention(module);
-  bind_append(module);
-  bind_backward(module);
   bind_config_space(module);
   bind_kernels(module);
   bind_machine(module);
-  bind_merge(module);
-  bind_paged(module);
+  bind_options(module);
   bind_shape(module);
   bind_timing(module);
   bind_tune(module);

@@ -1,4 +1,4 @@
-// Memory as Python describes it.
+// Memory as Python describes it, and the exchange that describes torch's tensors without Python.
 #include <nanobind/stl/optional.h>
 
 #include <array>
@@ -7,10 +7,9 @@
 #include <span>
 
 #include "binding.hpp"
+#include "core/describe.hpp"
 #include "core/validate/views.hpp"
 #include "exchange.hpp"
-#include "scalars.hpp"
-#include "util/text.hpp"
 
 namespace tileattn::python {
 namespace {
@@ -28,7 +27,7 @@ Axes to_axes(const nb::tuple& values) {
 void construct_view(View* view, const char* name, std::uintptr_t address, DType dtype,
                     const nb::tuple& shape, const nb::tuple& strides, std::optional<int> gpu) {
   if (shape.size() > Axes::kMaxRank) {
-    refuse(name, " must have at most 4 axes, but its shape is ", nb::repr(shape).c_str());
+    refuse(Argument(name), " must have at most 4 axes, but its shape is ", nb::repr(shape).c_str());
   }
   new (view) View{to_pointer(address), dtype, to_axes(shape), to_axes(strides),
                   gpu ? Device::cuda(*gpu) : Device::cpu()};
@@ -52,13 +51,9 @@ bool fit_their_storage(const Exchange& exchange, const nb::dict& arguments) {
 }  // namespace
 
 void bind_view(nb::module_& module) {
-  nb::enum_<DType>(module, "DType")
-      .value("fp16", DType::fp16)
-      .value("bf16", DType::bf16)
-      .value("fp32", DType::fp32)
-      .value("int32", DType::int32)
-      .value("int64", DType::int64)
-      .value("boolean", DType::boolean);
+  nb::enum_<DType> dtypes(module, "DType");
+  for (const DTypeInfo& info : kDTypes) dtypes.value(info.name, info.dtype);
+  dtypes.def_prop_ro("framework_name", [](DType dtype) { return info_of(dtype).framework_name; });
 
   nb::class_<View>(module, "View")
       .def("__init__", construct_view, "name"_a, "address"_a, "dtype"_a, "shape"_a, "strides"_a,
@@ -68,7 +63,11 @@ void bind_view(nb::module_& module) {
       .def_prop_ro("on_gpu", [](const View& view) { return on_gpu(view); })
       .def_prop_ro("runs_backwards", runs_backwards);
 
-  module.def("fit_their_storage", fit_their_storage);
+  nb::class_<Exchange>(module, "Exchange")
+      .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "capsule"_a, "torch"_a,
+           "new_on_gpu"_a.none(), "current_gpu"_a.none())
+      .def_static("understands", &Exchange::understands, "capsule"_a.none())
+      .def("fit_their_storage", fit_their_storage);
 }
 
 }  // namespace tileattn::python

@@ -10,10 +10,9 @@ import typing as _typing
 from tileattn import _core, _nvrtc, _optional
 from tileattn._core import Config
 from tileattn._ops import dispatch as _dispatch
-from tileattn._ops.attention import attention, attention_varlen
+from tileattn._ops.attention import append_kv, attention, attention_paged, attention_varlen
 from tileattn._ops.configs import configs
 from tileattn._ops.merge import merge
-from tileattn._ops.paged import append_kv, attention_paged
 from tileattn._ops.precompile import precompile
 from tileattn._ops.tune import tune
 

@@ -1,23 +1,30 @@
+// The public functions in steps, for a caller who allocates in between:
+//
+//   check_inputs()                              or check_backward()
+//   check_outputs(), or adopt_outputs() for fresh ones
+//   workspace_bytes()
+//   check_workspace(), or set a fresh one       or check_backward_workspace()
+//   run_checked()                               all tensors must be addressable by now
 #pragma once
 
 #include <cstddef>
 #include <optional>
 
-#include "core/problem.hpp"
 #include "core/validate/attention.hpp"
-#include "tileattn/attention.hpp"
 
 namespace tileattn {
 
-/// attention() or, if the inputs have a packing, attention_varlen().
+/// If the call's stream is known, and is not being captured, that may be less.
+std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& options,
+                            std::optional<void*> stream = std::nullopt);
+std::size_t workspace_bytes(const BackwardProblem& problem, const AttentionOptions& options);
+
+void run_checked(const Problem& problem, const AttentionOptions& options,
+                 const Paging* paging = nullptr);
+void run_checked(BackwardProblem problem, const AttentionOptions& options);
+
+/// All the steps.
 void check_and_run(const Inputs& inputs, const View& out);
-
-/// The same, for a caller who has already checked the problem and its tensors' layouts.
-void run_checked(const Problem& problem, const AttentionOptions& options);
-
-/// If the call's stream is known, and is not being recorded, that may be less.
-std::size_t checked_attention_workspace_bytes(const Problem& problem,
-                                              const AttentionOptions& options,
-                                              std::optional<void*> stream = std::nullopt);
+void check_and_run(const BackwardCall& call);
 
 }  // namespace tileattn

@@ -1,16 +1,13 @@
-#include "api/backward.hpp"
 #include <algorithm>
 #include <vector>
 
 #include "api/attention.hpp"
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
-#include "core/validate/views.hpp"
 #include "cpu/backward.hpp"
 #include "cuda/backward/backward.hpp"
 
 namespace tileattn {
-
 namespace {
 
 /// For a caller who kept no `saved`, the forward pass runs again in memory of this layout. Its
@@ -50,32 +47,31 @@ std::size_t saved_bytes(const ConstView& q, const ConstView& v) {
 }
 
 void attention_backward(const BackwardTensors& tensors, const AttentionOptions& options) {
-  check_and_run_backward({tensors, options});
+  check_and_run({tensors, options});
 }
 
 void attention_varlen_backward(const BackwardTensors& tensors, const Packing& packing,
                                const AttentionOptions& options) {
-  check_and_run_backward({tensors, options, &packing});
+  check_and_run({tensors, options, &packing});
 }
 
 std::size_t backward_workspace_bytes(const BackwardTensors& tensors,
                                      const AttentionOptions& options) {
-  return checked_workspace_bytes(check_backward({tensors, options}), options);
+  return workspace_bytes(check_backward({tensors, options}), options);
 }
 
 std::size_t backward_workspace_bytes(const BackwardTensors& tensors, const Packing& packing,
                                      const AttentionOptions& options) {
-  return checked_workspace_bytes(check_backward({tensors, options, &packing}), options);
+  return workspace_bytes(check_backward({tensors, options, &packing}), options);
 }
 
-void check_and_run_backward(const BackwardCall& call) {
+void check_and_run(const BackwardCall& call) {
   BackwardProblem problem = check_backward(call);
-  check_backward_workspace(problem, call, checked_workspace_bytes(problem, call.options));
-  run_checked_backward(problem, call.options);
+  check_backward_workspace(problem, call, workspace_bytes(problem, call.options));
+  run_checked(problem, call.options);
 }
 
-std::size_t checked_workspace_bytes(const BackwardProblem& problem,
-                                    const AttentionOptions& options) {
+std::size_t workspace_bytes(const BackwardProblem& problem, const AttentionOptions& options) {
   if (problem.device.kind == Device::Kind::cpu) return 0;
   const std::size_t bytes = cuda::backward_workspace_bytes(problem, options.config);
   if (!needs_recomputation(problem)) return bytes;
@@ -83,7 +79,7 @@ std::size_t checked_workspace_bytes(const BackwardProblem& problem,
   return std::max(layout.bytes, layout.out_at + bytes);
 }
 
-void run_checked_backward(BackwardProblem problem, const AttentionOptions& options) {
+void run_checked(BackwardProblem problem, const AttentionOptions& options) {
   const bool is_on_cpu = problem.device.kind == Device::Kind::cpu;
   std::vector<std::byte> own_memory;
   if (needs_recomputation(problem)) {

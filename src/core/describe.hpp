@@ -1,6 +1,8 @@
-// The public types as messages spell them.
+// The table of dtypes, and the public types as messages spell them.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <ostream>
 #include <string_view>
@@ -9,29 +11,32 @@
 
 namespace tileattn {
 
-constexpr std::string_view name_of(DType dtype) {
-  switch (dtype) {
-    case DType::fp16:
-      return "fp16";
-    case DType::bf16:
-      return "bf16";
-    case DType::fp32:
-      return "fp32";
-    case DType::int32:
-      return "int32";
-    case DType::int64:
-      return "int64";
-    case DType::boolean:
-      return "bool";
-  }
-  return "an unknown dtype";
+struct DTypeInfo {
+  DType dtype;
+  const char* name;
+  const char* framework_name;  ///< in NumPy and torch
+  std::int64_t bytes;
+  std::uint8_t dlpack_code;  ///< a DLDataTypeCode
+};
+
+/// In the order of the enumerators.
+inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
+    {DType::fp16, "fp16", "float16", 2, 2},
+    {DType::bf16, "bf16", "bfloat16", 2, 4},
+    {DType::fp32, "fp32", "float32", 4, 2},
+    {DType::int32, "int32", "int32", 4, 0},
+    {DType::int64, "int64", "int64", 8, 0},
+    {DType::boolean, "bool", "bool", 1, 6},
+});
+
+/// A caller can cast any number to a DType, and messages must still name it.
+constexpr DTypeInfo info_of(DType dtype) {
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < kDTypes.size() ? kDTypes[index] : DTypeInfo{dtype, "an unknown dtype", "", 4, 0};
 }
 
-constexpr std::int64_t size_of(DType dtype) {
-  if (dtype == DType::boolean) return 1;
-  if (dtype == DType::int64) return 8;
-  return dtype == DType::fp16 || dtype == DType::bf16 ? 2 : 4;
-}
+constexpr std::string_view name_of(DType dtype) { return info_of(dtype).name; }
+constexpr std::int64_t size_of(DType dtype) { return info_of(dtype).bytes; }
 
 inline std::ostream& operator<<(std::ostream& text, DType dtype) { return text << name_of(dtype); }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "core/validate/attention.hpp"
-#include "core/validate/backward.hpp"
 #include "cpu/backward.hpp"
 #include "cpu_call.hpp"
 #include "reference.hpp"

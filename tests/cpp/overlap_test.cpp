@@ -1,4 +1,4 @@
-#include "core/validate/overlap.hpp"
+#include "core/validate/views.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "core/validate/backward.hpp"
+#include "core/validate/attention.hpp"
 
 #include <gmock/gmock.h>
 

@@ -11,11 +11,35 @@ import tileattn
 from tileattn import _core
 from tileattn._arrays import find_framework
 from tileattn._arrays.device_array import DeviceArray
-from tileattn._ops.backward import Results, staged_backward
-from tileattn._ops.call import call_with_seed
-from tileattn._ops.dispatch import seeded_attention
+from tileattn._ops import kernels
+from tileattn._ops.call import DENSE, PACKED, Call, Gradients, Results
 
 GUARD_ELEMENTS = 256
+
+
+def call_of(q, k, v, **options):
+    """From the keywords of attention or attention_varlen, and the `seed` that dropout needs."""
+    return Call(q, k, v, kind=PACKED if "cu_seqlens_q" in options else DENSE, **options)
+
+
+def seeded_attention(q, k, v, **options):
+    """attention or, given `cu_seqlens_*`, attention_varlen, with dropout's `seed` given."""
+    framework, call = find_framework("q", q), call_of(q, k, v, **options)
+    if framework.name != "torch.Tensor":
+        return kernels.attention(framework, call)
+    from tileattn._ops.torch import eager
+
+    return eager.attention(call)
+
+
+def forward_and_save(q, k, v, **options):
+    return kernels.forward(find_framework("q", q), call_of(q, k, v, **options), saves=True)
+
+
+def attention_backward(q, k, v, out, lse, d_out, *, saved=None, d_lse=None, **options):
+    """The gradients of the call of `seeded_attention` that had these options."""
+    call, results = call_of(q, k, v, **options), Results(out, lse, saved, d_out, d_lse)
+    return Gradients(*kernels.backward(find_framework("q", q), call, results, True, True))
 
 
 def random_inputs(
@@ -140,7 +164,7 @@ class Backend:
         inputs = [*map(self.place, (q, k, v))]
         placed = {"config": self.family_for(k, v)} | self.place_options(options)
         if results is None:
-            out, lse, saved = seeded_attention(*inputs, return_lse=True, saves=True, **placed)
+            out, lse, saved = forward_and_save(*inputs, **placed)
         else:
             out, lse, saved = *map(self.place, results), None
         upstream = self.place(d_out), None if d_lse is None else self.place(d_lse)
@@ -153,8 +177,8 @@ class Backend:
 
         framework = copy.copy(find_framework("q", inputs[0]))
         framework.empty = guarded_empty
-        call = call_with_seed(*inputs, **placed)
-        gradients = staged_backward(
+        call = call_of(*inputs, **placed)
+        gradients = kernels.staged_backward(
             framework, call, Results(out, lse, saved, *upstream), True, True
         )
         for memory in map(self.download, allocations):

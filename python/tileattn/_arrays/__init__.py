@@ -6,8 +6,8 @@ import importlib
 import sys
 from typing import Any
 
+from tileattn._arguments import wrong_type
 from tileattn._arrays.base import Framework
-from tileattn._ops.arguments import wrong_type
 
 # The module that defines an array type, the type, and the module here that adapts it.
 _ADAPTERS = (

@@ -6,26 +6,26 @@ import functools
 from typing import Any
 
 from tileattn import _core
+from tileattn._arguments import refusal
 
-LOGITS = ("alibi_slopes", "sinks", "bias")
+LOGITS = tuple(option.name for option in _core.OPTIONS if option.elements == "logits")
 
-_FLOATS = {"float16": _core.DType.fp16, "bfloat16": _core.DType.bf16, "float32": _core.DType.fp32}
-_INDICES = {"int32": _core.DType.int32, "int64": _core.DType.int64}
-_INDEX_ARGUMENTS = (
-    "q_offset", "key_range", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k",
-    "page_table",
-)  # fmt: skip
+_DTYPES = {dtype.framework_name: dtype for dtype in _core.DType}
+_FLOATS = ("float16", "bfloat16", "float32")
 
 # The dtypes that an argument may have, and how a refusal says so.
 _LIKE_Q = (_FLOATS, "float16, bfloat16 or, on the CPU, float32")
+_OF_ELEMENTS = {
+    "logits": (_FLOATS, "a float dtype"),
+    "indices": (("int32", "int64"), "int32 or int64"),
+    "booleans": (("bool",), "bool"),
+    "int64": (("int64",), "int64"),
+}
 _ACCEPTED = {
-    **dict.fromkeys(LOGITS, (_FLOATS, "a float dtype")),
-    **dict.fromkeys(_INDEX_ARGUMENTS, (_INDICES, "int32 or int64")),
+    **{option.name: _OF_ELEMENTS[option.elements] for option in _core.OPTIONS if option.elements},
     **dict.fromkeys(("rotary_cos", "rotary_sin"), (_FLOATS, "float32 or that of the cache")),
-    **dict.fromkeys(("lse", "d_lse"), ({"float32": _core.DType.fp32}, "float32")),
-    "saved": ({"float32": _core.DType.fp32, "int32": _core.DType.int32}, "float32 or int32"),
-    "seed": ({"int64": _core.DType.int64}, "int64"),
-    "mask": ({"bool": _core.DType.boolean}, "bool"),
+    **dict.fromkeys(("lse", "d_lse"), (("float32",), "float32")),
+    "saved": (("float32", "int32"), "float32 or int32"),
 }
 
 
@@ -33,9 +33,9 @@ def dtype_named(name: str, dtype_name: str) -> _core.DType:
     """The element type that the frameworks call `dtype_name`, or a refusal of `name`."""
     dtypes, accepted = _ACCEPTED.get(name, _LIKE_Q)
     if dtype_name not in dtypes:
-        advice = _advice(name, dtype_name)
-        raise TypeError(f"{name} has dtype {dtype_name}, but it must be {accepted}{advice}")
-    return dtypes[dtype_name]
+        text = f" has dtype {dtype_name}, but it must be {accepted}{_advice(name, dtype_name)}"
+        raise refusal(TypeError, name, text)
+    return _DTYPES[dtype_name]
 
 
 def _advice(name: str, dtype_name: str) -> str:

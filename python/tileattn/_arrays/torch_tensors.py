@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from tileattn import _core
+from tileattn._arguments import refusal, wrong_type
 from tileattn._arrays.base import SEED_LIMIT, Framework, within_fp32, without_repeats
 from tileattn._arrays.dtypes import dtype_named
-from tileattn._ops.arguments import wrong_type
 
 
 def _find_exchange() -> _core.Exchange | None:
@@ -50,8 +50,10 @@ class Torch(Framework[Tensor]):
 
     def check_writable(self, name: str, array: Tensor) -> None:
         if array.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError(
-                f"{name} is an inference tensor, which is read-only outside torch.inference_mode()"
+            raise refusal(
+                ValueError,
+                name,
+                " is an inference tensor, which is read-only outside torch.inference_mode()",
             )
 
     def note_write(self, array: Tensor) -> None:
@@ -89,9 +91,12 @@ class Torch(Framework[Tensor]):
 def _locate(name: str, tensor: Tensor) -> tuple[int | None, int]:
     """The GPU and the address of a tensor that may be read."""
     if has_tangent(tensor):
-        raise ValueError(
-            f"{name} carries a forward-mode tangent, but tileattn has only a backward pass; "
-            f"pass {name}.detach()"
+        raise refusal(
+            ValueError,
+            name,
+            " carries a forward-mode tangent, but tileattn has only a backward pass; pass ",
+            name,
+            ".detach()",
         )
     gpu, address = _gpu_of(name, tensor), _address_of(name, tensor)
     _check_fits_storage(name, tensor, address)
@@ -102,7 +107,7 @@ def check_storage(**arguments: object) -> None:
     """For tensors that torch's own operations get before the kernels: those would crash."""
     if torch.compiler.is_dynamo_compiling():
         return
-    if FRAMEWORK.exchange is not None and _core.fit_their_storage(FRAMEWORK.exchange, arguments):
+    if FRAMEWORK.exchange is not None and FRAMEWORK.exchange.fit_their_storage(arguments):
         return
     for name, tensor in arguments.items():
         if isinstance(tensor, Tensor) and (tensor.is_cpu or tensor.is_cuda):
@@ -118,9 +123,11 @@ def _check_fits_storage(name: str, tensor: Tensor, address: int) -> None:
     needed = start + (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * element
     held = 0 if address == start else tensor.untyped_storage().nbytes()
     if held < needed:
-        raise ValueError(
-            f"{name} needs {needed} bytes of storage, but its storage has {held}; "
-            "it was freed or resized, as FSDP does to parameters"
+        raise refusal(
+            ValueError,
+            name,
+            f" needs {needed} bytes of storage, but its storage has {held}; "
+            "it was freed or resized, as FSDP does to parameters",
         )
 
 
@@ -134,21 +141,27 @@ def _gpu_of(name: str, tensor: Tensor) -> int | None:
         return None
     if tensor.is_cuda and torch.version.hip is None:
         return tensor.get_device()
-    raise ValueError(f"{name} is on {tensor.device}, but it must be on the CPU or an NVIDIA GPU")
+    raise refusal(
+        ValueError, name, f" is on {tensor.device}, but it must be on the CPU or an NVIDIA GPU"
+    )
 
 
 def _address_of(name: str, tensor: Tensor) -> int:
     if tensor.is_nested or tensor.layout != torch.strided:
         layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
-        raise TypeError(f"{name} is a {layout} tensor, but it must be a dense, strided one")
+        raise refusal(
+            TypeError, name, f" is a {layout} tensor, but it must be a dense, strided one"
+        )
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise wrong_type(name, tensor, "a plain torch.Tensor")
     try:
         return tensor.data_ptr()
     except RuntimeError as error:
-        raise TypeError(
-            f"{name} has no memory of its own, as under torch.vmap or torch.func.grad; "
-            "it must be a plain torch.Tensor"
+        raise refusal(
+            TypeError,
+            name,
+            " has no memory of its own, as under torch.vmap or torch.func.grad; "
+            "it must be a plain torch.Tensor",
         ) from error
 
 

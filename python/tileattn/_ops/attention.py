@@ -1,14 +1,17 @@
-"""The public attention functions."""
+"""The public functions on attention and a KV cache. Their options are rows of the core's table."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Generic, Literal, SupportsIndex, overload
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsIndex, overload
 
+from tileattn import _core
+from tileattn._arguments import as_bool
 from tileattn._arrays.base import Array
 from tileattn._core import Config
-from tileattn._ops.arguments import as_bool
-from tileattn._ops.dispatch import attend
+from tileattn._ops.call import DENSE, PACKED, PAGED, PAGED_NAMES, Append, Call, Signature
+from tileattn._ops.dispatch import Operation, dispatch
 
 if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
@@ -20,20 +23,28 @@ if TYPE_CHECKING:
         softcap: float | None
         alibi_slopes: Array | None
         sinks: Array | None
-        dropout: float
         q_offset: SupportsIndex | Array | None
-        deterministic: bool | None
         out: Array | None
         config: Config | str | None
 
-    class _Dense(_Options[Array], total=False):
+    class _Training(_Options[Array], total=False):
+        dropout: float
+        deterministic: bool | None
+
+    class _Dense(_Training[Array], total=False):
         bias: Array | None
         mask: Array | None
         key_range: Array | None
 
-    class _Packed(_Options[Array], total=False):
+    class _Packed(_Training[Array], total=False):
         max_seqlen_q: SupportsIndex | None
         max_seqlen_k: SupportsIndex | None
+
+    class _Paged(_Options[Array], total=False):
+        page_table: Array | None
+        cu_seqlens_q: Array | None
+        batch_invariant: bool
+        check: bool
 
 
 @overload
@@ -69,7 +80,7 @@ def attention(
     out: Array | None = None,
     config: Config | str | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Computes ``softmax(scale * q @ k.T) @ v`` for each sample and head, exactly.
+    """Computes ``softmax(scale * q @ k.T) @ v`` for each sequence and head, exactly.
 
     The arrays are all torch tensors, all NumPy arrays or all CuPy arrays, on one device. q, k and v
     share a dtype: float16 or bfloat16, or on the CPU also float32. Any strides will do. On a GPU
@@ -92,8 +103,8 @@ def attention(
         sinks: Floats, (heads,): a logit that joins only the softmax's denominator.
         bias: Floats that broadcast to (batch, heads, seq_q, seq_k) and are added to the scores.
         mask: Booleans that broadcast likewise. True keeps.
-        dropout: The probability that a weight is zeroed; the others are scaled up. The mask
-            follows the framework's global generator.
+        dropout: The chance that an attention probability is zeroed; the others are scaled up.
+            The mask follows the framework's global generator.
         q_offset: An integer, or int32 or int64 of shape () or (batch,). The default is
             ``seq_k - seq_q``.
         key_range: int32 or int64, (batch, 2). Keeps ``start <= j < end`` and moves no position.
@@ -111,17 +122,11 @@ def attention(
         TypeError, ValueError: An argument is not accepted. Nothing has been written.
         RuntimeError: The driver, the compiler or the GPU failed.
     """
-    # Host time counts here, so common arguments pass without a function call.
-    if type(causal) is not bool or type(return_lse) is not bool:
-        causal, return_lse = as_bool("causal", causal), as_bool("return_lse", return_lse)
-    if deterministic is not None:
-        deterministic = as_bool("deterministic", deterministic)
-    call = (
-        q, k, v, bias, sinks, alibi_slopes, mask, key_range, None, None, None, q_offset,
-        causal, window, scale, softcap, dropout, deterministic, config, False, None, None,
-        return_lse, out, False,
+    values = (
+        DENSE, q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, dropout,
+        q_offset, key_range, deterministic, return_lse, out, config,
     )  # fmt: skip
-    result: Array | tuple[Array, Array] = attend(call)
+    result: Array | tuple[Array, Array] = dispatch(_ATTENTION, q, values)
     return result
 
 
@@ -180,14 +185,145 @@ def attention_varlen(
         The output, (total_q, heads, dim_v); with ``return_lse`` also the log-sum-exp,
         (heads, total_q). A row that belongs to no sequence is one that sees no key.
     """
-    if type(causal) is not bool or type(return_lse) is not bool:
-        causal, return_lse = as_bool("causal", causal), as_bool("return_lse", return_lse)
-    if deterministic is not None:
-        deterministic = as_bool("deterministic", deterministic)
-    call = (
-        q, k, v, None, sinks, alibi_slopes, None, None, cu_seqlens_q, cu_seqlens_k, None, q_offset,
-        causal, window, scale, softcap, dropout, deterministic, config, True, max_seqlen_q,
-        max_seqlen_k, return_lse, out, False,
+    values = (
+        PACKED, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window,
+        scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, return_lse, out,
+        config,
     )  # fmt: skip
-    result: Array | tuple[Array, Array] = attend(call)
+    result: Array | tuple[Array, Array] = dispatch(_VARLEN, q, values)
     return result
+
+
+@overload
+def attention_paged(
+    q: Array, k_cache: Array, v_cache: Array, *, seqlens_k: Array,
+    return_lse: Literal[False] = ..., **_: Unpack[_Paged[Array]],
+) -> Array: ...  # fmt: skip
+@overload
+def attention_paged(
+    q: Array, k_cache: Array, v_cache: Array, *, seqlens_k: Array,
+    return_lse: Literal[True], **_: Unpack[_Paged[Array]],
+) -> tuple[Array, Array]: ...  # fmt: skip
+@overload
+def attention_paged(
+    q: Array, k_cache: Array, v_cache: Array, *, seqlens_k: Array,
+    return_lse: bool, **_: Unpack[_Paged[Array]],
+) -> Array | tuple[Array, Array]: ...  # fmt: skip
+def attention_paged(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    *,
+    seqlens_k: Array,
+    page_table: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    batch_invariant: bool = False,
+    causal: bool = False,
+    window: Sequence[SupportsIndex | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    q_offset: SupportsIndex | Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    config: Config | str | None = None,
+    check: bool = False,
+) -> Array | tuple[Array, Array]:
+    """``attention`` of each request's last tokens over its KV cache, for inference only.
+
+    The other options are those of ``attention``. Lengths and page numbers are read on the device,
+    so one CUDA graph serves as they change. A cache is never copied: its last axis must be
+    contiguous; on a GPU its rows must start on 16-byte boundaries, with a head dim divisible by 8.
+
+    Args:
+        q: Queries, (batch, seq_q, heads, dim) or, with ``cu_seqlens_q``, (total_q, heads, dim).
+        k_cache: Keys, (pages, page_size, kv_heads, dim) or, without ``page_table``,
+            (batch, capacity, kv_heads, dim).
+        v_cache: Values, likewise with dim_v.
+        seqlens_k: int32 or int64, (batch,): each request's keys, the new ones included. A length
+            is clamped to what the request can hold.
+        page_table: int32 or int64, (batch, pages of a request). Entries past a request's length
+            are never followed, and a page that does not exist reads as zeros.
+        cu_seqlens_q: int32 or int64, (batch + 1,). Request ``r`` has the queries from entry ``r``
+            up to entry ``r + 1``.
+        batch_invariant: Gives a request's results the same bits alone as in any batch.
+        check: Waits for the stream, and refuses a length, page or offset that is out of range.
+
+    Returns:
+        The output, shaped as q but with dim_v; with ``return_lse`` also the log-sum-exp,
+        (batch, heads, seq_q) or (heads, total_q).
+
+    Raises:
+        TypeError, ValueError: An argument is not accepted. Nothing has been written.
+        RuntimeError: The driver, the compiler or the GPU failed.
+    """
+    values = (
+        PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
+        window, scale, softcap, alibi_slopes, sinks, q_offset, return_lse, out, config, check,
+    )  # fmt: skip
+    result: Array | tuple[Array, Array] = dispatch(_PAGED, q, values)
+    return result
+
+
+def append_kv(
+    k_cache: Array,
+    v_cache: Array,
+    k: Array,
+    v: Array,
+    *,
+    seqlens_k: Array,
+    page_table: Array | None = None,
+    cu_seqlens: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    rotary_interleaved: bool = False,
+    check: bool = False,
+) -> None:
+    """Writes k and v to each request's last positions in the caches, for inference only.
+
+    It changes no length, and leaves out a token that has no place in the caches.
+
+    Args:
+        k_cache: As in ``attention_paged``.
+        v_cache: As in ``attention_paged``.
+        k: New keys, (batch, seq, kv_heads, dim) or, with ``cu_seqlens``, (total, kv_heads, dim).
+        v: New values, likewise with dim_v.
+        seqlens_k: int32 or int64, (batch,): each request's keys, the new ones included.
+        page_table: As in ``attention_paged``.
+        cu_seqlens: int32 or int64, (batch + 1,). Request ``r`` has the tokens from entry ``r`` up
+            to entry ``r + 1``.
+        rotary_cos: (positions, n), in float32 or the dtype of the cache. RoPE rotates the
+            first ``2 * n`` elements of a key by the angles of its position.
+        rotary_sin: Likewise. Give both or neither.
+        rotary_interleaved: Whether the rotated pairs are neighbours, not ``n`` apart.
+        check: Waits for the stream, and refuses a length, page or offset that is out of range.
+
+    Raises:
+        TypeError, ValueError: An argument is not accepted. Nothing has been written.
+        RuntimeError: The driver, the compiler or the GPU failed.
+    """
+    if type(rotary_interleaved) is not bool or type(check) is not bool:
+        rotary_interleaved = as_bool("rotary_interleaved", rotary_interleaved)
+        check = as_bool("check", check)
+    if (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("only one of rotary_cos and rotary_sin is given, but it must be both")
+    values = (
+        k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, seqlens_k, page_table,
+        cu_seqlens, check,
+    )  # fmt: skip
+    dispatch(_APPEND, k_cache, values)
+
+
+def _attention_operation(function: Callable[..., Any], field_names: dict[str, str]) -> Operation:
+    """`function` passes its kind and then its parameters. A dict of them would take too long."""
+    fields = {name: field for field, name in field_names.items()}
+    names = ["kind", *(fields.get(name, name) for name in inspect.signature(function).parameters)]
+    shortcut = _core.Signature(names).attend_outside_modes
+    return Operation("attention", "q", Signature(Call, names), shortcut)
+
+
+_ATTENTION = _attention_operation(attention, {})
+_VARLEN = _attention_operation(attention_varlen, {})
+_PAGED = _attention_operation(attention_paged, PAGED_NAMES)
+_APPEND = Operation("append_kv", "k_cache", Signature(Append), _core.append_outside_modes)

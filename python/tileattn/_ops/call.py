@@ -1,57 +1,88 @@
-"""The arguments of an attention call, as they travel to the binding."""
+"""The arguments of a call as they travel to the binding, which follow its table of options."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import collections
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tileattn._ops.arguments import as_probability
+from tileattn import _core
 
+DENSE, PACKED, PAGED = _core.CALL_KINDS
 
-class Call(NamedTuple):
-    """In the order of the binding's `Argument`. An Exchange takes a bare tuple, which is cheaper.
+# What attention_paged calls these fields.
+PAGED_NAMES = {"k": "k_cache", "v": "v_cache", "cu_seqlens": "cu_seqlens_q"}
 
-    Only the flags have been checked. An array is a framework's, or its `_core.View`. The arrays
-    come first, and among them those that can have a gradient.
-    """
+DIFFERENTIABLE_COUNT = 3 + sum(option.has_gradient for option in _core.OPTIONS)
+ARRAY_COUNT = _core.CALL_FIELDS.index("q_offset") + 1
 
-    q: Any
-    k: Any
-    v: Any
-    bias: Any = None
-    sinks: Any = None
-    alibi_slopes: Any = None
-    mask: Any = None
-    key_range: Any = None
-    cu_seqlens_q: Any = None
-    cu_seqlens_k: Any = None
-    seed: Any = None
-    q_offset: Any = None  # an array or a number
-    causal: bool = False
-    window: Any = None
-    scale: Any = None
-    softcap: Any = None
-    dropout: Any = 0.0
-    deterministic: bool | None = None
-    config: Any = None
-    packed: bool = False
-    max_seqlen_q: Any = None
-    max_seqlen_k: Any = None
-    return_lse: bool = False
-    out: Any = None
-    saves: bool = False  # with return_lse: a third result holds what the backward needs
+if TYPE_CHECKING:
+
+    class Call(tuple[Any, ...]):
+        _fields: tuple[str, ...]
+
+        def __init__(self, *fields: Any, **named_fields: Any) -> None: ...
+        def __getattr__(self, field: str) -> Any: ...
+        def _replace(self, **fields: Any) -> Call: ...
+
+else:
+    # Its fields are q, k, v, the options, `kind`, `return_lse` and `out`. None of them has been
+    # checked, and an array is a framework's or its `_core.View`.
+    _DEFAULTS = {"flag": False, "probability": 0.0}
+    Call = collections.namedtuple(
+        "Call",
+        _core.CALL_FIELDS,
+        defaults=[*(_DEFAULTS.get(option.kind) for option in _core.OPTIONS), DENSE, False, None],
+    )
 
 
-class Paging(NamedTuple):
-    """Where each request's tokens lie in a cache."""
+def name_in(call: Call, field: str) -> str:
+    """What the call's public function calls the field."""
+    return PAGED_NAMES.get(field, field) if call.kind == PAGED else field
 
-    seqlens_k: Any
-    page_table: Any
-    cu_seqlens: Any
-    check: bool
+
+def named_arguments(call: Call) -> Iterable[tuple[str, Any]]:
+    return zip([name_in(call, field) for field in Call._fields], call, strict=True)
+
+
+class Signature:
+    """Makes a `record`, which is a named tuple, from the values of the fields in `names`."""
+
+    def __init__(self, record: Any, names: Iterable[str] | None = None) -> None:
+        self.record = record
+        self.names = tuple(names or record._fields)
+        self._defaults = tuple(record._field_defaults.values())
+        places = {name: i for i, name in enumerate((*record._field_defaults, *self.names))}
+        self._pick = operator.itemgetter(*(places[field] for field in record._fields))
+
+    def bind(self, values: tuple[Any, ...]) -> Any:
+        """Keywords would take three times as long."""
+        return tuple.__new__(self.record, self._pick(self._defaults + values))
+
+
+class Results(NamedTuple):
+    """What the forward returned, and the loss's gradients with respect to that."""
+
+    out: Any
+    lse: Any
+    saved: Any  # if None, the forward runs again
+    d_out: Any
+    d_lse: Any = None
+
+
+class Gradients(NamedTuple):
+    """New contiguous arrays. `d_bias` and `d_sinks` are float32 unless they have the dtype of q."""
+
+    d_q: Any
+    d_k: Any
+    d_v: Any
+    d_bias: Any = None
+    d_sinks: Any = None
 
 
 class Append(NamedTuple):
-    """The other arguments of `append_kv`."""
+    """The arguments of `append_kv`, in the order of the binding and of the operator."""
 
     k_cache: Any
     v_cache: Any
@@ -60,15 +91,12 @@ class Append(NamedTuple):
     rotary_cos: Any
     rotary_sin: Any
     rotary_interleaved: bool
+    seqlens_k: Any
+    page_table: Any
+    cu_seqlens: Any
+    check: bool
 
 
-DIFFERENTIABLE_COUNT = Call._fields.index("sinks") + 1
-ARRAY_COUNT = Call._fields.index("q_offset") + 1
-
-
-def call_with_seed(q: Any, k: Any, v: Any, **options: Any) -> Call:
-    """From the keywords of `attention` or `attention_varlen`, and the `seed` that dropout needs."""
-    call = Call(q, k, v, packed="cu_seqlens_q" in options, **options)
-    if as_probability("dropout", call.dropout) and call.seed is None:
-        raise ValueError(f"dropout is {call.dropout}, but there is no seed")
-    return call
+class Merge(NamedTuple):
+    outs: Any
+    lses: Any

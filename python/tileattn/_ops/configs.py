@@ -5,8 +5,8 @@ from __future__ import annotations
 import reprlib
 
 from tileattn import _core
+from tileattn._arguments import listed
 from tileattn._core import Config
-from tileattn._ops.arguments import listed
 
 
 def configs(space: str = "classic", **field_filters: object) -> list[Config]:

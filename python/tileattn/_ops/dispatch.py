@@ -1,4 +1,4 @@
-"""Picks the way from a public function to the kernels."""
+"""Picks the way from a public function to the kernels. Each step shows in a call's host time."""
 
 from __future__ import annotations
 
@@ -6,64 +6,64 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from tileattn import _core
 from tileattn._arrays import FRAMEWORK_BY_TYPE, find_framework
-from tileattn._ops.arguments import as_probability
-from tileattn._ops.call import Call, call_with_seed
-from tileattn._ops.forward import forward
-
-# By the type of q. Each makes the whole call without running Python, or returns None.
-_SHORTCUTS: dict[type, Callable[[tuple[Any, ...]], Any]] = {}
+from tileattn._ops import kernels
+from tileattn._ops.call import Signature
 
 
-def attend(arguments: tuple[Any, ...]) -> Any:
-    """`arguments` are the fields of a `Call`. Each step here shows in a call's host time."""
+@dataclass(frozen=True)
+class Operation:
+    name: str  # of its function in each of `kernels`, `torch.eager` and `torch.traced`
+    model: str  # the name of the array that decides the framework
+    signature: Signature
+    # Makes the whole call on torch's tensors without running Python, or returns None.
+    shortcut: Callable[[_core.Exchange, tuple[Any, ...]], Any] | None = None
+
+
+def dispatch(operation: Operation, model: object, values: tuple[Any, ...]) -> Any:
+    """`values` are in the order of the operation's signature."""
     # This comes first, so that torch.compile sees none of the state below.
     compiler = sys.modules.get("torch.compiler")
     if compiler is not None and compiler.is_dynamo_compiling():
-        return _attend_in_trace(arguments)
-    shortcut = _SHORTCUTS.get(type(arguments[0]))
-    result = None if shortcut is None else shortcut(arguments)
-    return _attend_in_python(Call._make(arguments)) if result is None else result
+        return _trace(operation, model, values)
+    framework = FRAMEWORK_BY_TYPE.get(type(model))
+    if framework is None:
+        framework = find_framework(operation.model, model)
+        register_operators_if_torch_is_loaded()
+    if (exchange := framework.exchange) is not None and (shortcut := operation.shortcut):
+        result = shortcut(exchange, values)
+        if result is not None:
+            return result
+    arguments = operation.signature.bind(values)
+    if framework.name == "torch.Tensor":
+        return getattr(_eager_torch(), operation.name)(arguments)
+    return getattr(kernels, operation.name)(framework, arguments)
 
 
-def _attend_in_trace(arguments: tuple[Any, ...]) -> Any:
+def _trace(operation: Operation, model: object, values: tuple[Any, ...]) -> Any:
     torch = sys.modules["torch"]
-    if not isinstance(arguments[0], torch.Tensor):
-        return torch.compiler.disable(attend)(arguments)
+    if not isinstance(model, torch.Tensor):
+        return torch.compiler.disable(dispatch)(operation, model, values)
     from tileattn._ops.torch import traced
 
-    return traced.attention(Call(*arguments))
-
-
-def _attend_in_python(call: Call) -> Any:
-    q = call.q
-    framework = FRAMEWORK_BY_TYPE.get(type(q)) or find_framework("q", q)
-    if framework.exchange is not None:
-        _SHORTCUTS[type(q)] = framework.exchange.attention_outside_modes
-    if framework.name == "torch.Tensor":
-        return eager_torch().attention(call)
-    if as_probability("dropout", call.dropout) and call.seed is None:
-        call = call._replace(seed=framework.draw_seed(q))
-    return forward(framework, call)
-
-
-def seeded_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
-    """`attention` or, given `cu_seqlens_*`, `attention_varlen`, with dropout's `seed` given."""
-    return attend(call_with_seed(q, k, v, **options))
+    signature = operation.signature
+    arguments = signature.record(**{name: values[i] for i, name in enumerate(signature.names)})
+    return getattr(traced, operation.name)(arguments)
 
 
 @functools.cache
-def eager_torch() -> ModuleType:
+def _eager_torch() -> ModuleType:
     """Cheaper than an import statement in each call."""
     return importlib.import_module("tileattn._ops.torch.eager")
 
 
 def register_operators_if_torch_is_loaded() -> None:
-    """Any call registers them too, but torch.export.load needs them without one."""
+    """torch.export.load needs them before any call is traced."""
     library = getattr(sys.modules.get("torch"), "library", None)
     if hasattr(library, "register_fake"):  # from torch 2.4
         importlib.import_module("tileattn._ops.torch.operators")
-        importlib.import_module("tileattn._ops.torch.paged")

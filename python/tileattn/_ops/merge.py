@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tileattn._arrays import FRAMEWORK_BY_TYPE, find_framework
+from tileattn._arguments import wrong_type
+from tileattn._arrays import find_framework
 from tileattn._arrays.base import Array
-from tileattn._ops.arguments import wrong_type
-from tileattn._ops.dispatch import eager_torch
-from tileattn._ops.merge_kernels import merge_parts
+from tileattn._ops.call import Merge, Signature
+from tileattn._ops.dispatch import Operation, dispatch
+
+_MERGE = Operation("merge", "outs[0]", Signature(Merge))
 
 
 def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple[Array, Array]:
@@ -36,25 +38,9 @@ def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple
         TypeError, ValueError: An argument is not accepted.
         RuntimeError: The driver, the compiler or the GPU failed.
     """
-    merged: tuple[Array, Array] = _merge(_as_list("outs", outs), _as_list("lses", lses))
+    parts = _as_list("outs", outs), _as_list("lses", lses)
+    merged: tuple[Array, Array] = dispatch(_MERGE, parts[0][0], parts)
     return merged
-
-
-def _merge(outs: list[Any], lses: list[Any]) -> Any:
-    first = outs[0]
-    if not _is_tensor(first):
-        framework = FRAMEWORK_BY_TYPE.get(type(first)) or find_framework("outs[0]", first)
-        return merge_parts(framework, outs, lses)
-    if sys.modules["torch"].compiler.is_dynamo_compiling():
-        from tileattn._ops.torch import traced
-
-        return traced.merge(outs, lses)
-    return eager_torch().merge(outs, lses)
-
-
-def _is_tensor(array: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
 
 
 def _as_list(name: str, parts: Any) -> list[Any]:
@@ -71,7 +57,8 @@ def _as_list(name: str, parts: Any) -> list[Any]:
 
 def _unstacked(name: str, stack: Any) -> list[Any]:
     """Views along the first axis."""
-    if not (_is_tensor(stack) and sys.modules["torch"].compiler.is_compiling()):
+    torch = sys.modules.get("torch")
+    if torch is None or not (isinstance(stack, torch.Tensor) and torch.compiler.is_compiling()):
         find_framework(name, stack).check_readable(name, stack)
     if not stack.shape:
         raise ValueError(f"{name} has no axes, but it must have the parts along its first")

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from tileattn import _core
+from tileattn._arguments import as_bool, as_int, listed
 from tileattn._cli.progress import ProgressBar
 from tileattn._core import Config
-from tileattn._ops.arguments import as_bool, as_int, listed
 from tileattn._ops.configs import as_config
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any, Generic
 
 from tileattn import _core
+from tileattn._arguments import refusal, wrong_type
 from tileattn._arrays.base import Array, Framework
 from tileattn._arrays.dtypes import LOGITS
-from tileattn._ops.arguments import wrong_type
-from tileattn._ops.call import Call
+from tileattn._ops.call import PAGED, Call, name_in
 
 _GPU_DIM_MULTIPLE = 8
-_OPTIONAL_OPERANDS = (*LOGITS, "mask", "key_range", "seed")
+_OPERANDS = [
+    (option.name, option.kind, option.calls) for option in _core.OPTIONS if option.elements
+]
 
 
 class Stage(Generic[Array]):
@@ -26,6 +28,17 @@ class Stage(Generic[Array]):
     def view(self, name: str, array: Array) -> _core.View:
         self._check_type(name, array)
         return self.framework.view(name, array)
+
+    def cache_view(self, name: str, cache: Array) -> _core.View:
+        view = self.view(name, cache)
+        if not self.framework.is_plain(cache):
+            raise refusal(
+                ValueError,
+                name,
+                " is byte-swapped, unaligned or lazily negated, "
+                "but a cache is never copied and must be usable in place",
+            )
+        return view
 
     def add_rows(self, name: str, array: Array, view: _core.View) -> _core.View:
         """For an input with a head dim: its `view`, or that of a padded copy."""
@@ -53,24 +66,10 @@ class Stage(Generic[Array]):
         self.arrays[name] = framework.broadcast_copy(array, fp32=to_fp32)
         return framework.view(name, self.arrays[name])
 
-    def add_optional_arguments(self, call: Call) -> dict[str, Any]:
-        """The views of `out` and of the arguments beside q, k and v that ought to be arrays."""
-        views = {}
-        if call.out is not None:
-            views["out"] = self.view("out", call.out)
-            self.framework.check_writable("out", call.out)
-        names = [name for name in _OPTIONAL_OPERANDS if getattr(call, name) is not None]
-        if isinstance(call.q_offset, self.framework.array_type):
-            names.append("q_offset")
-        if call.packed:
-            names += ["cu_seqlens_q", "cu_seqlens_k"]
-        for name in names:
-            views[name] = self.add_operand(name, getattr(call, name))
-        return views
-
-    def add_workspace(self, floats: int) -> _core.View:
-        self.arrays["workspace"] = self.framework.empty(self._model, (floats,), fp32=True)
-        return self.framework.view("workspace", self.arrays["workspace"])
+    def add_floats(self, name: str, *shape: int) -> _core.View:
+        """The view of a new float32 array."""
+        self.arrays[name] = self.framework.empty(self._model, shape, fp32=True)
+        return self.framework.view(name, self.arrays[name])
 
     def is_usable(self, array: Array, view: _core.View) -> bool:
         # An empty array is addressable at any width, but its width must still match the others'.
@@ -95,18 +94,29 @@ class StagedCall(Stage[Array]):
 
     def __init__(self, framework: Framework[Array], call: Call) -> None:
         super().__init__(framework, "q", call.q)
-        views: dict[str, Any] = {name: self.view(name, getattr(call, name)) for name in "qkv"}
-        views |= self.add_optional_arguments(call)
+        is_paged = call.kind == PAGED
+        views: dict[str, Any] = {"q": self.view("q", call.q)}
+        for field in "kv":
+            array = self.arrays[field] = getattr(call, field)
+            views[field] = (self.cache_view if is_paged else self.view)(name_in(call, field), array)
+        if call.out is not None:
+            views["out"] = self.view("out", call.out)
+            framework.check_writable("out", call.out)
+        for field, kind, calls in _OPERANDS:
+            value = getattr(call, field)
+            if value is None and not (kind == "required_tensor" and calls & call.kind):
+                continue
+            if kind != "offset" or isinstance(value, framework.array_type):
+                views[field] = self.add_operand(name_in(call, field), value)
         self.call = call._replace(**views)
-        self.plan = _core.plan(self.call)
-        self.needs_forward_strides = self.plan.needs_forward_strides
+        self.requirements = _core.requirements_of(self.call)
+        self.needs_forward_strides = self.requirements.needs_forward_strides
 
-        for name in "qkv":
+        for name in "q" if is_paged else "qkv":
             view = self.add_rows(name, getattr(call, name), views[name])
             if view is not views[name]:
-                views[name] = view
                 # The default scale was fixed before padding changed the head dim.
-                self.call = self.call._replace(**views, scale=self.plan.scale)
+                self.call = self.call._replace(**{name: view}, scale=self.requirements.scale)
 
 
 def _width(array: Array, view: _core.View) -> int:

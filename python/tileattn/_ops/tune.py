@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tileattn import _core
+from tileattn._arguments import as_bool, as_int, listed, wrong_type
 from tileattn._cli.progress import ProgressBar
 from tileattn._core import Config
-from tileattn._ops.arguments import as_bool, as_int, listed, wrong_type
 from tileattn._ops.configs import as_config, configs
 
 

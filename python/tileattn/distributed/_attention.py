@@ -11,11 +11,9 @@ from torch import Tensor
 
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._core import Config
-from tileattn._ops import dispatch as _dispatch
-from tileattn._ops.arguments import as_bool
 from tileattn._ops.call import Call
 from tileattn._ops.staging import StagedCall
-from tileattn._ops.torch import inputs
+from tileattn._ops.torch import eager, inputs
 from tileattn.distributed import _ring, _ulysses
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout, LayoutName
@@ -76,7 +74,7 @@ def ring_attention(
         v: Its values, (batch, local_seq, kv_heads, dim_v).
         sinks: (heads,), equal on all ranks. Their gradient is this rank's share: as for any
             replicated parameter, the whole is the sum over the ranks.
-        layout: How the sequence was dealt out; see ``shard``. "zigzag" balances causal work.
+        layout: How the sequence was sharded; see ``shard``. "zigzag" balances causal work.
         group: The ranks that share the sequence. None is the default group.
 
     Returns:
@@ -152,18 +150,14 @@ def _attend(
     call = _checked(call)
     cut.check_shard("q", call.q.shape[1])
     peers.check_carries("q", call.q)
-    return _dispatch.attend(call) if peers.size == 1 else method(call, peers, cut)
+    return eager.attention(call) if peers.size == 1 else method(call, peers, cut)
 
 
 def _checked(call: Call) -> Call:
     """A kernel's own refusal would come too late, with transfers under way."""
     inputs.check_tensor("q", call.q)
     inputs.refuse_missing_gradients(call)
-    call = inputs.under_autocast(call)._replace(
-        causal=as_bool("causal", call.causal), return_lse=as_bool("return_lse", call.return_lse)
-    )
-    if call.deterministic is not None:
-        call = call._replace(deterministic=as_bool("deterministic", call.deterministic))
+    call = inputs.under_autocast(call)
     StagedCall(FRAMEWORK, call)  # all checks of tileattn.attention
 
     if call.k.shape[1] != call.q.shape[1]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileattn._ops.arguments import wrong_type
+from tileattn._arguments import wrong_type
 
 
 class Transfer(NamedTuple):

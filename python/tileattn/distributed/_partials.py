@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileattn._ops.torch.saved import RESIDUAL_COLUMNS, ROW_SUM_WORDS
+from tileattn._ops.torch.derivatives import RESIDUAL_COLUMNS, ROW_SUM_WORDS
 
 # As in device/shared/saved.hpp.
 _RESIDUAL_SHIFTS = {torch.bfloat16: 9, torch.float16: 6}

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from tileattn._arrays.torch_tensors import FRAMEWORK
-from tileattn._ops.backward import Gradients, Results, backward
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call, Gradients, Results
+from tileattn._ops.kernels import backward
 from tileattn._ops.torch import derivatives
-from tileattn._ops.torch.saved import forward_and_save
 from tileattn.distributed._group import Group, Transfer
 from tileattn.distributed._layout import Layout
 from tileattn.distributed._partials import Partial, join_saved, split_saved
@@ -53,7 +52,7 @@ class _Ring:
         whole = Partial.of_no_keys(call.q, call.v)
         for step, _, in_hand in self._visits(call._replace(sinks=None)):
             for block in step.blocks:
-                part = Partial.of_forward(*forward_and_save(_call_of(block, in_hand)))
+                part = Partial.of_forward(*derivatives.forward_and_save(_call_of(block, in_hand)))
                 whole.rows(block.rows).add(part)
         return whole.finish(call.sinks, call.q.dtype)
 

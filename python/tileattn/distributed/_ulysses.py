@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._ops import dispatch as _dispatch
 from tileattn._ops.call import Call
+from tileattn._ops.torch import eager
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout
 
@@ -29,7 +29,7 @@ def attend(call: Call, group: Group, layout: Layout) -> Any:
     k, v = (_with_heads_for(group.size, tensor) for tensor in (call.k, call.v))
     q, k, v = trade(_to_heads, _to_tokens, group, layout, call.q, k, v)
     slopes, sinks = (None if x is None else x[..., mine] for x in (call.alibi_slopes, call.sinks))
-    results = _dispatch.attend(call._replace(q=q, k=k, v=v, alibi_slopes=slopes, sinks=sinks))
+    results = eager.attention(call._replace(q=q, k=k, v=v, alibi_slopes=slopes, sinks=sinks))
     if not call.return_lse:
         return trade(_to_tokens, _to_heads, group, layout, results)[0]
     out, lse = results
@@ -38,7 +38,7 @@ def attend(call: Call, group: Group, layout: Layout) -> Any:
 
 
 def _with_heads_for(ranks: int, tensor: Tensor) -> Tensor:
-    """Repeats each KV head as few times as it takes to deal them out evenly."""
+    """Repeats each KV head as few times as it takes to divide them evenly."""
     copies = ranks // math.gcd(ranks, tensor.shape[2])
     return (
         tensor if copies == 1 else tensor.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3)

@@ -1,17 +1,20 @@
-"""Calls of the library that return and refuse as flash-attn's functions would."""
+"""Calls of the library that take, return and refuse as flash-attn's functions would."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+import operator
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileattn._ops.torch.inputs import check_tensor
-from tileattn.flash_attn._numbers import as_flag
+from tileattn._arguments import refusal
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 
+_INDEX_DTYPES = (torch.int32, torch.int64)
 _OPTION_NAMES = {
     "dropout": "dropout_p",
     "page_table": "block_table",
@@ -50,6 +53,125 @@ def _share_a_16_bit_dtype(q: Tensor, *others: object) -> bool:
 def renamed(error: TypeError | ValueError, names: Mapping[str, str]) -> TypeError | ValueError:
     """The library's refusal with the caller's names, so that nothing is checked twice."""
     names = {**_OPTION_NAMES, **names}
-    # A word in quotes is a value that the caller passed.
-    message = re.sub(r"(?<!')\b\w+", lambda word: names.get(word[0], word[0]), str(error))
-    return TypeError(message) if isinstance(error, TypeError) else ValueError(message)
+    parts = list(getattr(error, "parts", ()))
+    parts[::2] = [names.get(name, name) for name in parts[::2]]
+    return refusal(type(error), *parts) if parts else error
+
+
+def score_options(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    training: tuple[float, bool] | None = None,
+) -> dict[str, Any]:
+    """`training` is `dropout_p` and `deterministic`, which a call on a cache does not take."""
+    if type(softcap) is not float:  # host time counts, so common arguments pass without a call
+        softcap = as_number("softcap", softcap)
+    try:
+        cap = None if softcap is None or softcap <= 0 else softcap
+    except TypeError:
+        raise TypeError(
+            f"softcap is {reprlib.repr(softcap)}, but it must be a number, with 0 for no cap"
+        ) from None
+    if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad:
+        alibi_slopes = alibi_slopes.detach()  # flash-attn takes them, and gives them no gradient
+    options: dict[str, Any] = {
+        "scale": None if softmax_scale is None else as_number("softmax_scale", softmax_scale),
+        "causal": causal if type(causal) is bool else as_flag("causal", causal),
+        "window": _window(window_size),
+        "softcap": cap,
+        "alibi_slopes": alibi_slopes,
+    }
+    if training is not None:
+        dropout_p, deterministic = training
+        options["dropout"] = (
+            dropout_p if type(dropout_p) is float else as_number("dropout_p", dropout_p)
+        )
+        if deterministic is not False:
+            options["deterministic"] = as_flag("deterministic", deterministic) or None
+    return options
+
+
+def _window(window_size: Sequence[int]) -> tuple[int | None, int | None]:
+    if type(window_size) is not tuple:
+        check_storage(window_size=window_size)
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"window_size is {reprlib.repr(window_size)}, but it must be a pair of integers "
+            "(left, right), with -1 for an unbounded side"
+        ) from None
+    if type(left) is not int or type(right) is not int:
+        left = as_integer("window_size[0]", left)
+        right = as_integer("window_size[1]", right)
+    return None if left < 0 else left, None if right < 0 else right
+
+
+def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Views of the parts, one for each letter of `name`."""
+    check_axes(name, packed, axes)
+    if packed.shape[-3] != len(name):
+        raise ValueError(
+            f"{name} has shape {tuple(packed.shape)}, but it must be ({', '.join(axes)})"
+        )
+    check_storage(**{name: packed})
+    # Unlike slices, whose gradients are each padded and then added, these are stacked once.
+    return packed.unbind(-3)
+
+
+def as_number(name: str, value: Any) -> Any:
+    """The element of a tensor or an array that has just one. Anything else stays as it is."""
+    if type(value) is float or not hasattr(value, "shape") or any(n != 1 for n in value.shape):
+        return value
+    if isinstance(value, Tensor):
+        if any_requires_grad([value]):
+            raise ValueError(f"{name} requires grad, but it gets no gradient; pass {name}.detach()")
+        check_storage(**{name: value})
+    return value.item()
+
+
+def as_integer(name: str, value: Any, accepted: str = "an integer") -> Any:
+    if type(value) is int:
+        return value
+    number = as_number(name, value)
+    if isinstance(number, (int, torch.SymInt)):
+        return number
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise TypeError(f"{name} is {reprlib.repr(value)}, but it must be {accepted}") from None
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """flash-attn also takes integers and None."""
+    if type(value) is bool:
+        return value
+    return value is not None and bool(as_integer(name, value, "True or False"))
+
+
+def check_axes(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dim() != len(axes):
+        check_tensor(name, tensor)
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but it must be ({', '.join(axes)})"
+        )
+
+
+def check_indices(name: str, indices: Tensor, count: int, q: Tensor) -> None:
+    """For those that the adapter computes with, where a wrong shape could broadcast."""
+    check_tensor(name, indices)
+    if indices.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} has dtype {indices.dtype}, but it must be int32 or int64")
+    if indices.shape != (count,):
+        raise ValueError(f"{name} has shape {tuple(indices.shape)}, but it must be ({count},)")
+    check_device(name, indices, q)
+
+
+def check_device(name: str, tensor: Tensor, q: Tensor) -> None:
+    if tensor.device != q.device:
+        raise ValueError(
+            f"{name} is on {tensor.device}, but q is on {q.device}; they must share a device"
+        )

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tileattn._ops.attention import attention
-from tileattn.flash_attn._arguments import score_options, unpack
-from tileattn.flash_attn._calls import attend
+from tileattn.flash_attn._calls import attend, score_options, unpack
 
 _KV_NAMES = {"k": "kv[:, :, 0]", "v": "kv[:, :, 1]"}
 _QKV_NAMES = {"q": "qkv[:, :, 0]", "k": "qkv[:, :, 1]", "v": "qkv[:, :, 2]"}
@@ -36,7 +35,7 @@ def flash_attn_func(
         q: (batch, seqlen_q, nheads, headdim).
         k: (batch, seqlen_k, nheads_k, headdim), where nheads_k divides nheads.
         v: Likewise.
-        dropout_p: The probability that a weight is zeroed. Pass 0 in evaluation.
+        dropout_p: The chance that an attention probability is zeroed. Pass 0 in evaluation.
         softmax_scale: The default is ``headdim ** -0.5``.
         causal: Keeps the keys ``j <= p``.
         window_size: ``(left, right)`` keeps ``p - left <= j <= p + right``; -1 is unbounded.

@@ -9,13 +9,18 @@ import torch
 from torch import Tensor
 
 from tileattn._arrays.torch_tensors import check_storage
-from tileattn._ops.paged import append_kv, attention_paged
+from tileattn._ops.attention import append_kv, attention_paged
 from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
-from tileattn.flash_attn._arguments import score_options
-from tileattn.flash_attn._calls import renamed
-from tileattn.flash_attn._checks import check_axes, check_device, check_indices
+from tileattn.flash_attn._calls import (
+    as_flag,
+    as_integer,
+    check_axes,
+    check_device,
+    check_indices,
+    renamed,
+    score_options,
+)
 from tileattn.flash_attn._leftpad import without_left_padding
-from tileattn.flash_attn._numbers import as_flag, as_integer
 from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
 
 _Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, the caches, k and v
@@ -70,7 +75,7 @@ def flash_attn_with_kvcache(
         cache_batch_idx: (batch,): each sequence's index in the caches. The default is its own.
         cache_leftpad: (batch,): each sequence's first row. ``cache_seqlens`` counts those before.
         block_table: (batch, blocks of a sequence): where its keys lie.
-        rotary_interleaved: Whether the pairs that turn are neighbours, not rotary_dim / 2 apart.
+        rotary_interleaved: Whether the rotated pairs are neighbours, not rotary_dim / 2 apart.
         num_splits: Above 0, a sequence's results have the same bits in any batch.
         return_softmax_lse: Also return the log-sum-exp: float32, (batch, nheads, seqlen_q).
 

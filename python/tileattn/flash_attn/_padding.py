@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tileattn._arrays.torch_tensors import check_storage
 from tileattn._ops.torch.inputs import check_tensor
-from tileattn.flash_attn._checks import check_axes
-from tileattn.flash_attn._numbers import as_integer
+from tileattn.flash_attn._calls import as_integer, check_axes
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

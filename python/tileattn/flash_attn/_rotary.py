@@ -1,4 +1,4 @@
-"""Rotary embedding of the queries of a call on a KV cache."""
+"""RoPE for the queries of a call on a KV cache."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from tileattn._ops.paged import append_kv
-from tileattn.flash_attn._checks import check_axes
-from tileattn.flash_attn._numbers import as_flag
+from tileattn._ops.attention import append_kv
+from tileattn.flash_attn._calls import as_flag, check_axes
 
 _NARROWEST_VALUE = 8
 
@@ -48,7 +47,7 @@ def checked_rotary(
 def rotated(q: Tensor, rotary: Rotary, lengths: Tensor, new: int, advances: bool) -> Tensor:
     """q at the positions from `lengths - new` on or, unless it `advances`, all at the first.
 
-    The kernel that turns the keys does it, which saves most of the launches of torch. The heads
+    The kernel that rotates keys does it, which saves most of the launches of torch. The heads
     that share a position pass for the one new key of a request, all of whose pages are one row of
     the result.
     """

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tileattn._ops.arguments import as_probability
-from tileattn._ops.attention import attention_varlen
-from tileattn.flash_attn._arguments import score_options, unpack
-from tileattn.flash_attn._blocks import attend_blocks, paging
-from tileattn.flash_attn._calls import attend
-from tileattn.flash_attn._numbers import as_integer, as_number
+from tileattn._arguments import as_probability
+from tileattn._arrays.torch_tensors import check_storage
+from tileattn._ops.attention import attention_paged, attention_varlen
+from tileattn._ops.torch import operators
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
+from tileattn.flash_attn._calls import (
+    as_integer,
+    as_number,
+    attend,
+    check_axes,
+    check_indices,
+    score_options,
+    unpack,
+)
 
 _KV_NAMES = {"k": "kv[:, 0]", "v": "kv[:, 1]"}
 _QKV_NAMES = {
@@ -67,8 +76,8 @@ def flash_attn_varlen_func(
     if block_table is not None:
         if as_probability("dropout_p", as_number("dropout_p", dropout_p)):
             raise ValueError(f"dropout_p is {dropout_p}, but with block_table it must be 0")
-        options = score_options(*scores) | paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
-        return attend(attend_blocks, (q, k, v), options, return_attn_probs, _PAGED_NAMES)
+        options = score_options(*scores) | _paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
+        return attend(_attend_blocks, (q, k, v), options, return_attn_probs, _PAGED_NAMES)
     options = score_options(*scores, (dropout_p, deterministic))
     _add_hints(options, max_seqlen_q, max_seqlen_k)
     tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
@@ -132,3 +141,50 @@ def _hint(name: str, value: object) -> object:
     if type(value) is int or value is None:
         return value
     return None if isinstance(value, Tensor) else as_integer(name, value)
+
+
+def _paging(
+    q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor
+) -> dict[str, Tensor]:
+    """Keywords of `attention_paged`."""
+    check_tensor("q", q)
+    check_axes("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
+    check_indices("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0], q)
+    check_storage(cu_seqlens_k=cu_seqlens_k)
+    lengths = cu_seqlens_k.diff().clamp_(min=0)  # a buffer's unused tail is empty sequences
+    return {"seqlens_k": lengths, "page_table": block_table, "cu_seqlens_q": cu_seqlens_q}
+
+
+def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """As in flash-attn, only the backward is refused."""
+    if not any_requires_grad((q, k, v)):
+        return attention_paged(q, k, v, **options)
+    record: Callable[..., Any] = _WithoutBackward.apply
+    # The compiler takes no tensor twice.
+    return record(q, k, v.view_as(v) if v is k else v, options)
+
+
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+        results = attention_paged(q, k, v, **options)
+        ctx.shapes = q.shape, k.shape, v.shape
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, *_: Tensor) -> Any:
+        # An operator raises the error, because torch.compile traces this along with the forward.
+        never = torch.ops.tileattn.refuse_block_table_backward.default(d_out)
+        return (*[never.expand(shape) for shape in ctx.shapes], None)
+
+
+def _refuse(d_out: Tensor) -> Tensor:
+    raise RuntimeError(
+        "flash_attn_varlen_func has no backward with block_table; "
+        "to train, pass k and v packed, or else detach the result"
+    )
+
+
+operators.define(
+    "refuse_block_table_backward", "(Tensor d_out) -> Tensor", _refuse, lambda x: x.new_empty(())
+)

@@ -16,12 +16,10 @@ import torch.nn.attention
 from torch import Tensor
 
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.backward import Results, backward
-from tileattn._ops.call import Call, Paging
-from tileattn._ops.forward import forward
-from tileattn._ops.paged_kernels import attention_paged
+from tileattn._ops.call import PACKED, PAGED, Call, Results
+from tileattn._ops.kernels import backward, forward
 from tileattn._ops.torch import inputs
-from tileattn._ops.torch.saved import forward_and_save, saved_words
+from tileattn._ops.torch.derivatives import forward_and_save, saved_words
 
 
 def register() -> None:
@@ -73,7 +71,7 @@ def flash_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """On (batch, seq, heads, dim) or, with `cum_seq_*`, on (total, heads, dim)."""
     if return_debug_mask:
-        raise ValueError("return_debug_mask is set, but tileattn never stores the weights")
+        raise ValueError("return_debug_mask is set, but tileattn never stores the probabilities")
     is_forward_only = seqused_k is not None or alibi_slopes is not None
     if is_forward_only and inputs.any_requires_grad([query, key, value]):
         raise ValueError(
@@ -192,7 +190,7 @@ def _call(
     if cum_seq_q is None and cum_seq_k is None:
         return call
     return call._replace(
-        packed=True,
+        kind=PACKED,
         cu_seqlens_q=cum_seq_q,
         cu_seqlens_k=cum_seq_k,
         max_seqlen_q=max_q,
@@ -212,7 +210,7 @@ def _saved_behind(unused: Tensor, q: Tensor, v: Tensor) -> Tensor | None:
 def _with_used_keys(call: Call, used: Tensor) -> Call:
     """Each sequence's keys end after `used` of them."""
     check_storage(seqused_k=used)
-    if not call.packed:
+    if call.kind != PACKED:
         key_range = torch.stack([torch.zeros_like(used), used], dim=1)
         return call._replace(key_range=key_range, q_offset=used - call.q.shape[1])
     # The unused keys become sequences of their own, without queries.
@@ -230,11 +228,8 @@ def _forward_on_pages(
         raise ValueError("block_table is given, but it needs seqused_k")
     if call.dropout != 0:
         raise ValueError(f"dropout_p is {call.dropout}, but with block_table it must be 0")
-    paging = Paging(used, table, call.cu_seqlens_q, check=False)
-    on_cache = call._replace(
-        packed=False, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None
-    )
-    return attention_paged(FRAMEWORK, on_cache, paging, batch_invariant)
+    paging = {"seqlens_k": used, "page_table": table, "cu_seqlens": call.cu_seqlens_q}
+    return forward(FRAMEWORK, call._replace(kind=PAGED, batch_invariant=batch_invariant, **paging))
 
 
 def _empty_output(q: Tensor, v: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from tileattn import _core
+from tileattn._arguments import kind_of
 from tileattn._arrays.torch_tensors import has_tangent
-from tileattn._ops.arguments import kind_of
 from tileattn.torch._marks import run_while_tracing
 
 Shape = Sequence[int]

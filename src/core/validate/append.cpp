@@ -1,10 +1,6 @@
-#include "core/validate/append.hpp"
-
 #include "core/describe.hpp"
 #include "core/validate/paging.hpp"
 #include "core/validate/views.hpp"
-#include "core/view_rows.hpp"
-#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -18,13 +14,14 @@ void check_cache_pair(const ConstView& k_cache, const ConstView& v_cache, bool h
   check_view("v_cache", v_cache, 4, axes);
   const DType dtype = k_cache.dtype;
   if (!is_floating_point(dtype) || (dtype == DType::fp32 && on_gpu(k_cache))) {
-    refuse_type("k_cache has dtype ", dtype, ", but it must be fp16, bf16 or, on the CPU, fp32");
+    refuse_type("k_cache"_arg, " has dtype ", dtype,
+                ", but it must be fp16, bf16 or, on the CPU, fp32");
   }
   check_alike("v_cache", v_cache, "k_cache", k_cache);
   const Axes& shape = k_cache.shape;
   const std::int64_t dim_v = v_cache.shape[3];
   if (v_cache.shape != Axes{shape[0], shape[1], shape[2], dim_v}) {
-    refuse("v_cache has shape ", v_cache.shape,
+    refuse("v_cache"_arg, " has shape ", v_cache.shape,
            ", but all axes but its last must equal those of k_cache, ", shape);
   }
   if (shape[3] == 0 || dim_v == 0) {
@@ -38,7 +35,7 @@ void check_cache_pair(const ConstView& k_cache, const ConstView& v_cache, bool h
 }
 
 /// Checks k or v against its cache, and its leading axes against those of k.
-void check_new_tokens(std::string_view name, const ConstView& view, const ConstView& cache,
+void check_new_tokens(Argument name, const ConstView& view, const ConstView& cache,
                       const AppendCall& call) {
   const int rank = call.paging.cu_seqlens ? 3 : 4;
   check_view(name, view, rank,
@@ -53,7 +50,7 @@ void check_new_tokens(std::string_view name, const ConstView& view, const ConstV
   }
 }
 
-Strided checked_angles(std::string_view name, const ConstView& table, const ConstView& k_cache) {
+Strided checked_angles(Argument name, const ConstView& table, const ConstView& k_cache) {
   check_view(name, table, 2, "(positions, pairs)");
   check_same_device(name, table, k_cache.device, "k_cache");
   if (table.dtype != DType::fp32 && table.dtype != k_cache.dtype) {
@@ -79,14 +76,14 @@ RotaryTables checked_rotary(const Rotary& rotary, const ConstView& k_cache) {
                             .interleaved = interleaved,
                             .positions = cos.shape[0]};
   if (sin.shape != cos.shape) {
-    refuse("rotary_sin has shape ", sin.shape, ", but it must equal that of rotary_cos, ",
+    refuse("rotary_sin"_arg, " has shape ", sin.shape, ", but it must equal that of rotary_cos, ",
            cos.shape);
   }
   check_alike("rotary_sin", sin, "rotary_cos", cos);
   return tables;
 }
 
-void check_written_cache(std::string_view name, const ConstView& cache, const AppendCall& call) {
+void check_written_cache(Argument name, const ConstView& cache, const AppendCall& call) {
   require_addressable(name, cache);
   check_apart_from_itself(name, cache);
   check_apart(name, cache, "k", call.k);

@@ -4,11 +4,8 @@
 
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
-#include "core/validate/options.hpp"
 #include "core/validate/paging.hpp"
-#include "core/view_rows.hpp"
 #include "device/shared/head_dims.hpp"
-#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -40,7 +37,8 @@ const Layout& layout_of(const Inputs& inputs) {
 /// The same for k and v, with their names.
 struct KeyLayout {
   int rank;
-  std::string_view k_name, v_name, k, v;
+  Argument k_name, v_name;
+  std::string_view k, v;
 };
 
 constexpr KeyLayout kDenseKeys{4, "k", "v", "(batch, seq_k, kv_heads, dim)",
@@ -57,7 +55,7 @@ const KeyLayout& key_layout_of(const Inputs& inputs) {
   return inputs.packing != nullptr ? kPackedKeys : kDenseKeys;
 }
 
-/// The sizes of q, k or v. A packed tensor is one sample.
+/// The sizes of q, k or v. A packed tensor is one sequence.
 struct Sizes {
   std::int64_t batch, seq, heads, dim;
 };
@@ -76,24 +74,25 @@ void check_sizes_agree(const Inputs& inputs) {
   const Sizes v = sizes_of(inputs.v);
   if ((shares_batch && k.batch != q.batch) || k.dim != q.dim) {
     refuse(keys.k_name, " has shape ", inputs.k.shape, ", but its ",
-           shares_batch ? "batch and dim must equal those" : "dim must equal that", " of q, ",
-           inputs.q.shape, "; the axes are ", keys.k);
+           shares_batch ? "batch and dim must equal those" : "dim must equal that", " of ", "q"_arg,
+           ", ", inputs.q.shape, "; the axes are ", keys.k);
   }
   if (v.batch != k.batch || v.seq != k.seq || v.heads != k.heads) {
     refuse(keys.v_name, " has shape ", inputs.v.shape,
            ", but all axes but its last must equal those of ", keys.k_name, ", ", inputs.k.shape);
   }
   if (k.heads == 0 ? q.heads != 0 : q.heads % k.heads != 0) {
-    refuse("q has ", q.heads, " heads, which is not a multiple of the ", k.heads, " heads of ",
-           keys.k_name, " and ", keys.v_name, "; the axes are ", layout_of(inputs).q);
+    refuse("q"_arg, " has ", q.heads, " heads, which is not a multiple of the ", k.heads,
+           " heads of ", keys.k_name, " and ", keys.v_name, "; the axes are ", layout_of(inputs).q);
   }
-  if (q.dim == 0) refuse("q has shape ", inputs.q.shape, ", but the head dim must be at least 1");
+  if (q.dim == 0)
+    refuse("q"_arg, " has shape ", inputs.q.shape, ", but the head dim must be at least 1");
   if (v.dim == 0) {
     refuse(keys.v_name, " has shape ", inputs.v.shape, ", but the head dim must be at least 1");
   }
 }
 
-void check_gpu_limits(std::string_view name, const ConstView& view) {
+void check_gpu_limits(Argument name, const ConstView& view) {
   if (view.dtype == DType::fp32) {
     refuse_type(name, " has dtype fp32, but the GPU takes fp16 and bf16; convert the inputs");
   }
@@ -133,7 +132,8 @@ Problem check_inputs(const Inputs& inputs) {
   check_view(keys.k_name, k, keys.rank, keys.k);
   check_view(keys.v_name, v, keys.rank, keys.v);
   if (!is_floating_point(q.dtype)) {
-    refuse_type("q has dtype ", q.dtype, ", but it must be fp16, bf16 or, on the CPU, fp32");
+    refuse_type("q"_arg, " has dtype ", q.dtype,
+                ", but it must be fp16, bf16 or, on the CPU, fp32");
   }
   check_alike(keys.k_name, k, "q", q);
   check_alike(keys.v_name, v, "q", q);
@@ -161,7 +161,11 @@ Problem check_inputs(const Inputs& inputs) {
   };
   if (packing != nullptr) check_packing(problem, *packing);
   if (paging != nullptr) adopt_requests(problem, check_paging(*paging, q, k, kQueryNames));
-  check_options(problem, options);
+  check_options(problem, inputs);
+  if (paging != nullptr) {
+    require_addressable(keys.k_name, k);
+    require_addressable(keys.v_name, v);
+  }
   return problem;
 }
 
@@ -195,27 +199,12 @@ std::optional<ConstView> used_saved(const Problem& problem, const AttentionOptio
   return used_memory("saved", options.saved, SavedLayout(problem).bytes(), "saved_bytes()");
 }
 
-void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs) {
+void check_writable(Argument name, const ConstView& view, const Inputs& inputs) {
   check_apart_from_itself(name, view);
   check_apart(name, view, "q", inputs.q);
   check_apart(name, view, key_layout_of(inputs).k_name, inputs.k);
   check_apart(name, view, key_layout_of(inputs).v_name, inputs.v);
-  const AttentionOptions& options = inputs.options;
-  if (options.alibi_slopes) check_apart(name, view, "alibi_slopes", *options.alibi_slopes);
-  if (options.sinks) check_apart(name, view, "sinks", *options.sinks);
-  if (options.bias) check_apart(name, view, "bias", *options.bias);
-  if (options.mask) check_apart(name, view, "mask", *options.mask);
-  if (const auto* offsets = std::get_if<ConstView>(&options.q_offset)) {
-    check_apart(name, view, "q_offset", *offsets);
-  }
-  if (options.key_range) check_apart(name, view, "key_range", *options.key_range);
-  if (options.dropout && options.dropout->probability != 0) {
-    check_apart(name, view, "dropout's seed", options.dropout->seed);
-  }
-  if (inputs.packing != nullptr) {
-    check_apart(name, view, "cu_seqlens_q", inputs.packing->cu_seqlens_q);
-    check_apart(name, view, "cu_seqlens_k", inputs.packing->cu_seqlens_k);
-  }
+  check_apart_from_options(name, view, inputs);
   if (inputs.paging != nullptr) check_apart_from_paging(name, view, *inputs.paging, kQueryNames);
 }
 

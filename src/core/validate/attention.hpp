@@ -1,28 +1,22 @@
-// From views to a Problem. Each check throws an Error that names the argument.
+// From the views of attention, its backward and merge to their problems. Each check throws an Error
+// that names the argument.
 #pragma once
 
 #include <cstddef>
-#include <string_view>
+#include <optional>
+#include <span>
 
-#include "core/problem.hpp"
+#include "core/backward_problem.hpp"
+#include "core/merge_problem.hpp"
+#include "core/options.hpp"
 #include "core/validate/views.hpp"
-#include "tileattn/attention.hpp"
-#include "tileattn/paged.hpp"
+#include "tileattn/backward.hpp"
 
 namespace tileattn {
 
-/// The arguments of attention(), attention_varlen() or attention_paged(), less `out`.
-struct Inputs {
-  const ConstView& q;
-  const ConstView& k;
-  const ConstView& v;
-  const AttentionOptions& options;
-  const Packing* packing = nullptr;
-  const Paging* paging = nullptr;  ///< k and v are then caches
-};
-
 /// Checks all that is only read: ranks, shapes, dtypes, devices, limits and options. Any layout
 /// of q, k and v passes, so that the Python layer can refuse bad input before it copies them.
+/// Only a cache must be usable in place.
 Problem check_inputs(const Inputs& inputs);
 
 /// Checks `out` and the options' `lse` and `saved`, and that they overlap neither an input nor each
@@ -37,7 +31,7 @@ std::optional<ConstView> used_saved(const Problem& problem, const AttentionOptio
 
 /// Refuses a view that is to be written if it overlaps itself, q, k, v or a tensor that the options
 /// or the packing or paging only read.
-void check_writable(std::string_view name, const ConstView& view, const Inputs& inputs);
+void check_writable(Argument name, const ConstView& view, const Inputs& inputs);
 
 /// Checks that the options' workspace has `bytes` that nothing else in the call uses, and adopts
 /// it. A call without a cache may also have none.
@@ -46,5 +40,25 @@ void check_workspace(Problem& problem, const Inputs& inputs, const ConstView& ou
 
 Axes out_shape(const Problem& problem);
 Axes lse_shape(const Problem& problem);
+
+/// The arguments of attention_backward() or attention_varlen_backward().
+struct BackwardCall {
+  const BackwardTensors& tensors;
+  const AttentionOptions& options;
+  const Packing* packing = nullptr;
+};
+
+/// Checks all but the workspace, whose size depends on the problem.
+BackwardProblem check_backward(const BackwardCall& call);
+
+/// Checks that the workspace has `bytes` that nothing else in the call uses, and adopts it.
+void check_backward_workspace(BackwardProblem& problem, const BackwardCall& call,
+                              std::size_t bytes);
+
+/// Leaves the result and the workspace unset.
+MergeProblem check_merge_parts(std::span<const ConstView> outs, std::span<const ConstView> lses);
+
+MergeProblem check_merge(std::span<const ConstView> outs, std::span<const ConstView> lses,
+                         const View& out, const View& lse, std::span<std::byte> workspace);
 
 }  // namespace tileattn

@@ -1,14 +1,9 @@
-#include "core/validate/backward.hpp"
-
 #include <array>
 #include <span>
 #include <string_view>
 
 #include "core/saved_layout.hpp"
 #include "core/validate/attention.hpp"
-#include "core/validate/views.hpp"
-#include "core/view_rows.hpp"
-#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -17,7 +12,7 @@ Inputs inputs_of(const BackwardCall& call) {
   return {call.tensors.q, call.tensors.k, call.tensors.v, call.options, call.packing};
 }
 
-void check_tensor(std::string_view name, const ConstView& view, const Axes& shape, DType dtype,
+void check_tensor(Argument name, const ConstView& view, const Axes& shape, DType dtype,
                   Device device) {
   check_shape(name, view, shape);
   check_well_formed(name, view);
@@ -26,12 +21,12 @@ void check_tensor(std::string_view name, const ConstView& view, const Axes& shap
   require_aligned(name, view);
 }
 
-void check_gradient(std::string_view name, const ConstView& gradient, const ConstView& of) {
+void check_gradient(Argument name, const ConstView& gradient, const ConstView& of) {
   check_tensor(name, gradient, of.shape, of.dtype, of.device);
 }
 
-void check_optional_gradient(std::string_view name, const std::optional<View>& gradient,
-                             std::string_view option_name, const std::optional<ConstView>& option) {
+void check_optional_gradient(Argument name, const std::optional<View>& gradient,
+                             Argument option_name, const std::optional<ConstView>& option) {
   if (!gradient) return;
   if (!option) {
     refuse(name, " is given, but the options have no ", option_name, "; give both, or no ", name);
@@ -67,7 +62,7 @@ void check_layouts(const Problem& problem, const BackwardTensors& tensors) {
 }
 
 struct Gradient {
-  std::string_view name;
+  Argument name;
   const View* view;  ///< null if it is not wanted
 };
 
@@ -80,7 +75,7 @@ std::array<Gradient, 5> gradients_of(const BackwardTensors& tensors) {
 }
 
 /// Refuses a view that overlaps itself, anything that the call reads, or one of `others`.
-void check_written(std::string_view name, const ConstView& view, const Problem& problem,
+void check_written(Argument name, const ConstView& view, const Problem& problem,
                    const BackwardCall& call, std::span<const Gradient> others) {
   const BackwardTensors& tensors = call.tensors;
   check_writable(name, view, inputs_of(call));

@@ -1,13 +1,9 @@
-#include "core/validate/entries.hpp"
-
 #include <algorithm>
 #include <tuple>
 #include <vector>
 
 #include "core/describe.hpp"
-#include "core/requests.hpp"
 #include "core/validate/paging.hpp"
-#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -39,7 +35,7 @@ void for_each_request(const Requests& requests, TokenNames names, bool is_strict
     if (tokens == 0) continue;
     const int64_t length = read_index(requests.cache.lengths, request);
     if (length > requests.capacity || (is_strict && length < tokens)) {
-      refuse("seqlens_k[", request, "] is ", length, ", but it must be from ", tokens,
+      refuse("seqlens_k"_arg, "[", request, "] is ", length, ", but it must be from ", tokens,
              ", the request's new tokens, to ", requests.capacity, ", the most that it can hold");
     }
     if (length > 0) f(request, length, tokens);
@@ -54,8 +50,8 @@ void for_each_page(const Cache& cache, int64_t request, Span keys, F f) {
        ++column) {
     const int64_t page = read_index(cache.table, request, column * cache.table.key_stride);
     if (page < 0 || page >= cache.pages) {
-      refuse("page_table[", request, ", ", column, "] is ", page, ", but it must be from 0 to ",
-             cache.pages - 1, ", a page of k_cache");
+      refuse("page_table"_arg, "[", request, ", ", column, "] is ", page,
+             ", but it must be from 0 to ", cache.pages - 1, ", a page of ", "k_cache"_arg);
     }
     const int64_t first = column * cache.page_size;
     f(page,
@@ -78,7 +74,7 @@ void check_rows_apart(std::vector<WrittenRows> writes) {
         return one.page == next.page && next.rows.begin < one.rows.end;
       });
   if (clash == writes.end()) return;
-  refuse("page_table makes requests ", clash[0].request, " and ", clash[1].request,
+  refuse("page_table"_arg, " makes requests ", clash[0].request, " and ", clash[1].request,
          " both append to row ", clash[1].rows.begin, " of page ", clash->page,
          ", but a row takes one token; copy a shared page first");
 }
@@ -102,8 +98,8 @@ void check_entries(const AppendProblem& problem, bool is_strict) {
   for_each_request(problem.requests, kNewKeyNames, is_strict,
                    [&](int64_t request, int64_t length, int64_t tokens) {
                      if (length > problem.rotary.positions) {
-                       refuse("seqlens_k[", request, "] is ", length, ", but rotary_cos has only ",
-                              problem.rotary.positions, " positions");
+                       refuse("seqlens_k"_arg, "[", request, "] is ", length,
+                              ", but rotary_cos has only ", problem.rotary.positions, " positions");
                      }
                      const Span keys{std::max<int64_t>(length - tokens, 0), length};
                      for_each_page(problem.requests.cache, request, keys,

@@ -1,11 +1,8 @@
-#include "core/validate/merge.hpp"
-
 #include <string>
 #include <string_view>
 
 #include "core/describe.hpp"
-#include "core/validate/views.hpp"
-#include "util/text.hpp"
+#include "core/validate/attention.hpp"
 
 namespace tileattn {
 namespace {
@@ -52,7 +49,7 @@ MergeProblem problem_like(const ConstView& first) {
   return problem;
 }
 
-void check_operand(std::string_view name, const ConstView& view, DType dtype, const Axes& shape,
+void check_operand(Argument name, const ConstView& view, DType dtype, const Axes& shape,
                    const ConstView& first) {
   if (view.shape != shape) {
     refuse(name, " has shape ", view.shape, ", but it must be ", shape, " to go with outs[0], ",
@@ -65,8 +62,8 @@ void check_operand(std::string_view name, const ConstView& view, DType dtype, co
 }
 
 template <class Byte, class Void>
-device::MergePair<Byte> checked_pair(std::string_view out_name, const BasicView<Void>& out,
-                                     std::string_view lse_name, const BasicView<Void>& lse,
+device::MergePair<Byte> checked_pair(Argument out_name, const BasicView<Void>& out,
+                                     Argument lse_name, const BasicView<Void>& lse,
                                      const ConstView& first) {
   const Axes& sizes = first.shape;
   check_operand(out_name, out, first.dtype, sizes, first);
@@ -85,7 +82,7 @@ device::MergePair<Byte> checked_pair(std::string_view out_name, const BasicView<
                   .column_stride = 0}};
 }
 
-void check_written(std::string_view name, const ConstView& view, std::span<const ConstView> outs,
+void check_written(Argument name, const ConstView& view, std::span<const ConstView> outs,
                    std::span<const ConstView> lses) {
   check_apart_from_itself(name, view);
   for (std::size_t i = 0; i < outs.size(); ++i) {

@@ -1,11 +1,10 @@
-#include "core/validate/overlap.hpp"
-
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdlib>
 
 #include "core/describe.hpp"
+#include "core/validate/views.hpp"
 
 namespace tileattn {
 namespace {

@@ -2,7 +2,6 @@
 
 #include "core/describe.hpp"
 #include "core/validate/views.hpp"
-#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -11,8 +10,8 @@ constexpr std::int64_t kGpuMostPages = (std::int64_t{1} << 31) - 1;
 constexpr int kGpuCapacityBits = 30;
 constexpr int kCpuCapacityBits = 56;
 
-Strided checked_indices(std::string_view name, const ConstView& view, int rank,
-                        std::string_view axes, const ConstView& k_cache) {
+Strided checked_indices(Argument name, const ConstView& view, int rank, std::string_view axes,
+                        const ConstView& k_cache) {
   check_view(name, view, rank, axes);
   check_same_device(name, view, k_cache.device, "k_cache");
   check_index_dtype(name, view);
@@ -27,11 +26,11 @@ Strided checked_page_table(const ConstView& table, std::int64_t batch, const Con
   const Strided entries =
       checked_indices("page_table", table, 2, "(batch, pages of a request)", k_cache);
   if (table.shape[0] != batch) {
-    refuse("page_table has shape ", table.shape, ", but it must have a row for each of the ", batch,
-           " requests");
+    refuse("page_table"_arg, " has shape ", table.shape,
+           ", but it must have a row for each of the ", batch, " requests");
   }
   if (k_cache.shape[1] == 0) {
-    refuse("k_cache has shape ", k_cache.shape, ", but the page size must be at least 1");
+    refuse("k_cache"_arg, " has shape ", k_cache.shape, ", but the page size must be at least 1");
   }
   return entries;
 }
@@ -42,12 +41,13 @@ std::int64_t checked_capacity(const Paging& paging, const ConstView& k_cache) {
   const std::int64_t pages_of_request = paging.page_table ? paging.page_table->shape[1] : 1;
   if (pages == 0 || page_size == 0) return 0;
   if (on_gpu(k_cache) && pages > kGpuMostPages) {
-    refuse("k_cache has ", pages, " pages, but the GPU takes fewer than 2^31");
+    refuse("k_cache"_arg, " has ", pages, " pages, but the GPU takes fewer than 2^31");
   }
   const int bits = on_gpu(k_cache) ? kGpuCapacityBits : kCpuCapacityBits;
   if (pages_of_request > (std::int64_t{1} << bits) / page_size) {
-    refuse(paging.page_table ? "page_table" : "k_cache", " gives a request ", pages_of_request,
-           " × ", page_size, " keys, but on ", k_cache.device, " it may hold at most 2^", bits);
+    refuse(paging.page_table ? "page_table"_arg : "k_cache"_arg, " gives a request ",
+           pages_of_request, " × ", page_size, " keys, but on ", k_cache.device,
+           " it may hold at most 2^", bits);
   }
   return pages_of_request * page_size;
 }
@@ -67,7 +67,7 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
   Cache& cache = requests.cache;
   cache.lengths = checked_indices("seqlens_k", paging.seqlens_k, 1, "(batch,)", k_cache);
   if (paging.seqlens_k.shape[0] != requests.batch) {
-    refuse("seqlens_k has shape ", paging.seqlens_k.shape,
+    refuse("seqlens_k"_arg, " has shape ", paging.seqlens_k.shape,
            ", but it must be (batch,) = ", Axes{requests.batch}, ", the batch of ",
            paging.cu_seqlens ? names.offsets : names.tokens);
   }
@@ -79,14 +79,14 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
   if (paging.page_table) {
     cache.table = checked_page_table(*paging.page_table, requests.batch, k_cache);
   } else if (cache.pages != requests.batch) {
-    refuse("k_cache has shape ", k_cache.shape, ", but without a page_table its first axis must ",
-           "be the batch, ", requests.batch);
+    refuse("k_cache"_arg, " has shape ", k_cache.shape, ", but without a ", "page_table"_arg,
+           " its first axis must be the batch, ", requests.batch);
   }
   requests.capacity = checked_capacity(paging, k_cache);
   return requests;
 }
 
-void check_apart_from_paging(std::string_view name, const ConstView& view, const Paging& paging,
+void check_apart_from_paging(Argument name, const ConstView& view, const Paging& paging,
                              TokenNames names) {
   check_apart(name, view, "seqlens_k", paging.seqlens_k);
   if (paging.page_table) check_apart(name, view, "page_table", *paging.page_table);

@@ -1,10 +1,8 @@
-// The checks that attention_paged() and append_kv() share.
+// The checks of calls on a KV cache. Each throws an Error that names the argument.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string_view>
-
+#include "core/append_problem.hpp"
+#include "core/refusal.hpp"
 #include "core/requests.hpp"
 #include "tileattn/paged.hpp"
 
@@ -12,8 +10,8 @@ namespace tileattn {
 
 /// What messages call a call's new tokens, and their offsets.
 struct TokenNames {
-  std::string_view tokens;
-  std::string_view offsets;
+  Argument tokens;
+  Argument offsets;
 };
 
 inline constexpr TokenNames kQueryNames{"q", "cu_seqlens_q"};
@@ -24,7 +22,25 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
                       TokenNames names);
 
 /// Refuses a view that is to be written if it overlaps a tensor of the paging.
-void check_apart_from_paging(std::string_view name, const ConstView& view, const Paging& paging,
+void check_apart_from_paging(Argument name, const ConstView& view, const Paging& paging,
                              TokenNames names);
+
+struct AppendCall {
+  const View& k_cache;
+  const View& v_cache;
+  const ConstView& k;
+  const ConstView& v;
+  const Paging& paging;
+  const AppendOptions& options;
+};
+
+/// Any layout of k and v passes, so that the Python layer can refuse bad input before it copies.
+AppendProblem check_append(const AppendCall& call);
+
+/// Refuses the first length, page or offset that would make a result wrong. They must be in host
+/// memory. With `is_strict` it also refuses those that have a meaning but are seldom meant, such as
+/// a length below the request's new tokens.
+void check_entries(const Problem& problem, bool is_strict);
+void check_entries(const AppendProblem& problem, bool is_strict);
 
 }  // namespace tileattn

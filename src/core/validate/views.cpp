@@ -4,8 +4,6 @@
 #include <cmath>
 
 #include "core/describe.hpp"
-#include "core/validate/overlap.hpp"
-#include "util/text.hpp"
 
 namespace tileattn {
 namespace {
@@ -39,7 +37,7 @@ const char* addressing_fault(const ConstView& view) {
 
 }  // namespace
 
-void check_well_formed(std::string_view name, const ConstView& view) {
+void check_well_formed(Argument name, const ConstView& view) {
   const int rank = view.shape.rank();
   if (view.strides.rank() != rank) {
     refuse(name, " has shape ", view.shape, ", which its strides ", view.strides, " do not match");
@@ -61,7 +59,7 @@ void check_well_formed(std::string_view name, const ConstView& view) {
   }
 }
 
-void check_view(std::string_view name, const ConstView& view, int rank, std::string_view axes) {
+void check_view(Argument name, const ConstView& view, int rank, std::string_view axes) {
   if (view.shape.rank() != rank) {
     refuse(name, " must have the ", rank, rank == 1 ? " axis " : " axes ", axes,
            ", but its shape is ", view.shape);
@@ -69,29 +67,28 @@ void check_view(std::string_view name, const ConstView& view, int rank, std::str
   check_well_formed(name, view);
 }
 
-void check_shape(std::string_view name, const ConstView& view, const Axes& shape) {
+void check_shape(Argument name, const ConstView& view, const Axes& shape) {
   if (view.shape != shape) refuse(name, " has shape ", view.shape, ", but it must be ", shape);
 }
 
-void check_dtype(std::string_view name, const ConstView& view, DType dtype) {
+void check_dtype(Argument name, const ConstView& view, DType dtype) {
   if (view.dtype != dtype) refuse_type(name, " has dtype ", view.dtype, ", but it must be ", dtype);
 }
 
-void check_index_dtype(std::string_view name, const ConstView& view) {
+void check_index_dtype(Argument name, const ConstView& view) {
   if (view.dtype != DType::int32 && view.dtype != DType::int64) {
     refuse_type(name, " has dtype ", view.dtype, ", but it must be int32 or int64");
   }
 }
 
-void check_same_device(std::string_view name, const ConstView& view, Device device,
-                       std::string_view owner) {
+void check_same_device(Argument name, const ConstView& view, Device device, Argument owner) {
   if (view.device != device) {
     refuse(name, " is on ", view.device, ", but ", owner, " is on ", device,
            "; they must share a device");
   }
 }
 
-void check_alike(std::string_view name, const ConstView& view, std::string_view other_name,
+void check_alike(Argument name, const ConstView& view, Argument other_name,
                  const ConstView& other) {
   check_same_device(name, view, other.device, other_name);
   if (view.dtype != other.dtype) {
@@ -105,14 +102,14 @@ bool is_aligned(const ConstView& view) {
   return (reinterpret_cast<std::uintptr_t>(view.data) & low_bits) == 0 || view.empty();
 }
 
-void require_aligned(std::string_view name, const ConstView& view) {
+void require_aligned(Argument name, const ConstView& view) {
   if (!is_aligned(view)) {
     refuse(name, " is at ", view.data, ", but it must be aligned to ", size_of(view.dtype),
            " bytes");
   }
 }
 
-ConstView used_memory(std::string_view name, std::span<std::byte> memory, std::size_t bytes,
+ConstView used_memory(Argument name, std::span<std::byte> memory, std::size_t bytes,
                       std::string_view sizer) {
   if (memory.size() < bytes) {
     refuse(name, " has ", memory.size(), " bytes, but this call needs ", bytes, "; see ", sizer);
@@ -129,21 +126,21 @@ ConstView used_memory(std::string_view name, std::span<std::byte> memory, std::s
 
 bool is_addressable(const ConstView& view) { return addressing_fault(view) == nullptr; }
 
-void require_addressable(std::string_view name, const ConstView& view) {
+void require_addressable(Argument name, const ConstView& view) {
   if (const char* fault = addressing_fault(view)) {
     refuse(name, " with shape ", view.shape, " and strides ", view.strides,
            " cannot be used in place: ", fault);
   }
 }
 
-void check_apart_from_itself(std::string_view name, const ConstView& view) {
+void check_apart_from_itself(Argument name, const ConstView& view) {
   if (overlaps_itself(view)) {
     refuse(name, " has shape ", view.shape, " and strides ", view.strides,
            ", so its elements overlap each other");
   }
 }
 
-void check_apart(std::string_view name, const ConstView& view, std::string_view other_name,
+void check_apart(Argument name, const ConstView& view, Argument other_name,
                  const ConstView& other) {
   if (overlap(view, other)) {
     refuse(name, " overlaps ", other_name, " in memory; give it memory of its own");

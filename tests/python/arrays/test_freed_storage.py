@@ -19,7 +19,6 @@ from tileattn.torch import route_sdpa, scaled_dot_product_attention  # noqa: E40
 def path(request, monkeypatch):
     if request.param == "views":
         monkeypatch.setattr("tileattn._arrays.torch_tensors.FRAMEWORK.exchange", None)
-        monkeypatch.setattr("tileattn._ops.dispatch._SHORTCUTS", {})
 
 
 def with_offset(tensor):

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import TorchBackend, packed_inputs, random_inputs, random_upstream
+from backends import TorchBackend, packed_inputs, random_inputs, random_upstream, seeded_attention
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 from reference import judge_gradients
 
 import tileattn
 from tileattn import _core
-from tileattn._ops.dispatch import seeded_attention
 
 torch = pytest.importorskip("torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -196,8 +195,8 @@ def test_deterministic_follows_torch(monkeypatch, argument, setting, expected):
 def test_training_runs_no_python_per_tensor(monkeypatch):
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         pytest.skip("this torch has no DLPack exchange table")
-    monkeypatch.delattr("tileattn._ops.forward.staged_forward")
-    monkeypatch.delattr("tileattn._ops.backward.staged_backward")
+    monkeypatch.delattr("tileattn._ops.kernels.staged_forward")
+    monkeypatch.delattr("tileattn._ops.kernels.staged_backward")
     q, _, v = inputs = random_inputs("fp16")
     options = draw_options(ALL_TRAINING_FEATURES, *inputs)
     check_autograd(TorchBackend("cpu"), inputs, *random_upstream(q, v), **options)

@@ -2,12 +2,16 @@
 
 import numpy as np
 import pytest
-from backends import NumPyBackend, packed_inputs, random_inputs, random_upstream
+from backends import (
+    NumPyBackend,
+    attention_backward,
+    packed_inputs,
+    random_inputs,
+    random_upstream,
+    seeded_attention,
+)
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 from reference import attention, judge_gradients
-
-from tileattn._ops.backward import attention_backward
-from tileattn._ops.dispatch import seeded_attention
 
 FEW_FEATURES = [
     ["left"],
@@ -199,7 +203,7 @@ def test_every_kind_of_array(framework):
         ({"out": None}, TypeError, "out is a NoneType"),
         ({"lse": np.zeros((2, 70, 2), np.float32)}, ValueError, "lse has shape"),
         ({"d_lse": np.zeros((2, 2, 70))}, TypeError, "d_lse has dtype float64"),
-        ({"dropout": 0.1}, ValueError, "there is no seed"),
+        ({"dropout": 0.1}, ValueError, "seed is not set"),
         ({"dropout": 0.1, "seed": np.zeros(1, np.int32)}, TypeError, "seed has dtype int32"),
     ],
 )

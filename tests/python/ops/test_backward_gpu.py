@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends import newest_family, packed_inputs, random_inputs
+from backends import newest_family, packed_inputs, random_inputs, seeded_attention
 from features import ALL_TRAINING_FEATURES, draw_options
 from reference import dropout_keeps, judge_gradients
 from test_gpu import captured, count_differences, normal, require_gibibytes
 
 import tileattn
-from tileattn._ops.dispatch import seeded_attention
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]

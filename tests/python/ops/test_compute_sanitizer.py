@@ -54,14 +54,12 @@ for finished in calls:
 BACKWARD = """
 from concurrent.futures import ThreadPoolExecutor
 import features, numpy
-from backends import packed_inputs, random_upstream
-from tileattn._ops.backward import attention_backward
-from tileattn._ops.dispatch import seeded_attention
+from backends import attention_backward, forward_and_save, packed_inputs, random_upstream
 
 def differentiate(inputs, options):
     d_out, d_lse = map(gpu.place, random_upstream(inputs[0], inputs[2]))
     inputs, options = [*map(gpu.place, inputs)], gpu.place_options(options | {"config": FAMILY})
-    *results, saved = seeded_attention(*inputs, return_lse=True, saves=True, **options)
+    *results, saved = forward_and_save(*inputs, **options)
     gradients = attention_backward(*inputs, *results, d_out, saved=saved, d_lse=d_lse, **options)
     return [gpu.download(gradient) for gradient in gradients if gradient is not None]
 

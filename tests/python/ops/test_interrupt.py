@@ -6,9 +6,9 @@ import pytest
 HELPERS = """
 import os, signal, threading, time
 import numpy as np
-from backends import NumPyBackend
-from tileattn._ops.backward import Results, staged_backward
-from tileattn._ops.call import call_with_seed
+from backends import NumPyBackend, call_of
+from tileattn._ops.call import Results
+from tileattn._ops.kernels import staged_backward
 from tileattn._arrays import find_framework
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -46,7 +46,7 @@ def test_ctrl_c_stops_each_kind_of_call(threads):
 def backward(q, k, **options):
     lse = np.ones((1, q.shape[2], q.shape[1]), np.float32)
     results = Results(q, lse, np.ones(4 * lse.size, np.float32), q)
-    call = call_with_seed(q, k, k, **options)
+    call = call_of(q, k, k, **options)
     staged_backward(find_framework("q", q), call, results, True, True)
 
 long, query, endless = ones(1, 2**18, 1, 32), ones(1, 1, 1, 256), ones(1, 2**30, 1, 256)

@@ -4,11 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from backends import TorchBackend, packed_inputs, random_inputs
+from backends import TorchBackend, call_of, packed_inputs, random_inputs
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 
 import tileattn
-from tileattn._ops.call import call_with_seed
 
 torch = pytest.importorskip("torch")
 
@@ -44,7 +43,7 @@ def operator_arguments(place, kind):
     options = place.place_options(options | {"deterministic": True})
     for name in options.keys() & {"bias", "sinks"}:
         options[name].requires_grad_()
-    return operators.arguments_of(call_with_seed(*leaves(place, inputs), **options))
+    return operators.arguments_of(call_of(*leaves(place, inputs), **options))
 
 
 def assert_passes_opcheck(operator, arguments):

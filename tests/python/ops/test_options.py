@@ -270,7 +270,7 @@ def test_torch_calls_with_features_run_no_python_per_tensor(torch, monkeypatch):
     options = {"window": [np.int64(3), 1], "softcap": 5}
     expected = attend(**OPERANDS, **options), attend(inputs=PACKED, **options)
     learned = {"sinks": torch.nn.Parameter(torch.from_numpy(OPERANDS["sinks"]))}
-    monkeypatch.delattr("tileattn._ops.dispatch.Call")
+    monkeypatch.delattr("tileattn._ops.call.Signature.bind")
     with torch.no_grad():
         assert_same(attend(torch.from_numpy, **OPERANDS | learned, **options), expected[0])
     assert_same(attend(torch.from_numpy, PACKED, **options), expected[1])

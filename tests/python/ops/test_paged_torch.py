@@ -7,11 +7,11 @@ import pytest
 from caches import random_cache, random_queries
 
 import tileattn
-from tileattn._ops.call import Call
+from tileattn._ops.call import PAGED, Call
 
 torch = pytest.importorskip("torch")
 
-from tileattn._ops.torch import operators, paged  # noqa: E402, F401 (paged registers its operators)
+from tileattn._ops.torch import operators  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -78,10 +78,10 @@ def test_a_step_compiles_into_one_graph(place):
 def test_the_operators_pass_opcheck(place):
     q, k_cache, v_cache, k, v, seqlens_k, page_table = step_arguments(place).values()
     paging = seqlens_k, page_table, None, False
-    call = operators.arguments_of(Call(q, k_cache, v_cache))
+    call = Call(q, k_cache, v_cache, kind=PAGED, seqlens_k=seqlens_k, page_table=page_table)
     for operator, arguments in [
         (torch.ops.tileattn.append_kv, (k_cache, v_cache, k, v, None, None, False, *paging)),
-        (torch.ops.tileattn.attention_paged, (*paging, False, *call)),
+        (torch.ops.tileattn.attention_paged, operators.arguments_of(call)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 

@@ -1,1 +1,1 @@
-"""Autograd, autocast and operators for PyTorch. Nothing here is imported unless torch is."""
+"""Autograd, autocast and operators for PyTorch. It is imported only after torch has been."""

@@ -1,4 +1,4 @@
-"""The backward formulas, which the eager functions and the operators share."""
+"""What the forward saves and the backward formulas, for the eager functions and the operators."""
 
 from __future__ import annotations
 
@@ -9,12 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._arrays.torch_tensors import check_storage
-from tileattn._ops.backward import Results
-from tileattn._ops.call import ARRAY_COUNT, Call
+from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
+from tileattn._ops.call import ARRAY_COUNT, Call, Results
+from tileattn._ops.kernels import forward
 
 TensorGradients = Sequence[Tensor | None]
 Backward = Callable[[Call, Results, bool, bool], TensorGradients]
+
+# As src/core/saved_layout.hpp lays out what the forward saves.
+RESIDUAL_COLUMNS = 32
+ROW_SUM_WORDS = 4
+
+
+def forward_and_save(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, saved = forward(FRAMEWORK, call, saves=True)
+    # As floats, its bytes could pass for NaN, or be rounded by a hook that compresses activations.
+    return out, lse, saved.view(torch.int32)
+
+
+def saved_words(q: Tensor, v: Tensor) -> Any:
+    """Sizes may be symbolic."""
+    groups = 0 if q.dtype == torch.float32 else -(-v.shape[-1] // RESIDUAL_COLUMNS)
+    return math.prod(q.shape[:-1]) * (groups * RESIDUAL_COLUMNS // 4 + ROW_SUM_WORDS)
 
 
 def save_attention(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,43 +11,44 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tileattn._arrays.torch_tensors import FRAMEWORK
-from tileattn._ops.arguments import as_probability
-from tileattn._ops.backward import backward
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call
-from tileattn._ops.forward import forward
-from tileattn._ops.merge_kernels import merge_parts
+from tileattn._ops import kernels
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Merge, named_arguments
 from tileattn._ops.torch import derivatives, inputs, operators, traced
-from tileattn._ops.torch.saved import forward_and_save
 
-_backward = functools.partial(backward, FRAMEWORK)
+_backward = functools.partial(kernels.backward, FRAMEWORK)
 
 
 def attention(call: Call) -> Any:
     if traced.is_recorded():
         return traced.attention(call)
     if _is_transformed():
-        _check_readable(zip(call._fields, call, strict=True))
+        _check_readable(named_arguments(call))
     inputs.refuse_missing_gradients(call)
-    if call.out is None:
-        call = inputs.under_autocast(call)
-    if as_probability("dropout", call.dropout) and call.seed is None:
-        call = call._replace(seed=FRAMEWORK.draw_seed(call.q))
+    call = kernels.with_seed(FRAMEWORK, inputs.under_autocast(call))
 
     differentiable = call[:DIFFERENTIABLE_COUNT]
     if not inputs.any_requires_grad(differentiable):
-        return forward(FRAMEWORK, call)
+        return kernels.forward(FRAMEWORK, call)
     results = _attend_with_gradients(*differentiable, call)
     return results if call.return_lse else results[0]
 
 
-def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
+def append_kv(append: Append) -> None:
     if traced.is_recorded():
-        return traced.merge(outs, lses)
+        return traced.append_kv(append)
+    inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
+    kernels.append_kv(FRAMEWORK, append)
+
+
+def merge(arguments: Merge) -> Any:
+    if traced.is_recorded():
+        return traced.merge(arguments)
+    outs, lses = arguments
     if _is_transformed():
         for name, parts in [("outs", outs), ("lses", lses)]:
             _check_readable((f"{name}[{index}]", part) for index, part in enumerate(parts))
     if not inputs.any_requires_grad([*outs, *lses]):
-        return merge_parts(FRAMEWORK, outs, lses)
+        return kernels.merge(FRAMEWORK, arguments)
     return _merge_with_gradients(len(outs), *outs, *lses)
 
 
@@ -66,7 +67,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         call = arguments[-1]
-        out, lse, saved = forward_and_save(call)
+        out, lse, saved = derivatives.forward_and_save(call)
         derivatives.save_attention(ctx, call, out, lse, saved)
         return out, lse
 
@@ -74,15 +75,15 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         # torch.compile may trace the backward of a forward that it did not see.
         is_traced = torch.compiler.is_dynamo_compiling()
-        kernels = operators.backward_by_operator if is_traced else _backward
-        return (*derivatives.attention_gradients(ctx, d_out, d_lse, kernels), None)
+        backward = operators.backward_by_operator if is_traced else _backward
+        return (*derivatives.attention_gradients(ctx, d_out, d_lse, backward), None)
 
 
 class _Merge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, count: int, *parts: Tensor) -> Any:
         outs, lses = parts[:count], parts[count:]
-        results = merge_parts(FRAMEWORK, outs, lses)
+        results = kernels.merge(FRAMEWORK, Merge(outs, lses))
         derivatives.save_merge(ctx, outs, lses)
         return results
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileattn._arguments import refusal, wrong_type
 from tileattn._arrays.torch_tensors import check_storage
-from tileattn._ops.arguments import wrong_type
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, PAGED, Call, named_arguments
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -26,11 +26,11 @@ def autocast(tensors: Sequence[Any], device_type: str) -> list[Any]:
 
 
 def under_autocast(call: Call) -> Call:
-    """The call itself where autocast is off."""
+    """The call itself where autocast is off. It never casts a cache, or the inputs of an `out`."""
     device_type = "cuda" if call.q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device_type):
+    if not torch.is_autocast_enabled(device_type) or call.kind == PAGED or call.out is not None:
         return call
-    return Call._make((*autocast(call[:3], device_type), *call[3:]))
+    return Call(*autocast(call[:3], device_type), *call[3:])
 
 
 def any_requires_grad(arguments: Iterable[object]) -> bool:
@@ -43,6 +43,8 @@ def any_requires_grad(arguments: Iterable[object]) -> bool:
 
 def refuse_missing_gradients(call: Call) -> None:
     """Refuses a call that would cut a tensor off from its gradient."""
+    if call.kind == PAGED:
+        refuse_gradients("attention_paged", named_arguments(call))
     if call.alibi_slopes is not None and any_requires_grad([call.alibi_slopes]):
         raise ValueError(
             "alibi_slopes requires grad, but the slopes get no gradient; "
@@ -57,10 +59,12 @@ def refuse_missing_gradients(call: Call) -> None:
 
 def refuse_gradients(function: str, arguments: Iterable[tuple[str, object]]) -> None:
     for name, value in arguments:
-        if any_requires_grad([value]):
-            raise ValueError(
-                f"{name} requires grad, but {function} is for inference only; "
-                "call it under torch.no_grad() or torch.inference_mode()"
+        if value is not None and any_requires_grad([value]):
+            raise refusal(
+                ValueError,
+                name,
+                f" requires grad, but {function} is for inference only; "
+                "call it under torch.no_grad() or torch.inference_mode()",
             )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import operator
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,96 +14,121 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
+from tileattn import _core
+from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._core import Config
-from tileattn._ops.backward import Results, backward
-from tileattn._ops.call import Call
-from tileattn._ops.forward import forward
-from tileattn._ops.merge_kernels import merge_parts
+from tileattn._ops import kernels
+from tileattn._ops.call import (
+    DENSE,
+    PACKED,
+    PAGED,
+    Append,
+    Call,
+    Merge,
+    Results,
+    Signature,
+    name_in,
+)
 from tileattn._ops.torch import derivatives, inputs
-from tileattn._ops.torch.saved import forward_and_save, saved_words
+from tileattn._ops.torch.derivatives import forward_and_save, saved_words
 
 _new_library: Callable[[str, str], Any] = torch.library.Library
 _LIBRARY = _new_library("tileattn", "DEF")  # the operators last as long as it does
 
-# No argument has a default, because the dispatcher would drop those that equal it.
-CALL_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, "
-    "Tensor? mask, Tensor? key_range, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, "
-    "Tensor? q_offsets, SymInt? q_offset, bool causal, SymInt? window_left, SymInt? window_right, "
-    "float? scale, float? softcap, float dropout, bool? deterministic, str? config, "
-    "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
+# The arguments that an option of each kind becomes. No argument has a default, because the
+# dispatcher would drop those that equal it.
+_SCHEMA_OF_KIND = {
+    "input": "Tensor {0}",
+    "tensor": "Tensor? {0}",
+    "required_tensor": "Tensor? {0}",
+    "offset": "Tensor? {0}s, SymInt? {0}",
+    "flag": "bool {0}",
+    "optional_flag": "bool? {0}",
+    "integer": "SymInt? {0}",
+    "real": "float? {0}",
+    "probability": "float {0}",
+    "window": "SymInt? {0}_left, SymInt? {0}_right",
+    "config": "str? {0}",
+}
+# The names and kinds of the arguments of a dense or packed call, and of a paged one.
+_UNPAGED = (
+    *((name, "input") for name in "qkv"),
+    *((option.name, option.kind) for option in _core.OPTIONS if option.calls != PAGED),
 )
-_ATTENTION_SCHEMA = f"({CALL_SCHEMA}) -> (Tensor, Tensor)"
-# Also returns what it saves for the backward.
-_TRAINING_SCHEMA = f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)"
-# Returns d_q, d_k, d_v and whichever of d_bias and d_sinks is wanted.
-_BACKWARD_SCHEMA = (
-    "(Tensor out, Tensor lse, Tensor? saved, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
-    f"bool wants_d_sinks, {CALL_SCHEMA}) -> Tensor[]"
+_PAGED = (
+    *((option.name, option.kind) for option in _core.OPTIONS if option.calls == PAGED),
+    *_UNPAGED,
 )
-_MERGE_SCHEMA = "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)"
-
 _SMALLEST_BUDGET = 1e-9
 
 
+def _schema_of(arguments: Sequence[tuple[str, str]]) -> str:
+    return ", ".join(_SCHEMA_OF_KIND[kind].format(name) for name, kind in arguments)
+
+
 def arguments_of(call: Call) -> tuple[Any, ...]:
-    """As the schema orders them."""
-    config = call.config._short_form if isinstance(call.config, Config) else call.config
-    is_tensor = isinstance(call.q_offset, Tensor)
-    left, right = (None, None) if call.window is None else call.window
-    return (
-        call.q, call.k, call.v, call.bias, call.sinks, call.alibi_slopes,
-        call.mask, call.key_range, call.cu_seqlens_q, call.cu_seqlens_k, call.seed,
-        call.q_offset if is_tensor else None, None if is_tensor else call.q_offset,
-        call.causal, left, right, call.scale, call.softcap, call.dropout, call.deterministic,
-        config, call.max_seqlen_q, call.max_seqlen_k,
-    )  # fmt: skip
+    """As the schema of the call's operator has them. Refuses what that would convert silently."""
+    arguments: list[Any] = []
+    for name, kind in _PAGED if call.kind == PAGED else _UNPAGED:
+        value = getattr(call, name)
+        if kind == "offset":
+            arguments += [value, None] if isinstance(value, Tensor) else [None, value]
+        elif kind == "window":
+            arguments += [None, None] if value is None else _sides_of(value)
+        elif kind == "flag" or (kind == "optional_flag" and value is not None):
+            arguments.append(as_bool(name, value))
+        else:
+            arguments.append(value._short_form if isinstance(value, Config) else value)
+    return tuple(arguments)
 
 
-def call_of(arguments: Sequence[Any]) -> Call:
-    (
-        *arrays, q_offsets, q_offset, causal, left, right, scale, softcap, dropout, deterministic,
-        config, max_seqlen_q, max_seqlen_k,
-    ) = arguments  # fmt: skip
-    packed = arrays[Call._fields.index("cu_seqlens_q")] is not None
-    return Call._make((
-        *arrays, q_offset if q_offsets is None else q_offsets, causal, (left, right), scale,
-        softcap, dropout, deterministic, config, packed, max_seqlen_q, max_seqlen_k, True, None,
-        False,
-    ))  # fmt: skip
+def _sides_of(window: object) -> list[Any]:
+    if isinstance(window, (tuple, list)) and len(window) == 2:
+        return list(window)
+    text = f" is {reprlib.repr(window)}, but it must be a pair (left, right) or None"
+    raise refusal(TypeError, "window", text)
 
 
-def _attention(*arguments: Any) -> Any:
-    return forward(FRAMEWORK, call_of(arguments))
+def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
+    """The reverse of `arguments_of`."""
+    names = [argument.split()[1] for argument in schema.split(", ")]
+    split_ones = operator.itemgetter(
+        *map(names.index, ("q_offsets", "q_offset", "window_left", "window_right", "cu_seqlens_q"))
+    )
+    signature = Signature(Call, [*names, "q_offset", "window", "kind", "return_lse"])
+    is_paged = "seqlens_k" in names
+
+    def call_of(arguments: Sequence[Any]) -> Call:
+        offsets, offset, left, right, starts = split_ones(arguments)
+        kind = PAGED if is_paged else DENSE if starts is None else PACKED
+        joined = (offset if offsets is None else offsets, (left, right), kind, True)
+        call: Call = signature.bind((*arguments, *joined))
+        return call
+
+    return call_of
 
 
-def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+_CALL_SCHEMA, _PAGED_SCHEMA = _schema_of(_UNPAGED), _schema_of(_PAGED)
+_call_of, _paged_call_of = _reader_of(_CALL_SCHEMA), _reader_of(_PAGED_SCHEMA)
+
+
+def _fake_results(call: Call) -> tuple[Tensor, Tensor]:
     """Checks only what decides the results' shapes. The kernel's own checks follow when it runs."""
-    call = call_of(arguments)
-    for name, tensor in [("q", call.q), ("v", call.v)]:
-        check_rank(name, tensor, 3 if call.packed else 4)
-    return empty_results(call)
-
-
-def _attention_for_training(*arguments: Any) -> Any:
-    return forward_and_save(call_of(arguments))
-
-
-def _fake_attention_for_training(*arguments: Any) -> tuple[Tensor, ...]:
-    q, _, v = arguments[:3]
-    return *_fake_attention(*arguments), q.new_empty(saved_words(q, v), dtype=torch.int32)
-
-
-def check_rank(name: str, tensor: Tensor, rank: int) -> None:
-    if tensor.dim() != rank:
-        raise ValueError(f"{name} must have {rank} axes, but its shape is {tuple(tensor.shape)}")
-
-
-def empty_results(call: Call) -> tuple[Tensor, Tensor]:
+    is_packed = call.kind == PACKED
+    ranks = {"q": 3 if is_packed or call.cu_seqlens is not None else 4, "v": 3 if is_packed else 4}
+    for field, rank in ranks.items():
+        if len(shape := tuple(getattr(call, field).shape)) != rank:
+            text = f" must have {rank} axes, but its shape is {shape}"
+            raise refusal(ValueError, name_in(call, field), text)
     *batch, seq_q, heads, _ = call.q.shape
     out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]))
     return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
+
+
+def _fake_attention_for_training(*arguments: Any) -> tuple[Tensor, ...]:
+    call = _call_of(arguments)
+    return *_fake_results(call), call.q.new_empty(saved_words(call.q, call.v), dtype=torch.int32)
 
 
 def _autocast_attention(name: str, device_type: str, key: Any, *arguments: Any) -> Any:
@@ -110,15 +137,15 @@ def _autocast_attention(name: str, device_type: str, key: Any, *arguments: Any) 
         return getattr(torch.ops.tileattn, name).default(*cast, *arguments[3:])
 
 
-def _trace_attention(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+def _trace_attention(mode: Any, overload: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Has the compiler's partitioner save dropout's seed, which it might otherwise draw again.
 
     Every graph with a backward is traced through here, whatever recorded it first. Marking the draw
     for recomputation would not do: on a GPU it would then get a generator of its own, which neither
     `torch.manual_seed` nor a checkpoint around the compiled function resets.
     """
-    results = mode.__torch_dispatch__(operator, types, arguments, keywords)
-    seed = call_of(arguments).seed
+    results = mode.__torch_dispatch__(overload, types, arguments, keywords)
+    seed = _call_of(arguments).seed
     if seed is not None and isinstance(draw := mode.tracer.unwrap_proxy(seed), torch.fx.Proxy):
         draw.node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
         if torch._functorch.config.activation_memory_budget == 0:  # that ignores all marks
@@ -127,7 +154,7 @@ def _trace_attention(mode: Any, operator: Any, types: Any, arguments: Any, keywo
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    derivatives.save_attention(ctx, call_of(inputs), *output)
+    derivatives.save_attention(ctx, _call_of(inputs), *output)
 
 
 def _differentiate_attention(
@@ -140,19 +167,19 @@ def _differentiate_attention(
 def backward_by_operator(
     call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
 ) -> list[Tensor | None]:
-    operator = torch.ops.tileattn.attention_backward.default
-    d_q, d_k, d_v, *rest = operator(*results, wants_d_bias, wants_d_sinks, *arguments_of(call))
+    backward = torch.ops.tileattn.attention_backward.default
+    d_q, d_k, d_v, *rest = backward(*results, wants_d_bias, wants_d_sinks, *arguments_of(call))
     return [d_q, d_k, d_v, rest[0] if wants_d_bias else None, rest[-1] if wants_d_sinks else None]
 
 
 def _attention_backward(*arguments: Any) -> list[Tensor]:
-    results, wanted, call = Results(*arguments[:5]), arguments[5:7], call_of(arguments[7:])
-    gradients = backward(FRAMEWORK, call, results, *wanted)
+    results, wanted, call = Results(*arguments[:5]), arguments[5:7], _call_of(arguments[7:])
+    gradients = kernels.backward(FRAMEWORK, call, results, *wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
-    (wants_d_bias, wants_d_sinks), call = arguments[5:7], call_of(arguments[7:])
+    (wants_d_bias, wants_d_sinks), call = arguments[5:7], _call_of(arguments[7:])
     q = call.q
     sources = (
         q,
@@ -188,15 +215,45 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
 
 
 def _register() -> None:
-    define("attention", _ATTENTION_SCHEMA, _attention, _fake_attention)
     define(
-        "attention_for_training",
-        _TRAINING_SCHEMA,
-        _attention_for_training,
+        "attention",
+        f"({_CALL_SCHEMA}) -> (Tensor, Tensor)",
+        lambda *arguments: kernels.forward(FRAMEWORK, _call_of(arguments)),
+        lambda *arguments: _fake_results(_call_of(arguments)),
+    )
+    define(
+        "attention_for_training",  # also returns what it saves for the backward
+        f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+        lambda *arguments: forward_and_save(_call_of(arguments)),
         _fake_attention_for_training,
     )
-    define("attention_backward", _BACKWARD_SCHEMA, _attention_backward, _fake_attention_backward)
-    define("merge", _MERGE_SCHEMA, functools.partial(merge_parts, FRAMEWORK), _fake_merge)
+    define(
+        "attention_backward",  # returns d_q, d_k, d_v and whichever of the others is wanted
+        "(Tensor out, Tensor lse, Tensor? saved, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
+        f"bool wants_d_sinks, {_CALL_SCHEMA}) -> Tensor[]",
+        _attention_backward,
+        _fake_attention_backward,
+    )
+    define(
+        "attention_paged",
+        f"({_PAGED_SCHEMA}) -> (Tensor, Tensor)",
+        lambda *arguments: kernels.forward(FRAMEWORK, _paged_call_of(arguments)),
+        lambda *arguments: _fake_results(_paged_call_of(arguments)),
+    )
+    define(
+        "append_kv",
+        "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
+        "Tensor? rotary_sin, bool rotary_interleaved, Tensor seqlens_k, Tensor? page_table, "
+        "Tensor? cu_seqlens, bool check) -> ()",
+        lambda *arguments: kernels.append_kv(FRAMEWORK, Append(*arguments)),
+        lambda *_: None,
+    )
+    define(
+        "merge",
+        "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
+        lambda *arguments: kernels.merge(FRAMEWORK, Merge(*arguments)),
+        _fake_merge,
+    )
     for name, differentiate, save in [
         ("attention", _differentiate_attention, _save_attention),
         ("attention_for_training", _differentiate_attention, _save_attention),

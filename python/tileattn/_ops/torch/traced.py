@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileattn._arguments import as_bool
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.arguments import as_probability
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, PACKED, PAGED, Append, Call, Merge
+from tileattn._ops.kernels import with_seed
 from tileattn._ops.torch import inputs, operators
 
 
@@ -26,37 +25,29 @@ def is_recorded() -> bool:
 
 def attention(call: Call) -> Any:
     inputs.refuse_missing_gradients(call)
-    check_what_the_schema_cannot(call)
-    dropout, seed = as_probability("dropout", call.dropout), call.seed
-    if dropout != 0 and seed is None:
-        seed = FRAMEWORK.draw_seed(call.q)
-    arguments = operators.arguments_of(call._replace(dropout=dropout, seed=seed))
-    if inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]):
+    if call.kind == PACKED and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
+        raise TypeError("cu_seqlens_q or cu_seqlens_k is None, but both must be tensors")
+    returns_lse = as_bool("return_lse", call.return_lse)
+    arguments = operators.arguments_of(with_seed(FRAMEWORK, call))
+    if call.kind == PAGED:
+        out, lse = torch.ops.tileattn.attention_paged.default(*arguments)
+    elif inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]):
         out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
     else:
         out, lse = torch.ops.tileattn.attention.default(*arguments)
-    return as_asked(call, out, lse)
-
-
-def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Any:
-    return torch.ops.tileattn.merge.default(outs, lses)
-
-
-def check_what_the_schema_cannot(call: Call) -> None:
-    window = call.window
-    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
-        raise TypeError(
-            f"window is {reprlib.repr(window)}, but it must be a pair (left, right) or None"
-        )
-    if call.packed and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
-        raise TypeError("cu_seqlens_q or cu_seqlens_k is None, but both must be tensors")
-
-
-def as_asked(call: Call, out: Tensor, lse: Tensor) -> Any:
-    """An operator knows neither `out` nor `return_lse`."""
+    # An operator knows neither `out` nor `return_lse`.
     if call.out is not None:
         out = _copy_into(call.out, out)
-    return (out, lse) if call.return_lse else out
+    return (out, lse) if returns_lse else out
+
+
+def append_kv(append: Append) -> None:
+    inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
+    torch.ops.tileattn.append_kv.default(*append)
+
+
+def merge(arguments: Merge) -> Any:
+    return torch.ops.tileattn.merge.default(*arguments)
 
 
 def _copy_into(out: Tensor, result: Tensor) -> Tensor:
