@@ -27,9 +27,12 @@ struct TuneOptions {
 
 /// How one candidate fared.
 struct Trial {
+  enum class Outcome { timed, cannot_run, spills, wrong };
+
   Config config;
   std::optional<double> seconds = std::nullopt;  ///< of one call, unless it was dropped
   std::string dropped_because = {};
+  Outcome outcome = Outcome::timed;
 };
 
 /// Compiles, checks and times the candidates on a GPU. The fastest comes first, the dropped last.

@@ -8,7 +8,7 @@
 #include "call.hpp"
 #include "core/saved_layout.hpp"
 #include "core/validate/attention.hpp"
-#include "cuda/configs/selection.hpp"
+#include "cuda/plan.hpp"
 #include "exchange.hpp"
 #include "outputs.hpp"
 #include "scalars.hpp"
@@ -37,7 +37,8 @@ Plan plan(const nb::tuple& arguments) {
       .workspace_floats = floats_for(checked_attention_workspace_bytes(problem, inputs.options)),
       .saved_floats = floats_for(SavedLayout(problem).bytes()),
       .needs_forward_strides =
-          on_gpu(inputs.q) && cuda::named_family(inputs.options.config) == Family::hopper};
+          on_gpu(inputs.q) &&
+          cuda::user_preferences(inputs.options.config).family() == Family::hopper};
 }
 
 void attend_views(const nb::tuple& arguments, const View* saved, const View& out, const View* lse,

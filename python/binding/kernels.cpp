@@ -1,4 +1,4 @@
-// Kernels without running them: which one a shape gets, what it costs, and compiling ahead.
+// Kernels without running them: which ones a shape gets, what they cost, and compiling ahead.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -7,25 +7,81 @@
 
 #include "binding.hpp"
 #include "core/shape.hpp"
-#include "cuda/configs/families.hpp"
-#include "cuda/configs/selection.hpp"
-#include "cuda/offline/inspection.hpp"
+#include "cuda/attention.hpp"
+#include "cuda/families.hpp"
+#include "cuda/plan.hpp"
+#include "cuda/sm80/family.hpp"
+#include "cuda/tools/inspection.hpp"
+#include "cuda/tools/typical_shapes.hpp"
 #include "tileattn/precompile.hpp"
+#include "util/text.hpp"
 
 namespace tileattn::python {
 namespace {
 
+using namespace nb::literals;
 using cuda::Cost;
 using cuda::Inspection;
 using cuda::Occupancy;
 using runtime::Resources;
 
-nb::tuple selection_for(const Shape& shape, const runtime::Gpu& gpu, nb::handle config) {
-  const Problem problem = problem_of(shape);
-  const cuda::Selection selection =
-      cuda::select(cuda::class_of(problem), gpu, to_kernel_choice(config));
-  cuda::require_runnable(selection.config, gpu);
-  return nb::make_tuple(cuda::config_for(problem, selection), selection.origin);
+cuda::Plan plan_for(const Shape& sizes, const runtime::Gpu& gpu, nb::handle config,
+                    std::string_view features, bool backward) {
+  cuda::ProblemShape shape = cuda::shape_of(problem_of(sizes));
+  shape.has_workspace = shape.has_aligned_pages = true;
+  if (!features.empty()) shape = cuda::with_features(shape, features);
+  if (shape.packed()) {
+    shape.max_seqlen_q = std::exchange(shape.seq_q, shape.seq_q * shape.batch);
+    shape.max_seqlen_k = shape.seq_k;
+    if (!shape.features.paged) shape.seq_k *= shape.batch;
+  }
+  if (backward && shape.features.paged) refuse("a paged call has no backward pass");
+  const auto plan =
+      cuda::plan(backward ? cuda::backward_of(shape) : shape, gpu, to_kernel_choice(config));
+  if (plan->config) cuda::require_runnable(*plan->config, gpu);
+  return *plan;
+}
+
+std::vector<std::string> kernel_names(const cuda::Plan& plan) {
+  std::vector<std::string> names;
+  names.reserve(plan.launches.size());
+  for (const cuda::Launch& launch : plan.launches) names.push_back(launch.kernel.name());
+  return names;
+}
+
+void bind_plans(nb::module_& module) {
+  using std::int64_t;
+  nb::class_<Shape>(module, "Shape")
+      .def("__init__",
+           [](Shape* shape, nb::handle dtype, int64_t batch, int64_t seq_q, int64_t seq_k,
+              int64_t heads, int64_t kv_heads, int64_t dim, bool causal) {
+             new (shape) Shape{to_dtype(dtype), batch, seq_q, seq_k, heads, kv_heads, dim, causal};
+             problem_of(*shape);
+           })
+      .def_prop_ro("d_head",
+                   [](const Shape& shape) { return cuda::shape_of(problem_of(shape)).d_head(); })
+      .def_prop_ro("flops", [](const Shape& shape) { return useful_flops(problem_of(shape)); });
+
+  nb::class_<cuda::Plan>(module, "KernelPlan")
+      .def_prop_ro("kernels", kernel_names)
+      .def_prop_ro("config", [](const cuda::Plan& plan) { return plan.config; })
+      .def_ro("origin", &cuda::Plan::origin);
+  module.def("plan_for", plan_for, "shape"_a, "gpu"_a, "config"_a.none() = nb::none(),
+             "features"_a = "", "backward"_a = false);
+  module.def("logged_plans",
+             [](nb::handle function) { return cuda::logged_plans([&] { function(); }); });
+}
+
+void bind_spaces(nb::module_& module) {
+  nb::enum_<Space>(module, "Space")
+      .value("classic", Space::classic)
+      .value("full", Space::full)
+      .value("ladder", Space::ladder)
+      .value("hopper", Space::hopper);
+  module.def("configs", configs, nb::arg(), nb::arg().none(), nb::arg());
+  using cuda::sm80::kLadderLabels;
+  module.def("ladder_labels",
+             [] { return std::vector(kLadderLabels.begin(), kLadderLabels.end()); });
 }
 
 nb::tuple fill_cache(const std::vector<std::string>& architectures,
@@ -93,7 +149,8 @@ void bind_inspection(nb::module_& module) {
 
 void bind_kernels(nb::module_& module) {
   bind_inspection(module);
-  module.def("selection_for", selection_for, nb::arg(), nb::arg(), nb::arg().none() = nb::none());
+  bind_plans(module);
+  bind_spaces(module);
   module.def("precompile", fill_cache, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }

@@ -8,8 +8,8 @@
 
 #include "binding.hpp"
 #include "cpu/settings.hpp"
-#include "cuda/configs/families.hpp"
 #include "cuda/tools/known_gpus.hpp"
+#include "cuda/tools/reachable_kernels.hpp"
 #include "runtime/cache_folder.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/driver_description.hpp"

@@ -65,12 +65,10 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_append(module);
   bind_backward(module);
-  bind_config_space(module);
   bind_kernels(module);
   bind_machine(module);
   bind_merge(module);
   bind_paged(module);
-  bind_shape(module);
   bind_timing(module);
   bind_tune(module);
 }

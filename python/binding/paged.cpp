@@ -41,7 +41,7 @@ std::int64_t plan_paged(const nb::tuple& fields, const nb::tuple& paging, bool b
   if (const std::optional<View>& out = arguments.call.given_out()) {
     check_outputs(problem, call.inputs(), *out);
   }
-  return floats_for(checked_paged_workspace_bytes(problem));
+  return floats_for(checked_paged_workspace_bytes(problem, call.options));
 }
 
 void attend_paged_views(const nb::tuple& fields, const nb::tuple& paging, bool batch_invariant,
@@ -75,7 +75,7 @@ nb::object attend_paged_tensors(const Exchange& exchange, const nb::tuple& field
       Outputs::prepare(exchange, given, call.inputs(), options, problem);
   if (!outputs) return nb::none();
   const Workspace workspace(exchange, given, problem.device,
-                            checked_paged_workspace_bytes(problem));
+                            checked_paged_workspace_bytes(problem, options));
   problem.workspace = workspace.bytes.data();
   {
     const nb::gil_scoped_release unlocked;

@@ -26,8 +26,8 @@ nb::list run_tuner(const Shape& shape, const nb::list& candidates, int device, b
     trials = tune(shape, options);
   }
   nb::list results;
-  for (const auto& [config, seconds, dropped_because] : trials) {
-    results.append(nb::make_tuple(Config(config), seconds, dropped_because));
+  for (const auto& [config, seconds, dropped_because, outcome] : trials) {
+    results.append(nb::make_tuple(Config(config), seconds, dropped_because, outcome));
   }
   return results;
 }
@@ -47,6 +47,11 @@ nb::tuple table_contents(const nb::bytes& path) {
 }  // namespace
 
 void bind_tune(nb::module_& module) {
+  nb::enum_<Trial::Outcome>(module, "Outcome")
+      .value("timed", Trial::Outcome::timed)
+      .value("cannot_run", Trial::Outcome::cannot_run)
+      .value("spills", Trial::Outcome::spills)
+      .value("wrong", Trial::Outcome::wrong);
   module.def("tune", run_tuner);
   module.def("tuning_table_path", table_path);
   module.def("tuning_table_contents", table_contents);

@@ -164,12 +164,16 @@ class Shape:
     def flops(self) -> float: ...
     @property
     def d_head(self) -> int: ...
-    @property
-    def is_decoded(self) -> bool: ...
 
 class Graph:
     def __init__(self, gpu: int, queue_work: Callable[[int], object], /) -> None: ...
     def seconds(self, replays: int, /) -> float: ...
+
+class Outcome(enum.Enum):
+    timed = 0
+    cannot_run = 1
+    spills = 2
+    wrong = 3
 
 def tune(
     shape: Shape,
@@ -178,7 +182,7 @@ def tune(
     save: bool,
     progress: Callable[[str, int, int], object],
     /,
-) -> list[tuple[Config, float | None, str]]: ...
+) -> list[tuple[Config, float | None, str, Outcome]]: ...
 def tuning_table_path() -> bytes | None: ...
 def tuning_table_contents(path: bytes, /) -> tuple[int, list[str]]: ...
 def median_seconds(contenders: list[Callable[[int], float]], /) -> list[float]: ...
@@ -285,9 +289,20 @@ class Inspection:
     def ptx(self, architecture: str, /) -> str: ...
 
 def inspect(config: Config, shape: Shape, gpu: Gpu, /) -> Inspection: ...
-def selection_for(
-    shape: Shape, gpu: Gpu, config: Config | str | None = None, /
-) -> tuple[Config, str]: ...
+
+class KernelPlan:
+    kernels: Final[list[str]]
+    config: Final[Config | None]
+    origin: Final[str]
+
+def plan_for(
+    shape: Shape,
+    gpu: Gpu,
+    config: Config | str | None = None,
+    features: str = "",
+    backward: bool = False,
+) -> KernelPlan: ...
+def logged_plans(function: Callable[[], object], /) -> list[KernelPlan]: ...
 def precompile(
     architectures: list[str],
     folder: str | None,

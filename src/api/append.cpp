@@ -3,7 +3,7 @@
 #include "api/paging_entries.hpp"
 #include "core/validate/append.hpp"
 #include "core/validate/views.hpp"
-#include "cuda/serving/append.hpp"
+#include "cuda/append.hpp"
 #include "tileattn/paged.hpp"
 
 namespace tileattn {

@@ -2,7 +2,7 @@
 
 #include "core/validate/attention.hpp"
 #include "cpu/attention.hpp"
-#include "cuda/forward/attention.hpp"
+#include "cuda/attention.hpp"
 
 namespace tileattn {
 
@@ -30,7 +30,7 @@ std::size_t checked_attention_workspace_bytes(const Problem& problem,
                                               const AttentionOptions& options,
                                               std::optional<void*> stream) {
   if (problem.empty() || problem.device.kind == Device::Kind::cpu) return 0;
-  return cuda::attention_workspace_bytes(problem, options.config, stream);
+  return cuda::workspace_bytes(problem, options.config, stream);
 }
 
 void check_and_run(const Inputs& inputs, const View& out) {

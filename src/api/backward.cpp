@@ -7,7 +7,7 @@
 #include "core/saved_layout.hpp"
 #include "core/validate/views.hpp"
 #include "cpu/backward.hpp"
-#include "cuda/backward/backward.hpp"
+#include "cuda/attention.hpp"
 
 namespace tileattn {
 
@@ -77,7 +77,7 @@ void check_and_run_backward(const BackwardCall& call) {
 std::size_t checked_workspace_bytes(const BackwardProblem& problem,
                                     const AttentionOptions& options) {
   if (problem.device.kind == Device::Kind::cpu) return 0;
-  const std::size_t bytes = cuda::backward_workspace_bytes(problem, options.config);
+  const std::size_t bytes = cuda::workspace_bytes(problem, options.config);
   if (!needs_recomputation(problem)) return bytes;
   const Recomputation layout(problem);
   return std::max(layout.bytes, layout.out_at + bytes);

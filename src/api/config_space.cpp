@@ -1,19 +1,25 @@
 #include "tileattn/config_space.hpp"
 
-#include "cuda/configs/ampere_space.hpp"
-#include "cuda/configs/hopper_space.hpp"
+#include "core/describe.hpp"
+#include "cuda/families.hpp"
+#include "device/shared/head_dims.hpp"
+#include "util/text.hpp"
 
 namespace tileattn {
 
 std::vector<Config> configs(Space space, std::optional<DType> dtype, int d_head) {
-  const auto of_dtype = [&](DType one) {
-    return space == Space::hopper ? cuda::hopper_space(one, d_head)
-                                  : cuda::ampere_space(space, one, d_head);
-  };
-  std::vector<Config> found = of_dtype(dtype.value_or(DType::fp16));
-  if (!dtype && space != Space::ladder) {
-    const std::vector<Config> bf16 = of_dtype(DType::bf16);
-    found.insert(found.end(), bf16.begin(), bf16.end());
+  std::vector dtypes{dtype.value_or(DType::fp16)};
+  if (!dtype && space != Space::ladder) dtypes.push_back(DType::bf16);
+
+  std::vector<Config> found;
+  for (const DType one : dtypes) {
+    if (const char* rule = device::broken_input_rule(AmpereConfig{one, d_head})) {
+      refuse("there are no configs of dtype ", one, " and d_head ", d_head, ": ", rule);
+    }
+    for (const cuda::TiledFamily* family : cuda::tiled_families()) {
+      const std::vector<Config> of_family = family->space(space, one, d_head);
+      found.insert(found.end(), of_family.begin(), of_family.end());
+    }
   }
   return found;
 }

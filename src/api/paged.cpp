@@ -2,7 +2,7 @@
 
 #include "api/paging_entries.hpp"
 #include "cpu/attention.hpp"
-#include "cuda/serving/paged.hpp"
+#include "cuda/attention.hpp"
 
 namespace tileattn {
 
@@ -13,19 +13,20 @@ void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstVi
   check_outputs(problem, call.inputs(), out);
   require_addressable("q", q);
   require_addressable("out", out);
-  check_workspace(problem, call.inputs(), out, checked_paged_workspace_bytes(problem));
+  check_workspace(problem, call.inputs(), out, checked_paged_workspace_bytes(problem, options));
   run_checked_paged(problem, call);
 }
 
 std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
                                   const ConstView& v_cache, const Paging& paging,
                                   const AttentionOptions& options) {
-  return checked_paged_workspace_bytes(check_paged_inputs({q, k_cache, v_cache, paging, options}));
+  return checked_paged_workspace_bytes(check_paged_inputs({q, k_cache, v_cache, paging, options}),
+                                       options);
 }
 
-std::size_t checked_paged_workspace_bytes(const Problem& problem) {
+std::size_t checked_paged_workspace_bytes(const Problem& problem, const AttentionOptions& options) {
   if (problem.empty() || problem.device.kind == Device::Kind::cpu) return 0;
-  return cuda::paged_workspace_bytes(problem);
+  return cuda::workspace_bytes(problem, options.config);
 }
 
 void run_checked_paged(const Problem& problem, const PagedCall& call) {
@@ -35,7 +36,7 @@ void run_checked_paged(const Problem& problem, const PagedCall& call) {
   if (problem.device.kind == Device::Kind::cpu) {
     cpu::attention(problem);
   } else {
-    cuda::attention_paged(problem, options.config, options.stream);
+    cuda::attention(problem, options.config, options.stream);
   }
 }
 

@@ -14,7 +14,7 @@
 
 namespace tileattn {
 
-std::size_t checked_paged_workspace_bytes(const Problem& problem);
+std::size_t checked_paged_workspace_bytes(const Problem& problem, const AttentionOptions& options);
 
 /// Looks at the paging's entries first, if it asks for that.
 void run_checked_paged(const Problem& problem, const PagedCall& call);

@@ -2,20 +2,16 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 
-#include "cuda/offline/reachable_kernels.hpp"
 #include "cuda/tools/known_gpus.hpp"
+#include "cuda/tools/reachable_kernels.hpp"
 #include "runtime/cache_folder.hpp"
 #include "util/parallel_jobs.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {
 namespace {
-
-struct Job {
-  runtime::KernelSource source;
-  std::string architecture;
-};
 
 /// The typical GPU of each architecture, then any present that share one: tuning is by product.
 std::vector<runtime::Gpu> gpus_of(const std::vector<std::string>& architectures) {
@@ -33,18 +29,15 @@ std::vector<runtime::Gpu> gpus_of(const std::vector<std::string>& architectures)
   return gpus;
 }
 
-std::vector<Job> jobs_for(const std::vector<runtime::Gpu>& gpus, const PrecompileOptions& options) {
-  std::vector<Job> jobs;
+/// The source of each kernel, by its architecture and its name.
+auto sources_for(const std::vector<runtime::Gpu>& gpus, const PrecompileOptions& options) {
+  std::map<std::pair<std::string, std::string>, runtime::KernelSource> sources;
   for (const runtime::Gpu& gpu : gpus) {
-    const std::string architecture = runtime::architecture_of(gpu.capability);
-    for (const runtime::KernelSource& source : cuda::reachable_kernels(gpu, options)) {
-      const bool is_new = std::ranges::none_of(jobs, [&](const Job& job) {
-        return job.architecture == architecture && job.source.name == source.name;
-      });
-      if (is_new) jobs.push_back({source, architecture});
+    for (const cuda::KernelSpec& kernel : cuda::reachable_kernels(gpu, options)) {
+      sources[{runtime::architecture_of(gpu.capability), kernel.name()}] = kernel.source();
     }
   }
-  return jobs;
+  return std::vector(sources.begin(), sources.end());
 }
 
 }  // namespace
@@ -55,11 +48,12 @@ Precompiled precompile(const std::vector<std::string>& architectures,
   const auto folder = options.folder ? *options.folder : runtime::required_cache_folder();
   if (folder.empty()) refuse("folder is empty; name one, or leave it out to fill the usual cache");
 
-  const std::vector<Job> jobs = jobs_for(gpus_of(architectures), options);
-  const int count = static_cast<int>(jobs.size());
+  const auto sources = sources_for(gpus_of(architectures), options);
+  const int count = static_cast<int>(sources.size());
   std::atomic<int> compiled = 0;
   const auto fill = [&](int index) {
-    if (runtime::fill_entry(folder, jobs[index].source, jobs[index].architecture)) ++compiled;
+    const auto& [key, source] = sources[index];
+    if (runtime::fill_entry(folder, source, key.first)) ++compiled;
   };
   run_in_parallel(count, fill, options.progress);
   return {.folder = folder, .kernels = count, .compiled = compiled};

@@ -1,37 +1,141 @@
 #include "tileattn/tune.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <iomanip>
+#include <memory>
+#include <span>
 
 #include "core/describe.hpp"
 #include "core/shape.hpp"
+#include "cuda/attention.hpp"
 #include "cuda/common/tuning_file.hpp"
-#include "cuda/configs/families.hpp"
-#include "cuda/configs/selection.hpp"
-#include "cuda/tools/tuner.hpp"
-#include "tileattn/config_space.hpp"
+#include "cuda/families.hpp"
+#include "cuda/plan.hpp"
+#include "cuda/tools/trial_data.hpp"
+#include "runtime/cubin_cache.hpp"
+#include "runtime/graph.hpp"
+#include "runtime/resources.hpp"
+#include "util/fair_timing.hpp"
+#include "util/parallel_jobs.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {
 namespace {
 
-std::vector<Config> candidates_for(const cuda::ProblemClass& problem, const runtime::Gpu& gpu,
+using Progress = decltype(TuneOptions::progress);
+
+/// The fastest kernels fill the registers to the brim, and often spill a little.
+constexpr int kMostSpilledBytes = 512;
+constexpr double kHopelessRatio = 1.15;
+
+void drop(Trial& trial, Trial::Outcome outcome, std::string reason) {
+  trial.outcome = outcome;
+  trial.dropped_because = std::move(reason);
+}
+
+/// Each stage drops some candidates.
+class Tuner {
+ public:
+  Tuner(const Problem& problem, std::span<const Config> candidates, const runtime::Gpu& gpu,
+        const Progress& progress)
+      : problem_(problem), gpu_(gpu), progress_(progress), data_(problem, gpu) {
+    for (const Config& config : candidates) trials_.push_back({config});
+  }
+
+  void drop_misfits() {
+    for (Trial& trial : trials_) {
+      const std::string rule = cuda::broken_rule_on(gpu_, trial.config);
+      if (!rule.empty()) drop(trial, Trial::Outcome::cannot_run, rule);
+    }
+  }
+
+  void compile_and_drop_spillers() {
+    const std::vector<Trial*> trials = remaining();
+    const auto compile = [&](int index) {
+      const cuda::Plan plan =
+          cuda::make_plan(cuda::shape_of(problem_), gpu_, {trials[index]->config});
+      const runtime::Cubin cubin = runtime::cached_cubin(plan.launches.front().kernel.source(),
+                                                         runtime::architecture_of(gpu_.capability));
+      const int spilled = runtime::resources_of(cubin).spill_store_bytes;
+      if (spilled > kMostSpilledBytes) {
+        drop(*trials[index], Trial::Outcome::spills, concat("spills ", spilled, " bytes"));
+      }
+    };
+    run_in_parallel(static_cast<int>(trials.size()), compile,
+                    std::bind_front(progress_, "compiling"));
+  }
+
+  void drop_wrong_ones() {
+    const std::vector<Trial*> trials = remaining();
+    for (int done = 0; Trial* trial : trials) {
+      data_.poison_output();
+      cuda::attention(data_.problems().front(), trial->config, nullptr);
+      if (!data_.output_is_right()) drop(*trial, Trial::Outcome::wrong, "gives a wrong result");
+      progress_("checking", ++done, static_cast<int>(trials.size()));
+    }
+  }
+
+  void time_the_rest() {
+    const std::vector<Trial*> trials = remaining();
+    std::vector<Burst> bursts;
+    bursts.reserve(trials.size());
+    for (const Trial* trial : trials) {
+      const auto graph = std::make_shared<runtime::Graph>(gpu_, [&](void* stream) {
+        for (const Problem& problem : data_.problems()) {
+          cuda::attention(problem, trial->config, stream);
+        }
+      });
+      bursts.emplace_back([graph](int runs) { return graph->seconds(runs); });
+    }
+    const std::vector<double> seconds = median_seconds(
+        bursts,
+        {.hopeless_ratio = kHopelessRatio, .progress = std::bind_front(progress_, "timing")});
+    for (std::size_t i = 0; i < trials.size(); ++i) {
+      trials[i]->seconds = seconds[i] / static_cast<double>(data_.problems().size());
+    }
+  }
+
+  std::vector<Trial> ranking() && {
+    std::ranges::stable_sort(trials_, {},
+                             [](const Trial& trial) { return trial.seconds.value_or(HUGE_VAL); });
+    return std::move(trials_);
+  }
+
+ private:
+  std::vector<Trial*> remaining() {
+    std::vector<Trial*> trials;
+    for (Trial& trial : trials_) {
+      if (trial.outcome == Trial::Outcome::timed) trials.push_back(&trial);
+    }
+    return trials;
+  }
+
+  const Problem& problem_;
+  const runtime::Gpu& gpu_;
+  const Progress& progress_;
+  cuda::TrialData data_;
+  std::vector<Trial> trials_;
+};
+
+std::vector<Config> candidates_for(const cuda::ProblemShape& shape, const runtime::Gpu& gpu,
                                    const std::vector<Config>& given) {
+  const cuda::ProblemClass problem = cuda::class_of(shape);
   std::vector<Config> fitting;
   const auto add = [&](const Config& config) {
-    if (cuda::fits(config, problem) && std::ranges::find(fitting, config) == fitting.end()) {
+    if (problem.fits(config) && std::ranges::find(fitting, config) == fitting.end()) {
       fitting.push_back(config);
     }
   };
   const Space widest =
-      cuda::best_family_for(gpu, problem.d_head) == Family::hopper ? Space::hopper : Space::full;
+      cuda::family_named(cuda::make_plan(shape, gpu).config.value().family()).widest_space();
   std::ranges::for_each(given.empty() ? configs(widest, problem.dtype, problem.d_head) : given,
                         add);
   if (fitting.empty()) {
     refuse("none of the ", given.size(), " candidates has dtype ", problem.dtype, " and d_head ",
            problem.d_head, ", as the shape needs");
   }
-  add(cuda::tuned_or_default(problem, gpu).config);
+  add(cuda::make_plan(shape, gpu, {.table = &cuda::user_tuning_table()}).config.value());
   return fitting;
 }
 
@@ -54,17 +158,23 @@ std::vector<Trial> tune(const Shape& shape, const TuneOptions& options) {
   const Problem problem = problem_of(shape, options.device);
   // Before the work, so that none is done in vain.
   const std::filesystem::path table = options.save ? savable_table() : "";
-  const runtime::Gpu& gpu = runtime::gpu_for(options.device, nullptr);
-  const cuda::ProblemClass problem_class = cuda::class_of(problem);
+  const runtime::Gpu gpu = runtime::Stream(options.device).gpu();
 
-  std::vector<Trial> trials = cuda::run_trials(
-      problem, candidates_for(problem_class, gpu, options.candidates), gpu, options.progress);
+  const Progress progress = options.progress ? options.progress : [](std::string_view, int, int) {};
+  Tuner tuner(problem, candidates_for(cuda::shape_of(problem), gpu, options.candidates), gpu,
+              progress);
+  tuner.drop_misfits();
+  tuner.compile_and_drop_spillers();
+  tuner.drop_wrong_ones();
+  tuner.time_the_rest();
+  std::vector<Trial> trials = std::move(tuner).ranking();
   const Trial& best = trials.front();
   if (!best.seconds) {
     fail("every candidate was dropped; ", best.config.str(), " ", best.dropped_because);
   }
   if (options.save) {
-    cuda::save_winner(table, gpu, problem_class, best.config, describe_win(problem, *best.seconds));
+    cuda::save_winner(table, gpu, cuda::class_of(cuda::shape_of(problem)), best.config,
+                      describe_win(problem, *best.seconds));
     cuda::reread_tuning_table();
   }
   return trials;

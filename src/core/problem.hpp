@@ -93,8 +93,8 @@ struct Problem {
   Cache cache = {};
   bool batch_invariant = false;
 
-  void* workspace = nullptr;       ///< null, or as large as the back end asked for
-  void* used_sequences = nullptr;  ///< null, or where a GPU has counted a packed batch's sequences
+  void* workspace = nullptr;  ///< null, or as large as the back end asked for
+
   // For the backward pass. The data of both is null if the caller gave no memory for them.
   Rows<std::uint8_t> residuals = {};
   Rows<device::RowSum> row_sums = {};

@@ -1,17 +1,14 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "core/merge_problem.hpp"
-#include "runtime/compiler.hpp"
+#include "cuda/common/kernel_spec.hpp"
 
 namespace tileattn::cuda {
 
 /// Queues a merge that has rows: one launch for every kMergePartsPerLaunch parts.
 void merge(const MergeProblem& problem, void* stream);
 
-/// Every kernel that a merge can get, on any GPU. They use no shared memory.
-std::vector<runtime::KernelSource> merge_sources(std::optional<DType> only = std::nullopt);
+/// It moves 16 bytes at a time if `is_vectorised`, and else takes any layout.
+KernelSpec merge_kernel(DType dtype, bool is_vectorised);
 
 }  // namespace tileattn::cuda

@@ -123,6 +123,4 @@ const Context& context_of(int gpu_index, void* stream) {
   return identify(cuda, primary_handle(cuda, whole));
 }
 
-const Gpu& gpu_for(int index, void* stream) { return context_of(index, stream).gpu; }
-
 }  // namespace tileattn::runtime

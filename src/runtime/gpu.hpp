@@ -14,6 +14,8 @@ struct Gpu {
   int shared_bytes_per_cta = 0;  ///< the most that a kernel can opt in to
   int shared_bytes_per_sm = 0;
   std::int64_t l2_bytes = 0;
+
+  friend bool operator==(const Gpu&, const Gpu&) = default;
 };
 
 /// How many GPUs the driver sees; 0 without a driver. Never throws.
@@ -22,9 +24,6 @@ int gpu_count();
 /// Cheap after the first call. Throws, saying what to do, if the driver is missing, there is no
 /// such GPU, or its capability is below 8.0.
 const Gpu& gpu(int index);
-
-/// That GPU as work on `stream` sees it: a green context has only some of its SMs.
-const Gpu& gpu_for(int index, void* stream);
 
 /// The GPU that the driver's `CUdevice` stands for, even one that is too old.
 const Gpu& gpu_of_device(int device);

@@ -103,7 +103,6 @@ int count_resident_pairs(const Context& context, CUkernel kernel, int threads, i
   if (context.gpu.capability < 90) return 0;
   const Driver& cuda = driver();
   const RelaxedCaptureScope relaxed(cuda);
-  const ContextScope current(context);
   CUfunction function = nullptr;
   cuda.check(cuda.cuKernelGetFunction(&function, kernel), "load a kernel into a context");
   const DriverLaunch pair(2, threads, shared_bytes, nullptr, {.cluster = 2});
@@ -116,7 +115,7 @@ int count_resident_pairs(const Context& context, CUkernel kernel, int threads, i
 
 Kernel::Kernel(const Gpu& gpu, const KernelSource& source, int threads, int shared_bytes,
                bool needs_l1)
-    : gpu_index_(gpu.index), threads_(threads), shared_bytes_(shared_bytes) {
+    : threads_(threads), shared_bytes_(shared_bytes) {
   if (shared_bytes > gpu.shared_bytes_per_cta) {
     refuse(source.name, " needs ", shared_bytes, " bytes of shared memory, but ", gpu.name,
            " allows ", gpu.shared_bytes_per_cta, ". Choose a config with smaller tiles.");
@@ -130,28 +129,19 @@ Kernel::Kernel(const Gpu& gpu, const KernelSource& source, int threads, int shar
   may_be_dependent_ = gpu.capability >= 90 && cuda.version() >= 12030;
 }
 
-void Kernel::launch(unsigned ctas, const void* arguments, void* stream,
+void Kernel::launch(unsigned ctas, const void* arguments, const Stream& stream,
                     LaunchOptions options) const {
   const Driver& cuda = driver();
-  const ContextScope current(context_of(gpu_index_, stream));
   options.is_dependent &= may_be_dependent_;
-  const DriverLaunch launch(ctas, threads_, shared_bytes_, stream, options);
+  const DriverLaunch launch(ctas, threads_, shared_bytes_, stream.handle(), options);
   std::array parameters = {const_cast<void*>(arguments)};  // the driver only reads it
   cuda.check(cuda.cuLaunchKernelEx(launch.config(), reinterpret_cast<CUfunction>(kernel_),
                                    parameters.data(), nullptr),
              "launch a kernel");
 }
 
-void Kernel::clear(std::uint32_t* counter, void* stream) const {
-  const Driver& cuda = driver();
-  const ContextScope current(context_of(gpu_index_, stream));
-  cuda.check(cuda.cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(counter), 0, 1,
-                                   static_cast<CUstream>(stream)),
-             "clear the workspace");
-}
-
-int Kernel::resident_pairs(void* stream) const {
-  const Context& context = context_of(gpu_index_, stream);
+int Kernel::resident_pairs(const Stream& stream) const {
+  const Context& context = stream.context();
   static std::mutex mutex;
   static auto& counts = *new std::map<std::pair<const Context*, CUkernel>, int>;
   const std::pair key(&context, kernel_);

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstdint>
-
 #include "runtime/compiler.hpp"
-#include "runtime/gpu.hpp"
+#include "runtime/stream.hpp"
 
 // The driver's opaque type, named here so that launchers need not include cuda.h.
 struct CUkern_st;
@@ -13,7 +11,7 @@ namespace tileattn::runtime {
 /// What only GPUs from capability 9.0 on can do.
 struct LaunchOptions {
   int cluster = 1;  ///< blocks in a cluster: 1, or 2 if the kernel has resident_pairs()
-  /// The kernel waits for the stream's earlier work by itself, and so may start before that ends.
+  /// Programmatic dependent launch: the kernel waits for the stream's earlier work by itself.
   bool is_dependent = false;
 };
 
@@ -26,21 +24,15 @@ class Kernel {
          bool needs_l1 = false);
 
   /// Queues `ctas` thread blocks. `arguments` points to the kernel's one parameter.
-  /// They run in the stream's context. The thread's current one is the same afterwards.
-  void launch(unsigned ctas, const void* arguments, void* stream, LaunchOptions options = {}) const;
-
-  /// Queues the zeroing of a counter that the next launch uses.
-  void clear(std::uint32_t* counter, void* stream) const;
+  void launch(unsigned ctas, const void* arguments, const Stream& stream,
+              LaunchOptions options = {}) const;
 
   /// How many clusters of two blocks run at once on that stream, a block to an SM. 0 if its
   /// context has no clusters.
-  [[nodiscard]] int resident_pairs(void* stream) const;
-
-  [[nodiscard]] int gpu_index() const { return gpu_index_; }
+  [[nodiscard]] int resident_pairs(const Stream& stream) const;
 
  private:
   CUkern_st* kernel_ = nullptr;
-  int gpu_index_;
   int threads_;
   int shared_bytes_;
   bool may_be_dependent_ = false;

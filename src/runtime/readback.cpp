@@ -1,7 +1,7 @@
 #include "runtime/readback.hpp"
 
 #include "runtime/context.hpp"
-#include "runtime/stream_counter.hpp"
+#include "runtime/stream.hpp"
 
 namespace tileattn::runtime {
 namespace {

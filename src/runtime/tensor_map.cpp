@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "runtime/context.hpp"
+#include "runtime/driver.hpp"
 
 namespace tileattn::runtime {
 namespace {
@@ -15,9 +15,8 @@ struct TensorMapDriver {
   TILEATTN_IMPORT(cuTensorMapEncodeTiled);
 };
 
-CUtensorMap ask_driver(const BoxedTensor& tensor, const Kernel& reader) {
+CUtensorMap ask_driver(const BoxedTensor& tensor) {
   const auto& cuda = imported<TensorMapDriver>();
-  const ContextScope current(context_of(reader.gpu_index()));
   const std::array<cuuint32_t, 5> box{tensor.box_columns, tensor.box_rows, 1, 1, 1};
   constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
   CUtensorMap encoded;
@@ -48,10 +47,10 @@ Remembered& slot_for(const BoxedTensor& tensor) {
 
 }  // namespace
 
-void encode_tensor_map(void* map, const BoxedTensor& tensor, const Kernel& reader) {
+void encode_tensor_map(void* map, const BoxedTensor& tensor) {
   Remembered& slot = slot_for(tensor);
   if (slot.tensor != tensor) {
-    slot.map = std::bit_cast<decltype(slot.map)>(ask_driver(tensor, reader));
+    slot.map = std::bit_cast<decltype(slot.map)>(ask_driver(tensor));
     slot.tensor = tensor;
   }
   std::memcpy(map, slot.map.data(), slot.map.size());

@@ -3,8 +3,6 @@
 #include <array>
 #include <cstdint>
 
-#include "runtime/kernel.hpp"
-
 namespace tileattn::runtime {
 
 /// A tensor of 16-bit elements on five axes, and the box that TMA copies of it at a time.
@@ -18,7 +16,7 @@ struct BoxedTensor {
   friend bool operator==(const BoxedTensor&, const BoxedTensor&) = default;
 };
 
-/// Fills the 128 bytes at `map`.
-void encode_tensor_map(void* map, const BoxedTensor& tensor, const Kernel& reader);
+/// Fills the 128 bytes at `map`. A context must be current.
+void encode_tensor_map(void* map, const BoxedTensor& tensor);
 
 }  // namespace tileattn::runtime

@@ -5,18 +5,12 @@
 #include <string_view>
 #include <utility>
 
-#include "cuda/backward/backward.hpp"
-#include "cuda/configs/families.hpp"
-#include "cuda/configs/selection.hpp"
-#include "cuda/forward/forward_kernel.hpp"
+#include "cuda/append.hpp"
+#include "cuda/families.hpp"
 #include "cuda/merge.hpp"
-#include "cuda/offline/features.hpp"
-#include "cuda/packing.hpp"
-#include "cuda/serving/append.hpp"
-#include "cuda/serving/decode_kernels.hpp"
-#include "cuda/serving/paged.hpp"
+#include "cuda/plan.hpp"
 #include "cuda/tools/known_gpus.hpp"
-#include "cuda/variant.hpp"
+#include "cuda/tools/typical_shapes.hpp"
 #include "device/shared/head_dims.hpp"
 #include "util/text.hpp"
 
@@ -49,33 +43,29 @@ constexpr std::array<FeatureSample, 12> kFeatureSamples = {{
     {.features = "", .dim = 256, .dim_v = 256, .saves = true},
 }};
 
-/// One of each family that the GPU has for the class; the one that calls get is last.
-std::vector<Config> defaults_for(const cuda::ProblemClass& problem, const runtime::Gpu& gpu) {
-  std::vector<Config> configs{cuda::default_ampere_config(problem, gpu)};
-  if (cuda::best_family_for(gpu, problem.d_head) == Family::hopper) {
-    configs.emplace_back(cuda::default_hopper_config(problem));
-  }
-  return configs;
+/// Its budget is that of its name, or of a forward kernel's config.
+GatedKernel gated(const runtime::Gpu& gpu, const cuda::KernelSpec& kernel) {
+  return {gpu, kernel.config ? kernel.config->str() : kernel.name(), kernel.source(),
+          kernel.shared_bytes};
 }
 
-GatedKernel kernel_of(const runtime::Gpu& gpu, const Config& config, device::Variant variant) {
-  return {.gpu = gpu,
-          .config = config.str(),
-          .source = cuda::forward_source(config, variant),
-          .shared_bytes = cuda::footprint_of(config).shared_bytes};
+cuda::KernelSpec forward_kernel(const cuda::Plan& plan) {
+  return std::ranges::find_if(
+             plan.launches,
+             [](const cuda::Launch& launch) { return launch.kernel.config.has_value(); })
+      ->kernel;
 }
 
 /// With the config that the call gets where nothing is tuned, and a budget of its own.
 GatedKernel kernel_of(const runtime::Gpu& gpu, const FeatureSample& sample) {
-  const cuda::ProblemClass kind{DType::bf16, sample.dim, sample.causal, cuda::LengthClass::lengthy};
-  Problem problem = cuda::sample_of(kind);
-  problem.dim_v = sample.dim_v;
-  if (!sample.features.empty()) problem = cuda::with_features(problem, sample.features);
-  if (sample.saves) problem = cuda::for_training(problem);
-  const Config config = cuda::config_for(problem, {defaults_for(kind, gpu).back(), "the gate"});
-  const device::Variant variant = cuda::variant_for(problem, config);
-  GatedKernel kernel = kernel_of(gpu, config, variant);
-  std::string words = cuda::words_of(variant);
+  auto shape =
+      cuda::typical_shape({DType::bf16, sample.dim, sample.causal, cuda::LengthClass::lengthy});
+  shape.dim_v = sample.dim_v;
+  if (!sample.features.empty()) shape = cuda::with_features(shape, sample.features);
+  if (sample.saves) shape = cuda::for_training(shape);
+  const cuda::KernelSpec spec = forward_kernel(cuda::make_plan(shape, gpu));
+  GatedKernel kernel = gated(gpu, spec);
+  std::string words = cuda::words_of(spec.variant);
   words.pop_back();
   kernel.config += concat(" as ", words);
   return kernel;
@@ -88,11 +78,15 @@ std::vector<GatedKernel> plain_kernels(const runtime::Gpu& gpu, DType dtype) {
   std::ranges::stable_partition(kinds, &cuda::ProblemClass::causal);
   std::vector<GatedKernel> kernels;
   for (const cuda::ProblemClass& kind : kinds) {
-    for (const Config& config : defaults_for(kind, gpu)) {
+    const cuda::ProblemShape shape = cuda::typical_shape(kind);
+    for (const cuda::TiledFamily* family : cuda::tiled_families()) {
+      if (family->obstacle(shape, gpu) != nullptr) continue;
+      const GatedKernel kernel =
+          gated(gpu, forward_kernel(cuda::make_plan(shape, gpu, {family->name()})));
       const bool may_not_fit = kind.d_head == device::kLargestHeadDim;
-      if (may_not_fit && cuda::broken_rule_on(gpu, config) != nullptr) continue;
-      if (std::ranges::count(kernels, config.str(), &GatedKernel::config) > 0) continue;
-      kernels.push_back(kernel_of(gpu, config, {.causal = kind.causal}));
+      if (may_not_fit && kernel.shared_bytes > gpu.shared_bytes_per_cta) continue;
+      if (std::ranges::count(kernels, kernel.config, &GatedKernel::config) == 0)
+        kernels.push_back(kernel);
     }
   }
   return kernels;
@@ -120,13 +114,14 @@ void add_feature_kernels(std::vector<GatedKernel>& kernels) {
   }
 }
 
-void add_backward_kernels_of(std::vector<GatedKernel>& kernels, const Problem& problem,
-                             Family family, const char* architecture) {
+/// Those of the plan that are new, less any forward kernel.
+void add_planned(std::vector<GatedKernel>& kernels, const cuda::ProblemShape& shape,
+                 const char* architecture, const KernelChoice& choice = {}) {
   const runtime::Gpu& gpu = cuda::known_gpu(architecture);
-  for (const cuda::BackwardKernel& kernel : cuda::backward_kernels(problem, family, gpu)) {
-    const runtime::KernelSource source = kernel.source();
-    if (std::ranges::count(kernels, source.name, &GatedKernel::config) > 0) continue;
-    kernels.push_back({gpu, source.name, source, kernel.shared_bytes});
+  for (const cuda::Launch& launch : cuda::make_plan(shape, gpu, {choice}).launches) {
+    const bool is_new =
+        std::ranges::count(kernels, launch.kernel.name(), &GatedKernel::config) == 0;
+    if (is_new && !launch.kernel.config) kernels.push_back(gated(gpu, launch.kernel));
   }
 }
 
@@ -134,47 +129,54 @@ void add_backward_kernels_of(std::vector<GatedKernel>& kernels, const Problem& p
 void add_backward_kernels(std::vector<GatedKernel>& kernels) {
   using enum cuda::LengthClass;
   const auto sample = [](int dim, cuda::LengthClass lengths) {
-    return cuda::sample_of({DType::bf16, dim, true, lengths});
+    return cuda::backward_of(cuda::typical_shape({DType::bf16, dim, true, lengths}));
   };
   for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256}) {
-    add_backward_kernels_of(kernels, sample(dim, lengthy), Family::hopper, "sm_90a");
-    add_backward_kernels_of(kernels, sample(dim, lengthy), Family::ampere, kArchitectures[turn++]);
+    add_planned(kernels, sample(dim, lengthy), "sm_90a", Family::hopper);
+    add_planned(kernels, sample(dim, lengthy), kArchitectures[turn++], Family::ampere);
   }
-  add_backward_kernels_of(kernels, sample(64, brief), Family::hopper, "sm_90a");
-  add_backward_kernels_of(kernels, sample(512, lengthy), Family::ampere, "sm_80");
+  add_planned(kernels, sample(64, brief), "sm_90a", Family::hopper);
+  add_planned(kernels, sample(512, lengthy), "sm_80", Family::ampere);
   for (const char* features : {"varlen+window+softcap+alibi+sinks", "bias+key_mask+dropout"}) {
-    const Problem problem = cuda::with_features(sample(128, lengthy), features);
-    add_backward_kernels_of(kernels, problem, Family::hopper, "sm_90a");
-    add_backward_kernels_of(kernels, problem, Family::ampere, "sm_89");
+    const auto problem = cuda::backward_of(cuda::with_features(sample(128, lengthy), features));
+    add_planned(kernels, problem, "sm_90a", Family::hopper);
+    add_planned(kernels, problem, "sm_89", Family::ampere);
   }
 }
 
+/// With and without batch invariance, for 8 queries of a group of 4 heads and, at 128, for one too.
 void add_decode_kernels(std::vector<GatedKernel>& kernels) {
-  for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256}) {
-    const Problem problem = cuda::with_features(cuda::sample_of({DType::bf16, dim, true}), "paged");
-    const runtime::Gpu& gpu = cuda::known_gpu(kArchitectures[turn++]);
-    for (const runtime::KernelSource& source : cuda::decode_sources(problem)) {
-      const bool is_in_sample = source.name.ends_with(dim == 128 ? "_4" : "_16_4") ||
-                                (dim == 128 && source.name.ends_with("bf16"));
-      if (is_in_sample) kernels.push_back({.gpu = gpu, .config = source.name, .source = source});
+  const auto add = [&](int dim, std::string_view features, const char* architecture) {
+    auto shape = cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy});
+    if (!features.empty()) shape = cuda::with_features(shape, features);
+    shape.heads = 4;
+    for (const bool is_invariant : {false, true}) {
+      for (const int queries : {8, dim == 128 ? 1 : 8}) {
+        shape.batch_invariant = is_invariant;
+        shape.seq_q = queries;
+        add_planned(kernels, shape, architecture);
+      }
     }
-  }
-  const Problem dense = cuda::sample_of({DType::bf16, 128, true});
-  for (const Problem& problem : {dense, cuda::with_features(dense, "key_mask")}) {
-    for (const runtime::KernelSource& source : cuda::decode_sources(problem)) {
-      if (!source.name.ends_with("_4")) continue;
-      kernels.push_back(
-          {.gpu = cuda::known_gpu("sm_90a"), .config = source.name, .source = source});
-    }
-  }
+  };
+  for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256})
+    add(dim, "paged", kArchitectures[turn++]);
+  for (const char* features : {"", "key_mask"}) add(128, features, "sm_90a");
 }
 
-void add_kernels_for_any_gpu(std::vector<GatedKernel>& kernels,
-                             const std::vector<runtime::KernelSource>& sources) {
-  for (std::size_t turn = 0; const runtime::KernelSource& source : sources) {
-    const runtime::Gpu& gpu = cuda::known_gpu(kArchitectures[turn++ % kArchitectures.size()]);
-    kernels.push_back({.gpu = gpu, .config = source.name, .source = source});
+void add_small_kernels(std::vector<GatedKernel>& kernels) {
+  std::size_t turn = 0;
+  const auto add = [&](const cuda::KernelSpec& kernel) {
+    kernels.push_back(
+        gated(cuda::known_gpu(kArchitectures[turn++ % kArchitectures.size()]), kernel));
+  };
+  for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
+    for (const bool is_vectorised : {true, false}) add(cuda::merge_kernel(dtype, is_vectorised));
+    if (dtype != DType::fp32) add(cuda::append_kernel(dtype));
   }
+  // Heads this wide are not decoded, so the plan has the kernels that count and that spoil.
+  auto wide = cuda::with_features(cuda::typical_shape({DType::bf16, 512}), "paged+varlen");
+  wide.batch = 1000;
+  add_planned(kernels, wide, "sm_80");
 }
 
 }  // namespace
@@ -185,10 +187,7 @@ std::vector<GatedKernel> default_kernels() {
   add_plain_kernels(kernels);
   add_backward_kernels(kernels);
   add_decode_kernels(kernels);
-  add_kernels_for_any_gpu(kernels, cuda::merge_sources());
-  add_kernels_for_any_gpu(kernels, cuda::append_sources());
-  const Problem paged = cuda::with_features(cuda::sample_of({DType::bf16, 128}), "paged+varlen");
-  add_kernels_for_any_gpu(kernels, {cuda::counting_source(), cuda::spoiling_source(paged)});
+  add_small_kernels(kernels);
   return kernels;
 }
 

@@ -92,14 +92,15 @@ void UntypedProbe::run_on_gpu(std::span<const std::byte> in, std::span<std::byte
   device_in.upload(in);
   device_out.upload(out);
 
+  const runtime::Stream stream(gpu.index);
   Arguments arguments{
       {}, device_in.address(), device_out.address(), static_cast<int>(out.size() / sizeof(u32))};
   if (auto tensor = launch_.tensor) {
     tensor->data = reinterpret_cast<const void*>(device_in.address());
-    runtime::encode_tensor_map(&arguments.map, *tensor, kernel);
+    runtime::encode_tensor_map(&arguments.map, *tensor);
   }
   for (int time = 0; time < launch_.times; ++time) {
-    kernel.launch(launch_.blocks, &arguments, nullptr, launch_.options);
+    kernel.launch(launch_.blocks, &arguments, stream, launch_.options);
   }
   runtime::synchronize(gpu);
   device_out.download(out);

@@ -18,6 +18,7 @@
 #include "device/shared/types.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/embedded_sources.hpp"
+#include "runtime/kernel.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace tileattn::conformance {

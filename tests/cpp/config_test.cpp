@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/config/text.hpp"
-#include "cuda/forward/forward_kernel.hpp"
+#include "cuda/common/kernel_spec.hpp"
 #include "device/shared/ampere_rules.hpp"
 #include "expect_error.hpp"
 #include "tileattn/config_space.hpp"
@@ -80,9 +80,11 @@ TEST(Config, ParsingForgivesWhatPastingAdds) {
 }
 
 TEST(Config, IsReadFromItsKernelsName) {
+  static constexpr cuda::KernelTemplate kForward{"ampere_forward", "", ""};
   for (const Config& config : configs(Space::full)) {
     for (const device::Variant variant : {device::Variant{}, {.causal = true, .narrow = true}}) {
-      const auto name = cuda::forward_source(config, variant).name;
+      const auto name =
+          cuda::KernelSpec{.kind = &kForward, .config = config, .variant = variant}.name();
       EXPECT_EQ(Config::parse(name), config);
       EXPECT_EQ(Config::parse("void " + name + "(tileattn::device::ForwardArguments)"), config);
       EXPECT_EQ(Config::parse("  " + name + " (8192, 1, 1)x(128, 1, 1), Context 1"), config);

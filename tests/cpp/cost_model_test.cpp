@@ -1,8 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "core/shape.hpp"
-#include "cuda/offline/cost.hpp"
-#include "cuda/offline/occupancy.hpp"
+#include "cuda/tools/inspection.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "device/shared/sequence.hpp"
 
@@ -10,7 +9,7 @@ namespace tileattn::cuda {
 namespace {
 
 Cost ampere_cost(const Problem& problem, const AmpereConfig& config) {
-  return cost_of(problem, config, known_gpu("A100"));
+  return cost_of(shape_of(problem), config, known_gpu("A100"));
 }
 
 TEST(Shapes, HaveKeysLikeTheirQueriesByDefault) {
@@ -50,7 +49,7 @@ TEST(CostModel, PersistentBlocksNeverOutnumberTheSmsOrTheTiles) {
   const runtime::Gpu& gpu = known_gpu("H100");
   const auto ctas = [&](int batch, bool persistent) {
     const Problem problem = problem_of({DType::fp16, batch, 256, 256, 5, 5, 128});
-    return cost_of(problem, HopperConfig{.persistent = persistent}, gpu).ctas;
+    return cost_of(shape_of(problem), HopperConfig{.persistent = persistent}, gpu).ctas;
   };
   EXPECT_EQ(ctas(1, true), 10);
   EXPECT_EQ(ctas(100, true), gpu.sm_count);

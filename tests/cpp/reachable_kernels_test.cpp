@@ -1,21 +1,20 @@
-#include "cuda/offline/reachable_kernels.hpp"
+#include "cuda/tools/reachable_kernels.hpp"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <string_view>
 
-#include "cuda/configs/families.hpp"
-#include "cuda/configs/selection.hpp"
-#include "cuda/offline/features.hpp"
+#include "cuda/plan.hpp"
 #include "cuda/tools/known_gpus.hpp"
+#include "cuda/tools/typical_shapes.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
 bool reaches(std::string_view gpu, const PrecompileOptions& options, std::string_view name_part) {
   return std::ranges::any_of(reachable_kernels(known_gpu(gpu), options), [&](const auto& source) {
-    return source.name.find(name_part) != std::string::npos;
+    return source.name().find(name_part) != std::string::npos;
   });
 }
 
@@ -39,13 +38,11 @@ TEST(ReachableKernels, HaveTheMergesOfTheDtype) {
 
 TEST(ReachableKernels, HaveTheConfigThatReplacesTheDefault) {
   const ProblemClass kind{DType::bf16, 128, false, LengthClass::lengthy};
-  const Problem problem = with_features(sample_of(kind), "bias");
-  const Selection selection{default_hopper_config(kind), "the defaults"};
-  const Config replacement = config_for(problem, selection);
-  ASSERT_NE(replacement, selection.config);
+  const Plan replacement = make_plan(with_features(typical_shape(kind), "bias"), known_gpu("H100"));
+  ASSERT_NE(replacement.config, make_plan(typical_shape(kind), known_gpu("H100")).config);
 
   const PrecompileOptions options{.head_dims = {128}, .features = {"bias"}};
-  EXPECT_TRUE(reaches("H100", options, source_for(problem, replacement).name));
+  EXPECT_TRUE(reaches("H100", options, replacement.launches.front().kernel.name()));
 }
 
 TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
@@ -53,7 +50,7 @@ TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
   const PrecompileOptions options{.head_dims = {128}, .features = {"paged"}};
   for (const char* name :
        {"decode_causal_ranged_paged_bf16_128_8_4", "decode_causal_ranged_paged_bf16_128_16_4",
-        "decode_causal_ranged_paged_invariant_bf16_128_16_4", "combine_pieces_ranged_bf16",
+        "decode_causal_ranged_paged_invariant_bf16_128_16_4", "combine_ranged_bf16",
         "hopper_forward_causal_window_ranged_paged", "ampere_forward_causal_ranged_paged"}) {
     EXPECT_TRUE(reaches("H100", options, name)) << name;
   }
@@ -63,7 +60,7 @@ TEST(ReachableKernels, HaveThoseForFewQueries) {
   const PrecompileOptions options{.head_dims = {128}, .causal = false, .features = {"key_mask"}};
   for (const char* name :
        {"decode_causal_ranged_invariant_bf16_128_16_16",
-        "decode_causal_ranged_mask_invariant_bf16_128_16_8", "combine_pieces_ranged_invariant"}) {
+        "decode_causal_ranged_mask_invariant_bf16_128_16_8", "combine_ranged_invariant"}) {
     EXPECT_TRUE(reaches("sm_80", options, name)) << name;
   }
 }

@@ -8,7 +8,7 @@
 #include "runtime/cubin_cache.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/kernel.hpp"
-#include "runtime/stream_counter.hpp"
+#include "runtime/stream.hpp"
 #include "runtime/trusted_folder.hpp"
 #include "runtime_mock_driver.hpp"
 #include "runtime_support.hpp"
@@ -31,10 +31,10 @@ void with_mock_driver(const Body& body) {
 void use_first_gpu() { gpu(0); }
 
 MockLaunch launch(const Kernel& kernel, unsigned ctas = 1, void* stream = nullptr,
-                  LaunchOptions options = {}) {
+                  LaunchOptions options = {}, int gpu_index = 0) {
   MockLaunch record;
   MockLaunch* const parameter = &record;
-  kernel.launch(ctas, static_cast<const void*>(&parameter), stream, options);
+  kernel.launch(ctas, static_cast<const void*>(&parameter), Stream(gpu_index, stream), options);
   return record;
 }
 
@@ -130,7 +130,7 @@ TEST(RuntimeKernel, PassesOnTheWholeLaunch) {
   with_mock_driver([] {
     CUstream_st stream{primary_context(1)};
     const Kernel kernel(gpu(1), small_kernel(), 128, 96 << 10);
-    EXPECT_THAT(launch(kernel, 5, &stream),
+    EXPECT_THAT(launch(kernel, 5, &stream, {}, 1),
                 FieldsAre(1, 5, 128, 96 << 10, 100, &stream, 1, false, stream.context));
   });
 }
@@ -138,31 +138,31 @@ TEST(RuntimeKernel, PassesOnTheWholeLaunch) {
 TEST(RuntimeKernel, HasClustersOnlyFromHopperOn) {
   with_mock_driver([] {
     const Kernel hopper(gpu(0), small_kernel(), 32, 0);
-    EXPECT_EQ(hopper.resident_pairs(nullptr), 66);
+    EXPECT_EQ(hopper.resident_pairs(Stream(0)), 66);
     EXPECT_EQ(launch(hopper, 4, nullptr, {.cluster = 2}).cluster, 2);
     EXPECT_THAT([&] { launch(hopper, 3, nullptr, {.cluster = 2}); },
                 ThrowsErrorWith("could not launch"));
-    EXPECT_EQ(Kernel(gpu(1), small_kernel(), 32, 0).resident_pairs(nullptr), 0);
+    EXPECT_EQ(Kernel(gpu(1), small_kernel(), 32, 0).resident_pairs(Stream(1)), 0);
   });
 }
 
-TEST(RuntimeKernel, StartsEarlyOnlyWhereGpuAndDriverCan) {
+TEST(RuntimeKernel, IsADependentLaunchOnlyWhereGpuAndDriverCan) {
   with_mock_driver([] {
-    const auto starts_early_on = [](int index) {
+    const auto is_dependent_on = [](int index) {
       const Kernel kernel(gpu(index), small_kernel(), 32, 0);
-      return launch(kernel, 1, nullptr, {.is_dependent = true}).is_dependent;
+      return launch(kernel, 1, nullptr, {.is_dependent = true}, index).is_dependent;
     };
-    EXPECT_TRUE(starts_early_on(0));
-    EXPECT_FALSE(starts_early_on(1));
+    EXPECT_TRUE(is_dependent_on(0));
+    EXPECT_FALSE(is_dependent_on(1));
     const ScopedVariable version("MOCK_CUDA_VERSION", "12020");
-    EXPECT_FALSE(starts_early_on(0));
+    EXPECT_FALSE(is_dependent_on(0));
   });
 }
 
 TEST(RuntimeKernel, ClearsOneCounter) {
   with_mock_driver([] {
     std::array<std::uint32_t, 2> counters{7, 7};
-    Kernel(gpu(0), small_kernel(), 32, 0).clear(counters.data(), nullptr);
+    Stream(0).clear(counters.data());
     EXPECT_THAT(counters, testing::ElementsAre(0, 7));
   });
 }
@@ -173,8 +173,8 @@ TEST(RuntimeKernel, LeavesTheThreadAsItWas) {
       driver().cuCtxSetCurrent(before);
       const Kernel kernel(gpu(1), small_kernel(), 32, 0);
       EXPECT_EQ(current_context(), before);
-      EXPECT_EQ(launch(kernel).gpu, 1);
-      EXPECT_THAT([&] { launch(kernel, 0); }, ThrowsErrorWith("could not launch"));
+      EXPECT_EQ(launch(kernel, 1, nullptr, {}, 1).gpu, 1);
+      EXPECT_THAT([&] { launch(kernel, 0, nullptr, {}, 1); }, ThrowsErrorWith("could not launch"));
       EXPECT_EQ(current_context(), before);
     }
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -213,8 +213,8 @@ TEST(RuntimeContext, OfADefaultStreamIsTheCurrentOne) {
       driver().cuCtxSetCurrent(&context);
       for (CUstream stream : {CUstream{}, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD}) {
         EXPECT_EQ(launch(kernel, 2, stream, {.cluster = 2}).context, &context);
-        EXPECT_EQ(gpu_for(0, stream).sm_count, context.multiprocessors);
-        EXPECT_EQ(kernel.resident_pairs(stream), context.multiprocessors / 2);
+        EXPECT_EQ(Stream(0, stream).gpu().sm_count, context.multiprocessors);
+        EXPECT_EQ(kernel.resident_pairs(Stream(0, stream)), context.multiprocessors / 2);
       }
       EXPECT_EQ(gpu(0).sm_count, 132);
       EXPECT_EQ(current_context(), &context);
@@ -234,8 +234,8 @@ TEST(RuntimeContext, OfAnyOtherStreamIsThatStreams) {
         for (CUctx_st& context : contexts) {
           CUstream_st stream{&context};
           EXPECT_EQ(launch(kernel, 1, &stream).context, &context);
-          EXPECT_EQ(gpu_for(0, &stream).sm_count, context.multiprocessors);
-          EXPECT_EQ(kernel.resident_pairs(&stream), context.multiprocessors / 2);
+          EXPECT_EQ(Stream(0, &stream).gpu().sm_count, context.multiprocessors);
+          EXPECT_EQ(kernel.resident_pairs(Stream(0, &stream)), context.multiprocessors / 2);
           EXPECT_EQ(current_context(), before);
         }
       }
@@ -250,7 +250,8 @@ TEST(RuntimeContext, IsThePrimaryOneOnAThreadWithNoneOfThatGpu) {
     const Kernel kernel(gpu(0), small_kernel(), 32, 0);
     EXPECT_EQ(std::async(std::launch::async, [&] { return launch(kernel).context; }).get(),
               primary_context(0));
-    EXPECT_EQ(launch(Kernel(gpu(1), small_kernel(), 32, 0)).context, primary_context(1));
+    EXPECT_EQ(launch(Kernel(gpu(1), small_kernel(), 32, 0), 1, nullptr, {}, 1).context,
+              primary_context(1));
     driver().cuCtxSetCurrent(primary_context(2));  // a GPU that is too old for tileattn
     EXPECT_EQ(launch(kernel).context, primary_context(0));
   });
@@ -261,32 +262,31 @@ TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
     CUctx_st context = green_context(1, 16);
     driver().cuCtxSetCurrent(&context);
     const Kernel kernel(gpu(0), small_kernel(), 32, 96 << 10);
-    const std::uint32_t* const counter = counter_of(nullptr, kernel);
-    EXPECT_EQ(kernel.resident_pairs(nullptr), 8);
+    const std::uint32_t* const counter = Stream(0).counter();
+    EXPECT_EQ(kernel.resident_pairs(Stream(0)), 8);
 
     context.id = 0;
     EXPECT_THAT([&] { launch(kernel); }, ThrowsErrorWith("could not identify the call's context"));
 
     context = {.id = 2, .multiprocessors = 6, .is_green = true, .has_clusters = false};
     EXPECT_EQ(launch(kernel).context, &context);
-    EXPECT_EQ(gpu_for(0, nullptr).sm_count, 6);
-    EXPECT_EQ(kernel.resident_pairs(nullptr), 0);
-    EXPECT_NE(counter_of(nullptr, kernel), counter);
+    EXPECT_EQ(Stream(0).gpu().sm_count, 6);
+    EXPECT_EQ(kernel.resident_pairs(Stream(0)), 0);
+    EXPECT_NE(Stream(0).counter(), counter);
   });
 }
 
 TEST(RuntimeContext, HoldsTheCountersOfItsStreams) {
   with_mock_driver([] {
-    const Kernel kernel(gpu(0), small_kernel(), 32, 0);
     CUctx_st own{.id = 1};
     CUstream_st stream{&own};
-    const std::uint32_t* const counter = counter_of(&stream, kernel);
+    const std::uint32_t* const counter = Stream(0, &stream).counter();
     ASSERT_NE(counter, nullptr);
     EXPECT_EQ(*counter, 0);
-    EXPECT_EQ(counter_of(&stream, kernel), counter);
-    const std::uint32_t* const of_primary = counter_of(nullptr, kernel);
+    EXPECT_EQ(Stream(0, &stream).counter(), counter);
+    const std::uint32_t* const of_primary = Stream(0).counter();
     driver().cuCtxSetCurrent(&own);
-    EXPECT_THAT(counter_of(nullptr, kernel), testing::Not(testing::AnyOf(counter, of_primary)));
+    EXPECT_THAT(Stream(0).counter(), testing::Not(testing::AnyOf(counter, of_primary)));
     EXPECT_EQ(own.allocations, 2);
   });
 }

@@ -3,7 +3,7 @@
 
 #include "runtime/driver.hpp"
 #include "runtime/kernel.hpp"
-#include "runtime/stream_counter.hpp"
+#include "runtime/stream.hpp"
 #include "runtime_support.hpp"
 
 namespace tileattn::runtime {
@@ -79,7 +79,7 @@ class RuntimeGpu : public testing::Test {
 
 TEST_F(RuntimeGpu, LoadsAndLaunchesOnAThreadWithNoContext) {
   auto context_afterwards = std::async(std::launch::async, [&] {
-    load_counting_kernel(64).launch(3, &count, nullptr);
+    load_counting_kernel(64).launch(3, &count, Stream(0));
     CUcontext context = nullptr;
     ok(driver().cuCtxGetCurrent(&context));
     return context;
@@ -94,7 +94,7 @@ TEST_F(RuntimeGpu, LoadsWhileAGraphIsCaptured) {
   CUgraphExec executable = nullptr;
   ok(cuda().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
   ok(cuda().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-  load_counting_kernel(32).launch(5, &count, stream);
+  load_counting_kernel(32).launch(5, &count, Stream(0, stream));
   ok(cuda().cuStreamEndCapture(stream, &graph));
   ok(cuda().cuGraphInstantiateWithFlags(&executable, graph, 0));
   ok(cuda().cuGraphLaunch(executable, stream));
@@ -112,29 +112,29 @@ TEST_F(RuntimeGpu, RunsInEachContextThatItsCallerCreates) {
     ok(cuda().create_context(&own, 0, 0));
     ok(cuda().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
     std::async(std::launch::async, [&] {
-      std::uint32_t* const counter = counter_of(stream, kernel);
+      std::uint32_t* const counter = Stream(0, stream).counter();
       ASSERT_NE(counter, nullptr);
-      kernel.launch(ctas, static_cast<const void*>(&counter), stream);
+      kernel.launch(ctas, static_cast<const void*>(&counter), Stream(0, stream));
     }).get();
-    EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter_of(stream, kernel))), ctas * 32);
+    EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(Stream(0, stream).counter())), ctas * 32);
     ok(cuda().cuCtxDestroy(own));
   }
-  kernel.launch(7, &count, nullptr);
+  kernel.launch(7, &count, Stream(0));
   EXPECT_EQ(read(count), 7 * 32);
 }
 
 TEST_F(RuntimeGpu, SurvivesAResetOfTheGpu) {
   const Kernel kernel = load_counting_kernel(32);
-  const std::uint32_t* const lost = counter_of(nullptr, kernel);
-  kernel.launch(1, static_cast<const void*>(&lost), nullptr);
+  const std::uint32_t* const lost = Stream(0).counter();
+  kernel.launch(1, static_cast<const void*>(&lost), Stream(0));
   ok(cuda().cuDevicePrimaryCtxReset(0));
   SetUp();
-  std::uint32_t* const counter = counter_of(nullptr, kernel);
+  std::uint32_t* const counter = Stream(0).counter();
   ASSERT_NE(counter, nullptr);
   EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 0);
-  kernel.launch(2, static_cast<const void*>(&counter), nullptr);
+  kernel.launch(2, static_cast<const void*>(&counter), Stream(0));
   EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 2 * 32);
-  kernel.clear(counter, nullptr);
+  Stream(0).clear(counter);
 }
 
 }  // namespace

@@ -58,10 +58,9 @@ def selected_config(workload: Workload, choice: Config | str | None = None) -> C
     if (
         set(features.names) - _FEATURES_OF_THE_PLAIN_CONFIG
         or shape.dim > _WIDEST_OF_THE_PLAIN_CONFIG
-        or (choice is None and shape.on_gpu().is_decoded)
     ):
         return None
-    return _core.selection_for(shape.on_gpu(), _core.Gpu.present(0), choice)[0]
+    return _core.plan_for(shape.on_gpu(), _core.Gpu.present(0), choice).config
 
 
 def compile_together(shape: Shape, contenders: list[Contender]) -> None:

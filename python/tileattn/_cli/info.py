@@ -13,15 +13,20 @@ from tileattn._cli.gpu_option import add_gpu_option, gpu_from
 from tileattn._cli.shape_options import add_shape_options, shapes_from
 from tileattn._ops.shape import Shape
 
-SUMMARY = "show the GPUs, driver, compiler and cache, and the kernel that a shape would get"
+SUMMARY = "show the GPUs, driver, compiler and cache, and the kernels that a shape would get"
 
 _TYPICAL_SIZES = [(16, 512, 16, 64), (16, 4096, 16, 128)]
-_TITLE_WIDTH = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_gpu_option(parser)
     add_shape_options(parser)
+    parser.add_argument(
+        "--features",
+        default="",
+        metavar="WORDS",
+        help="the calls' features, as for precompile: varlen+window",
+    )
     parser.set_defaults(run=run)
 
 
@@ -41,13 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\nKernels on the {gpu.name} ({gpu.architecture})")
     arguments.shape = arguments.shape or _TYPICAL_SIZES
     for shape in shapes_from(arguments):
-        print(f"  {shape}\n    {_or_reason(partial(_describe_selection, shape, gpu))}")
+        print(f"  {shape}")
+        words = arguments.features
+        for title, features, backward in [
+            ("forward", words, False),
+            ("backward", words, True),
+            ("paged", f"paged+{words}", False),
+        ]:
+            _show(f"    {title}", partial(_describe_plan, shape, gpu, features, backward), width=14)
     return 0
 
 
-def _show(title: str, describe: Callable[[], str]) -> None:
-    text = _or_reason(describe).replace("\n", "\n" + " " * _TITLE_WIDTH)
-    print(f"{title:<{_TITLE_WIDTH}}{text}")
+def _show(title: str, describe: Callable[[], str], width: int = 10) -> None:
+    text = _or_reason(describe).replace("\n", "\n" + " " * width)
+    print(f"{title:<{width}}{text}")
 
 
 def _or_reason(describe: Callable[[], str]) -> str:
@@ -86,8 +98,7 @@ def _describe_tuning_table() -> str:
     return "\n".join([summary, *complaints[:10]])
 
 
-def _describe_selection(shape: Shape, gpu: _core.Gpu) -> str:
-    if shape.on_gpu().is_decoded:
-        return "the decode kernel, which has no config"
-    config, origin = _core.selection_for(shape.on_gpu(), gpu)
-    return f"{config}, chosen by {origin}"
+def _describe_plan(shape: Shape, gpu: _core.Gpu, features: str, backward: bool) -> str:
+    plan = _core.plan_for(shape.on_gpu(), gpu, features=features, backward=backward)
+    choice = [f"{plan.config}, chosen by {plan.origin}"] if plan.config else []
+    return "\n".join(choice + plan.kernels)

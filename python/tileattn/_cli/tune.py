@@ -13,6 +13,13 @@ from tileattn._ops.tune import Trial, tune
 
 SUMMARY = "find the fastest kernel for a shape on this GPU, and save it for later calls"
 
+_OUTCOMES = {
+    "timed": "timed",
+    "cannot_run": "cannot run on this GPU",
+    "spills": "spill heavily",
+    "wrong": "wrong",
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_shape_options(parser, required=True)
@@ -56,15 +63,7 @@ def _ranking(trials: list[Trial], top: int) -> str:
     for trial in trials[:top]:
         if trial.seconds is not None:
             lines.append(f"{trial.seconds * 1e6:10.1f} {trial.tflops:8.1f}  {trial.config}")
-    fates = Counter(map(_fate, trials))
-    lines.append(", ".join(f"{count} {fate}" for fate, count in fates.items()))
-    wrong = [trial.config for trial in trials if _fate(trial) == "wrong"]
+    counts = Counter(trial.outcome for trial in trials)
+    lines.append(", ".join(f"{count} {_OUTCOMES[outcome]}" for outcome, count in counts.items()))
+    wrong = [trial.config for trial in trials if trial.outcome == "wrong"]
     return "\n".join(lines + [f"wrong result, please report it: {config}" for config in wrong])
-
-
-def _fate(trial: Trial) -> str:
-    if trial.dropped_because is None:
-        return "timed"
-    if trial.dropped_because.startswith("spills"):
-        return "spill heavily"
-    return "wrong" if "wrong" in trial.dropped_because else "too large for the GPU"

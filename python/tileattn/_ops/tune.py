@@ -20,6 +20,7 @@ class Trial:
     seconds: float | None
     tflops: float | None
     dropped_because: str | None
+    outcome: str = "timed"  # or "cannot_run", "spills" or "wrong"
 
 
 def tune(
@@ -65,8 +66,14 @@ def tune(
             checked, candidates, as_int("device", device), as_bool("save", save), bar
         )
     return [
-        Trial(config, seconds, checked.flops / seconds / 1e12 if seconds else None, why or None)
-        for config, seconds, why in ranking
+        Trial(
+            config,
+            seconds,
+            checked.flops / seconds / 1e12 if seconds else None,
+            why or None,
+            outcome.name,
+        )
+        for config, seconds, why, outcome in ranking
     ]
 
 

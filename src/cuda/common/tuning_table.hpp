@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/common/problem_class.hpp"
+#include "cuda/common/problem_shape.hpp"
 #include "runtime/gpu.hpp"
 #include "tileattn/config.hpp"
 

@@ -27,7 +27,7 @@ std::uint16_t encode(float value, DType dtype) {
 }
 
 /// fp16's NaN and infinity come out as huge numbers, which fail a comparison just as well.
-float decode(std::uint32_t bits, DType dtype) {
+float to_float(std::uint32_t bits, DType dtype) {
   if (dtype == DType::bf16) return std::bit_cast<float>(bits << 16);
   return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112F;
 }
@@ -91,7 +91,7 @@ bool TrialData::output_is_right() const {
   for (const auto& [offset, values] : expected_) {
     output_.download(std::as_writable_bytes(std::span(row)), offset * kElementBytes);
     for (std::size_t i = 0; i < row.size(); ++i) {
-      squared_error += std::pow(decode(row[i], shape_.dtype) - values[i], 2);
+      squared_error += std::pow(to_float(row[i], shape_.dtype) - values[i], 2);
       squared_size += values[i] * values[i];
     }
   }
@@ -100,7 +100,7 @@ bool TrialData::output_is_right() const {
 }
 
 double TrialData::input(std::int64_t index) const {
-  return decode(pool_[index % kPoolSize], shape_.dtype);
+  return to_float(pool_[index % kPoolSize], shape_.dtype);
 }
 
 TrialData::Row TrialData::expected_row(std::int64_t batch, std::int64_t query,

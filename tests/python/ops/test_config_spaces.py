@@ -54,7 +54,7 @@ def test_the_ladder():
         "async+eager+swizzled+load_2_2_2_tiles+buffer+opt_softmax",
     ]
     long = _core.Shape("fp16", 16, 4096, 4096, 16, 16, 128, False)
-    assert last == _core.selection_for(long, _core.Gpu.known("H100"), "ampere")[0]
+    assert last == _core.plan_for(long, _core.Gpu.known("H100"), "ampere").config
     assert len(_core.ladder_labels()) == len(rungs) + 1
     assert {rung.dtype for rung in configs("ladder", dtype="bf16")} == {"bf16"}
 

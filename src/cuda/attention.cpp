@@ -1,0 +1,99 @@
+#include "cuda/attention.hpp"
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <tuple>
+
+#include "cuda/common/arguments.hpp"
+#include "cuda/families.hpp"
+#include "cuda/plan.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+/// Collects the plans that run while it exists.
+class PlanLog {
+ public:
+  PlanLog() {
+    const std::scoped_lock lock(mutex);
+    next_ = first.exchange(this);
+  }
+  PlanLog(const PlanLog&) = delete;
+  PlanLog& operator=(const PlanLog&) = delete;
+  ~PlanLog() {
+    const std::scoped_lock lock(mutex);
+    std::atomic<PlanLog*>* link = &first;
+    while (link->load() != this) link = &link->load()->next_;
+    link->store(next_);
+  }
+
+  static void note(const Plan& plan) {
+    if (first.load(std::memory_order_relaxed) == nullptr) return;
+    const std::scoped_lock lock(mutex);
+    for (PlanLog* log = first; log != nullptr; log = log->next_) log->plans_.push_back(plan);
+  }
+
+  [[nodiscard]] std::vector<Plan> plans() const {
+    const std::scoped_lock lock(mutex);
+    return plans_;
+  }
+
+ private:
+  static inline std::mutex mutex;
+  static inline std::atomic<PlanLog*> first = nullptr;
+
+  std::atomic<PlanLog*> next_;
+  std::vector<Plan> plans_;
+};
+
+/// The size is that for the whole GPU, which suffices for any part of it.
+std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice,
+                         std::optional<void*> stream) {
+  shape.has_workspace = true;
+  const auto found = plan(shape, runtime::gpu(gpu), choice);
+  const bool needs_more = found->workspace_bytes_in_graph > found->workspace_bytes &&
+                          (!stream || runtime::is_recording(*stream));
+  return needs_more ? found->workspace_bytes_in_graph : found->workspace_bytes;
+}
+
+void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream) {
+  // Whatever can fail does so before the first launch.
+  if (plan.config) require_runnable(*plan.config, stream.gpu());
+  for (const Launch& launch : plan.launches) std::ignore = launch.kernel.load(stream.gpu());
+
+  Call call{problem, forward_arguments(problem, plan.shape), stream};
+  if (plan.counts_sequences)
+    call.arguments.ragged.used_sequences = call.workspace() + sizeof(std::uint32_t);
+  for (const Launch& launch : plan.launches) launch.enqueue(launch.kernel.load(stream.gpu()), call);
+  PlanLog::note(plan);
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice,
+                            std::optional<void*> stream) {
+  return workspace_of(shape_of(problem), problem.device.index, choice, stream);
+}
+
+std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {
+  return problem.empty() ? 0 : workspace_of(shape_of(problem), problem.device.index, choice, {});
+}
+
+void attention(const Problem& problem, const KernelChoice& choice, void* stream) {
+  const runtime::Stream current(problem.device.index, stream);
+  run(*plan(shape_of(problem), current.gpu(), choice), problem, current);
+}
+
+void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
+  const runtime::Stream current(problem.device.index, stream);
+  run(*plan(shape_of(problem), current.gpu(), choice), problem, current);
+}
+
+std::vector<Plan> logged_plans(const std::function<void()>& work) {
+  PlanLog log;  // NOLINT(misc-const-correctness): other threads add to it
+  work();
+  return log.plans();
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,143 @@
+// What a plan is, and what a family of kernels does to take part in one.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "cuda/common/kernel_spec.hpp"
+#include "cuda/common/problem_shape.hpp"
+#include "device/shared/forward_arguments.hpp"
+#include "tileattn/config_space.hpp"
+
+namespace tileattn::cuda {
+
+/// What a launch learns only when its plan runs.
+struct Call {
+  const Problem& problem;
+  device::ForwardProblem arguments;
+  const runtime::Stream& stream;
+
+  [[nodiscard]] char* workspace() const { return static_cast<char*>(problem.workspace); }
+
+  /// In the plan of a backward pass.
+  [[nodiscard]] const BackwardProblem& backward() const {
+    return static_cast<const BackwardProblem&>(problem);
+  }
+};
+
+struct Launch {
+  KernelSpec kernel;
+  std::function<void(const runtime::Kernel&, const Call&)> enqueue;
+  bool overlaps_previous = false;  ///< it does its work while the kernel before it still runs
+};
+
+/// How a workspace begins: with the counter of a dynamic tile scheduler, and then the number of
+/// sequences in a large packed batch.
+inline constexpr std::size_t kWorkspaceHeaderBytes = 16;
+
+/// The kernels of a call, in order.
+struct Plan {
+  ProblemShape shape;
+  std::vector<Launch> launches = {};
+
+  std::size_t workspace_bytes = 0;
+  std::size_t workspace_bytes_in_graph = 0;  ///< if it needs more during graph capture
+  bool counts_sequences = false;
+
+  std::optional<Config> config = std::nullopt;  ///< of its forward kernel, if it has one
+  std::string_view origin = {};                 ///< completes "the config was chosen by ..."
+};
+
+class KernelFamily {
+ public:
+  virtual ~KernelFamily() = default;
+
+  /// Why it cannot take the problem, completing "the family ...". Null if it can.
+  [[nodiscard]] virtual const char* obstacle(const ProblemShape& shape,
+                                             const runtime::Gpu& gpu) const = 0;
+
+  /// Whether it can read the problem's KV cache. If not, it gives way even where it was named.
+  [[nodiscard]] virtual bool reads_cache(const ProblemShape& /*shape*/) const { return true; }
+
+  /// The estimated time of one tile of queries. The unit is what the fastest tiled kernel of the
+  /// GPU spends on one key. It must not depend on the batch, or a sequence's bits would.
+  [[nodiscard]] virtual double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const = 0;
+
+  /// Whether it takes only some of the requests, so that a tiled family must take the others. That
+  /// family's launches are then in the plan when add_launches() is called.
+  [[nodiscard]] virtual bool leaves_requests(const ProblemShape& /*shape*/) const { return false; }
+
+  virtual void add_launches(Plan& plan, const runtime::Gpu& gpu) const = 0;
+};
+
+/// A thread block's tile, and what the block takes up.
+struct Footprint {
+  int B_r;
+  int B_c;
+  int threads;
+  int shared_bytes;
+  int blocks_per_tile = 1;
+  bool is_persistent = false;
+};
+
+/// A family that callers can name and tune. In a forward pass it runs the plan's config.
+class TiledFamily : public KernelFamily {
+ public:
+  [[nodiscard]] virtual Family name() const = 0;
+
+  [[nodiscard]] virtual Config default_config(const ProblemClass& kind,
+                                              const runtime::Gpu& gpu) const = 0;
+
+  /// The config itself, or one that leaves room for the features.
+  [[nodiscard]] virtual Config adapted(const Config& config, device::Variant features) const = 0;
+
+  /// Its valid configs in a space; none if the space is another family's.
+  [[nodiscard]] virtual std::vector<Config> space(Space space, DType dtype, int d_head) const = 0;
+  [[nodiscard]] virtual Space widest_space() const = 0;
+
+  /// What keeps a config off the GPU; empty if nothing does.
+  [[nodiscard]] virtual std::string broken_rule(const Config& config,
+                                                const runtime::Gpu& gpu) const = 0;
+  [[nodiscard]] virtual Footprint footprint(const Config& config) const = 0;
+
+ protected:
+  [[nodiscard]] KernelSpec forward_kernel(const KernelTemplate& kind, const Config& config,
+                                          device::Variant variant) const {
+    const Footprint block = footprint(config);
+    return {.kind = &kind,
+            .config = config,
+            .variant = variant,
+            .threads = block.threads,
+            .shared_bytes = block.shared_bytes};
+  }
+};
+
+/// The default configs were measured on this kind of GPU, and follow a rule of thumb on others.
+inline bool has_measured_defaults(const runtime::Gpu& gpu) { return gpu.capability == 90; }
+
+/// The bytes of registers that a bias and a mask take for each score. Two flags take a register.
+constexpr int operand_bytes_per_score(device::Variant features) {
+  const int of_bias = features.bias == device::Bias::fp32 ? 4 : 2;
+  return (features.bias == device::Bias::none ? 0 : of_bias) +
+         (features.mask == device::Mask::per_score ? 2 : 0);
+}
+
+/// Builds a space as a product: replaces each candidate by one for each value of a field.
+template <class Fields, class Value>
+void vary(std::vector<Fields>& candidates, Value Fields::* field,
+          std::initializer_list<Value> values) {
+  for (Fields candidate : std::exchange(candidates, {})) {
+    for (const Value value : values) {
+      candidate.*field = value;
+      candidates.push_back(candidate);
+    }
+  }
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,124 @@
+#include "cuda/common/problem_shape.hpp"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "device/shared/forward_arguments.hpp"
+#include "device/shared/head_dims.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+/// The longest of the first two classes, and a typical one of the last.
+constexpr std::array kClassLengths = {64, 1024, 8192};
+
+bool suits_tma(const Rows<const void>& rows) {
+  return static_cast<std::uint64_t>(rows.batch_stride | rows.row_stride | rows.head_stride) >> 39 ==
+         0;
+}
+
+device::Variant features_of(const Problem& problem) {
+  using device::Batching, device::Bias, device::Mask;
+  const Batching unpacked = problem.ragged() ? Batching::ranged : Batching::dense;
+  const Bias bias = problem.bias.dtype == DType::fp32 ? Bias::fp32 : Bias::like_q;
+  const Mask mask = problem.mask.row_stride == 0 ? Mask::per_key : Mask::per_score;
+  return {.causal = problem.causal,
+          .batching = problem.packed() ? Batching::packed : unpacked,
+          .paged = problem.paged(),
+          .scales_first = problem.scales_first(),
+          .softcap = problem.softcap != 0,
+          .alibi = static_cast<bool>(problem.alibi_slopes),
+          .bias = problem.bias ? bias : Bias::none,
+          .mask = problem.mask ? mask : Mask::none,
+          .sinks = static_cast<bool>(problem.sinks),
+          .dropout = problem.seed != nullptr,
+          .saves = problem.saves()};
+}
+
+}  // namespace
+
+std::size_t ProblemShape::hash() const {
+  std::size_t hash = 0;
+  for (const std::int64_t field :
+       {batch, seq_q, seq_k, heads, dim, longest_q(), lookback.value_or(-1),
+        std::int64_t{features.causal}, std::int64_t{has_workspace}, std::int64_t{is_backward}}) {
+    hash = (hash + field) * 0x9e3779b97f4a7c15;
+  }
+  return hash >> 32;
+}
+
+int ProblemShape::d_head() const { return device::native_head_dim(std::max(dim, dim_v)); }
+
+device::Variant ProblemShape::variant() const {
+  device::Variant variant = features;
+  variant.windowed = lookback.has_value();
+  variant.slim_values = d_head() == 192 && dim_v <= device::kSlimValueColumns;
+  variant.sinks &= !is_backward;  // they are in the LSE
+  return variant;
+}
+
+device::Variant ProblemShape::checked_variant() const {
+  device::Variant checked = variant();
+  checked.narrow = dim != d_head() || dim_v != device::value_width(d_head(), checked);
+  return checked;
+}
+
+ProblemShape shape_of(const Problem& problem) {
+  return {.dtype = problem.dtype,
+          .batch = problem.batch,
+          .seq_q = problem.seq_q,
+          .seq_k = problem.seq_k,
+          .heads = problem.heads,
+          .kv_heads = problem.kv_heads,
+          .dim = problem.dim,
+          .dim_v = problem.dim_v,
+          .max_seqlen_q = problem.max_seqlen_q,
+          .max_seqlen_k = problem.max_seqlen_k,
+          .lookback = problem.lookback,
+          .lookahead = problem.lookahead,
+          .features = features_of(problem),
+          .has_key_range = static_cast<bool>(problem.key_range),
+          .batch_invariant = problem.batch_invariant,
+          .has_workspace = problem.workspace != nullptr,
+          .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
+          .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
+}
+
+ProblemShape shape_of(const BackwardProblem& problem) {
+  ProblemShape shape = shape_of(static_cast<const Problem&>(problem));
+  shape.features.saves = false;
+  shape.has_tma_strides &= suits_tma(problem.d_out);
+  shape.is_backward = true;
+  shape.wants_d_bias = static_cast<bool>(problem.d_bias);
+  shape.wants_d_sinks = static_cast<bool>(problem.d_sinks);
+  return shape;
+}
+
+bool has_whole_runs(const Cache& cache) {
+  return !cache.table || cache.page_size % device::kPageRun == 0;
+}
+
+ProblemClass class_of(const ProblemShape& shape) {
+  std::int64_t length = std::min(shape.longest_q(), shape.longest_k());
+  if (shape.features.causal && shape.lookback) {
+    length = std::min(length, *shape.lookback + 1 + shape.lookahead);
+  }
+  // The sizes of a paged call depend on its batch.
+  if (shape.features.paged && shape.batch_invariant) length = kClassLengths.back();
+  const auto lengths = std::ranges::count_if(std::span(kClassLengths).first(2),
+                                             [&](int longest) { return length > longest; });
+  return {shape.dtype, shape.d_head(), shape.features.causal, static_cast<LengthClass>(lengths)};
+}
+
+ProblemShape typical_shape(const ProblemClass& kind) {
+  const int length = kClassLengths.at(static_cast<int>(kind.lengths));
+  return {.dtype = kind.dtype,
+          .seq_q = length,
+          .seq_k = length,
+          .dim = kind.d_head,
+          .dim_v = kind.d_head,
+          .features = {.causal = kind.causal}};
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,103 @@
+// All that the choice of kernels may depend on. None of it is an address or a tensor's contents.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "core/backward_problem.hpp"
+#include "device/shared/element.hpp"
+#include "device/shared/variant.hpp"
+
+namespace tileattn::cuda {
+
+/// The sizes mean what they do in a Problem.
+struct ProblemShape {
+  DType dtype = DType::bf16;
+  std::int64_t batch = 1;
+  std::int64_t seq_q = 0;
+  std::int64_t seq_k = 0;
+  std::int64_t heads = 1;
+  std::int64_t kv_heads = 1;
+  std::int64_t dim = 0;
+  std::int64_t dim_v = 0;
+  std::optional<std::int64_t> max_seqlen_q = std::nullopt, max_seqlen_k = std::nullopt;
+  std::optional<std::int64_t> lookback = std::nullopt;
+  std::int64_t lookahead = 0;
+
+  /// The options that are on. What follows from the sizes is left to variant().
+  device::Variant features = {};
+
+  bool has_key_range = false;
+  bool batch_invariant = false;
+  bool has_workspace = true;
+  bool has_tma_strides = true;    ///< no stride of an input is negative, or 2^39 or more
+  bool has_aligned_pages = true;  ///< there are pages, and each holds whole runs of kPageRun keys
+
+  bool is_backward = false;
+  bool wants_d_bias = false;
+  bool wants_d_sinks = false;
+
+  friend bool operator==(const ProblemShape&, const ProblemShape&) = default;
+  [[nodiscard]] std::size_t hash() const;
+
+  [[nodiscard]] bool packed() const { return features.batching == device::Batching::packed; }
+  [[nodiscard]] bool ragged() const { return features.batching != device::Batching::dense; }
+  [[nodiscard]] bool empty() const { return (batch == 0 && !packed()) || seq_q == 0 || heads == 0; }
+
+  /// The size of the tensors' batch axis. Packed tensors count as one entry.
+  [[nodiscard]] std::int64_t batch_axis() const { return packed() ? 1 : batch; }
+  [[nodiscard]] std::int64_t group() const { return heads / kv_heads; }
+  [[nodiscard]] std::int64_t longest_q() const { return max_seqlen_q.value_or(seq_q); }
+  [[nodiscard]] std::int64_t longest_k() const { return max_seqlen_k.value_or(seq_k); }
+
+  /// The width of the tiles of q and k.
+  [[nodiscard]] int d_head() const;
+  [[nodiscard]] device::Element element() const { return device::element_of(*this); }
+
+  /// For a kernel that copies with TMA, which fills up narrow tiles by itself.
+  [[nodiscard]] device::Variant variant() const;
+
+  /// For a kernel that must check the columns of a narrow head.
+  [[nodiscard]] device::Variant checked_variant() const;
+
+  /// Whether late queries see many more keys than early ones: causal, and with no narrow window.
+  [[nodiscard]] bool is_triangular() const {
+    return features.causal && lookback.value_or(seq_k) > seq_k / 2;
+  }
+
+  /// The decode kernel takes requests of up to so many queries, and on a KV cache the forward
+  /// kernels skip those. A warp's registers hold no wider output than 256.
+  [[nodiscard]] int max_decode_queries() const { return d_head() <= 256 ? 8 : 0; }
+};
+
+ProblemShape shape_of(const Problem& problem);
+ProblemShape shape_of(const BackwardProblem& problem);
+
+/// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
+bool has_whole_runs(const Cache& cache);
+
+/// By the shortest of seq_q, seq_k and the window: up to 64, up to 1,024, above.
+enum class LengthClass { brief, medium, lengthy };
+
+/// All that the choice of a config may depend on, so that a new shape rarely compiles anything.
+struct ProblemClass {
+  DType dtype = DType::fp16;
+  int d_head = 0;
+  bool causal = false;
+  LengthClass lengths = LengthClass::brief;
+
+  friend auto operator<=>(const ProblemClass&, const ProblemClass&) = default;
+
+  [[nodiscard]] bool fits(const auto& config) const {
+    return config.dtype() == dtype && config.d_head() == d_head;
+  }
+};
+
+ProblemClass class_of(const ProblemShape& shape);
+
+/// A plain problem of the class, with one head as wide as the tile.
+ProblemShape typical_shape(const ProblemClass& kind);
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,183 @@
+#include "cuda/plan.hpp"
+
+#include <array>
+#include <atomic>
+
+#include "core/config/fields.hpp"
+#include "cuda/common/backward.hpp"
+#include "cuda/families.hpp"
+#include "util/text.hpp"
+#include "util/warning.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+constexpr KernelTemplate kCountSequences{"count_sequences", "common/count_sequences.cuh",
+                                         "CountSequences"};
+constexpr KernelTemplate kSpoilBadRequests{"spoil_bad_requests", "common/spoil_bad_requests.cuh",
+                                           "SpoilBadRequests<$variant>"};
+
+bool takes(const KernelFamily& family, const ProblemShape& shape, const runtime::Gpu& gpu) {
+  return family.obstacle(shape, gpu) == nullptr &&
+         (!shape.features.paged || family.reads_cache(shape));
+}
+
+/// Among the tiled families or among the others; the first of equals. Null if none takes the
+/// problem.
+const KernelFamily* cheapest(bool tiled, const ProblemShape& shape, const runtime::Gpu& gpu) {
+  const KernelFamily* best = nullptr;
+  for (const KernelFamily* family : families()) {
+    if ((dynamic_cast<const TiledFamily*>(family) != nullptr) != tiled) continue;
+    if (!takes(*family, shape, gpu)) continue;
+    if (best == nullptr || family->cost(shape, gpu) < best->cost(shape, gpu)) best = family;
+  }
+  return best;
+}
+
+/// There always is one, because the Ampere family takes every problem.
+const TiledFamily& cheapest_tiled(const ProblemShape& shape, const runtime::Gpu& gpu) {
+  return dynamic_cast<const TiledFamily&>(*cheapest(true, shape, gpu));
+}
+
+/// A family that is not tiled, if it is to run. On a KV cache the tiled kernels skip short
+/// requests, so there it always is, and naming a family concerns only the long ones.
+const KernelFamily* special_family(const ProblemShape& shape, const runtime::Gpu& gpu,
+                                   const KernelChoice& choice) {
+  const KernelFamily* family = cheapest(false, shape, gpu);
+  if (family == nullptr || shape.features.paged) return family;
+  const bool is_cheaper = family->cost(shape, gpu) < cheapest_tiled(shape, gpu).cost(shape, gpu);
+  return is_cheaper && std::holds_alternative<std::monostate>(choice) ? family : nullptr;
+}
+
+/// Null if none is named, or if it has to give way.
+const TiledFamily* named_family(const ProblemShape& shape, const runtime::Gpu& gpu,
+                                std::optional<Family> name) {
+  if (!name) return nullptr;
+  const TiledFamily& family = family_named(*name);
+  if (const char* obstacle = family.obstacle(shape, gpu)) {
+    refuse("the ", name_of(*name), " family ", obstacle,
+           "; name another family, or leave the config to the library");
+  }
+  return takes(family, shape, gpu) ? &family : nullptr;
+}
+
+const Config* tuned_config(const ProblemClass& kind, const runtime::Gpu& gpu,
+                           const TuningTable* table) {
+  const auto* entry = table != nullptr ? table->find(kind, gpu) : nullptr;
+  if (entry == nullptr) return nullptr;
+  const std::string rule = broken_rule_on(gpu, entry->config);
+  if (rule.empty()) return &entry->config;
+  static std::atomic_flag warned;
+  if (!warned.test_and_set()) {
+    warn(concat("ignoring line ", entry->line, " of the tuning table on the ", gpu.name, ": ",
+                rule));
+  }
+  return nullptr;
+}
+
+/// Also enters the config of a forward pass: the chosen one, else the tuned one, else the default.
+const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
+                                       const Preferences& preferences) {
+  const ProblemShape& shape = plan.shape;
+  const ProblemClass kind = class_of(shape);
+  const Config* chosen = std::get_if<Config>(&preferences.choice);
+  if (chosen != nullptr && !shape.is_backward && !kind.fits(*chosen)) {
+    refuse(preferences.origin, " chose ", chosen->str(), ", but this call needs dtype ", kind.dtype,
+           " and d_head ", kind.d_head);
+  }
+  const TiledFamily* named = named_family(shape, gpu, preferences.family());
+  const TiledFamily& usual = named != nullptr ? *named : cheapest_tiled(shape, gpu);
+  if (shape.is_backward) return usual;
+
+  if (named != nullptr && chosen != nullptr) {
+    plan.config = *chosen;
+    plan.origin = preferences.origin;
+    return usual;
+  }
+  if (const Config* tuned = tuned_config(kind, gpu, preferences.table)) {
+    const TiledFamily& family = family_named(tuned->family());
+    if (named != nullptr ? named == &family : takes(family, shape, gpu)) {
+      plan.config = family.adapted(*tuned, shape.features);
+      plan.origin = "the tuning table";
+      return family;
+    }
+  }
+  plan.config = usual.adapted(usual.default_config(kind, gpu), shape.features);
+  plan.origin = has_measured_defaults(gpu) ? "the defaults measured on an H100" : "a rule of thumb";
+  return usual;
+}
+
+/// Makes the rows of a request NaN if its length or one of its pages does not exist. The decode
+/// family does that itself.
+Launch spoil_bad_requests(const ProblemShape& shape) {
+  return {{.kind = &kSpoilBadRequests,
+           .variant = {.batching = shape.features.batching, .paged = true},
+           .threads = device::SpoilArguments::kThreads},
+          [](const runtime::Kernel& kernel, const Call& call) {
+            const device::SpoilArguments arguments{call.arguments,
+                                                   static_cast<int>(call.problem.heads)};
+            kernel.launch(call.problem.batch, &arguments, call.stream, {.is_dependent = true});
+          }};
+}
+
+/// Every kernel looks for the end of a packed batch, where its offsets first fall. In a large batch
+/// one kernel does that for all the others.
+void add_sequence_count(Plan& plan) {
+  constexpr std::int64_t kFewSequences = 512;
+  const ProblemShape& shape = plan.shape;
+  if (!shape.packed() || shape.batch <= kFewSequences || !shape.has_workspace || shape.empty())
+    return;
+  plan.counts_sequences = true;
+  plan.workspace_bytes = std::max(plan.workspace_bytes, kWorkspaceHeaderBytes);
+  plan.launches.insert(plan.launches.begin(), {{.kind = &kCountSequences, .threads = 32},
+                                               [](const runtime::Kernel& kernel, const Call& call) {
+                                                 kernel.launch(1, &call.arguments.ragged,
+                                                               call.stream);
+                                               }});
+}
+
+void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {
+  const ProblemShape& shape = plan.shape;
+  if (shape.is_backward && (shape.empty() || shape.seq_k == 0)) {
+    return BackwardLayout(shape, gpu).complete(plan);  // there are only gradients to zero
+  }
+  const KernelFamily* special = special_family(shape, gpu, preferences.choice);
+  if (special == nullptr || special->leaves_requests(shape)) {
+    choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
+  }
+  if (special != nullptr) {
+    special->add_launches(plan, gpu);
+  } else if (shape.features.paged && shape.batch > 0) {
+    plan.launches.push_back(spoil_bad_requests(shape));
+  }
+}
+
+struct MemoisedPlan {
+  runtime::Gpu gpu;
+  Preferences preferences;
+  Plan plan;
+};
+
+}  // namespace
+
+Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferences& preferences) {
+  Plan plan{shape};
+  add_launches(plan, gpu, preferences);
+  add_sequence_count(plan);
+  return plan;
+}
+
+std::shared_ptr<const Plan> plan(const ProblemShape& shape, const runtime::Gpu& gpu,
+                                 const KernelChoice& choice) {
+  // It is bounded, because generation makes a new shape at every step.
+  thread_local std::array<std::shared_ptr<const MemoisedPlan>, 128> memo;
+  const Preferences preferences = user_preferences(choice);
+  auto& slot = memo[(shape.hash() + gpu.index + gpu.sm_count) % memo.size()];
+  if (!slot || slot->plan.shape != shape || slot->gpu != gpu || slot->preferences != preferences) {
+    slot = std::make_shared<MemoisedPlan>(
+        MemoisedPlan{gpu, preferences, make_plan(shape, gpu, preferences)});
+  }
+  return {slot, &slot->plan};
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,92 @@
+#include "cuda/sm80/family.hpp"
+
+#include <algorithm>
+
+#include "cuda/common/backward.hpp"
+#include "device/shared/ampere_rules.hpp"
+#include "util/text.hpp"
+
+namespace tileattn::cuda::sm80 {
+namespace {
+
+namespace ampere = device::ampere;
+using ampere::Kept;
+
+constexpr KernelTemplate kForward{"ampere_forward", "sm80/forward.cuh",
+                                  "AmpereForward<$config, $variant>"};
+constexpr KernelTemplate kBackwardKeys{"ampere_backward_keys", "sm80/backward_keys.cuh",
+                                       "AmpereBackwardKeys<BackwardConfig{$config}, $variant>"};
+constexpr KernelTemplate kBackwardQueries{
+    "ampere_backward_queries", "sm80/backward_queries.cuh",
+    "AmpereBackwardQueries<BackwardConfig{$config}, $variant>"};
+
+/// Few KV heads run side by side, so that they share the L2, but with enough tiles for the short
+/// ones to fill in beside the long ones. Packed sequences lie in no order of length.
+device::TileOrder key_order(const ProblemShape& shape, const TileGrid& grid,
+                            const runtime::Gpu& gpu) {
+  constexpr int kTilesPerSm = 8;
+  const int all = grid.batch * grid.heads;
+  if (shape.packed()) return grid.order(all);
+  if (!shape.features.causal) return grid.order(1);
+  const int sections = std::max(all / device::ceil_div(kTilesPerSm * gpu.sm_count, grid.blocks), 1);
+  return grid.order(device::ceil_div(all, sections));
+}
+
+Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardLayout& layout,
+                       const runtime::Gpu& gpu) {
+  const bool by_keys = kept == Kept::keys;
+  const device::Variant variant = shape.checked_variant();
+  const device::BackwardConfig config = backward_config(shape, kept, gpu);
+  const TileGrid grid =
+      by_keys ? key_grid(shape, config.B_c, layout.splits.count) : query_grid(shape, config.B_r);
+  const device::TileOrder order = (by_keys ? key_order : query_order)(shape, grid, gpu);
+  return {
+      backward_kernel(by_keys ? kBackwardKeys : kBackwardQueries, config, variant,
+                      32 * config.warps, ampere::BackwardPlan(config, variant, kept).shared_bytes),
+      [=](const runtime::Kernel& kernel, const Call& call) {
+        const ampere::BackwardArguments arguments{layout.arguments(call), order};
+        kernel.launch(grid.tiles(), &arguments, call.stream);
+      }};
+}
+
+}  // namespace
+
+void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
+  const ProblemShape& shape = plan.shape;
+  if (!plan.config) {
+    const BackwardLayout layout(shape, gpu);
+    plan.launches = {backward_launch(Kept::keys, shape, layout, gpu),
+                     backward_launch(Kept::queries, shape, layout, gpu)};
+    return layout.complete(plan);
+  }
+  const Footprint block = footprint(*plan.config);
+  const TileGrid grid = query_grid(shape, block.B_r);
+  const device::TileOrder order = query_order(shape, grid, gpu);
+  plan.launches = {{forward_kernel(kForward, *plan.config, shape.checked_variant()),
+                    [=](const runtime::Kernel& kernel, const Call& call) {
+                      const Problem& problem = call.problem;
+                      const device::AmpereForwardArguments arguments{
+                          .q = in_bytes(problem.q, problem.dtype),
+                          .k = in_bytes(problem.k, problem.dtype),
+                          .v = in_bytes(problem.v, problem.dtype),
+                          .problem = call.arguments,
+                          .order = order};
+                      kernel.launch(grid.tiles() * block.blocks_per_tile, &arguments, call.stream);
+                    }}};
+}
+
+std::string AmpereFamily::broken_rule(const Config& config, const runtime::Gpu& gpu) const {
+  const char* rule = ampere::broken_rule(*config.get_if<AmpereConfig>(), gpu.shared_bytes_per_cta);
+  if (rule == nullptr) return {};
+  return concat(rule, ", but at d_head ", config.d_head(), " they take ",
+                footprint(config).shared_bytes / 1024, " KiB, and it gives a block ",
+                gpu.shared_bytes_per_cta / 1024, " KiB");
+}
+
+Footprint AmpereFamily::footprint(const Config& config) const {
+  const AmpereConfig& fields = *config.get_if<AmpereConfig>();
+  return {fields.B_r, fields.B_c, ampere::threads(fields), ampere::shared_bytes(fields),
+          ampere::blocks_per_tile(fields)};
+}
+
+}  // namespace tileattn::cuda::sm80

@@ -1,0 +1,155 @@
+// What the Hopper family takes, and its forward pass.
+#include "cuda/sm90/family.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/common/arguments.hpp"
+#include "device/shared/hopper_rules.hpp"
+
+namespace tileattn::cuda::sm90 {
+namespace {
+
+namespace hopper = device::hopper;
+using device::Multicast;
+using device::Pairing;
+using ForwardArguments = device::HopperForwardArguments;
+
+constexpr KernelTemplate kForward{"hopper_forward", "sm90/forward.cuh",
+                                  "HopperForward<$config, $variant>"};
+
+ForwardArguments forward_arguments(const Call& call, const HopperConfig& config) {
+  const Problem& problem = call.problem;
+  ForwardArguments arguments{};
+  arguments.problem = call.arguments;
+  const TensorMaps maps{call, config.d_head};
+  maps.like_q(arguments.q, problem.q, problem.dim, hopper::kWarpgroupRows);
+  maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
+  maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
+  return arguments;
+}
+
+/// A cluster of two heads costs nothing. One of two blocks wastes a tile if their number is odd,
+/// and both visit the keys of either. The batch plays no part, so a sequence's bits do not depend
+/// on it. Under a mask or a bias, each block retries tiles by itself.
+Multicast choose_multicast(const ProblemShape& shape, const HopperConfig& config, int blocks) {
+  if (config.cluster == 1 || shape.features.hides_keys()) return Multicast::none;
+  if (shape.group() % 2 == 0) return Multicast::heads;
+  const bool wastes_little = blocks >= 64 || (blocks % 2 == 0 && !shape.features.causal);
+  return wastes_little ? Multicast::blocks : Multicast::none;
+}
+
+Pairing choose_pairing(const ProblemShape& shape) {
+  if (!shape.is_triangular()) return Pairing::singly;
+  // A ramp fetches its keys twice, which costs more than it saves where memory sets the pace.
+  const bool is_memory_bound = shape.seq_q < 768 && shape.dim > 64;
+  return is_memory_bound ? Pairing::pairs : Pairing::pairs_then_ramp;
+}
+
+/// A dense batch has a static tile scheduler.
+Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config) {
+  const TileGrid tiles = query_grid(shape, config.B_r);
+  const Multicast wanted = choose_multicast(shape, config, tiles.blocks);
+  const Pairing pairing = choose_pairing(shape);
+  return {
+      spec, [=](const runtime::Kernel& kernel, const Call& call) {
+        // Only the driver knows how many clusters fit, and only once the kernel is loaded.
+        const int clusters = wanted == Multicast::none ? 0 : kernel.resident_pairs(call.stream);
+        ForwardArguments arguments = forward_arguments(call, config);
+        arguments.multicast = clusters > 0 ? wanted : Multicast::none;
+        const int heads = tiles.heads / (arguments.multicast == Multicast::heads ? 2 : 1);
+        const int blocks_per_tile = arguments.multicast == Multicast::blocks ? 2 : 1;
+        const int blocks = device::ceil_div(tiles.blocks, blocks_per_tile);
+        if (pairing != Pairing::singly) {  // the tile that is not full had better be the shortest
+          const int spare =
+              blocks * blocks_per_tile * config.B_r - static_cast<int>(call.problem.seq_q);
+          const int step = config.B_r % config.B_c == 0 ? config.B_r : hopper::kWarpgroupRows;
+          arguments.spare_rows = spare / step * step;
+        }
+        arguments.schedule = {tiles.batch, heads, blocks, pairing,
+                              clusters > 0 ? clusters : call.stream.gpu().sm_count};
+        if (!config.persistent) arguments.schedule.launch_a_block_for_each_work_tile();
+        const int cluster = clusters > 0 ? 2 : 1;
+        kernel.launch(arguments.schedule.workers() * cluster, &arguments, call.stream,
+                      {.cluster = cluster, .is_dependent = true});
+      }};
+}
+
+/// Other batches have a dynamic one, where there is a counter for it.
+Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
+                     const runtime::Gpu& gpu) {
+  const TileGrid grid = query_grid(shape, config.B_r);
+  const device::TileOrder order = query_order(shape, grid, gpu);
+  const int blocks = config.persistent ? std::min(grid.tiles(), gpu.sm_count) : grid.tiles();
+  const bool follows_decode = shape.features.paged && shape.packed();  // which clears the counter
+  const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
+    ForwardArguments arguments = forward_arguments(call, config);
+    arguments.order = order;
+    arguments.tiles = grid.tiles();
+    arguments.workers = blocks;
+    auto* const in_workspace = reinterpret_cast<std::uint32_t*>(call.workspace());
+    bool follows_memset = false;
+    if (follows_decode) {
+      arguments.tiles_taken = in_workspace;
+    } else if (grid.tiles() > blocks) {
+      arguments.tiles_taken = call.stream.counter();
+      follows_memset = arguments.tiles_taken == nullptr && in_workspace != nullptr;
+    }
+    if (follows_memset) call.stream.clear(arguments.tiles_taken = in_workspace);
+    kernel.launch(blocks, &arguments, call.stream, {.is_dependent = !follows_memset});
+  };
+  return {spec, enqueue, follows_decode};
+}
+
+/// In a graph a counter costs an allocation and a memset, which pay only if there are many tiles.
+bool is_worth_a_counter(const ProblemShape& shape) {
+  constexpr std::int64_t kTileRows = 128;
+  constexpr std::int64_t kFewTiles = 256;
+  const std::int64_t tiles_per_head = shape.packed()
+                                          ? shape.seq_q / kTileRows + shape.batch
+                                          : shape.batch * device::ceil_div(shape.seq_q, kTileRows);
+  return tiles_per_head > kFewTiles / shape.heads;
+}
+
+}  // namespace
+
+const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  static_assert(hopper::kLargestHeadDim == 256);
+  if (gpu.capability != 90) return "needs compute capability 9.0";
+  if (shape.d_head() > hopper::kLargestHeadDim) return "takes head dims up to 256";
+  if (shape.has_tma_strides || shape.features.paged) return nullptr;
+  return shape.is_backward ? "needs strides of q, k, v and d_out from 0 to 2^39"
+                           : "needs strides of q, k and v from 0 to 2^39";
+}
+
+bool HopperFamily::reads_cache(const ProblemShape& shape) const {
+  // Its consumers clear the ends of V in a tile's first and last block, which must be the keys'
+  // own.
+  const bool starts_at_end = shape.features.causal || !shape.features.alibi;
+  return shape.has_aligned_pages && shape.has_tma_strides && starts_at_end && shape.batch > 0;
+}
+
+void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
+  if (!plan.config) return add_backward_launches(plan, gpu);
+  const ProblemShape& shape = plan.shape;
+  const HopperConfig& config = *plan.config->get_if<HopperConfig>();
+  device::Variant variant = shape.variant();
+  variant.windowed |= shape.ragged();  // a sequence's first block may begin before it
+  const KernelSpec spec = forward_kernel(kForward, config, variant);
+  plan.launches = {shape.ragged() ? ragged_launch(spec, shape, config, gpu)
+                                  : dense_launch(spec, shape, config)};
+  if (shape.ragged() && is_worth_a_counter(shape))
+    plan.workspace_bytes_in_graph = kWorkspaceHeaderBytes;
+}
+
+std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::Gpu& gpu) const {
+  return gpu.capability == 90 ? "" : "the hopper family needs compute capability 9.0";
+}
+
+Footprint HopperFamily::footprint(const Config& config) const {
+  const HopperConfig& fields = *config.get_if<HopperConfig>();
+  return {fields.B_r, fields.B_c,       hopper::threads(fields), hopper::shared_bytes(fields),
+          1,          fields.persistent};
+}
+
+}  // namespace tileattn::cuda::sm90

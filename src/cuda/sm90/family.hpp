@@ -1,0 +1,52 @@
+// The Hopper family: warp-specialised, persistent kernels of wgmma and TMA.
+#pragma once
+
+#include "cuda/common/family.hpp"
+#include "device/shared/backward_arguments.hpp"
+
+namespace tileattn::cuda::sm90 {
+
+class HopperFamily final : public TiledFamily {
+ public:
+  [[nodiscard]] Family name() const override { return Family::hopper; }
+
+  // family.cpp
+  [[nodiscard]] const char* obstacle(const ProblemShape& shape,
+                                     const runtime::Gpu& gpu) const override;
+  [[nodiscard]] bool reads_cache(const ProblemShape& shape) const override;
+  void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
+  [[nodiscard]] std::string broken_rule(const Config& config,
+                                        const runtime::Gpu& gpu) const override;
+  [[nodiscard]] Footprint footprint(const Config& config) const override;
+
+  // heuristics.cpp
+  [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;
+  [[nodiscard]] Config default_config(const ProblemClass& kind,
+                                      const runtime::Gpu& gpu) const override;
+  [[nodiscard]] Config adapted(const Config& config, device::Variant features) const override;
+  [[nodiscard]] std::vector<Config> space(Space space, DType dtype, int d_head) const override;
+  [[nodiscard]] Space widest_space() const override { return Space::hopper; }
+};
+
+/// Of the backward kernel that makes all three gradients, and of the two that wider heads need.
+device::BackwardConfig fused_config(const ProblemShape& shape);
+device::BackwardConfig keys_config(const ProblemShape& shape);
+device::BackwardConfig queries_config(const ProblemShape& shape);
+
+void add_backward_launches(Plan& plan, const runtime::Gpu& gpu);
+
+/// Describes a call's tensors to TMA, for tiles that are `d_head` wide.
+struct TensorMaps {
+  const Call& call;
+  int d_head;
+
+  /// For a tensor with the rows and heads of q.
+  void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
+              int box_rows) const;
+
+  /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
+  void like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
+              int box_rows) const;
+};
+
+}  // namespace tileattn::cuda::sm90

@@ -1,0 +1,118 @@
+// The Hopper family's costs, default tiles and search space, from measurements on an H100.
+#include "cuda/sm90/family.hpp"
+#include "device/shared/hopper_backward_rules.hpp"
+#include "util/text.hpp"
+
+namespace tileattn::cuda::sm90 {
+namespace {
+
+/// A third warpgroup hides more of the softmax, but its tile wastes much of a short sequence.
+HopperConfig with_three_warpgroups(DType dtype, int d_head) {
+  return {.dtype = dtype,
+          .d_head = d_head,
+          .B_r = 192,
+          .B_c = d_head == 128 ? 80 : 96,
+          .stages = 3,
+          .q_in_registers = d_head <= 64};
+}
+
+}  // namespace
+
+double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& /*gpu*/) const {
+  return static_cast<double>(shape.seq_k);
+}
+
+Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu& /*gpu*/) const {
+  HopperConfig config{.dtype = kind.dtype, .d_head = kind.d_head};
+  const bool is_long = kind.lengths == LengthClass::lengthy;
+  if (kind.d_head > 128) {
+    config.B_c = kind.d_head == 192 ? 96 : 64;  // the most that shared memory holds
+    config.cluster = is_long ? 2 : 1;
+    return config;
+  }
+  if (is_long && (kind.causal || kind.d_head < 128)) {
+    return with_three_warpgroups(kind.dtype, kind.d_head);
+  }
+  config.q_in_registers = true;
+  config.overlap = is_long;
+  config.B_c = is_long ? 112 : 128;  // the overlap needs registers
+  config.stages = kind.d_head == 128 && !is_long ? 2 : 3;
+  config.cluster = kind.d_head == 128 && kind.causal ? 2 : 1;
+  return config;
+}
+
+Config HopperFamily::adapted(const Config& config, device::Variant features) const {
+  const auto& fields = *config.get_if<HopperConfig>();
+  // A mask of keys is free here: most of its blocks cost one vote.
+  const int bytes_per_score = operand_bytes_per_score(features);
+  if (bytes_per_score == 0) {
+    const bool outlasts_overlap =
+        (features.softcap || features.alibi) && fields.overlap && fields.d_head <= 128;
+    return outlasts_overlap ? with_three_warpgroups(fields.dtype, fields.d_head) : config;
+  }
+  constexpr int kMostTileRegisters = 192;
+  HopperConfig roomy{.dtype = fields.dtype, .d_head = fields.d_head};
+  const auto registers = [&] {
+    return device::hopper::tile_registers(roomy) + roomy.B_c * bytes_per_score / 8;
+  };
+  while (registers() > kMostTileRegisters || device::hopper::broken_rule(roomy) != nullptr) {
+    roomy.B_c -= 32;
+  }
+  return roomy;
+}
+
+std::vector<Config> HopperFamily::space(Space space, DType dtype, int d_head) const {
+  if (space != Space::hopper) return {};
+  if (d_head > device::hopper::kLargestHeadDim) {
+    refuse("the hopper space has no configs of d_head ", d_head,
+           ": the family takes head dims up to ", device::hopper::kLargestHeadDim,
+           "; for wider heads use the full space");
+  }
+  std::vector candidates{HopperConfig{.dtype = dtype, .d_head = d_head}};
+  vary(candidates, &HopperConfig::B_r, {128, 192});
+  vary(candidates, &HopperConfig::B_c, {64, 80, 96, 112, 128, 160, 176, 208, 256});
+  vary(candidates, &HopperConfig::stages, {2, 3});
+  vary(candidates, &HopperConfig::q_in_registers, {false, true});
+  // The product of these would be hundreds of kernels, so each is tried alone.
+  for (const HopperConfig& plain : std::vector(candidates)) {
+    candidates.emplace_back(plain).pingpong = false;
+    candidates.emplace_back(plain).overlap = true;
+    candidates.emplace_back(plain).cluster = 2;
+    candidates.emplace_back(plain).persistent = false;
+  }
+  std::erase_if(candidates, [](const HopperConfig& candidate) {
+    return device::hopper::broken_rule(candidate) != nullptr;
+  });
+  return {candidates.begin(), candidates.end()};
+}
+
+device::BackwardConfig fused_config(const ProblemShape& shape) {
+  device::BackwardConfig config{
+      .element = shape.element(), .d_head = shape.d_head(), .B_r = 64, .B_c = 128};
+  config.stages = config.d_head == 128 ? 2 : 3;
+  if (config.d_head > 64 || device::hopper::needs_room(shape.features)) return config;
+  // A third warpgroup saves a third of the traffic in dQ, but wastes much of a short sequence.
+  if (shape.longest_k() >= (shape.features.causal ? 384 : 1024)) {
+    config.B_c = 192;
+    config.stages = 4;
+  } else {
+    config.B_r = 128;
+    config.stages = 2;
+  }
+  return config;
+}
+
+device::BackwardConfig keys_config(const ProblemShape& shape) {
+  return {.element = shape.element(), .d_head = shape.d_head(), .B_r = 64, .B_c = 64, .stages = 2};
+}
+
+device::BackwardConfig queries_config(const ProblemShape& shape) {
+  return {.element = shape.element(),
+          .d_head = shape.d_head(),
+          .B_r = 128,
+          .B_c = 64,
+          .stages = 2,
+          .v_stages = shape.d_head() == 256 ? 1 : 2};
+}
+
+}  // namespace tileattn::cuda::sm90

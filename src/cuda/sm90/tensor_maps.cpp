@@ -1,0 +1,60 @@
+#include <array>
+
+#include "core/describe.hpp"
+#include "cuda/sm90/family.hpp"
+#include "device/shared/swizzle.hpp"
+#include "runtime/tensor_map.hpp"
+
+namespace tileattn::cuda::sm90 {
+namespace {
+
+using std::uint64_t;
+
+/// Along the axes of a Corner.
+using MapSizes = std::array<uint64_t, 5>;
+
+MapSizes sizes_of(const Problem& problem, uint64_t dim, uint64_t seq, uint64_t heads) {
+  return {dim, seq, problem.ragged() ? seq : 1, heads,
+          problem.packed() ? 1 : uint64_t(problem.batch)};
+}
+
+void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const void>& rows,
+            const MapSizes& sizes, int box_rows) {
+  const uint64_t bytes = size_of(maps.call.problem.dtype);
+  runtime::encode_tensor_map(
+      &map, {.data = rows.data,
+             .sizes = sizes,
+             .strides = {rows.row_stride * bytes, rows.row_stride * bytes, rows.head_stride * bytes,
+                         rows.batch_stride * bytes},
+             .box_columns = static_cast<std::uint32_t>(device::panel_columns(maps.d_head)),
+             .box_rows = static_cast<std::uint32_t>(box_rows)});
+}
+
+}  // namespace
+
+void TensorMaps::like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
+                        int box_rows) const {
+  const Problem& problem = call.problem;
+  encode(map, *this, rows, sizes_of(problem, dim, problem.seq_q, problem.heads), box_rows);
+}
+
+void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
+                        int box_rows) const {
+  const Problem& problem = call.problem;
+  if (problem.paged()) box_rows = device::kPageRun;
+  const device::Range visible =
+      problem.ragged() ? device::Range{0, static_cast<int>(problem.seq_k)}
+                       : call.arguments.whole.visible<with_any_window(device::Variant{})>();
+  if (visible.begin == visible.end) return like_q(map, problem.q, problem.dim, box_rows);
+  MapSizes sizes = sizes_of(problem, dim, problem.seq_k, problem.kv_heads);
+  if (problem.paged()) {
+    sizes = {sizes[0], uint64_t(problem.cache.page_size), 1, sizes[3],
+             uint64_t(problem.cache.pages)};
+  } else if (!problem.ragged()) {  // rows count from the first visible key, and end with the last
+    sizes[1] = visible.end - visible.begin;
+    sizes[2] = visible.begin + 1;
+  }
+  encode(map, *this, rows, sizes, box_rows);
+}
+
+}  // namespace tileattn::cuda::sm90

@@ -1,0 +1,188 @@
+// Plans a call of every kind, under every preference, and collects the kernels.
+#include "cuda/tools/reachable_kernels.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "core/describe.hpp"
+#include "cuda/append.hpp"
+#include "cuda/families.hpp"
+#include "cuda/merge.hpp"
+#include "cuda/plan.hpp"
+#include "cuda/tools/typical_shapes.hpp"
+#include "device/shared/head_dims.hpp"
+#include "util/text.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+using Shapes = std::vector<ProblemShape>;
+
+/// The head dims of the filter that get this tile width, padded.
+std::vector<int> head_dims_within(int d_head, const PrecompileOptions& filters) {
+  if (filters.head_dims.empty()) return {d_head};
+  std::vector<int> dims;
+  for (const int dim : filters.head_dims) {
+    if (device::native_head_dim(dim) != d_head) continue;
+    dims.push_back(device::round_up(dim, device::kHeadDimStep));
+  }
+  return dims;
+}
+
+bool passes(const ProblemClass& kind, const PrecompileOptions& filters) {
+  return filters.dtype.value_or(kind.dtype) == kind.dtype &&
+         !head_dims_within(kind.d_head, filters).empty();
+}
+
+/// Keeps each shape, and adds a copy that is changed by each of the values.
+template <class Value, class Change>
+void branch(Shapes& shapes, std::initializer_list<Value> values, Change change) {
+  for (const ProblemShape& shape : Shapes(shapes)) {
+    for (const Value& value : values) {
+      ProblemShape changed = shape;
+      change(changed, value);
+      if (changed != shape) shapes.push_back(changed);
+    }
+  }
+}
+
+/// One for each way in which the forward passes of a class may need different kernels.
+Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
+  Shapes shapes;
+  for (const int dim : head_dims_within(kind.d_head, filters)) {
+    ProblemShape plain = typical_shape(kind);
+    plain.dim = plain.dim_v = dim;
+    shapes.push_back(plain);
+    for (const std::string& words : filters.features) shapes.push_back(with_features(plain, words));
+  }
+  std::erase_if(shapes, [&](const ProblemShape& shape) {
+    const bool may_have_right_side = kind.causal && shape.lookback;  // which counts as causal
+    return filters.causal.value_or(kind.causal) != kind.causal && !may_have_right_side;
+  });
+
+  using Widths = std::pair<std::int64_t, std::int64_t>;
+  constexpr int kAny = device::kLargestHeadDim;
+  branch<Widths>(shapes,
+                 {{kAny, device::kSlimValueColumns},
+                  {kAny, device::kHeadDimStep},
+                  {device::kHeadDimStep, kAny}},
+                 [](ProblemShape& shape, Widths most) {
+                   shape.dim = std::min(shape.dim, most.first);
+                   shape.dim_v = std::min(shape.dim_v, most.second);
+                 });
+  branch(shapes, {true}, [](ProblemShape& shape, bool is_negative) {
+    device::Variant& on = shape.features;
+    on.scales_first = is_negative && !on.softcap && on.bias == device::Bias::none;
+  });
+  return shapes;
+}
+
+/// The same kind of call with other sizes and, if asked for, in training.
+Shapes calls_like(const ProblemShape& shape, bool backward) {
+  Shapes calls{shape};
+  branch(calls, {1, shape.max_decode_queries()}, [](ProblemShape& call, int queries) {
+    call.seq_q = std::max(queries, 1);
+    call.max_seqlen_q = call.seq_k;  // so that it stays in its class
+  });
+  branch(calls, {2, 4, 8, 16}, [](ProblemShape& call, int group) { call.heads = group; });
+  branch(calls, {shape.features.paged},
+         [](ProblemShape& call, bool on) { call.batch_invariant = on; });
+  if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
+  if (backward && !shape.features.paged) {
+    calls.push_back(for_training(shape));
+    calls.push_back(backward_of(shape));
+    calls.emplace_back(backward_of(shape)).seq_q = 0;  // it still has gradients to zero
+  }
+  return calls;
+}
+
+/// Also the defaults of each family, because the process that runs may lack this one's table and
+/// variables, and a call may have strides or pages that only some family takes.
+std::vector<Preferences> possible_preferences(const PrecompileOptions& filters) {
+  std::vector<Preferences> all(filters.configs.begin(), filters.configs.end());
+  if (!all.empty()) return all;
+  all = {{}, {.table = &user_tuning_table()}};
+  for (const TiledFamily* family : tiled_families()) all.push_back({family->name()});
+  try {
+    all.push_back(user_preferences());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): TILEATTN_CONFIG is for other calls
+  }
+  return all;
+}
+
+bool can_run(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferences& preferences) {
+  if (const auto* config = std::get_if<Config>(&preferences.choice)) {
+    return class_of(shape).fits(*config) && broken_rule_on(gpu, *config).empty();
+  }
+  const auto* family = std::get_if<Family>(&preferences.choice);
+  return shape.d_head() <= widest_head_on(gpu) &&
+         (family == nullptr || family_named(*family).obstacle(shape, gpu) == nullptr);
+}
+
+Config default_config(int d_head, const runtime::Gpu& gpu) {
+  return make_plan(typical_shape({.d_head = d_head}), gpu).config.value();
+}
+
+void check_filters(const PrecompileOptions& filters, const std::vector<ProblemClass>& kinds,
+                   const runtime::Gpu& gpu) {
+  if (filters.dtype == DType::fp32) refuse("dtype is fp32, but GPU kernels take fp16 or bf16");
+  for (const int dim : filters.head_dims) {
+    if (device::native_head_dim(dim) == 0) {
+      refuse("a head dim is ", dim, ", but GPU kernels take 1 to ", device::kLargestHeadDim);
+    }
+    require_runnable(default_config(device::native_head_dim(dim), gpu), gpu);
+  }
+  for (const Config& config : filters.configs) {
+    require_runnable(config, gpu);
+    if (std::ranges::none_of(kinds, [&](const auto& kind) { return kind.fits(config); })) {
+      refuse("config ", config.str(), " is not for the dtype and head dims that were asked for");
+    }
+  }
+}
+
+std::vector<KernelSpec> merges_and_appends(std::optional<DType> only) {
+  std::vector<KernelSpec> kernels;
+  for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
+    if (only.value_or(dtype) != dtype) continue;
+    for (const bool is_vectorised : {true, false})
+      kernels.push_back(merge_kernel(dtype, is_vectorised));
+    if (dtype != DType::fp32) kernels.push_back(append_kernel(dtype));
+  }
+  return kernels;
+}
+
+}  // namespace
+
+std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
+                                          const PrecompileOptions& filters) {
+  std::vector<ProblemClass> kinds = all_problem_classes();
+  std::erase_if(kinds, [&](const ProblemClass& kind) { return !passes(kind, filters); });
+  check_filters(filters, kinds, gpu);
+
+  std::vector<KernelSpec> kernels;
+  if (filters.configs.empty()) kernels = merges_and_appends(filters.dtype);
+  std::unordered_set<KernelSpec, decltype([](const KernelSpec& spec) { return spec.hash(); })> seen;
+  const auto add = [&](const Plan& plan) {
+    for (const Launch& launch : plan.launches) {
+      if (seen.insert(launch.kernel).second) kernels.push_back(launch.kernel);
+    }
+  };
+  for (const Preferences& preferences : possible_preferences(filters)) {
+    for (const ProblemClass& kind : kinds) {
+      for (const ProblemShape& shape : shapes_of(kind, filters)) {
+        if (!can_run(shape, gpu, preferences)) continue;
+        for (const auto& call : calls_like(shape, filters.backward))
+          add(make_plan(call, gpu, preferences));
+      }
+    }
+  }
+  return kernels;
+}
+
+int widest_head_on(const runtime::Gpu& gpu) {
+  constexpr int kWidest = device::kLargestHeadDim;
+  return broken_rule_on(gpu, default_config(kWidest, gpu)).empty() ? kWidest : kWidest / 2;
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/gpu.hpp"
+
+// The driver's opaque type, named here so that launchers need not include cuda.h.
+struct CUctx_st;
+
+namespace tileattn::runtime {
+
+/// One of the driver's contexts: a GPU's primary one, a green one, or one that the caller created.
+/// Its address identifies it for good, whereas a destroyed context's handle may be used again.
+struct Context {
+  CUctx_st* handle;
+  Gpu gpu;  ///< with the SMs that the context may use
+};
+
+/// Makes a context current for a scope. Usually it already is, and this costs one query.
+class ContextScope {
+ public:
+  explicit ContextScope(CUctx_st* wanted);
+  explicit ContextScope(const Context& wanted) : ContextScope(wanted.handle) {}
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope();
+
+ private:
+  CUctx_st* previous_ = nullptr;
+  bool switched_ = false;
+};
+
+/// A caller's stream. Its context is current on this thread for as long as the object lives.
+class Stream {
+ public:
+  explicit Stream(int gpu_index, void* handle = nullptr);
+
+  [[nodiscard]] void* handle() const { return handle_; }
+  [[nodiscard]] const Context& context() const { return context_; }
+
+  /// The GPU as this stream sees it: a green context has only some of its SMs.
+  [[nodiscard]] const Gpu& gpu() const { return context_.gpu; }
+
+  /// The stream's own counter, which spares a launch the allocation and clearing of one. It is 0
+  /// when the next kernel starts, and that kernel must leave it so. Null during graph capture, and
+  /// if there is no memory for it.
+  [[nodiscard]] std::uint32_t* counter() const;
+
+  /// Queues the zeroing of any counter.
+  void clear(std::uint32_t* counter) const;
+
+ private:
+  void* handle_;
+  const Context& context_;
+  ContextScope current_;
+};
+
+/// Whether the stream's work goes into a graph, which may then run on any stream.
+bool is_recording(void* stream);
+
+}  // namespace tileattn::runtime

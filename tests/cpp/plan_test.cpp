@@ -1,0 +1,160 @@
+#include "cuda/plan.hpp"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "cuda/tools/known_gpus.hpp"
+#include "cuda/tools/reachable_kernels.hpp"
+#include "cuda/tools/typical_shapes.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<std::string_view> kernels_of(const ProblemShape& shape, const KernelChoice& choice = {},
+                                         std::string_view gpu = "H100") {
+  std::vector<std::string_view> names;
+  for (const Launch& launch : make_plan(shape, known_gpu(gpu), {choice}).launches) {
+    names.push_back(launch.kernel.kind->name);
+  }
+  return names;
+}
+
+ProblemShape sized(std::int64_t seq_q, std::int64_t seq_k, std::string_view features = "") {
+  const ProblemShape shape{.batch = 64,
+                           .seq_q = seq_q,
+                           .seq_k = seq_k,
+                           .heads = 8,
+                           .kv_heads = 8,
+                           .dim = 128,
+                           .dim_v = 128};
+  return features.empty() ? shape : with_features(shape, features);
+}
+
+TEST(Plan, TakesTheCheapestFamilyThatCanRun) {
+  EXPECT_THAT(kernels_of(sized(512, 512)), ElementsAre("hopper_forward"));
+  EXPECT_THAT(kernels_of(sized(512, 512), {}, "A100"), ElementsAre("ampere_forward"));
+  ProblemShape reversed = sized(512, 512);
+  reversed.has_tma_strides = false;
+  EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
+  EXPECT_THROW(kernels_of(reversed, Family::hopper), Error);
+}
+
+TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {
+  for (const char* gpu : {"H100", "A100"}) {
+    EXPECT_EQ(kernels_of(sized(8, 256), {}, gpu).size(), 1);
+    EXPECT_THAT(kernels_of(sized(8, 257), {}, gpu), ElementsAre("decode", "combine"));
+    EXPECT_EQ(kernels_of(sized(9, 4096), {}, gpu).size(), 1);
+  }
+  EXPECT_THAT(kernels_of(sized(1, 4096), Family::hopper), ElementsAre("hopper_forward"));
+  EXPECT_THAT(kernels_of(for_training(sized(1, 4096))), ElementsAre("hopper_forward"));
+}
+
+TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
+  for (const int keys : {0, 16, 4096}) {
+    EXPECT_THAT(kernels_of(sized(1, keys, "paged"), Family::hopper),
+                ElementsAre("decode", "combine"));
+    EXPECT_THAT(kernels_of(sized(999, keys, "paged+varlen")),
+                ElementsAre("decode", "hopper_forward", "combine"));
+  }
+}
+
+TEST(Plan, GivesWayToAFamilyThatReadsThePages) {
+  ProblemShape prefill = sized(512, 512, "paged");
+  EXPECT_THAT(kernels_of(prefill), ElementsAre("hopper_forward", "spoil_bad_requests"));
+  prefill.has_aligned_pages = false;
+  EXPECT_THAT(kernels_of(prefill, Family::hopper),
+              ElementsAre("ampere_forward", "spoil_bad_requests"));
+}
+
+TEST(Plan, SurroundsABackwardPassWithWhatItsProblemNeeds) {
+  EXPECT_THAT(kernels_of(backward_of(sized(512, 512))),
+              ElementsAre("prepare_backward", "hopper_backward"));
+  ProblemShape packed = backward_of(sized(9999, 9999, "varlen+sinks"));
+  packed.batch = 1000;
+  EXPECT_THAT(kernels_of(packed, Family::ampere),
+              ElementsAre("count_sequences", "prepare_backward", "ampere_backward_keys",
+                          "ampere_backward_queries", "finish_key_gradients", "sink_gradient"));
+  EXPECT_THAT(kernels_of(backward_of(sized(0, 512))), ElementsAre("finish_key_gradients"));
+}
+
+TEST(Plan, IsMemoisedByShapeGpuAndChoice) {
+  const runtime::Gpu& gpu = known_gpu("H100");
+  const auto first = plan(sized(512, 512), gpu, {});
+  EXPECT_EQ(plan(sized(512, 512), gpu, {}), first);
+  EXPECT_EQ(plan(sized(512, 512), gpu, Family::ampere)->config.value().family(), Family::ampere);
+  EXPECT_EQ(plan(sized(512, 512), known_gpu("A100"), {})->config.value().family(), Family::ampere);
+  for (int keys = 1; keys < 2000; ++keys)
+    ASSERT_EQ(plan(sized(1, keys), gpu, {})->shape.seq_k, keys);
+  EXPECT_EQ(first->shape, sized(512, 512));  // it outlives its place in the memo
+}
+
+class RandomPlans : public testing::Test {
+ protected:
+  int up_to(int most) { return std::uniform_int_distribution(1, most)(random_); }
+
+  ProblemShape random_shape() {
+    ProblemShape shape = typical_shape({DType::bf16, 32 << up_to(3), up_to(2) == 1});
+    shape.batch = up_to(4);
+    shape.kv_heads = up_to(4);
+    shape.heads = shape.kv_heads * up_to(16);
+    shape.seq_q = up_to(1 << up_to(14));
+    shape.seq_k = up_to(1 << up_to(16));
+    return shape;
+  }
+
+ private:
+  std::mt19937 random_{0};  // NOLINT(bugprone-random-generator-seed)
+};
+
+// A workspace's size is asked for the whole GPU, and a call lays it out for its context's SMs.
+TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
+  const runtime::Gpu& whole = known_gpu("H100");
+  int smaller = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    runtime::Gpu part = whole;
+    part.sm_count = up_to(whole.sm_count);
+    ProblemShape decode = with_features(random_shape(), "paged");
+    decode.seq_q = up_to(4);
+    decode.batch_invariant = up_to(2) == 1;
+    for (const ProblemShape& shape : {backward_of(random_shape()), decode}) {
+      const std::size_t of_part = make_plan(shape, part).workspace_bytes;
+      const std::size_t of_whole = make_plan(shape, whole).workspace_bytes;
+      EXPECT_LE(of_part, of_whole) << "trial " << trial;
+      smaller += of_part < of_whole ? 1 : 0;
+    }
+  }
+  EXPECT_GT(smaller, 100);
+}
+
+TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
+  const std::vector<std::string> features{"window", "varlen+sinks", "bias+key_mask", "paged",
+                                          "paged+varlen+softcap"};
+  for (const char* name : {"H100", "RTX 4090"}) {
+    const runtime::Gpu& gpu = known_gpu(name);
+    std::set<std::string> reached;
+    for (const KernelSpec& kernel :
+         reachable_kernels(gpu, {.dtype = DType::bf16, .features = features, .backward = true})) {
+      reached.insert(kernel.name());
+    }
+    for (int trial = 0; trial < 3000; ++trial) {
+      ProblemShape shape = with_features(random_shape(), features[up_to(5) - 1]);
+      if (up_to(2) == 1) shape.dim_v = std::int64_t{8} * up_to(static_cast<int>(shape.dim / 8));
+      if (up_to(4) == 1) shape.batch = 1000;
+      shape.has_tma_strides = up_to(8) > 1;
+      shape.batch_invariant = up_to(2) == 1;
+      if (!shape.features.paged && up_to(2) == 1)
+        shape = (up_to(2) == 1 ? for_training : backward_of)(shape);
+      for (const Launch& launch : make_plan(shape, gpu).launches) {
+        ASSERT_TRUE(reached.contains(launch.kernel.name())) << launch.kernel.name();
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tileattn::cuda
