@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
+INSTALL = ROOT / "docs" / "install.md"
 TROUBLESHOOTING = ROOT / "docs" / "troubleshooting.md"
 CPP_BLOCK_TESTS = ROOT / "tests" / "manual" / "manual_test.cpp"
 
@@ -195,5 +196,5 @@ def test_quoted_messages_are_in_the_sources():
 
 
 def test_the_environment_variables_are_those_that_are_read():
-    listed = re.findall(r"^\| `(TILEATTN_\w+)` \|", prose(TROUBLESHOOTING), re.MULTILINE)
+    listed = re.findall(r"^\| `(TILEATTN_\w+)` \|", prose(INSTALL), re.MULTILINE)
     assert set(listed) == set(re.findall(r'(?:getenv|environment)\("(TILEATTN_\w+)"', sources()))
