@@ -1,4 +1,4 @@
-"""One training step of an attention layer whose sequence is spread over the ranks.
+"""Context parallelism: one training step on a sequence that is sharded across the ranks.
 
 torchrun --nproc-per-node 2 examples/context_parallel.py
 """
@@ -40,7 +40,7 @@ def step(attention, inputs, targets, positions):
     with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
         qkv = projection(inputs + embedding(positions)).unflatten(-1, (3, HEADS, DIM))
         out = attention(*qkv.unbind(2), causal=True).flatten(2)
-    loss = (out - targets).square().sum() / seq  # by the whole length, so that the ranks' add up
+    loss = (out - targets).square().sum() / seq  # the ranks' losses add up to the whole
     return out.detach(), torch.autograd.grad(loss, projection.weight)[0]
 
 
@@ -51,7 +51,7 @@ def is_close(actual, expected):
 expected_out, expected_gradient = step(tileattn.attention, inputs, targets, positions)
 for attention in (ring_attention, ulysses_attention):
     out, gradient = step(attention, shard(inputs), shard(targets), shard(positions))
-    dist.all_reduce(gradient)  # each rank has only its own tokens' share
+    dist.all_reduce(gradient)  # each rank has only its own tokens' contribution
     agrees = is_close(gather(out), expected_out) and is_close(gradient, expected_gradient)
     if dist.get_rank() == 0:
         print(f"{attention.__name__} agrees with one process: {agrees}")

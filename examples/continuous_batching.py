@@ -1,7 +1,7 @@
 """Continuous batching: requests join and leave a fixed set of slots, under one CUDA graph.
 
-Each step packs a token of every decoding request, and chunks of prompts, into buffers of a fixed
-size. Random q, k and v stand in for a model. A run without a GPU, and so without the graph:
+Each step packs one token of every decoding request, and prefill chunks, into buffers of a fixed
+size. Random q, k and v stand in for a model. This runs it without a GPU, and so without the graph:
 
     python continuous_batching.py --device cpu --requests 10 --slots 3 --longest 60 --budget 24
 """
@@ -32,7 +32,7 @@ def split_heads(qkv: Tensor) -> tuple[Tensor, ...]:
 @dataclass
 class Request:
     prompt_length: int
-    qkv: Tensor  # of all its tokens, those still to be generated included
+    qkv: Tensor  # for all its tokens, including those still to be generated
     length: int = 0  # tokens in the cache
     pages: list[int] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Request:
 
 
 class Layer:
-    """The cache, and the tensors that the graph reads. Their contents change, but no address."""
+    """The paged KV cache and the graph's inputs. Their contents change, but not their addresses."""
 
     def __init__(self, settings: argparse.Namespace) -> None:
         slots, pages_a_slot = settings.slots, pages_for(settings.longest)
@@ -149,7 +149,7 @@ def main() -> None:
 
     errors = [request.largest_error() for request in requests]
     print(f"{len(requests)} requests in {steps} steps; largest difference {max(errors):.1e}")
-    # Two steps of float16 at the largest outputs, which are below 8.
+    # The tolerance is two float16 ULPs at the largest outputs, which are below 8.
     print("agrees with dense attention:", all(error <= 2**-7 for error in errors))
 
 

@@ -32,7 +32,7 @@ def llama_3b(layers: int) -> transformers.PreTrainedModel:
 
 
 def prompts(lengths: list[int]) -> dict[str, torch.Tensor]:
-    """Padded on the left."""
+    """Returns random prompts, padded on the left."""
     longest = max(lengths)
     kept = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
     tokens = torch.randint(1, 128_256, kept.shape) * kept

@@ -7,7 +7,7 @@ import tileattn
 lengths = np.array([100, 3, 256])
 q, k, v = np.random.default_rng(0).standard_normal((3, len(lengths), 256, 4, 64), np.float32)
 
-# Padded: key_range hides each sample's padding.
+# Padded: key_range hides each sequence's padding.
 key_range = np.stack([np.zeros_like(lengths), lengths], axis=1)
 padded = tileattn.attention(q, k, v, window=(31, 0), softcap=30, key_range=key_range)
 

@@ -6,7 +6,7 @@ import tileattn
 
 random = np.random.default_rng(0)
 q = random.standard_normal((2, 256, 8, 64), np.float32)  # (batch, seq, heads, dim)
-k = random.standard_normal((2, 256, 2, 64), np.float32)  # four query heads share a key head
+k = random.standard_normal((2, 256, 2, 64), np.float32)  # GQA: four query heads per KV head
 v = random.standard_normal((2, 256, 2, 64), np.float32)
 
 out, lse = tileattn.attention(q, k, v, causal=True, return_lse=True)

@@ -1,6 +1,6 @@
 """Trains a small GPT twice from one seed: with tileattn, and with PyTorch's own attention.
 
-The text is the source of Python's standard library, a byte a token. A run without a GPU:
+The text is the source of Python's standard library, with one token per byte. Without a GPU, run:
 
     python train_gpt.py --device cpu --steps 30 --tokens 64 --batch 4 --width 64 --layers 1
 """
@@ -87,7 +87,7 @@ def train(settings: argparse.Namespace, text: Tensor, attention: Attention) -> t
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())  # which waits for the step
+        losses.append(loss.item())  # item() waits for the GPU
         seconds.append(time.perf_counter() - start)
     return torch.tensor(losses), statistics.median(seconds)
 
@@ -98,7 +98,7 @@ def read_settings() -> argparse.Namespace:
     )
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--tokens", type=int, default=4096, help="in a sample")
+    parser.add_argument("--tokens", type=int, default=4096, help="in a sequence")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--width", type=int, default=384, help=f"a multiple of {HEAD_DIM}")
     parser.add_argument("--layers", type=int, default=4)

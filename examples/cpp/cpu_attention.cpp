@@ -9,7 +9,7 @@
 int main() {
   using tileattn::ConstView, tileattn::DType, tileattn::View;
 
-  // The scores are ln 3 and 0, so the two values get the weights 3/4 and 1/4.
+  // The scores are ln 3 and 0, so the two values get the probabilities 3/4 and 1/4.
   const std::array<float, 2> q = {1, 0};
   const std::array<float, 4> k = {std::log(3.0F), 0, 0, 1};
   const std::array<float, 4> v = {4, 0, 0, 8};

@@ -5,7 +5,7 @@
 
 namespace tileattn {
 
-/// One kernel of the Ampere family, which runs on every GPU from compute capability 8.0 on.
+/// A forward kernel of the Ampere family, which runs on compute capability 8.0 and newer.
 struct AmpereConfig {
   DType dtype = DType::fp16;
   int d_head = 128;  ///< tile width: 32, 64, 96, 128, 192, 256 or 512
@@ -17,14 +17,14 @@ struct AmpereConfig {
   bool eager_load_blocks = true;  ///< copy the next tile during the current GEMM
   bool swizzled = true;           ///< shared tiles free of bank conflicts
 
-  /// How many 8-wide fragments along a GEMM's inner axis go to registers at a time.
+  /// How many 8-wide fragments along a GEMM's inner axis are loaded to registers at a time.
   /// 0 loads the whole tile; for Q, once before the loop.
   int Q_mma_load_K_tiles = 0;
   int K_mma_load_K_tiles = 2;
   int V_mma_load_K_tiles = 2;
 
   bool mma_double_buffer_loads = false;  ///< load the next fragments while multiplying these
-  bool optimized_softmax = true;         ///< scale folded into the exponent; rescale only on need
+  bool optimized_softmax = true;         ///< fold the scale into exp2, and rescale lazily
 
   friend constexpr bool operator==(const AmpereConfig&, const AmpereConfig&) = default;
 };

@@ -11,23 +11,23 @@
 
 namespace tileattn {
 
-/// The query at position p sees the keys from p - left to p + right. An empty side is unbounded,
-/// and a negative one is refused.
+/// A sliding window: the query at position p sees the keys from p - left to p + right. An empty
+/// side is unbounded, and a negative one is an error.
 struct Window {
   std::optional<std::int64_t> left = std::nullopt;
   std::optional<std::int64_t> right = std::nullopt;
 };
 
-/// Zeroes each weight with `probability`, from 0 to 1, and scales up the others. The LSE is that of
-/// all weights. The mask follows from the seed and from each weight's sample, head, query and key.
+/// Zeroes attention probabilities at the rate `probability`, from 0 to 1, and scales up the others.
+/// The LSE is not affected. The mask depends on the seed and the batch, head, query and key index.
 struct Dropout {
   double probability = 0;
 
-  /// One int64 on the device of q. It is read when the call runs, so a graph can draw afresh.
+  /// One int64 on the device of q. It is read when the call runs, so graph replays can differ.
   ConstView seed;
 };
 
-/// Query i stands at position p = i + q_offset. Its score for key j is scale · q·k, then
+/// Query i has the position p = i + q_offset. Its score for key j is scale · q·k, then
 /// softcap · tanh(score / softcap), then minus slope · |p - j|, then plus the bias, then masked.
 /// All tensors are on the device of q, are aligned to their elements and may have any strides.
 struct AttentionOptions {
@@ -45,13 +45,13 @@ struct AttentionOptions {
   /// (heads) or (batch, heads), in fp32 or the dtype of q.
   std::optional<ConstView> alibi_slopes = std::nullopt;
 
-  /// (heads), in fp32 or the dtype of q: a logit that joins only the softmax's denominator.
+  /// Attention sinks, (heads) in fp32 or the dtype of q: extra logits in the softmax's denominator.
   std::optional<ConstView> sinks = std::nullopt;
 
   /// In fp32 or the dtype of q. It broadcasts to (batch, heads, seq_q, seq_k).
   std::optional<ConstView> bias = std::nullopt;
 
-  /// Boolean, and true keeps. It broadcasts like the bias.
+  /// Boolean; true keeps a score. It broadcasts like the bias.
   std::optional<ConstView> mask = std::nullopt;
 
   /// A number within ±2^30, or () or (batch) in int32 or int64, whose entries are clamped to that.
@@ -63,26 +63,27 @@ struct AttentionOptions {
 
   std::optional<Dropout> dropout = std::nullopt;
 
-  /// Makes the backward give the same bits on every run. The forward always does.
+  /// Makes the backward bitwise repeatable. The forward always is.
   bool deterministic = false;
 
-  /// Makes attention_paged() give a request the same bits alone as in any batch.
+  /// Makes attention_paged() give a request bitwise the same result in any batch.
   bool batch_invariant = false;
 
   /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q) or, packed, (heads, total_q).
   std::optional<View> lse = std::nullopt;
 
-  /// Checked against the inputs on every device, but it only steers the GPU.
+  /// Selects the GPU kernel. It must match the inputs on the CPU too.
   KernelChoice config = {};
 
   /// A cudaStream_t of the tensors' device. Null is the default stream. Unused on the CPU.
   void* stream = nullptr;
 
   /// GPU memory, aligned to 16 bytes, that nothing else uses until the call has run. attention()
-  /// and attention_varlen() can do without, but some calls are then slower.
+  /// and attention_varlen() work without it, but some calls are then slower.
   std::span<std::byte> workspace = {};
+
   /// For training: saved_bytes() on the device of q, aligned to 16 bytes. The forward writes what
-  /// rounding drops from `out` and `lse`, and the backward reads it. Given none, the backward
+  /// rounding drops from `out` and `lse`, and the backward reads it. Without it, the backward
   /// first runs the forward again.
   std::span<std::byte> saved = {};
 };
@@ -97,27 +98,27 @@ struct AttentionOptions {
 void attention(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                const AttentionOptions& options = {});
 
-/// Where the sequences lie in packed tensors.
+/// The offsets of variable-length sequences in packed tensors.
 struct Packing {
   /// (batch + 1) in int32 or int64: sequence s has the rows from entry s up to entry s + 1.
-  /// They are on the device of q, and are clamped to the tensors. From where either first falls,
-  /// as at the unused tail of a fixed buffer, the sequences are empty.
+  /// They are on the device of q, and are clamped to the tensors. The batch ends where either
+  /// first decreases, so a fixed-size buffer may have an unused tail.
   ConstView cu_seqlens_q;
   ConstView cu_seqlens_k;
 
-  /// Hints for the choice of a kernel. A wrong one can only cost time.
+  /// Hints for choosing a kernel. A wrong one only costs time.
   std::optional<std::int64_t> max_seqlen_q = std::nullopt;
   std::optional<std::int64_t> max_seqlen_k = std::nullopt;
 };
 
 /// attention() on packed sequences, whose tensors have no batch axis. It takes no bias, mask or
-/// key_range. A row of `out` that belongs to no sequence is one that sees no key.
+/// key_range. A row outside every sequence is treated as fully masked.
 void attention_varlen(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                       const Packing& packing, const AttentionOptions& options = {});
 
-/// What the call has use for, which follows from shapes and options alone. It is 0 on the CPU and
-/// for most calls. With it, up to 8 queries get a kernel that splits their keys over the GPU, and
-/// a call that is recorded in a graph balances samples of different lengths.
+/// The size of the optional workspace, which depends only on shapes and options. It is 0 on the CPU
+/// and for most calls. With it, up to 8 queries get the split-KV decode kernel, and a call in a
+/// CUDA graph balances sequences of different lengths.
 std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
                                       const AttentionOptions& options = {});
 

@@ -8,13 +8,13 @@
 
 namespace tileattn {
 
-/// Each d_x is the loss's gradient with respect to x, and has the shape and dtype of x. What must
-/// hold for the layout of q holds for all tensors with a head dim.
+/// Each d_x is the loss's gradient with respect to x, and has the shape and dtype of x. The layout
+/// rules of q apply to every tensor with a head dim.
 struct BackwardTensors {
   ConstView q, k, v;
 
-  /// The forward call's results, or those of a merge that it was a part of. The gradients are then
-  /// that part's share.
+  /// The forward call's results, or those of a merge that included it. The gradients are then that
+  /// part's contribution.
   ConstView out, lse;
 
   ConstView d_out;
@@ -27,17 +27,17 @@ struct BackwardTensors {
   std::optional<View> d_sinks = std::nullopt;
 };
 
-/// The size of the options' `saved`, for dense or packed tensors: about half that of the output.
+/// The size of AttentionOptions::saved, dense or packed: about half that of the output.
 std::size_t saved_bytes(const ConstView& q, const ConstView& v);
 
 /// Overwrites the gradients. `options` are those of the forward call; their `lse` is not used. On a
-/// GPU their `workspace` must have backward_workspace_bytes(), and may hold anything.
+/// GPU their `workspace` must have backward_workspace_bytes(), and need not be initialised.
 void attention_backward(const BackwardTensors& tensors, const AttentionOptions& options = {});
 
 void attention_varlen_backward(const BackwardTensors& tensors, const Packing& packing,
                                const AttentionOptions& options = {});
 
-/// Linear in the number of tokens, and 0 on the CPU.
+/// The size is linear in the number of tokens, and 0 on the CPU.
 std::size_t backward_workspace_bytes(const BackwardTensors& tensors,
                                      const AttentionOptions& options = {});
 

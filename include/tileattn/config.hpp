@@ -15,7 +15,7 @@ enum class Family { ampere, hopper };
 /// A valid config of one family.
 class Config {
  public:
-  /// Throws an Error that names the broken rule.
+  /// Throws an Error that names the rule that an invalid config breaks.
   Config(const AmpereConfig& config);
   Config(const HopperConfig& config);
 

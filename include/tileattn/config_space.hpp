@@ -7,16 +7,16 @@
 
 namespace tileattn {
 
-/// A named list of configs.
+/// A search space for autotuning.
 enum class Space {
-  classic,  ///< the 40 candidates a dtype that are usually worth timing
-  full,     ///< also wider steps, more warps, and those that may run out of registers
+  classic,  ///< the 40 configs per dtype that are usually worth timing
+  full,     ///< also larger tiles and more warps, which may spill registers
   ladder,   ///< from the plainest kernel to the default one, one optimisation at a time
-  hopper,   ///< the Hopper family; the others are of the Ampere family
+  hopper,   ///< the Hopper family; the others belong to the Ampere family
 };
 
-/// The valid configs of a space, always in the same order. Without a dtype they are of both, but
-/// the ladder is of fp16. Throws if no kernel has that dtype or d_head.
+/// The valid configs of a space, always in the same order. The default is both dtypes, or fp16 for
+/// the ladder. Throws if no kernel has that dtype or d_head.
 std::vector<Config> configs(Space space, std::optional<DType> dtype = std::nullopt,
                             int d_head = 128);
 

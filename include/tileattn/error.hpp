@@ -5,7 +5,7 @@
 
 namespace tileattn {
 
-/// The one exception that tileattn throws. Bad input is refused before anything is written.
+/// The only exception that tileattn throws. Invalid input throws before anything is written.
 class Error : public std::runtime_error {
  public:
   enum class Kind {

@@ -5,7 +5,7 @@
 
 namespace tileattn {
 
-/// One kernel of the Hopper family, which runs on GPUs of compute capability 9.0 only.
+/// A warp-specialised forward kernel of the Hopper family, for compute capability 9.0 only.
 struct HopperConfig {
   DType dtype = DType::fp16;
   int d_head = 128;  ///< tile width: 32, 64, 96, 128, 192 or 256
@@ -13,11 +13,11 @@ struct HopperConfig {
   int B_c = 128;     ///< keys per step: a multiple of 16 from 32 to 256
   int stages = 2;    ///< tiles of K, and of V, in shared memory: 2 to 4
 
-  bool q_in_registers = false;  ///< read Q from shared memory once a tile, not once a step
+  bool q_in_registers = false;  ///< read Q from shared memory once per tile, not per step
   bool pingpong = true;         ///< the warpgroups take turns at the tensor cores
   bool overlap = false;         ///< a warpgroup begins the softmax while its own P V still runs
-  int cluster = 1;  ///< 2 lets pairs of blocks share each fetch of K and V, where the shape allows
-  bool persistent = true;  ///< one block stays on each SM; else the GPU deals the tiles
+  int cluster = 1;              ///< 2 multicasts K and V to two blocks, where the shape allows
+  bool persistent = true;       ///< one block stays on each SM; else the hardware schedules tiles
 
   friend constexpr bool operator==(const HopperConfig&, const HopperConfig&) = default;
 };

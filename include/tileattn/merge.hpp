@@ -16,19 +16,18 @@ struct MergeOptions {
   std::span<std::byte> workspace = {};
 };
 
-/// What merging these parts needs: nothing on the CPU, or for up to 32 of them.
-/// Throws if merge() would refuse them.
+/// The size is 0 on the CPU, and for up to 32 parts. Throws if the parts are invalid.
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs, std::span<const ConstView> lses);
 
-/// From the results of attention over disjoint sets of keys, writes the result over their union.
+/// Combines the results of attention over disjoint sets of keys into the result over their union.
 /// On a GPU the work is queued and the call returns.
 ///
 ///   outs[i], out   (batch, seq, heads, dim)  or (total, heads, dim)   one of fp16, bf16 and fp32
 ///   lses[i], lse   (batch, heads, seq)       or (heads, total)        fp32
 ///
-/// Any strides and head dim will do, but `out` and `lse` must overlap no part. Sums are in fp32. A
-/// part whose LSE is -inf adds nothing, whatever its row holds; if all are so, the row is 0 and its
-/// LSE -inf. Call it as tileattn::merge: unqualified, five arguments can find std::merge.
+/// Any strides and head dim work, but `out` and `lse` must not overlap a part. Sums are in fp32. A
+/// part whose LSE is -inf adds nothing, whatever its row holds. If every LSE is -inf, the row is 0
+/// and its LSE -inf. Write tileattn::merge, because an unqualified call can find std::merge.
 void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, const View& out,
            const View& lse, const MergeOptions& options = {});
 

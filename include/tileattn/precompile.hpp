@@ -12,17 +12,17 @@ namespace tileattn {
 
 /// Each filter that is left empty keeps everything.
 struct PrecompileOptions {
-  /// The default is the cache that calls read.
+  /// The default is the kernel cache that calls read.
   std::optional<std::filesystem::path> folder = std::nullopt;
 
   std::optional<DType> dtype = std::nullopt;
-  std::vector<int> head_dims = {};  ///< of the tensors; the larger one where V's differs
+  std::vector<int> head_dims = {};  ///< the larger of dim and dim_v, if they differ
   std::optional<bool> causal = std::nullopt;
 
   /// Compiled in place of the configs that the library would choose, and of the merge kernels.
   std::vector<Config> configs = {};
 
-  /// Combinations to compile besides the plain kernels, each such as "varlen+window+sinks". The
+  /// Feature combinations to compile besides the plain kernels, such as "varlen+window+sinks". The
   /// words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range (also for
   /// a tensor of offsets), varlen, dropout and paged. An entry serves the calls that have exactly
   /// its features.
@@ -31,15 +31,15 @@ struct PrecompileOptions {
   /// Adds the backward pass of the same calls.
   bool backward = false;
 
-  /// Called on the caller's thread, at least ten times a second. It may throw to stop; what is
-  /// finished stays in the folder.
+  /// Called on the caller's thread, at least ten times a second. It may throw to stop; finished
+  /// kernels stay in the folder.
   std::function<void(int done, int total)> progress = {};
 };
 
 struct Precompiled {
   std::filesystem::path folder;
-  int kernels = 0;   ///< that were asked for, all of which the folder now holds
-  int compiled = 0;  ///< those of them that it did not hold before
+  int kernels = 0;   ///< how many were requested; the folder now holds them all
+  int compiled = 0;  ///< how many of those were new
 };
 
 /// Fills a cache with every kernel that a merge, a plain call or one with the named features can

@@ -12,9 +12,9 @@ struct Shape {
   DType dtype = DType::bf16;
   std::int64_t batch = 1;
   std::int64_t seq_q = 0;
-  std::optional<std::int64_t> seq_k = std::nullopt;  ///< if not seq_q
+  std::optional<std::int64_t> seq_k = std::nullopt;  ///< defaults to seq_q
   std::int64_t heads = 1;
-  std::optional<std::int64_t> kv_heads = std::nullopt;  ///< if not heads
+  std::optional<std::int64_t> kv_heads = std::nullopt;  ///< defaults to heads
   std::int64_t dim = 0;
   bool causal = false;
 };

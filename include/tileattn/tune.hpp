@@ -12,27 +12,27 @@
 namespace tileattn {
 
 struct TuneOptions {
-  /// Empty means the widest space of the GPU's family. Those of another dtype or head dim are
-  /// passed over. The library's own choice always takes part, so tuning cannot make a call slower.
+  /// Empty means the widest space of the GPU's family. Configs for another dtype or head dim are
+  /// skipped. The library's own choice is always included, so tuning cannot make a call slower.
   std::vector<Config> candidates = {};
 
   int device = 0;
 
-  /// Whether the winner goes to the tuning table, for all later calls of the shape's class.
+  /// Saves the fastest config in the tuning table, for later calls of the same problem class.
   bool save = true;
 
   /// Called on the caller's thread. It may throw to stop the tuning.
   std::function<void(std::string_view stage, int done, int total)> progress = nullptr;
 };
 
-/// How one candidate fared.
+/// The result for one candidate.
 struct Trial {
   Config config;
   std::optional<double> seconds = std::nullopt;  ///< of one call, unless it was dropped
   std::string dropped_because = {};
 };
 
-/// Compiles, checks and times the candidates on a GPU. The fastest comes first, the dropped last.
+/// Autotunes: compiles, checks and times the candidates. The fastest is first, dropped ones last.
 std::vector<Trial> tune(const Shape& shape, const TuneOptions& options = {});
 
 }  // namespace tileattn

@@ -56,7 +56,7 @@ class Axes {
   int rank_ = 0;
 };
 
-/// A strided tensor that someone else owns. Use it as `View` or `ConstView`.
+/// A non-owning view of a strided tensor. Use it as `View` or `ConstView`.
 template <class Void>
 struct BasicView {
   Void* data = nullptr;
@@ -68,7 +68,7 @@ struct BasicView {
   /// A view of row-major memory with no gaps.
   static BasicView contiguous(Void* data, DType dtype, Axes shape, Device device = Device::cpu()) {
     Axes strides = shape;
-    std::uint64_t step = 1;  // unsigned, so that an absurd shape wraps and is refused later
+    std::uint64_t step = 1;  // unsigned, so that an absurd shape wraps and is rejected later
     for (int axis = shape.rank() - 1; axis >= 0; --axis) {
       strides[axis] = static_cast<std::int64_t>(step);
       step *= static_cast<std::uint64_t>(shape[axis]);
