@@ -18,7 +18,7 @@
 #include "binding.hpp"
 #include "call.hpp"
 #include "core/saved_layout.hpp"
-#include "cuda/configs/selection.hpp"
+#include "cuda/plan.hpp"
 #include "exchange.hpp"
 
 namespace tileattn::python {
@@ -26,7 +26,7 @@ namespace {
 
 using namespace nb::literals;
 
-/// Python allocates raw memory as floats.
+/// Raw memory is allocated in words of 32 bits.
 std::int64_t floats_for(std::size_t bytes) {
   return static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
 }
@@ -37,12 +37,12 @@ std::span<std::byte> bytes_of(const View* floats) {
   return {static_cast<std::byte*>(floats->data), floats->shape[0] * sizeof(float)};
 }
 
-/// Raw memory from torch. A workspace may be freed once the call is queued, since torch reuses
-/// memory only in stream order.
+/// Raw memory from torch, as int32. A workspace may be freed once the call is queued, since torch
+/// reuses memory only in stream order.
 std::pair<nb::object, std::span<std::byte>> allocate_bytes(const Exchange& exchange,
                                                            const Call& call, std::size_t bytes) {
   const auto [tensor, floats] =
-      exchange.allocate(call.q_array, call.inputs().q.device, DType::fp32, {floats_for(bytes)});
+      exchange.allocate(call.q_array, call.inputs().q.device, DType::int32, {floats_for(bytes)});
   return {tensor, bytes_of(&floats)};
 }
 
@@ -70,7 +70,8 @@ Requirements requirements_of(const nb::tuple& fields) {
           .workspace_floats = floats_for(workspace_bytes(problem, call.options)),
           .saved_floats = floats_for(SavedLayout(problem).bytes()),
           .needs_forward_strides =
-              on_gpu(inputs.q) && cuda::named_family(call.options.config) == Family::hopper};
+              on_gpu(inputs.q) &&
+              cuda::user_preferences(call.options.config).family() == Family::hopper};
 }
 
 void attend_views(const nb::tuple& fields, const View* saved, const View& out, const View* lse,

@@ -7,7 +7,6 @@
 #include <span>
 #include <utility>
 
-#include "core/describe.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/shared_library.hpp"
 
@@ -98,7 +97,6 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_gpu,
     : table_(find_table(capsule)),
       tensor_type_(torch.attr("Tensor")),
       parameter_type_(torch.attr("nn").attr("Parameter")),
-      fp32_(torch.attr("float32")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       is_inference_mode_enabled_(torch.attr("is_inference_mode_enabled")),
       is_autocast_enabled_(torch.attr("_C").attr("_is_any_autocast_enabled")),
@@ -109,12 +107,15 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_gpu,
       level_name_(nb::steal(PyUnicode_InternFromString("_current_level"))),
       new_on_gpu_(std::move(new_on_gpu)),
       current_gpu_(std::move(current_gpu)),
+      new_empty_(tensor_type_.attr("new_empty")),
       is_neg_(tensor_type_.attr("is_neg")),
       is_inference_(tensor_type_.attr("is_inference")),
       requires_grad_(tensor_type_.attr("requires_grad")),
-      dtype_(tensor_type_.attr("dtype")),
       implementation_(tensor_type_.attr("_cdata")) {
   if (!understands(capsule)) throw nb::type_error("expected torch's DLPack 1 exchange table");
+  for (std::size_t i = 0; i < kDTypes.size(); ++i) {
+    dtypes_.at(i) = nb::getattr(torch, kDTypes.at(i).framework_name, nb::none());
+  }
   const runtime::SharedLibrary library(kTorchLibrary);
   storage_bytes_ = library.function<TensorQuery>("aoti_torch_get_storage_size");
   storage_offset_ = library.function<TensorQuery>("aoti_torch_get_storage_offset");
@@ -188,14 +189,14 @@ bool Exchange::is_current(int gpu) const {
 
 std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, DType dtype,
                                                const Axes& shape) const {
-  const nb::object torch_dtype = dtype == DType::fp32 ? fp32_ : read_property(dtype_, like);
+  const nb::handle torch_dtype = dtypes_.at(static_cast<std::size_t>(dtype));
   const View layout = View::contiguous(nullptr, dtype, shape);
   // Going round torch's dispatcher saves a tenth of the whole call.
   const bool is_direct = !new_on_gpu_.is_none() && device.kind == Device::Kind::cuda &&
                          !layout.empty() && is_current(device.index);
   nb::object tensor =
       is_direct ? call(new_on_gpu_, to_tuple(shape), to_tuple(layout.strides), torch_dtype)
-                : like.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = torch_dtype);
+                : new_empty_(like, to_tuple(shape), nb::arg("dtype") = torch_dtype);
   const auto borrowed = tensor.type().is(tensor_type_) ? borrow(tensor) : std::nullopt;
   const std::optional<View> view = borrowed ? to_view(*borrowed) : std::nullopt;
   if (!view) throw nb::type_error("torch allocated an output that is not a plain tensor");

@@ -2,11 +2,13 @@
 
 #include <dlpack/dlpack.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <utility>
 
 #include "binding.hpp"
+#include "core/describe.hpp"
 #include "tileattn/view.hpp"
 
 namespace tileattn::python {
@@ -42,7 +44,7 @@ class Exchange {
 
   [[nodiscard]] void* current_stream(Device device) const;
 
-  /// A contiguous tensor on the device of `like`, and its view. `dtype` is fp32 or that of `like`.
+  /// A contiguous tensor on the device of `like`, and its view.
   [[nodiscard]] std::pair<nb::object, View> allocate(nb::handle like, Device device, DType dtype,
                                                      const Axes& shape) const;
 
@@ -60,7 +62,7 @@ class Exchange {
   TensorQuery* storage_offset_ = nullptr;
   nb::object tensor_type_;
   nb::object parameter_type_;
-  nb::object fp32_;
+  std::array<nb::object, kDTypes.size()> dtypes_;  // none where torch lacks one
   nb::object is_grad_enabled_;
   nb::object is_inference_mode_enabled_;
   nb::object is_autocast_enabled_;
@@ -72,10 +74,10 @@ class Exchange {
   nb::object new_on_gpu_;
   nb::object current_gpu_;
   // Looked up once, on the type.
+  nb::object new_empty_;
   nb::object is_neg_;
   nb::object is_inference_;
   nb::object requires_grad_;
-  nb::object dtype_;
   nb::object implementation_;
 };
 

@@ -71,11 +71,9 @@ NB_MODULE(_core, module) {
   bind_config(module);
   bind_view(module);
   bind_attention(module);
-  bind_config_space(module);
   bind_kernels(module);
   bind_machine(module);
   bind_options(module);
-  bind_shape(module);
   bind_timing(module);
   bind_tune(module);
 }

@@ -9,10 +9,9 @@
 #include "cpu/append.hpp"
 #include "cpu/attention.hpp"
 #include "cpu/merge.hpp"
-#include "cuda/forward/attention.hpp"
+#include "cuda/append.hpp"
+#include "cuda/attention.hpp"
 #include "cuda/merge.hpp"
-#include "cuda/serving/append.hpp"
-#include "cuda/serving/paged.hpp"
 #include "runtime/readback.hpp"
 
 namespace tileattn {
@@ -69,16 +68,17 @@ void check_paging_entries(const AppendProblem& problem, const Paging& paging, vo
 std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& options,
                             std::optional<void*> stream) {
   if (problem.empty() || problem.device.kind == Device::Kind::cpu) return 0;
-  if (problem.paged()) return cuda::paged_workspace_bytes(problem);
-  return cuda::attention_workspace_bytes(problem, options.config, stream);
+  return cuda::workspace_bytes(problem, options.config, stream);
 }
 
 void run_checked(const Problem& problem, const AttentionOptions& options, const Paging* paging) {
   if (paging != nullptr) check_paging_entries(problem, *paging, options);
   if (problem.empty()) return;
-  if (problem.device.kind == Device::Kind::cpu) return cpu::attention(problem);
-  if (problem.paged()) return cuda::attention_paged(problem, options.config, options.stream);
-  cuda::attention(problem, options.config, options.stream);
+  if (problem.device.kind == Device::Kind::cpu) {
+    cpu::attention(problem);
+  } else {
+    cuda::attention(problem, options.config, options.stream);
+  }
 }
 
 void check_and_run(const Inputs& inputs, const View& out) {

@@ -24,7 +24,7 @@ ROW_SUM_WORDS = 4
 def forward_and_save(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, saved = forward(FRAMEWORK, call, saves=True)
     # As floats, its bytes could pass for NaN, or be rounded by a hook that compresses activations.
-    return out, lse, saved.view(torch.int32)
+    return out, lse, saved if saved.dtype is torch.int32 else saved.view(torch.int32)
 
 
 def saved_words(q: Tensor, v: Tensor) -> Any:
