@@ -39,7 +39,10 @@ class Axes {
       throw Error(Error::Kind::value,
                   "a view has at most 4 axes, but got " + std::to_string(values.size()));
     }
-    std::ranges::copy(values, values_.begin());
+    // A loop of fixed length unrolls, where a copy would call memmove.
+    for (std::size_t axis = 0; axis < kMaxRank; ++axis) {
+      values_[axis] = axis < values.size() ? values[axis] : 0;
+    }
   }
 
   [[nodiscard]] constexpr int rank() const { return rank_; }

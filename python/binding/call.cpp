@@ -13,10 +13,6 @@
 namespace tileattn::python {
 namespace {
 
-/// A Call has these fields, and the options of the table between `v` and `kind`.
-enum class Field : std::uint8_t { q, k, v, kind, return_lse, out };
-constexpr std::size_t kFirstOption = 3;
-
 std::vector<std::string_view> call_fields() {
   std::vector<std::string_view> fields{"q", "k", "v"};
   for (const Option& option : option_table()) fields.push_back(option.name);
@@ -95,14 +91,20 @@ std::optional<View> ViewReader::read_optional(nb::handle array) {
   return read(array);
 }
 
-Signature::Signature(const std::vector<std::string_view>& names) : size_(names.size()) {
-  const std::vector<std::string_view> fields = call_fields();
-  places_.assign(fields.size(), size_);
-  for (std::size_t place = 0; place < size_; ++place) {
-    const auto field = std::ranges::find(fields, names[place]);
-    if (field == fields.end()) refuse(names[place], " is not in the table of options");
-    places_[field - fields.begin()] = place;
+Signature::Signature(const std::vector<std::string_view>& names) : size(names.size()) {
+  const auto place_of = [&](std::string_view name) -> std::size_t {
+    return std::ranges::find(names, name) - names.begin();
+  };
+  const std::array others{std::pair("kind", &kind), std::pair("q", &q), std::pair("k", &k),
+                          std::pair("v", &v), std::pair("return_lse", &return_lse), std::pair("out", &out)};
+  for (const auto& [name, place] : others) {
+    *place = place_of(name);
+    if (*place == size) refuse("a signature lacks ", name);
   }
+  for (const Option& option : option_table()) {
+    if (place_of(option.name) < size) options.emplace_back(option, place_of(option.name));
+  }
+  if (others.size() + options.size() != size) refuse("a parameter is not in the table of options");
 }
 
 const Signature& Signature::of_call() {
@@ -112,29 +114,24 @@ const Signature& Signature::of_call() {
 
 Call::Call(const nb::tuple& values, const Exchange* exchange, const Signature& signature)
     : ViewReader(exchange) {
-  if (values.size() != signature.size()) throw nb::type_error("expected a value for each name");
-  const std::span<const Option> table = option_table();
-  const auto field = [&](Field name) {
-    const auto index = static_cast<std::size_t>(name);
-    const nb::handle value =
-        signature.find(index < kFirstOption ? index : index + table.size(), values);
-    return value.is_valid() ? value : nb::handle(Py_None);
+  if (values.size() != signature.size) throw nb::type_error("expected a value for each name");
+  const auto at = [&](std::size_t place) -> nb::handle {
+    return PyTuple_GET_ITEM(values.ptr(), place);
   };
-  kind_ = static_cast<CallKind>(nb::cast<int>(field(Field::kind)));
-  returns_lse = to_flag("return_lse", field(Field::return_lse));
-  q_array = field(Field::q);
+  kind_ = static_cast<CallKind>(nb::cast<int>(at(signature.kind)));
+  returns_lse = to_flag("return_lse", at(signature.return_lse));
+  q_array = at(signature.q);
   q_ = read(q_array);
-  k_ = read(field(Field::k));
-  v_ = read(field(Field::v));
-  out_array = field(Field::out);
+  k_ = read(at(signature.k));
+  v_ = read(at(signature.v));
+  out_array = at(signature.out);
   if (!out_array.is_none()) out = read(out_array);
 
   Dropout dropout;
   const auto owners = std::tie(options, dropout, packing_, paging_);
-  for (std::size_t row = 0; row < table.size(); ++row) {
-    const Option& option = table[row];
-    const nb::handle value = signature.find(kFirstOption + row, values);
-    if (!value.is_valid()) continue;
+  for (const auto& entry : signature.options) {
+    const Option& option = entry.first;
+    const nb::handle value = at(entry.second);
     if (value.is_none() && (takes_none(option.kind) || (option.calls & kind_) == 0)) continue;
     std::visit(
         [&]<class Value, class Owner>(Value Owner::* member) {

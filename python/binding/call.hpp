@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "binding.hpp"
@@ -35,26 +36,17 @@ class ViewReader {
   View last_view_;
 };
 
-/// Where a function has each field of a tileattn._ops.call.Call among the values that it passes.
-class Signature {
- public:
-  /// A name that is no field is refused.
+/// Where a function has the fields of a tileattn._ops.call.Call among the values that it passes.
+struct Signature {
+  /// Refuses a name that is no field. Only options may be left out.
   explicit Signature(const std::vector<std::string_view>& names);
 
   /// That of a whole Call.
   static const Signature& of_call();
 
-  /// The value of a field, or null if the function has none.
-  [[nodiscard]] nb::handle find(std::size_t field, const nb::tuple& values) const {
-    const std::size_t place = places_[field];
-    return place < size_ ? PyTuple_GET_ITEM(values.ptr(), place) : nullptr;
-  }
-
-  [[nodiscard]] std::size_t size() const { return size_; }
-
- private:
-  std::vector<std::size_t> places_;
-  std::size_t size_;
+  std::size_t size;
+  std::size_t kind, q, k, v, return_lse, out;
+  std::vector<std::pair<Option, std::size_t>> options;
 };
 
 /// A call of attention(), attention_varlen() or attention_paged().
