@@ -95,8 +95,12 @@ Signature::Signature(const std::vector<std::string_view>& names) : size(names.si
   const auto place_of = [&](std::string_view name) -> std::size_t {
     return std::ranges::find(names, name) - names.begin();
   };
-  const std::array others{std::pair("kind", &kind), std::pair("q", &q), std::pair("k", &k),
-                          std::pair("v", &v), std::pair("return_lse", &return_lse), std::pair("out", &out)};
+  const std::array others{std::pair("kind", &kind),
+                          std::pair("q", &q),
+                          std::pair("k", &k),
+                          std::pair("v", &v),
+                          std::pair("return_lse", &return_lse),
+                          std::pair("out", &out)};
   for (const auto& [name, place] : others) {
     *place = place_of(name);
     if (*place == size) refuse("a signature lacks ", name);

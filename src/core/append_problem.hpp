@@ -12,7 +12,7 @@ namespace tileattn {
 /// Checked rotary tables: row_stride lies between positions, and key_stride between angles.
 struct RotaryTables {
   Strided cos = {}, sin = {};  ///< of one dtype
-  std::int64_t pairs = 0;      ///< 0 if nothing is turned
+  std::int64_t pairs = 0;      ///< 0 if there is no RoPE
   bool interleaved = false;
   std::int64_t positions = std::numeric_limits<std::int64_t>::max();
 };

@@ -11,7 +11,7 @@ namespace tileattn {
 
 inline constexpr std::size_t kMergePartsPerLaunch = device::MergeArguments::kMostParts;
 
-/// A merge that has been validated. Packed tensors are one sample.
+/// A merge that has been validated. Packed tensors are one sequence.
 struct MergeProblem {
   DType dtype = DType::fp32;
   Device device;

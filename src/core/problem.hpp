@@ -78,7 +78,7 @@ struct Problem {
   double dropout = 0;
   const std::uint64_t* seed = nullptr;  ///< on the device; null if and only if dropout is 0
 
-  // With neither, a sample's offset is its number of keys less its number of queries.
+  // With neither, a sequence's offset is its number of keys less its number of queries.
   std::optional<std::int64_t> q_offset = std::nullopt;
   Strided q_offsets = {};
 
@@ -108,7 +108,7 @@ struct Problem {
 
   [[nodiscard]] bool paged() const { return static_cast<bool>(cache.lengths); }
 
-  /// Whether the samples differ in a way that only their device knows.
+  /// Whether the sequences differ in a way that only their device knows.
   [[nodiscard]] bool ragged() const { return packed() || paged() || key_range || q_offsets; }
 
   [[nodiscard]] bool empty() const { return (batch == 0 && !packed()) || seq_q == 0 || heads == 0; }

@@ -20,7 +20,8 @@ inline Requests requests_of(const Problem& problem) {
   return {problem.batch, problem.seq_q, problem.seq_k, problem.cache, problem.cu_seqlens_q};
 }
 
-/// An entry of an int32 or int64 tensor in host memory, `further` elements after a sample's first.
+/// An entry of an int32 or int64 tensor in host memory, `further` elements after a sequence's
+/// first.
 inline std::int64_t read_index(const Strided& tensor, std::int64_t batch,
                                std::int64_t further = 0) {
   const std::int64_t at = batch * tensor.batch_stride + further;

@@ -1,4 +1,4 @@
-"""The public functions that deal a sequence to the ranks and put it together again."""
+"""The public functions that shard a sequence over the ranks and gather it again."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ def scaled_dot_product_attention(
         attn_mask: Broadcasts to (..., heads, seq_q, seq_k). Booleans keep on true; floats, in
             float32 or the dtype of query, are added to the scores and get a gradient. It may also
             be a ``causal_lower_right`` or ``causal_upper_left`` of ``torch.nn.attention.bias``.
-        dropout_p: The probability that a weight is zeroed; the others are scaled up.
+        dropout_p: The chance that an attention probability is zeroed; the rest are scaled up.
         is_causal: Query ``i`` sees the keys ``j <= i``. It rules out ``attn_mask``.
         scale: The default is ``dim ** -0.5``.
         enable_gqa: Lets key and value have any number of heads that divides that of query.

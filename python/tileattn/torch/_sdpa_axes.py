@@ -35,10 +35,10 @@ def _attend_four_axes(
     _, kv_heads, seq_k, dim_v = v.shape
     if mask is not None or heads != kv_heads or not (k.is_contiguous() and v.is_contiguous()):
         return _attend_transposed(q, k, v, mask, options).contiguous()
-    # With each head as a sample, the output and the gradients have that layout without a copy.
-    samples = batch * heads
-    q, k = q.view(samples, seq_q, 1, dim), k.view(samples, seq_k, 1, dim)
-    out = _run(q, k, v.view(samples, seq_k, 1, dim_v), None, options)
+    # With each head as a sequence, the output and the gradients have that layout without a copy.
+    sequences = batch * heads
+    q, k = q.view(sequences, seq_q, 1, dim), k.view(sequences, seq_k, 1, dim)
+    out = _run(q, k, v.view(sequences, seq_k, 1, dim_v), None, options)
     return out.view(batch, heads, seq_q, dim_v)
 
 
