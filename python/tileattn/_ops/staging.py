@@ -5,15 +5,17 @@ from __future__ import annotations
 from typing import Any, Generic
 
 from tileattn import _core
-from tileattn._arguments import refusal, wrong_type
+from tileattn._arguments import kind_of, refusal
 from tileattn._arrays.base import Array, Framework
 from tileattn._arrays.dtypes import LOGITS
 from tileattn._ops.call import PAGED, Call, name_in
 
 _GPU_DIM_MULTIPLE = 8
-_OPERANDS = [
-    (option.name, option.kind, option.calls) for option in _core.OPTIONS if option.elements
-]
+# For each kind of call, the options that may be arrays, and their kinds.
+_OPERANDS = {
+    kind: [(row.name, row.kind) for row in _core.OPTIONS if row.elements and row.calls & kind]
+    for kind in _core.CALL_KINDS
+}
 
 
 class Stage(Generic[Array]):
@@ -86,7 +88,8 @@ class Stage(Generic[Array]):
 
     def _check_type(self, name: str, array: Array) -> None:
         if not isinstance(array, self.framework.array_type):
-            raise wrong_type(name, array, f"a {self.framework.name} like {self._model_name}")
+            text = f" is {kind_of(array)}, but it must be a {self.framework.name} like "
+            raise refusal(TypeError, name, text, self._model_name)
 
 
 class StagedCall(Stage[Array]):
@@ -96,15 +99,18 @@ class StagedCall(Stage[Array]):
         super().__init__(framework, "q", call.q)
         is_paged = call.kind == PAGED
         views: dict[str, Any] = {"q": self.view("q", call.q)}
-        for field in "kv":
-            array = self.arrays[field] = getattr(call, field)
-            views[field] = (self.cache_view if is_paged else self.view)(name_in(call, field), array)
+        if is_paged:
+            views["k"] = self.cache_view("k_cache", call.k)
+            views["v"] = self.cache_view("v_cache", call.v)
+            self.arrays["v"] = call.v  # it decides the width of the output
+        else:
+            views["k"], views["v"] = self.view("k", call.k), self.view("v", call.v)
         if call.out is not None:
             views["out"] = self.view("out", call.out)
             framework.check_writable("out", call.out)
-        for field, kind, calls in _OPERANDS:
+        for field, kind in _OPERANDS[call.kind]:
             value = getattr(call, field)
-            if value is None and not (kind == "required_tensor" and calls & call.kind):
+            if value is None and kind != "required_tensor":
                 continue
             if kind != "offset" or isinstance(value, framework.array_type):
                 views[field] = self.add_operand(name_in(call, field), value)

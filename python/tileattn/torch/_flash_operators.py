@@ -228,8 +228,11 @@ def _forward_on_pages(
         raise ValueError("block_table is given, but it needs seqused_k")
     if call.dropout != 0:
         raise ValueError(f"dropout_p is {call.dropout}, but with block_table it must be 0")
-    paging = {"seqlens_k": used, "page_table": table, "cu_seqlens": call.cu_seqlens_q}
-    return forward(FRAMEWORK, call._replace(kind=PAGED, batch_invariant=batch_invariant, **paging))
+    on_cache = call._replace(
+        kind=PAGED, seqlens_k=used, page_table=table, cu_seqlens=call.cu_seqlens_q,
+        cu_seqlens_q=None, cu_seqlens_k=None, batch_invariant=batch_invariant,
+    )  # fmt: skip
+    return forward(FRAMEWORK, on_cache)
 
 
 def _empty_output(q: Tensor, v: Tensor) -> Tensor:

@@ -19,17 +19,7 @@ from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._core import Config
 from tileattn._ops import kernels
-from tileattn._ops.call import (
-    DENSE,
-    PACKED,
-    PAGED,
-    Append,
-    Call,
-    Merge,
-    Results,
-    Signature,
-    name_in,
-)
+from tileattn._ops.call import DENSE, PACKED, PAGED, Append, Call, Merge, Results, Signature
 from tileattn._ops.torch import derivatives, inputs
 from tileattn._ops.torch.derivatives import forward_and_save, saved_words
 
@@ -116,11 +106,13 @@ _call_of, _paged_call_of = _reader_of(_CALL_SCHEMA), _reader_of(_PAGED_SCHEMA)
 def _fake_results(call: Call) -> tuple[Tensor, Tensor]:
     """Checks only what decides the results' shapes. The kernel's own checks follow when it runs."""
     is_packed = call.kind == PACKED
-    ranks = {"q": 3 if is_packed or call.cu_seqlens is not None else 4, "v": 3 if is_packed else 4}
-    for field, rank in ranks.items():
-        if len(shape := tuple(getattr(call, field).shape)) != rank:
-            text = f" must have {rank} axes, but its shape is {shape}"
-            raise refusal(ValueError, name_in(call, field), text)
+    for name, tensor, rank in [
+        ("q", call.q, 3 if is_packed or call.cu_seqlens is not None else 4),
+        ("v_cache" if call.kind == PAGED else "v", call.v, 3 if is_packed else 4),
+    ]:
+        if tensor.dim() != rank:
+            text = f" must have {rank} axes, but its shape is {tuple(tensor.shape)}"
+            raise refusal(ValueError, name, text)
     *batch, seq_q, heads, _ = call.q.shape
     out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]))
     return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._arguments import as_bool
+from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
 from tileattn._ops.call import DIFFERENTIABLE_COUNT, PACKED, PAGED, Append, Call, Merge
 from tileattn._ops.kernels import with_seed
@@ -26,7 +26,8 @@ def is_recorded() -> bool:
 def attention(call: Call) -> Any:
     inputs.refuse_missing_gradients(call)
     if call.kind == PACKED and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
-        raise TypeError("cu_seqlens_q or cu_seqlens_k is None, but both must be tensors")
+        text = " is None, but both must be tensors"
+        raise refusal(TypeError, "cu_seqlens_q", " or ", "cu_seqlens_k", text)
     returns_lse = as_bool("return_lse", call.return_lse)
     arguments = operators.arguments_of(with_seed(FRAMEWORK, call))
     if call.kind == PAGED:

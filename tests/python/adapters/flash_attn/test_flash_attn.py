@@ -620,6 +620,7 @@ def with_blocks(q=X[0], k=X, offsets=OFFSETS, table=TABLE[:2], **options):
         ),
         (lambda: with_blocks(dropout_p=0.1), ValueError, "dropout_p is 0.1, but with block_table"),
         (lambda: with_blocks(k=X[0]), ValueError, "k must have the 4 axes"),
+        (lambda: with_blocks(table=TABLE[:2] + 9), ValueError, r"^block_table\[.* a page of k$"),
         (lambda: with_blocks(offsets=OFFSETS[:2]), ValueError, "cu_seqlens_k has shape"),
         (lambda: with_blocks(table=TABLE), ValueError, "block_table has shape"),
         (lambda: fa.flash_attn_func(X, X, X, window_size=THREE), TypeError, "a pair of integers"),
