@@ -1,10 +1,14 @@
-"""Attention and its gradients in float64, and the rules by which results are judged."""
+"""The rules by which results are judged against the package's float64 reference."""
 
+import copy
 import functools
 from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
+
+from tileattn._bench.reference import Reference
+from tileattn._bench.reference import dropout_keeps as dropout_keeps
 
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 # ‖error‖ / ‖reference‖ on unit-normal inputs.
@@ -13,7 +17,6 @@ ABSOLUTE_FLOOR = 1e-6
 # A gradient that is truly 0 is a difference of two fp32 sums, itself summed over the rows.
 GRADIENT_FLOOR = 1e-4
 FP32_STEPS = 4
-LARGEST_OFFSET = 2**30
 
 
 def attention(q, k, v, **options):
@@ -41,7 +44,7 @@ def rounding_step(size, q, k, v, **options):
         if q.ndim == 4
         else [x for *_, x in _sequences(q, k, v, **options)]
     )
-    return step * FP32_STEPS * (1 + max(part.largest_score for part in parts))
+    return step * FP32_STEPS * (1 + max(part.largest_score() for part in parts))
 
 
 def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, **options):
@@ -54,7 +57,7 @@ def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, **options):
     assert (out.dtype, out.shape) == (dtype, expected.shape)
     out = out.astype(np.float64)
     np.testing.assert_array_equal(np.isnan(out), np.isnan(expected), "NaN in the wrong places")
-    assert not out[~expected.any(axis=-1)].any(), "a blind row is not 0"
+    assert not out[~expected.any(axis=-1)].any(), "a row that sees no key is not 0"
 
     if extreme:
         baseline, _ = attention(q, k, v, **options, round_results=dtype)
@@ -97,7 +100,7 @@ def judge_gradients(
     all_expected, term_squares = _gradients(q, k, v, d_out, d_lse, **options)
     if lucky:
         term_squares |= _Dense(q, k, v, **options).term_squares(d_out, ml_dtypes.finfo(dtype).tiny)
-    uncancelled = gradients(q, k, v, d_out, d_lse, **options, subtracts_mean=False)
+    uncancelled = gradients(q, k, v, d_out, d_lse, **options, subtracts_delta=False)
     unit_step = rounding_step(1, q, k, v, **options)
     assert actual.keys() == all_expected.keys()
     for name, expected in all_expected.items():
@@ -123,145 +126,41 @@ def judge_gradients(
         assert largest <= limit, f"{name}: largest error {largest:.3g}, above {limit:.3g}"
 
 
-def dropout_keeps(seed, dropout, shape, first_sample=0, first_query=0):
-    """Which of the (batch, heads, seq_q, seq_k) weights are kept. It mirrors dropout.hpp."""
-
-    def scrambled(bits):
-        bits = bits + u64(0x9E3779B97F4A7C15)
-        bits = (bits ^ bits >> u64(30)) * u64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ bits >> u64(27)) * u64(0x94D049BB133111EB)
-        return bits ^ bits >> u64(31)
-
-    def halves(bits):
-        return (bits >> u64(32)).astype(np.uint32), bits.astype(np.uint32)
-
-    u64 = np.uint64
-    sample, head, query, key = np.ix_(*(np.arange(size, dtype=np.uint32) for size in shape))
-    place = (sample.astype(u64) + u64(first_sample)) << u64(32) | head
-    second, first = halves(scrambled(scrambled(seed.reshape(1).astype(u64)) + place))
-    left, right = query + np.uint32(first_query) + first, key
-    for step in range(6):
-        high, low = halves(left.astype(u64) * u64(0xD256D193))
-        left, right = high ^ right ^ (second + np.uint32(step * 0x9E3779B9 % 2**32)), low
-    return (left >= min(int(dropout * 2**32), 2**32 - 1)) & (dropout < 1)
-
-
-class _Dense:
-    """A forward pass with the heads first, and its backward.
+class _Dense(Reference):
+    """The reference, with what the error bounds need.
 
     It computes in `precision`. S and dP are rounded to `round_scores`, and P, O and dS to
-    `round_results`, if those are given. Without `subtracts_mean`, dS is P dP.
+    `round_results`, if those are given. Without `subtracts_delta`, dS is P dP.
     """
 
     def __init__(
         self,
-        q,
-        k,
-        v,
-        *,
-        scale=None,
-        softcap=None,
-        alibi_slopes=None,
-        sinks=None,
-        bias=None,
-        mask=None,
-        dropout=0,
-        seed=None,
-        first_sample=0,
-        q_offset=None,
-        key_range=None,
-        causal=False,
-        window=None,
-        deterministic=None,
+        *inputs,
         precision=np.float64,
         round_scores=None,
         round_results=None,
-        subtracts_mean=True,
+        subtracts_delta=True,
+        deterministic=None,
+        **options,
     ):
-        self.subtracts_mean = subtracts_mean
-        self.precision, self.round_scores, self.round_results = (
-            precision,
-            round_scores,
-            round_results,
-        )
-        self.bias, self.sinks, self.kv_heads = bias, sinks, k.shape[2]
-        seq_q, seq_k = q.shape[1], k.shape[1]
-        q, k, v = _heads_first(q, k, v, precision)
-        keys = np.arange(seq_k)
-        offsets = np.reshape(seq_k - seq_q if q_offset is None else q_offset, (-1, 1, 1, 1))
-        ahead = keys - (np.arange(seq_q)[:, None] + offsets.clip(-LARGEST_OFFSET, LARGEST_OFFSET))
-
-        keep = _in_window(ahead, causal, window)
-        if mask is not None:
-            keep = keep & mask
-        if key_range is not None:
-            in_range = ((key_range[:, :1] <= keys) & (keys < key_range[:, 1:]))[:, None, None]
-            keep = keep & in_range
-            k, v = (np.where(in_range.swapaxes(-1, -2), array, 0) for array in (k, v))
-        self.q, self.k, self.v = q, k, v
-
-        with np.errstate(all="ignore"):
-            self.scale = precision(q.shape[-1] ** -0.5 if scale is None else scale)
-            scores = self.scale * (q @ k.swapaxes(-1, -2))
-            self.largest_score = _largest(np.where(keep, scores, 0))
-            self.cap_slope = 1
-            if softcap is not None:
-                squashed = np.tanh(scores / precision(softcap))
-                scores, self.cap_slope = precision(softcap) * squashed, 1 - squashed**2
-            if alibi_slopes is not None:
-                scores -= alibi_slopes.astype(precision)[..., None, None] * np.abs(ahead)
-            if bias is not None:
-                scores += bias.astype(precision)
-                # A finite stand-in for -inf swallows the score, as it does in float32.
-                scores = np.where(
-                    np.abs(bias.astype(float)) >= 1e8, scores.astype(np.float32), scores
-                )
-            if round_scores is not None:
-                lowest = precision(ml_dtypes.finfo(round_scores).min)
-                scores = np.where(np.isfinite(scores), np.maximum(scores, lowest), scores)
-            scores = np.where(keep, self._rounded(scores, round_scores), -np.inf)
-
-            sink = -np.inf if sinks is None else sinks.astype(precision)[:, None, None]
-            best = scores.max(axis=-1, keepdims=True, initial=-np.inf)
-            peak = np.maximum(best, sink)
-            shift = np.where(peak == -np.inf, 0, peak)
-            weights, sink_weight = np.exp(scores - shift), np.exp(sink - shift)
-            total = weights.sum(axis=-1, keepdims=True) + sink_weight
-            self.lse = (peak + np.log(total))[..., 0]
-            total = np.where(total == 0, 1, total)
-            self.weights, self.sink_weight = weights / total, sink_weight / total
-
-            self.gains = 1
-            if dropout:
-                keeps = dropout_keeps(seed, dropout, scores.shape, first_sample)
-                self.gains = keeps * precision(1 / (1 - dropout) if dropout < 1 else 0)
-            self.kept = self._rounded(self.weights * self.gains, round_results)
-            self.is_blind = best == -np.inf
-            self.out = np.where(self.is_blind, 0, self._rounded(self.kept @ v, round_results))
+        self.precision, self.subtracts_delta = precision, subtracts_delta
+        self.round_scores, self.round_results = round_scores, round_results
+        self.sources = {"d_bias": options.get("bias"), "d_sinks": options.get("sinks")}
+        super().__init__(*inputs, **options)
 
     def results(self):
-        return self.out.transpose(0, 2, 1, 3), self.lse
+        return self.out, self.lse
 
-    def gradients(self, d_out, d_lse):
+    @np.errstate(all="ignore")
+    def largest_score(self):
+        scores = self.scale * (self.q @ self.k.swapaxes(2, 3))
+        return _largest(np.where(self.visible, scores, 0))
+
+    def gradients_and_squares(self, d_out, d_lse):
         """The gradients and, for d_bias and d_sinks, the sums of their terms' squares."""
-        d_out = np.where(self.is_blind, 0, d_out.astype(self.precision).transpose(0, 2, 1, 3))
-        d_weights = self._rounded(d_out @ self.v.swapaxes(-1, -2) * self.gains, self.round_scores)
-        if self.round_scores is None:
-            weights, mean = self.weights, (d_out * self.out).sum(axis=-1, keepdims=True)
-        else:  # a framework's softmax has only its own rounded result to work from
-            weights = self._rounded(self.weights, self.round_results)
-            mean = (weights * d_weights).sum(axis=-1, keepdims=True)
-        if d_lse is not None:
-            mean = mean - d_lse[..., None]
-        d_scores = weights * (d_weights - mean * self.subtracts_mean)
-        d_products = self._rounded(d_scores * self.cap_slope, self.round_results)
-
-        values = self._products(d_products, self.kept, d_out, power=1)
-        squares = {}
-        for name, source, terms in [
-            ("d_bias", self.bias, self._rounded(d_scores, self.round_results)),
-            ("d_sinks", self.sinks, (-self.sink_weight * mean)[..., 0].swapaxes(-1, -2)),
-        ]:
+        values, squares = self.gradients(d_out, d_lse), {}
+        for name, source in self.sources.items():
+            terms = values.pop(name)
             if source is not None:
                 values[name] = _summed_to(source.shape, terms)
                 squares[name] = _summed_to(source.shape, terms**2)
@@ -269,29 +168,34 @@ class _Dense:
 
     def term_squares(self, d_out, smallest):
         """For d_q, d_k and d_v, with dS and dP multiplied out. No number is below `smallest`."""
-        d_out, v = d_out.astype(self.precision).transpose(0, 2, 1, 3), self.v.swapaxes(-1, -2)
-        d_weights = np.maximum((d_out @ v) ** 2, d_out**2 @ v**2)
-        mean = (d_out * self.out).sum(axis=-1, keepdims=True)
-        d_scores = self.kept**2 * d_weights + (self.weights * mean) ** 2
+        d_o, v = self.heads_first(d_out), self.v.swapaxes(2, 3)
+        d_p = np.maximum((d_o @ v) ** 2, d_o**2 @ v**2)
+        delta = (d_o * self.o).sum(axis=-1, keepdims=True)
+        d_s = self.kept_p**2 * d_p + (self.p * delta) ** 2
         least = float(smallest) ** 2
-        floor = np.where(self.weights > 0, least, 0)
-        squares = self._products(d_scores.clip(floor), (self.kept**2).clip(floor), d_out, power=2)
+        floor = np.where(self.p > 0, least, 0)
+        squared = copy.copy(self)
+        squared.scale, squared.q, squared.k = self.scale**2, self.q**2, self.k**2
+        squares = squared.input_gradients(d_s.clip(floor), (self.kept_p**2).clip(floor), d_o**2)
         return {name: square.clip(least) for name, square in squares.items()}
 
-    def _products(self, d_scores, kept, d_out, power):
-        """The last three GEMMs, with their other operands raised to a `power`."""
+    def _softmax_backward(self, d_p, d_o, d_lse):
+        if self.round_scores is None:
+            d_s, delta = super()._softmax_backward(d_p, d_o, d_lse)
+            return d_s if self.subtracts_delta else self.p * d_p, delta
+        # A framework's softmax has only its own rounded result to work from.
+        p, d_p = self._stored(self.p), self._rounded(d_p, self.round_scores)
+        delta = (p * d_p).sum(axis=-1, keepdims=True) - d_lse
+        return p * (d_p - delta), delta
 
-        def of_kv_heads(per_head):
-            batch, heads, *rest = per_head.shape
-            group = heads // max(self.kv_heads, 1)
-            return per_head.reshape(batch, self.kv_heads, group, *rest).sum(2)
+    def _stored_scores(self, scores):
+        if self.round_scores is not None:
+            lowest = self.precision(ml_dtypes.finfo(self.round_scores).min)
+            scores = np.where(np.isfinite(scores), np.maximum(scores, lowest), scores)
+        return self._rounded(scores, self.round_scores)
 
-        heads_first = {
-            "d_q": self.scale**power * (d_scores @ self.k**power),
-            "d_k": self.scale**power * of_kv_heads(d_scores.swapaxes(-1, -2) @ self.q**power),
-            "d_v": of_kv_heads(kept.swapaxes(-1, -2) @ d_out**power),
-        }
-        return {name: array.transpose(0, 2, 1, 3) for name, array in heads_first.items()}
+    def _stored(self, values):
+        return self._rounded(values, self.round_results)
 
     def _rounded(self, values, dtype):
         return values if dtype is None else values.astype(dtype).astype(self.precision)
@@ -299,12 +203,12 @@ class _Dense:
 
 def _gradients(q, k, v, d_out, d_lse, **options):
     if q.ndim == 4:
-        return _Dense(q, k, v, **options).gradients(d_out, d_lse)
+        return _Dense(q, k, v, **options).gradients_and_squares(d_out, d_lse)
     values = {"d_q": np.zeros(q.shape), "d_k": np.zeros(k.shape), "d_v": np.zeros(v.shape)}
     squares = {}
     for rows, keys, part in _sequences(q, k, v, **options):
         own_d_lse = None if d_lse is None else d_lse[:, rows][None]
-        own, own_squares = part.gradients(d_out[rows][None], own_d_lse)
+        own, own_squares = part.gradients_and_squares(d_out[rows][None], own_d_lse)
         for name, span in [("d_q", rows), ("d_k", keys), ("d_v", keys)]:
             values[name][span] = own[name][0]
         if "d_sinks" in own:
@@ -318,12 +222,6 @@ def _summed_to(shape, terms):
     padded = (1,) * (terms.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
     return terms.sum(axis=axes).reshape(shape)
-
-
-def _in_window(ahead, causal, window):
-    """`ahead` says how far each key lies after each query's position."""
-    left, right = (np.inf if side is None else side for side in window or (None, None))
-    return (-left <= ahead) & (ahead <= (0 if causal else right))
 
 
 def _sequences(
@@ -344,7 +242,7 @@ def _sequences(
             if np.ndim(options.get(name)) == axes_with_batch
         }
         is_left_over[rows] = False
-        yield part(rows, keys, first_sample=sequence, **own)
+        yield part(rows, keys, first_sequence=sequence, **own)
     yield part(is_left_over, slice(0), alibi_slopes=None, q_offset=None)
 
 
@@ -357,13 +255,6 @@ def without_tail(*all_offsets):
 
 def _spans(offsets, size):
     return [slice(*ends) for ends in pairwise(offsets.clip(0, size))]
-
-
-def _heads_first(q, k, v, dtype):
-    """As (batch, heads, seq, dim), with a key and value head for each query head."""
-    group = q.shape[2] // max(k.shape[2], 1)
-    q, k, v = (array.astype(dtype).transpose(0, 2, 1, 3) for array in (q, k, v))
-    return q, k.repeat(group, axis=1), v.repeat(group, axis=1)
 
 
 def _largest(values):

@@ -1,4 +1,4 @@
-"""The right answer, in float64, for a sample of the output's rows."""
+"""Attention and its gradients in float64, which the benchmark and the tests compare with."""
 
 from __future__ import annotations
 
@@ -7,105 +7,158 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tileattn._bench.arguments import Arguments
-from tileattn._bench.pages import page_table
-from tileattn._bench.rigs import Index, Inputs, Rig
-from tileattn._bench.workloads import Workload
+Array = NDArray[Any]
 
-ERROR_LIMITS = {"fp16": 2e-3, "bf16": 1e-2, "fp32": 1e-5}
-
-_SAMPLED_HEADS = 4
-_SAMPLED_ROWS = 8
-# A decode's head has a single row, so a cache gets as many heads as can be checked quickly.
-_MOST_SAMPLED_HEADS = 32
-_SAMPLED_KEYS = 2**18
-
-_Floats = NDArray[np.float64]
+_LARGEST_OFFSET = 2**30
 
 
 class Reference:
-    """Its arrays are (sampled heads, sampled rows, ...). Only those parts leave the device."""
+    """One call of `tileattn.attention`, with its options. All but `out` has the heads first.
 
-    def __init__(self, workload: Workload, rig: Rig, inputs: Inputs, arguments: Arguments) -> None:
-        shape, random = workload.shape, np.random.default_rng(1)
+    Where `q` holds only some rows, `positions` says where they stand among the keys. Dropout
+    counts the batch from `first_sequence`.
+    """
 
-        def sample(size: int, count: int) -> list[int]:
-            return [0, size - 1, *map(int, random.integers(size, size=count - 2))]
+    precision: Any = np.float64
 
-        head_count, row_count = _SAMPLED_HEADS, _SAMPLED_ROWS
-        if workload.features.page_size:
-            head_count = min(max(2, _SAMPLED_KEYS // shape.seq_k), _MOST_SAMPLED_HEADS)
-            row_count = min(shape.seq_q + 1, row_count)
-        heads = [divmod(n, shape.heads) for n in sample(shape.batch * shape.heads, head_count)]
-        self._rig = rig
-        self._samples = [(b, h, sample(workload.lengths(b)[0], row_count)) for b, h in heads]
-        self._places = [_place_of_rows(workload, b, rows, h) for b, h, rows in self._samples]
-        group = shape.heads // shape.kv_heads
-        keys = _places_of_keys(workload, [(b, h // group) for b, h in heads])
-        q = rig.gather(inputs[0], self._places)
-        k, v = (
-            rig.gather(array, keys).reshape(len(keys), -1, array.shape[-1])[:, : shape.seq_k]
-            for array in inputs[1:]
-        )
+    @np.errstate(all="ignore")
+    def __init__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        scale: float | None = None,
+        causal: bool = False,
+        window: tuple[int | None, int | None] | None = None,
+        q_offset: int | Array | None = None,
+        key_range: Array | None = None,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Array | None = None,
+        sinks: Array | None = None,
+        dropout: float = 0,
+        seed: Array | None = None,
+        positions: Array | None = None,
+        first_sequence: int = 0,
+    ) -> None:
+        precision = self.precision
+        (_, seq_q, heads, dim), (_, seq_k, self._kv_heads, _) = q.shape, k.shape
+        self._group = heads // max(self._kv_heads, 1)
+        q = self.heads_first(q)
+        k, v = (self.heads_first(each).repeat(self._group, axis=1) for each in (k, v))
 
-        scores = self._modified(q @ k.swapaxes(1, 2) / shape.dim**0.5, workload, arguments)
-        sinks = self._per_head(arguments["sinks"]) if "sinks" in arguments else -np.inf
-        weights = _softmax(scores, sinks)
-        self._expected = weights @ v
-        # An average over many keys is small, so each row's error is set against its own size.
-        sizes = np.linalg.norm(weights, axis=-1, keepdims=True)
-        self._sizes = np.where(sizes > 0, sizes, 1)
+        if positions is None:
+            offsets = np.reshape(seq_k - seq_q if q_offset is None else q_offset, (-1, 1, 1))
+            positions = np.arange(seq_q) + offsets.clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+        keys = np.arange(seq_k)
+        ahead = keys - positions[..., None]
+        left, right = (np.inf if side is None else side for side in window or (None, None))
+        self.visible = (-left <= ahead) & (ahead <= (0 if causal else right))
+        if mask is not None:
+            self.visible = self.visible & mask
+        if key_range is not None:
+            in_range = ((key_range[:, :1] <= keys) & (keys < key_range[:, 1:]))[:, None, None]
+            self.visible = self.visible & in_range
+            k, v = (np.where(in_range.swapaxes(2, 3), each, 0) for each in (k, v))
+        self.q, self.k, self.v = q, k, v
 
-    def error_of(self, out: Any) -> float:
-        """The root mean square of the relative error; NaN if a sampled row holds one."""
-        errors = (self._rig.gather(out, self._places) - self._expected) / self._sizes
-        return float(np.sqrt(np.mean(errors**2)))
+        self.scale = precision(dim**-0.5 if scale is None else scale)
+        scores = self.scale * (q @ k.swapaxes(2, 3))
+        self._softcap_slope = 1
+        if softcap is not None:
+            tanh = np.tanh(scores / precision(softcap))
+            scores, self._softcap_slope = precision(softcap) * tanh, 1 - tanh**2
+        if alibi_slopes is not None:
+            scores -= alibi_slopes.astype(precision)[..., None, None] * np.abs(ahead)
+        if bias is not None:
+            scores += bias.astype(precision)
+            # A finite stand-in for -inf swallows the score, as it does in float32.
+            scores = np.where(np.abs(bias.astype(float)) >= 1e8, scores.astype(np.float32), scores)
+        scores = np.where(self.visible, self._stored_scores(scores), -np.inf)
 
-    def _modified(self, scores: _Floats, workload: Workload, arguments: Arguments) -> _Floats:
-        """A hidden key's score becomes -inf."""
-        sights = [np.array(workload.sight(b))[:, rows] for b, _, rows in self._samples]
-        position, first, end = np.stack(sights, axis=1)[..., None]
-        keys = np.arange(workload.shape.seq_k)
-        seen = (first <= keys) & (keys < end)
-        if softcap := arguments.get("softcap"):
-            scores = softcap * np.tanh(scores / softcap)
-        if "alibi_slopes" in arguments:
-            scores = scores - self._per_head(arguments["alibi_slopes"]) * np.abs(position - keys)
-        if "bias" in arguments:
-            scores = scores + self._per_score(arguments["bias"])
-        if "mask" in arguments:
-            seen &= self._per_score(arguments["mask"]) != 0
-        return np.where(seen, scores, -np.inf)
+        sink = -np.inf if sinks is None else sinks.astype(precision)[:, None, None]
+        row_max = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+        self._sees_no_key = row_max == -np.inf
+        row_max = np.maximum(row_max, sink)
+        shift = np.where(row_max == -np.inf, 0, row_max)
+        p, sink_p = np.exp(scores - shift), np.exp(sink - shift)
+        total = p.sum(axis=-1, keepdims=True) + sink_p
+        self.lse = (row_max + np.log(total))[..., 0]
+        total = np.where(total == 0, 1, total)
+        self.p, self._sink_p = p / total, sink_p / total
 
-    def _per_head(self, array: Any) -> _Floats:
-        return self._rig.gather(array, [(h,) for _, h, _ in self._samples])[:, None, None]
+        self._dropout_gain = 1
+        if dropout and seed is not None:
+            keeps = dropout_keeps(seed, dropout, scores.shape, first_sequence)
+            self._dropout_gain = keeps * precision(1 / (1 - dropout) if dropout < 1 else 0)
+        self.kept_p = self._stored(self.p * self._dropout_gain)
+        self.o = np.where(self._sees_no_key, 0, self._stored(self.kept_p @ v))
+        self.out = self.o.swapaxes(1, 2)
 
-    def _per_score(self, array: Any) -> _Floats:
-        batch, heads, seq_q, _ = array.shape  # each is the whole size, or 1 to broadcast
-        places: list[Index] = [
-            (b % batch, h % heads, [row % seq_q for row in rows]) for b, h, rows in self._samples
-        ]
-        return self._rig.gather(array, places)
+    def heads_first(self, array: Array) -> Array:
+        return array.astype(self.precision, copy=False).swapaxes(1, 2)
+
+    def gradients(self, d_out: Array, d_lse: Array | None = None) -> dict[str, Array]:
+        """By name. d_bias has a term for each score, and d_sinks one for each query and head."""
+        d_o = np.where(self._sees_no_key, 0, self.heads_first(d_out))
+        d_p = d_o @ self.v.swapaxes(2, 3) * self._dropout_gain
+        d_s, delta = self._softmax_backward(d_p, d_o, 0 if d_lse is None else d_lse[..., None])
+        return {
+            **self.input_gradients(self._stored(d_s * self._softcap_slope), self.kept_p, d_o),
+            "d_bias": self._stored(d_s),
+            "d_sinks": (-self._sink_p * delta)[..., 0].swapaxes(1, 2),
+        }
+
+    def input_gradients(self, d_s: Array, p: Array, d_o: Array) -> dict[str, Array]:
+        def by_kv_head(terms: Array) -> Array:
+            groups = terms.reshape(len(terms), self._kv_heads, self._group, *terms.shape[2:])
+            return np.asarray(groups.sum(axis=2)).swapaxes(1, 2)
+
+        return {
+            "d_q": self.scale * (d_s @ self.k).swapaxes(1, 2),
+            "d_k": self.scale * by_kv_head(d_s.swapaxes(2, 3) @ self.q),
+            "d_v": by_kv_head(p.swapaxes(2, 3) @ d_o),
+        }
+
+    # A subclass overrides these to round as a framework would.
+
+    def _softmax_backward(self, d_p: Array, d_o: Array, d_lse: Array | int) -> tuple[Array, Array]:
+        delta = (d_o * self.o).sum(axis=-1, keepdims=True) - d_lse
+        return self.p * (d_p - delta), delta
+
+    def _stored_scores(self, scores: Array) -> Array:
+        return scores
+
+    def _stored(self, values: Array) -> Array:
+        return values
 
 
-def _place_of_rows(workload: Workload, batch: int, rows: list[int], head: int) -> Index:
-    features = workload.features
-    if features.packed or features.seqlens_q:
-        start = sum(features.seqlens_q[:batch])
-        return [start + row for row in rows], head
-    return batch, rows, head
+def dropout_keeps(
+    seed: Array,
+    dropout: float,
+    shape: tuple[int, ...],
+    first_sequence: int = 0,
+    first_query: int = 0,
+) -> Array:
+    """Which of the (batch, heads, seq_q, seq_k) probabilities are kept. It mirrors dropout.hpp."""
+    u32, u64 = np.uint32, np.uint64
 
+    def scrambled(bits: Any) -> Any:
+        bits = bits + u64(0x9E3779B97F4A7C15)
+        bits = (bits ^ bits >> u64(30)) * u64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ bits >> u64(27)) * u64(0x94D049BB133111EB)
+        return bits ^ bits >> u64(31)
 
-def _places_of_keys(workload: Workload, kv_heads: list[tuple[int, int]]) -> list[Index]:
-    """Each is as long as the longest request, so that they can be stacked."""
-    every = slice(None)
-    if workload.features.page_size:
-        table = page_table(workload)
-        return [(table[b].tolist(), every, h) for b, h in kv_heads]
-    return [(every, h) if workload.features.packed else (b, every, h) for b, h in kv_heads]
+    def halves(bits: Any) -> tuple[Any, Any]:
+        return (bits >> u64(32)).astype(u32), bits.astype(u32)
 
-
-def _softmax(scores: _Floats, sinks: _Floats | float) -> _Floats:
-    """A row that sees no key has no weight."""
-    log_totals = np.logaddexp(np.logaddexp.reduce(scores, axis=-1, keepdims=True), sinks)
-    return np.asarray(np.exp(scores - np.where(np.isfinite(log_totals), log_totals, 0)))
+    sequence, head, query, key = np.ix_(*(np.arange(size, dtype=u32) for size in shape))
+    place = (sequence.astype(u64) + u64(first_sequence)) << u64(32) | head
+    second, first = halves(scrambled(scrambled(seed.reshape(1).astype(u64)) + place))
+    left, right = query + u32(first_query) + first, key
+    for step in range(6):
+        high, low = halves(left.astype(u64) * u64(0xD256D193))
+        left, right = high ^ right ^ (second + u32(step * 0x9E3779B9 % 2**32)), low
+    return np.asarray((left >= min(int(dropout * 2**32), 2**32 - 1)) & (dropout < 1))
