@@ -1,10 +1,12 @@
-// The tuner's way of timing, for the benchmark.
+// The tuner's way of timing and of counting work, for the benchmark.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <vector>
 
 #include "binding.hpp"
+#include "core/shape.hpp"
 #include "runtime/graph.hpp"
 #include "util/fair_timing.hpp"
 
@@ -37,6 +39,8 @@ void bind_timing(nb::module_& module) {
       .def("__init__", construct_graph)
       .def("seconds", &runtime::Graph::seconds, nb::call_guard<nb::gil_scoped_release>());
   module.def("median_seconds", time_fairly);
+  module.def("visible_pairs", visible_pairs, nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none());
 }
 
 }  // namespace tileattn::python

@@ -29,11 +29,23 @@ Problem problem_of(const Shape& shape, int gpu) {
   return problem;
 }
 
+double visible_pairs(std::int64_t seq_q, std::int64_t seq_k, std::optional<std::int64_t> left,
+                     std::optional<std::int64_t> right) {
+  const auto triangle = [](std::int64_t side) {
+    const double length = std::max(static_cast<double>(side), 0.0);
+    return length * (length + 1) / 2;
+  };
+  // The pairs whose key lies at most `reach` after its query.
+  const auto up_to = [&](std::int64_t reach) {
+    reach = std::clamp(reach, -seq_k, seq_q);
+    return triangle(seq_k + reach) - triangle(seq_k + reach - seq_q) - triangle(reach);
+  };
+  return up_to(right.value_or(seq_q)) - up_to(-left.value_or(seq_k) - 1);
+}
+
 double useful_flops(const Problem& problem) {
-  const auto keys = static_cast<double>(problem.seq_k);
-  const auto queries = static_cast<double>(problem.seq_q);
-  const double seeing = std::min(queries, keys);
-  const double pairs = problem.causal ? seeing * (keys - (seeing - 1) / 2) : queries * keys;
+  const double pairs =
+      visible_pairs(problem.seq_q, problem.seq_k, {}, problem.causal ? 0 : problem.seq_q);
   return 2 * pairs * static_cast<double>(problem.batch * problem.heads) *
          static_cast<double>(problem.dim + problem.dim_v);
 }
