@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from tileattn import _core
-from tileattn._cli.progress import ProgressBar
 from tileattn._core import Config
 from tileattn._ops.arguments import as_bool, as_int, listed
 from tileattn._ops.configs import as_config
@@ -62,6 +61,8 @@ def precompile(
         raise TypeError(f"folder is {folder!r}, but it must be a path or None")
     causal = None if causal is None else as_bool("causal", causal)
     backward = as_bool("backward", backward)
+    from tileattn._ops.progress import ProgressBar
+
     with ProgressBar() as bar:
         result = _core.precompile(
             [_architecture(name) for name in listed(architectures)],

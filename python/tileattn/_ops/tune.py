@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tileattn import _core
-from tileattn._cli.progress import ProgressBar
 from tileattn._core import Config
 from tileattn._ops.arguments import as_bool, as_int, listed, wrong_type
 from tileattn._ops.configs import as_config, configs
@@ -59,6 +58,8 @@ def tune(
     sizes = (batch, seq_q, seq_k, heads, kv_heads, dim)
     checked = _core.Shape(dtype, *sizes, as_bool("causal", causal))
     candidates = [] if space is None else _candidates(space, dtype, checked.d_head)
+
+    from tileattn._ops.progress import ProgressBar
 
     with ProgressBar() as bar:
         ranking = _core.tune(
