@@ -1,4 +1,4 @@
-"""Who takes part in a comparison."""
+"""What a comparison times: tileattn's own choice, given configs, the studies' kernels, or peers."""
 
 from __future__ import annotations
 
@@ -6,23 +6,19 @@ import contextlib
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import tileattn
 from tileattn import Config, _core
-from tileattn._bench.arguments import Arguments
+from tileattn._bench.harness import Arguments, Attend
 from tileattn._bench.peers import PEERS
-from tileattn._bench.rigs import Attend
 from tileattn._bench.workloads import Workload
 from tileattn._ops.shape import Shape
 
 Role = Literal["tileattn", "rung", "tile", "peer"]
-
-# Other features and wider heads may get another config than the plain shape does.
-_FEATURES_OF_THE_PLAIN_CONFIG = {"sinks", "key_range"}
-_WIDEST_OF_THE_PLAIN_CONFIG = 256
 
 
 @dataclass(frozen=True)
@@ -50,18 +46,13 @@ DEFAULT = Contender("tileattn", "tileattn")
 BATCH_INVARIANT = Contender("batch-invariant", "tileattn", batch_invariant=True)
 
 
-def selected_config(workload: Workload, choice: Config | str | None = None) -> Config | None:
-    """The kernel that a call on the GPU runs, if the workload's shape is enough to tell."""
-    if isinstance(choice, Config) and not workload.features.page_size:  # a decode ignores it
-        return choice
-    shape, features = workload.shape, workload.features
-    if (
-        set(features.names) - _FEATURES_OF_THE_PLAIN_CONFIG
-        or shape.dim > _WIDEST_OF_THE_PLAIN_CONFIG
-        or (choice is None and shape.on_gpu().is_decoded)
-    ):
-        return None
-    return _core.selection_for(shape.on_gpu(), _core.Gpu.present(0), choice)[0]
+def with_kernels(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str, list[str]]:
+    """The function's result, and the config and kernels of the last GPU call that it made."""
+    results = []
+    plans = _core.logged_plans(lambda: results.append(function(*arguments)))
+    if not plans:
+        return results[0], "", []
+    return results[0], str(plans[-1].config or ""), plans[-1].kernels
 
 
 def compile_together(shape: Shape, contenders: list[Contender]) -> None:

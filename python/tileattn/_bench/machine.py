@@ -9,7 +9,9 @@ import re
 from pathlib import Path
 
 from tileattn import __version__, _core
-from tileattn._bench.rigs import DeviceArrayRig, NumPyRig, Rig
+from tileattn._bench.harness import DeviceArrayHarness, Harness, NumPyHarness
+
+_GPU_PACKAGES = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "flash-attn", "flash-attn-3")
 
 
 def is_installed(module: str) -> bool:
@@ -24,12 +26,12 @@ def torch_runs_on(device: str) -> bool:
     return device == "cpu" or torch.cuda.is_available()
 
 
-def rig_for(device: str) -> Rig:
+def harness_for(device: str) -> Harness:
     if not torch_runs_on(device):
-        return DeviceArrayRig() if device == "cuda" else NumPyRig()
-    from tileattn._bench.torch_rigs import TorchGraphRig, TorchRig
+        return DeviceArrayHarness() if device == "cuda" else NumPyHarness()
+    from tileattn._bench.torch_harness import TorchGraphHarness, TorchHarness
 
-    return TorchGraphRig() if device == "cuda" else TorchRig()
+    return TorchGraphHarness() if device == "cuda" else TorchHarness()
 
 
 def device_name(device: str) -> str:
@@ -49,12 +51,7 @@ def versions(device: str) -> str:
             found.append(f"torch {torch.__version__}")
             found.append(f"cuDNN {torch.backends.cudnn.version()}")  # type: ignore[no-untyped-call]
     if device == "cuda":
-        for package in (
-            "nvidia-cuda-nvrtc",
-            "nvidia-cuda-nvrtc-cu12",
-            "flash-attn",
-            "flash-attn-3",
-        ):
+        for package in _GPU_PACKAGES:
             installed = importlib.metadata.distributions(name=package)
             found += {f"{package} {each.version}" for each in installed}
     return ", ".join(found)

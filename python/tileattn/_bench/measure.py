@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tileattn import _core
-from tileattn._bench.arguments import Arguments, arguments_for
-from tileattn._bench.contenders import Contender, selected_config
-from tileattn._bench.pages import unpaged
-from tileattn._bench.reference import ERROR_LIMITS, Reference
-from tileattn._bench.rigs import Inputs, Rig, Trial
+from tileattn._bench.checks import ERROR_LIMITS, GradientCheck, OutputCheck
+from tileattn._bench.contenders import Contender, with_kernels
+from tileattn._bench.harness import Arguments, Harness, Inputs, Trial
 from tileattn._bench.workloads import Workload
 
 _L2_CACHES_OF_INPUT = 3
 _MOST_INPUT_SETS = 64
+
+# What prepares a contender, and what gives the error of its output.
+_Steps = tuple[Callable[[Contender], Trial], Callable[[Any], float]]
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Result:
     contender: Contender
     status: Literal["ok", "wrong", "skipped", "failed"] = "ok"
     config: str = ""
+    kernels: list[str] = field(default_factory=list)
     note: str = ""
     error: float | None = None
     seconds: float | None = None
@@ -42,33 +44,29 @@ class Result:
         return kv_bytes / self.seconds / 1e12 if kv_bytes and self.seconds else None
 
 
-def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[Result]:
-    shape = workload.shape
-    set_count = _input_set_count(workload) if rig.on_gpu else 1
-    input_sets = [rig.inputs(workload) for _ in range(set_count)]
-    arguments = arguments_for(workload, rig)
-    prepare, error_of = _steps_for(workload, rig, input_sets, arguments)
+def measure(workload: Workload, contenders: list[Contender], harness: Harness) -> list[Result]:
+    set_count = _input_set_count(workload) if harness.on_gpu else 1
+    input_sets = [harness.inputs(workload) for _ in range(set_count)]
+    steps = _backward_steps if workload.features.backward else _forward_steps
+    prepare, error_of = steps(workload, harness, input_sets, harness.arguments(workload))
     results = [Result(workload, contender) for contender in contenders]
+    limit = ERROR_LIMITS[workload.shape.dtype]
 
     right: list[tuple[Result, Trial]] = []
     for result in results:
-        contender = result.contender
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="tileattn._bench.peers")
-                trial = prepare(contender)
+                trial, result.config, result.kernels = with_kernels(prepare, result.contender)
             result.error = error_of(trial.output)
         except Exception as error:  # a peer may raise anything
-            result.status = "skipped" if _is_refusal(error, contender) else "failed"
+            result.status = "skipped" if _is_refusal(error, result.contender) else "failed"
             result.note = str(error).strip().partition("\n")[0] or type(error).__name__
             continue
-        if rig.on_gpu and contender.role != "peer":
-            result.config = str(selected_config(workload, contender.config) or "")
-        if result.error <= ERROR_LIMITS[shape.dtype]:
+        if result.error <= limit:
             right.append((result, trial))
         else:
-            result.status = "wrong"
-            result.note = f"the error may be at most {ERROR_LIMITS[shape.dtype]:g}"
+            result.status, result.note = "wrong", f"the error may be at most {limit:g}"
 
     medians = _core.median_seconds([trial.seconds for _, trial in right])
     for (result, _), seconds in zip(right, medians, strict=True):
@@ -76,30 +74,45 @@ def measure(workload: Workload, contenders: list[Contender], rig: Rig) -> list[R
     return results
 
 
-def _steps_for(
-    workload: Workload, rig: Rig, input_sets: list[Inputs], arguments: Arguments
-) -> tuple[Callable[[Contender], Trial], Callable[[Any], float]]:
-    """What makes a trial of a contender, and what gives the error of a trial's output."""
+def _forward_steps(
+    workload: Workload, harness: Harness, input_sets: list[Inputs], arguments: Arguments
+) -> _Steps:
+    def unpaged(cache: Any) -> Any:
+        return cache[arguments["page_table"]].flatten(1, 2)[:, : workload.shape.seq_k]
 
     @functools.cache  # which also keeps the copies allocated while graphs read them
     def unpaged_sets() -> list[Inputs]:
-        return [unpaged(workload, inputs, arguments["page_table"]) for inputs in input_sets]
+        return [(q, unpaged(k), unpaged(v)) for q, k, v in input_sets]
 
-    def forward(contender: Contender) -> Trial:
+    def prepare(contender: Contender) -> Trial:
         attend = contender.bind(workload, arguments)
         needs_copies = workload.features.page_size and not contender.reads_pages
-        return rig.prepare(attend, unpaged_sets() if needs_copies else input_sets)
+        return harness.prepare(attend, unpaged_sets() if needs_copies else input_sets)
 
-    if not workload.features.backward:
-        return forward, Reference(workload, rig, input_sets[0], arguments).error_of
-    from tileattn._bench.backward import Backward
-    from tileattn._bench.torch_rigs import TorchRig
+    return prepare, OutputCheck(workload, harness, input_sets[0], arguments).error_of
 
-    assert isinstance(rig, TorchRig)
-    backward = Backward(workload, rig, input_sets, arguments)
-    return lambda each: backward.prepare(
-        each.bind(workload, arguments)
-    ), backward.reference.error_of
+
+def _backward_steps(
+    workload: Workload, harness: Harness, input_sets: list[Inputs], arguments: Arguments
+) -> _Steps:
+    from tileattn._bench.torch_harness import TorchHarness
+
+    assert isinstance(harness, TorchHarness)
+    sizes = (*workload.input_sizes[0][:-1], workload.dim_v)
+    d_outs = [harness.random(sizes, workload.shape.dtype) for _ in input_sets]
+    check = GradientCheck(workload, harness, input_sets[0], arguments, d_outs[0])
+    whole, checked = d_outs[0].clone(), d_outs[0].new_zeros(sizes)
+    checked[..., check.rows, :, :] = whole[..., check.rows, :, :]
+
+    def prepare(contender: Contender) -> Trial:
+        attend, deterministic = contender.bind(workload, arguments), workload.features.deterministic
+        d_outs[0].copy_(checked)
+        try:
+            return harness.prepare_backward(attend, input_sets, d_outs, deterministic=deterministic)
+        finally:
+            d_outs[0].copy_(whole)  # zeros draw less power, and would flatter the timing
+
+    return prepare, check.error_of
 
 
 def _is_refusal(error: Exception, contender: Contender) -> bool:

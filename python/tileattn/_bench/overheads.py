@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 import statistics
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from tileattn._bench import child, machine
-from tileattn._bench.arguments import arguments_for
-from tileattn._bench.contenders import selected_config
+from tileattn import attention, attention_varlen
+from tileattn._bench import machine
+from tileattn._bench.child import Timing, first_calls
+from tileattn._bench.contenders import with_kernels
+from tileattn._bench.harness import Harness
 from tileattn._bench.records import Record, rounded
-from tileattn._bench.report import Report
-from tileattn._bench.rigs import Rig
-from tileattn._bench.tables import duration
+from tileattn._bench.report import Report, duration, kernel_names
 from tileattn._bench.workloads import Workload, self_attention
-from tileattn._ops.attention import attention, attention_varlen
 
 FIRST_CALL_SIZES = (1, 4096, 2, 128)
 
@@ -32,36 +28,37 @@ _BURSTS = 15
 
 
 def report_overheads(workloads: list[Workload], report: Report) -> None:
-    def add(cost: str, contender: str, workload: Workload, seconds: float) -> None:
-        config = selected_config(workload) if contender == "tileattn" else None
+    def add(cost: str, contender: str, workload: Workload, timing: Timing) -> None:
         record: Record = {
             "cost": cost,
             "contender": contender,
             "shape": str(workload.shape),
             "features": str(workload.features),
-            "config": str(config or ""),
-            "microseconds": rounded(seconds * 1e6),
+            "config": timing.config,
+            "kernels": " ".join(timing.kernels),
+            "microseconds": rounded(timing.seconds * 1e6),
         }
-        report.add([f"{cost:<24}{contender:<12}{duration(seconds):>10}  {workload}"], [record])
+        line = f"{cost:<24}{contender:<12}{duration(timing.seconds):>10}  {workload}"
+        report.add([f"{line}  {kernel_names(timing.kernels)}".rstrip()], [record])
 
     if machine.torch_runs_on("cuda"):
-        for (contender, workload), seconds in host_seconds("cuda").items():
-            add("host time of a call", contender, workload, seconds)
+        for (contender, workload), timing in host_times("cuda").items():
+            add("host time of a call", contender, workload, timing)
     else:
         report.add(["host time of a call: skipped, as it needs a PyTorch that can use the GPU"])
     for workload in workloads:
-        for cache, seconds in _first_call_seconds(workload):
-            add(f"first call, {cache}", "tileattn", workload, seconds)
+        for cache, timing in first_calls(workload):
+            add(f"first call, {cache}", "tileattn", workload, timing)
 
 
-def host_seconds(device: str) -> dict[tuple[str, Workload], float]:
+def host_times(device: str) -> dict[tuple[str, Workload], Timing]:
     import torch
 
-    rig = machine.rig_for(device)
+    harness = machine.harness_for(device)
     calls: dict[tuple[str, Workload], Callable[[], object]] = {}
     for workload in (_PLAIN, _WINDOWED, _PACKED, _MANY_TILES):
-        calls["tileattn", workload] = _spelled_out(workload, rig)
-    heads_first = [tensor.transpose(1, 2) for tensor in rig.inputs(_PLAIN)]
+        calls["tileattn", workload] = _spelled_out(workload, harness)
+    heads_first = [tensor.transpose(1, 2) for tensor in harness.inputs(_PLAIN)]
     sdpa = torch.nn.functional.scaled_dot_product_attention
     calls["torch-sdpa", _PLAIN] = functools.partial(sdpa, *heads_first)
 
@@ -74,29 +71,19 @@ def host_seconds(device: str) -> dict[tuple[str, Workload], float]:
             for _ in range(_CALLS_IN_A_BURST):
                 call()
             samples[name].append((time.perf_counter() - began) / _CALLS_IN_A_BURST)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+    return {
+        name: Timing(statistics.median(samples[name]), *with_kernels(call)[1:])
+        for name, call in calls.items()
+    }
 
 
-def _spelled_out(workload: Workload, rig: Rig) -> Callable[[], object]:
+def _spelled_out(workload: Workload, harness: Harness) -> Callable[[], object]:
     """The call as a model writes it. Unpacking a dict of options would be timed too."""
-    q, k, v = rig.inputs(workload)
+    q, k, v = harness.inputs(workload)
     causal, window = workload.shape.causal, workload.features.window
     if not workload.features.packed:
         return lambda: attention(q, k, v, causal=causal, window=window)
-    starts, most = arguments_for(workload, rig)["cu_seqlens_q"], max(workload.features.packed)
+    starts, most = harness.arguments(workload)["cu_seqlens_q"], max(workload.features.packed)
     return lambda: attention_varlen(
         q, k, v, starts, starts, max_seqlen_q=most, max_seqlen_k=most, causal=causal
     )
-
-
-def _first_call_seconds(workload: Workload) -> Iterator[tuple[str, float]]:
-    # The config is named because the temporary cache holds none of the user's tuning.
-    command = child.command([(workload, selected_config(workload))])
-    with tempfile.TemporaryDirectory(prefix="tileattn-") as folder:
-        # NVRTC has a cache of its own, which would make a cold start look warm.
-        variables = os.environ | {"TILEATTN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
-        for cache in ("cold cache", "disk cache"):
-            process = subprocess.run(command, env=variables, capture_output=True, text=True)
-            if not (ran := child.seconds_by_job(process.stdout)):
-                raise RuntimeError(f"the first call failed:\n{process.stdout}{process.stderr}")
-            yield cache, ran[0]

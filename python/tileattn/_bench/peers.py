@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tileattn._bench.arguments import Arguments
+from tileattn._bench.harness import Arguments, Attend
 from tileattn._bench.machine import is_installed, torch_runs_on
-from tileattn._bench.rigs import Attend
 from tileattn._bench.workloads import Workload
 
 _LARGEST_GPU_DIM = 256

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tileattn._bench.machine import is_installed
 from tileattn._bench.records import Record
-from tileattn._bench.report import require_writable
-from tileattn._bench.tables import rate
+from tileattn._bench.report import rate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,14 +32,6 @@ _STYLE = {
 }
 
 
-def require_plottable(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg"):
-        raise ValueError(f"--plot {path} must end in .png or .svg")
-    require_writable("--plot", path)
-    if not is_installed("matplotlib"):
-        raise RuntimeError("--plot needs matplotlib: pip install 'tileattn[plot]'")
-
-
 def plot(records: list[Record], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -49,9 +39,9 @@ def plot(records: list[Record], path: Path) -> None:
 
     rates: _Rates = defaultdict(dict)
     roles: _Roles = {}
-    all_decodes = all(record["kv_tb_per_s"] for record in records if record["tflops"])
+    all_decodes = all(record.get("kv_tb_per_s") for record in records if record["tflops"])
     for record in records:
-        speed = record["kv_tb_per_s" if all_decodes else "tflops"]
+        speed = record.get("kv_tb_per_s" if all_decodes else "tflops")
         if isinstance(speed, float) and speed > 0:
             workload, contender = str(record["workload"]), str(record["contender"])
             if rates[workload].setdefault(contender, speed) != speed:
@@ -119,10 +109,10 @@ def _sweep(figure: Figure, rates: _Rates, roles: _Roles) -> None:
     figure.set_size_inches(2.6 + 0.72 * len(roles), 1.7 + 0.34 * len(rates))
     axes = figure.subplots()
     grid = np.array([[row.get(name, np.nan) for name in roles] for row in rates.values()])
-    shares = 100 * grid / np.nanmax(grid, axis=1, keepdims=True)
-    image = axes.imshow(shares, cmap="Blues", vmin=50, vmax=100, aspect="auto")
+    percents = 100 * grid / np.nanmax(grid, axis=1, keepdims=True)
+    image = axes.imshow(percents, cmap="Blues", vmin=50, vmax=100, aspect="auto")
     for y, x in np.argwhere(~np.isnan(grid)):
-        colour = "white" if shares[y, x] > 80 else "black"
+        colour = "white" if percents[y, x] > 80 else "black"
         weight = "bold" if grid[y, x] == np.nanmax(grid[y]) else "normal"
         axes.text(x, y, rate(grid[y, x]), ha="center", va="center", color=colour, weight=weight)
     axes.set_xticks(range(len(roles)), list(roles), fontsize=8)

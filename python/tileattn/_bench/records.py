@@ -1,17 +1,25 @@
-"""Results as CSV or JSON: one flat record each, which says on its own what it was measured on."""
+"""Results as CSV or JSON, written and read: one flat record each."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import dataclasses
 import io
 import json
 import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
 
+from tileattn._bench.child import NCU_METRICS
+from tileattn._bench.contenders import Role
 from tileattn._bench.measure import Result
-from tileattn._bench.ncu import METRICS
 
 Record = dict[str, object]
+
+_NEEDED = ("workload", "contender", "role", "tflops")
+_NUMBERS = ("microseconds", "tflops", "kv_tb_per_s", "error")
 
 
 def rounded(value: float | None, digits: int = 5) -> float | None:
@@ -31,8 +39,9 @@ def record_of(result: Result, *, profiled: bool) -> Record:
         "tflops": rounded(result.tflops),
         "kv_tb_per_s": rounded(result.kv_tb_per_s),
         "error": rounded(result.error, 2),
-        **{name: result.counters.get(name) for name in METRICS if profiled},
+        **{name: result.counters.get(name) for name in NCU_METRICS if profiled},
         "config": result.config,
+        "kernels": " ".join(result.kernels),
         "note": result.note,
     }
 
@@ -47,3 +56,60 @@ def as_csv(records: list[Record]) -> str:
     writer.writeheader()
     writer.writerows(records)
     return text.getvalue()
+
+
+def read_records(path: Path) -> list[Record]:
+    """The measured numbers become floats. Other fields stay as they are stored."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))  # UTF-8, or as a byte-order mark says
+        rows = _json_rows(text) if text.lstrip().startswith(("[", "{")) else _csv_rows(text)
+        return [_record(where, row) for where, row in rows]
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"cannot read {path}: {error}; save it as UTF-8") from error
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def _json_rows(text: str) -> Iterator[tuple[str, Record]]:
+    records = json.loads(text)
+    if not isinstance(records, list) or not all(isinstance(each, dict) for each in records):
+        raise ValueError("it must hold a list of records, as --format json writes")
+    return ((f"record {number}", record) for number, record in enumerate(records, 1))
+
+
+def _csv_rows(text: str) -> Iterator[tuple[str, Record]]:
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+    rows = filter(any, reader)
+    header = next(rows, [])
+    if not set(_NEEDED) <= set(header):
+        raise ValueError(f"its first line must name the columns {', '.join(_NEEDED)}")
+    for row in rows:
+        if len(row) != len(header):
+            raise ValueError(f"line {reader.line_num} has {len(row)} cells, not {len(header)}")
+        if row != header:  # which repeats where runs were appended to one file
+            yield f"line {reader.line_num}", dict(zip(header, row, strict=True))
+
+
+def _record(where: str, row: Record) -> Record:
+    for column in _NEEDED:
+        if column not in row or not (row[column] or column == "tflops"):
+            raise ValueError(f"{where} has no {column}")
+    if (role := row["role"]) not in get_args(Role):
+        raise ValueError(f"{where} has the role {role!r}, not one of {', '.join(get_args(Role))}")
+    return row | {name: _number(where, name, row[name]) for name in _NUMBERS if name in row}
+
+
+def _number(where: str, column: str, cell: object) -> float | None:
+    if cell in ("", None):
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(str(cell))) < math.inf:
+            return number
+    raise ValueError(
+        f"{where} has the {column} {cell!r}, but it must be a number such as 1234.5, "
+        "with a decimal point and no thousands separator"
+    )

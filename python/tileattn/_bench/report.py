@@ -1,16 +1,24 @@
-"""Sends what has been measured to the terminal, and to a file."""
+"""Shows results as a table, a workload at a time, and saves them to a file."""
 
 from __future__ import annotations
 
-import os
+import statistics
 import sys
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tileattn._bench import machine
+from tileattn._bench.measure import Result
 from tileattn._bench.records import Record, as_csv, as_json
 
 FORMATS = ("table", "csv", "json")
+
+_COUNTER_COLUMNS = {
+    "tensor_pipe_percent": ("tensor pipe", "{:.1f}%"),
+    "bank_conflicts": ("bank conflicts", "{:,.0f}"),
+    "l2_hit_percent": ("L2 hits", "{:.1f}%"),
+}
 
 
 class Report:
@@ -45,11 +53,95 @@ class Report:
         return as_csv(self.records) if self._form == "csv" else as_json(self.records)
 
 
-def require_writable(option: str, path: Path) -> None:
-    """So that a mistyped path costs no measurement."""
-    if path.is_dir():
-        raise ValueError(f"{option} {path} is a folder, but it must be a file")
-    if not path.parent.is_dir():
-        raise ValueError(f"{option} {path} cannot be written: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"{option} {path} cannot be written: permission denied")
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:#.4g} {unit}"
+
+
+def rate(tflops: float) -> str:
+    return f"{tflops:.1f}" if tflops >= 10 else f"{tflops:#.3g}"
+
+
+def listing(results: list[Result], *, first: bool, with_bandwidth: bool) -> Iterator[str]:
+    """A row for each contender of one workload."""
+    profiled = any(result.counters for result in results)
+    counters = _COUNTER_COLUMNS if profiled else {}
+    name_width = max(len(result.contender.name) for result in results)
+    speeds = ["TFLOP/s", "KV TB/s"] if with_bandwidth else ["TFLOP/s"]
+    widths = [11, *[10] * len(speeds), 10, 9, *(len(title) + 2 for title, _ in counters.values())]
+
+    def row(name: str, cells: list[str], remark: str = "") -> str:
+        aligned = "".join(map(str.rjust, cells, widths))
+        return f"  {name:<{name_width}}{aligned}  {remark}".rstrip()
+
+    if first:
+        titles = [title for title, _ in counters.values()]
+        yield row("", ["time", *speeds, "error", "vs peer", *titles])
+    yield results[0].workload.title()
+
+    peers = [each.seconds for each in results if each.contender.role == "peer" and each.seconds]
+    for result in results:
+        if not (result.seconds and result.tflops):
+            yield row(result.contender.name, [], _problem(result))
+            continue
+        cells = [duration(result.seconds), rate(result.tflops)]
+        if with_bandwidth:
+            cells.append(rate(result.kv_tb_per_s) if result.kv_tb_per_s else "-")
+        cells.append(f"{result.error:.1e}")
+        cells.append(f"{min(peers) / result.seconds:.2f}x" if peers else "-")
+        for name, (_, form) in counters.items():
+            cells.append(form.format(result.counters[name]) if name in result.counters else "-")
+        yield row(result.contender.name, cells, result.config)
+        if result.kernels:
+            yield f"    {kernel_names(result.kernels)}"
+
+
+def matrix_row(results: list[Result], name_width: int, *, first: bool) -> Iterator[str]:
+    """One workload's TFLOP/s, with a column for each contender."""
+    widths = [max(len(result.contender.name), len("skipped")) for result in results]
+
+    def row(name: str, cells: list[str]) -> str:
+        return "  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)])
+
+    if first:
+        yield "TFLOP/s by B_r x B_c x warps; * marks the fastest tile"
+        yield row("", [result.contender.name for result in results])
+    tiles = [result for result in results if result.contender.role == "tile"]
+    best = max(tiles, key=lambda result: result.tflops or 0)
+    cells = [
+        ("*" if result is best else "") + rate(result.tflops) if result.tflops else result.status
+        for result in results
+    ]
+    own = (kernel_names(each.kernels) for each in results if each.contender.role == "tileattn")
+    yield "  ".join([row(results[0].workload.name, cells), *own]).rstrip()
+
+
+def problems(results: list[Result]) -> Iterator[str]:
+    for result in results:
+        if result.status != "ok":
+            yield f"{result.workload.name}, {result.contender.name}: {_problem(result)}"
+
+
+def geometric_means(results: list[Result]) -> Iterator[str]:
+    """Each choice of tileattn's against each peer, over the workloads that both ran."""
+    timed = [(result, result.seconds) for result in results if result.seconds]
+    ours = [each for each in timed if each[0].contender.role == "tileattn"]
+    peers = [each for each in timed if each[0].contender.role == "peer"]
+    speedups = defaultdict(list)
+    for own, seconds in ours:
+        for peer, peer_seconds in peers:
+            if peer.workload == own.workload:
+                speedups[own.contender.name, peer.contender.name].append(peer_seconds / seconds)
+    for (name, peer_name), ratios in speedups.items():
+        mean = statistics.geometric_mean(ratios)
+        yield f"{name} is {mean:.3f}x as fast as {peer_name} (geometric mean of {len(ratios)})"
+
+
+def _problem(result: Result) -> str:
+    if result.status == "wrong":
+        return f"WRONG by {result.error:.1e}: {result.note}"
+    return f"{result.status}: {result.note}"
+
+
+def kernel_names(symbols: list[str]) -> str:
+    return " + ".join(symbol.removeprefix("tileattn_") for symbol in symbols)

@@ -1,27 +1,59 @@
-"""The problems to time."""
+"""The problems to time: a shape with its features, and the built-in suites."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tileattn._bench.features import Features
+from tileattn import _core
 from tileattn._ops.shape import Shape
+
+Window = tuple[int | None, int | None]
 
 _MOST_QUERIES_OF_A_DECODE = 8
 
 
-class Sight(NamedTuple):
-    """For each query of a sample: where it stands among the keys, and which of them it sees."""
+@dataclass(frozen=True)
+class Features:
+    dim_v: int | None = None
+    packed: tuple[int, ...] = ()  # the lengths of the sequences that fill the shape's batch of one
+    window: Window | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    bias: bool = False  # (1, heads, seq_q, seq_k)
+    # "padding" is (batch, 1, 1, seq_k) and keeps all; "random" has seq_q rows and keeps half.
+    mask: Literal["padding", "random"] | None = None
+    key_range: bool = False  # keeps all
+    page_size: int | None = None  # k and v are a cache of shuffled pages
+    # With a cache, each request's own length. The shape holds the longest.
+    seqlens_q: tuple[int, ...] = ()  # q is packed
+    seqlens_k: tuple[int, ...] = ()
+    backward: bool = False  # the gradients of q, k and v are timed, and the output is not
+    deterministic: bool = False
 
-    position: NDArray[np.int64]
-    first: NDArray[np.int64]
-    end: NDArray[np.int64]
+    @property
+    def names(self) -> list[str]:
+        """Of those that are on."""
+        return [field.name for field in fields(self) if getattr(self, field.name)]
+
+    def __str__(self) -> str:
+        return " ".join(map(self._word_for, self.names))
+
+    def _word_for(self, name: str) -> str:
+        value = len(self.packed) if name == "packed" else getattr(self, name)
+        if name in ("seqlens_q", "seqlens_k"):
+            value = f"{min(getattr(self, name))}..{max(getattr(self, name))}"
+        elif isinstance(value, tuple):
+            value = ",".join(map(str, value)).lower()
+        elif isinstance(value, float):
+            value = f"{value:g}"
+        return name if value is True else f"{name}={value}"
 
 
 @dataclass(frozen=True)
@@ -45,22 +77,26 @@ class Workload:
     def dim_v(self) -> int:
         return self.features.dim_v or self.shape.dim
 
-    def lengths(self, sample: int) -> tuple[int, int]:
-        """Its numbers of queries and of keys."""
-        queries, keys = self.features.seqlens_q, self.features.seqlens_k
-        return (
-            queries[sample] if queries else self.shape.seq_q,
-            keys[sample] if keys else self.shape.seq_k,
-        )
+    @property
+    def seqlens_q(self) -> tuple[int, ...]:
+        return self.features.seqlens_q or (self.shape.seq_q,) * self.shape.batch
 
     @property
-    def key_counts(self) -> list[int]:
-        return [self.lengths(sample)[1] for sample in range(self.shape.batch)]
+    def seqlens_k(self) -> tuple[int, ...]:
+        return self.features.seqlens_k or (self.shape.seq_k,) * self.shape.batch
 
     @property
     def page_counts(self) -> list[int]:
         assert self.features.page_size
-        return [-(-keys // self.features.page_size) for keys in self.key_counts]
+        return [-(-keys // self.features.page_size) for keys in self.seqlens_k]
+
+    def page_table(self) -> NDArray[np.int32]:
+        """Shuffled, and the same at every call. Entries past a request's length name page 0."""
+        counts = np.array(self.page_counts)
+        used = np.arange(counts.max()) < counts[:, None]
+        table = np.zeros(used.shape, np.int32)
+        table[used] = np.random.default_rng(2).permutation(int(counts.sum()))
+        return table
 
     @property
     def input_sizes(self) -> list[tuple[int, ...]]:
@@ -77,32 +113,17 @@ class Workload:
             (*keys, shape.kv_heads, self.dim_v),
         ]
 
-    def sight(self, sample: int = 0) -> Sight:
-        """By causality, the window and the packing. A mask tensor plays no part."""
-        shape, lengths = self.shape, self.features.packed
-        seq_q, seq_k = self.lengths(sample)
-        position = np.arange(seq_k - seq_q, seq_k, dtype=np.int64)
-        first, end = np.zeros_like(position), np.full_like(position, seq_k)
-        if lengths:
-            end = np.repeat(np.cumsum(lengths), lengths)
-            first = end - np.repeat(lengths, lengths)
-        left, right = self.features.window or (None, None)
-        right = 0 if shape.causal else right
-        if left is not None:
-            first = np.maximum(first, position - left)
-        if right is not None:
-            end = np.minimum(end, position + right + 1)
-        return Sight(position, first, np.maximum(first, end))
-
     @property
-    def flops(self) -> int:
-        """Of the two products, or the backward's five, over the pairs in sight."""
-        shape = self.shape
-        samples = shape.batch if self.features.page_size else 1  # only requests differ
-        sights = map(self.sight, range(samples))
-        pairs = shape.batch // samples * sum(int((end - first).sum()) for _, first, end in sights)
-        products = 5 if self.features.backward else 2
-        return products * shape.heads * pairs * (shape.dim + self.dim_v)
+    def flops(self) -> float:
+        """Of the two GEMMs, or the backward's five. A mask tensor does not lower the count."""
+        shape, packed = self.shape, self.features.packed
+        left, right = self.features.window or (None, None)
+        pairs = sum(
+            _core.visible_pairs(seq_q, seq_k, left, 0 if shape.causal else right)
+            for seq_q, seq_k in zip(packed or self.seqlens_q, packed or self.seqlens_k, strict=True)
+        )
+        gemms = 5 if self.features.backward else 2
+        return gemms * shape.heads * pairs * (shape.dim + self.dim_v)
 
     @property
     def kv_bytes(self) -> int | None:
@@ -110,7 +131,7 @@ class Workload:
         shape = self.shape
         if not self.features.page_size or shape.seq_q > _MOST_QUERIES_OF_A_DECODE:
             return None
-        elements = sum(self.key_counts) * shape.kv_heads * (shape.dim + self.dim_v)
+        elements = sum(self.seqlens_k) * shape.kv_heads * (shape.dim + self.dim_v)
         return elements * (4 if shape.dtype == "fp32" else 2)
 
 

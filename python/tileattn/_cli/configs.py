@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import re
+import functools
 from collections.abc import Callable
 
 from tileattn import _core
-from tileattn._cli.shape_options import parse_dtype
+from tileattn._cli.options import parse_dtype, parse_size, several
 from tileattn._ops.configs import configs
 
 SUMMARY = "list the configs of a search space"
@@ -46,17 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def several(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
-    """An option's type that takes values between commas."""
-    return lambda text: [parse(word) for word in re.findall(r"[^\s,;]+", text) or [text]]
-
-
-def _parse_number(text: str) -> int:
-    if not re.fullmatch(r"\d{1,9}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at most 9 digits")
-    return int(text)
-
-
 def _parse_flag(text: str) -> bool:
     if text.lower() in {"true", "on", "yes", "1"}:
         return True
@@ -67,6 +56,6 @@ def _parse_flag(text: str) -> bool:
 
 _KINDS: dict[type, tuple[Callable[[str], object], str]] = {
     str: (parse_dtype, "DTYPE"),
-    int: (_parse_number, "N"),
+    int: (functools.partial(parse_size, least=0), "N"),
     bool: (_parse_flag, "BOOL"),
 }

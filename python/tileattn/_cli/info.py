@@ -9,8 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tileattn import _core
-from tileattn._cli.gpu_option import add_gpu_option, gpu_from
-from tileattn._cli.shape_options import add_shape_options, shapes_from
+from tileattn._cli.options import add_gpu_option, add_shape_options, gpu_from, shapes_from
 from tileattn._ops.shape import Shape
 
 SUMMARY = "show the GPUs, driver, compiler and cache, and the kernel that a shape would get"

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from tileattn import _core
-from tileattn._cli import sass as _sass
-from tileattn._cli.gpu_option import add_gpu_option, gpu_from
-from tileattn._cli.shape_options import add_shape_options, shapes_from
+from tileattn._cli import sass
+from tileattn._cli.options import add_gpu_option, add_shape_options, gpu_from, shapes_from
 from tileattn._core import Config, Inspection
 from tileattn._ops.shape import Shape
 
@@ -70,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.ptx:
         print(*(kernel.ptx(gpu.architecture) for kernel in kernels), sep="\n")
     elif arguments.sass:
-        print(*(_sass.disassemble(kernel.cubin) for kernel in kernels), sep="\n")
+        print(*(sass.disassemble(kernel.cubin) for kernel in kernels), sep="\n")
     else:
         for name, (config, shape) in zip(_NAMES, pairs, strict=False):
             print(f"{name}  {config}\n   on the shape {shape}")
@@ -81,8 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _shape_for(config: Config, arguments: argparse.Namespace) -> Shape:
     if len(arguments.shape) > 1:
         raise ValueError(f"inspect takes one --shape, but got {len(arguments.shape)}")
-    sizes = arguments.shape or [(*_DEFAULT_BATCH_SEQ_HEADS, config.d_head)]
-    return shapes_from(argparse.Namespace(**vars(arguments) | {"shape": sizes}), config.dtype)[0]
+    return shapes_from(arguments, config.dtype, [(*_DEFAULT_BATCH_SEQ_HEADS, config.d_head)])[0]
 
 
 def _report(kernels: Sequence[Inspection], gpu: _core.Gpu) -> Iterator[str]:
@@ -104,7 +102,7 @@ def _report(kernels: Sequence[Inspection], gpu: _core.Gpu) -> Iterator[str]:
         yield f"  {name}: {_occupancy(kernel)}"
 
     try:
-        opcodes = [_sass.opcodes_of(_sass.disassemble(kernel.cubin)) for kernel in kernels]
+        opcodes = [sass.opcodes_of(sass.disassemble(kernel.cubin)) for kernel in kernels]
     except (OSError, RuntimeError) as error:
         yield f"\nNo instruction counts: {error}"
     else:

@@ -7,16 +7,14 @@ import sys
 from collections.abc import Sequence
 
 from tileattn import __version__
-from tileattn._bench import command as bench
-from tileattn._cli import configs, info, inspect, precompile, tune
+from tileattn._cli import bench, configs, info, inspect, precompile, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tileattn", description="Exact attention, tile by tile.")
     parser.add_argument("--version", action="version", version=f"tileattn {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    bench.configure(commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY))
-    for command in (tune, configs, inspect, precompile, info):
+    for command in (bench, tune, configs, inspect, precompile, info):
         name, summary = command.__name__.rpartition(".")[2], command.SUMMARY
         command.configure(commands.add_parser(name, help=summary, description=summary))
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tileattn._cli.configs import several
-from tileattn._cli.shape_options import parse_dtype, parse_size
+from tileattn._cli.options import parse_dtype, parse_size, several
 from tileattn._ops.precompile import precompile
 
 SUMMARY = "fill a kernel cache ahead of time; needs no GPU"

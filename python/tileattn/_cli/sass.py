@@ -63,12 +63,12 @@ def opcodes_of(listing: str) -> Opcodes:
 def _main_loop(loops: list[list[str]]) -> list[str]:
     """The shortest loop with matrix instructions: a longer one has a mask, or holds this one."""
     # Rare paths are placed after the kernel's end, and their jumps back look like loops.
-    candidates = [loop for loop in loops if _matrix_count(loop) > 0 and "EXIT" not in loop]
+    candidates = [loop for loop in loops if _has_mma(loop) and "EXIT" not in loop]
     return min(candidates, key=len, default=[])
 
 
-def _matrix_count(opcodes: list[str]) -> int:
-    return sum(opcode.endswith("MMA") for opcode in opcodes)
+def _has_mma(opcodes: list[str]) -> bool:
+    return any(opcode.endswith("MMA") for opcode in opcodes)
 
 
 def _tool_folders() -> Iterator[Path]:

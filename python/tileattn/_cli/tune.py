@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter
 
 from tileattn import _core
-from tileattn._cli.shape_options import add_shape_options, parse_size, shapes_from
+from tileattn._cli.options import add_shape_options, parse_size, shapes_from
 from tileattn._ops.tune import Trial, tune
 
 SUMMARY = "find the fastest kernel for a shape on this GPU, and save it for later calls"

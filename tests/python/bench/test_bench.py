@@ -10,7 +10,7 @@ import pytest
 
 import tileattn
 from tileattn import _core
-from tileattn._bench import child, command, measure, overheads, peers
+from tileattn._bench import compare, measure, overheads, peers
 from tileattn._bench.workloads import SUITES
 from tileattn._cli import main as _cli
 
@@ -19,14 +19,15 @@ SMALL = "--shape 1,70,1,32"
 FP16_32 = str(tileattn.Config(d_head=32))
 
 FAKE_NCU = """
-import subprocess, sys
+import pathlib, pickle, subprocess, sys
 
 child = subprocess.run(sys.argv[sys.argv.index("--metrics") + 2 :], capture_output=True, text=True)
 print("==PROF== Connected to process 7 (/usr/bin/python3)", child.stdout, sep="\\n", end="")
 print("==PROF== Disconnected from process 7")
 print('"ID","Process ID","Kernel Name","Block Size","Metric Name","Metric Unit","Metric Value"')
 metrics = sorted(sys.argv[sys.argv.index("--metrics") + 1].split(","))
-for n in range(child.stdout.count(" took ")):
+timings = pickle.loads(pathlib.Path(sys.argv[-1]).read_bytes())
+for n in range(sum(map(bool, timings.values()))):
     for metric, value in zip(metrics, [f"{n + 1},234,567", "n/a", f"4{n}.50"]):
         print(f'"{n}","7","tileattn_ampere_forward","(128, 1, 1)","{metric}","","{value}"')
 """
@@ -119,11 +120,6 @@ def test_flops_agree_with_the_library():
             assert workload.features.names or workload.flops == workload.shape.on_gpu().flops
 
 
-def test_a_child_process_is_told_the_whole_workload():
-    jobs = [(each, "ampere") for each in (SUITES["models"] | SUITES["features"]).values()]
-    assert list(map(child._parse_job, child.command(jobs)[-len(jobs) :])) == jobs
-
-
 @pytest.mark.usefixtures("fair_timing")
 def test_table_sets_tileattn_beside_torch(bench):
     pytest.importorskip("torch")
@@ -207,7 +203,7 @@ def test_an_interrupt_keeps_what_was_measured(monkeypatch, bench, tmp_path):
             raise KeyboardInterrupt
         return measure.measure(workload, *others)
 
-    monkeypatch.setattr(command, "measure", interrupted_at_the_second)
+    monkeypatch.setattr(compare, "measure", interrupted_at_the_second)
     bench(f"{ON_CPU} --shape 2,8,1,8 --output", tmp_path / "kept.csv", status=130)
     printed = bench(f"{ON_CPU} --shape 2,8,1,8 --format csv", status=130).out
     for text in (printed, (tmp_path / "kept.csv").read_text()):
@@ -272,6 +268,9 @@ def test_the_backward_is_set_beside_torchs(records, mode):
 def test_the_backward_is_timed_in_a_graph(records, more):
     by_contender = records(f"--shape 2,300,4,64 --backward --peers torch-fa2 {more}")
     assert statuses(by_contender) == {"tileattn": "ok", "torch-fa2": "ok"}
+    assert "backward" in by_contender["tileattn"]["kernels"]
+    assert "_forward_" not in by_contender["tileattn"]["kernels"]
+    assert not by_contender["torch-fa2"]["kernels"]
 
 
 def test_a_missing_gpu_is_explained(bench):
@@ -283,7 +282,7 @@ def test_a_missing_gpu_is_explained(bench):
 def test_host_time_is_taken_beside_sdpa(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(overheads, "_CALLS_IN_A_BURST", 1)
-    assert [(name, each.features.names) for name, each in overheads.host_seconds("cpu")] == [
+    assert [(name, each.features.names) for name, each in overheads.host_times("cpu")] == [
         ("tileattn", []),
         ("tileattn", ["window"]),
         ("tileattn", ["packed"]),
@@ -299,6 +298,17 @@ class TestWithOnlyADriver:
         assert statuses(by_contender) == {"tileattn": "ok", "ampere": "ok", "config 2": "ok"}
         assert by_contender["config 2"]["config"] == FP16_32
         assert tileattn.Config.parse(by_contender["tileattn"]["config"]).d_head == 32
+
+    def test_rows_name_their_kernels(self, bench):
+        output = bench(f"{SMALL} --dtype fp16 --format json --config", FP16_32)
+        for record in json.loads(output.out):
+            assert str(tileattn.Config.parse(record["kernels"])) == record["config"]
+            assert f"\n    {record['kernels'].removeprefix('tileattn_')}\n" in output.err
+
+    def test_a_decode_has_kernels_but_no_config(self, records):
+        record = records("--shape 1,1,2,64 --seq-k 300 --dtype fp16")["tileattn"]
+        assert "decode" in record["kernels"]
+        assert (record["status"], record["config"]) == ("ok", "")
 
     def test_a_config_that_fits_nothing_fails_the_run(self, records):
         by_contender = records(f"{SMALL} --config", tileattn.Config(d_head=64), status=1)
@@ -339,6 +349,14 @@ class TestWithOnlyADriver:
     def test_overheads(self, bench):
         rows = json.loads(bench(f"{SMALL} --overheads --format json").out)
         assert [row["cost"] for row in rows] == ["first call, cold cache", "first call, disk cache"]
+        assert all(str(tileattn.Config.parse(row["kernels"])) == row["config"] for row in rows)
+
+    def test_a_first_call_has_the_workloads_features(self, bench):
+        plain, capped = (
+            json.loads(bench(f"{SMALL} --overheads --format json {more}").out)[0]["kernels"]
+            for more in ("", "--softcap 2")
+        )
+        assert plain != capped
 
     def test_ladder(self, records):
         by_contender = records(f"{SMALL} --ladder")
@@ -349,6 +367,7 @@ class TestWithOnlyADriver:
         tiles = [f"{r}x{c}x{w}" for r, w in [(64, 4), (128, 4), (128, 8)] for c in (32, 64, 128)]
         assert sorted(names.split()) == sorted([*tiles, "tileattn"])
         assert speeds.count("*") == 1
+        assert "_forward_" in speeds
 
 
 @pytest.mark.gpu

@@ -12,11 +12,9 @@ import tileattn
 from tileattn import _core
 from tileattn._bench import machine
 from tileattn._bench.contenders import BATCH_INVARIANT, DEFAULT, Contender
-from tileattn._bench.features import Features
+from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
-from tileattn._bench.pages import page_table
-from tileattn._bench.rigs import DeviceArrayRig, NumPyRig
-from tileattn._bench.workloads import SUITES, Workload, self_attention
+from tileattn._bench.workloads import SUITES, Features, Workload, self_attention
 from tileattn._cli import main as _cli
 from tileattn._ops.shape import Shape
 
@@ -42,9 +40,9 @@ def _small_and_quick(monkeypatch):
 
 
 @pytest.fixture
-def torch_rig():
+def torch_harness():
     pytest.importorskip("torch")
-    return machine.rig_for("cpu")
+    return machine.harness_for("cpu")
 
 
 @pytest.fixture
@@ -62,12 +60,12 @@ def bench(monkeypatch, capsys):
     return run
 
 
-def statuses(workload, rig, *contenders):
-    return [result.status for result in measure(workload, list(contenders), rig)]
+def statuses(workload, harness, *contenders):
+    return [result.status for result in measure(workload, list(contenders), harness)]
 
 
 def test_every_page_is_used_once_and_out_of_order():
-    table = page_table(SMALL["ragged"])
+    table = SMALL["ragged"].page_table()
     used = [*table[0], *table[1, :1], *table[2, :3]]
     assert used != sorted(used) == list(range(SMALL["ragged"].input_sizes[1][0]))
 
@@ -82,13 +80,16 @@ def test_work_is_counted_by_each_requests_own_lengths():
 
 @pytest.mark.parametrize("name", SMALL)
 def test_numpy_is_enough(name):
-    assert statuses(SMALL[name], NumPyRig(), DEFAULT, BATCH_INVARIANT) == ["ok", "ok"]
+    assert statuses(SMALL[name], NumPyHarness(), DEFAULT, BATCH_INVARIANT) == ["ok", "ok"]
 
 
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("name", ["ragged", "mixed"])
 def test_a_driver_is_enough(name):
-    assert statuses(SMALL[name], DeviceArrayRig(), DEFAULT, BATCH_INVARIANT) == ["ok", "ok"]
+    results = measure(SMALL[name], [DEFAULT, BATCH_INVARIANT], DeviceArrayHarness())
+    assert [result.status for result in results] == ["ok", "ok"]
+    for result in results:
+        assert any("decode" in kernel for kernel in result.kernels), result
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -100,7 +101,7 @@ def test_the_check_notices_wrong_keys(monkeypatch, name, argument, damage):
         return attention(*inputs, **options | {argument: damage(options[argument])})
 
     monkeypatch.setattr(tileattn, "attention_paged", misled)
-    assert statuses(SMALL[name], NumPyRig(), DEFAULT) == ["wrong"]
+    assert statuses(SMALL[name], NumPyHarness(), DEFAULT) == ["wrong"]
 
 
 def test_only_the_invariant_contender_asks_for_it(monkeypatch):
@@ -111,7 +112,7 @@ def test_only_the_invariant_contender_asks_for_it(monkeypatch):
         return attention(*inputs, **options)
 
     monkeypatch.setattr(tileattn, "attention_paged", attend)
-    measure(SMALL["decode"], [DEFAULT, BATCH_INVARIANT], NumPyRig())
+    measure(SMALL["decode"], [DEFAULT, BATCH_INVARIANT], NumPyHarness())
     assert asked[:2] == [False, True]
 
 
@@ -135,14 +136,14 @@ RUNS = {
 
 
 @pytest.mark.parametrize("peer", RUNS)
-def test_a_peer_gets_the_same_keys_or_sits_out(monkeypatch, torch_rig, peer):
+def test_a_peer_gets_the_same_keys_or_sits_out(monkeypatch, torch_harness, peer):
     mocks = {"flash_attn": like_flash_attn_2, "flash_attn_interface": like_flash_attn_3}
     for module, function in mocks.items():
         package = types.SimpleNamespace(flash_attn_with_kvcache=function)
         monkeypatch.setitem(sys.modules, module, package)
     for name, workload in SMALL.items():
         expected = "ok" if name in RUNS[peer] else "skipped"
-        assert statuses(workload, torch_rig, Contender(peer, "peer")) == [expected], name
+        assert statuses(workload, torch_harness, Contender(peer, "peer")) == [expected], name
 
 
 def test_decodes_are_reported_by_bandwidth(bench):

@@ -11,10 +11,9 @@ import tileattn
 from tileattn import _core
 from tileattn._bench import machine
 from tileattn._bench.contenders import DEFAULT, Contender
-from tileattn._bench.features import Features
+from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
-from tileattn._bench.rigs import DeviceArrayRig, NumPyRig
-from tileattn._bench.workloads import SUITES, Workload, self_attention
+from tileattn._bench.workloads import SUITES, Features, Workload, self_attention
 from tileattn._ops.shape import Shape
 
 
@@ -51,18 +50,18 @@ def _one_pass(monkeypatch):
 
 
 @pytest.fixture
-def torch_rig():
+def torch_harness():
     pytest.importorskip("torch")
-    return machine.rig_for("cpu")
+    return machine.harness_for("cpu")
 
 
 @pytest.fixture(params=["numpy", "torch"])
-def rig(request):
-    return NumPyRig() if request.param == "numpy" else request.getfixturevalue("torch_rig")
+def harness(request):
+    return NumPyHarness() if request.param == "numpy" else request.getfixturevalue("torch_harness")
 
 
-def result_of(workload, rig, contender=DEFAULT):
-    (result,) = measure(workload, [contender], rig)
+def result_of(workload, harness, contender=DEFAULT):
+    (result,) = measure(workload, [contender], harness)
     return result
 
 
@@ -76,9 +75,10 @@ def result_of(workload, rig, contender=DEFAULT):
         (6, False, Features(packed=(2, 1, 3)), 4 + 1 + 9),
         (6, True, Features(packed=(2, 1, 3)), 3 + 1 + 6),
         (6, False, Features(mask="random"), 36),
+        (9, False, Features(window=(10**10, 10**10)), 54),
     ],
 )
-def test_flops_count_the_pairs_in_sight(seq_q, causal, features, pairs):
+def test_flops_count_the_visible_pairs(seq_q, causal, features, pairs):
     workload = Workload(Shape("bf16", 1, seq_q, 6, 5, 1, 16, causal), replace(features, dim_v=8))
     assert workload.flops == 2 * 5 * pairs * (16 + 8)
 
@@ -91,8 +91,8 @@ def test_the_suites_features_are_all_tried_here():
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_the_check_accepts_the_library(rig, name):
-    result = result_of(ALL[name], rig)
+def test_the_check_accepts_the_library(harness, name):
+    result = result_of(ALL[name], harness)
     assert result.status == "ok", result
 
 
@@ -103,24 +103,17 @@ def test_the_check_notices_a_feature_that_is_ignored(monkeypatch, name):
         return attention(*inputs, **options)
 
     monkeypatch.setattr(tileattn, "attention", forgetful)
-    assert result_of(SMALL[name], NumPyRig()).status == "wrong"
+    assert result_of(SMALL[name], NumPyHarness()).status == "wrong"
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize(
-    ("name", "knows_config"),
-    [
-        ("window", False),
-        ("with a workspace", True),
-        ("mask", False),
-        ("dim_v", False),
-        ("packed", False),
-    ],
-)
-def test_a_driver_is_enough(monkeypatch, name, knows_config):
+@pytest.mark.parametrize("name", ["window", "with a workspace", "mask", "dim_v", "packed"])
+def test_a_driver_is_enough(monkeypatch, name):
     monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 2)
-    result = result_of(ALL[name], DeviceArrayRig())
-    assert (result.status, bool(result.config)) == ("ok", knows_config), result
+    result = result_of(ALL[name], DeviceArrayHarness())
+    assert result.status == "ok", result
+    (forward,) = (kernel for kernel in result.kernels if "_forward_" in kernel)
+    assert tileattn.Config.parse(forward) == tileattn.Config.parse(result.config)
 
 
 def like_flash_attn(q, k, v, *packing, window_size=(-1, -1), **options):
@@ -167,20 +160,20 @@ RUNS = {
 
 @pytest.mark.usefixtures("gpu_peers_on_the_cpu")
 @pytest.mark.parametrize("peer", RUNS)
-def test_a_peer_is_right_or_says_what_it_lacks(torch_rig, peer):
+def test_a_peer_is_right_or_says_what_it_lacks(torch_harness, peer):
     for name, workload in ALL.items():
-        result = result_of(workload, torch_rig, Contender(peer, "peer"))
+        result = result_of(workload, torch_harness, Contender(peer, "peer"))
         assert result.status == ("ok" if name in RUNS[peer] else "skipped"), result
         if result.status == "skipped":
             assert any(word in result.note for word in [*workload.features.names, "head dims"])
 
 
-def test_a_peer_built_without_a_feature_is_skipped(torch_rig, gpu_peers_on_the_cpu):
+def test_a_peer_built_without_a_feature_is_skipped(torch_harness, gpu_peers_on_the_cpu):
     def refuse(*inputs, **options):
         raise RuntimeError("This flash attention build does not support tanh softcapping.")
 
     gpu_peers_on_the_cpu.flash_attn_func = refuse
-    result = result_of(SMALL["softcap"], torch_rig, Contender("flash-attn-3", "peer"))
+    result = result_of(SMALL["softcap"], torch_harness, Contender("flash-attn-3", "peer"))
     assert result.status == "skipped"
     assert "softcapping" in result.note
 
@@ -202,15 +195,18 @@ UNEVEN = {
 
 
 @pytest.mark.parametrize("name", ALL | UNEVEN)
-def test_the_check_accepts_the_librarys_gradients(monkeypatch, torch_rig, name):
-    monkeypatch.setattr("tileattn._bench.gradient_reference._SCORES_AT_A_TIME", 500)
-    result = result_of(backward_of((ALL | UNEVEN)[name]), torch_rig)
+@pytest.mark.parametrize("scores", [500, 2**22], ids=["some rows", "all rows"])
+def test_the_check_accepts_the_librarys_gradients(monkeypatch, torch_harness, name, scores):
+    monkeypatch.setattr("tileattn._bench.checks._SCORES_OF_A_KV_HEAD", scores)
+    result = result_of(backward_of((ALL | UNEVEN)[name]), torch_harness)
     assert result.status == "ok", result
 
 
 @pytest.mark.parametrize("damage", [0, math.nan])
 @pytest.mark.parametrize("gradient", range(3), ids=list("qkv"))
-def test_the_check_notices_one_wrong_row_of_a_gradient(monkeypatch, torch_rig, gradient, damage):
+def test_the_check_notices_one_wrong_row_of_a_gradient(
+    monkeypatch, torch_harness, gradient, damage
+):
     def damaged(values):
         values[-1, 700, -1] = damage
 
@@ -220,19 +216,50 @@ def test_the_check_notices_one_wrong_row_of_a_gradient(monkeypatch, torch_rig, g
 
     monkeypatch.setattr(tileattn, "attention", attend)
     workload = backward_of(self_attention(2, 1000, 2, 16, causal=True))
-    assert result_of(workload, torch_rig).status == "wrong"
+    assert result_of(workload, torch_harness).status == "wrong"
+
+
+@pytest.mark.parametrize("block", [0, 5, 15])
+def test_the_sampled_check_notices_a_query_block_left_out(monkeypatch, torch_harness, block):
+    """The block still gets its d_q, but adds nothing to d_k and d_v."""
+    torch, rows = sys.modules["torch"], slice(64 * block, 64 * (block + 1))
+
+    def attend(q, k, v, attention=tileattn.attention, **options):
+        out = attention(q, k, v, **options)
+        part = attention(q[:, rows], k.detach(), v.detach(), **options)
+        return torch.cat([out[:, : rows.start], part, out[:, rows.stop :]], dim=1)
+
+    monkeypatch.setattr("tileattn._bench.checks._SCORES_OF_A_KV_HEAD", 16 * 1024)
+    workload = backward_of(self_attention(1, 1024, 2, 16))
+    assert result_of(workload, torch_harness).status == "ok"
+    monkeypatch.setattr(tileattn, "attention", attend)
+    assert result_of(workload, torch_harness).status == "wrong"
+
+
+def test_the_backward_is_timed_on_the_whole_gradient(monkeypatch, torch_harness):
+    rows_used = []
+
+    def attend(*inputs, attention=tileattn.attention, **options):
+        out = attention(*inputs, **options)
+        out.register_hook(lambda d_out: rows_used.append(int(d_out[0, :, 0].any(dim=1).sum())))
+        return out
+
+    monkeypatch.setattr("tileattn._bench.checks._SCORES_OF_A_KV_HEAD", 400)
+    monkeypatch.setattr(tileattn, "attention", attend)
+    assert result_of(backward_of(small()), torch_harness).status == "ok"
+    assert rows_used == [5, 40]
 
 
 @pytest.mark.usefixtures("gpu_peers_on_the_cpu")
 @pytest.mark.parametrize("peer", ["flash-attn-2", "flash-attn-3", "torch-sdpa"])
-def test_a_peers_gradients_are_right(torch_rig, peer):
+def test_a_peers_gradients_are_right(torch_harness, peer):
     for name in RUNS[peer]:
-        result = result_of(backward_of(ALL[name]), torch_rig, Contender(peer, "peer"))
+        result = result_of(backward_of(ALL[name]), torch_harness, Contender(peer, "peer"))
         assert result.status == "ok", result
 
 
 @pytest.mark.usefixtures("gpu_peers_on_the_cpu")
-def test_determinism_is_asked_of_all_that_offer_it(monkeypatch, torch_rig):
+def test_determinism_is_asked_of_all_that_offer_it(monkeypatch, torch_harness):
     torch, asked = sys.modules["torch"], []
 
     def attend(*inputs, attention=tileattn.attention, **options):
@@ -240,8 +267,8 @@ def test_determinism_is_asked_of_all_that_offer_it(monkeypatch, torch_rig):
         return attention(*inputs, **options)
 
     monkeypatch.setattr(tileattn, "attention", attend)
-    entrants = [DEFAULT, Contender("flash-attn-2", "peer"), Contender("torch-cudnn", "peer")]
-    results = measure(backward_of(small(), deterministic=True), entrants, torch_rig)
+    contenders = [DEFAULT, Contender("flash-attn-2", "peer"), Contender("torch-cudnn", "peer")]
+    results = measure(backward_of(small(), deterministic=True), contenders, torch_harness)
     assert [result.status for result in results] == ["ok", "ok", "skipped"]
     assert asked == [(True, True)] * 2
     assert not torch.are_deterministic_algorithms_enabled()

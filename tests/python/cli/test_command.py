@@ -1,10 +1,14 @@
 """How the ``tileattn`` command ends, and ``tileattn info``."""
 
+import fcntl
 import os
 import pty
+import re
 import signal
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -48,6 +52,7 @@ def test_a_full_disk_is_an_error():
 
 def test_ctrl_c_stops_precompiling_and_keeps_what_is_done(tmp_path):
     screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     with subprocess.Popen(
         [*COMMAND, "precompile", "sm_80", "sm_86", "sm_89", "--folder", tmp_path],
         stderr=terminal,
@@ -56,13 +61,33 @@ def test_ctrl_c_stops_precompiling_and_keeps_what_is_done(tmp_path):
     ) as process:
         os.close(terminal)
         shown = b""
-        while b"] 0/" not in shown or b"] 0/" in shown.rpartition(b"compiling")[2]:
+        while not (counts := re.search(rb"compiling: .* [1-9]\d*/(\d+) \[", shown)):
             shown += os.read(screen, 4096)
         process.send_signal(signal.SIGINT)
     os.close(screen)
     assert process.returncode == 130
-    total = int(shown.partition(b"] 0/")[2].split()[0])
-    assert 0 < len(list(tmp_path.glob("*.kernel"))) < total
+    assert 0 < len(list(tmp_path.glob("*.kernel"))) < int(counts[1])
+
+
+def test_progress_loads_late_and_leaves_the_process_as_it_was():
+    program = """
+import multiprocessing, sys, threading, tileattn
+assert "tqdm" not in sys.modules
+from tileattn._ops.progress import ProgressBar
+for sys.stderr in (None, sys.stderr):
+    with ProgressBar() as bar:
+        bar("compiling", 1, 2)
+multiprocessing.set_start_method("spawn")
+assert threading.active_count() == 1
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("option", ["--gpu", "--card", "--car"])
+def test_a_gpu_is_named_by_either_option(capsys, option):
+    assert main(["info", option, "A100"]) == 0
+    assert "Kernels on the A100" in capsys.readouterr().out
 
 
 def test_info_gives_the_reason_for_all_that_is_missing(tmp_path):
@@ -86,7 +111,7 @@ def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkey
     monkeypatch.setenv("TILEATTN_CACHE_DIR", str(tmp_path))
     (tmp_path / "one.kernel").write_bytes(bytes(3 << 19))
     (tmp_path / "notes.txt").touch()
-    assert main(["info", "--card", "rtx 4090", "--shape", "1,32,8,80", "--dtype", "fp16"]) == 0
+    assert main(["info", "--gpu", "rtx 4090", "--shape", "1,32,8,80", "--dtype", "fp16"]) == 0
     output = capsys.readouterr().out
     assert f"tileattn  {tileattn.__version__}" in output
     assert "libnvrtc.so" in output
@@ -104,13 +129,13 @@ def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkey
     ],
 )
 def test_info_on_the_widest_heads(gpu, forced, outcome):
-    options = ["--card", gpu, "--shape", "1,64,1,512", "--dtype", "bf16"]
+    options = ["--gpu", gpu, "--shape", "1,64,1,512", "--dtype", "bf16"]
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
 
 
 @pytest.mark.parametrize(("forced", "outcome"), [("", "decode kernel"), ("ampere", "chosen by")])
 def test_info_on_few_queries(forced, outcome):
-    options = ["--card", "H100", "--shape", "1,1,8,64", "--seq-k", "4k", "--dtype", "bf16"]
+    options = ["--gpu", "H100", "--shape", "1,1,8,64", "--seq-k", "4k", "--dtype", "bf16"]
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
 
 

@@ -13,7 +13,7 @@ needs_disassembler = pytest.mark.skipif(not _sass.find_disassembler(), reason="n
 @pytest.fixture
 def inspect(capsys):
     def output(*arguments):
-        assert main(["inspect", "--card", "A100", *map(str, arguments)]) == 0
+        assert main(["inspect", "--gpu", "A100", *map(str, arguments)]) == 0
         return capsys.readouterr().out
 
     return output
@@ -37,20 +37,20 @@ def test_the_report(inspect):
 
 def test_persistent_blocks_against_one_a_tile(inspect):
     config = Config(family="hopper", d_head=32, B_c=32)
-    report = inspect(config, config.replace(persistent=False), "--card", "H100")
+    report = inspect(config, config.replace(persistent=False), "--gpu", "H100")
     assert row(report, "CTAs")[:2] == [132, 16 * 16 * 32]
 
 
 def test_a_config_too_large_for_the_gpu(inspect):
     large = Config(d_head=256, B_r=128, n_warps=8, Q_mma_load_K_tiles=2)
-    assert "cannot run on this GPU, for lack of shared memory" in inspect(large, "--card", "4090")
+    assert "cannot run on this GPU, for lack of shared memory" in inspect(large, "--gpu", "4090")
 
 
 @needs_disassembler
 @pytest.mark.parametrize("mask", [[], ["--causal"]], ids=["full", "causal"])
 def test_two_configs_side_by_side(inspect, mask):
     report = inspect(SMALL, SMALL.replace(B_c=64), *mask)
-    # A warp multiplies its 16 rows twice a step, in pieces of 8 x 16.
+    # A warp multiplies its 16 rows twice a step, in fragments of 8 x 16.
     per_step = 2 * (32 * 32) // (8 * 16)
     assert row(report, "HMMA") == [per_step, 2 * per_step, per_step]
     assert row(report, "BAR") == [2, 2]
@@ -90,7 +90,7 @@ def test_the_sass(inspect):
 def test_without_a_disassembler(inspect, capsys, monkeypatch):
     monkeypatch.setattr(_sass, "find_disassembler", lambda: None)
     assert "pip install nvidia-cuda-nvdisasm" in inspect(SMALL)
-    assert main(["inspect", str(SMALL), "--card", "A100", "--sass"]) == 1
+    assert main(["inspect", str(SMALL), "--gpu", "A100", "--sass"]) == 1
     assert "pip install nvidia-cuda-nvdisasm" in capsys.readouterr().err
 
 
@@ -100,7 +100,7 @@ def test_without_a_disassembler(inspect, capsys, monkeypatch):
         ("--shape 1,64,1,128", "needs dtype fp16 and d_head 128"),
         ("--dtype bf16", "needs dtype bf16 and d_head 32"),
         ("--shape 1,64,1,32 --shape 1,64,1,32", "one --shape"),
-        ("--card V100", "GPU must be one of"),
+        ("--gpu V100", "GPU must be one of"),
         ("turbo", "cannot read config 'turbo'"),
     ],
 )

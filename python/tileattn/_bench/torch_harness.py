@@ -1,23 +1,22 @@
-"""Rigs on PyTorch's tensors, which tileattn and every peer can share."""
+"""Harnesses on PyTorch's tensors, which tileattn and every peer can share."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tileattn._bench.rigs import Attend, Index, Inputs, Rig, Trial
+from tileattn._bench.harness import Attend, Harness, Inputs, Reader, Trial
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "bool": torch.bool}
 
 
-class TorchRig(Rig):
-    on_gpu = False
-
+class TorchHarness(Harness):
     def __init__(self) -> None:
         self._device = "cuda" if self.on_gpu else "cpu"
         self._generator = torch.Generator(self._device).manual_seed(0)
@@ -30,16 +29,29 @@ class TorchRig(Rig):
     def from_numpy(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device)
 
-    def gather(self, array: torch.Tensor, places: list[Index]) -> NDArray[np.float64]:
-        parts = [array[place] for place in places]
-        return torch.stack(parts).cpu().double().numpy()
+    def reader(self, array: torch.Tensor) -> Reader:
+        return lambda index: array[index].cpu().double().numpy()
+
+    def prepare_backward(
+        self, attend: Attend, input_sets: list[Inputs], d_outs: list[Any], *, deterministic: bool
+    ) -> Trial:
+        """Runs each forward once. The trial's output is the gradients of q, k and v."""
+        recorded: list[Inputs] = []
+        with _deterministic_algorithms() if deterministic else contextlib.nullcontext():
+            with self._on_timed_stream():  # a backward runs on the stream of its forward
+                for inputs, d_out in zip(input_sets, d_outs, strict=True):
+                    leaves = [each.detach().requires_grad_() for each in inputs]
+                    recorded.append((attend(*leaves), leaves, d_out))
+            gradients = functools.partial(torch.autograd.grad, retain_graph=True)
+            trial = self.prepare(gradients, recorded)
+        return replace(trial, memory=(trial.memory, recorded))
 
     @contextlib.contextmanager
-    def on_timed_stream(self) -> Iterator[None]:
+    def _on_timed_stream(self) -> Iterator[None]:
         yield
 
 
-class TorchGraphRig(TorchRig):
+class TorchGraphHarness(TorchHarness):
     on_gpu = True
 
     def __init__(self) -> None:
@@ -47,7 +59,7 @@ class TorchGraphRig(TorchRig):
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
-    def on_timed_stream(self) -> Iterator[None]:
+    def _on_timed_stream(self) -> Iterator[None]:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             yield
@@ -55,7 +67,7 @@ class TorchGraphRig(TorchRig):
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
         graph = torch.cuda.CUDAGraph()
         # The outer scope restores the stream, which a capture that fails does not.
-        with self.on_timed_stream():
+        with self._on_timed_stream():
             attend(*input_sets[0])  # loads the kernel, or refuses, before the capture begins
             with torch.cuda.graph(graph, stream=self._stream):
                 outputs = [attend(*inputs) for inputs in input_sets]
@@ -77,3 +89,18 @@ class TorchGraphRig(TorchRig):
 
 def _new_event() -> Any:
     return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def _deterministic_algorithms() -> Iterator[None]:
+    """PyTorch's attention has no other switch. Its filling of new tensors is not to be timed."""
+    settings: Any = torch.utils.deterministic
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    was_filling = settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_enabled)
+        settings.fill_uninitialized_memory = was_filling

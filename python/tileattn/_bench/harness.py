@@ -1,4 +1,4 @@
-"""Where the inputs live and how calls on them are timed, with NumPy alone."""
+"""A harness makes a workload's arrays and times calls on them. These need no framework."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -14,16 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileattn import _core
+from tileattn._arrays import FRAMEWORK_BY_TYPE
 from tileattn._arrays.device_array import DeviceArray
-from tileattn._bench.recorded_array import RecordedArray
+from tileattn._arrays.device_arrays import DeviceArrays
 from tileattn._bench.workloads import Workload
 
 Inputs = tuple[Any, Any, Any]
-Index = tuple[int | list[int] | slice, ...]  # of the leading axes
+Arguments = dict[str, Any]  # tileattn's keywords, which all input sets and peers share
+Reader = Callable[[Any], NDArray[np.float64]]  # from an index to that part of an array
 Attend = Callable[..., Any]  # from q, k and v to the output, all in tileattn's layout
 
 _NUMPY_DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 _POOL_LENGTH = 262_147  # a prime, so that it repeats in step with no axis
+_LARGEST_SINK = 7  # it outweighs hundreds of keys, so the check notices when it is left out
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class Trial:
     memory: object = None  # that a graph writes, and that must therefore stay allocated
 
 
-class Rig(ABC):
-    on_gpu: bool
+class Harness(ABC):
+    on_gpu = False
 
     @abstractmethod
     def random(self, sizes: tuple[int, ...], dtype: str) -> Any:
@@ -44,15 +47,49 @@ class Rig(ABC):
 
     @abstractmethod
     def from_numpy(self, values: NDArray[Any]) -> Any:
-        """The values as an array of this rig."""
+        """The values as an array of this harness."""
 
     @abstractmethod
-    def gather(self, array: Any, places: list[Index]) -> NDArray[np.float64]:
-        """The parts of the array at the places, stacked."""
+    def reader(self, array: Any) -> Reader:
+        """Brings parts of the array to the host."""
 
     def inputs(self, workload: Workload) -> Inputs:
         q, k, v = (self.random(sizes, workload.shape.dtype) for sizes in workload.input_sizes)
         return q, k, v
+
+    def arguments(self, workload: Workload) -> Arguments:
+        shape, features = workload.shape, workload.features
+
+        def int32(values: Any) -> Any:
+            return self.from_numpy(np.array(values, np.int32))
+
+        arguments: Arguments = {"causal": shape.causal}
+        for name in ("window", "softcap", "deterministic"):
+            if value := getattr(features, name):
+                arguments[name] = value
+        if lengths := features.packed or features.seqlens_q:
+            arguments["cu_seqlens_q"] = int32(np.cumsum([0, *lengths]))
+        if features.packed:
+            arguments["cu_seqlens_k"] = arguments["cu_seqlens_q"]
+            arguments["max_seqlen_q"] = arguments["max_seqlen_k"] = max(features.packed)
+        if features.page_size:
+            arguments["seqlens_k"] = int32(workload.seqlens_k)
+            arguments["page_table"] = int32(workload.page_table())
+        if features.key_range:
+            arguments["key_range"] = int32([[0, shape.seq_k]] * shape.batch)
+        if features.alibi:
+            slopes = 2 ** (-8 * np.arange(1, shape.heads + 1) / shape.heads)
+            arguments["alibi_slopes"] = self.from_numpy(slopes.astype(np.float32))
+        if features.sinks:
+            sinks = np.linspace(_LARGEST_SINK, 0, shape.heads, dtype=np.float32)
+            arguments["sinks"] = self.from_numpy(sinks)
+        if features.bias:
+            arguments["bias"] = self.random((1, shape.heads, shape.seq_q, shape.seq_k), shape.dtype)
+        if features.mask == "padding":
+            arguments["mask"] = self.from_numpy(np.ones((shape.batch, 1, 1, shape.seq_k), np.bool_))
+        if features.mask == "random":
+            arguments["mask"] = self.random((shape.batch, 1, shape.seq_q, shape.seq_k), "bool")
+        return arguments
 
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
         """Plain calls, timed by the host's clock."""
@@ -66,9 +103,7 @@ class Rig(ABC):
         return Trial(attend(*input_sets[0]), seconds)
 
 
-class NumPyRig(Rig):
-    on_gpu = False
-
+class NumPyHarness(Harness):
     def __init__(self) -> None:
         self._generator = np.random.default_rng(0)
 
@@ -81,11 +116,11 @@ class NumPyRig(Rig):
     def from_numpy(self, values: NDArray[Any]) -> Any:
         return values
 
-    def gather(self, array: Any, places: list[Index]) -> NDArray[np.float64]:
-        return np.stack([array[place] for place in places]).astype(np.float64)
+    def reader(self, array: Any) -> Reader:
+        return lambda index: array[index].astype(np.float64)
 
 
-class DeviceArrayRig(NumPyRig):
+class DeviceArrayHarness(NumPyHarness):
     """A GPU with nothing but its driver, on which only tileattn runs."""
 
     on_gpu = True
@@ -93,8 +128,8 @@ class DeviceArrayRig(NumPyRig):
     def from_numpy(self, values: NDArray[Any]) -> DeviceArray:
         return DeviceArray.from_numpy(values)
 
-    def gather(self, array: DeviceArray, places: list[Index]) -> NDArray[np.float64]:
-        return super().gather(array.to_numpy(), places)
+    def reader(self, array: DeviceArray) -> Reader:
+        return super().reader(array.to_numpy())
 
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
         first, _, values = input_sets[0]
@@ -108,7 +143,8 @@ class DeviceArrayRig(NumPyRig):
 
         def queue_calls(stream: int) -> None:
             for (q, k, v), out in zip(input_sets, outputs, strict=True):
-                attend(RecordedArray.of(q, stream, written), k, v, out=out)
+                captured = _CapturedArray(**vars(replace(q, stream=stream)), allocations=written)
+                attend(captured, k, v, out=out)
 
         graph = _core.Graph(first.gpu, queue_calls)
         graph.seconds(1)
@@ -117,3 +153,22 @@ class DeviceArrayRig(NumPyRig):
 
 def empty_output(q: DeviceArray, v: DeviceArray) -> DeviceArray:
     return DeviceArray.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+
+
+@dataclass(frozen=True)
+class _CapturedArray(DeviceArray):
+    """The q of a call that a graph captures. Its workspace must outlive the call."""
+
+    allocations: list[DeviceArray] = field(default_factory=list)
+
+
+class _KeepsAllocations(DeviceArrays):
+    def empty(
+        self, like: DeviceArray, shape: tuple[int, ...], *, fp32: bool = False
+    ) -> DeviceArray:
+        assert isinstance(like, _CapturedArray)
+        like.allocations.append(super().empty(like, shape, fp32=fp32))
+        return like.allocations[-1]
+
+
+FRAMEWORK_BY_TYPE[_CapturedArray] = _KeepsAllocations()

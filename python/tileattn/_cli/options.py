@@ -1,10 +1,13 @@
-"""The options by which every subcommand is told a shape."""
+"""The options that subcommands share, and the parsers of their values."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
+from collections.abc import Callable, Sequence
 
+from tileattn import _core
 from tileattn._ops.shape import Shape
 
 _DTYPES = {
@@ -12,6 +15,24 @@ _DTYPES = {
     "bf16": ("bfloat16",),
     "fp32": ("float32", "float", "f32"),
 }
+
+
+def add_gpu_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu",
+        "--card",
+        help="a product or an architecture, such as A100 or sm_89, which need not be present "
+        "(default: the GPU present, else H100)",
+    )
+
+
+def gpu_from(arguments: argparse.Namespace) -> _core.Gpu:
+    if arguments.gpu is not None:
+        return _core.Gpu.known(arguments.gpu)
+    for index in range(_core.gpu_count()):
+        with contextlib.suppress(RuntimeError):  # too old for any kernel
+            return _core.Gpu.present(index)
+    return _core.Gpu.known("H100")
 
 
 def add_shape_options(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
@@ -31,7 +52,11 @@ def add_shape_options(parser: argparse.ArgumentParser, *, required: bool = False
     group.add_argument("--causal", action="store_true", help="with a causal mask")
 
 
-def shapes_from(arguments: argparse.Namespace, default_dtype: str = "bf16") -> list[Shape]:
+def shapes_from(
+    arguments: argparse.Namespace,
+    default_dtype: str = "bf16",
+    default_sizes: Sequence[Sequence[int]] = (),
+) -> list[Shape]:
     return [
         Shape(
             dtype=arguments.dtype or default_dtype,
@@ -43,16 +68,20 @@ def shapes_from(arguments: argparse.Namespace, default_dtype: str = "bf16") -> l
             dim=dim,
             causal=arguments.causal,
         )
-        for batch, seq, heads, dim in arguments.shape
+        for batch, seq, heads, dim in arguments.shape or default_sizes
     ]
 
 
-def parse_size(text: str) -> int:
+def several(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
+    """An option's type that takes values between commas."""
+    return lambda text: [parse(word) for word in re.findall(r"[^\s,;]+", text) or [text]]
+
+
+def parse_size(text: str, least: int = 1) -> int:
     match = re.fullmatch(r"\s*(\d[\d_]{0,15})([kK]?)\s*", text)
-    size = int(match[1].replace("_", "")) * (1024 if match[2] else 1) if match else 0
-    if size == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512 or 4k")
-    return size
+    if match and (size := int(match[1].replace("_", "")) * (1024 if match[2] else 1)) >= least:
+        return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512 or 4k")
 
 
 def parse_sizes(text: str) -> tuple[int, ...]:

@@ -1,29 +1,39 @@
-"""The command's options, and the device and workloads that they ask for."""
+"""``tileattn bench``."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import math
+import os
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from tileattn import Config, _core
-from tileattn._bench.features import Features, Window
-from tileattn._bench.overheads import FIRST_CALL_SIZES
-from tileattn._bench.peers import PEERS
-from tileattn._bench.report import FORMATS
+from tileattn._bench import contenders, machine
+from tileattn._bench.compare import Lineup, compare
+from tileattn._bench.contenders import Contender
+from tileattn._bench.overheads import FIRST_CALL_SIZES, report_overheads
+from tileattn._bench.peers import PEERS, choose_peers
+from tileattn._bench.plots import plot
+from tileattn._bench.records import read_records
+from tileattn._bench.report import FORMATS, Report
 from tileattn._bench.workloads import (
     LADDER_SIZES,
     QUICK_SIZES,
     SUITES,
+    Features,
+    Window,
     Workload,
     matching,
     suite_workloads,
 )
-from tileattn._cli.shape_options import add_shape_options, parse_size, shapes_from
+from tileattn._cli.options import add_shape_options, parse_size, shapes_from
 from tileattn._ops.shape import Shape
+
+SUMMARY = "check attention against float64 and time it, beside the peers that are installed"
 
 _GPU_SUITES = [suite for suite in SUITES if suite != "cpu"]
 _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
@@ -39,7 +49,7 @@ _EXCLUDED = {
 }
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add = parser.add_argument
     add("--backward", action="store_true", help="time the gradients instead; needs PyTorch")
@@ -76,9 +86,67 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="FILE", help="save the results as they come")
     add("--plot", type=Path, metavar="FILE", help="draw them, as .png or .svg")
     add("--saved", type=Path, metavar="FILE", help="plot this CSV or JSON and time nothing")
+    parser.set_defaults(run=run)
 
 
-def refuse_conflicts(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    _refuse_conflicts(arguments)
+    if arguments.plot:
+        _require_plottable(arguments.plot)
+    if arguments.output:
+        _require_writable("--output", arguments.output)
+    if arguments.saved:
+        plot(read_records(arguments.saved), arguments.plot)
+        return 0
+
+    device = _device_from(arguments)
+    workloads = _workloads_from(arguments, device)
+    if arguments.list:
+        width = max(len(workload.name) for workload in workloads)
+        print("\n".join(each.title(width) for each in workloads))
+        return 0
+
+    if arguments.backward and not machine.torch_runs_on(device):
+        raise RuntimeError(f"--backward needs a PyTorch that can use the device {device}")
+    report = Report(device, arguments.format, arguments.output)
+    failures = []
+    try:
+        if arguments.overheads:
+            report_overheads(workloads, report)
+        else:
+            lineup = _lineup(arguments, workloads, device)
+            failures = compare(lineup, device, report, sweep=arguments.sweep, ncu=arguments.ncu)
+    except KeyboardInterrupt:
+        print("tileattn: interrupted; the results so far are kept", file=sys.stderr)
+        raise
+    except MemoryError as error:
+        raise RuntimeError("the workload does not fit in memory") from error
+    finally:
+        report.close()
+
+    for failure in failures:
+        print(f"tileattn: {failure}", file=sys.stderr)
+    if arguments.plot:
+        plot(report.records, arguments.plot)
+    return 1 if failures else 0
+
+
+def _lineup(arguments: argparse.Namespace, workloads: list[Workload], device: str) -> Lineup:
+    usual = ["torch-fa2"] if arguments.ladder or arguments.sweep else list(PEERS)
+    others = contenders.chosen(arguments.config or [])
+    others += [Contender(name, "peer") for name in choose_peers(arguments.peers, usual, device)]
+
+    def own(workload: Workload) -> list[Contender]:
+        if arguments.ladder:
+            return contenders.rungs(workload.shape)
+        if arguments.batch_invariant and workload.features.page_size:
+            return [contenders.DEFAULT, contenders.BATCH_INVARIANT]
+        return [*(contenders.tiles(workload.shape) if arguments.sweep else []), contenders.DEFAULT]
+
+    return {workload: own(workload) + others for workload in workloads}
+
+
+def _refuse_conflicts(arguments: argparse.Namespace) -> None:
     for option, excluded in _EXCLUDED.items():
         if getattr(arguments, option) and (other := _first_given(arguments, *excluded)):
             raise ValueError(f"{_first_given(arguments, option)} cannot be combined with {other}")
@@ -88,7 +156,25 @@ def refuse_conflicts(arguments: argparse.Namespace) -> None:
         raise ValueError("--deterministic needs --backward; the forward always is")
 
 
-def device_from(arguments: argparse.Namespace) -> str:
+def _require_plottable(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise ValueError(f"--plot {path} must end in .png or .svg")
+    _require_writable("--plot", path)
+    if not machine.is_installed("matplotlib"):
+        raise RuntimeError("--plot needs matplotlib: pip install 'tileattn[plot]'")
+
+
+def _require_writable(option: str, path: Path) -> None:
+    """So that a mistyped path costs no measurement."""
+    if path.is_dir():
+        raise ValueError(f"{option} {path} is a folder, but it must be a file")
+    if not path.parent.is_dir():
+        raise ValueError(f"{option} {path} cannot be written: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"{option} {path} cannot be written: permission denied")
+
+
+def _device_from(arguments: argparse.Namespace) -> str:
     option = _first_given(arguments, *_GPU_OPTIONS)
     if option and arguments.device == "cpu":
         raise ValueError(f"{option} is about the GPU kernels, but --device is cpu")
@@ -99,7 +185,7 @@ def device_from(arguments: argparse.Namespace) -> str:
     return "cuda" if _core.gpu_count() and not arguments.suite else "cpu"
 
 
-def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]:
+def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]:
     configs = [config for config in arguments.config or [] if isinstance(config, Config)]
     dtype = arguments.dtype or (configs[0].dtype if configs else None)
     usual_dtype = "fp32" if device == "cpu" else "fp16" if arguments.ladder else "bf16"
@@ -116,10 +202,9 @@ def workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]
     workloads = suite_workloads(suites, dtype)
     if arguments.only:
         workloads = matching(workloads, arguments.only)
-    sized = argparse.Namespace(**vars(arguments) | {"shape": sizes})
     shapes = [
         replace(shape, causal=causal)
-        for shape in shapes_from(sized, dtype or usual_dtype)
+        for shape in shapes_from(arguments, dtype or usual_dtype, sizes)
         for causal in masks
     ]
     features = Features(**{name: getattr(arguments, name) for name in _FEATURE_OPTIONS})
