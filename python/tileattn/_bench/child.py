@@ -14,10 +14,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from tileattn import _core
-from tileattn._bench.contenders import DEFAULT, Contender, with_kernels
+from tileattn._bench.contenders import DEFAULT, Contender, Kernels, with_kernels
 from tileattn._bench.harness import Arguments, DeviceArrayHarness, Inputs, empty_output
 from tileattn._bench.workloads import Workload
 
@@ -29,12 +28,7 @@ NCU_METRICS = {
 
 Call = tuple[Workload, Contender]
 Counters = dict[str, float]
-
-
-class Timing(NamedTuple):
-    seconds: float
-    config: str
-    kernels: list[str]
+Timing = tuple[float, Kernels]
 
 
 def first_calls(workload: Workload) -> Iterator[tuple[str, Timing]]:
@@ -114,7 +108,7 @@ def main() -> None:
     timings = pickle.loads(path.read_bytes())
     for call in timings:
         try:
-            timings[call] = Timing(*with_kernels(_seconds, *call))
+            timings[call] = with_kernels(_seconds, *call)
         except ValueError as refusal:
             print(refusal, flush=True)
     path.write_bytes(pickle.dumps(timings))

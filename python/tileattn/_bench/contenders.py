@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import tileattn
 from tileattn import Config, _core
@@ -19,6 +19,7 @@ from tileattn._bench.workloads import Workload
 from tileattn._ops.shape import Shape
 
 Role = Literal["tileattn", "rung", "tile", "peer"]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,25 @@ DEFAULT = Contender("tileattn", "tileattn")
 BATCH_INVARIANT = Contender("batch-invariant", "tileattn", batch_invariant=True)
 
 
-def with_kernels(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str, list[str]]:
-    """The function's result, and the config and kernels of the last GPU call that it made."""
+@dataclass(frozen=True)
+class Kernels:
+    """Those of one GPU call, in launch order. Peers and the CPU have none."""
+
+    symbols: tuple[str, ...] = ()
+    config: Config | None = None
+
+    def __str__(self) -> str:
+        return " + ".join(symbol.removeprefix("tileattn_") for symbol in self.symbols)
+
+    def fields(self) -> dict[str, str]:
+        return {"config": str(self.config or ""), "kernels": " ".join(self.symbols)}
+
+
+def with_kernels(function: Callable[..., _T], *arguments: object) -> tuple[_T, Kernels]:
+    """The function's result, and the kernels of the last call that it made."""
     results = []
     plans = _core.logged_plans(lambda: results.append(function(*arguments)))
-    if not plans:
-        return results[0], "", []
-    return results[0], str(plans[-1].config or ""), plans[-1].kernels
+    return results[0], Kernels(tuple(plans[-1].kernels), plans[-1].config) if plans else Kernels()
 
 
 def compile_together(shape: Shape, contenders: list[Contender]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from tileattn import _core
 from tileattn._bench.checks import ERROR_LIMITS, GradientCheck, OutputCheck
-from tileattn._bench.contenders import Contender, with_kernels
+from tileattn._bench.contenders import Contender, Kernels, with_kernels
 from tileattn._bench.harness import Arguments, Harness, Inputs, Trial
 from tileattn._bench.workloads import Workload
 
@@ -27,8 +27,7 @@ class Result:
     workload: Workload
     contender: Contender
     status: Literal["ok", "wrong", "skipped", "failed"] = "ok"
-    config: str = ""
-    kernels: list[str] = field(default_factory=list)
+    kernels: Kernels = field(default_factory=Kernels)
     note: str = ""
     error: float | None = None
     seconds: float | None = None
@@ -57,7 +56,7 @@ def measure(workload: Workload, contenders: list[Contender], harness: Harness) -
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="tileattn._bench.peers")
-                trial, result.config, result.kernels = with_kernels(prepare, result.contender)
+                trial, result.kernels = with_kernels(prepare, result.contender)
             result.error = error_of(trial.output)
         except Exception as error:  # a peer may raise anything
             result.status = "skipped" if _is_refusal(error, result.contender) else "failed"

@@ -13,7 +13,7 @@ from tileattn._bench.child import Timing, first_calls
 from tileattn._bench.contenders import with_kernels
 from tileattn._bench.harness import Harness
 from tileattn._bench.records import Record, rounded
-from tileattn._bench.report import Report, duration, kernel_names
+from tileattn._bench.report import Report, duration
 from tileattn._bench.workloads import Workload, self_attention
 
 FIRST_CALL_SIZES = (1, 4096, 2, 128)
@@ -29,17 +29,17 @@ _BURSTS = 15
 
 def report_overheads(workloads: list[Workload], report: Report) -> None:
     def add(cost: str, contender: str, workload: Workload, timing: Timing) -> None:
+        seconds, kernels = timing
         record: Record = {
             "cost": cost,
             "contender": contender,
             "shape": str(workload.shape),
             "features": str(workload.features),
-            "config": timing.config,
-            "kernels": " ".join(timing.kernels),
-            "microseconds": rounded(timing.seconds * 1e6),
+            **kernels.fields(),
+            "microseconds": rounded(seconds * 1e6),
         }
-        line = f"{cost:<24}{contender:<12}{duration(timing.seconds):>10}  {workload}"
-        report.add([f"{line}  {kernel_names(timing.kernels)}".rstrip()], [record])
+        line = f"{cost:<24}{contender:<12}{duration(seconds):>10}  {workload}  {kernels}"
+        report.add([line.rstrip()], [record])
 
     if machine.torch_runs_on("cuda"):
         for (contender, workload), timing in host_times("cuda").items():
@@ -72,7 +72,7 @@ def host_times(device: str) -> dict[tuple[str, Workload], Timing]:
                 call()
             samples[name].append((time.perf_counter() - began) / _CALLS_IN_A_BURST)
     return {
-        name: Timing(statistics.median(samples[name]), *with_kernels(call)[1:])
+        name: (statistics.median(samples[name]), with_kernels(call)[1])
         for name, call in calls.items()
     }
 

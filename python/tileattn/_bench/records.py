@@ -40,8 +40,7 @@ def record_of(result: Result, *, profiled: bool) -> Record:
         "kv_tb_per_s": rounded(result.kv_tb_per_s),
         "error": rounded(result.error, 2),
         **{name: result.counters.get(name) for name in NCU_METRICS if profiled},
-        "config": result.config,
-        "kernels": " ".join(result.kernels),
+        **result.kernels.fields(),
         "note": result.note,
     }
 

@@ -91,9 +91,9 @@ def listing(results: list[Result], *, first: bool, with_bandwidth: bool) -> Iter
         cells.append(f"{min(peers) / result.seconds:.2f}x" if peers else "-")
         for name, (_, form) in counters.items():
             cells.append(form.format(result.counters[name]) if name in result.counters else "-")
-        yield row(result.contender.name, cells, result.config)
-        if result.kernels:
-            yield f"    {kernel_names(result.kernels)}"
+        yield row(result.contender.name, cells, str(result.kernels.config or ""))
+        if result.kernels.symbols:
+            yield f"    {result.kernels}"
 
 
 def matrix_row(results: list[Result], name_width: int, *, first: bool) -> Iterator[str]:
@@ -112,7 +112,7 @@ def matrix_row(results: list[Result], name_width: int, *, first: bool) -> Iterat
         ("*" if result is best else "") + rate(result.tflops) if result.tflops else result.status
         for result in results
     ]
-    own = (kernel_names(each.kernels) for each in results if each.contender.role == "tileattn")
+    own = (str(each.kernels) for each in results if each.contender.role == "tileattn")
     yield "  ".join([row(results[0].workload.name, cells), *own]).rstrip()
 
 
@@ -141,7 +141,3 @@ def _problem(result: Result) -> str:
     if result.status == "wrong":
         return f"WRONG by {result.error:.1e}: {result.note}"
     return f"{result.status}: {result.note}"
-
-
-def kernel_names(symbols: list[str]) -> str:
-    return " + ".join(symbol.removeprefix("tileattn_") for symbol in symbols)

@@ -89,7 +89,7 @@ def test_a_driver_is_enough(name):
     results = measure(SMALL[name], [DEFAULT, BATCH_INVARIANT], DeviceArrayHarness())
     assert [result.status for result in results] == ["ok", "ok"]
     for result in results:
-        assert any("decode" in kernel for kernel in result.kernels), result
+        assert any("decode" in symbol for symbol in result.kernels.symbols), result
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -112,8 +112,8 @@ def test_a_driver_is_enough(monkeypatch, name):
     monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 2)
     result = result_of(ALL[name], DeviceArrayHarness())
     assert result.status == "ok", result
-    (forward,) = (kernel for kernel in result.kernels if "_forward_" in kernel)
-    assert tileattn.Config.parse(forward) == tileattn.Config.parse(result.config)
+    (forward,) = (symbol for symbol in result.kernels.symbols if "_forward_" in symbol)
+    assert tileattn.Config.parse(forward) == result.kernels.config
 
 
 def like_flash_attn(q, k, v, *packing, window_size=(-1, -1), **options):
