@@ -116,14 +116,19 @@ def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkey
     assert f"tileattn  {tileattn.__version__}" in output
     assert "libnvrtc.so" in output
     assert f"{tmp_path}, 1 entry, 1.5 MiB" in output
-    assert "Kernels on the RTX 4090 (sm_89)\n  (1, 32, 8, 80) fp16\n    (FP16, 96, " in output
+    assert (
+        "Kernels on the RTX 4090 (sm_89)\n  (1, 32, 8, 80) fp16\n    forward   (FP16, 96, "
+        in output
+    )
     assert "chosen by" in output
+    for kernel in ("ampere_forward_narrow_", "ampere_backward_keys_", "_paged_narrow_"):
+        assert kernel in output
 
 
 @pytest.mark.parametrize(
     ("gpu", "forced", "outcome"),
     [
-        ("H100", "", "\n    (BF16, 512, 64, 32, 4)"),
+        ("H100", "", "forward   (BF16, 512, 64, 32, 4)"),
         ("H100", "hopper", "unavailable: the hopper family takes head dims up to 256"),
         *((gpu, "", "they take 112 KiB") for gpu in ("sm_86", "sm_89", "sm_120")),
     ],
@@ -133,7 +138,9 @@ def test_info_on_the_widest_heads(gpu, forced, outcome):
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
 
 
-@pytest.mark.parametrize(("forced", "outcome"), [("", "decode kernel"), ("ampere", "chosen by")])
+@pytest.mark.parametrize(
+    ("forced", "outcome"), [("", "forward   tileattn_decode_"), ("ampere", "chosen by")]
+)
 def test_info_on_few_queries(forced, outcome):
     options = ["--gpu", "H100", "--shape", "1,1,8,64", "--seq-k", "4k", "--dtype", "bf16"]
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
