@@ -73,7 +73,9 @@ void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream
 
 std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice,
                             std::optional<void*> stream) {
-  return workspace_of(shape_of(problem), problem.device.index, choice, stream);
+  ProblemShape shape = shape_of(problem);
+  shape.has_tma_strides = true;  // the caller may ask first, and then copy the tensors
+  return workspace_of(shape, problem.device.index, choice, stream);
 }
 
 std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {

@@ -45,7 +45,10 @@ const KernelFamily* special_family(const ProblemShape& shape, const runtime::Gpu
                                    const KernelChoice& choice) {
   const KernelFamily* family = cheapest(false, shape, gpu);
   if (family == nullptr || shape.features.paged) return family;
-  const bool is_cheaper = family->cost(shape, gpu) < cheapest_tiled(shape, gpu).cost(shape, gpu);
+  ProblemShape contiguous = shape;  // the layout must not change the workspace
+  contiguous.has_tma_strides = true;
+  const bool is_cheaper =
+      family->cost(shape, gpu) < cheapest_tiled(contiguous, gpu).cost(shape, gpu);
   return is_cheaper && std::holds_alternative<std::monostate>(choice) ? family : nullptr;
 }
 

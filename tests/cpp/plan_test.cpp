@@ -42,6 +42,9 @@ TEST(Plan, TakesTheCheapestFamilyThatCanRun) {
   reversed.has_tma_strides = false;
   EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
   EXPECT_THROW(kernels_of(reversed, Family::hopper), Error);
+  reversed.seq_q = 1;
+  reversed.seq_k = 256;  // it is not decoded, or it would need a workspace that a copy does not
+  EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
 }
 
 TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {

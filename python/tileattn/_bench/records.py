@@ -8,7 +8,6 @@ import dataclasses
 import io
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
@@ -63,7 +62,7 @@ def read_records(path: Path) -> list[Record]:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))  # UTF-8, or as a byte-order mark says
         rows = _json_rows(text) if text.lstrip().startswith(("[", "{")) else _csv_rows(text)
-        return [_record(where, row) for where, row in rows]
+        return [_record(where, row) for where, row in rows.items()]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -72,25 +71,32 @@ def read_records(path: Path) -> list[Record]:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
-def _json_rows(text: str) -> Iterator[tuple[str, Record]]:
+def _json_rows(text: str) -> dict[str, Record]:
     records = json.loads(text)
     if not isinstance(records, list) or not all(isinstance(each, dict) for each in records):
         raise ValueError("it must hold a list of records, as --format json writes")
-    return ((f"record {number}", record) for number, record in enumerate(records, 1))
+    return {f"record {number}": record for number, record in enumerate(records, 1)}
 
 
-def _csv_rows(text: str) -> Iterator[tuple[str, Record]]:
+def _csv_rows(text: str) -> dict[str, Record]:
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
     rows = filter(any, reader)
     header = next(rows, [])
     if not set(_NEEDED) <= set(header):
         raise ValueError(f"its first line must name the columns {', '.join(_NEEDED)}")
+    found: dict[str, Record] = {}
     for row in rows:
         if len(row) != len(header):
             raise ValueError(f"line {reader.line_num} has {len(row)} cells, not {len(header)}")
         if row != header:  # which repeats where runs were appended to one file
-            yield f"line {reader.line_num}", dict(zip(header, row, strict=True))
+            found[f"line {reader.line_num}"] = dict(zip(header, row, strict=True))
+    numbers = [(row, name) for row in found.values() for name in _NUMBERS if name in row]
+    # A spreadsheet that writes decimal commas separates the cells by something else.
+    if delimiter != "," and not any("." in str(row[name]) for row, name in numbers):
+        for row, name in numbers:
+            row[name] = str(row[name]).replace(",", ".")
+    return found
 
 
 def _record(where: str, row: Record) -> Record:

@@ -39,6 +39,13 @@ def test_saved_results_read_alike(tmp_path, text, encoding):
     assert {record["device"] for record in records} == {"Café GPU"}
 
 
+def test_decimal_commas_are_read(tmp_path):
+    text = "workload;contender;role;tflops;error\nw;own;tileattn;1,234;2,3E-03\nw;x;peer;15;"
+    (tmp_path / "saved.csv").write_text(text, "utf-8")
+    records = read_records(tmp_path / "saved.csv")
+    assert [(each["tflops"], each["error"]) for each in records] == [(1.234, 0.0023), (15, None)]
+
+
 def test_appended_runs_are_all_read(tmp_path):
     (tmp_path / "saved.csv").write_text(SAVED * 2, "utf-8")
     assert len(read_records(tmp_path / "saved.csv")) == 6

@@ -150,6 +150,6 @@ def test_info_on_few_queries(forced, outcome):
 def test_info_shows_the_gpu_present(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
-    assert f"GPU 0    {_core.Gpu.present(0).name}, sm_" in output
+    assert f"GPU 0     {_core.Gpu.present(0).name}, sm_" in output
     assert "driver    CUDA 1" in output
     assert f"Kernels on the {_core.Gpu.present(0).name}" in output
