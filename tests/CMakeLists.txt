@@ -40,6 +40,7 @@ list(REMOVE_ITEM test_sources ${gpu_test_sources})
 tileattn_add_test_program(tileattn_tests ${test_sources})
 add_dependencies(tileattn_tests mock_driver mock_nvrtc)
 target_compile_definitions(tileattn_tests PRIVATE
+  TILEATTN_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"
   TILEATTN_MOCK_DRIVER="$<TARGET_FILE:mock_driver>" TILEATTN_MOCK_NVRTC="$<TARGET_FILE:mock_nvrtc>")
 target_precompile_headers(tileattn_tests PRIVATE <gmock/gmock.h> <filesystem> <future> <random>)
 # The float64 reference is the exception: it does real work.

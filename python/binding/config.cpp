@@ -16,7 +16,6 @@
 
 #include "binding.hpp"
 #include "core/config/fields.hpp"
-#include "core/config/text.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::python {
@@ -131,10 +130,13 @@ nb::object field_value(std::string_view name, nb::handle value) {
 
 /// Of all families, each once.
 std::vector<std::string_view> field_names() {
-  std::vector<std::string_view> names(kAmpereFields.size());
-  std::ranges::transform(kAmpereFields, names.begin(), &Field<AmpereConfig>::name);
-  for (const auto& field : kHopperFields) {
-    if (find_field(AmpereConfig{}, field.name) == nullptr) names.push_back(field.name);
+  std::vector<std::string_view> names;
+  for (const Family family : kFamilies) {
+    with_family(family, [&](const auto& fields) {
+      for (const auto& field : table_of(fields)) {
+        if (std::ranges::count(names, field.name) == 0) names.push_back(field.name);
+      }
+    });
   }
   return names;
 }

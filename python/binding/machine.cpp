@@ -7,12 +7,11 @@
 #include <string>
 
 #include "binding.hpp"
-#include "cpu/settings.hpp"
+#include "cpu/dispatch.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/tools/known_gpus.hpp"
-#include "runtime/cache_folder.hpp"
 #include "runtime/compiler.hpp"
-#include "runtime/driver_description.hpp"
+#include "runtime/cubin_cache.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/memory.hpp"
 

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "binding.hpp"
-#include "cpu/thread_pool.hpp"
 #include "tileattn/error.hpp"
-#include "util/warning.hpp"
+#include "util/text.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::python {
 namespace {
@@ -58,7 +58,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
   tileattn::set_warning_handler(issue_warning);
-  tileattn::cpu::set_interrupt_check(run_signal_handlers);
+  tileattn::set_interrupt_check(run_signal_handlers);
   module.attr("version") = TILEATTN_VERSION;
   bind_config(module);
   bind_view(module);

@@ -1,4 +1,4 @@
-#include "cpu/append.hpp"
+#include "cpu/backend.hpp"
 
 #include "api/paging_entries.hpp"
 #include "core/validate/append.hpp"

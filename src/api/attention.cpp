@@ -1,7 +1,7 @@
 #include "api/attention.hpp"
 
 #include "core/validate/attention.hpp"
-#include "cpu/attention.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/forward/attention.hpp"
 
 namespace tileattn {

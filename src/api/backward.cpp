@@ -6,7 +6,7 @@
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
 #include "core/validate/views.hpp"
-#include "cpu/backward.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/backward/backward.hpp"
 
 namespace tileattn {

@@ -1,7 +1,7 @@
 #include "tileattn/merge.hpp"
 
 #include "core/validate/merge.hpp"
-#include "cpu/merge.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/merge.hpp"
 
 namespace tileattn {

@@ -1,7 +1,7 @@
 #include "api/paged.hpp"
 
 #include "api/paging_entries.hpp"
-#include "cpu/attention.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/serving/paged.hpp"
 
 namespace tileattn {

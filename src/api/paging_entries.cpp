@@ -7,7 +7,7 @@
 #include "core/validate/entries.hpp"
 #include "core/validate/overlap.hpp"
 #include "core/validate/views.hpp"
-#include "runtime/readback.hpp"
+#include "runtime/memory.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {

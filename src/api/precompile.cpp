@@ -5,9 +5,9 @@
 
 #include "cuda/offline/reachable_kernels.hpp"
 #include "cuda/tools/known_gpus.hpp"
-#include "runtime/cache_folder.hpp"
-#include "util/parallel_jobs.hpp"
+#include "runtime/cubin_cache.hpp"
 #include "util/text.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn {
 namespace {

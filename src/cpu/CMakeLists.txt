@@ -1,6 +1,6 @@
 target_sources(tileattn PRIVATE
-  append.cpp attention.cpp backward.cpp backward_schedule.cpp dropout.cpp gradient_sums.cpp
-  instruction_sets.cpp merge.cpp samples.cpp schedule.cpp settings.cpp thread_pool.cpp)
+  append.cpp backend.cpp backward_schedule.cpp dispatch.cpp gradient_sums.cpp merge.cpp
+  schedule.cpp sequences.cpp)
 
 # Builds simd/ into the namespace tileattn::cpu::<isa>. The other arguments are compiler flags.
 function(tileattn_add_instruction_set isa)

@@ -1,9 +1,8 @@
-#include "cpu/append.hpp"
-
+// Appends keys and values to a KV cache, applying RoPE to the keys.
 #include <cstring>
 
-#include "cpu/floating_point_mode.hpp"
-#include "cpu/samples.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/sequences.hpp"
 
 // Appending is mostly copying, so one build serves every processor.
 #define TILEATTN_ISA baseline
@@ -22,9 +21,9 @@ Element* head_at(const Rows<Void>& tensor, Index batch, Index row, Index head) {
          (batch * tensor.batch_stride + row * tensor.row_stride + head * tensor.head_stride);
 }
 
-/// Writes the elements of a key that are turned, and no others.
+/// Writes the elements of a key that RoPE rotates, and no others.
 template <class Element>
-void turn_key(const RotaryTables& rotary, Index position, const Element* from, Element* to) {
+void apply_rope(const RotaryTables& rotary, Index position, const Element* from, Element* to) {
   const Index stride = rotary.interleaved ? 2 : 1;
   const Index to_partner = rotary.interleaved ? 1 : rotary.pairs;
   for (Index pair = 0; pair < rotary.pairs; pair += kLanes) {
@@ -49,7 +48,7 @@ void append_token(const AppendProblem& problem, Index request, Index row, Index 
     const auto* key = head_at<const Element>(problem.k, request, row, head);
     auto* cached_key = head_at<Element>(problem.k_cache, place.page, place.row, head);
     std::memcpy(cached_key, key, problem.dim * sizeof(Element));
-    turn_key(problem.rotary, position, key, cached_key);
+    apply_rope(problem.rotary, position, key, cached_key);
     std::memcpy(head_at<Element>(problem.v_cache, place.page, place.row, head),
                 head_at<const Element>(problem.v, request, row, head),
                 problem.dim_v * sizeof(Element));

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "cpu/thread_pool.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu {
 namespace {
 
 // Enough rows that fetching a tile of keys and adding to its sums cost little.
-constexpr std::int64_t kMaxTaskRows = 192;
+constexpr std::int64_t kMaxBackwardTaskRows = 192;
 
 // Five GEMMs to the forward's two.
 constexpr double kForwardPasses = 2.5;
@@ -17,29 +17,29 @@ constexpr double kForwardPasses = 2.5;
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, int panel_rows, bool shares_bias,
                                    int max_threads)
-    : samples_(samples_of(problem)),
+    : sequences_(sequences_of(problem)),
       kv_heads_(problem.kv_heads),
       group_(problem.heads / problem.kv_heads),
       sums_per_key_(problem.dim + problem.dim_v),
       panel_rows_(panel_rows),
       shares_bias_(shares_bias) {
   std::int64_t tasks = 0;
-  for (const Sample& sample : samples_) {
-    const Cuts cuts = cuts_of(sample);
-    tasks += kv_heads_ * cuts.tasks;
-    task_rows_ = std::max(task_rows_, cuts.task_rows);
+  for (const Sequence& sequence : sequences_) {
+    const Partition partition = partition_of(sequence);
+    tasks += kv_heads_ * partition.tasks;
+    task_rows_ = std::max(task_rows_, partition.task_rows);
   }
   threads_ = static_cast<int>(std::clamp<std::int64_t>(
-      tasks, 1, worthwhile_threads(problem, samples_, kForwardPasses, max_threads)));
+      tasks, 1, worthwhile_threads(problem, sequences_, kForwardPasses, max_threads)));
   running_.reserve(threads_);
 }
 
 int BackwardSchedule::threads() const { return threads_; }
 
-Cuts BackwardSchedule::cuts_of(const Sample& sample) const {
-  const std::int64_t rows = sample.queries * group_;
+Partition BackwardSchedule::partition_of(const Sequence& sequence) const {
+  const std::int64_t rows = sequence.queries * group_;
   if (rows == 0) return {.tasks = 1, .task_rows = 0};
-  return cut_evenly(rows, panel_rows_, kMaxTaskRows / panel_rows_);
+  return partition_evenly(rows, panel_rows_, kMaxBackwardTaskRows / panel_rows_);
 }
 
 Claim::~Claim() {
@@ -53,13 +53,13 @@ bool Claim::next(BackwardTask& task) {
   key_sums_.reset();
   BackwardSchedule& schedule = *schedule_;
   const std::scoped_lock lock(schedule.mutex_);
-  if (schedule.next_sample_ == schedule.samples_.size()) return false;
+  if (schedule.next_sequence_ == schedule.sequences_.size()) return false;
 
-  const Sample& sample = schedule.samples_[schedule.next_sample_];
-  const auto [tasks, task_rows] = schedule.cuts_of(sample);
-  const bool is_first = schedule.next_cut_ == 0;
+  const Sequence& sequence = schedule.sequences_[schedule.next_sequence_];
+  const auto [tasks, task_rows] = schedule.partition_of(sequence);
+  const bool is_first = schedule.next_task_ == 0;
   if (is_first) {
-    const std::int64_t size = (sample.keys.end - sample.keys.begin) * schedule.sums_per_key_;
+    const std::int64_t size = (sequence.keys.end - sequence.keys.begin) * schedule.sums_per_key_;
     schedule.open_sums_ = std::make_shared<BackwardSchedule::KeySums>(BackwardSchedule::KeySums{
         .sums = std::make_unique_for_overwrite<float[]>(size), .unfinished_tasks = tasks});
   }
@@ -69,20 +69,20 @@ bool Claim::next(BackwardTask& task) {
 
   // Late rows first: under a causal mask they take longest, and under a window they start furthest
   // on, so the next task seldom catches up.
-  const std::int64_t first_row = (tasks - 1 - schedule.next_cut_) * task_rows;
-  task = {{.sample = sample,
+  const std::int64_t first_row = (tasks - 1 - schedule.next_task_) * task_rows;
+  task = {{.sequence = sequence,
            .kv_head = schedule.next_kv_head_,
            .first_row = first_row,
-           .rows = std::min(task_rows, sample.queries * schedule.group_ - first_row)},
+           .rows = std::min(task_rows, sequence.queries * schedule.group_ - first_row)},
           key_sums_->sums.get(),
           is_first};
 
-  if (++schedule.next_cut_ == tasks) {
-    schedule.next_cut_ = 0;
+  if (++schedule.next_task_ == tasks) {
+    schedule.next_task_ = 0;
     schedule.open_sums_.reset();
     if (++schedule.next_kv_head_ == schedule.kv_heads_) {
       schedule.next_kv_head_ = 0;
-      ++schedule.next_sample_;
+      ++schedule.next_sequence_;
     }
   }
   return true;

@@ -1,6 +1,6 @@
 // A task of the backward pass owns its rows of d_q, but shares d_k and d_v with the other tasks of
-// its sample and KV head. Those add to each key's sums in the order in which they were handed out.
-// Neither that order nor the cuts depend on the threads, so the bits do not either.
+// its sequence and KV head. Those add to each key's sums in the order in which they were handed
+// out. Neither that order nor the partition depend on the threads, so the bits do not either.
 #pragma once
 
 #include <condition_variable>
@@ -11,14 +11,14 @@
 #include <vector>
 
 #include "core/problem.hpp"
-#include "cpu/samples.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/sequences.hpp"
 
 namespace tileattn::cpu {
 
-/// It has no rows if its sample has none, and is then there to zero d_k and d_v.
+/// It has no rows if its sequence has none, and is then there to zero d_k and d_v.
 struct BackwardTask : Task {
-  /// dim + dim_v sums for each of the sample's `keys`.
+  /// dim + dim_v sums for each of the sequence's `keys`.
   float* key_sums;
 
   /// Whether it must zero the sums, before it first calls Claim::pass().
@@ -29,7 +29,7 @@ class Claim;
 
 class BackwardSchedule {
  public:
-  /// With `shares_bias`, tasks of different samples and KV heads take turns too.
+  /// With `shares_bias`, tasks of different sequences and KV heads are ordered too.
   BackwardSchedule(const Problem& problem, int panel_rows, bool shares_bias, int max_threads);
 
   /// How many threads the problem is worth: at least 1 and at most `max_threads`.
@@ -38,15 +38,15 @@ class BackwardSchedule {
  private:
   friend class Claim;
 
-  /// What the tasks of one sample and KV head share.
+  /// What the tasks of one sequence and KV head share.
   struct KeySums {
     std::unique_ptr<float[]> sums;
     std::int64_t unfinished_tasks;
   };
 
-  [[nodiscard]] Cuts cuts_of(const Sample& sample) const;
+  [[nodiscard]] Partition partition_of(const Sequence& sequence) const;
 
-  std::vector<Sample> samples_;
+  std::vector<Sequence> sequences_;
   std::int64_t kv_heads_;
   std::int64_t group_;
   std::int64_t sums_per_key_;
@@ -57,9 +57,9 @@ class BackwardSchedule {
 
   std::mutex mutex_;  // guards all below, and what the running claims hold
   std::condition_variable progressed_;
-  std::size_t next_sample_ = 0;
+  std::size_t next_sequence_ = 0;
   std::int64_t next_kv_head_ = 0;
-  std::int64_t next_cut_ = 0;
+  std::int64_t next_task_ = 0;
   std::shared_ptr<KeySums> open_sums_;
   std::vector<const Claim*> running_;  // oldest first
 };

@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "core/describe.hpp"
-#include "cpu/kernel.hpp"
-#include "cpu/thread_pool.hpp"
+#include "cpu/dispatch.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu {
 namespace {

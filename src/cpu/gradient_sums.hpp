@@ -12,14 +12,14 @@ struct Kernel;
 
 /// The fp32 sums behind the gradient of a bias or of sinks, which start at zero.
 ///
-/// Unless the gradient has an element for each query and key, samples and heads get sums of their
+/// Unless the gradient has an element for each query and key, sequences and heads get sums of their
 /// own, which write() adds up. If it has no key axis, so does each query. Hence two tasks add to
 /// the same sum only for the same key, and the schedule can order that.
 class GradientSums {
  public:
   GradientSums(const Problem& problem, const SummedGradient& gradient);
 
-  /// Whether tasks of different samples or KV heads add to the same sums.
+  /// Whether tasks of different sequences or KV heads add to the same sums.
   [[nodiscard]] bool is_shared() const;
 
   /// Adds `count` terms, which lie `stride` apart, for the keys from `first_key` on. `row` is a row

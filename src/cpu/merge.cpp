@@ -1,15 +1,13 @@
-#include "cpu/merge.hpp"
-
+// Merges partial results by their LSEs.
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>
 
-#include "cpu/floating_point_mode.hpp"
-#include "cpu/settings.hpp"
-#include "cpu/thread_pool.hpp"
+#include "cpu/backend.hpp"
+#include "util/threads.hpp"
 
-// Merging is a sliver of the attention that it follows, so one build serves every processor.
+// Merging costs little beside the attention that it follows, so one build serves every processor.
 #define TILEATTN_ISA baseline
 #include "cpu/simd/strided.hpp"
 
@@ -34,14 +32,14 @@ float lse_of(const MergePart& part, MergeRow row) {
 template <class Element>
 void merge_row(const MergeProblem& problem, MergeRow row) {
   constexpr Index kElementBytes = sizeof(Element);
-  float peak = -kInfinity;
-  for (const MergePart& part : problem.parts) peak = std::max(peak, lse_of(part, row));
+  float max_lse = -kInfinity;
+  for (const MergePart& part : problem.parts) max_lse = std::max(max_lse, lse_of(part, row));
   float total = 0;
   for (const MergePart& part : problem.parts) {
-    if (const float lse = lse_of(part, row); lse != -kInfinity) total += std::exp(lse - peak);
+    if (const float lse = lse_of(part, row); lse != -kInfinity) total += std::exp(lse - max_lse);
   }
   *reinterpret_cast<float*>(problem.result.lse.at(row)) =
-      total == 0 ? peak : peak + std::log(total);
+      total == 0 ? max_lse : max_lse + std::log(total);
 
   for (Index first = 0; first < problem.dim; first += kColumnsAtOnce) {
     const Index count = std::min(kColumnsAtOnce, problem.dim - first);
@@ -49,11 +47,11 @@ void merge_row(const MergeProblem& problem, MergeRow row) {
     for (const MergePart& part : problem.parts) {
       const float lse = lse_of(part, row);
       if (lse == -kInfinity) continue;
-      const float weight = std::exp(lse - peak) / total;
+      const float fraction = std::exp(lse - max_lse) / total;
       const auto* const from = reinterpret_cast<const Element*>(part.out.at(row, first));
       const Index stride = part.out.column_stride / kElementBytes;
       for (Index i = 0; i < count; i += kLanes) {
-        sums[i / kLanes] += weight * baseline::gather(from + i * stride, stride, count - i);
+        sums[i / kLanes] += fraction * baseline::gather(from + i * stride, stride, count - i);
       }
     }
     auto* const to = reinterpret_cast<Element*>(problem.result.out.at(row, first));

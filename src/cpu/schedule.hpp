@@ -5,34 +5,36 @@
 #include <vector>
 
 #include "core/problem.hpp"
-#include "cpu/samples.hpp"
+#include "cpu/sequences.hpp"
 
 namespace tileattn::cpu {
 
-/// Some of a sample's query rows that read one KV head. Those rows are numbered by query first and
-/// by head second, so that grouped heads share each tile of keys.
+/// Some of a sequence's query rows that read one KV head. Those rows are numbered by query first
+/// and by head second, so that grouped heads share each tile of keys.
 struct Task {
-  Sample sample;
+  Sequence sequence;
   std::int64_t kv_head;
   std::int64_t first_row;
   std::int64_t rows;
 };
 
-/// How the rows of each KV head of a sample are cut. Only the last task may have fewer rows.
-struct Cuts {
+/// How the rows of each KV head of a sequence are divided into tasks. Only the last task may have
+/// fewer rows.
+struct Partition {
   std::int64_t tasks;
   std::int64_t task_rows;
 };
 
 /// The fewest tasks of whole panels, about equal in size. `rows` is at least 1.
-Cuts cut_evenly(std::int64_t rows, std::int64_t panel_rows, std::int64_t max_task_panels);
+Partition partition_evenly(std::int64_t rows, std::int64_t panel_rows,
+                           std::int64_t max_task_panels);
 
 /// From 1 to `max_threads`, for `passes` times the work of the forward pass.
-int worthwhile_threads(const Problem& problem, const std::vector<Sample>& samples, double passes,
-                       int max_threads);
+int worthwhile_threads(const Problem& problem, const std::vector<Sequence>& sequences,
+                       double passes, int max_threads);
 
-/// Cuts a problem into tasks and hands each out once. A row lands in the same lane of the same
-/// panel however the cuts fall, which is why the thread count never changes a result.
+/// Divides a problem into tasks and hands each out once. A row lands in the same lane of the same
+/// panel whatever the partition, which is why the thread count never changes a result.
 class Schedule {
  public:
   Schedule(const Problem& problem, int panel_rows, int max_threads);
@@ -47,13 +49,13 @@ class Schedule {
   bool next(Task& task);
 
  private:
-  struct SampleTasks {
+  struct SequenceTasks {
     std::int64_t first;
-    Cuts cuts;
+    Partition partition;
   };
 
-  std::vector<Sample> samples_;
-  std::vector<SampleTasks> sample_tasks_;
+  std::vector<Sequence> sequences_;
+  std::vector<SequenceTasks> sequence_tasks_;
   std::int64_t group_;
   std::int64_t task_rows_ = 0;
   std::int64_t tasks_ = 0;

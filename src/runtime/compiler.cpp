@@ -1,12 +1,12 @@
 #include "runtime/compiler.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <memory>
 #include <mutex>
 #include <utility>
 
 #include "runtime/driver.hpp"
-#include "runtime/embedded_sources.hpp"
 #include "runtime/nvrtc.hpp"
 #include "util/text.hpp"
 
@@ -123,6 +123,26 @@ std::unique_ptr<Program> compiled_program(const Nvrtc& nvrtc, const KernelSource
   return program;
 }
 
+/// The largest number that stands just before `unit`, or 0. A function that was not inlined has a
+/// report of its own.
+int largest_count(std::string_view log, std::string_view unit) {
+  int largest = 0;
+  for (auto end = log.find(unit); end != std::string_view::npos; end = log.find(unit, end + 1)) {
+    const std::size_t start = log.substr(0, end).find_last_not_of("0123456789") + 1;
+    int count = 0;
+    std::from_chars(log.data() + start, log.data() + end, count);
+    largest = std::max(largest, count);
+  }
+  return largest;
+}
+
+/// ptxas reports a serialised wgmma pipeline or an ignored setmaxnreg as mere information, C75xx.
+bool is_note(std::string_view line) {
+  constexpr std::string_view kMarks[] = {": warning", "ptxas warning", "(C75", "Performance Loss"};
+  return std::ranges::any_of(
+      kMarks, [&](std::string_view mark) { return line.find(mark) != std::string_view::npos; });
+}
+
 }  // namespace
 
 std::vector<std::string> compiler_flags(std::string_view architecture) {
@@ -147,6 +167,25 @@ std::string describe_compiler(std::string_view architecture) {
 
 void add_nvrtc_search_folder(std::filesystem::path site_packages) {
   search_folders().add(std::move(site_packages));
+}
+
+Resources resources_of(const Cubin& cubin) {
+  Resources resources{
+      .registers = largest_count(cubin.log, " registers"),
+      .spill_store_bytes = largest_count(cubin.log, " bytes spill stores"),
+      .spill_load_bytes = largest_count(cubin.log, " bytes spill loads"),
+      .stack_bytes = std::max(largest_count(cubin.log, " bytes stack frame"),
+                              largest_count(cubin.log, " bytes cumulative stack size")),
+      .static_shared_bytes = largest_count(cubin.log, " bytes smem"),
+      .notes = {},
+  };
+  if (resources.registers == 0) {
+    fail("the log of ", cubin.compiler, " does not say what the kernel uses:\n", cubin.log);
+  }
+  for (const std::string_view line : split(cubin.log, '\n')) {
+    if (is_note(line)) resources.notes.emplace_back(line);
+  }
+  return resources;
 }
 
 }  // namespace tileattn::runtime

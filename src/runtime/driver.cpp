@@ -5,8 +5,8 @@
 #include <atomic>
 #include <string_view>
 
-#include "runtime/driver_description.hpp"
-#include "util/environment.hpp"
+#include "runtime/gpu.hpp"
+#include "util/files.hpp"
 
 namespace tileattn::runtime {
 namespace {
@@ -22,7 +22,7 @@ std::atomic<bool> forked_after_initialising = false;
 Driver open_driver() {
   const auto chosen = path_from_environment("TILEATTN_DRIVER");
   try {
-    return {SharedLibrary::for_good(chosen.value_or("libcuda.so.1"))};
+    return {SharedLibrary::permanent(chosen.value_or("libcuda.so.1"))};
   } catch (const Error& error) {
     if (chosen) {
       fail("TILEATTN_DRIVER does not name a usable CUDA driver (", error.what(),

@@ -16,6 +16,9 @@ struct Gpu {
   std::int64_t l2_bytes = 0;
 };
 
+/// The driver's CUDA version and file. Starts it, and throws if there is none.
+std::string describe_driver();
+
 /// How many GPUs the driver sees; 0 without a driver. Never throws.
 int gpu_count();
 

@@ -1,6 +1,7 @@
 #include "runtime/memory.hpp"
 
 #include "runtime/context.hpp"
+#include "runtime/stream_counter.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::runtime {
@@ -10,6 +11,7 @@ struct MemoryDriver {
   const SharedLibrary& library;
 
   TILEATTN_IMPORT(cuCtxSynchronize);
+  TILEATTN_IMPORT(cuStreamSynchronize);
   TILEATTN_IMPORT(cuMemAlloc);
   TILEATTN_IMPORT(cuMemFree);
   TILEATTN_IMPORT(cuMemsetD8);
@@ -22,6 +24,12 @@ template <class Function, class... Arguments>
 CUresult call_on(int gpu_index, Function function, Arguments... arguments) {
   const ContextScope current(context_of(gpu_index));
   return (imported<MemoryDriver>().*function)(arguments...);
+}
+
+void copy_to_host(int gpu_index, CUdeviceptr from, std::span<std::byte> to) {
+  if (to.empty()) return;
+  driver().check(call_on(gpu_index, &MemoryDriver::cuMemcpyDtoH, to.data(), from, to.size()),
+                 "copy from the GPU");
 }
 
 CUdeviceptr address_within(const DeviceBuffer& buffer, std::size_t offset, std::size_t size) {
@@ -44,8 +52,8 @@ DeviceBuffer::DeviceBuffer(const Gpu& gpu, std::size_t size) : gpu_index_(gpu.in
 DeviceBuffer::~DeviceBuffer() {
   if (size_ == 0) return;
   try {
-    call_on(gpu_index_,
-            &MemoryDriver::cuCtxSynchronize);  // a queued kernel may still use the bytes
+    // A queued kernel may still use the bytes.
+    call_on(gpu_index_, &MemoryDriver::cuCtxSynchronize);
     call_on(gpu_index_, &MemoryDriver::cuMemFree, address_);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost context has no memory to free
   }
@@ -59,11 +67,7 @@ void DeviceBuffer::upload(std::span<const std::byte> source, std::size_t offset)
 }
 
 void DeviceBuffer::download(std::span<std::byte> destination, std::size_t offset) const {
-  const CUdeviceptr from = address_within(*this, offset, destination.size());
-  if (destination.empty()) return;
-  driver().check(call_on(gpu_index_, &MemoryDriver::cuMemcpyDtoH, destination.data(), from,
-                         destination.size()),
-                 "copy from the GPU");
+  copy_to_host(gpu_index_, address_within(*this, offset, destination.size()), destination);
 }
 
 void DeviceBuffer::fill(std::byte value) {
@@ -76,6 +80,18 @@ void DeviceBuffer::fill(std::byte value) {
 void synchronize(const Gpu& gpu) {
   driver().check(call_on(gpu.index, &MemoryDriver::cuCtxSynchronize), "finish the work on GPU ",
                  gpu.index);
+}
+
+bool wait_for_stream(const Gpu& gpu, void* stream) {
+  const ContextScope current(context_of(gpu.index, stream));
+  if (is_recording(stream)) return false;
+  driver().check(imported<MemoryDriver>().cuStreamSynchronize(static_cast<CUstream>(stream)),
+                 "finish the stream's work");
+  return true;
+}
+
+void read_back(const Gpu& gpu, const void* source, std::span<std::byte> destination) {
+  copy_to_host(gpu.index, reinterpret_cast<CUdeviceptr>(source), destination);
 }
 
 }  // namespace tileattn::runtime

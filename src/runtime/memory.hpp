@@ -1,4 +1,4 @@
-// Device memory for callers that have no framework to allocate it.
+// Allocating device memory, and reading it on the host.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace tileattn::runtime {
 
-/// Uninitialised bytes on one GPU. Transfers are ordered with the default stream of the
-/// context that is current at the time.
+/// Uninitialised bytes on one GPU, for callers that have no framework to allocate them. Transfers
+/// are ordered with the default stream of the context that is current at the time.
 class DeviceBuffer {
  public:
   DeviceBuffer(const Gpu& gpu, std::size_t size);
@@ -35,5 +35,10 @@ class DeviceBuffer {
 
 /// Waits for all work on the GPU, and throws if any of it failed.
 void synchronize(const Gpu& gpu);
+
+/// Waits for all that is queued. False, at once, if the stream is being captured in a graph.
+[[nodiscard]] bool wait_for_stream(const Gpu& gpu, void* stream);
+
+void read_back(const Gpu& gpu, const void* source, std::span<std::byte> destination);
 
 }  // namespace tileattn::runtime

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "util/environment.hpp"
+#include "util/files.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::runtime {

@@ -24,7 +24,7 @@ SharedLibrary::SharedLibrary(const std::filesystem::path& file, int flags) {
 
 SharedLibrary::SharedLibrary(const std::filesystem::path& file) : SharedLibrary(file, 0) {}
 
-SharedLibrary SharedLibrary::for_good(const std::filesystem::path& file) {
+SharedLibrary SharedLibrary::permanent(const std::filesystem::path& file) {
   return {file, RTLD_NODELETE};
 }
 

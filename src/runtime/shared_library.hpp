@@ -13,7 +13,7 @@ class SharedLibrary {
   explicit SharedLibrary(const std::filesystem::path& file);
 
   /// For a library that leaves threads and handlers behind, and so must never be unloaded.
-  static SharedLibrary for_good(const std::filesystem::path& file);
+  static SharedLibrary permanent(const std::filesystem::path& file);
 
   static bool is_loaded(const std::filesystem::path& file);
 

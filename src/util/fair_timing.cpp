@@ -22,21 +22,21 @@ double after_a_rest(const Burst& contender) {
 std::vector<double> median_seconds(std::span<const Burst> contenders,
                                    const TimingOptions& options) {
   const auto count = static_cast<int>(contenders.size());
-  std::vector<std::vector<double>> samples(count);
+  std::vector<std::vector<double>> timings(count);
   double best = std::numeric_limits<double>::infinity();
   for (int round = 0; round < kRounds; ++round) {
-    for (int turn = 0; turn < count; ++turn) {
-      const int index = (turn + round) % count;
-      std::vector<double>& own = samples[index];
+    for (int step = 0; step < count; ++step) {
+      const int index = (step + round) % count;
+      std::vector<double>& own = timings[index];
       if (own.empty() || !(std::ranges::min(own) > options.hopeless_ratio * best)) {
         best = std::min(best, own.emplace_back(after_a_rest(contenders[index])));
       }
-      if (options.progress) options.progress(round * count + turn + 1, kRounds * count);
+      if (options.progress) options.progress(round * count + step + 1, kRounds * count);
     }
   }
 
   std::vector<double> medians;
-  for (std::vector<double>& own : samples) {
+  for (std::vector<double>& own : timings) {
     std::ranges::sort(own);
     medians.push_back(own[own.size() / 2]);
   }

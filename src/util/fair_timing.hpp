@@ -13,7 +13,7 @@ namespace tileattn {
 using Burst = std::function<double(int runs)>;
 
 struct TimingOptions {
-  /// One that takes this many times as long as the best so far sits out the later rounds.
+  /// One that takes this many times as long as the best so far is skipped in later rounds.
   double hopeless_ratio = std::numeric_limits<double>::infinity();
 
   /// Called after each burst. It may throw to stop the timing.

@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "runtime/compiler.hpp"
 #include "runtime/cubin_cache.hpp"
-#include "runtime/embedded_sources.hpp"
-#include "util/parallel_jobs.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::compile_gate {
 namespace {

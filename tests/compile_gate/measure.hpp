@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels.hpp"
-#include "runtime/resources.hpp"
+#include "runtime/compiler.hpp"
 
 namespace tileattn::compile_gate {
 

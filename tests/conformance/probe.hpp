@@ -17,7 +17,6 @@
 
 #include "device/shared/types.hpp"
 #include "runtime/compiler.hpp"
-#include "runtime/embedded_sources.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace tileattn::conformance {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "probe.hpp"
-#include "runtime/resources.hpp"
+#include "runtime/compiler.hpp"
 
 namespace tileattn::conformance {
 namespace {

@@ -239,7 +239,7 @@ TEST(CpuBackward, SumsTheBiasGradientOverEveryChoiceOfAxes) {
 
 TEST(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
   const Spec spec{.batch = 2, .seq_q = 200, .seq_k = 160, .heads = 2, .dim = 16, .causal = true};
-  // Summed over samples and heads, over queries, and over keys.
+  // Summed over the batch and heads, over queries, and over keys.
   for (const unsigned summed : {0b0011, 0b0100, 0b1001}) {
     Step step(spec);
     add_bias(step, bias_shape(spec, summed));
@@ -257,25 +257,25 @@ TEST(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
   }
 }
 
-TEST(CpuBackward, GivesEachPartOfAMergeItsShare) {
+TEST(CpuBackward, GivesEachPartOfAMergeItsOwnGradients) {
   Step step({.seq_q = 30, .seq_k = 40, .dim = 8, .causal = true});
   step.forward(fastest());
   const reference::Result whole = step.expected();
-  Gradients share = step.expected_gradients(whole);
-  std::vector<double> d_q(share.q.size());
+  Gradients own = step.expected_gradients(whole);
+  std::vector<double> d_q(own.q.size());
 
-  const std::vector<double> whole_d_q = share.q;
-  const std::vector<double> whole_d_k = share.k;
+  const std::vector<double> whole_d_q = own.q;
+  const std::vector<double> whole_d_k = own.k;
   for (const auto& [begin, end] : {std::pair(0, 25), std::pair(25, 40)}) {
     step.options.key_range = step.operand(
         DType::int32, {1, 2}, [&](const Axes& index) { return index[1] == 0 ? begin : end; });
-    share = step.expected_gradients(whole);
+    own = step.expected_gradients(whole);
     step.forward(fastest());  // which saves for the part
     step.out.fill([&, i = 0](const Axes&) mutable { return whole.out[i++]; });
     step.lse.fill([&, i = 0](const Axes&) mutable { return whole.lse[i++]; });
-    check_backward(step, share);
-    for (int i = begin * 8; i < end * 8; ++i) EXPECT_EQ(share.k[i], whole_d_k[i]);
-    reference::add_multiple(d_q.data(), 1, share.q.data(), std::ssize(d_q));
+    check_backward(step, own);
+    for (int i = begin * 8; i < end * 8; ++i) EXPECT_EQ(own.k[i], whole_d_k[i]);
+    reference::add_multiple(d_q.data(), 1, own.q.data(), std::ssize(d_q));
   }
   for (std::size_t i = 0; i < d_q.size(); ++i) EXPECT_NEAR(d_q[i], whole_d_q[i], 1e-12);
 }
@@ -330,7 +330,7 @@ TEST(CpuBackward, TakesAnyScaleAndDropsEverything) {
   }
 }
 
-TEST(CpuBackward, GivesADominantKeyAtAHugeLogitAWeightOfExactlyOne) {
+TEST(CpuBackward, GivesADominantKeyAtAHugeLogitAProbabilityOfExactlyOne) {
   for (const InstructionSet* isa : supported_instruction_sets()) {
     for (const int seq_q : kQueryCounts) {
       for (const bool has_bias : {false, true}) {
@@ -344,7 +344,7 @@ TEST(CpuBackward, GivesADominantKeyAtAHugeLogitAWeightOfExactlyOne) {
           step.d_lse.fill([](const Axes&) { return 0; });
           step.forward(*isa);
           step.backward(*isa);
-          // Each row adds its weights to d_v.
+          // Each row adds its probabilities to d_v.
           const std::vector<double> d_v = step.d_v.values();
           EXPECT_EQ(std::reduce(d_v.begin(), d_v.end()), 4 * seq_q);
           EXPECT_TRUE(matches(step.d_q, std::vector<double>(4 * seq_q * 70), step.spec.dtype));
@@ -403,7 +403,7 @@ TEST(CpuBackward, TreatsPackedSequencesAsCallsOfTheirOwnAndIgnoresOtherRows) {
     }
   }
   for (std::int64_t s = 0; s < 4; ++s) {
-    // Dropout depends on the sample's number, so the sequence is the last of s + 1 copies.
+    // Dropout depends on the batch index, so the sequence is the last of s + 1 copies.
     spec.batch = s + 1;
     spec.seq_q = q_offsets[s + 1] - q_offsets[s];
     spec.seq_k = k_offsets[s + 1] - k_offsets[s];

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "core/problem.hpp"
-#include "cpu/attention.hpp"
-#include "cpu/instruction_sets.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/dispatch.hpp"
 #include "reference.hpp"
 
 namespace tileattn::cpu::test {

@@ -57,7 +57,7 @@ class Minefield {
   Minefield(const Minefield&) = delete;
   Minefield& operator=(const Minefield&) = delete;
 
-  /// Moves the keys or values of a lone sample here, one row a page, and opens only some rows.
+  /// Moves the keys or values of a lone sequence here, one row a page, and opens only some rows.
   void adopt_rows(Tensor& tensor, std::size_t begin, std::size_t end) {
     ASSERT_NE(base_, MAP_FAILED);
     View& view = tensor.view();
@@ -71,20 +71,20 @@ class Minefield {
     view.strides[1] = kPage / reference::bytes_of(view.dtype);
   }
 
-  /// Moves a contiguous tensor here, so that each sample ends where a faulting page starts.
-  void adopt(Tensor& tensor, std::size_t sample_pitch) {
+  /// Moves a contiguous tensor here, so that each sequence ends where a faulting page starts.
+  void adopt(Tensor& tensor, std::size_t sequence_pitch) {
     ASSERT_NE(base_, MAP_FAILED);
     View& view = tensor.view();
-    const std::size_t sample_bytes = tensor.bytes().size() / view.shape[0];
+    const std::size_t sequence_bytes = tensor.bytes().size() / view.shape[0];
     auto* const first_page = static_cast<std::byte*>(base_) + next_page_++ * 2 * kPage;
-    for (int sample = 0; sample < view.shape[0]; ++sample) {
-      std::byte* const page = first_page + sample * sample_pitch;
+    for (int sequence = 0; sequence < view.shape[0]; ++sequence) {
+      std::byte* const page = first_page + sequence * sequence_pitch;
       ASSERT_EQ(mprotect(page, kPage, PROT_READ | PROT_WRITE), 0);
-      std::memcpy(page + kPage - sample_bytes, &tensor.bytes()[sample * sample_bytes],
-                  sample_bytes);
+      std::memcpy(page + kPage - sequence_bytes, &tensor.bytes()[sequence * sequence_bytes],
+                  sequence_bytes);
     }
-    view.data = first_page + kPage - sample_bytes;
-    view.strides[0] = static_cast<std::int64_t>(sample_pitch) / Format::of(view.dtype).bytes();
+    view.data = first_page + kPage - sequence_bytes;
+    view.strides[0] = static_cast<std::int64_t>(sequence_pitch) / Format::of(view.dtype).bytes();
   }
 
  private:
@@ -143,7 +143,7 @@ TEST_P(CpuKernel, MatchesTheReferenceWithRandomFeatures) {
   }
 }
 
-TEST_P(CpuKernel, DropsEveryWeightAtAProbabilityOfOneAndKeepsTheLse) {
+TEST_P(CpuKernel, DropsEverythingAtAProbabilityOfOneAndKeepsTheLse) {
   for (const int seq_q : kQueryCounts) {
     Call call({.seq_q = seq_q, .seq_k = 150});
     reference::Result expected = call.expected();
@@ -235,7 +235,7 @@ TEST_P(CpuKernel, SurvivesHugeScoresOfEitherSign) {
   }
 }
 
-TEST_P(CpuKernel, WeighsEveryScoreToFp32Precision) {
+TEST_P(CpuKernel, ExponentiatesEveryScoreToFp32Precision) {
   // With the scores 0 and x, and the values 0 and 1, the output is exp(x) / (1 + exp(x)).
   Call call({.seq_q = 4096, .seq_k = 2, .dim = 1, .scale = std::log(2.0)});
   call.q.fill([](const Axes& index) { return static_cast<double>(index[1]) / -64; });
@@ -284,14 +284,14 @@ TEST_P(CpuKernel, LeavesTheGapsBetweenOutputRowsAlone) {
   }
 }
 
-TEST_P(CpuKernel, StaysInsideSamplesThatAreBillionsOfElementsApart) {
-  constexpr std::size_t kSamplePitch = std::size_t{9} << 30;
+TEST_P(CpuKernel, StaysInsideSequencesThatAreBillionsOfElementsApart) {
+  constexpr std::size_t kSequencePitch = std::size_t{9} << 30;
   for (const DType dtype : kDTypes) {
     for (const int seq_q : kQueryCounts) {
       Call call({.dtype = dtype, .batch = 2, .seq_q = seq_q, .seq_k = 131, .dim = 21, .dim_v = 5});
-      Minefield field(kSamplePitch + 10 * Minefield::kPage);
+      Minefield field(kSequencePitch + 10 * Minefield::kPage);
       for (Tensor* tensor : {&call.q, &call.k, &call.v, &call.out, &call.lse}) {
-        ASSERT_NO_FATAL_FAILURE(field.adopt(*tensor, kSamplePitch));
+        ASSERT_NO_FATAL_FAILURE(field.adopt(*tensor, kSequencePitch));
       }
       check(call);
     }
@@ -332,7 +332,7 @@ TEST_P(CpuKernel, RoundsToNearestEvenBetweenEveryPairOfNeighbours) {
     const Format format = Format::of(dtype);
     // Four of the very largest bf16 numbers would overflow their fp32 sum.
     const std::int64_t pairs = std::min(format.infinity() - 1, format.encode(0x1p125));
-    // Sample b has b + 1 keys of the outer neighbour in 4: a quarter, a half, three quarters.
+    // Sequence b has b + 1 keys of the outer neighbour in 4: a quarter, a half, three quarters.
     Call call({.dtype = dtype,
                .batch = 3,
                .seq_k = 4,

@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "cpu/settings.hpp"
+#include "cpu/dispatch.hpp"
 #include "tileattn/error.hpp"
 
 namespace tileattn::cpu {

@@ -14,8 +14,8 @@
 
 #include "cpu/backward_schedule.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/thread_pool.hpp"
 #include "cpu_call.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu::test {
 namespace {
@@ -124,7 +124,7 @@ class CpuInterrupt : public testing::Test {
   std::thread::id caller_ = std::this_thread::get_id();
 };
 
-TEST_F(CpuInterrupt, ReachesACallerWhoWaitsForItsHelpers) {
+TEST_F(CpuInterrupt, ReachesACallerWhoWaitsForItsWorkers) {
   std::latch everyone(3);
   const auto work = [&] {
     everyone.arrive_and_wait();
@@ -134,7 +134,7 @@ TEST_F(CpuInterrupt, ReachesACallerWhoWaitsForItsHelpers) {
   meet(3);
 }
 
-TEST_F(CpuInterrupt, ReachesBackwardTasksThatWaitForTheirTurn) {
+TEST_F(CpuInterrupt, ReachesBackwardTasksThatWaitForOlderOnes) {
   const Call call({.seq_q = 1000, .seq_k = 10, .heads = 1, .kv_heads = 1, .dim = 8});
   BackwardSchedule schedule(call.problem(), 48, false, 3);
   std::latch has_oldest_task(1);

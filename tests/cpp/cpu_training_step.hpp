@@ -7,7 +7,7 @@
 
 #include "core/validate/attention.hpp"
 #include "core/validate/backward.hpp"
-#include "cpu/backward.hpp"
+#include "cpu/backend.hpp"
 #include "cpu_call.hpp"
 #include "reference.hpp"
 

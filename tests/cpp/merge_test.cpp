@@ -17,8 +17,8 @@ using testing::Pointwise;
 
 constexpr float kUntouched = -7;
 
-/// Two packed parts of 2 tokens, 1 head and dim 2. The first weighs 1/4 in one row, 3/4 in the
-/// next.
+/// Two packed parts of 2 tokens, 1 head and dim 2. The first has 1/4 of the probability in one row,
+/// 3/4 in the next.
 class Merge : public testing::Test {
  protected:
   static View out_at(float* data) { return View::contiguous(data, DType::fp32, {2, 1, 2}); }

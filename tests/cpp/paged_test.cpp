@@ -204,7 +204,7 @@ TEST_F(Paged, AppendLeavesOutTokensBeforeARequestsStart) {
 }
 
 TEST_F(Paged, AppendTurnsTheFirstElementsOfAKey) {
-  // A quarter turn of both pairs at position 2.
+  // RoPE rotates both pairs by 90 degrees at position 2.
   lengths[0] = 0;
   std::vector<float> cos{1, 1, 1, 1, 0, 0, 1, 1};
   std::vector<float> sin{0, 0, 0, 0, 1, 1, 0, 0};

@@ -175,7 +175,7 @@ inline std::int64_t q_offset(const AttentionOptions& options, std::int64_t b, st
   return each != nullptr ? static_cast<std::int64_t>(load_broadcast(*each, {b})) : usual;
 }
 
-/// What dropout multiplies the weight at (batch, head, query, key) by.
+/// What dropout multiplies the probability at (batch, head, query, key) by.
 inline double dropout_gain(const AttentionOptions& options, const Axes& index) {
   if (!options.dropout || options.dropout->probability == 0) return 1;
   const auto& [probability, seed] = *options.dropout;
@@ -258,9 +258,9 @@ inline Result attention(const ConstView& q, const ConstView& k, const ConstView&
     result.lse_terms[in.lse_row(b, i, h)] = {largest, std::log(total)};
     for (std::int64_t j = 0; j < in.seq_k; ++j) {
       if (scores[j] == -kInfinity) continue;
-      double weight = std::exp(scores[j] - largest) / total;
-      if (options.dropout) weight *= dropout_gain(options, {b, h, i, j});
-      add_multiple(&result.out[row * in.dim_v], weight, &in.v[in.kv_row(b, j, h) * in.dim_v],
+      double probability = std::exp(scores[j] - largest) / total;
+      if (options.dropout) probability *= dropout_gain(options, {b, h, i, j});
+      add_multiple(&result.out[row * in.dim_v], probability, &in.v[in.kv_row(b, j, h) * in.dim_v],
                    in.dim_v);
     }
   });
@@ -305,9 +305,10 @@ inline Gradients attention_backward(const ConstView& q, const ConstView& k, cons
       const double product = in.scaled_product(row, key);
       const double logit = score(product, place, position, options);
       if (logit == -kInfinity) continue;
-      const double weight = std::exp(logit - largest - log_total);
+      const double probability = std::exp(logit - largest - log_total);
       const double gain = dropout_gain(options, place);
-      const double d_score = weight * (gain * dot(d_out, &in.v[key * in.dim_v], in.dim_v) - delta);
+      const double d_score =
+          probability * (gain * dot(d_out, &in.v[key * in.dim_v], in.dim_v) - delta);
       if (options.bias) d.bias[offset(d_bias.strides, unbroadcast(d_bias.shape, place))] += d_score;
 
       const double cap_slope =
@@ -315,7 +316,7 @@ inline Gradients attention_backward(const ConstView& q, const ConstView& k, cons
       const double d_product = d_score * cap_slope * in.scale;
       add_multiple(&d.q[row * in.dim], d_product, &in.k[key * in.dim], in.dim);
       add_multiple(&d.k[key * in.dim], d_product, &in.q[row * in.dim], in.dim);
-      add_multiple(&d.v[key * in.dim_v], weight * gain, d_out, in.dim_v);
+      add_multiple(&d.v[key * in.dim_v], probability * gain, d_out, in.dim_v);
     }
   });
   return d;

@@ -3,10 +3,9 @@
 
 #include <fstream>
 
-#include "runtime/cache_entry.hpp"
+#include "runtime/cache_files.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/shared_library.hpp"
-#include "runtime/trusted_folder.hpp"
 #include "runtime_support.hpp"
 
 namespace tileattn::runtime {
@@ -113,6 +112,13 @@ TEST(RuntimeCache, DistrustsWhatOthersCanWrite) {
       EXPECT_TRUE(is_cached()) << path;
     }
   }
+}
+
+TEST(RuntimeCache, AReplacedEntryDoesNotInheritOpenPermissions) {
+  const TemporaryCache cache;
+  fs::permissions(plant_entry(cache.folder), fs::perms::all);
+  plant_entry(cache.folder);
+  EXPECT_TRUE(is_cached());
 }
 
 TEST(RuntimeCache, DistrustsWhatOthersOwn) {

@@ -4,7 +4,7 @@
 #include <future>
 #include <vector>
 
-#include "runtime/embedded_sources.hpp"
+#include "runtime/compiler.hpp"
 #include "runtime/nvrtc.hpp"
 #include "runtime_support.hpp"
 

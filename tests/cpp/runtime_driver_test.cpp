@@ -4,12 +4,11 @@
 
 #include <future>
 
-#include "runtime/cache_entry.hpp"
+#include "runtime/cache_files.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/stream_counter.hpp"
-#include "runtime/trusted_folder.hpp"
 #include "runtime_mock_driver.hpp"
 #include "runtime_support.hpp"
 

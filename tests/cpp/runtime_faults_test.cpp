@@ -14,12 +14,11 @@
 #include <latch>
 #include <vector>
 
-#include "runtime/cache_entry.hpp"
+#include "runtime/cache_files.hpp"
 #include "runtime/cubin_cache.hpp"
-#include "runtime/key_lock.hpp"
 #include "runtime/nvrtc.hpp"
-#include "runtime/trusted_folder.hpp"
 #include "runtime_support.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::runtime {
 namespace {
@@ -97,9 +96,8 @@ void race_threads(const Body& body) {
 
 class RuntimeFaults : public testing::Test {
  protected:
-  struct Sample {
-    explicit Sample(const char* target)
-        : architecture(target), image(compile(source, target).image) {}
+  struct Target {
+    explicit Target(const char* name) : architecture(name), image(compile(source, name).image) {}
 
     [[nodiscard]] bool is_served() const {
       return cached_cubin(source, architecture).image == image;
@@ -125,17 +123,17 @@ class RuntimeFaults : public testing::Test {
   void kill_a_writer_midway() const {
     const pid_t writer = start_child([&] {
       limit_file_size(kPartOfAnEntry, [](int) { std::raise(SIGKILL); });
-      cached_cubin(sample.source, sample.architecture);
+      cached_cubin(target.source, target.architecture);
     });
     ASSERT_TRUE(testing::KilledBySignal(SIGKILL)(wait_for(writer)));
   }
 
   TemporaryCache cache;
-  Sample sample{"sm_80"};
+  Target target{"sm_80"};
 };
 
 TEST_F(RuntimeFaults, EightProcessesFillOneCache) {
-  const std::array samples = {sample, Sample("sm_86"), Sample("sm_89")};
+  const std::array targets = {target, Target("sm_86"), Target("sm_89")};
   std::array<int, 2> gate{};
   ASSERT_EQ(pipe(gate.data()), 0);
   std::array<pid_t, kRivals> children{};
@@ -144,16 +142,16 @@ TEST_F(RuntimeFaults, EightProcessesFillOneCache) {
       close(gate[1]);
       char nothing = 0;
       ASSERT_EQ(read(gate[0], &nothing, 1), 0);  // ends when the last copy of gate[1] closes
-      for (std::size_t step = 0; step < samples.size(); ++step) {
-        EXPECT_TRUE(samples[(rival + step) % samples.size()].is_served());
+      for (std::size_t step = 0; step < targets.size(); ++step) {
+        EXPECT_TRUE(targets[(rival + step) % targets.size()].is_served());
       }
     });
   }
   for (const int end : gate) close(end);
 
   for (const pid_t child : children) EXPECT_EQ(wait_for(child), 0);
-  for (const Sample& each : samples) EXPECT_TRUE(each.is_on_disk());
-  EXPECT_EQ(count_files(cache.folder), std::ssize(samples));
+  for (const Target& each : targets) EXPECT_TRUE(each.is_on_disk());
+  EXPECT_EQ(count_files(cache.folder), std::ssize(targets));
 }
 
 TEST_F(RuntimeFaults, ReadersNeverSeeHalfAWrite) {
@@ -169,23 +167,23 @@ TEST_F(RuntimeFaults, ReadersNeverSeeHalfAWrite) {
 }
 
 TEST_F(RuntimeFaults, RepairsAnEmptyCorruptOrOverlongEntry) {
-  ASSERT_TRUE(sample.is_served());
+  ASSERT_TRUE(target.is_served());
   const fs::path file = fs::directory_iterator(cache.folder)->path();
   const std::string sound = read_trusted_file(cache.folder, file.filename()).value();
   std::string corrupt = sound;
-  corrupt[sound.find(sample.image) + sample.image.size() / 2] ^= 1;
+  corrupt[sound.find(target.image) + target.image.size() / 2] ^= 1;
   for (const std::string& damaged :
        {std::string(), std::string(sound.size(), '\0'), corrupt, sound + sound}) {
     std::ofstream(file) << damaged;
-    ASSERT_FALSE(sample.is_on_disk());
-    EXPECT_TRUE(sample.is_served());
-    EXPECT_TRUE(sample.is_on_disk());
+    ASSERT_FALSE(target.is_on_disk());
+    EXPECT_TRUE(target.is_served());
+    EXPECT_TRUE(target.is_on_disk());
   }
 }
 
 TEST_F(RuntimeFaults, AReadOnlyFolderStillServesAndTheRestStaysInMemory) {
-  const Sample missing("sm_86");
-  ASSERT_TRUE(sample.is_served());
+  const Target missing("sm_86");
+  ASSERT_TRUE(target.is_served());
   for (const fs::path& path : {cache.parent.path(), cache.folder.parent_path(),
                                fs::directory_iterator(cache.folder)->path()}) {
     fs::permissions(path, fs::perms{0755});
@@ -197,7 +195,7 @@ TEST_F(RuntimeFaults, AReadOnlyFolderStillServesAndTheRestStaysInMemory) {
     ASSERT_TRUE(geteuid() != 0 || seteuid(kAnotherUser) == 0);  // root may write anywhere
     ASSERT_EQ(creat((cache.folder / "probe").c_str(), 0600), -1);
     ASSERT_EQ(errno, EACCES);
-    EXPECT_TRUE(find_cubin(sample.source, sample.architecture));
+    EXPECT_TRUE(find_cubin(target.source, target.architecture));
     EXPECT_TRUE(missing.is_served());
     EXPECT_TRUE(find_cubin(missing.source, missing.architecture));
   });
@@ -211,7 +209,7 @@ TEST_F(RuntimeFaults, AFullFolderKeepsNoPartAndTheCubinStaysInMemory) {
   const CreationCounter attempts(cache.folder);
   const pid_t child = start_child([&] {
     limit_file_size(kPartOfAnEntry, SIG_IGN);
-    const bool served = sample.is_served() && sample.is_served();
+    const bool served = target.is_served() && target.is_served();
     limit_file_size(RLIM_INFINITY, SIG_DFL);  // the test's output may go to a file
     EXPECT_TRUE(served);
   });
@@ -224,12 +222,12 @@ TEST_F(RuntimeFaults, AKilledWriterHarmsNobody) {
   kill_a_writer_midway();
   ASSERT_EQ(count_files(cache.folder), 1);
   EXPECT_EQ(fs::directory_iterator(cache.folder)->file_size(), kPartOfAnEntry);
-  EXPECT_TRUE(sample.is_served());
-  EXPECT_TRUE(sample.is_on_disk());
+  EXPECT_TRUE(target.is_served());
+  EXPECT_TRUE(target.is_on_disk());
 }
 
 TEST_F(RuntimeFaults, RemovesOnlyOldPartsOfKilledWriters) {
-  const Sample old_entry("sm_86");
+  const Target old_entry("sm_86");
   ASSERT_TRUE(old_entry.is_served());
   kill_a_writer_midway();
   for (const auto& file : fs::directory_iterator(cache.folder)) {
@@ -237,17 +235,17 @@ TEST_F(RuntimeFaults, RemovesOnlyOldPartsOfKilledWriters) {
   }
   kill_a_writer_midway();
   EXPECT_EQ(count_files(cache.folder), 2) << "the old entry and the young part";
-  EXPECT_TRUE(sample.is_served());
+  EXPECT_TRUE(target.is_served());
   EXPECT_EQ(count_files(cache.folder), 3);
   EXPECT_TRUE(old_entry.is_on_disk());
 }
 
 TEST_F(RuntimeFaults, ThreadsCompileEachMissingKernelOnce) {
-  const std::array samples = {sample, Sample("sm_86")};
+  const std::array targets = {target, Target("sm_86")};
   create_folder();
   const CreationCounter compilations(cache.folder);
-  race_threads([&](int rival) { EXPECT_TRUE(samples[rival % samples.size()].is_served()); });
-  EXPECT_EQ(compilations.take_count(), std::ssize(samples));
+  race_threads([&](int rival) { EXPECT_TRUE(targets[rival % targets.size()].is_served()); });
+  EXPECT_EQ(compilations.take_count(), std::ssize(targets));
 }
 
 TEST_F(RuntimeFaults, EveryThreadHearsOfAFailedCompilation) {
@@ -256,18 +254,18 @@ TEST_F(RuntimeFaults, EveryThreadHearsOfAFailedCompilation) {
 }
 
 TEST_F(RuntimeFaults, AForkedChildDoesNotWaitForItsParentsCompilation) {
-  const KeyLock compiling(CacheKey(sample.source, sample.architecture).text);
-  EXPECT_EQ(wait_for(start_child([&] { EXPECT_TRUE(sample.is_served()); })), 0);
+  const KeyLock compiling(CacheKey(target.source, target.architecture).text);
+  EXPECT_EQ(wait_for(start_child([&] { EXPECT_TRUE(target.is_served()); })), 0);
 }
 
 TEST_F(RuntimeFaults, TheFolderIsPrivateWhateverTheUmask) {
   const mode_t usual = umask(0);
-  EXPECT_TRUE(sample.is_served());
+  EXPECT_TRUE(target.is_served());
   umask(usual);
   for (const fs::path& folder : {cache.folder, cache.folder.parent_path()}) {
     EXPECT_EQ(fs::status(folder).permissions(), fs::perms::owner_all);
   }
-  EXPECT_TRUE(sample.is_on_disk());
+  EXPECT_TRUE(target.is_on_disk());
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "runtime/resources.hpp"
+#include "runtime/compiler.hpp"
 
 #include "runtime_support.hpp"
 

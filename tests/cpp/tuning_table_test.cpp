@@ -61,7 +61,8 @@ TEST(TuningTable, ReadsWhatEditorsAndPeopleMakeOfIt) {
         as_utf16(replaced("\n", "\r\n"), false), as_utf16(kVersionOne, true),
         replaced(" \\| ", "|"), replaced(" ", "\t"), replaced(" ", "\u00a0"),
         replaced("causal \\| long", "Causal | LONG"), replaced("version 1", "Version: 1"),
-        replaced("version 1\n", ""), kVersionOne + "\x1a"}) {
+        replaced("version 1\n", ""), replaced("\n", "\n\u00a0\n"), replaced("# 1.0", "# caf\xe9"),
+        kVersionOne + "\x1a"}) {
     SCOPED_TRACE(text);
     expect_both_entries(TuningTable(text));
   }
@@ -88,6 +89,14 @@ TEST(TuningTable, NamesEachBadLineAndKeepsTheOthers) {
               ElementsAre(HasSubstr("line 5: expected the 4 columns"),
                           HasSubstr("line 6: the mask is 'maybe'"),
                           testing::ContainsRegex("line 7: .*at least 16 rows")));
+}
+
+TEST(TuningTable, NamesTheLineWhereItsUtf16Breaks) {
+  const std::string lone_surrogate = "\xd8\x3d";
+  const TuningTable table(
+      as_utf16(kVersionOne + "H100 | none | long | (FP16, 64, 64, 64, 4)", true) + lone_surrogate);
+  EXPECT_EQ(table.entries().size(), 2);
+  EXPECT_THAT(table.complaints(), ElementsAre(HasSubstr("line 5: cannot decode the UTF-16")));
 }
 
 TEST(TuningTable, OfALaterVersionIsNotGuessedAt) {
@@ -138,8 +147,34 @@ TEST_F(TuningFile, AWinnerReplacesOnlyItsOwnLine) {
   EXPECT_EQ(text(), replaced("H100 .*", line) + "# mine\n");
 }
 
+TEST_F(TuningFile, OfRelease010OpensWholeAndSurvivesASave) {
+  const runtime::Gpu gpu{.name = "NVIDIA H100 80GB HBM3", .capability = 90};
+  const auto expect_whole = [&](std::size_t entries) {
+    const TuningTable table = read_tuning_table(file);
+    EXPECT_THAT(table.complaints(), IsEmpty());
+    EXPECT_EQ(table.entries().size(), entries);
+    const auto* entry = table.find({DType::bf16, 128, false, LengthClass::medium}, gpu);
+    ASSERT_NE(entry, nullptr);
+    EXPECT_EQ(entry->config, Config(HopperConfig{.dtype = DType::bf16, .q_in_registers = true}));
+  };
+  const std::string stored =
+      concat(std::ifstream(TILEATTN_TEST_DATA "/0.1.0/tuning-table.txt").rdbuf());
+  write(stored);
+  expect_whole(1);
+  save(file, gpu);
+  expect_whole(2);
+  EXPECT_THAT(text(), testing::StartsWith(stored));
+}
+
+TEST_F(TuningFile, KeepsCommentsInAnyScript) {
+  write(as_utf16(kVersionOne + "# ", false) + std::string("\xe9\x00\x3d\xd8\x80\xde", 6));
+  save(file);
+  EXPECT_THAT(text(), testing::EndsWith("# \u00e9\U0001f680\n"));
+}
+
 TEST_F(TuningFile, ADamagedOneIsNeverOverwritten) {
-  for (const std::string& damaged : {kVersionOne + "H100 | caus", replaced("n 1", "n 9")}) {
+  for (const std::string& damaged : {kVersionOne + "H100 | caus", replaced("n 1", "n 9"),
+                                     as_utf16(kVersionOne, true) + 'x', std::string(100, '\0')}) {
     write(damaged);
     EXPECT_THAT([&] { require_savable(file); }, test::Refuses("is left as it is, because of line"));
     EXPECT_THAT([&] { save(file); }, test::Refuses("is left as it is"));

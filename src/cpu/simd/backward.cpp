@@ -1,24 +1,22 @@
 // The backward pass. A task's panels meet each tile of keys as in the forward, and keep their d_q.
-// The tile's d_k and d_v are then summed over the task's rows, and join the keys' sums in turn.
-
-#include "cpu/simd/backward.hpp"
+// The tile's d_k and d_v are then summed over the task's rows, and join the keys' sums in order.
 
 #include <cstring>
 
 #include "cpu/backward_schedule.hpp"
 #include "cpu/gradient_sums.hpp"
-#include "cpu/samples.hpp"
-#include "cpu/simd/buffer.hpp"
+#include "cpu/sequences.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/gradient_panel.hpp"
 #include "cpu/simd/key_tile.hpp"
-#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/task_rows.hpp"
-#include "cpu/thread_pool.hpp"
+#include "cpu/simd/vector.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 namespace {
@@ -55,7 +53,7 @@ class Worker {
         claim_(claim),
         d_bias_(d_bias),
         d_sinks_(d_sinks),
-        modifiers_(problem),
+        score_function_(problem),
         footprint_(GradientPanel::footprint(problem)),
         memory_(divide_up(claim.task_rows(), kPanelRows) * footprint_),
         panels_(divide_up(claim.task_rows(), kPanelRows)),
@@ -72,7 +70,7 @@ class Worker {
 
     const Index panels = divide_up(task.rows, kPanelRows);
     for (Index i = 0; i < panels; ++i) {
-      panels_[i].start(problem_, rows, i * kPanelRows, modifiers_, matrices_,
+      panels_[i].start(problem_, rows, i * kPanelRows, score_function_, matrices_,
                        &memory_[i * footprint_]);
     }
     if (d_sinks_ != nullptr) add_to_sinks(rows);
@@ -82,7 +80,7 @@ class Worker {
       pack_tile(task, keys, seen.end);
       const Span active = attend(task.rows);
       // dV = Pᵀ dO and dK = dSᵀ Q
-      sum_over_rows(matrices_.weights, tile_.size(), matrices_.d_outs, active, d_values_);
+      sum_over_rows(matrices_.probabilities, tile_.size(), matrices_.d_outs, active, d_values_);
       sum_over_rows(matrices_.d_products, tile_.size(), matrices_.queries, active, d_keys_);
 
       claim_.await(keys.end);
@@ -99,11 +97,11 @@ class Worker {
   [[nodiscard]] Index sums_per_key() const { return problem_.dim + problem_.dim_v; }
 
   [[nodiscard]] float* sums_of(const BackwardTask& task, Index key) const {
-    return task.key_sums + (key - task.sample.keys.begin) * sums_per_key();
+    return task.key_sums + (key - task.sequence.keys.begin) * sums_per_key();
   }
 
   void clear_key_sums(const BackwardTask& task) const {
-    const auto [begin, end] = task.sample.keys;
+    const auto [begin, end] = task.sequence.keys;
     for (Index key = begin; key < end; key += kTileKeys) {
       poll_interrupt();
       const Index keys = min<Index>(kTileKeys, end - key);
@@ -139,7 +137,7 @@ class Worker {
   void add_to_bias(const TaskRows& rows, Span active) const {
     const PackedRows& d_scores = matrices_.d_scores;
     for (Index row = active.begin; row < active.end; ++row) {
-      d_bias_->add(rows.sample().batch, rows.head(row), rows.tensor_row(row), tile_.first_key(),
+      d_bias_->add(rows.sequence().batch, rows.head(row), rows.tensor_row(row), tile_.first_key(),
                    d_scores.scalars(0) + row, tile_.size(), d_scores.scalars_per_row());
     }
   }
@@ -147,25 +145,25 @@ class Worker {
   void add_to_sinks(const TaskRows& rows) const {
     for (Index row = 0; row < rows.rows(); ++row) {
       const float term = panels_[row / kPanelRows].d_sink(row % kPanelRows);
-      d_sinks_->add(rows.sample().batch, rows.head(row), rows.tensor_row(row), 0, &term, 1, 0);
+      d_sinks_->add(rows.sequence().batch, rows.head(row), rows.tensor_row(row), 0, &term, 1, 0);
     }
   }
 
-  /// Writes d_k and d_v for the task's sample and KV head.
+  /// Writes d_k and d_v for the task's sequence and KV head.
   void write_keys(const BackwardTask& task, const TaskRows& rows) const {
-    const Sample& sample = task.sample;
+    const Sequence& sequence = task.sequence;
     const auto write = [&](const Rows<void>& to, Index first_sum, Index width, float factor) {
-      for (Index key = 0; key < sample.key_rows; ++key) {
+      for (Index key = 0; key < sequence.key_rows; ++key) {
         if (key % kTileKeys == 0) poll_interrupt();
         const Index offset = rows.key_offset(to, key);
-        if (key >= sample.keys.begin && key < sample.keys.end) {
+        if (key >= sequence.keys.begin && key < sequence.keys.end) {
           store_row(sums_of(task, key) + first_sum, factor, width, to.data, problem_.dtype, offset);
         } else {
           zero_row(width, to.data, problem_.dtype, offset);
         }
       }
     };
-    write(problem_.d_k, 0, problem_.dim, static_cast<float>(problem_.scale));
+    write(problem_.d_k, 0, problem_.dim, score_function_.gradient_scale());
     write(problem_.d_v, problem_.dim, problem_.dim_v, 1);
   }
 
@@ -173,7 +171,7 @@ class Worker {
   Claim& claim_;
   GradientSums* d_bias_;
   GradientSums* d_sinks_;
-  ScoreModifiers modifiers_;
+  ScoreFunction score_function_;
   Index footprint_;
   Buffer<Floats> memory_;
   Buffer<GradientPanel> panels_;
@@ -189,11 +187,6 @@ void backward(const BackwardProblem& problem, Claim& claim, GradientSums* d_bias
               GradientSums* d_sinks) {
   Worker worker(problem, claim, d_bias, d_sinks);
   for (BackwardTask task{}; claim.next(task);) worker.run(task);
-}
-
-void narrow(const float* from, Index count, DType dtype, void* to, Index stride) {
-  if (stride == 1) return store_row(from, 1, count, to, dtype, 0);
-  for (Index i = 0; i < count; ++i) store_row(from + i, 1, 1, to, dtype, i * stride);
 }
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

@@ -1,20 +1,23 @@
 // The forward pass. Each tile of keys is packed once for a task, and then met by all its panels.
 
 #include "core/problem.hpp"
-#include "cpu/kernel.hpp"
-#include "cpu/samples.hpp"
+#include "cpu/dispatch.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/simd/backward.hpp"
-#include "cpu/simd/buffer.hpp"
+#include "cpu/sequences.hpp"
 #include "cpu/simd/key_tile.hpp"
-#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/query_panel.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/single_query.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
+
+/// Defined in backward.cpp.
+void backward(const BackwardProblem& problem, Claim& claim, GradientSums* d_bias,
+              GradientSums* d_sinks);
+
 namespace {
 
 /// One thread's panels of one kind, for tasks of up to `max_rows` rows.
@@ -22,7 +25,7 @@ template <class Panel>
 class Panels {
  public:
   Panels(const Problem& problem, Index max_rows)
-      : modifiers_(problem),
+      : score_function_(problem),
         footprint_(Panel::footprint(problem)),
         memory_(divide_up(max_rows, Panel::kRows) * footprint_),
         panels_(divide_up(max_rows, Panel::kRows)) {}
@@ -31,11 +34,11 @@ class Panels {
   void run(const Operands<Element>& operands, KeyTile& tile) {
     const Index count = divide_up(operands.rows(), Panel::kRows);
     for (Index i = 0; i < count; ++i) {
-      panels_[i].start(operands, i * Panel::kRows, modifiers_, &memory_[i * footprint_]);
+      panels_[i].start(operands, i * Panel::kRows, score_function_, &memory_[i * footprint_]);
     }
 
-    // Tiles end at the same keys wherever a task begins, or the cuts would change the sums.
-    const Index tile_origin = operands.sample().keys.begin;
+    // Tiles end at the same keys wherever a task begins, or the partition would change the sums.
+    const Index tile_origin = operands.sequence().keys.begin;
     const auto [begin, end] = operands.all_seen_keys();
     for (Index key = begin; key < end;) {
       const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
@@ -47,7 +50,7 @@ class Panels {
   }
 
  private:
-  ScoreModifiers modifiers_;
+  ScoreFunction score_function_;
   Index footprint_;
   Buffer<Floats> memory_;
   Buffer<Panel> panels_;
@@ -61,7 +64,7 @@ void forward_as(const Problem& problem, Schedule& schedule) {
 
   for (Task task{}; schedule.next(task);) {
     const Operands<Element> operands(problem, task);
-    if (operands.rows_of_sample() <= kMaxSingleQueries) {
+    if (operands.rows_of_sequence() <= kMaxSingleQueries) {
       single_queries.run(operands, tile);
     } else {
       panels.run(operands, tile);
@@ -74,9 +77,26 @@ void forward(const Problem& problem, Schedule& schedule) {
                [&]<class Element>(Element /*tag*/) { forward_as<Element>(problem, schedule); });
 }
 
+void narrow(const float* from, Index count, DType dtype, void* to, Index stride) {
+  if (stride == 1) return store_row(from, 1, count, to, dtype, 0);
+  for (Index i = 0; i < count; ++i) store_row(from + i, 1, 1, to, dtype, i * stride);
+}
+
+void widen(const void* from, Index count, DType dtype, float* to) {
+  with_element(dtype, [&]<class Element>(Element /*tag*/) {
+    for (Index i = 0; i < count; i += kLanes) {
+      const Floats values = load(static_cast<const Element*>(from) + i, count - i);
+      store(values, reinterpret_cast<Fp32*>(to) + i, count - i);
+    }
+  });
+}
+
 }  // namespace
 
-extern constexpr Kernel kKernel{
-    .panel_rows = QueryPanel::kRows, .forward = forward, .backward = backward, .narrow = narrow};
+extern constexpr Kernel kKernel{.panel_rows = QueryPanel::kRows,
+                                .forward = forward,
+                                .backward = backward,
+                                .narrow = narrow,
+                                .widen = widen};
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

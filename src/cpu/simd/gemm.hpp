@@ -11,7 +11,7 @@ struct ScalarMatrix {
   Index column_stride;
 };
 
-/// Rounding error grows with the length of a chain of sums, so longer ones are added up in pieces.
+/// Rounding error grows with the length of a chain of sums, so longer ones are added up in blocks.
 inline constexpr Index kMaxChain = 64;
 
 /// Calls `visit(row, column)` for each sum of a block. Unrolling keeps the sums in registers.

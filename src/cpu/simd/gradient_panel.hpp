@@ -3,11 +3,11 @@
 #include <cstring>
 
 #include "core/backward_problem.hpp"
+#include "cpu/simd/elements.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/key_tile.hpp"
-#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/packed_rows.hpp"
-#include "cpu/simd/residual.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/single_query.hpp"
 #include "cpu/simd/softmax.hpp"
@@ -23,7 +23,7 @@ struct TaskMatrices {
       : queries(max_rows, problem.dim),
         outs(max_rows, problem.dim_v),
         d_outs(max_rows, problem.dim_v),
-        weights(max_keys, max_rows),
+        probabilities(max_keys, max_rows),
         d_products(max_keys, max_rows),
         d_scores(problem.d_bias.data != nullptr ? max_keys : 0, max_rows),
         staging(kLanes, problem.dim) {}
@@ -31,9 +31,9 @@ struct TaskMatrices {
   PackedRows queries, outs, d_outs;
 
   // (keys of the tile, rows of the task)
-  PackedRows weights;     ///< after dropout
-  PackedRows d_products;  ///< less the factor of the scale
-  PackedRows d_scores;    ///< only for the bias's gradient
+  PackedRows probabilities;  ///< after dropout
+  PackedRows d_products;     ///< less the factor of the scale
+  PackedRows d_scores;       ///< only for the bias's gradient
 
   PackedRows staging;  ///< scratch for one vector's rows of q or d_q
 };
@@ -47,8 +47,8 @@ class GradientPanel : public ScorePanel {
   }
 
   void start(const BackwardProblem& problem, const TaskRows& task, Index first_row,
-             const ScoreModifiers& modifiers, TaskMatrices& matrices, Floats* memory) {
-    place(task, first_row, modifiers);
+             const ScoreFunction& score_function, TaskMatrices& matrices, Floats* memory) {
+    place(task, first_row, score_function);
     problem_ = &problem;
     matrices_ = &matrices;
     const Index query_vectors = round_up(problem.dim, kLanes) * width_;
@@ -58,7 +58,7 @@ class GradientPanel : public ScorePanel {
 
     for (Index column = 0; column < width_; ++column) load_column(column);
     for (Index i = 0; i < query_vectors; ++i) {
-      queries_[i] *= modifiers.scale().of_queries;
+      queries_[i] *= score_function.scale().of_queries;
       d_queries_[i] = Floats{};
     }
   }
@@ -69,7 +69,7 @@ class GradientPanel : public ScorePanel {
     return probability == 0 ? 0 : -probability * delta_[row / kLanes][row % kLanes];
   }
 
-  /// Adds the tile's share to the rows' d_q, and fills in their columns of the task's matrices.
+  /// Adds the tile's terms to the rows' d_q, and fills in their columns of the task's matrices.
   /// Returns whether any of the rows sees the tile.
   bool attend(const KeyTile& tile) {
     const TilePart keys = part_seen(tile);
@@ -78,25 +78,24 @@ class GradientPanel : public ScorePanel {
     if (keys.count == 0) return false;
 
     Scores scores;
-    Scores cap_slopes;
+    Scores slopes;
     Scores gains;
     score(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
-    scale_and_cap(keys, &scores[0]);
-    if (modifiers_->caps()) find_cap_slopes(keys, scores, cap_slopes);
+    transform_with_slopes(keys, scores, slopes);
     apply_terms(keys, &scores[0]);
     mask(keys, &scores[0]);
-    weigh(keys, scores);  // Pᵀ = softmax(Sᵀ)
+    recompute_probabilities(keys, scores);  // Pᵀ = softmax(Sᵀ)
 
-    Scores& d_weights = scores;  // dPᵀ = V dOᵀ
-    gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_weights[0], width_,
+    Scores& d_probabilities = scores;  // dPᵀ = V dOᵀ
+    gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_probabilities[0], width_,
                   keys.count, problem_->dim_v, /*adds=*/false);
     if (task_->drops()) draw_gains(keys, &gains[0]);
-    subtract_delta(tile.values(), keys, gains, d_weights);
-    differentiate(keys, gains, cap_slopes, d_weights);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
+    subtract_delta(tile.values(), keys, gains, d_probabilities);
+    differentiate(keys, gains, slopes, d_probabilities);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
 
     // dQᵀ += Kᵀ dSᵀ
-    gemm_at_width(width_, tile.keys().transposed_matrix(keys.skipped), &d_weights[0], d_queries_,
-                  width_, problem_->dim, keys.count, /*adds=*/true);
+    gemm_at_width(width_, tile.keys().transposed_matrix(keys.skipped), &d_probabilities[0],
+                  d_queries_, width_, problem_->dim, keys.count, /*adds=*/true);
     return true;
   }
 
@@ -112,10 +111,10 @@ class GradientPanel : public ScorePanel {
       for (Index lane = 0; lane < lanes_used(column); ++lane) {
         const Index row = column * kLanes + lane;
         const Index offset = task_->row_offset(problem.d_q, first_row_ + row);
-        if (is_idle(row)) {
+        if (is_fully_masked(row)) {
           zero_row(problem.dim, problem.d_q.data, problem.dtype, offset);
         } else {
-          store_row(staging.scalars(lane), static_cast<float>(problem.scale), problem.dim,
+          store_row(staging.scalars(lane), score_function_->gradient_scale(), problem.dim,
                     problem.d_q.data, problem.dtype, offset);
         }
       }
@@ -134,15 +133,15 @@ class GradientPanel : public ScorePanel {
     return d_lse.data != nullptr ? d_lse.data[task_->row_offset(d_lse, first_row_ + row)] : 0;
   }
 
-  /// Whether the row gives no key any weight.
-  [[nodiscard]] bool is_idle(Index row) const {
+  /// Whether the row attends to no key.
+  [[nodiscard]] bool is_fully_masked(Index row) const {
     return seen_[row].begin == seen_[row].end || read_lse(row) == -kInfinity;
   }
 
   void load_column(Index column) {
     const BackwardProblem& problem = *problem_;
     const Index first = first_row_ + column * kLanes;
-    const bool has_rows = !task_->sample().is_padding;
+    const bool has_rows = !task_->sequence().is_padding;
     const Index lanes = has_rows ? lanes_used(column) : 0;
     load_rows(problem.q, first, lanes, problem.dim, matrices_->queries, first);
     load_rows(problem.d_out, first, lanes, problem.dim_v, matrices_->d_outs, first);
@@ -157,8 +156,8 @@ class GradientPanel : public ScorePanel {
       const Floats* const out = matrices_->outs.vectors(first + lane);
       delta_[column][lane] =
           dot_with_d_out(row, [out](Index i) { return out[i]; }) - read_d_lse(row);
-      if (is_idle(row)) {
-        // A weight of 0 would not keep a NaN in them from the keys.
+      if (is_fully_masked(row)) {
+        // A probability of 0 would not keep a NaN in them from the keys.
         matrices_->queries.clear(first + lane, 1);
         matrices_->d_outs.clear(first + lane, 1);
       }
@@ -172,17 +171,20 @@ class GradientPanel : public ScorePanel {
     if (lse == -kInfinity) return;
     const Index in_task = first_row_ + row;
     const device::RowSum keys = problem.row_sums.data[task_->row_offset(problem.row_sums, in_task)];
-    const SinkSplit split(keys, task_->sink(in_task), modifiers_->scale());
+    const SinkSplit split(keys, task_->sink(in_task), score_function_->scale());
 
-    // After a merge the call's own keys have only a share, and its residuals are not the output's.
+    // After a merge the call's own keys have only a fraction of the probability, and its residuals
+    // are not the output's.
     const bool is_merged =
         __builtin_fabs(split.lse - lse) > device::kLseRounding * (2 + __builtin_fabs(lse));
-    const double share = is_merged ? __builtin_exp(split.lse - lse) : 1;
+    const double fraction = is_merged ? __builtin_exp(split.lse - lse) : 1;
     const Index column = row / kLanes;
     const Index lane = row % kLanes;
     max_[column][lane] = keys.max;
-    of_sink_[column][lane] = static_cast<float>(share * split.of_sink);
-    if (keys.sum != 0) factor_[column][lane] = static_cast<float>(share * split.of_keys / keys.sum);
+    of_sink_[column][lane] = static_cast<float>(fraction * split.of_sink);
+    if (keys.sum != 0) {
+      factor_[column][lane] = static_cast<float>(fraction * split.of_keys / keys.sum);
+    }
     if (is_merged || problem.dtype == DType::fp32) return;
 
     const std::uint8_t* residuals =
@@ -193,6 +195,7 @@ class GradientPanel : public ScorePanel {
                                           : unrounded<Fp16>(*out, residuals + i);
     }
   }
+
   /// Fills kLanes rows of `to` with `count` of the task's, from `first` on, and then with zeros.
   template <class Void>
   void load_rows(const Rows<Void>& tensor, Index first, Index count, Index width, PackedRows& to,
@@ -233,14 +236,14 @@ class GradientPanel : public ScorePanel {
         std::memset(columns(matrix, key), 0, width_ * sizeof(Floats));
       }
     };
-    clear(matrices_->weights);
+    clear(matrices_->probabilities);
     clear(matrices_->d_products);
     if (problem_->d_bias.data != nullptr) clear(matrices_->d_scores);
   }
 
-  /// Sums each product as the forward did: at a huge logit, its last bit decides the weight.
+  /// Sums each product as the forward did: at a huge logit, its last bit decides the probability.
   void score(const PackedRows& k, TilePart keys, Scores& scores) const {
-    if (task_->rows_of_sample() > kMaxSingleQueries) {
+    if (task_->rows_of_sequence() > kMaxSingleQueries) {
       gemm_at_width(width_, k.matrix(keys.skipped), queries_, &scores[0], width_, keys.count,
                     k.width(), /*adds=*/false);
       return;
@@ -249,7 +252,7 @@ class GradientPanel : public ScorePanel {
     Floats* const query = matrices_->staging.vectors(0);
     for (Index row = 0; row < rows_; ++row) {
       for (Index i = 0; i < divide_up(k.width(), kLanes); ++i) {
-        query[i] = matrices_->queries.vectors(row)[i] * modifiers_->scale().of_queries;
+        query[i] = matrices_->queries.vectors(row)[i] * score_function_->scale().of_queries;
       }
       SingleQuery::Scores products;
       SingleQuery::score(query, k, keys.skipped + keys.count, products);
@@ -260,55 +263,62 @@ class GradientPanel : public ScorePanel {
     }
   }
 
-  void find_cap_slopes(TilePart keys, const Scores& capped, Scores& slopes) const {
-    for (Index i = 0; i < keys.count * width_; ++i) slopes[i] = modifiers_->cap_slope(capped[i]);
+  /// Leaves `slopes` unset if they are all 1.
+  void transform_with_slopes(TilePart keys, Scores& scores, Scores& slopes) const {
+    if (!score_function_->has_slopes()) return transform(keys, &scores[0]);
+    const ScoreFunction score_function = *score_function_;  // a copy cannot alias the scores
+    for (Index i = 0; i < keys.count * width_; ++i) {
+      const Transformed transformed = score_function.transform(scores[i]);
+      scores[i] = transformed.scores;
+      slopes[i] = transformed.slopes;
+    }
   }
 
-  void weigh(TilePart keys, const Scores& scores) const {
-    const float to_exponent = modifiers_->scale().to_exponent();
-    const Index pitch = matrices_->weights.pitch();
-    Floats* const weights = columns(matrices_->weights, keys.skipped);
+  void recompute_probabilities(TilePart keys, const Scores& scores) const {
+    const float to_exponent = score_function_->scale().to_exponent();
+    const Index pitch = matrices_->probabilities.pitch();
+    Floats* const probabilities = columns(matrices_->probabilities, keys.skipped);
     for (Index column = 0, width = width_; column < width; ++column) {
       const Floats max = max_[column];
       const Floats factor = factor_[column];
       for (Index key = 0; key < keys.count; ++key) {
         const Floats exponent = (scores[key * width + column] - max) * to_exponent;
-        const Floats weight = exp2(exponent > 0 ? Floats{} : exponent) * factor;
-        weights[key * pitch + column] = (factor == 0) | (weight < 0x1p-96F) ? Floats{} : weight;
+        const Floats p = exp2(exponent > 0 ? Floats{} : exponent) * factor;
+        probabilities[key * pitch + column] = (factor == 0) | (p < 0x1p-96F) ? Floats{} : p;
       }
     }
   }
 
-  /// At most seven keys of a row are heavier. In 16 bits the rounding of `out` hides what they
-  /// would gain, unless `out` is simply one key's value.
-  [[nodiscard]] float heavy_weight() const {
+  /// A key is dominant above this probability, so at most seven of a row are. In 16 bits the
+  /// rounding of `out` hides what they would gain, unless `out` is simply one key's value.
+  [[nodiscard]] float dominant_probability() const {
     return problem_->dtype == DType::fp32 ? 0.125F : 0.9F;
   }
 
-  /// Turns dP into gain · dP - delta. A heavy key pulls `out` toward its value, so those two nearly
-  /// cancel and their roundings remain. For such a key the subtraction comes before the sum.
+  /// Replaces dP with gain · dP - delta. A dominant key pulls `out` toward its value, so those two
+  /// nearly cancel and their roundings remain. For such a key the subtraction comes before the sum.
   void subtract_delta(const PackedRows& v, TilePart keys, const Scores& gains,
                       Scores& gradients) const {
     const bool drops = task_->drops();
-    const float heavy = heavy_weight();
-    const Index pitch = matrices_->weights.pitch();
-    const Floats* const weights = columns(matrices_->weights, keys.skipped);
+    const float threshold = dominant_probability();
+    const Index pitch = matrices_->probabilities.pitch();
+    const Floats* const probabilities = columns(matrices_->probabilities, keys.skipped);
     for (Index column = 0, width = width_; column < width; ++column) {
       const Floats delta = delta_[column];
-      Floats heaviest{};
+      Floats largest{};
       for (Index key = 0; key < keys.count; ++key) {
         const Index here = key * width + column;
         gradients[here] = (drops ? gradients[here] * gains[here] : gradients[here]) - delta;
-        heaviest = max(weights[key * pitch + column], heaviest);
+        largest = max(probabilities[key * pitch + column], largest);
       }
       for (Index lane = 0; lane < lanes_used(column); ++lane) {
-        if (heaviest[lane] <= heavy) continue;
+        if (largest[lane] <= threshold) continue;
         for (Index key = 0; key < keys.count; ++key) {
-          if (weights[key * pitch + column][lane] > heavy) {
+          if (probabilities[key * pitch + column][lane] > threshold) {
             const Index here = key * width + column;
             gradients[here][lane] =
-                lead_over_delta(column * kLanes + lane, v.vectors(keys.skipped + key),
-                                drops ? gains[here][lane] : 1);
+                precise_difference(column * kLanes + lane, v.vectors(keys.skipped + key),
+                                   drops ? gains[here][lane] : 1);
           }
         }
       }
@@ -316,18 +326,18 @@ class GradientPanel : public ScorePanel {
   }
 
   /// gain · dP - delta for one row and key, as d_out · (gain · value - out) + d_lse.
-  [[nodiscard]] float lead_over_delta(Index row, const Floats* value, float gain) const {
+  [[nodiscard]] float precise_difference(Index row, const Floats* value, float gain) const {
     const Floats* const out = matrices_->outs.vectors(first_row_ + row);
     return dot_with_d_out(row, [&](Index i) { return gain * value[i] - out[i]; }) + read_d_lse(row);
   }
 
-  /// Turns subtract_delta()'s results into the gradients of the products, and drops weights.
-  void differentiate(TilePart keys, const Scores& gains, const Scores& cap_slopes,
+  /// Turns subtract_delta()'s results into the gradients of the products, and applies dropout to P.
+  void differentiate(TilePart keys, const Scores& gains, const Scores& slopes,
                      Scores& gradients) const {
     const bool drops = task_->drops();
-    const bool caps = modifiers_->caps();
-    const Index pitch = matrices_->weights.pitch();
-    Floats* const weights = columns(matrices_->weights, keys.skipped);
+    const bool has_slopes = score_function_->has_slopes();
+    const Index pitch = matrices_->probabilities.pitch();
+    Floats* const probabilities = columns(matrices_->probabilities, keys.skipped);
     Floats* const d_products = columns(matrices_->d_products, keys.skipped);
     Floats* const d_scores =
         problem_->d_bias.data != nullptr ? columns(matrices_->d_scores, keys.skipped) : nullptr;
@@ -335,12 +345,12 @@ class GradientPanel : public ScorePanel {
       for (Index column = 0; column < width; ++column) {
         const Index here = key * width + column;
         const Index in_task = key * pitch + column;
-        const Floats weight = weights[in_task];
-        if (drops) weights[in_task] = weight * gains[here];
-        Floats gradient = weight * gradients[here];
-        if (d_scores != nullptr) d_scores[in_task] = weight == 0 ? Floats{} : gradient;
-        if (caps) gradient *= cap_slopes[here];
-        gradients[here] = d_products[in_task] = weight == 0 ? Floats{} : gradient;
+        const Floats p = probabilities[in_task];
+        if (drops) probabilities[in_task] = p * gains[here];
+        Floats gradient = p * gradients[here];
+        if (d_scores != nullptr) d_scores[in_task] = p == 0 ? Floats{} : gradient;
+        if (has_slopes) gradient *= slopes[here];
+        gradients[here] = d_products[in_task] = p == 0 ? Floats{} : gradient;
       }
     }
   }

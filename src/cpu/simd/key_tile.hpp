@@ -1,11 +1,11 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "cpu/samples.hpp"
+#include "cpu/sequences.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/vector.hpp"
-#include "cpu/thread_pool.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
@@ -50,7 +50,7 @@ class KeyTile {
   [[nodiscard]] const PackedRows& values() const { return values_; }
 
  private:
-  /// A hidden key may hold anything, and a weight of 0 would not cancel a NaN.
+  /// A hidden key may hold anything, and a probability of 0 would not cancel a NaN.
   void clear_hidden(const TaskRows& task) {
     for (Index first = 0; first < size_; first += kLanes) {
       const Ints is_visible = task.visible_keys(first_ + first, size_ - first);

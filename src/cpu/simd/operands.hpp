@@ -1,9 +1,9 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "cpu/samples.hpp"
+#include "cpu/sequences.hpp"
+#include "cpu/simd/elements.hpp"
 #include "cpu/simd/packed_rows.hpp"
-#include "cpu/simd/residual.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
@@ -17,7 +17,7 @@ class Operands : public TaskRows {
   using TaskRows::TaskRows;
 
   [[nodiscard]] KeyRun run_from(Index key) const {
-    return key_run(problem_->cache, sample().batch, sample().first_key + key);
+    return key_run(problem_->cache, sequence().batch, sequence().first_key + key);
   }
   [[nodiscard]] RowSource<Element> keys_of(const KeyRun& run) const {
     return rows_of(problem_->k, run);
@@ -50,13 +50,13 @@ class Operands : public TaskRows {
   }
 
   /// Gives the row's sink to its lane of `softmax`, and writes its sums.
-  void close(Index row, OnlineSoftmax& softmax, int lane, const Scale& scale) const {
+  void finalize(Index row, OnlineSoftmax& softmax, int lane, const Scale& scale) const {
     if (const auto& sums = problem_->row_sums; sums.data != nullptr) {
       sums.data[row_offset(sums, row)] = softmax.row_sum(lane);
     }
     const bool wants_lse = problem_->lse.data != nullptr;
     if (!wants_lse && problem_->sinks.data == nullptr) return;
-    const float lse = softmax.close(lane, sink(row), scale);
+    const float lse = softmax.finalize(lane, sink(row), scale);
     if (wants_lse) problem_->lse.data[row_offset(problem_->lse, row)] = lse;
   }
 

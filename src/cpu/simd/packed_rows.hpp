@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cpu/simd/buffer.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/vector.hpp"

@@ -4,9 +4,9 @@
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/key_tile.hpp"
-#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/vector.hpp"
@@ -26,16 +26,16 @@ class QueryPanel : public ScorePanel {
 
   /// Loads the rows from `first_row` on, with nothing seen yet.
   template <class Element>
-  void start(const Operands<Element>& operands, Index first_row, const ScoreModifiers& modifiers,
-             Floats* memory) {
-    place(operands, first_row, modifiers);
+  void start(const Operands<Element>& operands, Index first_row,
+             const ScoreFunction& score_function, Floats* memory) {
+    place(operands, first_row, score_function);
     queries_ = memory;
     output_ = memory + round_up(operands.dim(), kLanes) * width_;
 
     for (Index i = 0; i < round_up(operands.dim_v(), kLanes) * width_; ++i) output_[i] = Floats{};
     for (Index column = 0; column < width_; ++column) {
-      softmax_[column] = OnlineSoftmax(modifiers.scale());
-      load_queries(operands, column, modifiers.scale().of_queries);
+      softmax_[column] = OnlineSoftmax(score_function.scale());
+      load_queries(operands, column, score_function.scale().of_queries);
     }
   }
 
@@ -44,7 +44,8 @@ class QueryPanel : public ScorePanel {
   template <class Element>
   void finish(const Operands<Element>& operands) {
     for (int row = 0; row < rows_; ++row) {
-      operands.close(first_row_ + row, softmax_[row / kLanes], row % kLanes, modifiers_->scale());
+      operands.finalize(first_row_ + row, softmax_[row / kLanes], row % kLanes,
+                        score_function_->scale());
     }
     for (Index column = 0; column < width_; ++column) store_output(operands, column);
   }
@@ -66,12 +67,12 @@ class QueryPanel : public ScorePanel {
 
     Scores<kWidth> scores;
     score<kWidth>(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
-    scale_and_cap(keys, &scores[0]);
+    transform(keys, &scores[0]);
     apply_terms(keys, &scores[0]);
     mask(keys, &scores[0]);
-    const Row<kWidth> shrink = weigh<kWidth>(keys.count, scores);  // Pᵀ = exp(Sᵀ - max)
+    const Row<kWidth> rescale = exponentiate<kWidth>(keys.count, scores);  // Pᵀ = exp(Sᵀ - max)
     if (task_->drops()) drop(keys, &scores[0]);
-    accumulate<kWidth>(tile.values(), keys, scores, shrink);  // Oᵀ = shrink · Oᵀ + Vᵀ Pᵀ
+    accumulate<kWidth>(tile.values(), keys, scores, rescale);  // Oᵀ = rescale · Oᵀ + Vᵀ Pᵀ
   }
 
   template <int kWidth>
@@ -81,7 +82,7 @@ class QueryPanel : public ScorePanel {
   }
 
   template <int kWidth>
-  Row<kWidth> weigh(int keys, Scores<kWidth>& scores) {
+  Row<kWidth> exponentiate(int keys, Scores<kWidth>& scores) {
     Row<kWidth> tile_max;
     for (int column = 0; column < kWidth; ++column) tile_max[column] = scores[column];
     for (int key = 1; key < keys; ++key) {
@@ -90,32 +91,33 @@ class QueryPanel : public ScorePanel {
       }
     }
 
-    Row<kWidth> shrink;
+    Row<kWidth> rescale;
     for (int column = 0; column < kWidth; ++column) {
       OnlineSoftmax& softmax = softmax_[column];
-      shrink[column] = softmax.raise_max(tile_max[column]);
-      Floats tile_total{};
+      rescale[column] = softmax.update_max(tile_max[column]);
+      Floats tile_sum{};
       for (int key = 0; key < keys; ++key) {
         Floats& score = scores[key * kWidth + column];
-        score = softmax.weight(score);
-        tile_total += score;
+        score = softmax.probability(score);
+        tile_sum += score;
       }
-      softmax.add(tile_total);
+      softmax.add(tile_sum);
     }
-    return shrink;
+    return rescale;
   }
 
-  [[gnu::noinline]] void drop(TilePart keys, Floats* weights) const {
+  [[gnu::noinline]] void drop(TilePart keys, Floats* probabilities) const {
     Scores<kBlockVectors> gains;
     draw_gains(keys, &gains[0]);
-    for (Index i = 0; i < keys.count * width_; ++i) weights[i] *= gains[i];
+    for (Index i = 0; i < keys.count * width_; ++i) probabilities[i] *= gains[i];
   }
 
   template <int kWidth>
-  void accumulate(const PackedRows& v, TilePart keys, const Scores<kWidth>& weights,
-                  const Row<kWidth>& shrink) {
-    gemm<kWidth>(v.transposed_matrix(keys.skipped), &weights[0], output_, kWidth, v.width(),
-                 keys.count, [&shrink](Floats old, Index column) { return old * shrink[column]; });
+  void accumulate(const PackedRows& v, TilePart keys, const Scores<kWidth>& probabilities,
+                  const Row<kWidth>& rescale) {
+    gemm<kWidth>(v.transposed_matrix(keys.skipped), &probabilities[0], output_, kWidth, v.width(),
+                 keys.count,
+                 [&rescale](Floats old, Index column) { return old * rescale[column]; });
   }
 
   template <class Element>

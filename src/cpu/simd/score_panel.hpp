@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cpu/samples.hpp"
+#include "cpu/sequences.hpp"
 #include "cpu/simd/key_tile.hpp"
-#include "cpu/simd/modifiers.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -23,15 +23,15 @@ class ScorePanel {
 
  protected:
   /// Takes the task's rows from `first_row` on.
-  void place(const TaskRows& task, Index first_row, const ScoreModifiers& modifiers) {
+  void place(const TaskRows& task, Index first_row, const ScoreFunction& score_function) {
     task_ = &task;
-    modifiers_ = &modifiers;
+    score_function_ = &score_function;
     first_row_ = first_row;
     rows_ = min<Index>(task.rows() - first_row, kRows);
     width_ = divide_up(rows_, kLanes);
     for (Index row = 0; row < rows_; ++row) {
       seen_[row] = task.seen_keys(first_row + row);
-      if (modifiers.has_terms()) terms_[row] = task.terms(first_row + row);
+      if (score_function.has_terms()) terms_[row] = task.terms(first_row + row);
     }
   }
 
@@ -47,17 +47,18 @@ class ScorePanel {
             .count = tile.keys_before(seen_[rows_ - 1].end) - skipped};
   }
 
-  void scale_and_cap(TilePart keys, Floats* scores) const {
-    if (!modifiers_->scales_early()) return;
-    const ScoreModifiers modifiers = *modifiers_;  // a copy cannot alias the scores
-    for (Index i = 0; i < keys.count * width_; ++i) scores[i] = modifiers.scale_and_cap(scores[i]);
+  void transform(TilePart keys, Floats* scores) const {
+    if (!score_function_->has_transform()) return;
+    const ScoreFunction score_function = *score_function_;  // a copy cannot alias the scores
+    for (Index i = 0; i < keys.count * width_; ++i)
+      scores[i] = score_function.transform(scores[i]).scores;
   }
 
   void apply_terms(TilePart keys, Floats* scores) const {
-    if (!modifiers_->has_terms()) return;
-    const ScoreModifiers modifiers = *modifiers_;
+    if (!score_function_->has_terms()) return;
+    const ScoreFunction score_function = *score_function_;
 
-    // A bias and a mask run along the keys, so each square of scores is turned to meet them.
+    // A bias and a mask run along the keys, so each square of scores is transposed to meet them.
     for (Index column = 0; column < width_; ++column) {
       for (int key = 0; key < keys.count; key += kLanes) {
         const int left = keys.count - key;
@@ -67,7 +68,8 @@ class ScorePanel {
         square = transposed(square);
         for (int lane = 0; lane < lanes_used(column); ++lane) {
           const RowTerms& terms = terms_[column * kLanes + lane];
-          square[lane] = modifiers.apply_terms(square[lane], terms, keys.first_key + key, left);
+          square[lane] =
+              score_function.apply_terms(square[lane], terms, keys.first_key + key, left);
         }
         square = transposed(square);
         for (int i = 0; i < kLanes; ++i) corner[i * width_] = square[i];
@@ -121,7 +123,7 @@ class ScorePanel {
   Array<Span, kRows> seen_;
   Array<RowTerms, kRows> terms_;
   const TaskRows* task_ = nullptr;
-  const ScoreModifiers* modifiers_ = nullptr;
+  const ScoreFunction* score_function_ = nullptr;
   Index first_row_ = 0;
   Index rows_ = 0;
   Index width_ = 0;  // in vectors

@@ -1,19 +1,19 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "cpu/samples.hpp"
+#include "cpu/sequences.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/key_tile.hpp"
-#include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
-// A sample with more rows to a KV head than this is better served by panels.
+// A sequence with more rows to a KV head than this is better served by panels.
 inline constexpr Index kMaxSingleQueries = kLanes / 2;
 
 /// Stands in for QueryPanel when there are too few rows to fill its lanes, as in decoding.
@@ -29,20 +29,20 @@ class SingleQuery {
   }
 
   template <class Element>
-  void start(const Operands<Element>& operands, Index row, const ScoreModifiers& modifiers,
+  void start(const Operands<Element>& operands, Index row, const ScoreFunction& score_function,
              Floats* memory) {
     task_ = &operands;
-    modifiers_ = &modifiers;
+    score_function_ = &score_function;
     row_ = row;
     seen_ = operands.seen_keys(row);
-    if (modifiers.has_terms()) terms_ = operands.terms(row);
-    softmax_ = OnlineSoftmax(modifiers.scale());
+    if (score_function.has_terms()) terms_ = operands.terms(row);
+    softmax_ = OnlineSoftmax(score_function.scale());
     query_ = memory;
     output_ = memory + divide_up(operands.dim(), kLanes);
 
     const Element* query = operands.query(row);
     for (Index i = 0; i < operands.dim(); i += kLanes) {
-      query_[i / kLanes] = load(query + i, operands.dim() - i) * modifiers.scale().of_queries;
+      query_[i / kLanes] = load(query + i, operands.dim() - i) * score_function.scale().of_queries;
     }
     for (Index i = 0; i < operands.dim_v(); i += kLanes) output_[i / kLanes] = Floats{};
   }
@@ -56,15 +56,15 @@ class SingleQuery {
     score(query_, tile.keys(), keys, scores);  // s = K q
     modify(tile.first_key(), keys, scores);
     mask(hidden, keys, scores);
-    const Floats shrink = weigh(keys, scores);  // p = exp(s - max), in place
+    const Floats rescale = exponentiate(keys, scores);  // p = exp(s - max), in place
     if (task_->drops()) drop(tile.first_key(), keys, scores);
-    accumulate(tile.values(), keys, scores, shrink);  // o = shrink · o + Vᵀ p
+    accumulate(tile.values(), keys, scores, rescale);  // o = rescale · o + Vᵀ p
   }
 
   template <class Element>
   void finish(const Operands<Element>& operands) {
     softmax_.join_lanes();
-    operands.close(row_, softmax_, 0, modifiers_->scale());
+    operands.finalize(row_, softmax_, 0, score_function_->scale());
     softmax_.copy_first_lane();
     const auto out = operands.out(row_);
     for (Index i = 0; i < operands.dim_v(); i += kLanes) {
@@ -90,11 +90,11 @@ class SingleQuery {
 
  private:
   void modify(Index first_key, int keys, Scores& scores) const {
-    if (!modifiers_->scales_early() && !modifiers_->has_terms()) return;
+    if (!score_function_->has_transform() && !score_function_->has_terms()) return;
     for (int key = 0; key < keys; key += kLanes) {
       Floats& part = scores[key / kLanes];
-      part = modifiers_->apply_terms(modifiers_->scale_and_cap(part), terms_, first_key + key,
-                                     keys - key);
+      part = score_function_->apply_terms(score_function_->transform(part).scores, terms_,
+                                          first_key + key, keys - key);
     }
   }
 
@@ -107,39 +107,39 @@ class SingleQuery {
     }
   }
 
-  Floats weigh(int keys, Scores& scores) {
+  Floats exponentiate(int keys, Scores& scores) {
     const Index vectors = divide_up(keys, kLanes);
     Floats tile_max = broadcast(-kInfinity);
     for (Index i = 0; i < vectors; ++i) tile_max = max(scores[i], tile_max);
-    const Floats shrink = softmax_.raise_max(broadcast(max_of_lanes(tile_max)));
+    const Floats rescale = softmax_.update_max(broadcast(max_of_lanes(tile_max)));
 
-    Floats tile_total{};
+    Floats tile_sum{};
     for (Index i = 0; i < vectors; ++i) {
-      scores[i] = softmax_.weight(scores[i]);
-      tile_total += scores[i];
+      scores[i] = softmax_.probability(scores[i]);
+      tile_sum += scores[i];
     }
-    softmax_.add(tile_total);
-    return shrink;
+    softmax_.add(tile_sum);
+    return rescale;
   }
 
-  [[gnu::noinline]] void drop(Index first_key, int keys, Scores& weights) const {
+  [[gnu::noinline]] void drop(Index first_key, int keys, Scores& probabilities) const {
     Scores gains;
     task_->draw_gains(row_, first_key, keys, &gains[0]);
-    for (Index i = 0; i < divide_up(keys, kLanes); ++i) weights[i] *= gains[i];
+    for (Index i = 0; i < divide_up(keys, kLanes); ++i) probabilities[i] *= gains[i];
   }
 
-  void accumulate(const PackedRows& v, int keys, const Scores& weights, Floats shrink) {
+  void accumulate(const PackedRows& v, int keys, const Scores& probabilities, Floats rescale) {
     for (Index i = 0; i < divide_up(v.width(), kLanes); ++i) {
       Floats sum{};
       for (int first = 0; first < keys; first += kLanes) {
         Floats part{};  // short chains of sums overlap in the pipeline
 #pragma GCC unroll 16
         for (int key = 0; key < kLanes; ++key) {
-          part += weights[first / kLanes][key] * v.vectors(first + key)[i];
+          part += probabilities[first / kLanes][key] * v.vectors(first + key)[i];
         }
         sum += part;
       }
-      output_[i] = output_[i] * shrink + sum;
+      output_[i] = output_[i] * rescale + sum;
     }
   }
 
@@ -150,7 +150,7 @@ class SingleQuery {
   Span seen_{};
   RowTerms terms_{};
   const TaskRows* task_ = nullptr;
-  const ScoreModifiers* modifiers_ = nullptr;
+  const ScoreFunction* score_function_ = nullptr;
 };
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

@@ -1,10 +1,9 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "cpu/dropout.hpp"
-#include "cpu/samples.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/simd/modifiers.hpp"
+#include "cpu/sequences.hpp"
+#include "cpu/simd/score_function.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -16,17 +15,17 @@ class TaskRows {
   TaskRows(const Problem& problem, const Task& task)
       : problem_(&problem), task_(task), group_(problem.heads / problem.kv_heads) {}
 
-  [[nodiscard]] const Sample& sample() const { return task_.sample; }
+  [[nodiscard]] const Sequence& sequence() const { return task_.sequence; }
   [[nodiscard]] Index rows() const { return task_.rows; }
   [[nodiscard]] Index kv_head() const { return task_.kv_head; }
   [[nodiscard]] Index dim() const { return problem_->dim; }
   [[nodiscard]] Index dim_v() const { return problem_->dim_v; }
 
   /// All that read the task's KV head.
-  [[nodiscard]] Index rows_of_sample() const { return task_.sample.queries * group_; }
+  [[nodiscard]] Index rows_of_sequence() const { return task_.sequence.queries * group_; }
 
   [[nodiscard]] Index tensor_row(Index row) const {
-    return query_index(row) + task_.sample.first_query;
+    return query_index(row) + task_.sequence.first_query;
   }
   [[nodiscard]] Index head(Index row) const {
     return task_.kv_head * group_ + (task_.first_row + row) % group_;
@@ -41,20 +40,20 @@ class TaskRows {
   /// In elements, into a tensor that has a row for each key.
   template <class Void>
   [[nodiscard]] Index key_offset(const Rows<Void>& tensor, Index key) const {
-    return offset(tensor, task_.sample.first_key + key, task_.kv_head);
+    return offset(tensor, task_.sequence.first_key + key, task_.kv_head);
   }
 
   /// The keys that its position lets the row see. Neither end falls from one row to the next.
   [[nodiscard]] Span seen_keys(Index row) const {
-    const Sample& sample = task_.sample;
+    const Sequence& sequence = task_.sequence;
     const Index here = position(row);
-    return {.begin = clamp(here - sample.lookback, sample.keys.begin, sample.keys.end),
-            .end = clamp(here + sample.lookahead + 1, sample.keys.begin, sample.keys.end)};
+    return {.begin = clamp(here - sequence.lookback, sequence.keys.begin, sequence.keys.end),
+            .end = clamp(here + sequence.lookahead + 1, sequence.keys.begin, sequence.keys.end)};
   }
 
   /// From the first key that any row sees to the last. Empty if there are no rows.
   [[nodiscard]] Span all_seen_keys() const {
-    if (rows() == 0) return {.begin = sample().keys.end, .end = sample().keys.end};
+    if (rows() == 0) return {.begin = sequence().keys.end, .end = sequence().keys.end};
     return {.begin = seen_keys(0).begin, .end = seen_keys(rows() - 1).end};
   }
 
@@ -89,9 +88,9 @@ class TaskRows {
 
   [[nodiscard]] bool drops() const { return problem_->seed != nullptr; }
 
-  /// Dropout's factors for the row's weights, along the keys and in whole vectors.
+  /// Dropout's factors for the row's probabilities, along the keys and in whole vectors.
   void draw_gains(Index row, Index first_key, Index keys, Floats* gains) const {
-    draw_dropout_gains(*problem_, task_.sample.batch, head(row), query_index(row),
+    draw_dropout_gains(*problem_, task_.sequence.batch, head(row), query_index(row),
                        {.begin = first_key, .end = first_key + round_up(keys, kLanes)},
                        reinterpret_cast<float*>(gains));
   }
@@ -101,11 +100,13 @@ class TaskRows {
 
  private:
   [[nodiscard]] Index query_index(Index row) const { return (task_.first_row + row) / group_; }
-  [[nodiscard]] Index position(Index row) const { return query_index(row) + task_.sample.q_offset; }
+  [[nodiscard]] Index position(Index row) const {
+    return query_index(row) + task_.sequence.q_offset;
+  }
 
   template <class Tensor>
   [[nodiscard]] Index offset(const Tensor& tensor, Index row, Index head) const {
-    return task_.sample.batch * tensor.batch_stride + row * tensor.row_stride +
+    return task_.sequence.batch * tensor.batch_stride + row * tensor.row_stride +
            head * tensor.head_stride;
   }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 #include <utility>
 
 namespace tileattn::cpu::TILEATTN_ISA {
@@ -48,6 +49,22 @@ struct Array {
   constexpr const T& operator[](Index i) const { return items[i]; }
 };
 
+/// Stands in for std::vector. Its items are uninitialised.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(Index size) : items_(new T[size]) {}
+  ~Buffer() { delete[] items_; }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  T& operator[](Index i) { return items_[i]; }
+  const T& operator[](Index i) const { return items_[i]; }
+
+ private:
+  T* items_;
+};
+
 /// kLanes vectors.
 using Square = Array<Floats, kLanes>;
 
@@ -74,6 +91,37 @@ constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 inline Floats broadcast(float x) { return x - Floats{}; }
 
 inline Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Words>(x) & 0x7fffffff); }
+
+/// 2^x for x <= 0, good to about one last place, exactly 1 at 0, and NaN for NaN.
+/// Results too small to matter become 0, long before they or their products are slow subnormals.
+inline Floats exp2(Floats x) {
+  constexpr float kNegligible = -96;
+  // Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  // A minimax fit of (2^f - 1) / f on [-0.5, 0.5], highest power first.
+  constexpr Array<float, 6> kFit{
+      {0.00015353362F, 0.0013398875F, 0.009618437F, 0.055503324F, 0.24022648F, 0.6931472F}};
+
+  const Floats rounded = x + kRounder;
+  const Floats fraction = x - (rounded - kRounder);
+  Floats fit = broadcast(kFit[0]);
+#pragma GCC unroll 5
+  for (int i = 1; i < 6; ++i) fit = fit * fraction + kFit[i];
+  const Floats power = (fit * fraction + 1) * bit_cast<Floats>(bit_cast<Words>(rounded) << 23);
+  return x < kNegligible ? Floats{} : power;
+}
+
+/// Good to a few last places even near 0, where a large softcap puts every score.
+inline Floats tanh(Floats x) {
+  constexpr auto kToExponent = static_cast<float>(-2 * std::numbers::log2e);
+  const Floats decay = exp2(abs(x) * kToExponent);
+  const Floats square = x * x;
+  // There 1 - decay would cancel, so Lambert's continued fraction takes over.
+  const Ints small = square < 0.25F;
+  const Floats above = small ? x * (10 * square + 105) : x < 0 ? decay - 1 : 1 - decay;
+  const Floats below = small ? (square + 45) * square + 105 : 1 + decay;
+  return above / below;
+}
 
 /// 0, 1, 2, ...
 inline Ints lane_numbers() {

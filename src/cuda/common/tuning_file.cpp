@@ -1,15 +1,14 @@
 #include "cuda/common/tuning_file.hpp"
 
+#include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdio>
 #include <fstream>
-#include <memory>
 #include <system_error>
 
-#include "util/environment.hpp"
+#include "util/files.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {
@@ -18,8 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::uintmax_t kLargestTable = 1 << 20;
-
-using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclose(file); })>;
 
 [[noreturn]] void cannot_write(const fs::path& file, int error) {
   fail("could not write the tuning table ", file.string(), ": ",
@@ -39,47 +36,34 @@ fs::path prepare_target(fs::path file) {
   return file;
 }
 
-/// Held until it is closed. The table cannot be its own lock, because it gets replaced.
-File lock_beside(const fs::path& file) {
-  File lock(std::fopen((file.string() + ".lock").c_str(), "ae"));
-  if (!lock) cannot_write(file, errno);
-  while (flock(fileno(lock.get()), LOCK_EX) != 0 && errno == EINTR) {
+/// Locks out other writers while it lives. The table cannot be its own lock, as it gets replaced.
+class TableLock {
+ public:
+  explicit TableLock(const fs::path& table)
+      : file_(open((table.string() + ".lock").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) {
+    if (!file_.is_open()) cannot_write(table, errno);
+    while (flock(file_.number(), LOCK_EX) != 0 && errno == EINTR) {
+    }
   }
-  return lock;
-}
+
+ private:
+  Descriptor file_;
+};
 
 TuningTable read_undamaged(const fs::path& file) {
   TuningTable table = read_tuning_table(file);
   if (!table.complaints().empty()) {
     refuse("the tuning table ", file.string(), " is left as it is, because of ",
-           table.complaints().front(), ". Mend that line, or move the file away.");
+           table.complaints().front(), ". Correct that line, or move the file away.");
   }
   return table;
-}
-
-void replace_contents(const fs::path& file, const std::string& text) {
-  const fs::path partial = file.string() + ".partial";
-  const File written(std::fopen(partial.c_str(), "we"));
-  if (!written) cannot_write(file, errno);
-  std::error_code ignored;
-  if (const fs::file_status old = fs::status(file, ignored); fs::exists(old)) {
-    fs::permissions(partial, old.permissions(), ignored);
-  }
-  if (std::fwrite(text.data(), 1, text.size(), written.get()) != text.size() ||
-      std::fflush(written.get()) != 0 || fsync(fileno(written.get())) != 0 ||
-      std::rename(partial.c_str(), file.c_str()) != 0) {
-    const int error = errno;
-    fs::remove(partial, ignored);
-    cannot_write(file, error);
-  }
 }
 
 }  // namespace
 
 std::optional<fs::path> tuning_table_path() {
-  using runtime::path_from_environment;
   if (auto chosen = path_from_environment("TILEATTN_TUNING_TABLE")) return chosen;
-  const auto folder = runtime::user_folder("XDG_CONFIG_HOME", ".config");
+  const auto folder = user_folder("XDG_CONFIG_HOME", ".config");
   return folder ? std::optional(*folder / "tuning.txt") : std::nullopt;
 }
 
@@ -104,14 +88,19 @@ TuningTable read_tuning_table(const fs::path& file) {
 
 void require_savable(const fs::path& file) {
   read_undamaged(file);
-  lock_beside(prepare_target(file));
+  const TableLock lock(prepare_target(file));
 }
 
 void save_winner(const fs::path& file, const runtime::Gpu& gpu, const ProblemClass& problem,
                  const Config& config, std::string_view comment) {
   const fs::path target = prepare_target(file);
-  const File lock = lock_beside(target);
-  replace_contents(target, read_undamaged(target).text_with(gpu, problem, config, comment));
+  const TableLock lock(target);
+  const std::string text = read_undamaged(target).text_with(gpu, problem, config, comment);
+  const Folder folder(target.parent_path());
+  if (const auto error =
+          folder.write_atomically(target.filename(), text, Folder::Permissions::keep)) {
+    cannot_write(target, error.value());
+  }
 }
 
 }  // namespace tileattn::cuda

@@ -19,7 +19,7 @@ TuningTable read_tuning_table(const std::filesystem::path& file);
 /// Throws unless save_winner could add to the file as it is now.
 void require_savable(const std::filesystem::path& file);
 
-/// Merges one entry into the file, atomically, and taking turns with other processes.
+/// Merges one entry into the file, atomically and under a lock that other processes respect.
 /// Throws, having changed nothing, if the file is damaged.
 void save_winner(const std::filesystem::path& file, const runtime::Gpu& gpu,
                  const ProblemClass& problem, const Config& config, std::string_view comment);

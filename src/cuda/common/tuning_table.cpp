@@ -5,8 +5,7 @@
 #include <charconv>
 #include <utility>
 
-#include "util/ascii.hpp"
-#include "util/lines.hpp"
+#include "util/files.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {
@@ -16,24 +15,11 @@ constexpr std::array<std::string_view, 2> kMasks = {"none", "causal"};
 constexpr std::array<std::string_view, 3> kLengths = {"short", "medium", "long"};
 constexpr std::string_view kColumns = "card | mask | lengths | config";
 
-/// Spaces of any width, and the mark that ends a file on DOS.
-bool is_blank(std::string text) {
-  for (const std::string_view space : {"\u00a0", "\u200b", "\u202f", "\u3000", "\ufeff", "\xa0"}) {
-    for (std::size_t at; (at = text.find(space)) != std::string::npos;) {
-      text.erase(at, space.size());
-    }
-  }
-  return text.find_first_not_of(" \t\f\x1a") == std::string::npos;
-}
-
-std::vector<std::string_view> split_columns(std::string_view line) {
-  std::vector<std::string_view> columns;
-  for (std::size_t start = 0; start <= line.size();) {
-    const std::size_t end = std::min(line.find('|', start), line.size());
-    columns.push_back(line.substr(start, end - start));
-    start = end + 1;
-  }
-  return columns;
+/// Entries are ASCII, so any other character counts as a space, as a control character does. NUL
+/// does not, because it is what a crash or a wrong encoding leaves.
+bool is_blank(std::string_view line) {
+  return std::ranges::none_of(
+      line, [](char c) { return c == '\0' || std::isgraph(c, std::locale::classic()); });
 }
 
 template <std::size_t kCount>
@@ -65,7 +51,9 @@ std::string gpu_key(std::string_view text) {
 
 }  // namespace
 
-TuningTable::TuningTable(std::string_view bytes) : lines_(split_lines(bytes)) {
+TuningTable::TuningTable(std::string_view bytes) {
+  DecodedLines decoded = decode_lines(bytes);
+  lines_ = std::move(decoded.lines);
   for (int number = 1; const std::string& line : lines_) {
     try {
       read_line(std::string_view(line).substr(0, line.find('#')), number);
@@ -80,11 +68,15 @@ TuningTable::TuningTable(std::string_view bytes) : lines_(split_lines(bytes)) {
     }
     ++number;
   }
+  if (!decoded.is_complete) {
+    complaints_.push_back(concat("line ", lines_.size() + 1,
+                                 ": cannot decode the UTF-16 from here on; save it as UTF-8"));
+  }
 }
 
 void TuningTable::read_line(std::string_view line, int number) {
-  if (is_blank(std::string(line))) return;
-  const std::vector<std::string_view> columns = split_columns(line);
+  if (is_blank(line)) return;
+  const std::vector<std::string_view> columns = split(line, '|');
   if (columns.size() == 1 && letters_and_digits(line).starts_with("version")) {
     version_ = read_version(line);
     return;

@@ -4,14 +4,12 @@
 #include <cstdlib>
 
 #include "core/config/fields.hpp"
-#include "core/config/text.hpp"
 #include "core/describe.hpp"
 #include "cuda/common/tuning_file.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/variant.hpp"
 #include "device/shared/hopper_rules.hpp"
 #include "util/text.hpp"
-#include "util/warning.hpp"
 
 namespace tileattn::cuda {
 namespace {

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "core/config/fields.hpp"
-#include "core/config/text.hpp"
 #include "cuda/configs/families.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernel_table.hpp"

@@ -1,7 +1,7 @@
 #include "cuda/offline/compile_all.hpp"
 
 #include "runtime/cubin_cache.hpp"
-#include "util/parallel_jobs.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cuda {
 

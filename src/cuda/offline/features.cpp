@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "util/ascii.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {

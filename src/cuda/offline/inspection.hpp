@@ -3,7 +3,7 @@
 
 #include "cuda/offline/cost.hpp"
 #include "cuda/offline/occupancy.hpp"
-#include "runtime/resources.hpp"
+#include "runtime/compiler.hpp"
 #include "tileattn/config.hpp"
 #include "tileattn/shape.hpp"
 

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string>
 
-#include "util/ascii.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {

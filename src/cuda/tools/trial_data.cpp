@@ -1,11 +1,11 @@
 #include "cuda/tools/trial_data.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <random>
 #include <span>
 
+#include "cpu/backend.hpp"
 #include "device/shared/element.hpp"
 
 namespace tileattn::cuda {
@@ -16,27 +16,23 @@ using device::kElementBytes;
 constexpr std::int64_t kPoolSize = 1'000'003;  // prime, so that no two rows nearby are alike
 constexpr int kMostSets = 40;
 constexpr int kCheckedRows = 24;
-constexpr std::uint32_t kFp16Rebias = (127 - 15) << 23;
 
-/// Rounds towards zero, and leaves out fp16's subnormals: any bits will do for an input.
-std::uint16_t encode(float value, DType dtype) {
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  if (dtype == DType::bf16) return bits >> 16;
-  if (std::abs(value) < 0x1p-14F) return 0;
-  return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - kFp16Rebias) >> 13;
-}
+/// The CPU back end is the reference. The environment's settings for it play no part here.
+const cpu::Kernel& cpu_kernel() { return *cpu::supported_instruction_sets().back()->kernel; }
 
-/// fp16's NaN and infinity come out as huge numbers, which fail a comparison just as well.
-float decode(std::uint32_t bits, DType dtype) {
-  if (dtype == DType::bf16) return std::bit_cast<float>(bits << 16);
-  return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112F;
+std::vector<float> widened(std::span<const std::uint16_t> elements, DType dtype) {
+  std::vector<float> values(elements.size());
+  cpu_kernel().widen(elements.data(), std::ssize(elements), dtype, values.data());
+  return values;
 }
 
 std::vector<std::uint16_t> normal_pool(DType dtype) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): trials must be repeatable
   std::normal_distribution<float> normal;
+  std::vector<float> values(kPoolSize);
+  std::ranges::generate(values, [&] { return normal(random); });
   std::vector<std::uint16_t> pool(kPoolSize);
-  std::ranges::generate(pool, [&] { return encode(normal(random), dtype); });
+  cpu_kernel().narrow(values.data(), kPoolSize, dtype, pool.data(), 1);
   return pool;
 }
 
@@ -75,7 +71,7 @@ TrialData::TrialData(const Problem& shape, const runtime::Gpu& gpu)
     problem.out.data = reinterpret_cast<void*>(output_.address());
   }
 
-  // From the first row to the last, with samples and heads moving at other paces.
+  // From the first row to the last, with batch indices and heads moving at other paces.
   for (std::int64_t i = 0; i < kCheckedRows; ++i) {
     expected_.push_back(expected_row(i % shape.batch, i * (shape.seq_q - 1) / (kCheckedRows - 1),
                                      i * 7 % shape.heads));
@@ -90,8 +86,9 @@ bool TrialData::output_is_right() const {
   std::vector<std::uint16_t> row(shape_.dim);
   for (const auto& [offset, values] : expected_) {
     output_.download(std::as_writable_bytes(std::span(row)), offset * kElementBytes);
+    const std::vector<float> found = widened(row, shape_.dtype);
     for (std::size_t i = 0; i < row.size(); ++i) {
-      squared_error += std::pow(decode(row[i], shape_.dtype) - values[i], 2);
+      squared_error += std::pow(found[i] - values[i], 2);
       squared_size += values[i] * values[i];
     }
   }
@@ -99,28 +96,41 @@ bool TrialData::output_is_right() const {
   return squared_error <= limit * limit * squared_size;
 }
 
-double TrialData::input(std::int64_t index) const {
-  return decode(pool_[index % kPoolSize], shape_.dtype);
+std::vector<float> TrialData::input_rows(std::int64_t first, std::int64_t rows,
+                                         std::int64_t stride) const {
+  std::vector<std::uint16_t> elements;
+  elements.reserve(rows * shape_.dim);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (std::int64_t i = 0; i < shape_.dim; ++i) {
+      elements.push_back(pool_[(first + row * stride + i) % kPoolSize]);
+    }
+  }
+  return widened(elements, shape_.dtype);
 }
 
 TrialData::Row TrialData::expected_row(std::int64_t batch, std::int64_t query,
                                        std::int64_t head) const {
-  const std::int64_t q = offset_of(shape_.q, batch, query, head);
   const std::int64_t kv_head = head / (shape_.heads / shape_.kv_heads);
-  const std::int64_t keys = shape_.seq_k - (shape_.causal ? shape_.seq_q - 1 - query : 0);
-  Row row{q, std::vector<double>(shape_.dim)};
-  double total = 0;
-  for (std::int64_t key = 0; key < keys; ++key) {
-    const std::int64_t k = q_elements_ + offset_of(shape_.k, batch, key, kv_head);
-    double score = 0;
-    for (std::int64_t i = 0; i < shape_.dim; ++i) score += input(q + i) * input(k + i);
-    const double weight = std::exp(shape_.scale * score);  // normal inputs cannot overflow it
-    total += weight;
-    for (std::int64_t i = 0; i < shape_.dim; ++i) {
-      row.values[i] += weight * input(k + k_elements_ + i);
-    }
-  }
-  for (double& value : row.values) value = keys > 0 ? value / total : 0;
+  const std::int64_t q_start = offset_of(shape_.q, batch, query, head);
+  const std::int64_t k_start = q_elements_ + offset_of(shape_.k, batch, 0, kv_head);
+  const std::int64_t hidden = shape_.causal ? shape_.seq_q - 1 - query : 0;
+  const std::int64_t keys = std::max<std::int64_t>(shape_.seq_k - hidden, 0);
+  const std::vector<float> q = input_rows(q_start, 1, 0);
+  const std::vector<float> k = input_rows(k_start, keys, shape_.k.row_stride);
+  const std::vector<float> v = input_rows(k_start + k_elements_, keys, shape_.v.row_stride);
+  Row row{q_start, std::vector<float>(shape_.dim)};
+
+  // The one query, with just the keys that it sees.
+  Problem problem = shape_;
+  problem.dtype = DType::fp32;
+  problem.device = Device::cpu();
+  problem.batch = problem.seq_q = problem.heads = problem.kv_heads = 1;
+  problem.seq_k = keys;
+  problem.q = {.data = q.data()};
+  problem.k = {.data = k.data(), .row_stride = shape_.dim};
+  problem.v = {.data = v.data(), .row_stride = shape_.dim};
+  problem.out = {.data = row.values.data()};
+  cpu::attention(problem, cpu_kernel(), /*max_threads=*/1);
   return row;
 }
 

@@ -20,16 +20,19 @@ class TrialData {
   /// Fills the output with NaN.
   void poison_output();
 
-  /// Whether the output now holds the first problem's result, by float64 on a sample of its rows.
+  /// Whether the output now holds the first problem's result, judged by the CPU back end in fp32 on
+  /// some of its rows.
   [[nodiscard]] bool output_is_right() const;
 
  private:
   struct Row {
     std::int64_t offset;
-    std::vector<double> values;
+    std::vector<float> values;
   };
 
-  [[nodiscard]] double input(std::int64_t index) const;
+  /// Rows of the inputs as contiguous fp32. `first` and `stride` count elements.
+  [[nodiscard]] std::vector<float> input_rows(std::int64_t first, std::int64_t rows,
+                                              std::int64_t stride) const;
   [[nodiscard]] Row expected_row(std::int64_t batch, std::int64_t query, std::int64_t head) const;
 
   Problem shape_;

@@ -7,8 +7,8 @@
 #include "cuda/configs/families.hpp"
 #include "cuda/offline/compile_all.hpp"
 #include "cuda/tools/trial_data.hpp"
+#include "runtime/compiler.hpp"
 #include "runtime/graph.hpp"
-#include "runtime/resources.hpp"
 #include "util/fair_timing.hpp"
 #include "util/text.hpp"
 

@@ -1,18 +1,20 @@
-#include "cpu/backward.hpp"
+#include "cpu/backend.hpp"
 
 #include <optional>
 
 #include "cpu/backward_schedule.hpp"
-#include "cpu/floating_point_mode.hpp"
 #include "cpu/gradient_sums.hpp"
-#include "cpu/kernel.hpp"
-#include "cpu/settings.hpp"
-#include "cpu/thread_pool.hpp"
+#include "cpu/schedule.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu {
 
-void backward(const BackwardProblem& problem) {
-  backward(problem, chosen_kernel(), thread_count());
+void attention(const Problem& problem, const Kernel& kernel, int max_threads) {
+  Schedule schedule(problem, kernel.panel_rows, max_threads);
+  run_on_threads(schedule.threads(), [&] {
+    const DefaultFloatingPointMode mode;
+    kernel.forward(problem, schedule);
+  });
 }
 
 void backward(const BackwardProblem& problem, const Kernel& kernel, int max_threads) {

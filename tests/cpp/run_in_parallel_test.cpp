@@ -1,4 +1,4 @@
-#include "util/parallel_jobs.hpp"
+#include "util/threads.hpp"
 
 #include <gmock/gmock.h>
 
@@ -11,7 +11,7 @@
 namespace tileattn {
 namespace {
 
-TEST(ParallelJobs, RunsEachOnceAndReportsOnTheCallersThread) {
+TEST(RunInParallel, RunsEachOnceAndReportsOnTheCallersThread) {
   std::vector<int> runs(100);
   std::vector<int> reports;
   run_in_parallel(
@@ -27,14 +27,14 @@ TEST(ParallelJobs, RunsEachOnceAndReportsOnTheCallersThread) {
   EXPECT_EQ(reports.back(), 100);
 }
 
-TEST(ParallelJobs, PassesOnAJobsException) {
-  const auto job = [](int index) {
+TEST(RunInParallel, PassesOnATasksException) {
+  const auto task = [](int index) {
     if (index == 7) throw std::range_error("seven");
   };
-  EXPECT_THROW(run_in_parallel(20, job, {}), std::range_error);
+  EXPECT_THROW(run_in_parallel(20, task, {}), std::range_error);
 }
 
-TEST(ParallelJobs, ProgressCanStopItWhileNoJobFinishes) {
+TEST(RunInParallel, ProgressCanStopItWhileNoTaskFinishes) {
   std::atomic<bool> stopped = false;
   int calls = 0;
   const auto progress = [&](int /*done*/, int /*total*/) {
@@ -44,6 +44,23 @@ TEST(ParallelJobs, ProgressCanStopItWhileNoJobFinishes) {
     throw std::range_error("enough");
   };
   EXPECT_THROW(run_in_parallel(1, [&](int) { stopped.wait(false); }, progress), std::range_error);
+}
+
+TEST(RunInParallel, StartsNoTaskAfterAFailure) {
+  std::atomic<int> started = 0;
+  const auto task = [&](int index) {
+    ++started;
+    if (index == 0) throw std::range_error("first");
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  };
+  EXPECT_THROW(run_in_parallel(100'000, task, {}), std::range_error);
+  EXPECT_LT(started, 100'000);
+}
+
+TEST(RunInParallel, OfNoTasksReportsOnce) {
+  int reports = 0;
+  run_in_parallel(0, [](int) { FAIL(); }, [&](int, int) { ++reports; });
+  EXPECT_EQ(reports, 1);
 }
 
 }  // namespace

@@ -1,20 +1,29 @@
 // An entry is a format line, then the key, the compiler, its log and the image, each as
 // "<size>\n<bytes>\n", then a checksum of all that.
-#include "runtime/cache_entry.hpp"
+#include "runtime/cache_files.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cerrno>
 #include <charconv>
 #include <cstdint>
+#include <cstdio>
 #include <iomanip>
 
-#include "runtime/embedded_sources.hpp"
+#include "util/files.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::runtime {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr std::string_view kFormatLine = "tileattn cubin 1\n";
 constexpr int kChecksumDigits = 16;
+constexpr off_t kLargestFile = off_t{256} << 20;
 
 /// 64-bit FNV-1a. It guards against accidents; the folder's permissions guard against people.
 std::string checksum(std::string_view bytes) {
@@ -45,6 +54,30 @@ std::string file_name_part(std::string_view label) {
   return part;
 }
 
+/// Warns once of an untrusted folder, whose only symptom would be a slow first call in every
+/// process. It avoids warn(), which may throw or wait for Python's lock while a KeyLock is held.
+bool is_usable(const Folder& opened, const fs::path& folder) {
+  struct stat status{};
+  if (!opened.is_open() || fstat(opened.number(), &status) != 0) return false;
+  if (is_trusted(status)) return true;
+  static std::atomic<bool> warned = false;
+  if (warned.exchange(true)) return false;
+  std::fprintf(stderr,
+               "tileattn: not caching kernels in %s, because another user owns it or can write to "
+               "it. Run `chmod go-w` on it, or set TILEATTN_CACHE_DIR to a folder of your own.\n",
+               folder.c_str());
+  return false;
+}
+
+/// Failures are left for opening the folder to find.
+void create_private_folders(const fs::path& folder) {
+  fs::path ancestor;
+  for (const fs::path& part : folder) {
+    ancestor /= part;
+    mkdir(ancestor.c_str(), 0700);
+  }
+}
+
 }  // namespace
 
 CacheKey::CacheKey(const KernelSource& source, std::string_view architecture)
@@ -72,6 +105,33 @@ std::optional<Cubin> decode_entry(const CacheKey& key, std::string_view entry) {
                      take_field(body, cubin.image);
   if (!whole) return std::nullopt;
   return cubin;
+}
+
+bool is_trusted(const struct stat& status) {
+  const bool good_owner = status.st_uid == geteuid() || status.st_uid == 0;
+  return good_owner && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
+
+std::optional<std::string> read_trusted_file(const fs::path& folder, const std::string& name) {
+  const Folder parent(folder);
+  if (!is_usable(parent, folder)) return std::nullopt;
+
+  // Opening a pipe would otherwise wait for a writer.
+  const Descriptor file(openat(parent.number(), name.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  struct stat status{};
+  if (!file.is_open() || fstat(file.number(), &status) != 0) return std::nullopt;
+  if (!S_ISREG(status.st_mode) || !is_trusted(status) || status.st_size > kLargestFile) {
+    return std::nullopt;
+  }
+  return file.read(status.st_size);
+}
+
+bool write_trusted_file(const fs::path& folder, const std::string& name, std::string_view bytes) {
+  create_private_folders(folder);
+  const Folder parent(folder);
+  // The folder keeps its files private; opening it up is then enough to share them.
+  return is_usable(parent, folder) &&
+         !parent.write_atomically(name, bytes, Folder::Permissions::only_owner_writes);
 }
 
 }  // namespace tileattn::runtime

@@ -1,34 +1,62 @@
-#include "cpu/settings.hpp"
+#include "cpu/dispatch.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <cstdlib>
 #include <optional>
 #include <string>
 
-#include "util/ascii.hpp"
-#include "util/cores.hpp"
 #include "util/text.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu {
-namespace {
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpaces = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(kSpaces);
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(kSpaces) + 1 - first);
+namespace baseline {
+extern const Kernel kKernel;
+}
+namespace avx2 {
+extern const Kernel kKernel;
+}
+namespace avx512 {
+extern const Kernel kKernel;
+}
+namespace neon {
+extern const Kernel kKernel;
 }
 
+namespace {
+
+constexpr InstructionSet kBaseline{.name = "baseline", .kernel = &baseline::kKernel};
+
+#if defined(__x86_64__)
+
+constexpr InstructionSet kAvx2{.name = "avx2", .kernel = &avx2::kKernel};
+constexpr InstructionSet kAvx512{.name = "avx512", .kernel = &avx512::kKernel};
+
+// Not every compiler's __builtin_cpu_supports knows F16C.
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+
+#elif defined(__aarch64__)
+
+constexpr InstructionSet kNeon{.name = "neon", .kernel = &neon::kKernel};
+
+#endif
+
+constexpr int kMaxThreads = 1024;
+
 std::optional<int> parse_thread_count(std::string_view text) {
-  const std::string_view digits = trimmed(text);
-  const char* const first = digits.data();
-  const char* const last = first + digits.size();
-  int count = 0;
-  const auto [stop, error] = std::from_chars(first, last, count);
-  if (error != std::errc() || stop != last || count < 1 || count > kMaxThreads) return std::nullopt;
-  return count;
+  const std::optional<int> count = parse_int(trimmed(text));
+  return count >= 1 && count <= kMaxThreads ? count : std::nullopt;
 }
 
 std::string_view environment(const char* name) {
@@ -44,6 +72,20 @@ const InstructionSet& chosen_instruction_set() {
 }
 
 }  // namespace
+
+std::vector<const InstructionSet*> supported_instruction_sets() {
+  std::vector<const InstructionSet*> sets{&kBaseline};
+#if defined(__x86_64__)
+  __builtin_cpu_init();  // we may be called from a static initialiser
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    sets.push_back(&kAvx2);
+    if (__builtin_cpu_supports("avx512f")) sets.push_back(&kAvx512);
+  }
+#elif defined(__aarch64__)
+  sets.push_back(&kNeon);
+#endif
+  return sets;
+}
 
 const InstructionSet& choose_instruction_set(std::string_view tileattn_cpu_isa) {
   const auto sets = supported_instruction_sets();

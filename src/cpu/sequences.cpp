@@ -1,8 +1,8 @@
-#include "cpu/samples.hpp"
+#include "cpu/sequences.hpp"
 
 #include <algorithm>
 
-#include "core/requests.hpp"
+#include "device/shared/dropout.hpp"
 
 namespace tileattn::cpu {
 namespace {
@@ -21,7 +21,7 @@ Span key_rows_of(const Problem& problem, std::int64_t batch, std::int64_t used) 
   return {0, std::clamp<std::int64_t>(read_index(problem.cache.lengths, batch), 0, problem.seq_k)};
 }
 
-Sample sample_at(const Problem& problem, std::int64_t batch, std::int64_t used) {
+Sequence sequence_at(const Problem& problem, std::int64_t batch, std::int64_t used) {
   const Span q_rows = token_rows(problem.cu_seqlens_q, batch, used, problem.seq_q);
   const Span k_rows = key_rows_of(problem, batch, used);
   const std::int64_t queries = q_rows.end - q_rows.begin;
@@ -39,14 +39,14 @@ Sample sample_at(const Problem& problem, std::int64_t batch, std::int64_t used) 
           .is_padding = false};
 }
 
-Sample padding(Span q_rows, Span k_rows) {
-  Sample sample{};
-  sample.first_query = q_rows.begin;
-  sample.first_key = k_rows.begin;
-  sample.queries = q_rows.end - q_rows.begin;
-  sample.key_rows = k_rows.end - k_rows.begin;
-  sample.is_padding = true;
-  return sample;
+Sequence padding(Span q_rows, Span k_rows) {
+  Sequence sequence{};
+  sequence.first_query = q_rows.begin;
+  sequence.first_key = k_rows.begin;
+  sequence.queries = q_rows.end - q_rows.begin;
+  sequence.key_rows = k_rows.end - k_rows.begin;
+  sequence.is_padding = true;
+  return sequence;
 }
 
 }  // namespace
@@ -59,13 +59,13 @@ KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row) {
   return {.page = page, .row = row_in_page, .keys = cache.page_size - row_in_page};
 }
 
-std::vector<Sample> samples_of(const Problem& problem) {
-  std::vector<Sample> samples;
+std::vector<Sequence> sequences_of(const Problem& problem) {
+  std::vector<Sequence> sequences;
   const std::int64_t used =
       used_sequences(problem.batch, problem.cu_seqlens_q, problem.cu_seqlens_k);
-  samples.reserve(problem.batch + 2);
+  sequences.reserve(problem.batch + 2);
   for (std::int64_t batch = 0; batch < problem.batch; ++batch) {
-    samples.push_back(sample_at(problem, batch, used));
+    sequences.push_back(sequence_at(problem, batch, used));
   }
   if (problem.packed()) {
     const auto owned = [&](const Strided& offsets, std::int64_t size) {
@@ -74,10 +74,21 @@ std::vector<Sample> samples_of(const Problem& problem) {
     const Span q_rows = owned(problem.cu_seqlens_q, problem.seq_q);
     const Span k_rows =
         problem.paged() ? Span{0, problem.seq_k} : owned(problem.cu_seqlens_k, problem.seq_k);
-    samples.push_back(padding({0, q_rows.begin}, {0, k_rows.begin}));
-    samples.push_back(padding({q_rows.end, problem.seq_q}, {k_rows.end, problem.seq_k}));
+    sequences.push_back(padding({0, q_rows.begin}, {0, k_rows.begin}));
+    sequences.push_back(padding({q_rows.end, problem.seq_q}, {k_rows.end, problem.seq_k}));
   }
-  return samples;
+  return sequences;
+}
+
+void draw_dropout_gains(const Problem& problem, std::int64_t batch, std::int64_t head,
+                        std::int64_t query, Span keys, float* gains) {
+  using device::u32;
+  const device::DropoutDraws draws(*problem.seed, static_cast<u32>(batch), static_cast<u32>(head));
+  const auto rate = device::DropoutRate::of(problem.dropout);
+  auto key = static_cast<u32>(keys.begin);
+  for (std::int64_t i = 0; i < keys.end - keys.begin; ++i) {
+    gains[i] = rate.keeps(draws(static_cast<u32>(query), key++)) ? rate.gain : 0;
+  }
 }
 
 }  // namespace tileattn::cpu

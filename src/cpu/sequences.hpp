@@ -1,3 +1,5 @@
+// What varies by sequence: its bounds, its pages and its dropout mask. The kernels call these out
+// of line, because they may not call inline functions from elsewhere: see simd/vector.hpp.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +12,7 @@ namespace tileattn::cpu {
 
 /// A batch entry or a packed sequence, with all that its offset tensors say read and clamped.
 /// Its queries and keys count from its own first ones.
-struct Sample {
+struct Sequence {
   std::int64_t batch;        ///< its index along the batch axes
   std::int64_t first_query;  ///< the row of q that holds query 0
   std::int64_t first_key;    ///< the row of k and v that holds key 0
@@ -30,15 +32,19 @@ struct Sample {
 struct KeyRun {
   std::int64_t page;  ///< their index along the first axis of k and v
   std::int64_t row;
-  std::int64_t keys;  ///< up to the end of the page, wherever the sample ends
+  std::int64_t keys;  ///< up to the end of the page, wherever the sequence ends
 };
 
-/// The run that starts at one of a sample's rows of keys. Without a table, that is all the rest.
+/// The run that starts at one of a sequence's rows of keys. Without a table, that is all the rest.
 /// Its page has been checked.
 KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row);
 
-/// They cover every row of q and of k: packed rows outside all sequences form samples in which no
+/// They cover every row of q and of k: packed rows outside all sequences form sequences in which no
 /// key may be read.
-std::vector<Sample> samples_of(const Problem& problem);
+std::vector<Sequence> sequences_of(const Problem& problem);
+
+/// Writes the factor by which dropout multiplies a query's probability for each of `keys`.
+void draw_dropout_gains(const Problem& problem, std::int64_t batch, std::int64_t head,
+                        std::int64_t query, Span keys, float* gains);
 
 }  // namespace tileattn::cpu

@@ -1,0 +1,64 @@
+// Which build of the SIMD kernels runs, and on how many threads. The environment is read once.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/backward_problem.hpp"
+#include "core/problem.hpp"
+
+namespace tileattn::cpu {
+
+class Claim;
+class GradientSums;
+class Schedule;
+
+/// What simd/ exports from each of its builds.
+struct Kernel {
+  /// The query rows that advance together. Tasks are cut at multiples of it.
+  int panel_rows;
+
+  /// Computes tasks until the schedule has none left. Threads may share the schedule.
+  void (*forward)(const Problem& problem, Schedule& schedule);
+
+  /// Likewise, with a claim for each thread. Sums are null for a gradient that is not wanted.
+  void (*backward)(const BackwardProblem& problem, Claim& claim, GradientSums* d_bias,
+                   GradientSums* d_sinks);
+
+  /// Rounds `count` numbers to `dtype`, and writes them `stride` elements apart.
+  void (*narrow)(const float* from, std::int64_t count, DType dtype, void* to, std::int64_t stride);
+
+  /// Converts `count` contiguous elements of `dtype` to fp32.
+  void (*widen)(const void* from, std::int64_t count, DType dtype, float* to);
+};
+
+struct InstructionSet {
+  std::string_view name;
+  const Kernel* kernel = nullptr;
+};
+
+/// The instruction sets that this machine can run, from "baseline" up to the fastest.
+std::vector<const InstructionSet*> supported_instruction_sets();
+
+/// The kernels in use: "baseline", "avx2", "avx512" or "neon".
+/// Throws an Error if TILEATTN_CPU_ISA names ones that this machine cannot run.
+std::string_view instruction_set();
+
+/// Those of instruction_set().
+const Kernel& chosen_kernel();
+
+/// The most threads that a call uses, the caller's included.
+/// Throws an Error if TILEATTN_NUM_THREADS is not a positive number.
+int thread_count();
+
+// The rules behind those, given the variables' values. An unset one is an empty string.
+
+/// The instruction set that TILEATTN_CPU_ISA names, else the fastest one here.
+const InstructionSet& choose_instruction_set(std::string_view tileattn_cpu_isa);
+
+/// TILEATTN_NUM_THREADS, else OMP_NUM_THREADS, else the cores that this thread may run on.
+/// A bad value is an Error in the first; the second belongs to others, so there it is ignored.
+int choose_thread_count(std::string_view tileattn_num_threads, std::string_view omp_num_threads);
+
+}  // namespace tileattn::cpu
