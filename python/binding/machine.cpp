@@ -8,8 +8,8 @@
 
 #include "binding.hpp"
 #include "cpu/dispatch.hpp"
-#include "cuda/configs/families.hpp"
 #include "cuda/tools/known_gpus.hpp"
+#include "cuda/tools/reachable_kernels.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/gpu.hpp"

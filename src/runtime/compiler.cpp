@@ -182,7 +182,7 @@ Resources resources_of(const Cubin& cubin) {
   if (resources.registers == 0) {
     fail("the log of ", cubin.compiler, " does not say what the kernel uses:\n", cubin.log);
   }
-  for (const std::string_view line : split(cubin.log, '\n')) {
+  for (const std::string_view line : split_at(cubin.log, '\n')) {
     if (is_note(line)) resources.notes.emplace_back(line);
   }
   return resources;

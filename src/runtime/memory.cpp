@@ -1,7 +1,7 @@
 #include "runtime/memory.hpp"
 
 #include "runtime/context.hpp"
-#include "runtime/stream_counter.hpp"
+#include "runtime/stream.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::runtime {

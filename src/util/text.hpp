@@ -51,7 +51,7 @@ std::string letters_and_digits(std::string_view text);
 std::string_view trimmed(std::string_view text);
 
 /// One part more than there are separators.
-std::vector<std::string_view> split(std::string_view text, char separator);
+std::vector<std::string_view> split_at(std::string_view text, char separator);
 
 /// Nothing unless the whole text is one number that fits.
 std::optional<int> parse_int(std::string_view text);

@@ -16,7 +16,7 @@ EMBEDDED_PUBLIC = [r"tileattn/dtype\.hpp", r"tileattn/\w+_config\.hpp"]
 MAY_INCLUDE = {
     "include/tileattn": PUBLIC,
     "src/api": [*PUBLIC, "api/", "cuda/", "cpu/", "runtime/", "core/", "util/"],
-    "src/cuda": [*PUBLIC, "cuda/", "runtime/", "core/", "util/", "device/shared/"],
+    "src/cuda": [*PUBLIC, "cuda/", "cpu/", "runtime/", "core/", "util/", "device/shared/"],
     "src/cpu": [*PUBLIC, "cpu/", "core/", "util/", "device/shared/"],
     "src/runtime": [r"tileattn/error\.hpp", "runtime/", "util/"],
     "src/core": [*PUBLIC, "core/", "util/", "device/shared/"],

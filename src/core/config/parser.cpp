@@ -144,7 +144,7 @@ class ConfigReader {
 
   /// Values between commas, in order or by name.
   Config members(std::string_view list) {
-    std::vector<std::string_view> items = split(list, ',');
+    std::vector<std::string_view> items = split_at(list, ',');
     if (Tokens(items.back()).done()) items.pop_back();
     for (const Field<Fields>* field = kFields.data(); std::string_view item : items) {
       if (const std::size_t equals = item.find('='); equals != kNotFound) {

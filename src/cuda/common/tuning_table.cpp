@@ -76,7 +76,7 @@ TuningTable::TuningTable(std::string_view bytes) {
 
 void TuningTable::read_line(std::string_view line, int number) {
   if (is_blank(line)) return;
-  const std::vector<std::string_view> columns = split(line, '|');
+  const std::vector<std::string_view> columns = split_at(line, '|');
   if (columns.size() == 1 && letters_and_digits(line).starts_with("version")) {
     version_ = read_version(line);
     return;
