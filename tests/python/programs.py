@@ -8,7 +8,7 @@ from pathlib import Path
 PRELUDE = """
 import tileattn
 from backends import DeviceArrayBackend, random_inputs
-GPU = DeviceArrayBackend()
+gpu = DeviceArrayBackend()
 """
 
 
