@@ -55,6 +55,13 @@ TEST(Config, ParsingForgivesCaseSpacesAndOrder) {
             kShortForm);
 }
 
+TEST(Config, AShortFormHasOnlyTheFlagsThatItNames) {
+  EXPECT_EQ(Config::parse("(FP16, 128, 64, 64, 4)").str(),
+            "(FP16, 128, 64, 64, 4): load_0_0_0_tiles");
+  EXPECT_EQ(Config::parse("hopper (FP16, 128, 128, 128)"),
+            Config(HopperConfig{.pingpong = false, .persistent = false}));
+}
+
 TEST(Config, ParsingNamesWhatIsWrong) {
   const auto parsing = [](const std::string& text) { return [text] { Config::parse(text); }; };
   EXPECT_THAT(parsing(""), Refuses("expected FP16 or BF16, but found the end"));
@@ -65,6 +72,11 @@ TEST(Config, ParsingNamesWhatIsWrong) {
   EXPECT_THAT(parsing("(FP16, 128, 64, 64): async"), Refuses("a number for n_warps"));
   EXPECT_THAT(parsing("(FP16, 128, 64, 64, 4): turbo"), Refuses("found 'turbo'"));
   EXPECT_THAT(parsing("(FP16, 128, 64, 64, 4): load_0_2"), Refuses("V_mma_load_K_tiles"));
+  EXPECT_THAT(parsing("(FP16, 128, 64, 64, 4): load_0_2_2"), Refuses("expected 'tiles'"));
+  EXPECT_THAT(parsing("(FP16, 128, 64, 64, 4): !async"), Refuses("found '!async'"));
+  EXPECT_THAT(parsing("(half, 128, 64, 64, 4)"), Refuses("FP16 or BF16, but found 'half'"));
+  EXPECT_THAT(parsing("hopper (FP16, 128, 128, 128): async"), Refuses("cluster_N"));
+  EXPECT_THAT(parsing("hopper (FP16, 128, 128, 128): 2_stages+3_stages"), Refuses("given twice"));
   EXPECT_THAT(parsing(std::string(1 << 20, '(')), Refuses("the limit is"));
 }
 
@@ -73,8 +85,8 @@ TEST(Config, ParsingForgivesWhatPastingAdds) {
   for (const std::string& pasted :
        {"'" + text + "'", '"' + text + "\",", "`" + text + "`", "\u201c" + text + "\u201d",
         "\ufeff" + text + "\r\n", "\u200b" + text + ";",
-        std::string("\uff08half,\u00a0128\uff0c64,\u202f64,\t4\uff09\uff1aasync, eager, swizzled, "
-                    "load-0-2-2-tiles, buffer, opt-softmax")}) {
+        std::string("\uff08fp16,\u00a0128\uff0c64,\u202f64,\t4\uff09\uff1aasync, eager, swizzled, "
+                    "load_0_2_2_tiles, buffer, opt_softmax")}) {
     EXPECT_EQ(Config::parse(pasted).str(), text) << pasted;
   }
 }
