@@ -57,7 +57,7 @@ void synchronize(int gpu) {
 }  // namespace
 
 void bind_machine(nb::module_& module) {
-  module.def("cpu_instruction_set", cpu::instruction_set);
+  module.def("cpu_instruction_set", [] { return cpu::instruction_set().name; });
   module.def("cpu_thread_count", cpu::thread_count);
   module.def("gpu_count", runtime::gpu_count);
   module.def("add_nvrtc_search_folder", [](const nb::bytes& path) {

@@ -1,8 +1,8 @@
 target_sources(tileattn PRIVATE
-  append.cpp backend.cpp backward_schedule.cpp dispatch.cpp gradient_sums.cpp merge.cpp
-  schedule.cpp sequences.cpp)
+  backend.cpp backward_schedule.cpp dispatch.cpp gradient_sums.cpp schedule.cpp sequences.cpp
+  simd/append.cpp simd/merge.cpp)
 
-# Builds simd/ into the namespace tileattn::cpu::<isa>. The other arguments are compiler flags.
+# Builds the kernels into the namespace tileattn::cpu::<isa>. The other arguments are compiler flags.
 function(tileattn_add_instruction_set isa)
   set(objects tileattn_cpu_${isa})
   add_library(${objects} OBJECT simd/backward.cpp simd/forward.cpp)
@@ -10,7 +10,7 @@ function(tileattn_add_instruction_set isa)
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF)
   target_compile_features(${objects} PRIVATE cxx_std_20)
   target_include_directories(${objects} PRIVATE $<TARGET_PROPERTY:tileattn,INCLUDE_DIRECTORIES>)
-  target_compile_definitions(${objects} PRIVATE TILEATTN_ISA=${isa})
+  target_compile_definitions(${objects} PRIVATE TILEATTN_ISA=${isa} TILEATTN_ISA_NAME="${isa}")
   # The kernels write a * b + c and rely on the compiler to fuse it.
   target_compile_options(${objects} PRIVATE
     $<TARGET_PROPERTY:tileattn,COMPILE_OPTIONS> -ffp-contract=fast ${ARGN})

@@ -9,33 +9,32 @@
 
 namespace tileattn::cpu {
 
-void attention(const Problem& problem, const Kernel& kernel, int max_threads) {
-  Schedule schedule(problem, kernel.panel_rows, max_threads);
+void attention(const Problem& problem, const InstructionSet& isa, int max_threads) {
+  Schedule schedule(problem, isa.panel_rows, max_threads);
   run_on_threads(schedule.threads(), [&] {
     const DefaultFloatingPointMode mode;
-    kernel.forward(problem, schedule);
+    isa.forward(problem, schedule);
   });
 }
 
-void backward(const BackwardProblem& problem, const Kernel& kernel, int max_threads) {
+void backward(const BackwardProblem& problem, const InstructionSet& isa, int max_threads) {
   std::optional<GradientSums> d_bias;
   std::optional<GradientSums> d_sinks;
   if (problem.d_bias) d_bias.emplace(problem, problem.d_bias);
   if (problem.d_sinks) d_sinks.emplace(problem, problem.d_sinks);
 
   if (problem.kv_heads > 0) {
-    BackwardSchedule schedule(problem, kernel.panel_rows, d_bias && d_bias->is_shared(),
-                              max_threads);
+    BackwardSchedule schedule(problem, isa.panel_rows, d_bias && d_bias->is_shared(), max_threads);
     run_on_threads(schedule.threads(), [&] {
       const DefaultFloatingPointMode mode;
       Claim claim(schedule);
-      kernel.backward(problem, claim, d_bias ? &*d_bias : nullptr, d_sinks ? &*d_sinks : nullptr);
+      isa.backward(problem, claim, d_bias ? &*d_bias : nullptr, d_sinks ? &*d_sinks : nullptr);
     });
   }
 
   const DefaultFloatingPointMode mode;
-  if (d_bias) d_bias->write(kernel);
-  if (d_sinks) d_sinks->write(kernel);
+  if (d_bias) d_bias->write(isa);
+  if (d_sinks) d_sinks->write(isa);
 }
 
 }  // namespace tileattn::cpu

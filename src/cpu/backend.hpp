@@ -12,11 +12,11 @@
 namespace tileattn::cpu {
 
 /// The problem must not be empty.
-void attention(const Problem& problem, const Kernel& kernel = chosen_kernel(),
+void attention(const Problem& problem, const InstructionSet& isa = instruction_set(),
                int max_threads = thread_count());
 
 /// The problem may be empty.
-void backward(const BackwardProblem& problem, const Kernel& kernel = chosen_kernel(),
+void backward(const BackwardProblem& problem, const InstructionSet& isa = instruction_set(),
               int max_threads = thread_count());
 
 void merge(const MergeProblem& problem);

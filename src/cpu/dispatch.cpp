@@ -16,27 +16,21 @@
 namespace tileattn::cpu {
 
 namespace baseline {
-extern const Kernel kKernel;
+extern const InstructionSet kKernels;
 }
 namespace avx2 {
-extern const Kernel kKernel;
+extern const InstructionSet kKernels;
 }
 namespace avx512 {
-extern const Kernel kKernel;
+extern const InstructionSet kKernels;
 }
 namespace neon {
-extern const Kernel kKernel;
+extern const InstructionSet kKernels;
 }
 
 namespace {
 
-constexpr InstructionSet kBaseline{.name = "baseline", .kernel = &baseline::kKernel};
-
-#if defined(__x86_64__)
-
-constexpr InstructionSet kAvx2{.name = "avx2", .kernel = &avx2::kKernel};
-constexpr InstructionSet kAvx512{.name = "avx512", .kernel = &avx512::kKernel};
-
+#ifdef __x86_64__
 // Not every compiler's __builtin_cpu_supports knows F16C.
 bool has_f16c() {
   unsigned eax = 0;
@@ -45,11 +39,6 @@ bool has_f16c() {
   unsigned edx = 0;
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
 }
-
-#elif defined(__aarch64__)
-
-constexpr InstructionSet kNeon{.name = "neon", .kernel = &neon::kKernel};
-
 #endif
 
 constexpr int kMaxThreads = 1024;
@@ -64,25 +53,18 @@ std::string_view environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
-// Settings are cached in atomics, because a fork could leave the guard of a local static locked.
-const InstructionSet& chosen_instruction_set() {
-  static constinit std::atomic<const InstructionSet*> chosen = nullptr;
-  if (chosen == nullptr) chosen = &choose_instruction_set(environment("TILEATTN_CPU_ISA"));
-  return *chosen;
-}
-
 }  // namespace
 
 std::vector<const InstructionSet*> supported_instruction_sets() {
-  std::vector<const InstructionSet*> sets{&kBaseline};
+  std::vector<const InstructionSet*> sets{&baseline::kKernels};
 #if defined(__x86_64__)
   __builtin_cpu_init();  // we may be called from a static initialiser
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
-    sets.push_back(&kAvx2);
-    if (__builtin_cpu_supports("avx512f")) sets.push_back(&kAvx512);
+    sets.push_back(&avx2::kKernels);
+    if (__builtin_cpu_supports("avx512f")) sets.push_back(&avx512::kKernels);
   }
 #elif defined(__aarch64__)
-  sets.push_back(&kNeon);
+  sets.push_back(&neon::kKernels);
 #endif
   return sets;
 }
@@ -113,9 +95,12 @@ int choose_thread_count(std::string_view tileattn_num_threads, std::string_view 
   return std::clamp(available_cores(), 1, kMaxThreads);
 }
 
-const Kernel& chosen_kernel() { return *chosen_instruction_set().kernel; }
-
-std::string_view instruction_set() { return chosen_instruction_set().name; }
+// Settings are cached in atomics, because a fork could leave the guard of a local static locked.
+const InstructionSet& instruction_set() {
+  static constinit std::atomic<const InstructionSet*> chosen = nullptr;
+  if (chosen == nullptr) chosen = &choose_instruction_set(environment("TILEATTN_CPU_ISA"));
+  return *chosen;
+}
 
 int thread_count() {
   static constinit std::atomic<int> chosen = 0;

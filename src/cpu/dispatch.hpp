@@ -14,8 +14,10 @@ class Claim;
 class GradientSums;
 class Schedule;
 
-/// What simd/ exports from each of its builds.
-struct Kernel {
+/// One build of the kernels.
+struct InstructionSet {
+  std::string_view name;  ///< "baseline", "avx2", "avx512" or "neon"
+
   /// The query rows that advance together. Tasks are cut at multiples of it.
   int panel_rows;
 
@@ -33,20 +35,11 @@ struct Kernel {
   void (*widen)(const void* from, std::int64_t count, DType dtype, float* to);
 };
 
-struct InstructionSet {
-  std::string_view name;
-  const Kernel* kernel = nullptr;
-};
-
 /// The instruction sets that this machine can run, from "baseline" up to the fastest.
 std::vector<const InstructionSet*> supported_instruction_sets();
 
-/// The kernels in use: "baseline", "avx2", "avx512" or "neon".
-/// Throws an Error if TILEATTN_CPU_ISA names ones that this machine cannot run.
-std::string_view instruction_set();
-
-/// Those of instruction_set().
-const Kernel& chosen_kernel();
+/// The one in use. Throws an Error if TILEATTN_CPU_ISA names one that this machine cannot run.
+const InstructionSet& instruction_set();
 
 /// The most threads that a call uses, the caller's included.
 /// Throws an Error if TILEATTN_NUM_THREADS is not a positive number.

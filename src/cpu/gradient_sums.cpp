@@ -71,7 +71,7 @@ void GradientSums::add(std::int64_t batch, std::int64_t head, std::int64_t row,
   for (std::int64_t i = 0; i < count; ++i) sums[i * key_stride] += terms[i * stride];
 }
 
-void GradientSums::write(const Kernel& kernel) const {
+void GradientSums::write(const InstructionSet& isa) const {
   // How many of the sums make up one element of the gradient, along each axis.
   Axes parts = shape_;
   for (const Axis axis : {kBatch, kHead, kRow}) {
@@ -88,9 +88,9 @@ void GradientSums::write(const Kernel& kernel) const {
       for (std::int64_t key = 0; key < keys; ++key) totals[key] += sums_[from + part + key];
     });
     std::ranges::copy(totals, rounded.begin());
-    kernel.narrow(rounded.data(), keys, gradient_.dtype,
-                  static_cast<std::byte*>(gradient_.data) + to * size_of(gradient_.dtype),
-                  gradient_.key_stride);
+    isa.narrow(rounded.data(), keys, gradient_.dtype,
+               static_cast<std::byte*>(gradient_.data) + to * size_of(gradient_.dtype),
+               gradient_.key_stride);
   });
 }
 

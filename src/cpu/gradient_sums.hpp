@@ -8,7 +8,7 @@
 
 namespace tileattn::cpu {
 
-struct Kernel;
+struct InstructionSet;
 
 /// The fp32 sums behind the gradient of a bias or of sinks, which start at zero.
 ///
@@ -28,7 +28,7 @@ class GradientSums {
            const float* terms, std::int64_t count, std::int64_t stride);
 
   /// Overwrites the gradient.
-  void write(const Kernel& kernel) const;
+  void write(const InstructionSet& isa) const;
 
  private:
   SummedGradient gradient_;

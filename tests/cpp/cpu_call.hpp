@@ -141,9 +141,7 @@ struct Call {
             .key_range = strided(options.key_range, {kBatch, kKey})};
   }
 
-  void run(const InstructionSet& isa, int threads = 1) const {
-    attention(problem(), *isa.kernel, threads);
-  }
+  void run(const InstructionSet& isa, int threads = 1) const { attention(problem(), isa, threads); }
 
   [[nodiscard]] reference::Result expected() const {
     return reference::attention(q.view(), k.view(), v.view(), options);

@@ -52,13 +52,13 @@ TEST(CpuPacking, GivesEachSequenceTheBitsOfACallOfItsOwn) {
     Call together(spec);
     Call apart(spec);
     together.options.window.left = apart.options.window.left = 150;
-    attention(packed(together, queries, keys), *isa->kernel, 3);
+    attention(packed(together, queries, keys), *isa, 3);
 
     for (std::size_t s = 1; s + 1 < queries.size(); ++s) {
-      attention(part(apart, {queries[s], queries[s + 1]}, {keys[s], keys[s + 1]}), *isa->kernel, 1);
+      attention(part(apart, {queries[s], queries[s + 1]}, {keys[s], keys[s + 1]}), *isa, 1);
     }
     for (const Span unowned : {Span{0, 3}, Span{490, 500}}) {
-      attention(part(apart, unowned, {0, 0}), *isa->kernel, 1);
+      attention(part(apart, unowned, {0, 0}), *isa, 1);
     }
     EXPECT_TRUE(together.out.bytes() == apart.out.bytes()) << isa->name;
     EXPECT_TRUE(together.lse.bytes() == apart.lse.bytes()) << isa->name;
@@ -76,7 +76,7 @@ TEST(CpuPacking, WritesEveryRowWhateverTheOffsets) {
     for (std::int64_t& offset : keys) offset = choices[random() % choices.size()];
 
     const Call call({.seq_q = 200, .seq_k = 200, .causal = trial % 3 == 0});
-    attention(packed(call, queries, keys), *supported_instruction_sets().back()->kernel, 4);
+    attention(packed(call, queries, keys), *supported_instruction_sets().back(), 4);
     for (const double value : call.out.values()) ASSERT_TRUE(std::isfinite(value)) << trial;
   }
 }

@@ -65,7 +65,7 @@ TEST(CpuThreads, GiveTheSameBitsAtAnyCount) {
 
 TEST(CpuThreads, AreNotWokenForATinyCall) {
   const Call call({.seq_q = 16, .seq_k = 16, .heads = 4, .kv_heads = 4, .dim = 64});
-  EXPECT_EQ(Schedule(call.problem(), fastest().kernel->panel_rows, 16).threads(), 1);
+  EXPECT_EQ(Schedule(call.problem(), fastest().panel_rows, 16).threads(), 1);
 }
 
 TEST(CpuThreads, ServeManyCallersAtOnce) {

@@ -38,7 +38,7 @@ struct Step : Call {
     const Inputs inputs{q_view, k_view, v_view, with_lse, packing ? &*packing : nullptr};
     Problem checked = check_inputs(inputs);
     check_outputs(checked, inputs, given(out));
-    if (!checked.empty()) attention(checked, *isa.kernel, 1);
+    if (!checked.empty()) attention(checked, isa, 1);
   }
 
   /// Makes the gradients NaN. The bias and the sinks get one if they are there.
@@ -65,8 +65,7 @@ struct Step : Call {
 
   void backward(const InstructionSet& isa, int threads = 1) {
     const BackwardTensors tensors = fresh_tensors();
-    cpu::backward(check_backward({tensors, options, packing ? &*packing : nullptr}), *isa.kernel,
-                  threads);
+    cpu::backward(check_backward({tensors, options, packing ? &*packing : nullptr}), isa, threads);
   }
 
   [[nodiscard]] reference::Gradients expected_gradients(const reference::Result& result) const {

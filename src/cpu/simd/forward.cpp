@@ -93,10 +93,11 @@ void widen(const void* from, Index count, DType dtype, float* to) {
 
 }  // namespace
 
-extern constexpr Kernel kKernel{.panel_rows = QueryPanel::kRows,
-                                .forward = forward,
-                                .backward = backward,
-                                .narrow = narrow,
-                                .widen = widen};
+extern constexpr InstructionSet kKernels{.name = TILEATTN_ISA_NAME,
+                                         .panel_rows = QueryPanel::kRows,
+                                         .forward = forward,
+                                         .backward = backward,
+                                         .narrow = narrow,
+                                         .widen = widen};
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

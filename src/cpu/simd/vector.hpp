@@ -1,8 +1,8 @@
 // The vector types of the instruction set being compiled, and what the language lacks on them.
 //
-// All of simd/ is built once per instruction set, into the namespace TILEATTN_ISA. It calls no
-// inline function from outside that namespace, not even std::min: the linker keeps one copy of
-// such a function for the whole program, and might keep the one with AVX-512 in it.
+// The attention kernels are built once per instruction set, into the namespace TILEATTN_ISA. They
+// call no inline function from outside that namespace, not even std::min: the linker keeps one copy
+// of such a function for the whole program, and might keep the one with AVX-512 in it.
 #pragma once
 
 #include <cstdint>

@@ -18,11 +18,11 @@ constexpr int kMostSets = 40;
 constexpr int kCheckedRows = 24;
 
 /// The CPU back end is the reference. The environment's settings for it play no part here.
-const cpu::Kernel& cpu_kernel() { return *cpu::supported_instruction_sets().back()->kernel; }
+const cpu::InstructionSet& cpu_kernels() { return *cpu::supported_instruction_sets().back(); }
 
 std::vector<float> widened(std::span<const std::uint16_t> elements, DType dtype) {
   std::vector<float> values(elements.size());
-  cpu_kernel().widen(elements.data(), std::ssize(elements), dtype, values.data());
+  cpu_kernels().widen(elements.data(), std::ssize(elements), dtype, values.data());
   return values;
 }
 
@@ -32,7 +32,7 @@ std::vector<std::uint16_t> normal_pool(DType dtype) {
   std::vector<float> values(kPoolSize);
   std::ranges::generate(values, [&] { return normal(random); });
   std::vector<std::uint16_t> pool(kPoolSize);
-  cpu_kernel().narrow(values.data(), kPoolSize, dtype, pool.data(), 1);
+  cpu_kernels().narrow(values.data(), kPoolSize, dtype, pool.data(), 1);
   return pool;
 }
 
@@ -130,7 +130,7 @@ TrialData::Row TrialData::expected_row(std::int64_t batch, std::int64_t query,
   problem.k = {.data = k.data(), .row_stride = shape_.dim};
   problem.v = {.data = v.data(), .row_stride = shape_.dim};
   problem.out = {.data = row.values.data()};
-  cpu::attention(problem, cpu_kernel(), /*max_threads=*/1);
+  cpu::attention(problem, cpu_kernels(), /*max_threads=*/1);
   return row;
 }
 
