@@ -6,9 +6,9 @@
 
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/reachable_kernels.hpp"
-#include "runtime/cache_folder.hpp"
-#include "util/parallel_jobs.hpp"
+#include "runtime/cubin_cache.hpp"
 #include "util/text.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn {
 namespace {

@@ -13,12 +13,12 @@
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/tools/trial_data.hpp"
+#include "runtime/compiler.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "runtime/graph.hpp"
-#include "runtime/resources.hpp"
 #include "util/fair_timing.hpp"
-#include "util/parallel_jobs.hpp"
 #include "util/text.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn {
 namespace {

@@ -7,7 +7,6 @@
 #include "cuda/common/backward.hpp"
 #include "cuda/families.hpp"
 #include "util/text.hpp"
-#include "util/warning.hpp"
 
 namespace tileattn::cuda {
 namespace {

@@ -2,11 +2,10 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "core/config/text.hpp"
+#include "core/config/fields.hpp"
 #include "cuda/common/tuning_file.hpp"
 #include "cuda/plan.hpp"
 #include "util/text.hpp"
-#include "util/warning.hpp"
 
 namespace tileattn::cuda {
 namespace {

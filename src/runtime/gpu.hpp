@@ -18,6 +18,9 @@ struct Gpu {
   friend bool operator==(const Gpu&, const Gpu&) = default;
 };
 
+/// The driver's CUDA version and file. Starts it, and throws if there is none.
+std::string describe_driver();
+
 /// How many GPUs the driver sees; 0 without a driver. Never throws.
 int gpu_count();
 

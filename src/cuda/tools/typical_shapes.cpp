@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "device/shared/head_dims.hpp"
-#include "util/ascii.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {
