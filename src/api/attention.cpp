@@ -6,13 +6,11 @@
 #include <vector>
 
 #include "core/validate/paging.hpp"
-#include "cpu/append.hpp"
-#include "cpu/attention.hpp"
-#include "cpu/merge.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/append.hpp"
 #include "cuda/attention.hpp"
 #include "cuda/merge.hpp"
-#include "runtime/readback.hpp"
+#include "runtime/memory.hpp"
 
 namespace tileattn {
 namespace {

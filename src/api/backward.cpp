@@ -4,7 +4,7 @@
 #include "api/attention.hpp"
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
-#include "cpu/backward.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/attention.hpp"
 
 namespace tileattn {

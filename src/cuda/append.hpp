@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/append_problem.hpp"
+#include "core/requests.hpp"
 #include "cuda/common/kernel_spec.hpp"
 
 namespace tileattn::cuda {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/backward_problem.hpp"
+#include "core/problem.hpp"
 #include "tileattn/config.hpp"
 
 namespace tileattn::cuda {

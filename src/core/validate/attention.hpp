@@ -6,9 +6,9 @@
 #include <optional>
 #include <span>
 
-#include "core/backward_problem.hpp"
 #include "core/merge_problem.hpp"
 #include "core/options.hpp"
+#include "core/problem.hpp"
 #include "core/validate/views.hpp"
 #include "tileattn/backward.hpp"
 

@@ -1,7 +1,6 @@
 // The checks of calls on a KV cache. Each throws an Error that names the argument.
 #pragma once
 
-#include "core/append_problem.hpp"
 #include "core/refusal.hpp"
 #include "core/requests.hpp"
 #include "tileattn/paged.hpp"

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "core/config/fields.hpp"
-#include "core/config/text.hpp"
 #include "core/describe.hpp"
 #include "util/text.hpp"
 

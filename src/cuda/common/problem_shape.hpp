@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/backward_problem.hpp"
+#include "core/problem.hpp"
 #include "device/shared/element.hpp"
 #include "device/shared/variant.hpp"
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "cuda/common/problem_shape.hpp"
+#include "runtime/compiler.hpp"
 #include "runtime/gpu.hpp"
-#include "runtime/resources.hpp"
 #include "tileattn/config.hpp"
 #include "tileattn/shape.hpp"
 

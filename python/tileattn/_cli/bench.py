@@ -1,0 +1,287 @@
+"""``tileattn bench``."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from tileattn import Config, _core
+from tileattn._bench import contenders, machine
+from tileattn._bench.compare import Lineup, compare
+from tileattn._bench.contenders import Contender
+from tileattn._bench.overheads import FIRST_CALL_SIZES, report_overheads
+from tileattn._bench.peers import PEERS, choose_peers
+from tileattn._bench.plots import plot
+from tileattn._bench.records import read_records
+from tileattn._bench.report import FORMATS, Report
+from tileattn._bench.workloads import (
+    LADDER_SIZES,
+    QUICK_SIZES,
+    SUITES,
+    Features,
+    Window,
+    Workload,
+    matching,
+    suite_workloads,
+)
+from tileattn._cli.options import add_shape_options, parse_size, shapes_from
+from tileattn._ops.shape import Shape
+
+SUMMARY = "check attention against float64 and time it, beside the peers that are installed"
+
+_GPU_SUITES = [suite for suite in SUITES if suite != "cpu"]
+_GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
+_CACHELESS_OPTIONS = ("backward", "ladder", "sweep", "overheads", "ncu")
+_FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks")
+_SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
+# The options that would have no effect beside each of these.
+_EXCLUDED = {
+    "overheads": ("ncu", "config", "peers", "plot"),
+    "saved": ("shape", "suite", "only", "list", "peers", "format", "output", *_GPU_OPTIONS),
+    "backward": ("ladder", "sweep", "overheads", "ncu", "saved"),
+    "batch_invariant": (*_CACHELESS_OPTIONS, "saved"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add = parser.add_argument
+    add("--backward", action="store_true", help="time the gradients instead; needs PyTorch")
+    add("--deterministic", action="store_true", help="with the same bits on every run")
+    add_shape_options(parser)
+
+    add = parser.add_argument_group("features of those shapes").add_argument
+    add("--dim-v", type=parse_size, metavar="N", help="the values' head dim (default: D)")
+    add("--window", type=_parse_window, metavar="LEFT,RIGHT", help="such as 1023,0 or none,64")
+    add("--softcap", type=_parse_softcap, metavar="X", help="cap the scores, such as at 50")
+    add("--alibi", action="store_true", help="with ALiBi slopes")
+    add("--sinks", action="store_true", help="with a sink for each head")
+
+    add = parser.add_argument_group("suites").add_argument
+    add("--suite", choices=list(SUITES), nargs="+", action="extend", help="built-in workloads")
+    add("--only", nargs="+", action="extend", metavar="PATTERN", help="such as 'd128-causal-*'")
+    add("--list", action="store_true", help="print the workloads and time nothing")
+
+    add = parser.add_argument_group("contenders").add_argument
+    peers = f"of {', '.join(PEERS)}; or none (default: all that are installed)"
+    add("--peers", type=_parse_peers, metavar="A,B", help=peers)
+    add("--config", type=_parse_config, action="append", help="add a config or a family")
+    add("--batch-invariant", action="store_true", help="add that mode, where there is a KV cache")
+
+    studies = parser.add_argument_group("studies of the GPU kernels")
+    add = studies.add_mutually_exclusive_group().add_argument
+    add("--ladder", action="store_true", help="what each optimisation buys")
+    add("--sweep", action="store_true", help="every tile shape: B_r x B_c x warps")
+    add("--overheads", action="store_true", help="a call's host time, and a kernel's first call")
+    studies.add_argument("--ncu", action="store_true", help="add counters from Nsight Compute")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--format", choices=FORMATS, help="default: by the suffix of --output, or table")
+    add("--output", type=Path, metavar="FILE", help="save the results as they come")
+    add("--plot", type=Path, metavar="FILE", help="draw them, as .png or .svg")
+    add("--saved", type=Path, metavar="FILE", help="plot this CSV or JSON and time nothing")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _refuse_conflicts(arguments)
+    if arguments.plot:
+        _require_plottable(arguments.plot)
+    if arguments.output:
+        _require_writable("--output", arguments.output)
+    if arguments.saved:
+        plot(read_records(arguments.saved), arguments.plot)
+        return 0
+
+    device = _device_from(arguments)
+    workloads = _workloads_from(arguments, device)
+    if arguments.list:
+        width = max(len(workload.name) for workload in workloads)
+        print("\n".join(each.title(width) for each in workloads))
+        return 0
+
+    if arguments.backward and not machine.torch_runs_on(device):
+        raise RuntimeError(f"--backward needs a PyTorch that can use the device {device}")
+    report = Report(device, arguments.format, arguments.output)
+    failures = []
+    try:
+        if arguments.overheads:
+            report_overheads(workloads, report)
+        else:
+            lineup = _lineup(arguments, workloads, device)
+            failures = compare(lineup, device, report, sweep=arguments.sweep, ncu=arguments.ncu)
+    except KeyboardInterrupt:
+        print("tileattn: interrupted; the results so far are kept", file=sys.stderr)
+        raise
+    except MemoryError as error:
+        raise RuntimeError("the workload does not fit in memory") from error
+    finally:
+        report.close()
+
+    for failure in failures:
+        print(f"tileattn: {failure}", file=sys.stderr)
+    if arguments.plot:
+        plot(report.records, arguments.plot)
+    return 1 if failures else 0
+
+
+def _lineup(arguments: argparse.Namespace, workloads: list[Workload], device: str) -> Lineup:
+    usual = ["torch-fa2"] if arguments.ladder or arguments.sweep else list(PEERS)
+    others = contenders.chosen(arguments.config or [])
+    others += [Contender(name, "peer") for name in choose_peers(arguments.peers, usual, device)]
+
+    def own(workload: Workload) -> list[Contender]:
+        if arguments.ladder:
+            return contenders.rungs(workload.shape)
+        if arguments.batch_invariant and workload.features.page_size:
+            return [contenders.DEFAULT, contenders.BATCH_INVARIANT]
+        return [*(contenders.tiles(workload.shape) if arguments.sweep else []), contenders.DEFAULT]
+
+    return {workload: own(workload) + others for workload in workloads}
+
+
+def _refuse_conflicts(arguments: argparse.Namespace) -> None:
+    for option, excluded in _EXCLUDED.items():
+        if getattr(arguments, option) and (other := _first_given(arguments, *excluded)):
+            raise ValueError(f"{_first_given(arguments, option)} cannot be combined with {other}")
+    if arguments.saved and not arguments.plot:
+        raise ValueError("--saved needs --plot FILE, to say where the picture goes")
+    if arguments.deterministic and not arguments.backward:
+        raise ValueError("--deterministic needs --backward; the forward always is")
+
+
+def _require_plottable(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise ValueError(f"--plot {path} must end in .png or .svg")
+    _require_writable("--plot", path)
+    if not machine.is_installed("matplotlib"):
+        raise RuntimeError("--plot needs matplotlib: pip install 'tileattn[plot]'")
+
+
+def _require_writable(option: str, path: Path) -> None:
+    """So that a mistyped path costs no measurement."""
+    if path.is_dir():
+        raise ValueError(f"{option} {path} is a folder, but it must be a file")
+    if not path.parent.is_dir():
+        raise ValueError(f"{option} {path} cannot be written: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"{option} {path} cannot be written: permission denied")
+
+
+def _device_from(arguments: argparse.Namespace) -> str:
+    option = _first_given(arguments, *_GPU_OPTIONS)
+    if option and arguments.device == "cpu":
+        raise ValueError(f"{option} is about the GPU kernels, but --device is cpu")
+    if arguments.device:
+        return str(arguments.device)
+    if option or set(_suites(arguments)) - {"cpu"}:
+        return "cuda"
+    return "cuda" if _core.gpu_count() and not arguments.suite else "cpu"
+
+
+def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]:
+    configs = [config for config in arguments.config or [] if isinstance(config, Config)]
+    dtype = arguments.dtype or (configs[0].dtype if configs else None)
+    usual_dtype = "fp32" if device == "cpu" else "fp16" if arguments.ladder else "bf16"
+
+    suites, sizes, masks = _suites(arguments), arguments.shape, [arguments.causal]
+    if suites and not sizes and (option := _first_given(arguments, *_SHAPE_OPTIONS)):
+        raise ValueError(f"{option} does not apply to a suite; give --shape too")
+    if not suites and not sizes:
+        if arguments.ladder or arguments.overheads:
+            sizes = [LADDER_SIZES if arguments.ladder else FIRST_CALL_SIZES]
+        else:
+            sizes, masks = QUICK_SIZES[device], [arguments.causal, True]
+
+    workloads = suite_workloads(suites, dtype)
+    if arguments.only:
+        workloads = matching(workloads, arguments.only)
+    shapes = [
+        replace(shape, causal=causal)
+        for shape in shapes_from(arguments, dtype or usual_dtype, sizes)
+        for causal in masks
+    ]
+    features = Features(**{name: getattr(arguments, name) for name in _FEATURE_OPTIONS})
+    workloads += [Workload(shape, _needed(features, shape)) for shape in dict.fromkeys(shapes)]
+    if not workloads:
+        raise ValueError(f"the cpu suite has no {dtype} workload; it has fp32 and bf16")
+    _refuse_cache_conflicts(arguments, workloads)
+
+    for shape in (workload.shape for workload in workloads):
+        if shape.heads % shape.kv_heads:
+            raise ValueError(f"--kv-heads {shape.kv_heads} must divide the {shape.heads} heads")
+        if device == "cuda" and not arguments.list:
+            shape.on_gpu()
+    mode = {"backward": arguments.backward, "deterministic": arguments.deterministic}
+    return [replace(each, features=replace(each.features, **mode)) for each in workloads]
+
+
+def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workload]) -> None:
+    cached = [workload.name for workload in workloads if workload.features.page_size]
+    if cached and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
+        reason = ", and that is for inference only" if arguments.backward else ""
+        raise ValueError(f"{option} does not apply to {cached[0]}: it has a KV cache{reason}")
+    if arguments.batch_invariant and not cached:
+        raise ValueError("--batch-invariant needs a workload with a KV cache, as in --suite decode")
+
+
+def _needed(features: Features, shape: Shape) -> Features:
+    """No peer is to sit out for a dim_v that changes nothing."""
+    return replace(features, dim_v=None) if features.dim_v == shape.dim else features
+
+
+def _suites(arguments: argparse.Namespace) -> list[str]:
+    if arguments.suite:
+        return list(arguments.suite)
+    if arguments.only:
+        return ["cpu"] if arguments.device == "cpu" else _GPU_SUITES
+    if arguments.shape or arguments.ladder or arguments.overheads:
+        return []
+    if arguments.sweep:
+        return ["classic"]
+    unfit = ("decode", "serving") if _first_given(arguments, *_CACHELESS_OPTIONS) else ()
+    return [suite for suite in SUITES if suite not in unfit] if arguments.list else []
+
+
+def _first_given(arguments: argparse.Namespace, *options: str) -> str | None:
+    given = (option for option in options if getattr(arguments, option))
+    return next((f"--{option.replace('_', '-')}" for option in given), None)
+
+
+def _parse_window(text: str) -> Window:
+    sides = re.fullmatch(r"\(?(\d{1,10}|none),(\d{1,10}|none)\)?", "".join(text.lower().split()))
+    if not sides:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not LEFT,RIGHT, each a number of keys from 0 up, or none for no bound"
+        )
+    left, right = (None if side == "none" else int(side) for side in sides.groups())
+    return left, right
+
+
+def _parse_softcap(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (softcap := float(text)) < math.inf:
+            return softcap
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _parse_peers(text: str) -> list[str]:
+    names = dict.fromkeys(re.findall(r"[^\s,]+", text.lower().replace("_", "-")))
+    for name in names:
+        if name not in (*PEERS, "none"):
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)} or none")
+    return [name for name in names if name != "none"]
+
+
+def _parse_config(text: str) -> Config | str:
+    """A plain word is a family's name, which the library checks at the first workload."""
+    try:
+        return text.strip().lower() if text.strip().isalpha() else Config.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

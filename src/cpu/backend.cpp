@@ -1,0 +1,40 @@
+#include "cpu/backend.hpp"
+
+#include <optional>
+
+#include "cpu/backward_schedule.hpp"
+#include "cpu/gradient_sums.hpp"
+#include "cpu/schedule.hpp"
+#include "util/threads.hpp"
+
+namespace tileattn::cpu {
+
+void attention(const Problem& problem, const InstructionSet& isa, int max_threads) {
+  Schedule schedule(problem, isa.panel_rows, max_threads);
+  run_on_threads(schedule.threads(), [&] {
+    const DefaultFloatingPointMode mode;
+    isa.forward(problem, schedule);
+  });
+}
+
+void backward(const BackwardProblem& problem, const InstructionSet& isa, int max_threads) {
+  std::optional<GradientSums> d_bias;
+  std::optional<GradientSums> d_sinks;
+  if (problem.d_bias) d_bias.emplace(problem, problem.d_bias);
+  if (problem.d_sinks) d_sinks.emplace(problem, problem.d_sinks);
+
+  if (problem.kv_heads > 0) {
+    BackwardSchedule schedule(problem, isa.panel_rows, d_bias && d_bias->is_shared(), max_threads);
+    run_on_threads(schedule.threads(), [&] {
+      const DefaultFloatingPointMode mode;
+      Claim claim(schedule);
+      isa.backward(problem, claim, d_bias ? &*d_bias : nullptr, d_sinks ? &*d_sinks : nullptr);
+    });
+  }
+
+  const DefaultFloatingPointMode mode;
+  if (d_bias) d_bias->write(isa);
+  if (d_sinks) d_sinks->write(isa);
+}
+
+}  // namespace tileattn::cpu
