@@ -256,7 +256,7 @@ def recorded_events():
     with (
         spy(dist, "batch_isend_irecv", lambda batch: f"send {cargo(batch[0].tensor)}"),
         spy(_group.Transfer, "wait", lambda transfer: f"await {cargo(transfer.received[0])}"),
-        spy(_ring, "forward_and_save", lambda *_: "kernel"),
+        spy(_ring.derivatives, "forward_and_save", lambda *_: "kernel"),
         spy(_ring, "backward", lambda *_: "kernel"),
     ):
         yield events
