@@ -8,7 +8,7 @@
 #include <tuple>
 #include <variant>
 
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 
 namespace tileattn::python {
 namespace {

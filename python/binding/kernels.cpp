@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.hpp"
-#include "core/shape.hpp"
+#include "core/validate/attention.hpp"
 #include "cuda/attention.hpp"
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "binding.hpp"
-#include "core/shape.hpp"
+#include "core/validate/attention.hpp"
 #include "runtime/graph.hpp"
 #include "util/fair_timing.hpp"
 

@@ -8,7 +8,7 @@
 
 #include "binding.hpp"
 #include "core/describe.hpp"
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 #include "exchange.hpp"
 
 namespace tileattn::python {

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "core/describe.hpp"
-#include "core/shape.hpp"
+#include "core/validate/attention.hpp"
 #include "cuda/attention.hpp"
 #include "cuda/common/tuning_file.hpp"
 #include "cuda/families.hpp"

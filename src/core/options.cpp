@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "core/describe.hpp"
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 #include "device/shared/head_dims.hpp"
 
 namespace tileattn {

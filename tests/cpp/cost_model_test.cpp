@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "core/shape.hpp"
+#include "core/validate/attention.hpp"
 #include "cuda/tools/inspection.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "device/shared/sequence.hpp"

@@ -1,4 +1,4 @@
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 
 #include <gtest/gtest.h>
 

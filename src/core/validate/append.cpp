@@ -1,6 +1,6 @@
 #include "core/describe.hpp"
 #include "core/validate/paging.hpp"
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 
 namespace tileattn {
 namespace {

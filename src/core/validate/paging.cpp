@@ -1,7 +1,7 @@
 #include "core/validate/paging.hpp"
 
 #include "core/describe.hpp"
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 
 namespace tileattn {
 namespace {

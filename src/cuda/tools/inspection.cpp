@@ -1,6 +1,6 @@
 #include "cuda/tools/inspection.hpp"
 
-#include "core/shape.hpp"
+#include "core/validate/attention.hpp"
 #include "cuda/common/arguments.hpp"
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"

@@ -1,5 +1,3 @@
-#include "core/shape.hpp"
-
 #include <algorithm>
 
 #include "core/describe.hpp"

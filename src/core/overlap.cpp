@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/describe.hpp"
-#include "core/validate/views.hpp"
+#include "core/views.hpp"
 
 namespace tileattn {
 namespace {
