@@ -85,6 +85,18 @@ TEST(Plan, SurroundsABackwardPassWithWhatItsProblemNeeds) {
   EXPECT_THAT(kernels_of(backward_of(sized(0, 512))), ElementsAre("finish_key_gradients"));
 }
 
+TEST(Plan, NeedsACounterInAGraphOnlyForManyUnevenTiles) {
+  const auto bytes = [](const ProblemShape& shape) {
+    const Plan plan = make_plan(shape, known_gpu("H100"));
+    return std::pair(plan.workspace_bytes, plan.workspace_bytes_in_graph);
+  };
+  ProblemShape packed = sized(512, 512, "varlen");
+  EXPECT_THAT(bytes(sized(512, 512)), testing::Pair(0, 0));
+  EXPECT_THAT(bytes(packed), testing::Pair(0, 16));
+  packed.batch = 2;
+  EXPECT_THAT(bytes(packed), testing::Pair(0, 0));
+}
+
 TEST(Plan, IsMemoisedByShapeGpuAndChoice) {
   const runtime::Gpu& gpu = known_gpu("H100");
   const auto first = plan(sized(512, 512), gpu, {});

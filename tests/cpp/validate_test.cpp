@@ -139,7 +139,7 @@ TEST_F(Validation, Workspace) {
   EXPECT_EQ(adopt(), spare.data);
 }
 
-TEST_F(Validation, AWorkspaceIsOfUseOnlyOnAGpu) {
+TEST_F(Validation, AWorkspaceIsOfNoUseOnTheCpu) {
   q = view(0, {2, 1, 4, 16});
   k.shape[1] = v.shape[1] = 1000;
   k.strides[1] = v.strides[1] = 0;
@@ -147,9 +147,6 @@ TEST_F(Validation, AWorkspaceIsOfUseOnlyOnAGpu) {
   pack();
   packing.cu_seqlens_q = packing.cu_seqlens_k = operand({100}, DType::int32);
   EXPECT_EQ(attention_workspace_bytes(q, k, v, packing), 0U);
-  move_to_gpu();
-  packing.cu_seqlens_q.device = packing.cu_seqlens_k.device = Device::cuda();
-  EXPECT_EQ(attention_workspace_bytes(q, k, v, packing), 16U);
 }
 
 TEST_F(Validation, PackedShapes) {

@@ -91,11 +91,11 @@ def _csv_rows(text: str) -> dict[str, Record]:
             raise ValueError(f"line {reader.line_num} has {len(row)} cells, not {len(header)}")
         if row != header:  # which repeats where runs were appended to one file
             found[f"line {reader.line_num}"] = dict(zip(header, row, strict=True))
-    numbers = [(row, name) for row in found.values() for name in _NUMBERS if name in row]
+    numbers = [(each, name) for each in found.values() for name in _NUMBERS if name in each]
     # A spreadsheet that writes decimal commas separates the cells by something else.
-    if delimiter != "," and not any("." in str(row[name]) for row, name in numbers):
-        for row, name in numbers:
-            row[name] = str(row[name]).replace(",", ".")
+    if delimiter != "," and not any("." in str(each[name]) for each, name in numbers):
+        for each, name in numbers:
+            each[name] = str(each[name]).replace(",", ".")
     return found
 
 

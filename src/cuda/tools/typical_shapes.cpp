@@ -6,34 +6,39 @@
 #include <utility>
 #include <vector>
 
+#include "core/options.hpp"
 #include "device/shared/head_dims.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {
 namespace {
 
-constexpr std::array<std::string_view, 12> kFeatures = {
-    "window", "softcap",  "alibi",     "sinks",  "bias",    "fp32_bias",
-    "mask",   "key_mask", "key_range", "varlen", "dropout", "paged"};
+/// A word, and the option that it stands for. Two words of one option exclude each other.
+struct Feature {
+  std::string_view word;
+  std::string_view option;
+  void (*turn_on)(ProblemShape&);
+};
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kExclusions = {
-    {{"bias", "fp32_bias"},
-     {"mask", "key_mask"},
-     {"varlen", "bias"},
-     {"varlen", "fp32_bias"},
-     {"varlen", "mask"},
-     {"varlen", "key_mask"},
-     {"paged", "bias"},
-     {"paged", "fp32_bias"},
-     {"paged", "mask"},
-     {"paged", "key_mask"},
-     {"paged", "key_range"},
-     {"paged", "dropout"}}};
+constexpr auto kFeatures = std::to_array<Feature>({
+    {"window", "window", [](ProblemShape& s) { s.lookback = s.seq_k - 1; }},  // in the same class
+    {"softcap", "softcap", [](ProblemShape& s) { s.features.softcap = true; }},
+    {"alibi", "alibi_slopes", [](ProblemShape& s) { s.features.alibi = true; }},
+    {"sinks", "sinks", [](ProblemShape& s) { s.features.sinks = true; }},
+    {"bias", "bias", [](ProblemShape& s) { s.features.bias = device::Bias::like_q; }},
+    {"fp32_bias", "bias", [](ProblemShape& s) { s.features.bias = device::Bias::fp32; }},
+    {"mask", "mask", [](ProblemShape& s) { s.features.mask = device::Mask::per_score; }},
+    {"key_mask", "mask", [](ProblemShape& s) { s.features.mask = device::Mask::per_key; }},
+    {"key_range", "key_range", [](ProblemShape& s) { s.has_key_range = true; }},
+    {"varlen", "", [](ProblemShape& s) { s.features.batching = device::Batching::packed; }},
+    {"dropout", "dropout", [](ProblemShape& s) { s.features.dropout = true; }},
+    {"paged", "", [](ProblemShape& s) { s.features.paged = true; }},
+});
 
 std::string all_features() {
-  std::string names;
-  for (const std::string_view name : kFeatures) names += concat(names.empty() ? "" : ", ", name);
-  return names;
+  std::string words;
+  for (const Feature& feature : kFeatures) words += concat(words.empty() ? "" : ", ", feature.word);
+  return words;
 }
 
 std::vector<std::string_view> split_words(std::string_view text) {
@@ -47,31 +52,42 @@ std::vector<std::string_view> split_words(std::string_view text) {
   return words;
 }
 
-/// Empty if there is none.
-std::string_view feature_spelled(std::string_view text) {
-  const auto found = std::ranges::find(kFeatures, lower_case(text), letters_and_digits);
-  return found == kFeatures.end() ? "" : *found;
+/// Null if there is none.
+const Feature* feature_spelled(std::string_view text) {
+  const auto* found = std::ranges::find(kFeatures, lower_case(text), [](const Feature& feature) {
+    return letters_and_digits(feature.word);
+  });
+  return found == kFeatures.end() ? nullptr : found;
 }
 
-std::vector<std::string_view> parse_features(std::string_view combination) {
+std::vector<const Feature*> parse_features(std::string_view combination) {
   const std::vector<std::string_view> words = split_words(combination);
   if (words.empty()) {
     refuse("features has \"", combination, "\", which names none of ", all_features());
   }
-  std::vector<std::string_view> features;
+  std::vector<const Feature*> features;
   for (auto word = words.begin(); word != words.end(); ++word) {
-    std::string_view feature = feature_spelled(*word);
-    if (feature.empty() && word + 1 != words.end()) {  // a name in two parts
+    const Feature* feature = feature_spelled(*word);
+    if (feature == nullptr && word + 1 != words.end()) {  // a name in two parts
       feature = feature_spelled(concat(word[0], word[1]));
-      if (!feature.empty()) ++word;
+      if (feature != nullptr) ++word;
     }
-    if (feature.empty()) {
+    if (feature == nullptr) {
       refuse("features has \"", combination, "\", in which \"", *word, "\" is not one of ",
              all_features());
     }
     features.push_back(feature);
   }
   return features;
+}
+
+bool excludes(const Feature& one, const Feature& other) {
+  if (other.option.empty()) return false;
+  if (one.word == "paged") return !takes_option(kPagedCall, other.option);
+  // key_range also stands for a tensor of offsets, which packed calls take.
+  if (one.word == "varlen")
+    return other.word != "key_range" && !takes_option(kPackedCall, other.option);
+  return &one < &other && one.option == other.option;
 }
 
 }  // namespace
@@ -92,28 +108,18 @@ std::vector<ProblemClass> all_problem_classes() {
 }
 
 ProblemShape with_features(ProblemShape shape, std::string_view combination) {
-  const std::vector<std::string_view> features = parse_features(combination);
-  const auto has = [&](std::string_view name) { return std::ranges::count(features, name) > 0; };
-  for (const auto& [one, other] : kExclusions) {
-    if (has(one) && has(other)) {
-      refuse("features has \"", combination, "\", but no call has both ", one, " and ", other,
-             "; give each its own entry");
+  const std::vector<const Feature*> features = parse_features(combination);
+  for (const Feature* one : features) {
+    for (const Feature* other : features) {
+      if (!excludes(*one, *other)) continue;
+      refuse("features has \"", combination, "\", but no call has both ", one->word, " and ",
+             other->word, "; give each its own entry");
     }
+    one->turn_on(shape);
   }
-  device::Variant& on = shape.features;
-  if (has("window")) shape.lookback = shape.seq_k - 1;  // which leaves the class as it is
-  shape.has_key_range = has("key_range");
-  on.softcap = has("softcap");
-  on.alibi = has("alibi");
-  on.sinks = has("sinks");
-  on.dropout = has("dropout");
-  on.paged = has("paged");
-  if (has("bias")) on.bias = device::Bias::like_q;
-  if (has("fp32_bias")) on.bias = device::Bias::fp32;
-  if (has("mask")) on.mask = device::Mask::per_score;
-  if (has("key_mask")) on.mask = device::Mask::per_key;
-  if (shape.has_key_range || on.paged) on.batching = device::Batching::ranged;
-  if (has("varlen")) on.batching = device::Batching::packed;
+  if (!shape.packed() && (shape.has_key_range || shape.features.paged)) {
+    shape.features.batching = device::Batching::ranged;
+  }
   return shape;
 }
 
