@@ -4,7 +4,7 @@
 
 #include "binding.hpp"
 #include "cuda/forward/attention.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::python {
 

@@ -4,7 +4,7 @@
 
 #include "core/describe.hpp"
 #include "core/validate/attention.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "device/shared/tensor_map.hpp"
+#include "device/shared/tensor.hpp"
 #include "runtime/kernel.hpp"
 
 namespace tileattn::cuda {

@@ -17,7 +17,7 @@
 #include "cuda/serving/paged.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/variant.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::compile_gate {

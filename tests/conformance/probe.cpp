@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/shared/tensor_map.hpp"
+#include "device/shared/tensor.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/memory.hpp"
 #include "util/text.hpp"

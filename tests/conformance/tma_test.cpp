@@ -1,14 +1,14 @@
 #include <array>
 #include <cstdint>
 
-#include "device/shared/tensor_map.hpp"
+#include "device/shared/tensor.hpp"
 #include "probe.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::conformance {
 namespace {
 
-// 72 columns, 11 rows, 2 heads and 3 samples, with the heads inside the rows.
+// 72 columns, 11 rows, 2 heads and 3 sequences, with the heads inside the rows.
 constexpr int kRowWords = 36;
 constexpr int kRows = 11;
 constexpr int kBoxRows = 16;
@@ -83,9 +83,9 @@ class BoxProbe : public Probe<> {
 };
 
 /// Zero outside the tensor.
-u32 word_of(int sample, int row, int head, int word) {
+u32 word_of(int batch, int row, int head, int word) {
   const bool is_inside = row >= 0 && row < kRows && word >= 0 && word < kRowWords;
-  return is_inside ? kData[((sample * kRows + row) * 2 + head) * kRowWords + word] : 0;
+  return is_inside ? kData[((batch * kRows + row) * 2 + head) * kRowWords + word] : 0;
 }
 
 const BoxProbe kWideBox("wide_box", with_box(64));
@@ -127,7 +127,7 @@ TEST(Tma, AStrideOfZeroRepeatsAHead) {
                             [](int row, int word) { return word_of(2, 2 + row, 0, word); });
 }
 
-// The three samples as one packed run of rows, along which the origin axis slides the row axis.
+// The three sequences as one packed run of rows, along which the origin axis slides the row axis.
 Launch with_sliding_box() {
   Launch launch = with_box(64);
   launch.tensor.value().sizes = {72, 3 * kRows, 3 * kRows, 2, 1};
@@ -163,14 +163,14 @@ Launch with_half_boxes_in_pairs() {
 // started its half, so there the bytes may come before they are expected.
 const Probe<> kMulticast("multicast", with_half_boxes_in_pairs(), R"(
     const u32 box = ptx::shared_memory(), barrier = box + 2048;
-    const int rank = ptx::block_index() % 2, sample = ptx::block_index() / 2;
+    const int rank = ptx::block_index() % 2, batch = ptx::block_index() / 2;
     if (thread == 0) ptx::init_mbarrier(barrier, 1);
     for (int turn = 0; turn < 2; ++turn) {
       ptx::sync_warp();
       ptx::sync_cluster();
       if (thread == 0 && rank == turn) {
         ptx::arrive_expecting(barrier, 2048);
-        ptx::multicast_box(box + 1024 * rank, arguments.map, {0, 8 * rank, 0, 1, sample}, barrier);
+        ptx::multicast_box(box + 1024 * rank, arguments.map, {0, 8 * rank, 0, 1, batch}, barrier);
       }
     }
     ptx::wait_for_phase(barrier, 0);

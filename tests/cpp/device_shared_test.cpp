@@ -8,12 +8,10 @@
 #include <tuple>
 #include <vector>
 
-#include "device/shared/decode_schedule.hpp"
-#include "device/shared/divisor.hpp"
-#include "device/shared/persistent_schedule.hpp"
-#include "device/shared/schedule.hpp"
 #include "device/shared/sequence.hpp"
 #include "device/shared/swizzle.hpp"
+#include "device/shared/tile_scheduler.hpp"
+#include "device/shared/types.hpp"
 
 namespace tileattn::device {
 namespace {
@@ -33,24 +31,24 @@ TEST(Divisor, AgreesWithDivision) {
 }
 
 TEST(TileOrder, VisitsEveryTileOnceAndLongTilesFirst) {
-  constexpr int kSamples = 3;
+  constexpr int kBatchSize = 3;
   constexpr int kHeads = 4;
   constexpr int kBlocks = 5;
-  for (int section_heads = 1; section_heads <= kSamples * kHeads; ++section_heads) {
-    const TileOrder order(kSamples, kHeads, kBlocks, section_heads);
+  for (int section_heads = 1; section_heads <= kBatchSize * kHeads; ++section_heads) {
+    const TileOrder order(kBatchSize, kHeads, kBlocks, section_heads);
     std::set<std::tuple<int, int, int>> seen;
-    for (int index = 0; index < kSamples * kHeads * kBlocks; ++index) {
+    for (int index = 0; index < kBatchSize * kHeads * kBlocks; ++index) {
       const auto [batch, head, block] = order[index];
-      ASSERT_TRUE(batch >= 0 && batch < kSamples && head >= 0 && head < kHeads && block >= 0);
+      ASSERT_TRUE(batch >= 0 && batch < kBatchSize && head >= 0 && head < kHeads && block >= 0);
       ASSERT_TRUE(block == kBlocks - 1 || seen.contains({batch, head, block + 1}));
       ASSERT_TRUE(seen.insert({batch, head, block}).second);
     }
   }
 }
 
-/// Each worker's blocks of keys under a causal mask. Every tile must be dealt once.
+/// Each worker's blocks of keys under a causal mask. Every tile must be assigned once.
 std::vector<int> causal_loads(int batch_size, int heads, int blocks, Pairing pairing, int sms) {
-  const PersistentSchedule schedule(batch_size, heads, blocks, pairing, sms);
+  const PersistentScheduler schedule(batch_size, heads, blocks, pairing, sms);
   std::set<std::tuple<int, int, int>> seen;
   std::vector<int> loads(schedule.workers());
   for (u32 worker = 0; worker < schedule.workers(); ++worker) {
@@ -65,7 +63,7 @@ std::vector<int> causal_loads(int batch_size, int heads, int blocks, Pairing pai
   return loads;
 }
 
-TEST(PersistentSchedule, DealsEveryTileOnceAndLeavesNoWorkerIdle) {
+TEST(PersistentScheduler, AssignsEveryTileOnceAndLeavesNoWorkerIdle) {
   std::mt19937 random(5);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int trial = 0; trial < 500; ++trial) {
@@ -75,7 +73,7 @@ TEST(PersistentSchedule, DealsEveryTileOnceAndLeavesNoWorkerIdle) {
   }
 }
 
-TEST(PersistentSchedule, EndsCausalWorkersTogetherWhereverTheLastRoundBegins) {
+TEST(PersistentScheduler, EndsCausalWorkersTogetherWhereverTheLastRoundBegins) {
   for (const int blocks : {8, 33, 64, 128}) {
     for (int heads = 512 / blocks; heads < 1024 / blocks + 5; ++heads) {
       const auto [least, most] =
@@ -175,27 +173,28 @@ TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
   }
 }
 
-/// Checks that the teams do each step of a unit once, and fill the slots that it notes in turn.
-void expect_whole_unit(const std::vector<Stint>& stints, int steps, std::set<int>& slots) {
-  const KvSplits noted = stints.front().splits(steps);
+/// Checks that the partitions do each step of a unit once, and fill the slots that it notes in
+/// turn.
+void expect_whole_unit(const std::vector<Segment>& segments, int steps, std::set<int>& slots) {
+  const KvSplits noted = segments.front().splits(steps);
   int next_step = 0;
   int results = 0;
-  for (const Stint& stint : stints) {
-    ASSERT_EQ(stint.steps.begin, next_step);
-    ASSERT_EQ(stint.is_whole, stints.size() == 1);
-    next_step = stint.steps.end;
+  for (const Segment& segment : segments) {
+    ASSERT_EQ(segment.steps.begin, next_step);
+    ASSERT_EQ(segment.is_whole, segments.size() == 1);
+    next_step = segment.steps.end;
     const int own =
-        results == 0 ? 1 : ceil_div(stint.steps.end - stint.steps.begin, stint.piece_steps);
-    for (int slot = stint.slot; slot < stint.slot + own; ++slot) {
+        results == 0 ? 1 : ceil_div(segment.steps.end - segment.steps.begin, segment.split_steps);
+    for (int slot = segment.slot; slot < segment.slot + own; ++slot) {
       ASSERT_EQ(slot, noted.first_slot + results++);
-      ASSERT_TRUE(stint.is_whole || slots.insert(slot).second);
+      ASSERT_TRUE(segment.is_whole || slots.insert(slot).second);
     }
   }
   EXPECT_EQ(next_step, steps);
   EXPECT_EQ(results, noted.count);
 }
 
-TEST(DecodeStints, CoverEachUnitAndShareNoSlot) {
+TEST(StreamKSegments, CoverEachUnitAndShareNoSlot) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
   for (int trial = 0; trial < 800; ++trial) {
@@ -205,23 +204,23 @@ TEST(DecodeStints, CoverEachUnitAndShareNoSlot) {
       start = units.back().end + kStartingSteps;
     }
     const bool is_fixed = trial % 4 < 2;
-    const int teams = up_to(40);
+    const int partitions = up_to(40);
     const int tokens = up_to(8);
     const int count = static_cast<int>(units.size());
     std::set<int> slots;
     for (int ordinal = 0; const Range unit : units) {
-      std::vector<Stint> stints;
-      for (int team = 0; team < teams; ++team) {
-        const Stretch stretch(units.back().end, teams, team);
-        if (!unit.meets(stretch.steps())) continue;
-        const Stint stint = is_fixed ? stretch.fixed_stint(ordinal, unit, tokens)
-                                     : stretch.balanced_stint(ordinal, unit);
-        if (stint.steps.begin < stint.steps.end) stints.push_back(stint);
+      std::vector<Segment> segments;
+      for (int index = 0; index < partitions; ++index) {
+        const StreamKPartition partition(units.back().end, partitions, index);
+        if (!unit.meets(partition.steps())) continue;
+        const Segment segment = is_fixed ? partition.fixed_segment(ordinal, unit, tokens)
+                                         : partition.balanced_segment(ordinal, unit);
+        if (segment.steps.begin < segment.steps.end) segments.push_back(segment);
       }
-      expect_whole_unit(stints, unit.end - unit.begin, slots);
+      expect_whole_unit(segments, unit.end - unit.begin, slots);
       ++ordinal;
     }
-    const int room = is_fixed ? std::min(count, teams) * kMostFixedSplits : count + teams;
+    const int room = is_fixed ? std::min(count, partitions) * kMostFixedSplits : count + partitions;
     ASSERT_TRUE(slots.empty() || *slots.rbegin() < room);
   }
 }

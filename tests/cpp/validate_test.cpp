@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "expect_error.hpp"
 #include "util/text.hpp"
 #include "validation_fixture.hpp"

@@ -201,7 +201,7 @@ TEST(Emulator, RefusesTheClustersThatAGpuWould) {
   EXPECT_THAT(running(kRacesItsPartner), ThrowsErrorWith("a refused call"));
 }
 
-const Probe<> kStartsEarly("is_dependent", with_map({.is_dependent = true}), R"(
+const Probe<> kDependent("is_dependent", with_map({.is_dependent = true}), R"(
     const u32 box = ptx::shared_memory(), barrier = box + 1024;
     ptx::prefetch_map(arguments.map);
     ptx::init_mbarrier(barrier, 1);
@@ -217,11 +217,11 @@ const Probe<> kStartsEarly("is_dependent", with_map({.is_dependent = true}), R"(
     ptx::wait_for_phase(barrier, 0);
 )");
 
-TEST(Emulator, EachBlockThatStartsEarlyMustWaitBeforeItTouchesGlobalMemory) {
+TEST(Emulator, EachBlockOfADependentLaunchMustWaitBeforeItTouchesGlobalMemory) {
   for (u32 kind = 0; kind < 5; ++kind) {
     SCOPED_TRACE(kind);
-    EXPECT_NO_THROW(running(kStartsEarly, {kind, 2})());
-    EXPECT_THAT(running(kStartsEarly, {kind, 1}),
+    EXPECT_NO_THROW(running(kDependent, {kind, 2})());
+    EXPECT_THAT(running(kDependent, {kind, 1}),
                 ThrowsErrorWith("of block 1", "before its block has waited for earlier kernels"));
   }
 }

@@ -7,7 +7,7 @@
 #include "core/validate/options.hpp"
 #include "core/validate/paging.hpp"
 #include "core/view_rows.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {

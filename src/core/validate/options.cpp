@@ -8,7 +8,7 @@
 
 #include "core/describe.hpp"
 #include "core/validate/views.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {

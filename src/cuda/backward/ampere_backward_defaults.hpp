@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "device/shared/ampere_backward_plan.hpp"
+#include "device/shared/ampere_backward_rules.hpp"
 #include "runtime/gpu.hpp"
 
 namespace tileattn::cuda {

@@ -7,7 +7,7 @@
 #include "cuda/common/problem_class.hpp"
 #include "cuda/forward_arguments.hpp"
 #include "cuda/variant.hpp"
-#include "device/shared/side_gradient_arguments.hpp"
+#include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::cuda {
 namespace {

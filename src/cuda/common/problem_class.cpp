@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::cuda {
 

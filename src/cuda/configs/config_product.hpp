@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/describe.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {

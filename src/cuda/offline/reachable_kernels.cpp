@@ -17,7 +17,6 @@
 #include "cuda/serving/decode.hpp"
 #include "cuda/serving/decode_kernels.hpp"
 #include "cuda/serving/paged.hpp"
-#include "device/shared/head_dims.hpp"
 #include "device/shared/types.hpp"
 #include "device/shared/variant.hpp"
 #include "util/text.hpp"

@@ -7,7 +7,7 @@
 #include "cuda/forward_arguments.hpp"
 #include "cuda/serving/decode_kernels.hpp"
 #include "cuda/variant.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {

@@ -1,23 +1,23 @@
 #pragma once
 
-#include "device/attention/sample_head.cuh"
+#include "device/attention/sequence_head.cuh"
 #include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
 
-/// Of the weights that are kept.
+/// The factor of the probabilities that are kept.
 template <Variant kVariant>
 __forceinline__ float dropout_gain(const ForwardProblem& problem) {
   return kVariant.dropout ? problem.dropout.gain : 1;
 }
 
-/// Which of a warp's block of weights dropout keeps. Their gain is left to the caller.
+/// Which entries of a warp's block of P dropout keeps. Their gain is left to the caller.
 template <class Scores>
 class DropoutMask {
  public:
   template <Element kElement, Variant kVariant>
   __forceinline__ DropoutMask(const ForwardProblem& problem,
-                              const SampleHead<kElement, kVariant>& head, int first_query,
+                              const SequenceHead<kElement, kVariant>& head, int first_query,
                               int first_key)
       : rate_(problem.dropout),
         query_(first_query + Scores::row(0)),
@@ -33,12 +33,12 @@ class DropoutMask {
   }
 
   /// Zeroes the others, once they are rounded.
-  __forceinline__ void apply_to(Operand<Scores::kRows, Scores::kColumns>& weights) const {
+  __forceinline__ void apply_to(Operand<Scores::kRows, Scores::kColumns>& p) const {
     Operand<Scores::kRows, Scores::kColumns> kept_bits;
     kept_bits.fill_pairs({0, Scores::kColumns}, [&](int i, int j) {
       return (keeps(i, j) ? 0xffffU : 0) | (keeps(i, j + 1) ? 0xffff0000U : 0);
     });
-    weights.fill([&](u32(&block)[4], int outer, int inner) {
+    p.fill([&](u32(&block)[4], int outer, int inner) {
 #pragma unroll
       for (int r = 0; r < 4; ++r) block[r] &= kept_bits.blocks[outer / 16][inner / 16][r];
     });

@@ -56,9 +56,9 @@ __forceinline__ Range mask_edges(Scores& scores, const Sequence& sequence, int f
                                  int first_key) {
   const Range queries{first_query, first_query + Scores::kRows};
   const Range seen = sequence.seen_by_any<kVariant>(queries).from(first_key);
-  const Range clear = sequence.seen_by_all<kVariant>(queries).from(first_key);
+  const Range unmasked = sequence.seen_by_all<kVariant>(queries).from(first_key);
   Scores::for_each_slice([&](Range slice) {
-    if (seen.meets(slice) && !clear.covers(slice)) {
+    if (seen.meets(slice) && !unmasked.covers(slice)) {
       mask<kVariant>(scores, sequence, first_query, first_key, slice);
     }
   });

@@ -1,20 +1,20 @@
-// A packed batch ends where its offsets first fall, as at the unused tail of a fixed buffer. The
-// sequences from there on are empty.
+// A packed batch ends where its offsets first decrease, as at the unused tail of a fixed buffer.
+// The sequences from there on are empty.
 #pragma once
 
 #include "device/ptx/warp.cuh"
 #include "device/shared/forward_arguments.hpp"
 #include "device/shared/variant.hpp"
 #include "device/tile/number.cuh"
-#include "device/tile/thread.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 
-/// How many sequences come before the first fall. `key_starts` may be null. For a whole warp.
+/// How many sequences come before the first decrease. `key_starts` may be null. For a whole warp.
 template <bool kPeeks = false>
 __forceinline__ int count_used(int batch_size, const PerSequence& starts,
                                const PerSequence& key_starts) {
-  const auto falls = [&](const PerSequence& offsets, int index) {
+  const auto decreases = [&](const PerSequence& offsets, int index) {
     const char* entry = offsets.data + index * offsets.stride;
     return load_index<kPeeks>(entry + offsets.stride, offsets.is_64_bit) <
            load_index<kPeeks>(entry, offsets.is_64_bit);
@@ -22,8 +22,8 @@ __forceinline__ int count_used(int batch_size, const PerSequence& starts,
   int used = batch_size;
 #pragma unroll 2
   for (int index = static_cast<int>(lane()); index < batch_size; index += 32) {
-    const bool of_queries = falls(starts, index);
-    const bool of_keys = key_starts.data != nullptr && falls(key_starts, index);
+    const bool of_queries = decreases(starts, index);
+    const bool of_keys = key_starts.data != nullptr && decreases(key_starts, index);
     if (of_queries || of_keys) used = min_of(used, index);
   }
   if (ptx::any_lane(used < batch_size)) [[unlikely]] {

@@ -1,7 +1,7 @@
 // Finding a sequence's keys and values in a cache.
 #pragma once
 
-#include "device/attention/sample_head.cuh"
+#include "device/attention/sequence_head.cuh"
 #include "device/attention/visible_keys.cuh"
 #include "device/tile/copy.cuh"
 
@@ -26,33 +26,32 @@ __forceinline__ int read_page(const PageTable& table, int batch, int column) {
 /// Without a table, each sequence is a page.
 template <int kCount, Element kElement, Variant kVariant>
 __forceinline__ PlaceInCache find_keys(const PageTable& table,
-                                       const SampleHead<kElement, kVariant>& batch, int key) {
-  const Range visible = batch.own_sequence.template visible<kVariant>();
+                                       const SequenceHead<kElement, kVariant>& head, int key) {
+  const Range visible = head.own_sequence.template visible<kVariant>();
   if (key >= visible.end ||
       (kVariant.windowed && max_of(key, visible.begin) >= min_of(key + kCount, visible.end))) {
     return {PlaceInCache::kNotNeeded, 0};
   }
-  if constexpr (!kVariant.paged) return {batch.batch, batch.first_key_row() + key};
-  if (table.data == nullptr) return {batch.batch, key};
+  if constexpr (!kVariant.paged) return {head.batch, head.first_key_row() + key};
+  if (table.data == nullptr) return {head.batch, key};
   const auto [index, row] = table.page_size.divide(key);
-  return {read_page<kVariant.peeks>(table, batch.batch, index), row};
+  return {read_page<kVariant.peeks>(table, head.batch, index), row};
 }
 
 /// Gives a warp the places of a sequence's runs of keys in turn. Its lanes look up 32 at a time.
-template <class Sample>
+template <class Head>
 class RunFinder {
  public:
-  __forceinline__ RunFinder(const PageTable& table, const Sample& batch, int first_key)
-      : table_(table), batch_(batch), first_key_(first_key) {}
+  __forceinline__ RunFinder(const PageTable& table, const Head& head, int first_key)
+      : table_(table), head_(head), first_key_(first_key) {}
 
   __forceinline__ PlaceInCache next() {
-    if constexpr (!Sample::kPaged) {
-      return find_keys<kPageRun>(table_, batch_,
-                                 first_key_ + static_cast<int>(count_++) * kPageRun);
+    if constexpr (!Head::kPaged) {
+      return find_keys<kPageRun>(table_, head_, first_key_ + static_cast<int>(count_++) * kPageRun);
     }
     const int in_turn = static_cast<int>(count_ % 32);
     if (in_turn == 0) {
-      own_ = find_keys<kPageRun>(table_, batch_,
+      own_ = find_keys<kPageRun>(table_, head_,
                                  first_key_ + static_cast<int>(count_ + lane()) * kPageRun);
       has_met_missing_ |= own_.page == PlaceInCache::kMissing;
     }
@@ -63,7 +62,7 @@ class RunFinder {
 
   /// The place of a single key, for each lane.
   __forceinline__ PlaceInCache find(int key) {
-    const PlaceInCache place = find_keys<1>(table_, batch_, key);
+    const PlaceInCache place = find_keys<1>(table_, head_, key);
     has_met_missing_ |= place.page == PlaceInCache::kMissing;
     return place;
   }
@@ -77,7 +76,7 @@ class RunFinder {
 
  private:
   const PageTable& table_;
-  const Sample& batch_;
+  const Head& head_;
   int first_key_;
   u32 count_ = 0;
   bool has_met_missing_ = false;
@@ -92,18 +91,18 @@ __forceinline__ const char* address_in(const Tensor<const char>& cache, int kv_h
 
 /// Starts the copy of a tile of a sequence's keys or values from `first_key` on, which kThreads
 /// share.
-template <int kThreads, bool kAsync, class Layout, class Sample, class Columns>
+template <int kThreads, bool kAsync, class Layout, class Head, class Columns>
 __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const char>& cache,
-                                     const ForwardProblem& problem, const Sample& batch,
-                                     int first_key, Columns columns) {
+                                     const ForwardProblem& problem, const Head& head, int first_key,
+                                     Columns columns) {
   using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char>;
   const Copy copy(to, cache.data, 0);
-  const int kv_head = batch.kv_head(problem);
+  const int kv_head = head.kv_head(problem);
   if (Copy::kRowsPerPass > kPageRun || !problem.pages.has_whole_runs) {
     return copy.template gather<kAsync>(
         [&](int pass, int rest) {
           return address_in(cache, kv_head,
-                            find_keys<1>(problem.pages, batch, first_key + pass + rest));
+                            find_keys<1>(problem.pages, head, first_key + pass + rest));
         },
         columns);
   }
@@ -112,9 +111,9 @@ __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const c
 #pragma unroll
   for (int run = 0; run < Layout::kRows / kPageRun; ++run) {
     runs[run] = address_in(cache, kv_head,
-                           find_keys<kPageRun>(problem.pages, batch, first_key + run * kPageRun));
+                           find_keys<kPageRun>(problem.pages, head, first_key + run * kPageRun));
   }
-  const VisibleKeys visible(problem, batch, first_key);
+  const VisibleKeys visible(problem, head, first_key);
   copy.template gather<kAsync>(
       [&](int pass, int rest) {
         const char* run = runs[pass / kPageRun];

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "device/attention/sample_head.cuh"
-#include "device/tile/scan.cuh"
+#include "device/attention/sequence_head.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 
 /// Some of the queries of one head of one sequence.
 template <Element kElement, Variant kVariant>
-struct QueryTile : SampleHead<kElement, kVariant> {
-  using SampleHead<kElement, kVariant>::kPacked;
+struct QueryTile : SequenceHead<kElement, kVariant> {
+  using SequenceHead<kElement, kVariant>::kPacked;
 
   QueryTile() = default;
 
@@ -29,11 +29,11 @@ struct QueryTile : SampleHead<kElement, kVariant> {
                                     index.block, rows);
     }
     if constexpr (kVariant.sinks) this->sink = this->read(problem.sinks);
-    if (!this->is_a_sample(problem)) {
+    if (!this->is_in_batch(problem)) {
       this->own_sequence = {query_rows, {0, 0}, 0, {}};
       return;
     }
-    this->turn_to(problem, index.head);
+    this->set_head(problem, index.head);
     if constexpr (kVariant.batching != Batching::dense) {
       this->place(problem, query_rows, this->read_key_rows(problem, used));
     }

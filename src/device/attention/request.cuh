@@ -1,12 +1,16 @@
+// The requests of a call on a cache.
+//
+// A request is bad if its length is beyond the cache, or if it needs a page that does not exist. A
+// GPU cannot raise an error, so the request's rows become NaN.
 #pragma once
 
-#include "device/attention/sample_head.cuh"
+#include "device/attention/paged_keys.cuh"
 
 namespace tileattn::device {
 
 /// A sequence, as the kernels that decode see it.
 template <Element kElement, Variant kVariant>
-struct Request : SampleHead<kElement, kVariant> {
+struct Request : SequenceHead<kElement, kVariant> {
   __forceinline__ Request(const ForwardProblem& problem, int index, int used) {
     this->batch = index;
     this->place(problem, this->read_query_rows(problem, used), this->read_key_rows(problem, used));
@@ -35,5 +39,46 @@ struct Request : SampleHead<kElement, kVariant> {
  private:
   explicit __forceinline__ Request(int index) { this->batch = index; }
 };
+
+__forceinline__ bool exceeds_cache(const ForwardProblem& problem, int request) {
+  const PerSequence& lengths = problem.ragged.key_ends;
+  return load_index(lengths.data + request * lengths.stride, lengths.is_64_bit) >
+         problem.whole.keys;
+}
+
+/// For a request that a forward kernel has finished. Several `warps` share its table, and any that
+/// finds a fault writes all its rows.
+template <Element kElement, Variant kVariant>
+__forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int index, int used,
+                                  int own_warp, int warps) {
+  constexpr Variant kAnyWindow = with_any_window(kVariant);
+  const Request<kElement, kAnyWindow> request(problem, index, used);
+  const int queries = request.own_sequence.queries;
+  if (queries == 0) return;
+
+  bool is_bad = own_warp == 0 && exceeds_cache(problem, index);
+  const PageTable& table = problem.pages;
+  const Range visible = request.own_sequence.template visible<kAnyWindow>();
+  if (table.data != nullptr && visible.begin < visible.end) {
+    const i64 first = table.page_size.divide(visible.begin).quotient + i64{32} * own_warp + lane();
+    const int last = table.page_size.divide(visible.end - 1).quotient;
+#pragma unroll 4
+    for (i64 column = first; column <= last; column += i64{32} * warps) {
+      is_bad |= read_page(table, index, static_cast<int>(column)) == PlaceInCache::kMissing;
+    }
+  }
+  if (!ptx::any_lane(is_bad)) return;
+
+  for (int query = 0; query < queries; ++query) {
+    const int row = request.first_query_row() + query;
+    for (int head = static_cast<int>(lane()); head < heads; head += 32) {
+      for (int column = 0; column < problem.dim_v; column += kChunkElements) {
+        ptx::store_global(problem.out.at(index, head, row) + 2 * column,
+                          Chunk{kNanBits, kNanBits, kNanBits, kNanBits});
+      }
+      if (problem.lse.data != nullptr) store_word(problem.lse.at(index, head, row), kNanBits);
+    }
+  }
+}
 
 }  // namespace tileattn::device

@@ -5,7 +5,7 @@
 #include "device/ptx/memory.cuh"
 #include "device/ptx/warp.cuh"
 #include "device/shared/saved.hpp"
-#include "device/tile/thread.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 

@@ -2,8 +2,8 @@
 // cancel a NaN. So zeros stand in for them wherever they would enter a GEMM's sum.
 #pragma once
 
-#include "device/attention/sample_head.cuh"
-#include "device/shared/tensor_map.hpp"
+#include "device/attention/sequence_head.cuh"
+#include "device/shared/tensor.hpp"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {
@@ -15,8 +15,8 @@ class VisibleKeys {
  public:
   template <Element kElement>
   __forceinline__ VisibleKeys(const ForwardProblem& problem,
-                              const SampleHead<kElement, kVariant>& batch, int first_key)
-      : rows_(batch.sequence(problem).template visible<kVariant>().from(first_key)) {}
+                              const SequenceHead<kElement, kVariant>& head, int first_key)
+      : rows_(head.sequence(problem).template visible<kVariant>().from(first_key)) {}
 
   [[nodiscard]] __forceinline__ bool holds(int row) const {
     return row < rows_.end && (!kVariant.windowed || row >= rows_.begin);
@@ -31,10 +31,10 @@ class VisibleKeys {
 /// and so arrive as zeros.
 template <Element kElement, Variant kVariant>
 __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
-                                      const SampleHead<kElement, kVariant>& batch, int first_key) {
-  const int hidden = batch.sequence(problem).template visible<kVariant>().begin;
-  return {0, first_key - hidden, batch.first_key_row() + hidden, batch.kv_head(problem),
-          batch.batch_entry()};
+                                      const SequenceHead<kElement, kVariant>& head, int first_key) {
+  const int hidden = head.sequence(problem).template visible<kVariant>().begin;
+  return {0, first_key - hidden, head.first_key_row() + hidden, head.kv_head(problem),
+          head.batch_entry()};
 }
 
 /// Whether the lane's part of a result may have met a hidden key that was not cleared.
@@ -49,18 +49,18 @@ __forceinline__ bool has_nan(const Result& result) {
 }
 
 /// The rows of a tile of K or V that a mask, or a bias of -inf, hides from the tile's readers.
-/// kThreads threads share them out. It starts its loads when it is made, so make it early.
+/// kThreads threads divide them. It starts its loads when it is made, so make it early.
 ///
 /// Proving a key hidden takes a whole column of the mask. So that is done only if the last query
 /// does not see the key, and its row holds a number that could do harm.
 template <Element kElement, Variant kVariant, int kRows, int kThreads>
 class MaskedKeys {
  public:
-  /// The readers are those `queries` of that many `heads`, from that of `sequence` on.
+  /// The readers are those `queries` of that many `heads`, from `head` on.
   __forceinline__ MaskedKeys(const ForwardProblem& problem,
-                             const SampleHead<kElement, kVariant>& batch, int first_key,
+                             const SequenceHead<kElement, kVariant>& head, int first_key,
                              Range queries, int heads = 1)
-      : problem_(problem), batch_(batch), first_key_(first_key), queries_(queries), heads_(heads) {
+      : problem_(problem), first_(head), first_key_(first_key), queries_(queries), heads_(heads) {
     if constexpr (!kVariant.hides_keys()) return;
     const Range visible = sequence().template visible<kVariant>();
 #pragma unroll
@@ -69,7 +69,7 @@ class MaskedKeys {
       const int last =
           min_of(sequence().template seeing<kVariant>(key).end, sequence().queries) - 1;
       if (own_row(n) < kRows && visible.holds(key)) {
-        suspects_ |= u32{!keeps(batch.head, last, key)} << n;
+        suspects_ |= u32{!keeps(head.head, last, key)} << n;
       }
     }
   }
@@ -112,7 +112,7 @@ class MaskedKeys {
     const int begin = max_of(max_of(seeing.begin, queries_.begin), is_by_key() ? end - 1 : 0);
     bool is_kept = false;
 #pragma unroll 1
-    for (int head = batch_.head; !is_kept && head < batch_.head + heads_; ++head) {
+    for (int head = first_.head; !is_kept && head < first_.head + heads_; ++head) {
 #pragma unroll 1
       for (int query = begin; query < end; ++query) is_kept |= keeps(head, query, key);
     }
@@ -121,8 +121,8 @@ class MaskedKeys {
 
   [[nodiscard]] __forceinline__ bool keeps(int head, int query, int key) const {
     const auto entry = [&](const PerScore& operand) {
-      return operand.rows.at(batch_.batch, head, query) +
-             (batch_.first_key_row() + key) * operand.key_stride;
+      return operand.rows.at(first_.batch, head, query) +
+             (first_.first_key_row() + key) * operand.key_stride;
     };
     bool is_kept = true;
     if constexpr (kVariant.mask != Mask::none)
@@ -135,11 +135,11 @@ class MaskedKeys {
   }
 
   [[nodiscard]] __forceinline__ const Sequence& sequence() const {
-    return batch_.sequence(problem_);
+    return first_.sequence(problem_);
   }
 
   const ForwardProblem& problem_;
-  const SampleHead<kElement, kVariant>& batch_;
+  const SequenceHead<kElement, kVariant>& first_;
   int first_key_;
   Range queries_;
   int heads_;

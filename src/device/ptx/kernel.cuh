@@ -1,4 +1,4 @@
-// A kernel's entry point, and what a thread knows of its place in the grid.
+// A kernel's entry point, a thread's place in the grid, and the order between kernels.
 #pragma once
 
 #include "device/shared/types.hpp"
@@ -42,5 +42,23 @@ __forceinline__ bool any_thread(bool vote) { return __syncthreads_or(vote) != 0;
 
 /// sync_block() for warps that come to it in different code.
 __forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+/// With programmatic dependent launch, a kernel sets itself up while the one before it still runs.
+/// Before Hopper the next two functions do nothing.
+inline constexpr bool kHasDependentLaunch = __CUDA_ARCH__ >= 900;
+
+/// A block must pass this before it touches global memory, but for peeks and prefetches.
+__forceinline__ void wait_for_earlier_kernels() {
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__forceinline__ void let_later_kernels_start() {
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+/// For two kernels that run side by side, of which the first has waited for both. What it wrote
+/// before this fence, and before it let the second start, the second sees after this fence. The
+/// second must still wait before it ends, so that its end means the end of both.
+__forceinline__ void fence_between_kernels() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 }  // namespace tileattn::device::ptx

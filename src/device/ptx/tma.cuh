@@ -2,7 +2,7 @@
 // argument.
 #pragma once
 
-#include "device/shared/tensor_map.hpp"
+#include "device/shared/tensor.hpp"
 
 namespace tileattn::device::ptx {
 

@@ -2,8 +2,8 @@
 // The config's type is left open so that device code needs nothing outside its folder.
 #pragma once
 
-#include "device/shared/head_dims.hpp"
 #include "device/shared/types.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::device::ampere {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "device/shared/divisor.hpp"
 #include "device/shared/tensor.hpp"
+#include "device/shared/types.hpp"
 
 namespace tileattn::device {
 

@@ -74,9 +74,9 @@ struct StatsTable {
   bool ends_with_sequence;
 };
 
-/// How the work on a KV head is cut up: by the heads of its group, and then by their queries.
+/// The dK/dV splits of a KV head: its work is divided by query heads, and then by queries.
 struct DkvSplits {
-  /// Those of `blocks` that belong to a share. They have kRows queries, and count from the first of
+  /// Those of `blocks` that belong to a split. They have kRows queries, and count from the first of
   /// the sequence's slots.
   template <int kRows>
   [[nodiscard]] constexpr Range blocks_of(int split, Range blocks) const {
@@ -89,7 +89,7 @@ struct DkvSplits {
   }
 
   int count = 1;
-  int members = 1;  ///< query heads of a share
+  int query_heads = 1;  ///< of each split
   Divisor query_parts{1};
   int part_rows = 0;  ///< whole slots; the last part has all that remain
 };
@@ -99,7 +99,7 @@ struct BackwardProblem {
   ForwardProblem forward;  ///< its out, lse and saved are only read
   Tensor<const char> q, k, v, d_out;
   Tensor<char> d_q;
-  Tensor<char> d_k, d_v;  ///< with a head for each share
+  Tensor<char> d_k, d_v;  ///< with a head for each split
   DkvSplits splits;
   StatsTable stats;
   float scale;
@@ -113,6 +113,51 @@ struct PrepareBackwardArguments {
   TileOrder order;
   int tiles;
   u32* counters;  ///< if not null, set to 0: one for each record, and one before them
+};
+
+struct FinishKeyGradientsArguments {
+  static constexpr int kThreads = 256;
+  static constexpr int kRows = 32;
+
+  BackwardProblem problem;
+  Tensor<char> d_k, d_v;
+  int splits;  ///< 0 in a call without queries
+  TileOrder order;
+};
+
+struct SinkGradientArguments {
+  static constexpr int kThreads = 1024;
+  static constexpr int kSharedBytes = kThreads / 32 * sizeof(float);
+
+  StatsTable stats;
+  int batch_size;  ///< a packed batch is one, and a call without queries has none
+  char* gradient;
+  i64 stride;
+  bool is_fp32;  ///< or else like q
+};
+
+/// An axis of the scores, in sequences, heads or tiles.
+struct BiasAxis {
+  /// How many thread blocks it is split over.
+  [[nodiscard]] constexpr int splits() const { return is_summed() ? 1 : size; }
+  [[nodiscard]] constexpr Range split(int index) const {
+    return is_summed() ? Range{0, size} : Range{index, index + 1};
+  }
+  [[nodiscard]] constexpr bool is_summed() const { return stride == 0; }
+
+  int size;
+  i64 stride;  ///< between the gradient's entries
+};
+
+struct BiasGradientArguments {
+  static constexpr int kThreads = 128;
+  static constexpr int kTile = 64;  ///< queries, keys, and columns of a head at a time
+  static constexpr int kSharedBytes = 4 * kTile * kTile * 2;
+
+  BackwardProblem problem;
+  BiasAxis batch, heads, queries, keys;
+  char* gradient;
+  bool is_fp32;  ///< or else like q
 };
 
 }  // namespace tileattn::device

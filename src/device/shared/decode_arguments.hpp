@@ -1,9 +1,9 @@
 // What the kernels that decode are told at their launch.
 #pragma once
 
-#include "device/shared/decode_schedule.hpp"
 #include "device/shared/element.hpp"
 #include "device/shared/forward_arguments.hpp"
+#include "device/shared/tile_scheduler.hpp"
 
 namespace tileattn::device {
 
@@ -36,7 +36,7 @@ struct DecodeArguments {
   static constexpr int kCombiningThreads = 128;
   static constexpr int kSplitsAtOnce = 9;  ///< that a lane loads when it combines
 
-  /// A row of a slot: the values in fp32, then their PieceWeights and two floats that are not used.
+  /// A row of a slot: the values in fp32, then their SoftmaxState and two floats that are not used.
   [[nodiscard]] constexpr char* row_in(int slot, int token, int head) const {
     return slots + slot * slot_bytes +
            (i64{token} * heads.value() + head) * row_bytes(problem.dim_v);

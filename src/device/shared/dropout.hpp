@@ -1,4 +1,4 @@
-// Which weights dropout keeps: a pure function of the seed and of the weight's place, so that every
+// Which probabilities dropout keeps. That is a pure function of the seed and the position, so every
 // back end, tile shape and direction draws the same mask.
 #pragma once
 
@@ -54,7 +54,7 @@ struct DropoutRate {
   [[nodiscard]] constexpr bool keeps(u32 draw) const { return draw >= threshold; }
 
   u32 threshold;
-  float gain;  ///< of the weights that are kept
+  float gain;  ///< of the probabilities that are kept
 };
 
 }  // namespace tileattn::device

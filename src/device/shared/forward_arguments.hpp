@@ -1,15 +1,12 @@
 // What a forward kernel is told at its launch. Strides count bytes.
 #pragma once
 
-#include "device/shared/divisor.hpp"
 #include "device/shared/dropout.hpp"
-#include "device/shared/persistent_schedule.hpp"
 #include "device/shared/saved.hpp"
 #include "device/shared/scalars.hpp"
-#include "device/shared/schedule.hpp"
 #include "device/shared/sequence.hpp"
 #include "device/shared/tensor.hpp"
-#include "device/shared/tensor_map.hpp"
+#include "device/shared/tile_scheduler.hpp"
 #include "device/shared/types.hpp"
 
 namespace tileattn::device {
@@ -51,7 +48,7 @@ struct Raggedness {
 /// The keys that are looked up at a time, where the pages allow it.
 inline constexpr int kPageRun = 16;
 
-/// Of a cache. Its lengths are the key_ends, and its tensors' sequences are pages.
+/// Of a cache. Its lengths are the key_ends, and its tensors' batch axis counts pages.
 struct PageTable {
   const char* data = nullptr;  ///< null if each sequence has the one page of its own number
   i64 batch_stride = 0;
@@ -102,7 +99,7 @@ struct HopperForwardArguments {
   ForwardProblem problem;
 
   // For a dense batch.
-  PersistentSchedule schedule;
+  PersistentScheduler schedule;
   Multicast multicast;
   int spare_rows;  ///< of a head's first tile, before its first query
 
@@ -110,7 +107,7 @@ struct HopperForwardArguments {
   TileOrder order;
   u32 tiles;
   u32 workers;
-  u32* tiles_taken;  ///< beyond each block's first; if null, the tiles are dealt in turn
+  u32* tiles_taken;  ///< beyond each block's first; if null, the tiles are assigned statically
 };
 
 }  // namespace tileattn::device

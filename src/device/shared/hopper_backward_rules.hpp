@@ -25,7 +25,7 @@ namespace hopper {
 /// Beyond this width a warpgroup cannot hold both dK and dV.
 inline constexpr int kWidestFusedHead = 128;
 
-/// For barriers, jobs and notes.
+/// For the mailbox of work tiles and the barriers.
 inline constexpr int kSmallPartsBytes = 512;
 inline constexpr int kStagingBytes = 16 * 128;
 
@@ -45,7 +45,7 @@ constexpr int fused_shared_bytes(const BackwardConfig& config, int kv_stages) {
   return inputs + gradients + config.stages * stats_bytes(config) + kSmallPartsBytes;
 }
 
-/// With a second tile of K and of V, the next job's arrive during this one.
+/// With a second tile of K and of V, the next work tile's arrive during this one.
 constexpr int fused_kv_stages(const BackwardConfig& config) {
   return fused_shared_bytes(config, 2) <= kSharedLimit ? 2 : 1;
 }

@@ -1,8 +1,8 @@
 // What follows from a Hopper config, for the kernel, the selector and the tuner alike.
 #pragma once
 
-#include "device/shared/head_dims.hpp"
 #include "device/shared/swizzle.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::device::hopper {
 
@@ -23,7 +23,7 @@ constexpr int threads(const auto& config) { return (consumers(config) + 1) * kWa
 constexpr int producer_registers(int consumers) { return consumers == 2 ? 24 : 32; }
 constexpr int consumer_registers(int consumers) { return consumers == 2 ? 240 : 160; }
 
-/// Scores, weights and output, which a consumer thread holds all at once.
+/// S, P and O, which a consumer thread holds all at once.
 constexpr int tile_registers(const auto& config) {
   return config.B_c * 3 / 4 + config.d_head / 2 + (config.q_in_registers ? config.d_head / 4 : 0);
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "device/shared/divisor.hpp"
 #include "device/shared/types.hpp"
 
 namespace tileattn::device {
@@ -37,8 +36,8 @@ struct MergePair {
 
 using MergePart = MergePair<const char>;
 
-/// A piece is what a thread takes of a row at a time: 16 bytes where all tensors allow it, else one
-/// element.
+/// A vector is what a thread takes of a row at a time: 16 bytes if all tensors allow it, or else
+/// one element.
 struct MergeArguments {
   static constexpr int kThreads = 256;
   /// A kernel's arguments may take 4 KiB.

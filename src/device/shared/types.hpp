@@ -1,4 +1,4 @@
-// NVRTC has no standard headers.
+// Numbers and ranges for host and device alike. NVRTC has no standard headers.
 #pragma once
 
 namespace tileattn::device {
@@ -53,5 +53,51 @@ template <class T>
 constexpr T round_up(T amount, T step) {
   return ceil_div(amount, step) * step;
 }
+
+/// From `begin` up to `end`; empty unless the first is lower.
+struct Range {
+  int begin;
+  int end;
+
+  [[nodiscard]] constexpr bool holds(int index) const { return begin <= index && index < end; }
+  [[nodiscard]] constexpr bool covers(Range part) const {
+    return begin <= part.begin && part.end <= end;
+  }
+  [[nodiscard]] constexpr bool meets(Range part) const {
+    return begin < part.end && part.begin < end;
+  }
+  /// The same, counted from `origin`.
+  [[nodiscard]] constexpr Range from(int origin) const { return {begin - origin, end - origin}; }
+};
+
+/// Divides numbers below 2^31 by multiplying: a GPU has no integer division, and every thread
+/// block waits for its coordinates before it can start a copy.
+class Divisor {
+ public:
+  struct Result {
+    int quotient;
+    int remainder;
+  };
+
+  Divisor() = default;
+
+  /// `value` is at least 1.
+  explicit constexpr Divisor(int value) : value_(value), shift_(31) {
+    while ((u64{1} << (shift_ - 31)) < static_cast<u64>(value)) ++shift_;
+    multiplier_ = static_cast<u32>(ceil_div(u64{1} << shift_, static_cast<u64>(value)));
+  }
+
+  [[nodiscard]] constexpr int value() const { return value_; }
+
+  [[nodiscard]] constexpr Result divide(int dividend) const {
+    const auto quotient = static_cast<int>(u64{static_cast<u32>(dividend)} * multiplier_ >> shift_);
+    return {quotient, dividend - quotient * value_};
+  }
+
+ private:
+  int value_;
+  u32 multiplier_;
+  u32 shift_;
+};
 
 }  // namespace tileattn::device

@@ -36,7 +36,7 @@ constexpr auto columns_of(int dim) {
   }
 }
 
-/// One thread's share of the first kRows rows of a tile that kThreads threads copy together.
+/// One thread's part of the first kRows rows of a tile that kThreads threads copy together.
 template <class Layout, int kRows, int kThreads, class Byte>
 class TileCopy {
   static constexpr int kThreadsPerRow = Layout::kPanelColumns / kChunkElements;
@@ -57,7 +57,7 @@ class TileCopy {
   __forceinline__ void move_bytes(i64 bytes) { global_ += bytes; }
 
   /// Moves the shared side to another tile.
-  __forceinline__ void turn_to(SharedTile<Layout> tile) { shared_.tile = tile.address; }
+  __forceinline__ void set_tile(SharedTile<Layout> tile) { shared_.tile = tile.address; }
 
   /// Global to shared. What lies outside the extents is not read, and arrives as zeros.
   template <bool kAsync, class Rows, class Columns>

@@ -9,9 +9,9 @@ namespace tileattn::device {
 
 enum class Fetch {
   alone,
-  once,      ///< alone, and no other block wants the tile
-  for_both,  ///< blocks of the cluster
-  by_twin,
+  once,       ///< alone, and no other block wants the tile
+  multicast,  ///< into both blocks of the cluster
+  by_peer,    ///< the cluster's other block multicasts it
 };
 
 /// Starts the copy of a tile, whose bytes count towards `barrier`.
@@ -24,7 +24,7 @@ __forceinline__ void load_tile(SharedTile<Layout> tile, const TensorMap& map, Co
     const u32 panel = tile.address + Layout::offset(0, corner.column);
     if (fetch == Fetch::alone) ptx::load_box(panel, map, corner, barrier);
     if (fetch == Fetch::once) ptx::load_box_once(panel, map, corner, barrier);
-    if (fetch == Fetch::for_both) ptx::multicast_box(panel, map, corner, barrier);
+    if (fetch == Fetch::multicast) ptx::multicast_box(panel, map, corner, barrier);
   }
 }
 
@@ -35,6 +35,16 @@ __forceinline__ void prefetch_tile(const TensorMap& map, Corner corner) {
        corner.column += Layout::kPanelColumns) {
     ptx::prefetch_box(map, corner);
   }
+}
+
+/// How many rows of a ragged sequence's first box lie before the sequence.
+///
+/// TMA gives zeros outside an axis, and P = 0 would not cancel a NaN in a neighbour's rows. A map
+/// can begin its row axis at any origin, but cannot end it just anywhere. So the boxes end with the
+/// sequence, and the one that is not full is the first.
+template <int kRows>
+__forceinline__ int rows_before(int length) {
+  return static_cast<int>(round_up<u32>(max_of(length, 1), kRows)) - length;
 }
 
 /// A ring of tiles that arrive through TMA.
@@ -51,17 +61,17 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
     this->advance();
   }
 
-  /// The same for one of several producers. Its share is a box of kBoxRows in every kRowStep rows.
+  /// The same for one of several producers. Its part is a box of kBoxRows in every kRowStep rows.
   template <int kBoxRows, int kRowStep, int kBoxes>
   __forceinline__ void gather(const TensorMap& map, int first_row,
                               const Corner (&corners)[kBoxes]) {
     const int boxes = (Layout::kRows + kRowStep - 1 - first_row) / kRowStep;
     this->wait_until_empty();
     ptx::arrive_expecting(this->full(), boxes * (Layout::kBytes / Layout::kRows * kBoxRows));
-    const auto split = SharedTile<Layout>{this->stage()}.from_row(first_row);
+    const auto part = SharedTile<Layout>{this->stage()}.from_row(first_row);
 #pragma unroll
     for (int n = 0; n < kBoxes; ++n) {
-      if (n < boxes) load_tile(split.from_row(n * kRowStep), map, corners[n], this->full());
+      if (n < boxes) load_tile(part.from_row(n * kRowStep), map, corners[n], this->full());
     }
     this->advance();
   }

@@ -3,12 +3,12 @@
 
 #include "device/ptx/math.cuh"
 #include "device/ptx/warp.cuh"
-#include "device/shared/range.hpp"
-#include "device/tile/thread.cuh"
+#include "device/shared/types.hpp"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 
-/// An fp32 tile. A lane sees its share as a small matrix: one row in eight, and of those rows one
+/// An fp32 tile. A lane sees its part as a small matrix: one row in eight, and of those rows one
 /// pair of columns in four. The four lanes that share a row are a quad.
 template <int kRowCount, int kColumnCount>
 struct Accumulator {
@@ -63,7 +63,7 @@ struct Accumulator {
     map_row(i, [&](float value) { return value * factor; });
   }
 
-  /// Folds the lane's share of row i into `result`; pairs first, which halves the chain of waits.
+  /// Folds the lane's part of row i into `result`; pairs first, which halves the chain of waits.
   template <class F>
   __forceinline__ float fold_row(int i, float result, F f) const {
 #pragma unroll

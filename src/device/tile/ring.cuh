@@ -1,12 +1,12 @@
 // Rings in shared memory that producers fill and consumer warps read.
 //
 // Each stage has two mbarriers: `full` ends a phase when its contents have arrived, and `empty`
-// when every consumer warp has let go of them. Each thread keeps its own position in a ring.
+// when every consumer warp has released them. Each thread keeps its own position in a ring.
 #pragma once
 
-#include "device/ptx/cluster.cuh"
-#include "device/ptx/mbarrier.cuh"
-#include "device/tile/thread.cuh"
+#include "device/ptx/barrier.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 
@@ -31,16 +31,16 @@ class Ring {
   }
 
   /// Consumer: if `is_done`, the whole warp has finished reading the stage that it is at.
-  __forceinline__ void let_go(bool is_done = true) const {
+  __forceinline__ void release(bool is_done = true) const {
     ptx::arrive_if(is_done && lane() == 0, empty());
   }
 
   /// For a stage that threads read with plain loads: compute-sanitizer wants each of them to
   /// arrive.
-  __forceinline__ void let_go_singly() const { ptx::arrive(empty()); }
+  __forceinline__ void release_per_thread() const { ptx::arrive(empty()); }
 
   /// The same as the first for the producers of all `blocks` of the cluster.
-  __forceinline__ void let_go_in_cluster(u32 blocks) const {
+  __forceinline__ void release_in_cluster(u32 blocks) const {
     if (lane() < blocks) ptx::arrive_in_block(empty(), lane());
   }
 
@@ -50,7 +50,7 @@ class Ring {
     parity_ ^= wraps ? 1 : 0;
   }
 
-  /// Producer: waits until the consumers have let go of everything.
+  /// Producer: waits until the consumers have released every stage.
   __forceinline__ void drain() {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
@@ -85,7 +85,7 @@ class Relay : public Ring<kStages, kStageBytes> {
     return this->stage();
   }
 
-  /// Writer: the warp has stored its share.
+  /// Writer: the warp has stored its part.
   __forceinline__ void publish() {
     ptx::sync_warp();
     ptx::arrive_if(lane() == 0, this->full());
@@ -93,7 +93,7 @@ class Relay : public Ring<kStages, kStageBytes> {
   }
 
   /// The same for each thread, where the readers use plain loads.
-  __forceinline__ void publish_singly() {
+  __forceinline__ void publish_per_thread() {
     ptx::arrive(this->full());
     this->advance();
   }
@@ -101,6 +101,60 @@ class Relay : public Ring<kStages, kStageBytes> {
   [[nodiscard]] __forceinline__ u32 acquire() const {
     this->wait_until_full();
     return this->stage();
+  }
+};
+
+/// A message is a whole number of chunks, and no byte of it may be padding or left unset. ptxas can
+/// put an undefined part of a vector in a register that the producer has given up, and the store is
+/// then an illegal instruction.
+///
+/// It is a union because NVRTC 12.8 cannot bit_cast a struct.
+template <class Message>
+union MessageChunks {
+  static constexpr int kCount = sizeof(Message) / kChunkBytes;
+  static_assert(sizeof(Message) % kChunkBytes == 0 && alignof(Message) == sizeof(u32));
+
+  Message message;
+  Chunk chunks[kCount];
+};
+
+template <class Message>
+__forceinline__ void store_message(u32 address, const Message& message) {
+  const MessageChunks<Message> both{.message = message};
+#pragma unroll
+  for (int n = 0; n < MessageChunks<Message>::kCount; ++n)
+    ptx::store_shared(address + n * kChunkBytes, both.chunks[n]);
+}
+
+template <class Message>
+__forceinline__ Message load_message(u32 address) {
+  MessageChunks<Message> both{.chunks = {}};
+#pragma unroll
+  for (int n = 0; n < MessageChunks<Message>::kCount; ++n)
+    both.chunks[n] = ptx::load_shared(address + n * kChunkBytes);
+  return both.message;
+}
+
+/// A ring of small messages.
+template <class Message>
+class Mailbox : public Ring<2, sizeof(Message)> {
+ public:
+  using Ring<2, sizeof(Message)>::Ring;
+
+  __forceinline__ void send(const Message& message) {
+    this->wait_until_empty();
+    store_message(this->stage(), message);
+    ptx::arrive(this->full());
+    this->advance();
+  }
+
+  /// Each thread releases the message for itself.
+  __forceinline__ Message receive() {
+    this->wait_until_full();
+    const auto message = load_message<Message>(this->stage());
+    this->release_per_thread();
+    this->advance();
+    return message;
   }
 };
 

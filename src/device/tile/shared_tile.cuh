@@ -123,4 +123,83 @@ __forceinline__ void store_rounded(SharedTile<Layout> to, const Tile& from, int 
   store(to, to_operand<kElement>(from).template slice<Layout::kColumns>(first_column));
 }
 
+/// A warp's accumulator of 16 rows in shared memory, row after row. Each run of 32 bytes changes
+/// places within its line by the row's number, which keeps four rows in different banks.
+template <class Tile>
+struct FloatTile {
+  static constexpr int kRowBytes = Tile::kColumns * sizeof(float);
+  static constexpr int kBytes = Tile::kRows * kRowBytes;
+  static_assert(kRowBytes % 128 == 0);
+
+  u32 address;
+
+  __forceinline__ void store(const Tile& tile) const {
+    for_each_pair(
+        [&](u32 pair, int i, int j) { ptx::store_shared(pair, tile(i, j), tile(i, j + 1)); });
+  }
+
+  __forceinline__ void load(Tile& tile) const {
+    for_each_pair(
+        [&](u32 pair, int i, int j) { ptx::load_shared(pair, tile(i, j), tile(i, j + 1)); });
+  }
+
+  __forceinline__ void add_to(Tile& tile) const {
+    for_each_pair([&](u32 pair, int i, int j) {
+      float first, second;
+      ptx::load_shared(pair, first, second);
+      tile(i, j) += first;
+      tile(i, j + 1) += second;
+    });
+  }
+
+ private:
+  template <class F>
+  __forceinline__ void for_each_pair(F f) const {
+    const u32 own = lane_afresh();
+    const u32 first = address + own / 4 * kRowBytes + own / 4 % 4 * 32 + own % 4 * 8;
+#pragma unroll
+    for (int j = 0; j < Tile::kLaneColumns; j += 2) {
+#pragma unroll
+      for (int i = 0; i < Tile::kLaneRows; ++i) {
+        f((first ^ j / 2 % 4 * 32) + j / 8 * 128 + 8 * i * kRowBytes, i, j);
+      }
+    }
+  }
+};
+
+/// An Operand on its way from one warp to another. It lies in shared memory as it does in the
+/// registers, so that each lane reads what the lane of the same number wrote.
+template <int kOuter>
+struct ParkedOperand {
+  u32 address;
+
+  /// The same from a later point of the inner axis on.
+  [[nodiscard]] __forceinline__ ParkedOperand from(int inner) const {
+    return {address + inner * kOuter * 2};
+  }
+
+  template <int kInner>
+  __forceinline__ void store(Operand<kOuter, kInner> operand) const {
+    operand.fill([&](u32(&block)[4], int outer, int inner) {
+      ptx::store_shared(own_chunk(outer, inner), Chunk{block[0], block[1], block[2], block[3]});
+    });
+  }
+
+  template <int kWidth>
+  [[nodiscard]] __forceinline__ Operand<kOuter, kWidth> slice(int start) const {
+    Operand<kOuter, kWidth> part;
+    part.fill([&](u32(&block)[4], int outer, int inner) {
+      const Chunk chunk = ptx::load_shared(own_chunk(outer, start + inner));
+#pragma unroll
+      for (int r = 0; r < 4; ++r) block[r] = chunk.pairs[r];
+    });
+    return part;
+  }
+
+ private:
+  [[nodiscard]] __forceinline__ u32 own_chunk(int outer, int inner) const {
+    return from(inner).address + (outer * 2 + lane()) * kChunkBytes;
+  }
+};
+
 }  // namespace tileattn::device

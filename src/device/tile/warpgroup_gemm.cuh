@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/ptx/wgmma.cuh"
-#include "device/shared/matrix_descriptor.hpp"
+#include "device/shared/swizzle.hpp"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {

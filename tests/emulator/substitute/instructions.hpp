@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/shared/element.hpp"
-#include "device/shared/tensor_map.hpp"
+#include "device/shared/tensor.hpp"
 
 namespace emulator {
 

@@ -1,10 +1,10 @@
-// Copies new keys and values into a cache, and turns the keys on the way. Threads share nothing, so
-// there is no shared memory and no barrier. Each finds the place of its token, and then moves some
-// of that token's 16-byte chunks.
+// Copies new keys and values into a cache, and applies RoPE to the keys on the way.
+//
+// Roles     Each thread finds the place of its token, and moves some of that token's 16-byte
+//           chunks. There is no shared memory or barrier.
 #pragma once
 
 #include "device/attention/packing.cuh"
-#include "device/ptx/dependency.cuh"
 #include "device/ptx/kernel.cuh"
 #include "device/shared/append_arguments.hpp"
 #include "device/tile/number.cuh"
@@ -104,21 +104,21 @@ struct Append {
     Chunk chunk = ptx::load_global(key + i64{index} * kChunkBytes);
 #pragma unroll
     for (int i = 0; i < kChunkElements / 2; ++i) {
-      // An even number of elements is turned, so the two in a register are both turned or neither.
+      // RoPE rotates an even number of elements, so it takes both of a register or neither.
       const int column = index * kChunkElements + 2 * i;
       if (column >= 2 * arguments.rotary_pairs) continue;
-      const auto turned_half = [&](int half) {
+      const auto rotated_half = [&](int half) {
         const float own = ptx::unpack<kElement>(chunk.pairs[i], half);
-        return turned(arguments, key, column + half, position, own);
+        return rotated(arguments, key, column + half, position, own);
       };
-      chunk.pairs[i] = ptx::pack<kElement>(turned_half(0), turned_half(1));
+      chunk.pairs[i] = ptx::pack<kElement>(rotated_half(0), rotated_half(1));
     }
     return chunk;
   }
 
   /// The partner is read alone, as it may lie anywhere in another chunk.
-  static __forceinline__ float turned(const Arguments& arguments, const char* key, int column,
-                                      int position, float own) {
+  static __forceinline__ float rotated(const Arguments& arguments, const char* key, int column,
+                                       int position, float own) {
     const bool interleaved = arguments.interleaved;
     const int distance = interleaved ? 1 : arguments.rotary_pairs;
     const bool is_first = interleaved ? column % 2 == 0 : column < distance;

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "device/attention/query_tile.cuh"
-#include "device/attention/score_gradients.cuh"
+#include "device/attention/softmax_backward.cuh"
 #include "device/attention/visible_keys.cuh"
-#include "device/shared/side_gradient_arguments.hpp"
+#include "device/shared/backward_arguments.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
 #include "device/tile/number.cuh"
@@ -28,18 +28,18 @@ class BiasGradient {
 
   static __forceinline__ void run(const Arguments& arguments) {
     int index = ptx::block_index();
-    const auto share_of = [&](const BiasAxis& axis) {
+    const auto split_of = [&](const BiasAxis& axis) {
       const Range split = axis.split(index % axis.splits());
       index /= axis.splits();
       return split;
     };
-    const Range keys = share_of(arguments.keys);
-    const Range queries = share_of(arguments.queries);
-    const Range heads = share_of(arguments.heads);
-    const Range batch_size = share_of(arguments.batch_size);
+    const Range keys = split_of(arguments.keys);
+    const Range queries = split_of(arguments.queries);
+    const Range heads = split_of(arguments.heads);
+    const Range sequences = split_of(arguments.batch);
 
     BiasGradient kernel(arguments);
-    for (int batch = batch_size.begin; batch < batch_size.end; ++batch) {
+    for (int batch = sequences.begin; batch < sequences.end; ++batch) {
       for (int head = heads.begin; head < heads.end; ++head) {
         for (int block = queries.begin; block < queries.end; ++block) {
           const Tile tile(arguments.problem.forward, {batch, head, block}, kTile);
@@ -49,7 +49,7 @@ class BiasGradient {
         }
       }
     }
-    kernel.write(batch_size.begin, heads.begin, queries.begin * kTile, keys.begin * kTile);
+    kernel.write(sequences.begin, heads.begin, queries.begin * kTile, keys.begin * kTile);
   }
 
  private:
@@ -80,8 +80,8 @@ class BiasGradient {
     const int first_query = tile.first_query + warp_row_;
     const StatsInRegisters<Scores> stats(problem_.stats,
                                          problem_.stats.first_record(tile, tile.head), first_query);
-    const Reweigher<kElement, kVariant, Scores, Wrt::bias> reweigher(problem_, tile, first_query,
-                                                                     first_key);
+    const RecomputedSoftmax<kElement, kVariant, Scores, Wrt::bias> softmax(problem_, tile,
+                                                                           first_query, first_key);
     Scores scores;
     Scores gradients;
     scores.clear();
@@ -91,7 +91,7 @@ class BiasGradient {
       multiply(scores, q, k);         // S = Q Kᵀ
       multiply(gradients, d_out, v);  // dP = dO Vᵀ
     }
-    reweigher.weigh(scores, stats, true);
+    softmax.apply_to(scores, stats, true);
     differentiate<kVariant>(gradients, scores, stats, forward);
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -148,7 +148,7 @@ class BiasGradient {
     const Sequence& whole = problem_.forward.whole;
     const BiasAxis rows{min_of(whole.queries - first_query, kTile), arguments_.queries.stride};
     const BiasAxis columns{min_of(whole.keys - first_key, kTile), arguments_.keys.stride};
-    char* const corner = arguments_.gradient + batch * arguments_.batch_size.stride +
+    char* const corner = arguments_.gradient + batch * arguments_.batch.stride +
                          head * arguments_.heads.stride + first_query * rows.stride +
                          first_key * columns.stride;
     const int column = ptx::thread_index() % kTile;

@@ -1,4 +1,6 @@
 // Counts the used sequences of a large packed batch once, which spares every later block the same.
+//
+// Roles     One warp does it all. There is no shared memory or barrier.
 #pragma once
 
 #include "device/attention/packing.cuh"

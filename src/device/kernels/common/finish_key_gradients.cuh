@@ -1,17 +1,18 @@
-// Adds up the shares of dK and dV, and zeroes the rows that belong to no sequence: those outside a
+// Adds up the dK/dV splits, and zeroes the rows that belong to no sequence: those outside a
 // range of keys, or before and after all packed sequences.
 //
-// Roles     A block has kRows keys of one KV head. Eight lanes share a row.
+// Roles     A block has kRows keys of one KV head. Eight lanes share a row. There is no shared
+//           memory or barrier.
 #pragma once
 
-#include "device/attention/sample_head.cuh"
+#include "device/attention/sequence_head.cuh"
 #include "device/ptx/kernel.cuh"
-#include "device/shared/side_gradient_arguments.hpp"
+#include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::device {
 
 template <BackwardConfig kConfig, Variant kVariant>
-class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
+class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
  public:
   using Arguments = FinishKeyGradientsArguments;
   static constexpr int kRowLanes = 8;
@@ -38,7 +39,7 @@ class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
  private:
   static constexpr Element kElement = kConfig.element;
 
-  explicit __forceinline__ FinishKeyGradients(int own_sample) { this->batch = own_sample; }
+  explicit __forceinline__ FinishKeyGradients(int index) { this->batch = index; }
 
   [[nodiscard]] __forceinline__ Range used_rows(const ForwardProblem& problem) const {
     const int used = used_sequences<kVariant>(problem);

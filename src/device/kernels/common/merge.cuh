@@ -1,6 +1,8 @@
 // Merges partial results of attention: each row becomes the mean of the parts' rows, weighted by
-// exp(LSE). Threads share nothing, so there is no shared memory and no barrier. Each takes a piece
-// of a row through all the parts, as the online softmax takes a row through its keys.
+// exp(LSE).
+//
+// Roles     Each thread takes a vector of a row through all the parts. There is no shared memory or
+//           barrier.
 #pragma once
 
 #include "device/ptx/kernel.cuh"
@@ -12,7 +14,7 @@ namespace tileattn::device {
 
 /// 16 bytes of a row if `kIsWide`, else one element.
 template <DType kDtype, bool kIsWide>
-class MergePiece {
+class MergeVector {
  public:
   static constexpr int kElementBytes = kDtype == DType::fp32 ? 4 : 2;
   static constexpr int kWidth = kIsWide ? kChunkBytes / kElementBytes : 1;
@@ -58,27 +60,27 @@ class MergePiece {
 
 /// The merge of the parts so far. Its LSE is peak + log(total): kept apart, the second is not lost
 /// beside a huge first.
-template <class Piece>
+template <class Vector>
 struct MergeState {
-  static constexpr int kWidth = Piece::kWidth;
+  static constexpr int kWidth = Vector::kWidth;
   static constexpr int kNumbers = 2 + kWidth;
 
   float peak = -ptx::infinity();
   float total = 0;
   float mean[kWidth] = {};
 
-  /// A piece whose LSE is -inf is not looked at.
+  /// A vector whose LSE is -inf is not looked at.
   template <int kCount>
-  __forceinline__ void add(const float (&lses)[kCount], const Piece (&pieces)[kCount]) {
+  __forceinline__ void add(const float (&lses)[kCount], const Vector (&vectors)[kCount]) {
     const float old_peak = peak;
 #pragma unroll
     for (const float lse : lses) peak = ptx::max(peak, lse);
 
     const float kept = total * weight_of(old_peak);
-    float weights[kCount];
+    float p[kCount];
     total = kept;
 #pragma unroll
-    for (int part = 0; part < kCount; ++part) total += weights[part] = weight_of(lses[part]);
+    for (int part = 0; part < kCount; ++part) total += p[part] = weight_of(lses[part]);
 
     // Shares of one, so that no sum outgrows the largest value. Adding nothing changes no bit.
     const float inverse = ptx::reciprocal(total);
@@ -87,9 +89,9 @@ struct MergeState {
 #pragma unroll
     for (int part = 0; part < kCount; ++part) {
       if (lses[part] == -ptx::infinity()) continue;
-      const float split = weights[part] * inverse;
+      const float split = p[part] * inverse;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(split, pieces[part][i], mean[i]);
+      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(split, vectors[part][i], mean[i]);
     }
   }
 
@@ -114,7 +116,7 @@ struct MergeState {
 template <DType kDtype, bool kIsWide>
 struct Merge {
   using Arguments = MergeArguments;
-  using Piece = MergePiece<kDtype, kIsWide>;
+  using Vector = MergeVector<kDtype, kIsWide>;
 
   static constexpr int kThreads = Arguments::kThreads;
   static constexpr int kCtasPerSm = 4;
@@ -122,7 +124,7 @@ struct Merge {
   static constexpr int kPartsAtOnce = 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    const auto [row_in_block, first_piece] = arguments.threads_per_row.divide(ptx::thread_index());
+    const auto [row_in_block, first_vector] = arguments.threads_per_row.divide(ptx::thread_index());
     const int index = ptx::block_index() * arguments.rows_per_block + row_in_block;
     if (row_in_block >= arguments.rows_per_block || index >= arguments.rows) return;
 
@@ -132,34 +134,35 @@ struct Merge {
     const MergeRow<u32> row{static_cast<u32>(batch), static_cast<u32>(query),
                             static_cast<u32>(head)};
 #pragma unroll 1
-    for (int piece = first_piece; piece < arguments.vectors_per_row; piece += kThreads) {
-      merge_piece(arguments, row, index, piece);
+    for (int vector = first_vector; vector < arguments.vectors_per_row; vector += kThreads) {
+      merge_vector(arguments, row, index, vector);
     }
   }
 
  private:
-  static __forceinline__ void merge_piece(const Arguments& arguments, MergeRow<u32> row, int index,
-                                          int piece) {
-    const u32 column = piece * Piece::kWidth;
-    const i64 slot = (i64{index} * arguments.vectors_per_row + piece) * MergeState<Piece>::kNumbers;
+  static __forceinline__ void merge_vector(const Arguments& arguments, MergeRow<u32> row, int index,
+                                           int vector) {
+    const u32 column = vector * Vector::kWidth;
+    const i64 slot =
+        (i64{index} * arguments.vectors_per_row + vector) * MergeState<Vector>::kNumbers;
 
-    MergeState<Piece> state;
+    MergeState<Vector> state;
     if (const float* carried = arguments.carried_in) {
       state.for_each_number([&](float& value, int number) { value = carried[slot + number]; });
     }
 #pragma unroll 1
     for (int first = 0; first < arguments.part_count; first += kPartsAtOnce) {
       float lses[kPartsAtOnce];
-      Piece pieces[kPartsAtOnce];
+      Vector vectors[kPartsAtOnce];
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         lses[i] = -ptx::infinity();
         if (first + i >= arguments.part_count) continue;
         const MergePart& part = arguments.parts[first + i];
         lses[i] = as_float(ptx::load_bits<4>(part.lse.at(row)));
-        pieces[i].load(part.out.at(row, column));
+        vectors[i].load(part.out.at(row, column));
       }
-      state.add(lses, pieces);
+      state.add(lses, vectors);
     }
 
     if (float* carried = arguments.carried_out) {
@@ -167,8 +170,8 @@ struct Merge {
         ptx::store_global(reinterpret_cast<char*>(carried + slot + number), value);
       });
     } else {
-      Piece::store(arguments.result.out.at(row, column), state.mean);
-      if (piece == 0) ptx::store_global(arguments.result.lse.at(row), state.lse());
+      Vector::store(arguments.result.out.at(row, column), state.mean);
+      if (vector == 0) ptx::store_global(arguments.result.lse.at(row), state.lse());
     }
   }
 };

@@ -2,13 +2,14 @@
 // zeroes the dQ of the queries that see no key, which a later kernel may then pass over.
 //
 // Roles     Eight lanes share a row, and each finishes the row of another pass.
+// Barriers  One, which tells whether any LSE of the slot is huge. There is no shared memory.
 #pragma once
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/residual.cuh"
 #include "device/attention/row_stats.cuh"
 #include "device/attention/softmax.cuh"
-#include "device/ptx/dependency.cuh"
+#include "device/ptx/kernel.cuh"
 
 namespace tileattn::device {
 
@@ -25,7 +26,7 @@ class PrepareBackward {
     const PrepareBackward kernel(arguments);
     const int own_pass = ptx::thread_index() % kRowLanes;
     Row own = kernel.read_row(row_of(own_pass));
-    if (kernel.tile_.is_a_sample(arguments.problem.forward)) {
+    if (kernel.tile_.is_in_batch(arguments.problem.forward)) {
 #pragma unroll 1
       for (int first = 0; first < kPasses; first += kPassesAtOnce) {
         if (!ptx::any_lane(kernel.first_query_ + row_of(first) < kernel.queries_.end)) break;
@@ -49,7 +50,7 @@ class PrepareBackward {
   static_assert(kPasses == kRowLanes, "each lane finishes one row");
   static constexpr int kPassesAtOnce = 4;
   static constexpr int kPassRows = 32 / kRowLanes;  // of a warp
-  /// Up to here, rounding the LSE in base 2 changes a weight by less than fp16 would.
+  /// Up to here, rounding the LSE in base 2 changes P by less than fp16 would.
   static constexpr float kLargestPlainLse = 1024;
 
   using Tile = QueryTile<kElement, kVariant>;
@@ -149,11 +150,12 @@ class PrepareBackward {
   __forceinline__ void write_row(int row, const Row& own, bool has_maxima) const {
     const ForwardProblem& forward = problem_.forward;
     const bool has_sink = forward.sinks.data != nullptr;
-    const SinkSplit split(own.keys, forward.scalars.unit,
-                          has_sink ? tile_.read(forward.sinks) : -ptx::infinity());
-    // After a merge the call's own keys have only a share, and its residuals are not the output's.
+    const SinkFractions split(own.keys, forward.scalars.unit,
+                              has_sink ? tile_.read(forward.sinks) : -ptx::infinity());
+    // After a merge the call's own keys are only a fraction, and its residuals are not the
+    // output's.
     const bool is_merged = !is_same_lse(split.lse(), own.lse);
-    const float log2_share = is_merged ? (split.lse() - own.lse) * kLog2e : 0;
+    const float log2_fraction = is_merged ? (split.lse() - own.lse) * kLog2e : 0;
     const auto [max, sum, excess, filler] = own.keys;
     const float too_much = excess == 0 ? 0 : excess * ptx::reciprocal(sum + excess);
     const auto [rounded, unrounded] = own.products;
@@ -161,7 +163,7 @@ class PrepareBackward {
     const float delta = own.is_void() ? 0 : product - own.d_lse;
 
     float shift = -own.lse * kLog2e;
-    if (own.is_huge()) shift = ptx::log2(split.of_keys()) - ptx::log2(sum) + log2_share;
+    if (own.is_huge()) shift = ptx::log2(split.of_keys()) - ptx::log2(sum) + log2_fraction;
     if (own.is_void() || (own.is_huge() && sum == 0)) shift = -ptx::infinity();
 
     const StatsTable& stats = problem_.stats;
@@ -171,7 +173,7 @@ class PrepareBackward {
     ptx::store_global(stats.at(record) + place * sizeof(float) + kDeltasOffset, delta);
     if (has_maxima) ptx::store_global(stats.maximum(record, place), own.is_huge() ? max : 0);
     if (has_sink) {
-      const float probability = own.is_void() ? 0 : split.of_sink() * ptx::exp2(log2_share);
+      const float probability = own.is_void() ? 0 : split.of_sink() * ptx::exp2(log2_fraction);
       ptx::store_global(stats.d_sink(record, place), -probability * delta);
     }
 

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "device/attention/row_stats.cuh"
-#include "device/attention/sample_head.cuh"
-#include "device/shared/side_gradient_arguments.hpp"
+#include "device/attention/sequence_head.cuh"
+#include "device/shared/backward_arguments.hpp"
 #include "device/tile/number.cuh"
 
 namespace tileattn::device {
@@ -36,7 +36,7 @@ class SinkGradient {
  private:
   static __forceinline__ float sum_of_thread(const Arguments& arguments, int head) {
     const StatsTable& stats = arguments.stats;
-    SampleHead<kConfig.element, kVariant> place{.batch = 0, .head = head};
+    SequenceHead<kConfig.element, kVariant> place{.batch = 0, .head = head};
     const u32 per_sequence = stats.slots * StatsTable::kSlotRecords;
     const u32 thread = ptx::thread_index();
     float sum = 0;

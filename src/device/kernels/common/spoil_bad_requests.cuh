@@ -1,10 +1,10 @@
-// Follows a forward kernel on a cache, in a call that has no combine_pieces to do the same.
+// Follows a forward kernel on a cache, in a call that has no combine kernel to do the same.
 //
-// Roles     A block has one request, and its warps share the page table.
+// Roles     A block has one request, and its warps share the page table. There is no shared memory
+//           or barrier.
 #pragma once
 
-#include "device/attention/bad_requests.cuh"
-#include "device/ptx/dependency.cuh"
+#include "device/attention/request.cuh"
 #include "device/ptx/kernel.cuh"
 
 namespace tileattn::device {

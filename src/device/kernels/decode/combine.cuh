@@ -1,24 +1,23 @@
-// Merges the pieces that the decode kernel left, and spoils the bad requests of a forward kernel.
+// Merges the KV splits that the decode kernel left, and spoils a forward kernel's bad requests.
 //
 // Roles     Each warp works alone, on a slice of the columns of one head. Its time is that of its
-//           loads, so it starts as many at once as it can.
+//           loads, so it starts as many at once as it can. There is no shared memory or barrier.
 #pragma once
 
-#include "device/attention/bad_requests.cuh"
-#include "device/attention/piece_weights.cuh"
 #include "device/attention/request.cuh"
-#include "device/ptx/dependency.cuh"
+#include "device/attention/softmax_state.cuh"
+#include "device/ptx/kernel.cuh"
 #include "device/shared/decode_arguments.hpp"
 #include "device/tile/number.cuh"
 
 namespace tileattn::device {
 
-template <Element kElement, bool kHasFixedPieces, Variant kVariant>
+template <Element kElement, bool kHasFixedSplits, Variant kVariant>
 class Combine {
  public:
   using Arguments = DecodeArguments;
   static constexpr int kThreads = Arguments::kCombiningThreads;
-  static constexpr int kCtasPerSm = kHasFixedPieces ? 6 : 4;
+  static constexpr int kCtasPerSm = kHasFixedSplits ? 6 : 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
     const ForwardProblem& problem = arguments.problem;
@@ -49,7 +48,7 @@ class Combine {
 
       const Combine own(arguments, arguments.row_in(splits.first_slot, in_unit, head), splits.count,
                         problem.out.at(index, head, rows.begin + token));
-      const PieceWeights all = kHasFixedPieces ? own.in_order(slice) : own.in_any_order(slice);
+      const SoftmaxState all = kHasFixedSplits ? own.in_order(slice) : own.in_any_order(slice);
       if (slice == 0 && lane() == 0 && problem.lse.data != nullptr) {
         ptx::store_global(problem.lse.at(index, head, rows.begin + token), all.lse());
       }
@@ -64,44 +63,44 @@ class Combine {
         count_(count),
         out_(out) {}
 
-  /// A lane has four columns of some of the pieces. The narrower the slice, the fewer those are.
-  [[nodiscard]] __forceinline__ PieceWeights in_any_order(int slice) const {
+  /// A lane has four columns of some of the splits. The narrower the slice, the fewer those are.
+  [[nodiscard]] __forceinline__ SoftmaxState in_any_order(int slice) const {
     constexpr int kAtOnce = Arguments::kSplitsAtOnce;
     const int lanes = arguments_.slice_lanes.value();
-    const auto [first_piece, in_slice] = arguments_.slice_lanes.divide(static_cast<int>(lane()));
+    const auto [first_split, in_slice] = arguments_.slice_lanes.divide(static_cast<int>(lane()));
     const int stride = arguments_.slice_lanes.divide(32).quotient;
     const int column = 4 * (slice * lanes + in_slice);
-    PieceWeights all;
+    SoftmaxState all;
     float sums[4] = {};
-    const auto blend_in = [&](PieceWeights::Blend blend, auto value_of) {
+    const auto merge_in = [&](SoftmaxState::Rescale rescale, auto value_of) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] = blend(sums[j], value_of(j));
+      for (int j = 0; j < 4; ++j) sums[j] = rescale(sums[j], value_of(j));
     };
 
 #pragma unroll 1
-    for (int piece = first_piece; piece < count_; piece += kAtOnce * stride) {
-      PieceWeights weights[kAtOnce];
+    for (int split = first_split; split < count_; split += kAtOnce * stride) {
+      SoftmaxState states[kAtOnce];
       Chunk values[kAtOnce];
-      PieceWeights highest;
+      SoftmaxState highest;
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        weights[n] = weights_of(piece + n * stride);
-        values[n] = ptx::load_global(row_of(piece + n * stride) + 4 * min_of(column, dim_ - 4));
-        highest.peak = ptx::max(highest.peak, weights[n].peak);
+        states[n] = state_of(split + n * stride);
+        values[n] = ptx::load_global(row_of(split + n * stride) + 4 * min_of(column, dim_ - 4));
+        highest.max = ptx::max(highest.max, states[n].max);
       }
-      blend_in(all.add(highest), [](int) { return 0.0F; });
+      merge_in(all.merge(highest), [](int) { return 0.0F; });
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        blend_in(all.add_lower(weights[n]), [&](int j) { return as_float(values[n].pairs[j]); });
+        merge_in(all.merge_lower(states[n]), [&](int j) { return as_float(values[n].pairs[j]); });
       }
     }
     for (int bit = lanes; bit < 32; bit *= 2) {
-      blend_in(all.add({ptx::shuffle_xor(all.peak, bit), ptx::shuffle_xor(all.total, bit)}),
+      merge_in(all.merge({ptx::shuffle_xor(all.max, bit), ptx::shuffle_xor(all.sum, bit)}),
                [&](int j) { return ptx::shuffle_xor(sums[j], bit); });
     }
 
     const float factor = all.output_factor();
-    if (first_piece != 0 || column >= dim_) return all;
+    if (first_split != 0 || column >= dim_) return all;
 #pragma unroll
     for (int j = 0; j < 4; j += 2) {
       store_word(out_ + 2 * (column + j),
@@ -110,35 +109,35 @@ class Combine {
     return all;
   }
 
-  /// Goes on from the decode kernel's sum, piece by piece as that does. A lane has one column, and
-  /// works out one piece's Blend for all.
-  [[nodiscard]] __forceinline__ PieceWeights in_order(int slice) const {
+  /// Goes on from the decode kernel's sum, split by split as that does. A lane has one column, and
+  /// works out one split's Rescale for all.
+  [[nodiscard]] __forceinline__ SoftmaxState in_order(int slice) const {
     static_assert(kMostFixedSplits == 32);
     const int column = 32 * slice + static_cast<int>(lane());
     float values[kMostFixedSplits];
-    for_each_eight([&](int piece) {
-      values[piece] = as_float(ptx::load_bits<4>(row_of(piece) + 4 * min_of(column, dim_ - 1)));
+    for_each_eight([&](int split) {
+      values[split] = as_float(ptx::load_bits<4>(row_of(split) + 4 * min_of(column, dim_ - 1)));
     });
-    const PieceWeights own = weights_of(static_cast<int>(lane()));
+    const SoftmaxState own = state_of(static_cast<int>(lane()));
 
-    PieceWeights before;
-    PieceWeights all{ptx::max(kLowestFloat, own.peak)};
+    SoftmaxState before;
+    SoftmaxState all{ptx::max(kLowestFloat, own.max)};
 #pragma unroll
     for (int bit = 1; bit < 32; bit *= 2) {
-      const float other = ptx::shuffle_xor(all.peak, bit);
-      if ((lane() & bit) != 0) before.peak = ptx::max(before.peak, other);
-      all.peak = ptx::max(all.peak, other);
+      const float other = ptx::shuffle_xor(all.max, bit);
+      if ((lane() & bit) != 0) before.max = ptx::max(before.max, other);
+      all.max = ptx::max(all.max, other);
     }
-    const auto [of_old, of_new] = before.add(own);
+    const auto [of_old, of_new] = before.merge(own);
 
     float sum = 0;
-    for_each_eight([&](int piece) {
-      const auto of_piece = [&](float number) {
-        return as_float(ptx::broadcast(bits_of(number), piece));
+    for_each_eight([&](int split) {
+      const auto of_split = [&](float number) {
+        return as_float(ptx::broadcast(bits_of(number), split));
       };
-      const PieceWeights::Blend blend{of_piece(of_old), of_piece(of_new)};
-      all.total = blend(all.total, of_piece(own.total));
-      sum = blend(sum, values[piece]);
+      const SoftmaxState::Rescale rescale{of_split(of_old), of_split(of_new)};
+      all.sum = rescale(all.sum, of_split(own.sum));
+      sum = rescale(sum, values[split]);
     });
     if (column < dim_) store_number<kElement>(out_ + 2 * column, sum * all.output_factor(), false);
     return all;
@@ -147,19 +146,19 @@ class Combine {
   template <class F>
   __forceinline__ void for_each_eight(F f) const {
 #pragma unroll
-    for (int piece = 0; piece < kMostFixedSplits; ++piece) {
-      if (piece % 8 == 0 && piece >= count_) break;
-      f(piece);
+    for (int split = 0; split < kMostFixedSplits; ++split) {
+      if (split % 8 == 0 && split >= count_) break;
+      f(split);
     }
   }
 
-  /// Past the end the last piece is repeated without weight: a branch would part the loads.
-  [[nodiscard]] __forceinline__ const char* row_of(int piece) const {
-    return first_ + static_cast<u32>(min_of(piece, count_ - 1)) * arguments_.slot_bytes;
+  /// Past the end the last split is repeated with a max of -inf: a branch would part the loads.
+  [[nodiscard]] __forceinline__ const char* row_of(int split) const {
+    return first_ + static_cast<u32>(min_of(split, count_ - 1)) * arguments_.slot_bytes;
   }
-  [[nodiscard]] __forceinline__ PieceWeights weights_of(int piece) const {
-    const u64 pair = ptx::load_bits<8>(row_of(piece) + 4 * dim_);
-    return {piece < count_ ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
+  [[nodiscard]] __forceinline__ SoftmaxState state_of(int split) const {
+    const u64 pair = ptx::load_bits<8>(row_of(split) + 4 * dim_);
+    return {split < count_ ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
             as_float(static_cast<u32>(pair >> 32))};
   }
 

@@ -2,27 +2,27 @@
 // where their results go.
 #pragma once
 
-#include "device/attention/piece_weights.cuh"
-#include "device/kernels/decode/work_tiles.cuh"
+#include "device/attention/softmax_state.cuh"
+#include "device/kernels/decode/work_tile.cuh"
 #include "device/tile/copy.cuh"
 
 namespace tileattn::device {
 
 template <DecodeConfig kConfig, Variant kVariant>
 class DecodeRows {
-  using Job = DecodeJob<kConfig, kVariant>;
+  using WorkTile = DecodeWorkTile<kConfig, kVariant>;
 
  public:
   static constexpr int kLaneRows = kConfig.rows / 8;
   static constexpr int kValueDim = value_width(kConfig.d_head, kVariant);
   using Queries = Operand<16, kConfig.d_head>;
   using Output = Accumulator<16, kValueDim>;
-  using Result = PieceResult<Output, kLaneRows>;
+  using Result = PartialOutput<Output, kLaneRows>;
 
-  /// `member` is the warp's place in its team.
-  __forceinline__ DecodeRows(const DecodeArguments& arguments, int member)
+  /// `rank` is the warp's place among those of its partition.
+  __forceinline__ DecodeRows(const DecodeArguments& arguments, int rank)
       : arguments_(arguments), problem_(arguments.problem) {
-    const auto [kv_head, tile] = arguments.group_tiles.divide(member);
+    const auto [kv_head, tile] = arguments.group_tiles.divide(rank);
     const int group = problem_.group.value();
     kv_head_ = kv_head;
     heads_ = {kv_head * group + tile * kConfig.heads, (kv_head + 1) * group};
@@ -30,7 +30,7 @@ class DecodeRows {
 
   static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
 
-  /// Counted from the job's first.
+  /// Counted from the work tile's first.
   static __forceinline__ int token_of(int i, u32 own = lane()) {
     return Output::row(i, own) / kConfig.heads;
   }
@@ -44,12 +44,12 @@ class DecodeRows {
   [[nodiscard]] __forceinline__ int kv_head() const { return kv_head_; }
   [[nodiscard]] __forceinline__ bool has_first_head() const { return heads_.begin == 0; }
 
-  [[nodiscard]] __forceinline__ Queries load_queries(const Job& job) const {
+  [[nodiscard]] __forceinline__ Queries load_queries(const WorkTile& work) const {
     const char* rows[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       rows[i] =
-          arguments_.q.at(job.request.batch, head_of(i), row_of(job, i)) + 2 * Output::column(0);
+          arguments_.q.at(work.request.batch, head_of(i), row_of(work, i)) + 2 * Output::column(0);
     }
     Queries queries;
     queries.fill_pairs({0, kConfig.d_head}, [&](int i, int j) {
@@ -61,32 +61,31 @@ class DecodeRows {
   }
 
   /// `result` is normalised.
-  __forceinline__ void write(const Result& result, const Job& job) const {
+  __forceinline__ void write(const Result& result, const WorkTile& work) const {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      if (!exists(job, i)) continue;
-      char* const out = problem_.out.at(job.request.batch, head_of(i), row_of(job, i));
+      if (!exists(work, i)) continue;
+      char* const out = problem_.out.at(work.request.batch, head_of(i), row_of(work, i));
       for_each_pair(result.values, i, [&](int column, float first, float second) {
         store_word(out + 2 * column, ptx::pack<kConfig.element>(first, second));
       });
       if (Output::column(0) == 0 && problem_.lse.data != nullptr) {
-        ptx::store_global(problem_.lse.at(job.request.batch, head_of(i), row_of(job, i)),
-                          result.weights[i].peak);
+        ptx::store_global(problem_.lse.at(work.request.batch, head_of(i), row_of(work, i)),
+                          result.states[i].max);
       }
     }
   }
 
-  __forceinline__ void leave_in_slot(const Result& result, const Job& job, int slot) const {
+  __forceinline__ void leave_in_slot(const Result& result, const WorkTile& work, int slot) const {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      if (!exists(job, i)) continue;
+      if (!exists(work, i)) continue;
       char* const row = arguments_.row_in(slot, token_of(i), head_of(i));
       for_each_pair(result.values, i, [&](int column, float first, float second) {
         ptx::store_global(row + 4 * column, first, second);
       });
       if (Output::column(0) == 0) {
-        ptx::store_global(row + 4 * problem_.dim_v, result.weights[i].peak,
-                          result.weights[i].total);
+        ptx::store_global(row + 4 * problem_.dim_v, result.states[i].max, result.states[i].sum);
       }
     }
   }
@@ -105,12 +104,12 @@ class DecodeRows {
   [[nodiscard]] __forceinline__ int any_head_of(int i) const {
     return heads_.begin + Output::row(i) % kConfig.heads;
   }
-  static __forceinline__ int row_of(const Job& job, int i) {
-    return job.request.first_query_row() +
-           min_of(job.first_token + token_of(i), job.request.own_sequence.queries - 1);
+  static __forceinline__ int row_of(const WorkTile& work, int i) {
+    return work.request.first_query_row() +
+           min_of(work.first_token + token_of(i), work.request.own_sequence.queries - 1);
   }
-  [[nodiscard]] __forceinline__ bool exists(const Job& job, int i) const {
-    return job.first_token + token_of(i) < job.request.own_sequence.queries &&
+  [[nodiscard]] __forceinline__ bool exists(const WorkTile& work, int i) const {
+    return work.first_token + token_of(i) < work.request.own_sequence.queries &&
            any_head_of(i) < heads_.end;
   }
 

@@ -1,15 +1,16 @@
-// The keys and values of one job of the decode kernel, on their way through a warp's own stages.
+// The keys and values of one work tile of the decode kernel, on their way through a warp's own
+// stages.
 #pragma once
 
-#include "device/attention/bad_requests.cuh"
 #include "device/attention/paged_keys.cuh"
+#include "device/attention/request.cuh"
 #include "device/kernels/decode/rows.cuh"
 
 namespace tileattn::device {
 
 template <DecodeConfig kConfig, Variant kVariant>
 class DecodeStages {
-  using Job = DecodeJob<kConfig, kVariant>;
+  using WorkTile = DecodeWorkTile<kConfig, kVariant>;
   using Rows = DecodeRows<kConfig, kVariant>;
   static constexpr int kStages = DecodeConfig::kStages;
   static constexpr int kKeys = kConfig.keys();
@@ -23,18 +24,18 @@ class DecodeStages {
   };
 
   /// Starts the first copies.
-  __forceinline__ DecodeStages(const DecodeArguments& arguments, const Job& job, int kv_head,
+  __forceinline__ DecodeStages(const DecodeArguments& arguments, const WorkTile& work, int kv_head,
                                u32 own_warp)
       : arguments_(arguments),
-        job_(job),
+        work_(work),
         kv_head_(kv_head),
         stages_(ptx::shared_memory() + own_warp * (kConfig.shared_bytes() / kConfig.warps())),
-        runs_(arguments.problem.pages, job.request, job.first_key(job.stint.steps.begin)) {
+        runs_(arguments.problem.pages, work.request, work.first_key(work.segment.steps.begin)) {
 #pragma unroll 1
-    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(job.stint.steps.begin + ahead);
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(work.segment.steps.begin + ahead);
     // Here this load waits in the shadow of those copies.
     if constexpr (kVariant.paged)
-      runs_.miss_if(exceeds_cache(arguments.problem, job.request.batch));
+      runs_.miss_if(exceeds_cache(arguments.problem, work.request.batch));
   }
 
   /// To be called for each step in turn. It gives up the stage of the step before.
@@ -60,12 +61,12 @@ class DecodeStages {
     const Stage stage = stage_of(step);
 #pragma unroll
     for (int row = 0; row < kKeys; row += kPageRun) {
-      if (step >= job_.stint.steps.end) {
+      if (step >= work_.segment.steps.end) {
         ptx::commit_copies();
         ptx::commit_copies();
         continue;
       }
-      const int first_key = job_.first_key(step) + row;
+      const int first_key = work_.first_key(step) + row;
       const auto k = run_copy(stage.k.from_row(row), arguments_.k);
       const auto v = run_copy(stage.v.from_row(row), arguments_.v);
       const ForwardProblem& problem = arguments_.problem;
@@ -87,7 +88,7 @@ class DecodeStages {
   }
 
   [[nodiscard]] __forceinline__ auto visible_rows(PlaceInCache run, int first_key) const {
-    const Range keys = job_.request.own_sequence.template visible<kVariant>().from(first_key);
+    const Range keys = work_.request.own_sequence.template visible<kVariant>().from(first_key);
     const int end = run.page < 0 ? 0 : keys.end;
     if constexpr (kVariant.windowed) {
       return Range{keys.begin, end};
@@ -116,10 +117,10 @@ class DecodeStages {
   }
 
   const DecodeArguments& arguments_;
-  const Job& job_;
+  const WorkTile& work_;
   int kv_head_;
   u32 stages_;
-  RunFinder<typename Job::Sample> runs_;
+  RunFinder<typename WorkTile::Head> runs_;
 };
 
 }  // namespace tileattn::device

@@ -1,17 +1,17 @@
 // dK and dV on mma.sync, ldmatrix and cp.async.
 //
 // Roles     A thread block keeps B_c keys of one KV head, and walks the queries that see them, B_r
-//           at a time and backwards, in each head of its share in turn. A warp has warp_rows of the
+//           at a time and backwards, in each head of its split in turn. A warp has warp_rows of the
 //           keys, and holds its scores transposed, as the left operands that they become.
 //           Either each warp makes both gradients, or the first half of the warps make P and dV,
 //           and the second half the copies, dS and dK.
 // Shared    [ K, V ][ stages of Q, dO ][ handover of P ][ pools of P, dS ][ stages of RowStats ]
-// Barriers  Those of ampere_backward_warp.cuh. With two roles there is one more, at which
-//           the second waits for the P of the first.
+// Barriers  Those of backward_warp.cuh. With two roles there is one more, at which the second waits
+//           for the P of the first.
 #pragma once
 
 #include "device/attention/key_tile.cuh"
-#include "device/attention/score_gradients.cuh"
+#include "device/attention/softmax_backward.cuh"
 #include "device/kernels/sm80/backward_warp.cuh"
 
 namespace tileattn::device {
@@ -22,7 +22,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
  public:
   using Arguments = ampere::BackwardArguments;
-  using Base::kPlan;
+  using Base::kLayout;
 
   static __forceinline__ void run(const Arguments& arguments) {
     const Tile tile(arguments.problem, arguments.order.first_blocks_first(ptx::block_index()),
@@ -31,7 +31,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
     const u32 own_warp = warp();
     const AmpereBackwardKeys kernel(arguments.problem, tile, own_warp);
-    if constexpr (kPlan.roles == 1) {
+    if constexpr (kLayout.roles == 1) {
       kernel.make<true, true>();
     } else if (own_warp < Base::kRoleWarps) {
       kernel.make<true, false>();
@@ -51,15 +51,15 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   /// With the heads innermost, blocks that start together read the same rows together.
   struct Step {
     /// True if it came round to the first head, and so to the queries before.
-    __forceinline__ bool advance(int members) {
-      if (++member < members) return false;
-      member = 0;
+    __forceinline__ bool advance(int heads) {
+      if (++head < heads) return false;
+      head = 0;
       first_query -= kQueries;
       return true;
     }
 
     int first_query;
-    int member = 0;  ///< of the share's heads
+    int head = 0;  ///< counted from the split's first
   };
 
   /// VisibleKeys, asked of each key. Their end takes a minimum, which would move the main loop's
@@ -89,8 +89,8 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   template <bool kMakesDv, bool kMakesDk>
   __forceinline__ void make() const {
     const ForwardProblem& forward = problem_.forward;
-    const int members = problem_.splits.members;
-    const int steps = (blocks_.end - blocks_.begin) * members;
+    const int heads = problem_.splits.query_heads;
+    const int steps = (blocks_.end - blocks_.begin) * heads;
     Step step{(blocks_.end - 1) * kQueries};
     Step copied = step;
     const ampere::Rows last_queries{tile_.batch, tile_.head,
@@ -102,7 +102,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
       this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
       this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
       copy_stats(copied, stage);
-      const bool came_round = copied.advance(members);
+      const bool came_round = copied.advance(heads);
       next_q.move_bytes(stride_of_step(problem_.q, came_round));
       next_d_out.move_bytes(stride_of_step(problem_.d_out, came_round));
     };
@@ -114,7 +114,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     }
     if constexpr (kVariant.hides_keys()) {
       const MaskedKeys<kElement, kVariant, kConfig.B_c, Base::kThreads> hidden(
-          forward, tile_, tile_.first_key, {0, sequence().queries}, members);
+          forward, tile_, tile_.first_key, {0, sequence().queries}, heads);
       this->await_copies();
       this->clear(hidden, this->kept_pair().first, this->kept_pair().second);
     }
@@ -122,7 +122,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
     const Range seeing =
         keys_.begin < sequence().keys ? sequence().template seeing_any<kVariant>(keys_) : Range{};
-    const Range clear = sequence().template seeing_all<kVariant>(keys_);
+    const Range unmasked = sequence().template seeing_all<kVariant>(keys_);
     const auto k = own_rows_if<kMakesDv>(this->kept_pair().first);
     const auto v = own_rows_if<kMakesDk>(this->kept_pair().second);
     typename Base::template Sums<Base::kDim> d_k;
@@ -133,27 +133,27 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     this->template walk<kMakesDk>(steps, copy_step, [&](int /*index*/, int stage) {
       if constexpr (kConfig.stages == 1) this->await_copies();
       const Range queries{step.first_query, step.first_query + kQueries};
-      const int member = step.member;
-      step.advance(members);
+      const int head_index = step.head;
+      step.advance(heads);
       if (Base::kWorksAlone && !seeing.meets(queries)) return;
       const auto [q, d_out] = this->pair_in(stage);
       const int first_query = queries.begin + this->part_row();
       const StatsInShared<Scores> stats = stats_in(stage, first_query);
       Scores scores;
       if constexpr (kMakesDv) {
-        const Tile head = tile_.member(forward, member);
-        const Reweigher<kElement, kVariant, Scores> reweigher(problem_, head, first_query,
-                                                              keys_.begin);
+        const Tile head = tile_.for_head(forward, head_index);
+        const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head, first_query,
+                                                                    keys_.begin);
         scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ
-        const Scores weights = reweigher.weigh(scores, stats, !clear.covers(queries));
+        const Scores p = softmax.apply_to(scores, stats, !unmasked.covers(queries));
         if constexpr (!kMakesDk) hand_over(scores);
-        this->add_weighted(d_v, weights.held, d_out);  // dV += Pᵀ dO
+        this->accumulate(d_v, p.held, d_out);  // dV += Pᵀ dO
       }
       if constexpr (kMakesDk) {
         Scores gradients{this->dot(v, d_out)};  // dPᵀ = V dOᵀ
         if constexpr (!kMakesDv) scores = take_over();
         differentiate<kVariant>(gradients, scores, stats, forward);
-        this->add_weighted(d_k, gradients.held, q);  // dK += dSᵀ Q
+        this->accumulate(d_k, gradients.held, q);  // dK += dSᵀ Q
       }
     });
 
@@ -165,17 +165,17 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
   [[nodiscard]] __forceinline__ i64 stride_of_step(const Tensor<const char>& tensor,
                                                    bool came_round) const {
-    const int other_heads = problem_.splits.members - 1;
+    const int other_heads = problem_.splits.query_heads - 1;
     return came_round ? -(other_heads * tensor.head_stride + kQueries * tensor.row_stride)
                       : tensor.head_stride;
   }
 
   __forceinline__ void copy_stats(Step step, int stage) const {
     constexpr u32 kCopiers = 32 * Base::kRoleWarps;
-    constexpr u32 kChunks = kPlan.records * sizeof(RowStats) / kChunkBytes;
+    constexpr u32 kChunks = kLayout.records * sizeof(RowStats) / kChunkBytes;
     static_assert(kChunks <= kCopiers);
     const u32 first = step.first_query;
-    const u32 record = problem_.stats.first_record(tile_, tile_.head + step.member);
+    const u32 record = problem_.stats.first_record(tile_, tile_.head + step.head);
     if (const u32 chunk = ptx::thread_index() % kCopiers; chunk < kChunks) {
       ptx::copy_async(records_in(stage) + chunk * kChunkBytes,
                       problem_.stats.at(record + first / RowStats::kRows) + chunk * kChunkBytes);
@@ -184,10 +184,10 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   }
 
   static __forceinline__ u32 records_in(int stage) {
-    return ptx::shared_memory() + kPlan.stats_at + stage * kPlan.records * sizeof(RowStats);
+    return ptx::shared_memory() + kLayout.stats_at + stage * kLayout.records * sizeof(RowStats);
   }
   static __forceinline__ StatsInShared<Scores> stats_in(int stage, u32 query) {
-    const u32 record = query / RowStats::kRows % kPlan.records;
+    const u32 record = query / RowStats::kRows % kLayout.records;
     return StatsInShared<Scores>(records_in(stage) + record * sizeof(RowStats),
                                  Scores::kRows < RowStats::kRows ? query % RowStats::kRows : 0);
   }
@@ -203,12 +203,12 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     }
     return tile;
   }
-  __forceinline__ void hand_over(const Scores& weighed) const {
-    this->handover().store(to_operand<kElement>(scaled(weighed.held, kHandoverScale)));
-    this->meet();
+  __forceinline__ void hand_over(const Scores& saved_p) const {
+    this->handover().store(to_operand<kElement>(scaled(saved_p.held, kHandoverScale)));
+    this->sync();
   }
   [[nodiscard]] __forceinline__ Scores take_over() const {
-    this->meet();
+    this->sync();
     const auto rounded = this->handover().template slice<Scores::kRows>(0);
     return {scaled(to_accumulator<kElement>(rounded), 1 / kHandoverScale)};
   }

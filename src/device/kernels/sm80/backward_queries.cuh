@@ -4,13 +4,13 @@
 //           a time and backwards. A warp has warp_rows of the queries. All threads share the
 //           copies.
 // Shared    [ Q, dO ][ stages of K, V ][ pools of dS, if warps share their queries ]
-// Barriers  Those of ampere_backward_warp.cuh. In a single stage K and V take turns:
+// Barriers  Those of backward_warp.cuh. In a single stage K and V take turns:
 //             V has arrived, K is free  ->  copy K       while dP = dO Vᵀ
 //             K has arrived, V is free  ->  copy next V  while S = Q Kᵀ and dQ += dS K
 #pragma once
 
 #include "device/attention/query_tile.cuh"
-#include "device/attention/score_gradients.cuh"
+#include "device/attention/softmax_backward.cuh"
 #include "device/kernels/sm80/backward_warp.cuh"
 
 namespace tileattn::device {
@@ -77,7 +77,7 @@ class AmpereBackwardQueries
     const Range own{first_query, first_query + kConfig.warp_rows};
     const Range seen =
         own.begin < sequence().queries ? sequence().template seen_by_any<kVariant>(own) : Range{};
-    const Range clear = sequence().template seen_by_all<kVariant>(own);
+    const Range unmasked = sequence().template seen_by_all<kVariant>(own);
     const auto q = this->own_rows_of(this->kept_pair().first);
     const auto d_out = this->own_rows_of(this->kept_pair().second);
     typename Base::template Sums<kDim> d_q;
@@ -99,13 +99,13 @@ class AmpereBackwardQueries
       }
       const Range keys{first_key(step), first_key(step) + kKeys};
       if (Base::kWorksAlone && !seen.meets(keys)) return;
-      const Reweigher<kElement, kVariant, Scores> reweigher(problem_, tile_, first_query,
-                                                            keys.begin + this->part_row());
+      const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, tile_, first_query,
+                                                                  keys.begin + this->part_row());
       Scores scores = this->dot(q, k);  // S = Q Kᵀ
-      reweigher.weigh(scores, stats, !clear.covers(keys));
+      softmax.apply_to(scores, stats, !unmasked.covers(keys));
       if constexpr (!kTakeTurns) gradients = this->dot(d_out, v);  // dP = dO Vᵀ
       differentiate<kVariant>(gradients, scores, stats, forward);
-      this->add_weighted(d_q, gradients, k);  // dQ += dS K
+      this->accumulate(d_q, gradients, k);  // dQ += dS K
     });
     this->write(d_q, problem_.scale, problem_.d_q, query_rows(), forward.dim);
   }

@@ -8,11 +8,11 @@
 //           barriers for a few warps, compute-sanitizer loses track of those.
 #pragma once
 
+#include "device/attention/epilogue.cuh"
 #include "device/attention/visible_keys.cuh"
-#include "device/attention/write_gradient.cuh"
-#include "device/shared/ampere_backward_plan.hpp"
+#include "device/shared/ampere_backward_rules.hpp"
 #include "device/tile/gemm.cuh"
-#include "device/tile/parked_operand.cuh"
+#include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device::ampere {
 
@@ -28,23 +28,23 @@ struct Rows {
 template <BackwardConfig kConfig, Variant kVariant, Kept kKept>
 class BackwardWarp {
  public:
-  static constexpr BackwardPlan kPlan{kConfig, kVariant, kKept};
+  static constexpr BackwardLayout kLayout{kConfig, kVariant, kKept};
   static constexpr int kThreads = 32 * kConfig.warps;
-  static constexpr int kCtasPerSm = kPlan.ctas_per_sm;
+  static constexpr int kCtasPerSm = kLayout.ctas_per_sm;
 
  protected:
   static constexpr Element kElement = kConfig.element;
   static constexpr int kDim = kConfig.d_head;
-  static constexpr int kValueDim = kPlan.value_dim;
+  static constexpr int kValueDim = kLayout.value_dim;
   static constexpr int kWarpRows = kConfig.warp_rows;
-  static constexpr int kStepRows = kPlan.step_rows;
-  static constexpr int kParts = kPlan.parts;
+  static constexpr int kStepRows = kLayout.step_rows;
+  static constexpr int kParts = kLayout.parts;
   static constexpr int kPartRows = kStepRows / kParts;
-  static constexpr int kRoleWarps = kConfig.warps / kPlan.roles;
+  static constexpr int kRoleWarps = kConfig.warps / kLayout.roles;
   /// Whether a warp needs no other within a step, and so may skip one.
-  static constexpr bool kWorksAlone = kPlan.roles == 1 && kParts == 1;
+  static constexpr bool kWorksAlone = kLayout.roles == 1 && kParts == 1;
 
-  static_assert(kRoleWarps / kParts * kWarpRows == kPlan.kept_rows && kPartRows % 16 == 0);
+  static_assert(kRoleWarps / kParts * kWarpRows == kLayout.kept_rows && kPartRows % 16 == 0);
 
   /// Rows of Q and dO, or of K and V.
   template <int kRows>
@@ -66,9 +66,10 @@ class BackwardWarp {
   __forceinline__ BackwardWarp(const BackwardProblem& problem, u32 own_warp)
       : problem_(problem), warp_(own_warp) {}
 
-  static __forceinline__ Pair<kPlan.kept_rows> kept_pair() { return {{ptx::shared_memory()}}; }
+  static __forceinline__ Pair<kLayout.kept_rows> kept_pair() { return {{ptx::shared_memory()}}; }
   static __forceinline__ Pair<kStepRows> pair_in(int stage) {
-    return {{ptx::shared_memory() + kPlan.stages_at + stage * kStepRows * (kDim + kValueDim) * 2}};
+    return {
+        {ptx::shared_memory() + kLayout.stages_at + stage * kStepRows * (kDim + kValueDim) * 2}};
   }
 
   /// The first of the warp's kept rows, and of its part of a step's rows.
@@ -77,19 +78,19 @@ class BackwardWarp {
   }
   [[nodiscard]] __forceinline__ int part_row() const { return part() * kPartRows; }
 
-  /// The thread's share of a tile, which the warps of one role copy.
+  /// The thread's part of a tile, which the warps of one role copy.
   template <class Layout>
   static __forceinline__ auto copier(SharedTile<Layout> to, const Tensor<const char>& from,
                                      Rows rows) {
     return Copier<Layout>(to, from.at(rows.batch, rows.head, rows.first), from.row_stride);
   }
 
-  /// Starts a group of copies. Zeros stand in for rows that do not exist: a weight of 0 would not
+  /// Starts a group of copies. Zeros stand in for rows that do not exist: P = 0 would not
   /// cancel a NaN there.
   template <class Layout, class Existing>
   static __forceinline__ void copy(SharedTile<Layout> to, Copier<Layout> from, const Existing& rows,
                                    int dim) {
-    from.turn_to(to);
+    from.set_tile(to);
     if (rows.covers(Layout::kRows)) {
       from.template load<true>(Whole{}, columns(dim));
     } else {
@@ -109,11 +110,11 @@ class BackwardWarp {
   template <int kSteps = 0>
   static __forceinline__ void await_copies() {
     ptx::wait_for_copies<kSteps * kGroupsPerStep>();
-    meet();
+    sync();
   }
 
-  static __forceinline__ void meet() {
-    if constexpr (kPlan.roles == 1) {
+  static __forceinline__ void sync() {
+    if constexpr (kLayout.roles == 1) {
       ptx::sync_block();
     } else {
       ptx::sync_roles();
@@ -125,7 +126,7 @@ class BackwardWarp {
   static __forceinline__ void clear(const Hidden& hidden, SharedTile<Layouts>... tiles) {
     if constexpr (kVariant.hides_keys()) {
       (hidden.clear(tiles), ...);
-      meet();
+      sync();
     }
   }
 
@@ -136,20 +137,20 @@ class BackwardWarp {
     for (int stage = 0; stage < kStages - 1; ++stage) {
       copy_if_any<kCopies>(copy_step, steps - 1 - stage, stage);
     }
-    if constexpr (kPlan.keeps_in_registers) await_copies<kStages - 1>();
+    if constexpr (kLayout.keeps_in_registers) await_copies<kStages - 1>();
   }
 
-  /// Calls work(step, stage) as each pair arrives; with a single stage, as its copy starts.
+  /// Calls compute(step, stage) as each pair arrives; with a single stage, as its copy starts.
   /// In the end all shared memory is free.
-  template <bool kCopies, class CopyStep, class Work>
-  static __forceinline__ void walk(int steps, CopyStep copy_step, Work work) {
+  template <bool kCopies, class CopyStep, class Compute>
+  static __forceinline__ void walk(int steps, CopyStep copy_step, Compute compute) {
     int stage = 0;
     int free_stage = kStages - 1;
 #pragma unroll 1
     for (int step = steps - 1; step >= 0; --step) {
       await_copies<max_of(kStages - 2, 0)>();
       copy_if_any<kCopies>(copy_step, step - (kStages - 1), free_stage);
-      work(step, stage);
+      compute(step, stage);
       free_stage = stage;
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
@@ -160,7 +161,7 @@ class BackwardWarp {
   template <class Layout>
   [[nodiscard]] __forceinline__ auto own_rows_of(SharedTile<Layout> tile) const {
     const auto in_shared = as_left<kWarpRows>(tile.from_row(own_row()));
-    if constexpr (kPlan.keeps_in_registers) {
+    if constexpr (kLayout.keeps_in_registers) {
       return in_shared.template slice<Layout::kColumns>(0);
     } else {
       return in_shared;
@@ -178,10 +179,10 @@ class BackwardWarp {
     return products;
   }
 
-  /// Adds a step's rows to the sums, weighted by the factors of all parts.
+  /// Adds the product of all parts' P or dS with a step's rows to the sums.
   template <class Layout>
-  __forceinline__ void add_weighted(Sums<Layout::kColumns>& sums, const Products& factors,
-                                    SharedTile<Layout> walked) const {
+  __forceinline__ void accumulate(Sums<Layout::kColumns>& sums, const Products& factors,
+                                  SharedTile<Layout> walked) const {
     constexpr int kColumns = Layout::kColumns / kParts;
     static_assert(kColumns % Layout::kPanelColumns == 0);
     const SharedOperand<Role::right, kColumns, Layout> columns{
@@ -192,7 +193,7 @@ class BackwardWarp {
 
   /// Where the warp of the first role leaves its products for its partner in the second.
   [[nodiscard]] __forceinline__ ParkedOperand<kWarpRows> handover() const {
-    return {ptx::shared_memory() + kPlan.handover_at + warp_ % kRoleWarps * kProductBytes};
+    return {ptx::shared_memory() + kLayout.handover_at + warp_ % kRoleWarps * kProductBytes};
   }
 
   /// After the walk. `rows` are the block's.
@@ -200,7 +201,7 @@ class BackwardWarp {
   __forceinline__ void write(Gradient& sums, float factor, const Tensor<char>& to, Rows rows,
                              int dim) const {
     using Staging = TileLayout<kWarpRows, panel_columns(Gradient::kColumns), true>;
-    static_assert(kConfig.warps * kWarpRows * panel_columns(kDim) * 2 <= kPlan.shared_bytes);
+    static_assert(kConfig.warps * kWarpRows * panel_columns(kDim) * 2 <= kLayout.shared_bytes);
     const SharedTile<Staging> staging{ptx::shared_memory() +
                                       warp_ * kWarpRows * panel_columns(kDim) * 2};
     const int first_column = part() * Gradient::kColumns;
@@ -214,7 +215,7 @@ class BackwardWarp {
  private:
   static constexpr int kStages = kConfig.stages;
   static constexpr int kProductBytes = kWarpRows * kPartRows * 2;
-  static constexpr int kGroupsPerStep = kPlan.records > 0 ? 3 : 2;  // of copies
+  static constexpr int kGroupsPerStep = kLayout.records > 0 ? 3 : 2;  // of copies
 
   [[nodiscard]] __forceinline__ int part() const { return static_cast<int>(warp_ % kParts); }
 
@@ -234,10 +235,10 @@ class BackwardWarp {
       return own;
     } else {
       const u32 index = warp_ / kParts;
-      const ParkedOperand<kWarpRows> pool{ptx::shared_memory() + kPlan.pools_at +
+      const ParkedOperand<kWarpRows> pool{ptx::shared_memory() + kLayout.pools_at +
                                           index * kParts * kProductBytes};
       pool.from(part_row()).store(own);
-      meet();
+      sync();
       return pool;
     }
   }

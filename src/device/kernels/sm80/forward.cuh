@@ -14,7 +14,7 @@
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/paged_keys.cuh"
-#include "device/attention/score_modifiers.cuh"
+#include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/attention/visible_keys.cuh"
 #include "device/shared/ampere_rules.hpp"
@@ -97,20 +97,20 @@ class AmpereForward {
     output_.clear();
   }
 
-  __forceinline__ void attend(Range blocks, Range clear) {
+  __forceinline__ void attend(Range blocks, Range unmasked) {
     int block = blocks.end - 1;
     copy_q();
     copy_k<Block::first>(block);
     await_copies();
     const auto q = q_operand();
 
-    step<Block::first>(q, block, !clear.holds(block));
+    step<Block::first>(q, block, !unmasked.holds(block));
     if constexpr (kVariant.causal) {
 #pragma unroll 1
-      while (block > max_of(clear.end, last_block_)) step<Block::masked>(q, --block, true);
+      while (block > max_of(unmasked.end, last_block_)) step<Block::masked>(q, --block, true);
     }
 #pragma unroll 1
-    while (block > clear.begin) step<Block::plain>(q, --block, false);
+    while (block > unmasked.begin) step<Block::plain>(q, --block, false);
     if constexpr (kVariant.windowed) {
 #pragma unroll 1
       while (block > last_block_) step<Block::masked>(q, --block, true);
@@ -125,25 +125,24 @@ class AmpereForward {
     }
     if constexpr (kEager) copy_v<kBlock>(block);
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
-    if constexpr (kVariant.bias != Bias::none) scrub(k_tile(), block);
-    const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
-                                                               first_warp_query(), block * kKeys);
+    if constexpr (kVariant.bias != Bias::none) clear_hidden(k_tile(), block);
+    const ScoreFunction<kElement, kVariant, Scores> score_function(
+        arguments_.problem, tile_, first_warp_query(), block * kKeys);
     Scores scores;
     scores.clear();
     QkGemm::into(scores, q, as_right_transposed(k_tile()));
-    modifiers.apply_to(scores);
+    score_function.apply_to(scores);
     if constexpr (!kEager) copy_v<kBlock>(block);
     await_copies();
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     softmax_.template update<kBlock == Block::first>(scores, output_);
-    auto weights = to_operand<kElement>(scores);
+    auto p = to_operand<kElement>(scores);
     if constexpr (kVariant.dropout) {
-      DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys)
-          .apply_to(weights);
+      DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys).apply_to(p);
     }
-    if constexpr (kVariant.hides_keys()) scrub(v_tile(), block);
-    PvGemm::into(output_, weights, as_right(v_tile()));
+    if constexpr (kVariant.hides_keys()) clear_hidden(v_tile(), block);
+    PvGemm::into(output_, p, as_right(v_tile()));
   }
 
   /// False if the tile needs a retry.
@@ -202,7 +201,7 @@ class AmpereForward {
   }
 
   template <class Layout>
-  __forceinline__ void scrub(SharedTile<Layout> tile, int block) const {
+  __forceinline__ void clear_hidden(SharedTile<Layout> tile, int block) const {
     if (is_retry_) [[unlikely]] {
       const Tile own = tile_.afresh();
       const Range queries{own.first_query, own.first_query + kQueries};
@@ -239,7 +238,7 @@ class AmpereForward {
     return {to, from.at(tile_.batch, kv_head, row) + 2 * column, from.row_stride};
   }
 
-  /// This block's share of V and O begins here, and that many columns exist from there on.
+  /// This block's part of V and O begins here, and that many columns exist from there on.
   static __forceinline__ int first_column() {
     return ptx::block_index() % kBlocksPerTile * kValueDim;
   }

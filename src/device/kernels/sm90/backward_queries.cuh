@@ -5,16 +5,16 @@
 //           owns 64 queries, and walks backwards through the keys.
 // Shared    [ Q of each consumer, at the end dQ ][ dO of each ][ K stages ][ V stages ]
 //           [ retry log ][ small parts ]
-// Barriers  Jobs, Q, dO, K and V each pass through a Ring.
+// Barriers  Work tiles, Q, dO, K and V each pass through a Ring.
 // A step    dP = dO Vᵀ, S = Q Kᵀ;  dS;  dQ += dS K
 #pragma once
 
+#include "device/attention/epilogue.cuh"
 #include "device/attention/query_tile.cuh"
-#include "device/attention/retry.cuh"
-#include "device/attention/score_gradients.cuh"
-#include "device/attention/write_gradient.cuh"
-#include "device/kernels/sm90/backward_kernel.cuh"
-#include "device/ptx/dependency.cuh"
+#include "device/attention/softmax_backward.cuh"
+#include "device/kernels/sm90/retry.cuh"
+#include "device/kernels/sm90/roles.cuh"
+#include "device/ptx/kernel.cuh"
 #include "device/tile/pipeline.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
@@ -26,12 +26,12 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   static __forceinline__ void run(const Arguments& arguments) {
     start<Shared>(
         [&](int warp) {
-          if (warp == 0) feed(arguments);
+          if (warp == 0) produce(arguments);
         },
         [&](int warp) {
           Shared shared;
-          for (Job job; (job = shared.jobs.receive()).exists();) {
-            work(arguments.problem, shared, job, warp);
+          for (WorkTile work; (work = shared.mailbox.receive()).exists();) {
+            compute(arguments.problem, shared, work, warp);
           }
         });
   }
@@ -51,7 +51,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   using QLayout = TileLayout<kQueries, kDim, true>;
   using DOutLayout = TileLayout<kQueries, kValueDim, true>;
 
-  struct Job {
+  struct WorkTile {
     [[nodiscard]] __forceinline__ bool exists() const { return keys.begin < keys.end; }
 
     Tile tile;
@@ -59,19 +59,20 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     u32 record;
     int is_retry = 0;
   };
-  using Retries = hopper::RetryLog<Job, 8>;
+  using Retries = hopper::RetryLog<WorkTile, 8>;
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
-    Mailbox<Job> jobs = hopper::job_mailbox<Job>(hopper::queries_shared_bytes(kConfig, kVariant));
-    Pipeline<QLayout, 1> q{ptx::shared_memory(), jobs.barriers_end()};
+    Mailbox<WorkTile> mailbox =
+        hopper::work_mailbox<WorkTile>(hopper::queries_shared_bytes(kConfig, kVariant));
+    Pipeline<QLayout, 1> q{ptx::shared_memory(), mailbox.barriers_end()};
     Pipeline<DOutLayout, 1> d_out{q.end(), q.barriers_end()};
     Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{d_out.end(), d_out.barriers_end()};
     Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages> v{k.end(), k.barriers_end()};
     Retries retries{v.end(), v.barriers_end()};
 
     __forceinline__ void initialise() const {
-      jobs.initialise(2 * hopper::kWarpgroupThreads);
+      mailbox.initialise(2 * hopper::kWarpgroupThreads);
       if constexpr (kRetries) retries.initialise();
       q.initialise(8);
       d_out.initialise(8);
@@ -80,34 +81,34 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     }
   };
 
-  static __forceinline__ void feed(const Arguments& arguments) {
+  static __forceinline__ void produce(const Arguments& arguments) {
     Shared shared;
-    const auto launch = [&](const Job& job) {
-      shared.jobs.send(job);
-      load(job, arguments, shared);
+    const auto launch = [&](const WorkTile& work) {
+      shared.mailbox.send(work);
+      load(work, arguments, shared);
     };
     hopper::take_tiles<kVariant>(arguments, [&](int index, int used) {
       const Tile tile(arguments.problem.forward, arguments.order[index], kQueries, used);
       if (tile.is_empty()) return;
-      const Job job = job_for(tile, arguments.problem);
-      if (!job.exists()) return;  // its dQ is already 0
-      if constexpr (kRetries) shared.retries.add(job);
-      launch(job);
+      const WorkTile work = work_for(tile, arguments.problem);
+      if (!work.exists()) return;  // its dQ is already 0
+      if constexpr (kRetries) shared.retries.add(work);
+      launch(work);
       if constexpr (kRetries) shared.retries.settle(launch);
     });
     if (lane() != 0) return;
     if constexpr (kRetries) shared.retries.settle_all(launch);
-    shared.jobs.send(Job{});
+    shared.mailbox.send(WorkTile{});
   }
 
-  static __forceinline__ Job job_for(Tile tile, const BackwardProblem& problem) {
+  static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const u32 record =
         problem.stats.first_record(tile, tile.head) + tile.first_query / RowStats::kRows;
     if constexpr (Tile::kPacked) tile.first_query -= problem.stats.spare_rows(sequence.queries);
     const int spare = kVariant.batching == Batching::dense
                           ? 0
-                          : hopper::rows_before<kKeys>(sequence.visible<kVariant>().end);
+                          : rows_before<kKeys>(sequence.visible<kVariant>().end);
     // Rows past the last query must not draw in keys past the visible ones.
     const Range seen = sequence.seen_by_any<kVariant>(
         {tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)});
@@ -115,64 +116,68 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     return {tile, Range{blocks.begin * kKeys, blocks.end * kKeys}.from(spare), record};
   }
 
-  static __forceinline__ void load(const Job& job, const Arguments& arguments, Shared& shared) {
-    const Tile& tile = job.tile;
+  static __forceinline__ void load(const WorkTile& work, const Arguments& arguments,
+                                   Shared& shared) {
+    const Tile& tile = work.tile;
     const int batch = tile.batch_entry();
     const Corner queries{0, tile.first_query, tile.first_query_row(), tile.head, batch};
     prefetch_tile<DOutLayout>(arguments.d_out, queries);
     prefetch_tile<QLayout>(arguments.q, queries);
 #pragma unroll 1
-    for (int first_key = job.keys.end - kKeys; first_key >= job.keys.begin; first_key -= kKeys) {
+    for (int first_key = work.keys.end - kKeys; first_key >= work.keys.begin; first_key -= kKeys) {
       const Corner keys = corner_of_keys(arguments.problem.forward, tile, first_key);
       shared.v.load(arguments.v, keys);
       shared.k.load(arguments.k, keys);
-      if (first_key + kKeys < job.keys.end) continue;
+      if (first_key + kKeys < work.keys.end) continue;
       shared.d_out.load(arguments.d_out, queries, Fetch::once);
       shared.q.load(arguments.q, queries, Fetch::once);
     }
   }
 
-  static __forceinline__ void work(const BackwardProblem& problem, Shared& shared, const Job& job,
-                                   int warp) {
-    const Tile& tile = job.tile;
+  static __forceinline__ void compute(const BackwardProblem& problem, Shared& shared,
+                                      const WorkTile& work, int warp) {
+    const Tile& tile = work.tile;
     const Sequence& sequence = tile.sequence(problem.forward);
     const int first_query = tile.first_query + 16 * warp;
-    const Range clear = sequence.seen_by_all<kVariant>({first_query, first_query + 16});
-    const StatsInRegisters<Scores> stats(problem.stats, job.record, 16 * warp);
+    const Range unmasked = sequence.seen_by_all<kVariant>({first_query, first_query + 16});
+    const StatsInRegisters<Scores> stats(problem.stats, work.record, 16 * warp);
     Accumulator<16, kDim> d_q;
     d_q.clear();
 
     const auto d_out = shared.d_out.acquire().from_row(warp / 4 * hopper::kWarpgroupRows);
     const auto q = shared.q.acquire();
-    int first_key = job.keys.end;
+    int first_key = work.keys.end;
 #pragma unroll 1
     do {
       first_key -= kKeys;
       if constexpr (kRetries) {
-        Retries::template scrub<kElement, kVariant>(job, problem.forward, shared.v, first_key);
-        Retries::template scrub<kElement, kVariant>(job, problem.forward, shared.k, first_key);
+        Retries::template clear_hidden<kElement, kVariant>(work, problem.forward, shared.v,
+                                                           first_key);
+        Retries::template clear_hidden<kElement, kVariant>(work, problem.forward, shared.k,
+                                                           first_key);
       }
-      const Reweigher<kElement, kVariant, Scores> reweigher(problem, tile, first_query, first_key);
+      const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem, tile, first_query,
+                                                                  first_key);
       Scores scores;
       Scores gradients;
       Gemm::start_product(gradients, d_out, shared.v.acquire());
       const auto k = shared.k.acquire();
       Gemm::start_product(scores, q.from_row(warp / 4 * hopper::kWarpgroupRows), k);
       Gemm::template finish<1>(gradients);
-      shared.v.let_go();
+      shared.v.release();
       shared.v.advance();
-      shared.d_out.let_go(first_key == job.keys.begin);
+      shared.d_out.release(first_key == work.keys.begin);
       Gemm::template finish<0>(scores);
 
-      reweigher.weigh(scores, stats, !clear.covers({first_key, first_key + kKeys}));
+      softmax.apply_to(scores, stats, !unmasked.covers({first_key, first_key + kKeys}));
       differentiate<kVariant>(gradients, scores, stats, problem.forward);
       auto d_scores = to_operand<kElement>(gradients);
       Gemm::start_adding(d_q, d_scores, k);
       Gemm::template finish<0>(d_q);
-      shared.k.let_go();
+      shared.k.release();
       shared.k.advance();
-    } while (first_key > job.keys.begin);
-    if constexpr (kRetries) shared.retries.report(job, d_q, warp);
+    } while (first_key > work.keys.begin);
+    if constexpr (kRetries) shared.retries.report(work, d_q, warp);
 
     // Only this warp's share of a wgmma reads these rows of Q.
     const SharedTile<TileLayout<16, 64, true>> staging{q.from_row(16 * warp).address};
@@ -181,7 +186,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
                              Range{0, sequence.queries}.from(first_query),
                              Below{problem.forward.dim});
     ptx::sync_warp();
-    shared.q.let_go();
+    shared.q.release();
     shared.q.advance();
     shared.d_out.advance();
   }

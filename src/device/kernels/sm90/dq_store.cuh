@@ -1,59 +1,59 @@
-// The thread that carries one consumer's pieces of dQ between shared and global memory.
+// The dQ store warp, whose first thread moves one consumer's dQ chunks to and from global memory.
 //
-// The blocks of keys that a piece's queries see contribute in their order, which a count in global
-// memory keeps. The first stores its piece in fp32, and later ones add theirs. The last fetches the
-// sum, which its consumer completes and rounds. So no pass zeroes or converts the sums, and they
-// live their short life in the L2. A job waits only for jobs that were handed out before it.
+// The key blocks that a chunk's queries see contribute in their order, which a semaphore keeps. The
+// first stores its chunk in fp32, and later ones add theirs. The last fetches the sum, which its
+// consumer completes and rounds. So no pass zeroes or converts the sums, and they stay in the L2. A
+// work tile waits only for tiles that were scheduled before it.
 #pragma once
 
-#include "device/kernels/sm90/backward_plan.cuh"
-#include "device/ptx/semaphore.cuh"
+#include "device/kernels/sm90/backward_traits.cuh"
+#include "device/ptx/barrier.cuh"
 
 namespace tileattn::device::hopper {
 
 template <BackwardConfig kConfig, Variant kVariant>
-class Courier {
-  using Plan = BackwardPlan<kConfig, kVariant>;
-  using Job = typename Plan::Job;
-  using Step = typename Plan::Step;
+class DqStoreWarp {
+  using Traits = BackwardTraits<kConfig, kVariant>;
+  using WorkTile = typename Traits::WorkTile;
+  using Step = typename Traits::Step;
 
  public:
-  __forceinline__ Courier(const HopperBackwardArguments& arguments, int consumer)
-      : arguments_(arguments), consumer_(consumer), desk_(shared_.desk(consumer)) {}
+  __forceinline__ DqStoreWarp(const HopperBackwardArguments& arguments, int consumer)
+      : arguments_(arguments), consumer_(consumer), dq_buffer_(shared_.dq_buffer(consumer)) {}
 
   __forceinline__ void run() {
-    typename Plan::PieceDealer dealer(consumer_);
-    for (Job job; (job = shared_.jobs.receive()).exists();) {
+    typename Traits::ChunkTurns turns(consumer_);
+    for (WorkTile work; (work = shared_.mailbox.receive()).exists();) {
 #pragma unroll 1
-      for (Step step = job.first_step(); job.has(step);
-           step = job.after(step, arguments_.problem)) {
-        if (const int piece = dealer.deal(); piece >= 0) carry(job, step, piece);
+      for (Step step = work.first_step(); work.has(step);
+           step = work.after(step, arguments_.problem)) {
+        if (const int chunk = turns.next_chunk(); chunk >= 0) transfer(work, step, chunk);
       }
     }
   }
 
  private:
-  __forceinline__ void carry(const Job& job, Step step, int piece) {
+  __forceinline__ void transfer(const WorkTile& work, Step step, int chunk) {
     const BackwardProblem& problem = arguments_.problem;
-    const auto [earlier, is_last] = Plan::place_of(job, step, problem);
-    const int head = job.tile.head + step.member;
-    const int first_query = step.first_query + piece * kWarpgroupRows;
+    const auto [earlier, is_last] = Traits::place_of(work, step, problem);
+    const int head = work.tile.head + step.head;
+    const int first_query = step.first_query + chunk * kWarpgroupRows;
     const Range rows{max_of(first_query, 0), min_of(first_query + kWarpgroupRows,
-                                                    job.tile.sequence(problem.forward).queries)};
-    const int bytes = max_of(rows.end - rows.begin, 0) * Plan::kSumRowBytes;
+                                                    work.tile.sequence(problem.forward).queries)};
+    const int bytes = max_of(rows.end - rows.begin, 0) * Traits::kSumRowBytes;
     char* const sums =
-        arguments_.dq_sums.at(job.tile.batch, head, job.tile.first_query_row() + rows.begin);
-    const u32 first_row = desk_.buffer + (rows.begin - first_query) * Plan::kSumRowBytes;
+        arguments_.dq_sums.at(work.tile.batch, head, work.tile.first_query_row() + rows.begin);
+    const u32 first_row = dq_buffer_.address + (rows.begin - first_query) * Traits::kSumRowBytes;
     u32* const count =
-        arguments_.contributions + Plan::record_of(job.tile, head, first_query, problem);
+        arguments_.contributions + Traits::record_of(work.tile, head, first_query, problem);
 
     if (earlier > 0) wait_for(count, is_last || arguments_.is_ordered ? earlier : 1);
     if (is_last && earlier > 0) {
-      ptx::wait_for_phase(desk_.vacated(), parity_);
-      ptx::arrive_expecting(desk_.fetched(), bytes);
-      if (bytes > 0) ptx::load_bulk(first_row, sums, bytes, desk_.fetched());
+      ptx::wait_for_phase(dq_buffer_.vacated(), parity_);
+      ptx::arrive_expecting(dq_buffer_.fetched(), bytes);
+      if (bytes > 0) ptx::load_bulk(first_row, sums, bytes, dq_buffer_.fetched());
     }
-    ptx::wait_for_phase(desk_.filled(), parity_);
+    ptx::wait_for_phase(dq_buffer_.filled(), parity_);
     parity_ ^= 1;
     if (!is_last && bytes > 0) {
       if (earlier > 0) {
@@ -63,7 +63,7 @@ class Courier {
       }
       ptx::wait_for_bulk_reads();
     }
-    ptx::arrive(desk_.vacated());
+    ptx::arrive(dq_buffer_.vacated());
 
     if (!is_last) {
       ptx::wait_for_bulk_writes();
@@ -87,8 +87,8 @@ class Courier {
 
   const HopperBackwardArguments& arguments_;
   int consumer_;
-  typename Plan::Shared shared_;
-  typename Plan::Desk desk_;
+  typename Traits::Shared shared_;
+  typename Traits::DqBuffer dq_buffer_;
   u32 parity_ = 0;
 };
 

@@ -1,12 +1,12 @@
-// The forward pass on TMA and wgmma. One thread block stays on each SM and works through tiles.
+// The forward pass on TMA and wgmma, in a persistent, warp-specialised kernel.
 //
 // Roles     Warpgroup 0 holds the producer, one thread that starts every copy. Each other warpgroup
 //           is a consumer, and owns 64 queries of the tile. Keys are walked backwards. The two
-//           blocks of a cluster work on tiles with the same keys: one fetches K for both, one V.
+//           blocks of a cluster work on tiles with the same keys: one multicasts K, the other V.
 // Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ retry log ]
-//           [ mbarriers ][ jobs ]
-// Barriers  Jobs, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on barrier
-//           i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
+//           [ mbarriers ][ mailbox ]
+// Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
+//           barrier i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
 // A step    runs O += P V for the block before and S = Q Kᵀ for this one, then turns S into P. That
 //           goes on across tiles: a tile is written while the next one's first S is made.
 #pragma once
@@ -14,8 +14,8 @@
 #include "device/attention/dropout.cuh"
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
-#include "device/attention/optimistic_softmax.cuh"
-#include "device/attention/score_modifiers.cuh"
+#include "device/attention/score_function.cuh"
+#include "device/attention/softmax.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
 #include "device/ptx/bulk.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
@@ -25,37 +25,37 @@ namespace hopper {
 
 template <auto kConfig, Variant kVariant>
 class ForwardConsumer {
-  using Plan = ForwardPlan<kConfig, kVariant>;
-  using Job = typename Plan::Job;
+  using Traits = ForwardTraits<kConfig, kVariant>;
+  using WorkTile = typename Traits::WorkTile;
 
  public:
   /// `warp` counts among the consumers.
   __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp)
       : problem_(arguments.problem),
-        cluster_size_(Plan::cluster_size(arguments)),
+        cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
         q_(shared_.q(warp / 4)),
         softmax_(arguments.problem.scalars) {}
 
   __forceinline__ void run() {
-    job_ = shared_.jobs.receive();
-    if (!job_.exists()) return;
-    if (warp_ / 4 == Plan::kConsumers - 1) pass_turn();
+    work_ = shared_.mailbox.receive();
+    if (!work_.exists()) return;
+    if (warp_ / 4 == Traits::kConsumers - 1) pass_turn();
 
     Scores scores;
     begin(scores);
     while (true) {
       attend(scores);
-      const Job next = shared_.jobs.receive();
+      const WorkTile next = shared_.mailbox.receive();
       if (!next.exists()) {
         start_pv();
         finish_pv<0>();
         write();
-        if (!Plan::kRetries || !(job_ = shared_.jobs.receive()).exists()) return;
+        if (!Traits::kRetries || !(work_ = shared_.mailbox.receive()).exists()) return;
         begin(scores);
         continue;
       }
-      scrub_k(next, next.first_block);
+      clear_hidden_k(next, next.first_block);
       take_turn();
       start_pv();
       acquire_q();
@@ -63,57 +63,57 @@ class ForwardConsumer {
       pass_turn();
       finish_pv<1>();
       write();
-      job_ = next;
-      finish_qk<0>(scores, job_.first_block);
+      work_ = next;
+      finish_qk<0>(scores, work_.first_block);
     }
   }
 
  private:
-  static constexpr Element kElement = Plan::kElement;
-  static constexpr int kKeys = Plan::kKeys;
+  static constexpr Element kElement = Traits::kElement;
+  static constexpr int kKeys = Traits::kKeys;
   static constexpr Range kAllColumns{0, kKeys};
 
   using Gemm = WarpgroupGemm<kElement>;
   using Scores = Accumulator<16, kKeys>;
-  using Output = Accumulator<16, Plan::kValueDim>;
-  using Modifiers = ScoreModifiers<kElement, kVariant, Scores>;
+  using Output = Accumulator<16, Traits::kValueDim>;
+  using Function = ScoreFunction<kElement, kVariant, Scores>;
 
-  /// Makes the first scores of a job that follows no other.
+  /// Makes the first scores of a work tile that follows no other.
   __forceinline__ void begin(Scores& scores) {
-    scrub_k(job_, job_.first_block);
+    clear_hidden_k(work_, work_.first_block);
     take_turn();
     acquire_q();
     start_qk(scores);
     pass_turn();
-    finish_qk<0>(scores, job_.first_block);
+    finish_qk<0>(scores, work_.first_block);
   }
 
-  /// From the scores of the tile's first block to the weights of its last.
+  /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
     if constexpr (kVariant.paged) {
-      const int end = visible_in(job_.first_block).end;
+      const int end = visible_in(work_.first_block).end;
       clear_values({end, round_up(end, kPageRun)});
     }
     output_.clear();
     softmax_.restart();
-    modifiers(job_.first_block).apply_to(scores);
-    is_seeded_ = !kVariant.causal && job_.clear_blocks.holds(job_.first_block);
+    score_function(work_.first_block).apply_to(scores);
+    is_seeded_ = !kVariant.causal && work_.unmasked.holds(work_.first_block);
     if (is_seeded_) {
       softmax_.seed(scores, kAllColumns);
-      weigh<true>(scores, kAllColumns, job_.first_block);
+      softmax<true>(scores, kAllColumns, work_.first_block);
     } else {
-      weigh_at_edge(scores, job_.first_block);
+      masked_softmax(scores, work_.first_block);
     }
-    scrub_v(job_.first_block);
+    clear_hidden_v(work_.first_block);
 
-    Range blocks{job_.lowest_block(), job_.first_block};
+    Range blocks{work_.lowest_block(), work_.first_block};
 #pragma unroll 1
-    for (int lap = 0; lap < (Plan::kStartsAtDiagonal ? 2 : 1); ++lap) {
+    for (int lap = 0; lap < (Traits::kStartsAtDiagonal ? 2 : 1); ++lap) {
       walk_back(scores, blocks);
-      blocks = {job_.first_block + 1, job_.blocks.end};
+      blocks = {work_.first_block + 1, work_.blocks.end};
     }
     if constexpr (kVariant.paged) {
-      const int begin = visible_in(job_.lowest_block()).begin;
+      const int begin = visible_in(work_.lowest_block()).begin;
       clear_values({begin / kPageRun * kPageRun, begin});
     }
     if constexpr (!kConfig.q_in_registers) q_.advance();
@@ -122,16 +122,16 @@ class ForwardConsumer {
   /// Within the block.
   [[nodiscard]] __forceinline__ Range visible_in(int block) const {
     const Range keys =
-        job_.tile.own_sequence.template visible<kVariant>().from(job_.first_key(block));
+        work_.tile.own_sequence.template visible<kVariant>().from(work_.first_key(block));
     return {clamp(keys.begin, 0, kKeys), clamp(keys.end, 0, kKeys)};
   }
 
-  /// A cache's first and last box of V may hold anything beside the visible keys, and a weight of 0
-  /// would not cancel a NaN.
+  /// A cache's first and last box of V may hold anything beside the visible keys, and P = 0 would
+  /// not cancel a NaN.
   __forceinline__ void clear_values(Range rows) const {
     if (rows.begin == rows.end) return;
-    constexpr int kThreads = Plan::kConsumers * kWarpgroupThreads;
-    constexpr int kRowChunks = Plan::kValueDim / kChunkElements;
+    constexpr int kThreads = Traits::kConsumers * kWarpgroupThreads;
+    constexpr int kRowChunks = Traits::kValueDim / kChunkElements;
     const auto v = shared_.v.acquire();
     for (int chunk = rows.begin * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
          chunk < rows.end * kRowChunks; chunk += kThreads) {
@@ -139,47 +139,48 @@ class ForwardConsumer {
                         Chunk{});
     }
     ptx::fence_shared_for_async();
-    ptx::sync_named(1 + Plan::kConsumers, kThreads);
+    ptx::sync_named(1 + Traits::kConsumers, kThreads);
   }
 
   /// A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
-  __forceinline__ void scrub_k(const Job& job, int block) const {
-    if constexpr (kVariant.bias != Bias::none) scrub(job, shared_.k, block);
+  __forceinline__ void clear_hidden_k(const WorkTile& work, int block) const {
+    if constexpr (kVariant.bias != Bias::none) clear_hidden(work, shared_.k, block);
   }
-  __forceinline__ void scrub_v(int block) const {
-    if constexpr (Plan::kRetries) scrub(job_, shared_.v, block);
+  __forceinline__ void clear_hidden_v(int block) const {
+    if constexpr (Traits::kRetries) clear_hidden(work_, shared_.v, block);
   }
   template <class Tiles>
-  __forceinline__ void scrub(const Job& job, const Tiles& tiles, int block) const {
-    Plan::Retries::template scrub<kElement, kVariant>(job, problem_, tiles, job.first_key(block));
+  __forceinline__ void clear_hidden(const WorkTile& work, const Tiles& tiles, int block) const {
+    Traits::Retries::template clear_hidden<kElement, kVariant>(work, problem_, tiles,
+                                                               work.first_key(block));
   }
 
   __forceinline__ void walk_back(Scores& scores, Range blocks) {
     for (int block = blocks.end; block > blocks.begin;) {
-      if constexpr (kVariant.causal || kVariant.windowed || Plan::kStartsAtDiagonal) {
-        if (!job_.clear_blocks.holds(block - 1)) {
+      if constexpr (kVariant.causal || kVariant.windowed || Traits::kStartsAtDiagonal) {
+        if (!work_.unmasked.holds(block - 1)) {
           multiply(scores, --block);
-          weigh_at_edge(scores, block);
-          scrub_v(block);
+          masked_softmax(scores, block);
+          clear_hidden_v(block);
           continue;
         }
       }
       const int last =
-          kVariant.windowed ? max_of(blocks.begin, job_.clear_blocks.begin) : blocks.begin;
+          kVariant.windowed ? max_of(blocks.begin, work_.unmasked.begin) : blocks.begin;
 #pragma unroll 1
       do {
         multiply(scores, --block);
-        weigh<false>(scores, kAllColumns, block);
-        scrub_v(block);
+        softmax<false>(scores, kAllColumns, block);
+        clear_hidden_v(block);
       } while (block > last);
       is_seeded_ = true;
     }
   }
 
-  /// Makes this block's scores, and adds the last block's weighted values to the output.
+  /// Makes this block's scores, and adds the last block's P V to the output.
   __forceinline__ void multiply(Scores& scores, int block) {
-    scrub_k(job_, block);
-    const Modifiers of_block = modifiers(block);
+    clear_hidden_k(work_, block);
+    const Function of_block = score_function(block);
     take_turn();
     if constexpr (kConfig.overlap) {
       start_qk(scores);
@@ -202,34 +203,34 @@ class ForwardConsumer {
     }
   }
 
-  __forceinline__ void weigh_at_edge(Scores& scores, int block) {
-    const Range seen = mask_edges<kVariant>(scores, job_.tile.sequence(problem_), first_query(),
-                                            job_.first_key(block));
+  __forceinline__ void masked_softmax(Scores& scores, int block) {
+    const Range seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), first_query(),
+                                            work_.first_key(block));
     if (!seen.meets(kAllColumns)) {
-      weights_ = {};
+      p_ = {};
       return;
     }
     if (!is_seeded_) softmax_.seed(scores, seen);
     is_seeded_ = true;
-    weigh<true>(scores, seen, block);
+    softmax<true>(scores, seen, block);
   }
 
   template <bool kIsEarly>
-  __forceinline__ void weigh(Scores& scores, Range live, int block) {
-    softmax_.template weigh<kIsEarly>(scores, live, weights_, output_);
+  __forceinline__ void softmax(Scores& scores, Range live, int block) {
+    softmax_.template update<kIsEarly>(scores, live, p_, output_);
     if constexpr (kVariant.dropout) {
-      DropoutMask<Scores>(problem_, job_.tile, first_query(), job_.first_key(block))
-          .apply_to(weights_);
+      DropoutMask<Scores>(problem_, work_.tile, first_query(), work_.first_key(block)).apply_to(p_);
     }
   }
 
   __forceinline__ void acquire_q() {
     q_shared_ = q_.acquire();
     if constexpr (kConfig.q_in_registers) {
-      q_registers_ = as_left<16>(q_shared_.from_row(warp_ % 4 * 16)).template slice<Plan::kDim>(0);
+      q_registers_ =
+          as_left<16>(q_shared_.from_row(warp_ % 4 * 16)).template slice<Traits::kDim>(0);
       pin(q_registers_);
       ptx::sync_warp();
-      q_.let_go();
+      q_.release();
       q_.advance();
     }
   }
@@ -242,13 +243,13 @@ class ForwardConsumer {
     }
   }
 
-  __forceinline__ void start_pv() { Gemm::start_adding(output_, weights_, shared_.v.acquire()); }
+  __forceinline__ void start_pv() { Gemm::start_adding(output_, p_, shared_.v.acquire()); }
 
   template <int kLaterGemms>
   __forceinline__ void finish_qk(Scores& scores, int block) {
     Gemm::template finish<kLaterGemms>(scores);
     release(shared_.k);
-    if constexpr (!kConfig.q_in_registers) q_.let_go(block == job_.last_block());
+    if constexpr (!kConfig.q_in_registers) q_.release(block == work_.last_block());
   }
 
   template <int kLaterGemms>
@@ -259,21 +260,21 @@ class ForwardConsumer {
 
   template <class Tiles>
   __forceinline__ void release(Tiles& tiles) const {
-    if constexpr (Plan::kMayHaveTwin) {
-      tiles.let_go_in_cluster(cluster_size_);
+    if constexpr (Traits::kMayMulticast) {
+      tiles.release_in_cluster(cluster_size_);
     } else {
-      tiles.let_go();
+      tiles.release();
     }
     tiles.advance();
   }
 
   __forceinline__ void write() {
     RowResult results[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, results, job_.tile.sink,
+    softmax_.template finish<kVariant.sinks>(output_, results, work_.tile.sink,
                                              dropout_gain<kVariant>(problem_));
-    if constexpr (Plan::kRetries) shared_.retries.report(job_, output_, warp_);
-    const Range rows = Range{0, job_.tile.sequence(problem_).queries}.from(first_query());
-    write_results(output_, results, shared_.staging(warp_), problem_, job_.tile, first_query(),
+    if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
+    const Range rows = Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
+    write_results(output_, results, shared_.staging(warp_), problem_, work_.tile, first_query(),
                   rows, Below{problem_.dim_v});
   }
 
@@ -282,26 +283,26 @@ class ForwardConsumer {
   }
 
   __forceinline__ void pass_turn() const {
-    const int next = warp_ / 4 == Plan::kConsumers - 1 ? 0 : warp_ / 4 + 1;
+    const int next = warp_ / 4 == Traits::kConsumers - 1 ? 0 : warp_ / 4 + 1;
     if constexpr (kConfig.pingpong) ptx::arrive_named(1 + next, 2 * kWarpgroupThreads);
   }
 
-  [[nodiscard]] __forceinline__ Modifiers modifiers(int block) const {
-    return {problem_, job_.tile, first_query(), job_.first_key(block)};
+  [[nodiscard]] __forceinline__ Function score_function(int block) const {
+    return {problem_, work_.tile, first_query(), work_.first_key(block)};
   }
   [[nodiscard]] __forceinline__ int first_query() const {
-    return job_.tile.first_query + 16 * warp_;
+    return work_.tile.first_query + 16 * warp_;
   }
 
   const ForwardProblem& problem_;
   u32 cluster_size_;
   int warp_;
-  typename Plan::Shared shared_;
-  typename Plan::QPipeline q_;
-  Job job_;
-  SharedTile<typename Plan::QLayout> q_shared_;
-  Operand<16, Plan::kDim> q_registers_;
-  Operand<16, kKeys> weights_;
+  typename Traits::Shared shared_;
+  typename Traits::QPipeline q_;
+  WorkTile work_;
+  SharedTile<typename Traits::QLayout> q_shared_;
+  Operand<16, Traits::kDim> q_registers_;
+  Operand<16, kKeys> p_;
   OptimisticSoftmax<kElement, Scores, kVariant.saves> softmax_;
   bool is_seeded_;
   Output output_;
@@ -318,20 +319,21 @@ struct HopperForward {
   static constexpr int kCtasPerSm = 1;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    using Plan = hopper::ForwardPlan<kConfig, kVariant>;
-    if (ptx::thread_index() == 0) typename Plan::Shared().initialise(Plan::cluster_size(arguments));
-    if constexpr (Plan::kMayHaveTwin) {
+    using Traits = hopper::ForwardTraits<kConfig, kVariant>;
+    if (ptx::thread_index() == 0)
+      typename Traits::Shared().initialise(Traits::cluster_size(arguments));
+    if constexpr (Traits::kMayMulticast) {
       ptx::sync_cluster();
     } else {
       ptx::sync_block();
     }
 
-    hopper::take_roles<Plan::kConsumers>(
+    hopper::take_roles<Traits::kConsumers>(
         [&](int warp) {
           using Producer = hopper::ForwardProducer<kConfig, kVariant>;
           if (warp == 0) {
             Producer(arguments, 0).run();
-          } else if constexpr (Plan::kLoaders > 1) {
+          } else if constexpr (Traits::kLoaders > 1) {
             if (lane() == 0) Producer(arguments, warp).help();
           }
         },

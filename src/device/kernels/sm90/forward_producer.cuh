@@ -1,19 +1,19 @@
 // The thread that chooses a block's tiles, announces them and starts their copies. A cache comes in
-// more boxes than one thread can start, so there a thread of each other warp takes a share.
+// more boxes than one thread can start, so there a thread of each other warp takes a part.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
 #include "device/attention/visible_keys.cuh"
-#include "device/kernels/sm90/forward_plan.cuh"
-#include "device/ptx/dependency.cuh"
+#include "device/kernels/sm90/forward_traits.cuh"
+#include "device/ptx/kernel.cuh"
 
 namespace tileattn::device::hopper {
 
 template <auto kConfig, Variant kVariant>
 class ForwardProducer {
-  using Plan = ForwardPlan<kConfig, kVariant>;
-  using Job = typename Plan::Job;
-  using Tile = QueryTile<Plan::kElement, kVariant>;
+  using Traits = ForwardTraits<kConfig, kVariant>;
+  using WorkTile = typename Traits::WorkTile;
+  using Tile = QueryTile<Traits::kElement, kVariant>;
 
  public:
   __forceinline__ ForwardProducer(const HopperForwardArguments& arguments, int warp)
@@ -25,17 +25,17 @@ class ForwardProducer {
     ptx::prefetch_map(arguments_.q);
     ptx::prefetch_map(arguments_.k);
     ptx::prefetch_map(arguments_.v);
-    // The consumers touch global memory only for a job, so this holds them back too.
-    if constexpr (Plan::kJoinsDecode) {
+    // The consumers touch global memory only for a work tile, so this holds them back too.
+    if constexpr (Traits::kJoinsDecode) {
       ptx::fence_between_kernels();
     } else {
       ptx::wait_for_earlier_kernels();
     }
     ptx::let_later_kernels_start();
 
-    if constexpr (Plan::kIsDense) {
+    if constexpr (Traits::kIsDense) {
       follow_schedule();
-    } else if constexpr (Plan::kJoinsDecode) {
+    } else if constexpr (Traits::kJoinsDecode) {
       take_long_requests();
       if (lane() != 0) return;
     } else {
@@ -43,36 +43,36 @@ class ForwardProducer {
       if (lane() != 0) return;
       take_tiles(used);
     }
-    shared_.jobs.send(Job{});
-    // An empty job makes the consumers finish their tile, and a second in a row ends them.
-    if constexpr (Plan::kRetries) {
-      shared_.retries.settle_all([&](const Job& job) { launch(job); });
-      shared_.jobs.send(Job{});
-      shared_.jobs.send(Job{});
+    shared_.mailbox.send(WorkTile{});
+    // An empty work tile makes the consumers finish theirs, and a second in a row ends them.
+    if constexpr (Traits::kRetries) {
+      shared_.retries.settle_all([&](const WorkTile& work) { launch(work); });
+      shared_.mailbox.send(WorkTile{});
+      shared_.mailbox.send(WorkTile{});
     }
-    if (Plan::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
-    if (has_twin()) {  // whose consumers signal this block until they are done
+    if (Traits::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
+    if (multicasts()) {  // whose consumers signal this block until they are done
       shared_.k.drain();
       shared_.v.drain();
     }
   }
 
   __forceinline__ void help() {
-    for (Job job; (job = shared_.jobs.receive()).exists();) gather_blocks(job);
+    for (WorkTile work; (work = shared_.mailbox.receive()).exists();) gather_blocks(work);
   }
 
  private:
-  static constexpr int kQueries = Plan::kQueries;
-  static constexpr int kKeys = Plan::kKeys;
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kKeys = Traits::kKeys;
   /// Whether the next Q has room while the consumers are still at the tile before.
   static constexpr bool kQIsEarly = q_stages(kConfig) > 1 || kConfig.q_in_registers;
 
   __forceinline__ void follow_schedule() {
-    const u32 worker = ptx::block_index() / Plan::cluster_size(arguments_);
+    const u32 worker = ptx::block_index() / Traits::cluster_size(arguments_);
     arguments_.schedule.for_each_tile(worker, [&](TileIndex index) {
-      const int blocks = has_twin() && arguments_.multicast == Multicast::blocks ? 2 : 1;
+      const int blocks = multicasts() && arguments_.multicast == Multicast::blocks ? 2 : 1;
       const int first = index.block * blocks * kQueries - arguments_.spare_rows;
-      if (has_twin() && blocks == 1) index.head = 2 * index.head + rank();
+      if (multicasts() && blocks == 1) index.head = 2 * index.head + rank();
       Tile tile(arguments_.problem, index, kQueries);
       tile.first_query = first + (blocks == 2 ? rank() * kQueries : 0);
       start(tile, {first, first + blocks * kQueries});
@@ -88,7 +88,7 @@ class ForwardProducer {
       index =
           arguments_.tiles_taken != nullptr
               ? arguments_.workers + ptx::increment(arguments_.tiles_taken, arguments_.tiles - 1)
-              : job_in_round(++round, worker, arguments_.workers);
+              : item_in_round(++round, worker, arguments_.workers);
     }
   }
 
@@ -108,72 +108,73 @@ class ForwardProducer {
 
   __forceinline__ void start_ragged(Tile tile) {
     if (tile.is_empty()) return;
-    tile.first_query -= Plan::template spare_rows<kQueries>(tile.own_sequence.queries);
+    tile.first_query -= Traits::template spare_rows<kQueries>(tile.own_sequence.queries);
     start(tile, {tile.first_query, tile.first_query + kQueries});
   }
 
-  /// Multicast visit the keys that any of the cluster's queries sees.
+  /// Both blocks of a cluster visit the keys that any of the cluster's queries sees.
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
     const Range queries{tile.first_query, tile.first_query + kQueries};
-    const int first_key = -Plan::spare_keys(sequence);
+    const int first_key = -Traits::spare_keys(sequence);
     Range blocks =
         blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(cluster_queries).from(first_key));
     // A tile that sees no key still visits one block, all masked, which keeps the steps in rhythm.
     if (blocks.begin >= blocks.end) blocks = {0, 1};
     int first_block = blocks.end - 1;
-    if constexpr (Plan::kStartsAtDiagonal) {
+    if constexpr (Traits::kStartsAtDiagonal) {
       const i64 position = i64{cluster_queries.end - 1} + sequence.offset - first_key;
       first_block = static_cast<int>(clamp<i64>(position / kKeys, blocks.begin, first_block));
     }
-    const Job job{first_block, blocks,
-                  blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)),
-                  tile};
-    if constexpr (Plan::kRetries) shared_.retries.add(job);
-    launch(job);
-    if constexpr (Plan::kRetries) shared_.retries.settle([&](const Job& again) { launch(again); });
+    const WorkTile work{
+        first_block, blocks,
+        blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)), tile};
+    if constexpr (Traits::kRetries) shared_.retries.add(work);
+    launch(work);
+    if constexpr (Traits::kRetries)
+      shared_.retries.settle([&](const WorkTile& again) { launch(again); });
   }
 
-  __forceinline__ void launch(const Job& job) {
-    shared_.jobs.send(job);
-    if constexpr (kVariant.paged) return gather_blocks(job);
+  __forceinline__ void launch(const WorkTile& work) {
+    shared_.mailbox.send(work);
+    if constexpr (kVariant.paged) return gather_blocks(work);
 
-    const Tile& tile = job.tile;
+    const Tile& tile = work.tile;
     if constexpr (kQIsEarly) load_q(tile);
-    job.for_each_block([&](int block) {
-      const Corner keys = corner_of_keys(arguments_.problem, tile, job.first_key(block));
+    work.for_each_block([&](int block) {
+      const Corner keys = corner_of_keys(arguments_.problem, tile, work.first_key(block));
       shared_.k.load(arguments_.k, keys, fetched_by(0));
-      if (!kQIsEarly && block == job.first_block) load_q(tile);
+      if (!kQIsEarly && block == work.first_block) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
     });
   }
 
   /// The first warp has the most else to do, and so gets the fewest runs of keys.
-  __forceinline__ void gather_blocks(const Job& job) {
-    constexpr int kRowStep = Plan::kLoaders * kPageRun;
-    const int first_row = (Plan::kLoaders - 1 - warp_) * kPageRun;
-    const int kv_head = job.tile.kv_head(arguments_.problem);
-    if (kQIsEarly && warp_ == 0) load_q(job.tile);
+  __forceinline__ void gather_blocks(const WorkTile& work) {
+    constexpr int kRowStep = Traits::kLoaders * kPageRun;
+    const int first_row = (Traits::kLoaders - 1 - warp_) * kPageRun;
+    const int kv_head = work.tile.kv_head(arguments_.problem);
+    if (kQIsEarly && warp_ == 0) load_q(work.tile);
 #pragma unroll 1
-    for (int block = job.first_block; block >= job.blocks.begin; --block) {
+    for (int block = work.first_block; block >= work.blocks.begin; --block) {
       Corner runs[ceil_div(kKeys, kRowStep)];
 #pragma unroll
       for (int n = 0; n < ceil_div(kKeys, kRowStep); ++n) {
         const int row = first_row + n * kRowStep;
-        const auto place = row < kKeys ? find_keys<kPageRun>(arguments_.problem.pages, job.tile,
+        const auto place = row < kKeys ? find_keys<kPageRun>(arguments_.problem.pages, work.tile,
                                                              block * kKeys + row)
                                        : PlaceInCache{};
         runs[n] = {0, place.row, 0, kv_head, place.page};
       }
       shared_.k.template gather<kPageRun, kRowStep>(arguments_.k, first_row, runs);
-      if (!kQIsEarly && warp_ == 0 && block == job.first_block) load_q(job.tile);
+      if (!kQIsEarly && warp_ == 0 && block == work.first_block) load_q(work.tile);
       shared_.v.template gather<kPageRun, kRowStep>(arguments_.v, first_row, runs);
     }
   }
 
   __forceinline__ void load_q(const Tile& tile) {
 #pragma unroll
-    for (int consumer = 0; consumer < Plan::kConsumers; ++consumer) {
+    for (int consumer = 0; consumer < Traits::kConsumers; ++consumer) {
       const Corner queries{0, tile.first_query + consumer * kWarpgroupRows, tile.first_query_row(),
                            tile.head, tile.batch_entry()};
       shared_.q(consumer).in_step_with(q_).load(arguments_.q, queries, Fetch::once);
@@ -181,21 +182,21 @@ class ForwardProducer {
     q_.advance();
   }
 
-  [[nodiscard]] __forceinline__ bool has_twin() const {
-    return Plan::cluster_size(arguments_) == 2;
+  [[nodiscard]] __forceinline__ bool multicasts() const {
+    return Traits::cluster_size(arguments_) == 2;
   }
 
   static __forceinline__ int rank() { return ptx::block_index() % 2; }
 
   [[nodiscard]] __forceinline__ Fetch fetched_by(int sender) const {
-    if (!has_twin()) return Fetch::alone;
-    return rank() == sender ? Fetch::for_both : Fetch::by_twin;
+    if (!multicasts()) return Fetch::alone;
+    return rank() == sender ? Fetch::multicast : Fetch::by_peer;
   }
 
   const HopperForwardArguments& arguments_;
   int warp_;
-  typename Plan::Shared shared_;
-  typename Plan::QPipeline q_;  // the first consumer's; the others' keep step with it
+  typename Traits::Shared shared_;
+  typename Traits::QPipeline q_;  // the first consumer's; the others' keep step with it
 };
 
 }  // namespace tileattn::device::hopper

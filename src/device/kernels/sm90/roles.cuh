@@ -1,10 +1,14 @@
-// What all Hopper kernels have in common: a warpgroup of producers, and consumers who take their
-// registers.
+// Warp specialisation, as in all Hopper kernels: one warpgroup of producers gives up its registers
+// to the consumer warpgroups.
 #pragma once
 
-#include "device/ptx/warpgroup.cuh"
+#include "device/attention/packing.cuh"
+#include "device/ptx/kernel.cuh"
+#include "device/ptx/warp.cuh"
+#include "device/shared/hopper_backward_rules.hpp"
 #include "device/shared/hopper_rules.hpp"
-#include "device/tile/thread.cuh"
+#include "device/tile/ring.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device::hopper {
 
@@ -22,14 +26,40 @@ __forceinline__ void take_roles(Produce produce, Consume consume) {
   }
 }
 
-/// How many rows of a ragged sequence's first box lie before the sequence.
-///
-/// TMA gives zeros outside an axis, and a weight of 0 would not cancel a NaN in a neighbour's rows.
-/// A map can begin its row axis at any origin, but cannot end it just anywhere. So the boxes end
-/// with the sequence, and the one that is not full is the first.
-template <int kRows>
-__forceinline__ int rows_before(int length) {
-  return static_cast<int>(round_up<u32>(max_of(length, 1), kRows)) - length;
+template <int kConsumers>
+struct BackwardKernel {
+  using Arguments = HopperBackwardArguments;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kCtasPerSm = 1;
+
+  /// Sets up the barriers of `Shared`, and then does as take_roles().
+  template <class Shared, class Produce, class Consume>
+  static __forceinline__ void start(Produce produce, Consume consume) {
+    if (ptx::thread_index() == 0) Shared().initialise();
+    ptx::sync_block();
+    take_roles<kConsumers>(produce, consume);
+  }
+};
+
+/// Calls f(index, used) on a warp's first lane for each tile that it takes from the counter. Even
+/// the first comes from there, so that no work tile can wait for a block that has no SM.
+template <Variant kVariant, class F>
+__forceinline__ void take_tiles(const HopperBackwardArguments& arguments, F f) {
+  // The other warps touch global memory only for a work tile, so this holds them back too.
+  ptx::wait_for_earlier_kernels();
+  ptx::let_later_kernels_start();
+  const int used = used_sequences<kVariant>(arguments.problem.forward);
+  if (lane() != 0) return;
+  for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
+    f(static_cast<int>(index), used);
+  }
+}
+
+/// The small parts end a kernel's shared memory. The mailbox comes first, and barriers follow.
+template <class WorkTile>
+__forceinline__ Mailbox<WorkTile> work_mailbox(int shared_bytes) {
+  const u32 small_parts = ptx::shared_memory() + (shared_bytes - kSmallPartsBytes);
+  return {small_parts, small_parts + Mailbox<WorkTile>::kBytes};
 }
 
 }  // namespace tileattn::device::hopper

@@ -27,4 +27,13 @@ inline bool any_thread(bool vote, emulator::Site site = {}) {
 // All callers count as being at this one line.
 inline void sync_roles() { emulator::sync_block({}); }
 
+inline constexpr bool kHasDependentLaunch = true;
+
+using emulator::wait_for_earlier_kernels;
+
+// Launches never overlap here.
+inline void let_later_kernels_start() {}
+
+inline void fence_between_kernels() { wait_for_earlier_kernels(); }
+
 }  // namespace tileattn::device::ptx

@@ -18,4 +18,23 @@ inline unsigned broadcast(unsigned value, int from_lane = 0, emulator::Site site
 
 inline bool any_lane(bool vote, emulator::Site site = {}) { return emulator::any_lane(vote, site); }
 
+inline void sync_named(int id, int threads, emulator::Site site = {}) {
+  emulator::come_to_named_barrier(id, threads, true, site);
+}
+
+inline void arrive_named(int id, int threads, emulator::Site site = {}) {
+  emulator::come_to_named_barrier(id, threads, false, site);
+}
+
+// The host has no registers to share out, but the whole warp must still come.
+template <int kRegisters>
+void shrink_registers_to(emulator::Site site = {}) {
+  emulator::sync_warp(site);
+}
+
+template <int kRegisters>
+void grow_registers_to(emulator::Site site = {}) {
+  emulator::sync_warp(site);
+}
+
 }  // namespace tileattn::device::ptx

@@ -22,4 +22,16 @@ inline void wait_for_phase(u32 barrier, u32 parity, emulator::Site site = {}) {
   emulator::wait_for_phase(barrier, parity, site);
 }
 
+inline void sync_cluster(emulator::Site site = {}) { emulator::sync_cluster(site); }
+
+inline void arrive_in_block(u32 barrier, u32 rank, emulator::Site site = {}) {
+  emulator::arrive_in_block(barrier, rank, site);
+}
+
+inline void signal(u32* count, emulator::Site site = {}) { emulator::signal(count, site); }
+
+inline void wait_for_signals(const u32* count, u32 least, emulator::Site site = {}) {
+  emulator::wait_for_signals(count, least, site);
+}
+
 }  // namespace tileattn::device::ptx

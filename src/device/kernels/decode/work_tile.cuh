@@ -1,44 +1,44 @@
-// How a warp of the decode kernel finds its team's work, from nothing but the lengths.
+// How a warp of the decode kernel finds its partition's work tiles, from nothing but the lengths.
 #pragma once
 
 #include "device/attention/request.cuh"
 #include "device/shared/decode_arguments.hpp"
-#include "device/tile/scan.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 
 template <DecodeConfig kConfig, Variant kVariant>
-struct DecodeJob {
-  using Sample = Request<kConfig.element, kVariant>;
+struct DecodeWorkTile {
+  using Head = Request<kConfig.element, kVariant>;
 
-  /// Calls f(job) for each of the team's, until that returns false.
+  /// Calls f(work) for each tile of the partition, until that returns false.
   template <class F>
-  static __forceinline__ void for_each(const DecodeArguments& arguments, int partition, F f) {
+  static __forceinline__ void for_each(const DecodeArguments& arguments, int partition_index, F f) {
     const ForwardProblem& problem = arguments.problem;
     const int used = used_sequences<kVariant>(problem);
     float prefill_rows = 0;  // that a forward kernel takes through a step
     const ItemRuns requests(problem.ragged.batch_size, [&](int index) -> int {
       if (index >= problem.ragged.batch_size) return 0;
-      const Sample request(problem, index, used);
+      const Head request(problem, index, used);
       const Range blocks = request.template blocks<kConfig.keys()>();
       const int steps = blocks.end - blocks.begin;
-      if (Sample::kPacked && request.tokens(problem) == 0) {
+      if (Head::kPacked && request.tokens(problem) == 0) {
         prefill_rows += static_cast<float>(request.own_sequence.queries) * kConfig.heads * steps;
       }
       return ceil_div<u32>(request.tokens(problem), kTokens) * (kStartingSteps + steps);
     });
     const bool makes_room =
-        Sample::kPacked && ptx::any_lane(prefill_rows > kRowsWorthRoom * requests.total());
-    const Stretch stretch(requests.total(),
-                          makes_room ? arguments.partitions_beside_prefill : arguments.partitions,
-                          partition);
-    const Range own = stretch.steps();
+        Head::kPacked && ptx::any_lane(prefill_rows > kRowsWorthRoom * requests.total());
+    const StreamKPartition partition(
+        requests.total(), makes_room ? arguments.partitions_beside_prefill : arguments.partitions,
+        partition_index);
+    const Range own = partition.steps();
     if (own.begin >= own.end) return;
 
     // The lengths may have changed since they were added up, if they are only peeked at.
     for (auto [index, start] = requests.near(own.begin);
          start < own.end && index < problem.ragged.batch_size; ++index) {
-      const Sample request(problem, index, used);
+      const Head request(problem, index, used);
       const Range blocks = request.template blocks<kConfig.keys()>();
       const int steps = blocks.end - blocks.begin;
       const int tokens = request.tokens(problem);
@@ -47,11 +47,12 @@ struct DecodeJob {
         const Range unit{start - steps, start};
         if (!unit.meets(own)) continue;
         const int ordinal = index * arguments.units_per_request + tile;
-        const Stint stint = kConfig.has_fixed_splits
-                                ? stretch.fixed_stint(ordinal, unit, min_of(tokens, kTokens))
-                                : stretch.balanced_stint(ordinal, unit);
-        if (stint.steps.begin >= stint.steps.end) continue;
-        if (!f(DecodeJob{request, tile * kTokens, blocks, ordinal, stint})) return;
+        const Segment segment =
+            kConfig.has_fixed_splits
+                ? partition.fixed_segment(ordinal, unit, min_of(tokens, kTokens))
+                : partition.balanced_segment(ordinal, unit);
+        if (segment.steps.begin >= segment.steps.end) continue;
+        if (!f(DecodeWorkTile{request, tile * kTokens, blocks, ordinal, segment})) return;
       }
     }
   }
@@ -60,11 +61,11 @@ struct DecodeJob {
     return (blocks.begin + step) * kConfig.keys();
   }
 
-  Sample request;
+  Head request;
   int first_token;
   Range blocks;  ///< of keys: the whole unit's steps
   int ordinal;   ///< of the unit
-  Stint stint;
+  Segment segment;
 
  private:
   static constexpr int kTokens = kConfig.tokens();

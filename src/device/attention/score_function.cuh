@@ -4,18 +4,18 @@
 // modifiers work in its unit; the host's Scalars follows the order here.
 #pragma once
 
-#include "device/attention/sample_head.cuh"
 #include "device/attention/score_operand.cuh"
+#include "device/attention/sequence_head.cuh"
 
 namespace tileattn::device {
 
 /// For one block of a warp's scores. It starts its loads when it is made, so make it early.
 template <Element kElement, Variant kVariant, class Scores>
-class ScoreModifiers {
+class ScoreFunction {
  public:
-  __forceinline__ ScoreModifiers(const ForwardProblem& problem,
-                                 const SampleHead<kElement, kVariant>& tile, int first_query,
-                                 int first_key)
+  __forceinline__ ScoreFunction(const ForwardProblem& problem,
+                                const SequenceHead<kElement, kVariant>& tile, int first_query,
+                                int first_key)
       : problem_(problem),
         block_{tile.batch,
                tile.head,

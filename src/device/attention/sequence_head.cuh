@@ -8,7 +8,7 @@
 namespace tileattn::device {
 
 template <Element kElement, Variant kVariant>
-struct SampleHead {
+struct SequenceHead {
   static constexpr bool kPacked = kVariant.batching == Batching::packed;
   static constexpr bool kPaged = kVariant.paged;
 
@@ -32,7 +32,7 @@ struct SampleHead {
   }
 
   /// Moves on to another head of the sequence.
-  __forceinline__ void turn_to(const ForwardProblem& problem, int other_head) {
+  __forceinline__ void set_head(const ForwardProblem& problem, int other_head) {
     head = other_head;
     if constexpr (kVariant.alibi) slope = read(problem.slopes) / problem.scalars.unit;
   }
@@ -43,7 +43,7 @@ struct SampleHead {
   }
 
   /// False for the rows of packed tensors before the first sequence, and after the last.
-  [[nodiscard]] __forceinline__ bool is_a_sample(const ForwardProblem& problem) const {
+  [[nodiscard]] __forceinline__ bool is_in_batch(const ForwardProblem& problem) const {
     return !kPacked || Range{0, problem.ragged.batch_size}.holds(batch);
   }
 
@@ -72,19 +72,19 @@ struct SampleHead {
   /// more. Returns the tile's first row within the sequence.
   __forceinline__ int find_slot(const ForwardProblem& problem, const PerSequence& starts, int used,
                                 Range& rows, int slot, int tile_rows) {
-    Range batch_size{-1, problem.ragged.batch_size + 1};
-    while (batch_size.end - batch_size.begin > 1) {
-      const int middle = batch_size.begin + (batch_size.end - batch_size.begin) / 2;
+    Range search{-1, problem.ragged.batch_size + 1};
+    while (search.end - search.begin > 1) {
+      const int middle = search.begin + (search.end - search.begin) / 2;
       const int row = read_start(starts, middle, used, rows);
       if (row / tile_rows + middle + 1 <= slot) {
-        batch_size.begin = middle;
+        search.begin = middle;
         rows.begin = row;
       } else {
-        batch_size.end = middle;
+        search.end = middle;
         rows.end = row;
       }
     }
-    batch = batch_size.begin;
+    batch = search.begin;
     return (slot - (rows.begin / tile_rows + batch + 1)) * tile_rows;
   }
 

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "device/attention/query_tile.cuh"
-#include "device/attention/retry.cuh"
+#include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/roles.cuh"
-#include "device/tile/mailbox.cuh"
 #include "device/tile/pipeline.cuh"
+#include "device/tile/ring.cuh"
 
 namespace tileattn::device::hopper {
 
 template <auto kConfig, Variant kVariant>
-struct ForwardPlan {
+struct ForwardTraits {
   static constexpr Element kElement = element_of(kConfig);
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
@@ -22,7 +22,7 @@ struct ForwardPlan {
   static constexpr bool kJoinsDecode = kVariant.paged && kVariant.batching == Batching::packed;
   static constexpr int kLoaders = kVariant.paged ? 4 : 1;
   static constexpr bool kRetries = kVariant.hides_keys();
-  static constexpr bool kMayHaveTwin = kConfig.cluster == 2 && kIsDense && !kRetries;
+  static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
 
   using QLayout = TileLayout<kWarpgroupRows, kDim, true>;
   using StagingLayout = TileLayout<16, QLayout::kPanelColumns, true>;
@@ -32,7 +32,7 @@ struct ForwardPlan {
   /// references. So the walk starts there, and comes round to the later blocks at the end.
   static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
 
-  struct Job {
+  struct WorkTile {
     [[nodiscard]] __forceinline__ bool exists() const { return blocks.end > 0; }
     [[nodiscard]] __forceinline__ int lowest_block() const {
       return kVariant.windowed ? blocks.begin : 0;
@@ -56,13 +56,13 @@ struct ForwardPlan {
     }
 
     int first_block;
-    Range blocks;        ///< of keys, to visit; empty when no job is left
-    Range clear_blocks;  ///< those of them in which every query sees every key
+    Range blocks;    ///< of keys, to visit; empty when no work tile is left
+    Range unmasked;  ///< those of them in which every query sees every key
     QueryTile<kElement, kVariant> tile;
     int is_retry = 0;
     int filler[2] = {};
   };
-  using Retries = RetryLog<Job, 4 * kConsumers>;
+  using Retries = RetryLog<WorkTile, 4 * kConsumers>;
 
   template <int kRows>
   static __forceinline__ int spare_rows(int length) {
@@ -76,22 +76,22 @@ struct ForwardPlan {
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {
-    return kMayHaveTwin && arguments.multicast != Multicast::none ? 2 : 1;
+    return kMayMulticast && arguments.multicast != Multicast::none ? 2 : 1;
   }
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
     Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{ptx::shared_memory(), barriers()};
     Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages> v{k.end(), k.barriers_end()};
-    Mailbox<Job> jobs{barriers() + kBarrierBytes, v.barriers_end()};
-    static_assert(Mailbox<Job>::kBytes <= kMailboxBytes);
+    Mailbox<WorkTile> mailbox{barriers() + kBarrierBytes, v.barriers_end()};
+    static_assert(Mailbox<WorkTile>::kBytes <= kMailboxBytes);
     Retries retries{barriers() - kRetryLogBytes,
                     barriers() + kBarrierBytes - Retries::kBarrierBytes};
 
     /// One for each consumer, so that the first to finish a tile need not wait for the others.
     [[nodiscard]] __forceinline__ QPipeline q(int consumer) const {
       return {v.end() + consumer * QPipeline::kBytes,
-              jobs.barriers_end() + consumer * QPipeline::kBarrierBytes};
+              mailbox.barriers_end() + consumer * QPipeline::kBarrierBytes};
     }
 
     [[nodiscard]] __forceinline__ SharedTile<StagingLayout> staging(int consumer_warp) const {
@@ -101,7 +101,7 @@ struct ForwardPlan {
     __forceinline__ void initialise(int cluster_size) const {
       k.initialise(4 * kConsumers * cluster_size, kLoaders);
       v.initialise(4 * kConsumers * cluster_size, kLoaders);
-      jobs.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
+      mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
       if constexpr (kRetries) retries.initialise();
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);

@@ -9,11 +9,11 @@ namespace tileattn::device::ampere {
 /// The rows that a block keeps, and makes the gradients of. It walks the others in steps.
 enum class Kept { queries, keys };
 
-/// The warps that have the same kept rows are a team. A team of keys with several warps has two
-/// roles, dV and dK. If a role has several warps, each makes a part of a step's scores and a part
-/// of the gradient's columns.
-struct BackwardPlan {
-  constexpr BackwardPlan(const BackwardConfig& config, Variant variant, Kept kept)
+/// Several warps may have the same kept rows. If those are keys, the warps take two roles, dV and
+/// dK. If a role has several warps, each computes a part of a step's scores and a part of the
+/// gradient's columns.
+struct BackwardLayout {
+  constexpr BackwardLayout(const BackwardConfig& config, Variant variant, Kept kept)
       : kept_rows(kept == Kept::queries ? config.B_r : config.B_c),
         step_rows(kept == Kept::queries ? config.B_c : config.B_r),
         value_dim(value_width(config.d_head, variant)),

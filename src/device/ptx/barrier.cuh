@@ -1,5 +1,7 @@
-// Barriers in shared memory, 8 bytes each. A phase ends when its arrivals, and the bytes that they
-// announced, have all come.
+// Synchronisation by mbarriers, across a cluster, and by semaphores in global memory.
+//
+// An mbarrier is 8 bytes of shared memory. Its phase ends when its arrivals, and the bytes that
+// they announced, have all come.
 #pragma once
 
 #include "device/shared/types.hpp"
@@ -37,6 +39,35 @@ __forceinline__ void wait_for_phase(u32 barrier, u32 parity) {
       "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
       "@!ended bra again;\n}" ::"r"(barrier),
       "r"(parity)
+      : "memory");
+}
+
+/// A barrier for all threads of the cluster. A block that is in no cluster is a cluster of one.
+__forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Arrives at the mbarrier that the cluster's block `rank` has at this address. That block must not
+/// have exited.
+__forceinline__ void arrive_in_block(u32 barrier, u32 rank) {
+  asm volatile(
+      "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+/// Adds one to a semaphore. Whoever sees that also sees what this thread wrote before.
+__forceinline__ void signal(u32* count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+__forceinline__ void wait_for_signals(const u32* count, u32 least) {
+  asm volatile(
+      "{\n.reg .pred few;\n.reg .b32 seen;\nagain:\n"
+      "ld.acquire.gpu.global.u32 seen, [%0];\nsetp.lt.u32 few, seen, %1;\n@few bra again;\n}" ::"l"(
+          count),
+      "r"(least)
       : "memory");
 }
 

@@ -5,18 +5,18 @@
 
 #include "device/attention/visible_keys.cuh"
 #include "device/ptx/bulk.cuh"
-#include "device/ptx/warpgroup.cuh"
+#include "device/ptx/warp.cuh"
 #include "device/shared/hopper_rules.hpp"
-#include "device/tile/mailbox.cuh"
 #include "device/tile/pipeline.cuh"
+#include "device/tile/ring.cuh"
 
 namespace tileattn::device::hopper {
 
-inline constexpr int kLoggedJobs = 4;
+inline constexpr int kLoggedTiles = 4;
 
-/// The producer's last few jobs, each with a word for each consumer warp: whether it met a NaN.
-template <class Job, int kWarps>
-class RetryLog : public Ring<kLoggedJobs, sizeof(Job) + kWarps * sizeof(u32)> {
+/// The last few work tiles, each with a word for each consumer warp: whether it met a NaN.
+template <class WorkTile, int kWarps>
+class RetryLog : public Ring<kLoggedTiles, sizeof(WorkTile) + kWarps * sizeof(u32)> {
   using Base = typename RetryLog::Ring;
   static_assert(Base::kBytes <= kRetryLogBytes);
 
@@ -31,10 +31,10 @@ class RetryLog : public Ring<kLoggedJobs, sizeof(Job) + kWarps * sizeof(u32)> {
     }
   }
 
-  /// Producer: for each job that is not a retry. A call of settle() must follow.
-  __forceinline__ void add(const Job& job) const { store_message(this->stage(), job); }
+  /// Producer: for each work tile that is not a retry. A call of settle() must follow.
+  __forceinline__ void add(const WorkTile& work) const { store_message(this->stage(), work); }
 
-  /// Producer: waits for the oldest job's result, and calls start(job) if it needs a retry.
+  /// Producer: waits for the oldest work tile's result, and calls start(work) if it needs a retry.
   template <class Start>
   __forceinline__ void settle(Start start) {
     this->advance();
@@ -47,33 +47,33 @@ class RetryLog : public Ring<kLoggedJobs, sizeof(Job) + kWarps * sizeof(u32)> {
     if (verdicts == 0) [[likely]] {
       return;
     }
-    Job job = load_message<Job>(this->stage());
-    job.is_retry = 1;
-    start(job);
+    WorkTile work = load_message<WorkTile>(this->stage());
+    work.is_retry = 1;
+    start(work);
   }
 
   template <class Start>
   __forceinline__ void settle_all(Start start) {
 #pragma unroll 1
-    for (int left = kLoggedJobs - 1; left > 0; --left) settle(start);
+    for (int left = kLoggedTiles - 1; left > 0; --left) settle(start);
   }
 
-  /// Consumer: for each finished job.
+  /// Consumer: for each finished work tile.
   template <class Result>
-  __forceinline__ void report(const Job& job, const Result& result, int warp) {
-    if (job.is_retry != 0) return;
+  __forceinline__ void report(const WorkTile& work, const Result& result, int warp) {
+    if (work.is_retry != 0) return;
     const bool any = ptx::any_lane(has_nan(result));
     if (lane() == 0) ptx::store_shared(word_of(warp), u32{any});
-    this->let_go();
+    this->release();
     this->advance();
   }
 
   /// All consumers: in a retry, they wait for a tile of K or V and clear its hidden rows.
   template <Element kElement, Variant kVariant, class Layout, int kStages>
-  static __forceinline__ void scrub(const Job& job, const ForwardProblem& problem,
-                                    const Pipeline<Layout, kStages>& tiles, int first_key) {
-    if (job.is_retry != 0) [[unlikely]] {
-      const auto tile = job.tile.afresh();
+  static __forceinline__ void clear_hidden(const WorkTile& work, const ForwardProblem& problem,
+                                           const Pipeline<Layout, kStages>& tiles, int first_key) {
+    if (work.is_retry != 0) [[unlikely]] {
+      const auto tile = work.tile.afresh();
       const MaskedKeys<kElement, kVariant, Layout::kRows, 32 * kWarps> hidden(
           problem, tile, ptx::afresh(first_key),
           {tile.first_query, tile.first_query + 16 * kWarps});
@@ -85,7 +85,7 @@ class RetryLog : public Ring<kLoggedJobs, sizeof(Job) + kWarps * sizeof(u32)> {
 
  private:
   [[nodiscard]] __forceinline__ u32 word_of(int warp) const {
-    return this->stage() + sizeof(Job) + warp * sizeof(u32);
+    return this->stage() + sizeof(WorkTile) + warp * sizeof(u32);
   }
 };
 

@@ -8,7 +8,7 @@
 #include "device/attention/dropout.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/row_stats.cuh"
-#include "device/attention/score_modifiers.cuh"
+#include "device/attention/score_function.cuh"
 
 namespace tileattn::device {
 
@@ -17,46 +17,46 @@ enum class Wrt { product, bias };
 
 /// It starts its loads when it is made, so make it early.
 template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
-class Reweigher {
+class RecomputedSoftmax {
  public:
-  __forceinline__ Reweigher(const BackwardProblem& problem,
-                            const SampleHead<kElement, kVariant>& head, int first_query,
-                            int first_key)
+  __forceinline__ RecomputedSoftmax(const BackwardProblem& problem,
+                                    const SequenceHead<kElement, kVariant>& head, int first_query,
+                                    int first_key)
       : problem_(problem),
         sequence_(head.sequence(problem.forward)),
         first_query_(first_query),
         first_key_(first_key),
-        modifiers_(problem.forward, head, first_query, first_key),
+        score_function_(problem.forward, head, first_query, first_key),
         dropout_(problem.forward, head, first_query, first_key) {}
 
-  /// Returns the weights that met V. In place of the raw scores it leaves what differentiate()
-  /// needs: P times the softcap's slope, negated where the weight was dropped.
+  /// Returns the probabilities that met V. In place of the raw scores it leaves what
+  /// differentiate() needs: P times the softcap's slope, negated where the weight was dropped.
   template <class Stats>
-  __forceinline__ Scores weigh(Scores& scores, const Stats& stats, bool is_at_edge) const {
+  __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask) const {
     const bool has_maxima = stats.has_maxima();
-    modifiers_.cap(scores);
+    score_function_.cap(scores);
     const Scores capped = scores;
-    modifiers_.apply_after_cap(scores);
-    if (is_at_edge) mask<kVariant>(scores, sequence_, first_query_, first_key_);
+    score_function_.apply_after_cap(scores);
+    if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
     if (has_maxima) [[unlikely]] {
       const char* maxima = ptx::opaque(stats.maxima(problem_.stats));
       with_row_numbers<Scores>([&](int i) { return load_maxima<Scores>(maxima, i); },
                                [&](int i, int j, float max) { scores(i, j) -= max; });
     }
 
-    Scores weights;
+    Scores p;
     with_shifts<Scores>(stats, [&](int i, int j, float shift) {
       float& score = scores(i, j);
-      score = weights(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
+      score = p(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
       if constexpr (kVariant.softcap && kWrt == Wrt::product) {
         score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
       }
       if (kVariant.dropout && !dropout_.keeps(i, j)) {
-        weights(i, j) = 0;
+        p(i, j) = 0;
         score = -score;
       }
     });
-    return weights;
+    return p;
   }
 
  private:
@@ -64,22 +64,22 @@ class Reweigher {
   const Sequence& sequence_;
   int first_query_;
   int first_key_;
-  ScoreModifiers<kElement, kVariant, Scores> modifiers_;
+  ScoreFunction<kElement, kVariant, Scores> score_function_;
   DropoutMask<Scores> dropout_;
 };
 
-/// Turns dP into dS. `weighed` is what Reweigher::weigh() left.
+/// Turns dP into dS. `weighed` is what RecomputedSoftmax::apply_to() left.
 template <Variant kVariant, class Scores, class Stats>
-__forceinline__ void differentiate(Scores& gradients, const Scores& weighed, const Stats& stats,
+__forceinline__ void differentiate(Scores& gradients, const Scores& saved_p, const Stats& stats,
                                    const ForwardProblem& problem) {
   with_deltas<Scores>(stats, [&](int i, int j, float delta) {
-    const float weight = weighed(i, j);
+    const float kept_p = saved_p(i, j);
     float& gradient = gradients(i, j);
     if constexpr (kVariant.dropout) {
       gradient =
-          ptx::abs(weight) * ptx::fma(gradient, weight < 0 ? 0 : problem.dropout.gain, -delta);
+          ptx::abs(kept_p) * ptx::fma(gradient, kept_p < 0 ? 0 : problem.dropout.gain, -delta);
     } else {
-      gradient = weight * (gradient - delta);
+      gradient = kept_p * (gradient - delta);
     }
   });
 }

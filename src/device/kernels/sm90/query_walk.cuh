@@ -1,21 +1,21 @@
-// The jobs of the Hopper backward kernels that keep a tile of keys, and the thread that feeds them.
+// The work tiles of the Hopper backward kernels that keep keys, and the producer that loads them.
 //
-// A job walks backwards through the queries that see its keys, in all the heads of its share.
-// Jobs are handed out by a counter, a head's first keys first.
+// A work tile walks backwards through the queries that see its keys, in all the heads of its dK/dV
+// split. The tiles come from a counter, a head's first keys first.
 #pragma once
 
 #include "device/attention/key_tile.cuh"
-#include "device/attention/score_gradients.cuh"
+#include "device/attention/softmax_backward.cuh"
 #include "device/attention/visible_keys.cuh"
-#include "device/kernels/sm90/backward_kernel.cuh"
+#include "device/kernels/sm90/roles.cuh"
 #include "device/ptx/bulk.cuh"
-#include "device/ptx/dependency.cuh"
+#include "device/ptx/kernel.cuh"
 #include "device/tile/pipeline.cuh"
 
 namespace tileattn::device::hopper {
 
 template <BackwardConfig kConfig, Variant kVariant, int kKvStages>
-struct KeyWalk {
+struct QueryWalk {
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
@@ -29,28 +29,28 @@ struct KeyWalk {
 
   struct Step {
     int first_query;
-    int member;  ///< of the share's heads
+    int head;  ///< counted from the split's first
   };
 
-  struct Job {
+  struct WorkTile {
     [[nodiscard]] __forceinline__ bool exists() const { return key_block >= 0; }
     [[nodiscard]] __forceinline__ Step first_step() const { return {queries.end - kQueries, 0}; }
     [[nodiscard]] __forceinline__ bool has(Step step) const {
       return step.first_query >= queries.begin;
     }
 
-    /// Under a window the job before is a little ahead in each head's queries, so the heads go one
+    /// Under a window the tile before is a little ahead in each head's queries, so the heads go one
     /// by one. Otherwise it has more queries, and this one would catch up with it at each head.
     [[nodiscard]] __forceinline__ Step after(Step step, const BackwardProblem& problem) const {
-      const bool has_next_member = step.member + 1 < problem.splits.members;
+      const bool has_next_head = step.head + 1 < problem.splits.query_heads;
       if constexpr (kVariant.windowed) {
-        if (has_next_member && step.first_query == queries.begin) {
-          return {queries.end - kQueries, step.member + 1};
+        if (has_next_head && step.first_query == queries.begin) {
+          return {queries.end - kQueries, step.head + 1};
         }
-        return {step.first_query - kQueries, step.member};
+        return {step.first_query - kQueries, step.head};
       }
-      return has_next_member ? Step{step.first_query, step.member + 1}
-                             : Step{step.first_query - kQueries, 0};
+      return has_next_head ? Step{step.first_query, step.head + 1}
+                           : Step{step.first_query - kQueries, 0};
     }
 
     Tile tile;
@@ -78,17 +78,18 @@ struct KeyWalk {
             min_of(step.first_query + kQueries, sequence.queries)};
   }
 
-  /// A job's place among those that visit the queries of a step.
+  /// A work tile's place among those that visit the queries of a step.
   struct Place {
     int earlier;
     bool is_last;
   };
 
-  static __forceinline__ Place place_of(const Job& job, Step step, const BackwardProblem& problem) {
-    const Sequence& sequence = job.tile.sequence(problem.forward);
+  static __forceinline__ Place place_of(const WorkTile& work, Step step,
+                                        const BackwardProblem& problem) {
+    const Sequence& sequence = work.tile.sequence(problem.forward);
     const Range seen = sequence.seen_by_any<kVariant>(queries_of(step, sequence));
     const Range blocks = blocks_meeting<kConfig.B_c>(seen.from(-spare_keys(sequence)));
-    return {job.key_block - blocks.begin, job.key_block + 1 == blocks.end};
+    return {work.key_block - blocks.begin, work.key_block + 1 == blocks.end};
   }
 
   /// A step's Q, dO and RowStats.
@@ -125,15 +126,16 @@ struct KeyWalk {
   struct Shared {
     static constexpr int kStatsAt = kSharedBytes - kSmallPartsBytes - kConfig.stages * kStatsBytes;
 
-    Mailbox<Job> jobs = job_mailbox<Job>(kSharedBytes);
-    Pipeline<TileLayout<kKeys, kDim, true>, kKvStages> k{ptx::shared_memory(), jobs.barriers_end()};
+    Mailbox<WorkTile> mailbox = work_mailbox<WorkTile>(kSharedBytes);
+    Pipeline<TileLayout<kKeys, kDim, true>, kKvStages> k{ptx::shared_memory(),
+                                                         mailbox.barriers_end()};
     Pipeline<TileLayout<kKeys, kValueDim, true>, kKvStages> v{k.end(), k.barriers_end()};
     Inputs inputs{v.end(), ptx::shared_memory() + kStatsAt, v.barriers_end()};
   };
 
-  /// The loading warp's whole life.
+  /// All that the producer warp does.
   template <class Parts>
-  static __forceinline__ void feed(const HopperBackwardArguments& arguments, Parts shared) {
+  static __forceinline__ void produce(const HopperBackwardArguments& arguments, Parts shared) {
     if (lane() == 0) {
       ptx::prefetch_map(arguments.q);
       ptx::prefetch_map(arguments.d_out);
@@ -143,11 +145,11 @@ struct KeyWalk {
     take_tiles<kVariant>(arguments, [&](int index, int used) {
       const Tile tile(arguments.problem, arguments.order.first_blocks_first(index), kKeys, used);
       if (tile.is_empty()) return;
-      const Job job = job_for(tile, arguments.problem);
-      shared.jobs.send(job);
-      if (job.has(job.first_step())) load(job, arguments, shared);
+      const WorkTile work = work_for(tile, arguments.problem);
+      shared.mailbox.send(work);
+      if (work.has(work.first_step())) load(work, arguments, shared);
     });
-    if (lane() == 0) shared.jobs.send(Job{});
+    if (lane() == 0) shared.mailbox.send(WorkTile{});
   }
 
   /// For a consumer warpgroup that has acquired a tile of K or V, and owns its rows from `row` on.
@@ -168,7 +170,7 @@ struct KeyWalk {
       if constexpr (kVariant.hides_keys()) {
         const MaskedKeys<kConfig.element, kVariant, kWarpgroupRows, kWarpgroupThreads> hidden(
             problem.forward, tile, tile.first_key + row, {0, sequence.queries},
-            problem.splits.members);
+            problem.splits.query_heads);
         hidden.clear(rows.from_row(row));
         ptx::fence_shared_for_async();
       }
@@ -177,7 +179,7 @@ struct KeyWalk {
   }
 
  private:
-  static __forceinline__ Job job_for(Tile tile, const BackwardProblem& problem) {
+  static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const int key_block = static_cast<u32>(tile.first_key) / kKeys;
     tile.first_key -= spare_keys(sequence);
@@ -190,24 +192,24 @@ struct KeyWalk {
   }
 
   template <class Parts>
-  static __forceinline__ void load(const Job& job, const HopperBackwardArguments& arguments,
+  static __forceinline__ void load(const WorkTile& work, const HopperBackwardArguments& arguments,
                                    Parts& shared) {
-    const Tile& tile = job.tile;
+    const Tile& tile = work.tile;
     const int batch = tile.batch_entry();
     const auto load_step = [&](Step step) {
-      const int head = tile.head + step.member;
+      const int head = tile.head + step.head;
       shared.inputs.load(arguments, {0, step.first_query, tile.first_query_row(), head, batch},
                          record_of(tile, head, step.first_query, arguments.problem));
     };
 
-    // In the order in which the job before lets go of their places.
+    // In the order in which the work tile before releases their stages.
     const Corner keys = corner_of_keys(arguments.problem.forward, tile, tile.first_key);
-    Step step = job.first_step();
+    Step step = work.first_step();
     load_step(step);
     shared.v.load(arguments.v, keys, Fetch::once);
     shared.k.load(arguments.k, keys, Fetch::once);
 #pragma unroll 1
-    while (job.has(step = job.after(step, arguments.problem))) {
+    while (work.has(step = work.after(step, arguments.problem))) {
       load_step(step);
     }
   }
