@@ -8,7 +8,6 @@
 namespace tileattn::cuda {
 namespace {
 
-using device::kElementBytes;
 using std::uint64_t;
 
 constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
@@ -16,14 +15,15 @@ constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
 /// The axes are those of a Corner.
 void describe(device::TensorMap& map, const MapMaker& maker, const Rows<const void>& rows,
               const std::array<uint64_t, 5>& sizes, int box_rows) {
-  const auto in_bytes = [](uint64_t stride) { return stride * kElementBytes; };
+  const auto in_bytes = [&](uint64_t stride) { return stride * size_of(maker.problem.dtype); };
   const uint64_t row_bytes = in_bytes(rows.row_stride);
   runtime::encode_tensor_map(
       &map,
       {.data = rows.data,
        .sizes = sizes,
        .strides = {row_bytes, row_bytes, in_bytes(rows.head_stride), in_bytes(rows.batch_stride)},
-       .box_columns = static_cast<std::uint32_t>(device::panel_columns(maker.d_head)),
+       .box_columns = static_cast<std::uint32_t>(
+           device::panel_columns(device::element_of(maker.problem), maker.d_head)),
        .box_rows = static_cast<std::uint32_t>(box_rows)},
       maker.reader);
 }

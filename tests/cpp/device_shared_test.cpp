@@ -119,13 +119,15 @@ TEST(Sequence, BlocksCoverWhatIsSeenAndMaskWhatIsNot) {
 
 template <class Layout>
 class Swizzle : public ::testing::Test {};
-using Layouts = ::testing::Types<TileLayout<32, 32, true>, TileLayout<64, 96, true>,
-                                 TileLayout<64, 128, true>, TileLayout<128, 192, true>>;
+using Layouts =
+    ::testing::Types<TileLayout<Element::bf16, 32, 32>, TileLayout<Element::bf16, 64, 96>,
+                     TileLayout<Element::bf16, 64, 128>, TileLayout<Element::bf16, 128, 192>>;
 TYPED_TEST_SUITE(Swizzle, Layouts);
 
 TYPED_TEST(Swizzle, GivesEachChunkItsOwnPlaceAndEightRowsAllBanks) {
   std::set<u32> places;
-  for (u32 column = 0; column < TypeParam::kColumns; column += kChunkElements) {
+  for (u32 column = 0; column < TypeParam::kColumns;
+       column += chunk_elements(TypeParam::kElement)) {
     for (u32 first_row = 0; first_row < TypeParam::kRows; first_row += 8) {
       std::set<u32> bank_groups;
       for (u32 row = first_row; row < first_row + 8; ++row) {

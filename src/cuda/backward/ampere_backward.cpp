@@ -23,7 +23,7 @@ BackwardKernel kernel_keeping(Kept kept, const Problem& problem, const runtime::
           .config = config,
           .variant = variant,
           .threads = 32 * config.warps,
-          .shared_bytes = device::ampere::BackwardPlan(config, variant, kept).shared_bytes};
+          .shared_bytes = device::ampere::BackwardLayout(config, variant, kept).shared_bytes};
 }
 
 /// How many KV heads run side by side: few, so that they share the L2, but with enough tiles for

@@ -77,7 +77,7 @@ device::BackwardConfig ampere_backward_config(const Problem& problem, device::Va
                                         .warps = tiles.warps,
                                         .stages = tiles.stages,
                                         .warp_rows = tiles.warp_rows};
-    const device::ampere::BackwardPlan plan(config, variant, kept);
+    const device::ampere::BackwardLayout plan(config, variant, kept);
     if (plan.shared_bytes <= gpu.shared_bytes_per_cta) return config;
   }
   refuse("the head dim is ", std::max(problem.dim, problem.dim_v),

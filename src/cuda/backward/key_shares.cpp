@@ -9,7 +9,6 @@
 namespace tileattn::cuda {
 namespace {
 
-using device::kElementBytes;
 using std::int64_t;
 
 int64_t key_rows(const Problem& problem) {
@@ -43,7 +42,7 @@ device::DkvSplits key_shares(const Problem& problem, const runtime::Gpu& gpu) {
   while (group % of_heads != 0) --of_heads;
   const int64_t of_queries = most / of_heads;
   return {.count = static_cast<int>(of_heads * of_queries),
-          .members = static_cast<int>(group / of_heads),
+          .query_heads = static_cast<int>(group / of_heads),
           .query_parts = device::Divisor(static_cast<int>(of_queries)),
           .part_rows =
               static_cast<int>(device::round_up(device::ceil_div(queries, of_queries), kSlotRows))};
@@ -52,7 +51,7 @@ device::DkvSplits key_shares(const Problem& problem, const runtime::Gpu& gpu) {
 std::size_t bytes_of_shares(const Problem& problem, const device::DkvSplits& splits) {
   if (splits.count == 1) return 0;
   return key_rows(problem) * problem.kv_heads * splits.count * (problem.dim + problem.dim_v) *
-         kElementBytes;
+         size_of(problem.dtype);
 }
 
 BackwardProblem writing_shares(BackwardProblem problem, const device::DkvSplits& splits) {
@@ -60,8 +59,8 @@ BackwardProblem writing_shares(BackwardProblem problem, const device::DkvSplits&
   const auto take = [&](int64_t dim) {
     const int64_t row = problem.kv_heads * splits.count * dim;
     const Rows<void> rows{problem.workspace, problem.packed() ? 0 : problem.seq_k * row, row, dim};
-    problem.workspace =
-        static_cast<std::byte*>(problem.workspace) + key_rows(problem) * row * kElementBytes;
+    problem.workspace = static_cast<std::byte*>(problem.workspace) +
+                        key_rows(problem) * row * size_of(problem.dtype);
     return rows;
   };
   problem.d_k = take(problem.dim);

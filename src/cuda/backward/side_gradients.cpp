@@ -47,7 +47,7 @@ BackwardKernel bias_kernel(const Problem& problem) {
           .config = {element_of(problem)},
           .variant = variant,
           .threads = BiasGradientArguments::kThreads,
-          .shared_bytes = BiasGradientArguments::kSharedBytes};
+          .shared_bytes = BiasGradientArguments::shared_bytes(device::element_of(problem))};
 }
 
 void finish_key_gradients(const BackwardProblem& problem, const device::BackwardProblem& on_device,
@@ -91,7 +91,7 @@ void sum_bias_gradient(const BackwardProblem& problem, const device::BackwardPro
   };
   const BiasGradientArguments arguments{
       .problem = on_device,
-      .batch_size = axis(problem.batch, gradient.batch_stride),
+      .batch = axis(problem.batch, gradient.batch_stride),
       .heads = axis(problem.heads, gradient.head_stride),
       .queries = axis(device::ceil_div(problem.seq_q, kTile), gradient.row_stride),
       .keys = axis(device::ceil_div(problem.seq_k, kTile), gradient.key_stride),

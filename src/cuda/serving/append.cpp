@@ -55,8 +55,8 @@ device::AppendTable append_table(const Strided& table, std::int64_t row_stride) 
 void append(const AppendProblem& problem, void* stream) {
   const auto& [batch, new_tokens, capacity, cache, cu_seqlens] = problem.requests;
   const RotaryTables& rotary = problem.rotary;
-  const auto chunks_per_head =
-      static_cast<int>((problem.dim + problem.dim_v) / device::kChunkElements);
+  const auto chunks_per_head = static_cast<int>(
+      (problem.dim + problem.dim_v) / device::chunk_elements(device::element_of(problem)));
   const auto chunks_per_token = static_cast<int>(problem.kv_heads * chunks_per_head);
   const int threads_per_token = std::min(chunks_per_token, AppendArguments::kThreads);
   const int tokens_per_block = AppendArguments::kThreads / threads_per_token;
@@ -82,7 +82,8 @@ void append(const AppendProblem& problem, void* stream) {
       .threads_per_token = device::Divisor(threads_per_token),
       .chunks_per_token = chunks_per_token,
       .chunks_per_head = device::Divisor(chunks_per_head),
-      .chunks_per_key = static_cast<int>(problem.dim / device::kChunkElements),
+      .chunks_per_key =
+          static_cast<int>(problem.dim / device::chunk_elements(device::element_of(problem))),
       .capacity = static_cast<int>(capacity),
       .rotary_positions = rotary.positions,
       .pages = static_cast<int>(cache.pages),

@@ -42,8 +42,9 @@ __forceinline__ void write_results(const Output& output,
     write_residuals<kElement>(output, residuals.at(tile.batch, tile.head, first_row) + first_column,
                               residuals.row_stride, rows, columns, own);
   }
-  char* const corner = problem.out.at(tile.batch, tile.head, first_row) + 2 * first_column;
-  write_tile<kElement>(output, staging, corner, problem.out.row_stride, rows, columns, own);
+  char* const corner =
+      problem.out.at(tile.batch, tile.head, first_row) + bytes_of(kElement, first_column);
+  write_tile(output, staging, corner, problem.out.row_stride, rows, columns, own);
   if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
 
   // Each lane of a quad takes another of its rows.
@@ -71,15 +72,16 @@ __forceinline__ void write_results(const Output& output,
 
 /// Writes `factor` times a warp's accumulator: its `rows`, counted from the tensor's `first_row`,
 /// and its `columns`, counted from `first_column`.
-template <Element kElement, class Gradient, class Layout, class Rows, class Columns>
+template <class Gradient, class Layout, class Rows, class Columns>
 __forceinline__ void write_gradient(Gradient& gradient, float factor, SharedTile<Layout> staging,
                                     const Tensor<char>& to, int batch, int head, int first_row,
                                     Rows rows, Columns columns, int first_column = 0) {
 #pragma unroll
   for (int i = 0; i < Gradient::kLaneRows; ++i) gradient.scale_row(i, factor);
   const u32 own = lane_afresh();
-  write_tile<kElement>(gradient, staging, to.at(batch, head, first_row) + 2 * first_column,
-                       to.row_stride, rows, columns, own);
+  write_tile(gradient, staging,
+             to.at(batch, head, first_row) + first_column * Layout::kElementBytes, to.row_stride,
+             rows, columns, own);
 }
 
 }  // namespace tileattn::device

@@ -72,8 +72,8 @@ __forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int 
   for (int query = 0; query < queries; ++query) {
     const int row = request.first_query_row() + query;
     for (int head = static_cast<int>(lane()); head < heads; head += 32) {
-      for (int column = 0; column < problem.dim_v; column += kChunkElements) {
-        ptx::store_global(problem.out.at(index, head, row) + 2 * column,
+      for (int column = 0; column < problem.dim_v; column += chunk_elements(kElement)) {
+        ptx::store_global(problem.out.at(index, head, row) + bytes_of(kElement, column),
                           Chunk{kNanBits, kNanBits, kNanBits, kNanBits});
       }
       if (problem.lse.data != nullptr) store_word(problem.lse.at(index, head, row), kNanBits);

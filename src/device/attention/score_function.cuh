@@ -120,7 +120,7 @@ class ScoreFunction {
   ScoreBlock block_;
   float slope_;
   int diagonal_;  // the first query's position, counted from the first key
-  ScoreOperand<Scores, kVariant.bias == Bias::fp32 ? 4 : 2> bias_;
+  ScoreOperand<Scores, kVariant.bias == Bias::fp32 ? kFloatBytes : bytes_of(kElement)> bias_;
   ScoreOperand<Scores, 1> mask_;
   u64 key_flags_;
 };

@@ -20,8 +20,8 @@ struct BackwardLayout {
         roles(kept == Kept::keys && config.warps * config.warp_rows > kept_rows ? 2 : 1),
         parts(config.warps * config.warp_rows / kept_rows / roles),
         records(kept == Kept::keys ? ceil_div(step_rows, RowStats::kRows) : 0) {
-    const int row_bytes = (config.d_head + value_dim) * 2;
-    const int score_bytes = kept_rows * step_rows * 2;
+    const int row_bytes = bytes_of(config.element, config.d_head + value_dim);
+    const int score_bytes = bytes_of(config.element, kept_rows * step_rows);
     stages_at = kept_rows * row_bytes;
     handover_at = stages_at + config.stages * step_rows * row_bytes;
     pools_at = handover_at + (roles > 1 ? score_bytes : 0);

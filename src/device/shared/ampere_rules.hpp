@@ -2,7 +2,7 @@
 // The config's type is left open so that device code needs nothing outside its folder.
 #pragma once
 
-#include "device/shared/types.hpp"
+#include "device/shared/element.hpp"
 #include "device/shared/variant.hpp"
 
 namespace tileattn::device::ampere {
@@ -16,9 +16,10 @@ constexpr int threads(const auto& config) { return 32 * config.n_warps; }
 constexpr int value_columns(const auto& config) { return min_of(config.d_head, 256); }
 constexpr int blocks_per_tile(const auto& config) { return config.d_head / value_columns(config); }
 
-/// One Q, one K and one V tile of 16-bit elements.
+/// One Q, one K and one V tile.
 constexpr int shared_bytes(const auto& config) {
-  return ((config.B_r + config.B_c) * config.d_head + config.B_c * value_columns(config)) * 2;
+  return bytes_of(element_of(config),
+                  (config.B_r + config.B_c) * config.d_head + config.B_c * value_columns(config));
 }
 
 /// How many thread blocks the compiler must leave registers for: as many as fit beside the tiles

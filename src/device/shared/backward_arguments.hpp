@@ -152,7 +152,9 @@ struct BiasAxis {
 struct BiasGradientArguments {
   static constexpr int kThreads = 128;
   static constexpr int kTile = 64;  ///< queries, keys, and columns of a head at a time
-  static constexpr int kSharedBytes = 4 * kTile * kTile * 2;
+  static constexpr int shared_bytes(Element element) {
+    return 4 * bytes_of(element, kTile * kTile);
+  }
 
   BackwardProblem problem;
   BiasAxis batch, heads, queries, keys;

@@ -20,7 +20,7 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int keys() const { return d_head <= 64 ? 2048 / d_head : 16; }
   [[nodiscard]] constexpr int warps() const { return d_head <= 128 ? 4 : 2; }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return warps() * kStages * keys() * d_head * 4;
+    return warps() * kStages * 2 * bytes_of(element, keys() * d_head);
   }
 
   Element element;
@@ -41,9 +41,7 @@ struct DecodeArguments {
     return slots + slot * slot_bytes +
            (i64{token} * heads.value() + head) * row_bytes(problem.dim_v);
   }
-  [[nodiscard]] static constexpr int row_bytes(int dim_v) {
-    return (dim_v + 4) * int{sizeof(float)};
-  }
+  [[nodiscard]] static constexpr int row_bytes(int dim_v) { return (dim_v + 4) * kFloatBytes; }
 
   Tensor<const char> q, k, v;
   ForwardProblem problem;

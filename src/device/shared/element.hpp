@@ -1,3 +1,4 @@
+// The element types of tensors and tiles. Every size in bytes is derived from bytes_of().
 #pragma once
 
 #include "device/shared/types.hpp"
@@ -12,16 +13,21 @@ constexpr Element element_of(const auto& config) {
   return config.dtype == decltype(config.dtype)::fp16 ? Element::fp16 : Element::bf16;
 }
 
-/// Eight elements: the most that a thread moves with one instruction.
+constexpr int bytes_of(Element element, int count = 1) {
+  constexpr int kSizes[] = {2, 2};
+  return count * kSizes[static_cast<int>(element)];
+}
+
+/// The most that a thread moves with one instruction.
 struct alignas(16) Chunk {
   u32 pairs[4];
 };
 
+inline constexpr int kChunkBytes = sizeof(Chunk);
+
+constexpr int chunk_elements(Element element) { return kChunkBytes / bytes_of(element); }
+
 /// NaN as a float, and as a pair in either format.
 inline constexpr u32 kNanBits = 0x7fff7fff;
-
-inline constexpr int kElementBytes = 2;
-inline constexpr int kChunkElements = 8;
-inline constexpr int kChunkBytes = 16;
 
 }  // namespace tileattn::device

@@ -40,9 +40,11 @@ constexpr int stats_bytes(const BackwardConfig& config) {
 }
 
 constexpr int fused_shared_bytes(const BackwardConfig& config, int kv_stages) {
-  const int inputs = 2 * (kv_stages * config.B_c + config.stages * config.B_r) * config.d_head * 2;
-  const int gradients = 2 * config.B_c * config.B_r * 2 + config.B_c * config.d_head * 4;
-  return inputs + gradients + config.stages * stats_bytes(config) + kSmallPartsBytes;
+  const int inputs = 2 * (kv_stages * config.B_c + config.stages * config.B_r) * config.d_head;
+  const int d_scores = 2 * config.B_c * config.B_r;
+  const int dq_buffers = config.B_c * config.d_head * kFloatBytes;
+  return bytes_of(config.element, inputs + d_scores) + dq_buffers +
+         config.stages * stats_bytes(config) + kSmallPartsBytes;
 }
 
 /// With a second tile of K and of V, the next work tile's arrive during this one.
@@ -51,15 +53,18 @@ constexpr int fused_kv_stages(const BackwardConfig& config) {
 }
 
 constexpr int keys_shared_bytes(const BackwardConfig& config, Variant variant) {
-  const int row_bytes = (config.d_head + value_width(config.d_head, variant)) * 2;
-  return (config.B_c + config.stages * config.B_r) * row_bytes + config.B_c * config.B_r * 4 +
-         8 * kStagingBytes + config.stages * stats_bytes(config) + kSmallPartsBytes;
+  const int row_bytes =
+      bytes_of(config.element, config.d_head + value_width(config.d_head, variant));
+  return (config.B_c + config.stages * config.B_r) * row_bytes +
+         config.B_c * config.B_r * kFloatBytes + 8 * kStagingBytes +
+         config.stages * stats_bytes(config) + kSmallPartsBytes;
 }
 
 constexpr int queries_shared_bytes(const BackwardConfig& config, Variant variant) {
-  return (config.B_r + config.stages * config.B_c) * config.d_head * 2 +
-         (config.B_r + config.v_stages * config.B_c) * value_width(config.d_head, variant) * 2 +
-         kRetryLogBytes + kSmallPartsBytes;
+  const int q_and_k = (config.B_r + config.stages * config.B_c) * config.d_head;
+  const int d_out_and_v =
+      (config.B_r + config.v_stages * config.B_c) * value_width(config.d_head, variant);
+  return bytes_of(config.element, q_and_k + d_out_and_v) + kRetryLogBytes + kSmallPartsBytes;
 }
 
 }  // namespace hopper

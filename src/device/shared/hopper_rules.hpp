@@ -30,8 +30,9 @@ constexpr int tile_registers(const auto& config) {
 
 constexpr int shared_bytes_with(const auto& config, int q_stages) {
   const int rows = q_stages * config.B_r + 2 * config.stages * config.B_c;
-  const int output_panel = config.B_r * panel_columns(config.d_head);
-  return (rows * config.d_head + output_panel) * 2 + kRetryLogBytes + kBarrierBytes + kMailboxBytes;
+  const int output_panel = config.B_r * panel_columns(element_of(config), config.d_head);
+  return bytes_of(element_of(config), rows * config.d_head + output_panel) + kRetryLogBytes +
+         kBarrierBytes + kMailboxBytes;
 }
 
 /// With a second tile of Q, the next one arrives while this one is in use.

@@ -6,26 +6,30 @@
 
 namespace tileattn::device {
 
-constexpr int panel_columns(int columns) { return columns % 64 == 0 ? 64 : 32; }
+constexpr int panel_columns(Element element, int columns) {
+  return (bytes_of(element, columns) % 128 == 0 ? 128 : 64) / bytes_of(element);
+}
 
-/// Where each 16-byte chunk of a tile of 16-bit elements lies in shared memory.
+/// Where each 16-byte chunk of a tile lies in shared memory.
 ///
-/// The tile is cut into panels of 64 columns (32 if 64 does not divide it), stored one after
+/// The tile is cut into panels 128 bytes wide (64 if 128 does not divide it), stored one after
 /// another. With the swizzle, a chunk's place within its row is XORed with the number of its
 /// 128-byte line, so that the same chunk of 8 neighbouring rows covers all 32 banks. That is
 /// also how TMA writes a tile and how wgmma reads one.
-template <int kRowCount, int kColumnCount, bool kSwizzled>
+template <Element kType, int kRowCount, int kColumnCount, bool kSwizzled = true>
 struct TileLayout {
+  static constexpr Element kElement = kType;
+  static constexpr int kElementBytes = bytes_of(kElement);
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
-  static constexpr int kBytes = kRows * kColumns * 2;
+  static constexpr int kBytes = kRows * kColumns * kElementBytes;
 
-  static constexpr int kPanelColumns = panel_columns(kColumns);
-  static constexpr int kRowBytes = kPanelColumns * 2;
+  static constexpr int kPanelColumns = panel_columns(kElement, kColumns);
+  static constexpr int kRowBytes = kPanelColumns * kElementBytes;
   static constexpr u32 kChunkBits = kRowBytes - kChunkBytes;
 
   static constexpr u32 offset(u32 row, u32 column) {
-    const u32 in_panel = row * kRowBytes + column % kPanelColumns * 2;
+    const u32 in_panel = row * kRowBytes + column % kPanelColumns * kElementBytes;
     const u32 twist = kSwizzled ? (in_panel / 128 * kChunkBytes) & kChunkBits : 0;
     return column / kPanelColumns * (kRows * kRowBytes) + (in_panel ^ twist);
   }
@@ -38,6 +42,10 @@ struct TileLayout {
     return kSwizzled ? (start ^ (step & kChunkBits)) + (step & ~kChunkBits) : start + step;
   }
 };
+
+/// One panel for a warp, through which it writes an accumulator of kColumns.
+template <Element kElement, int kColumns, int kRows = 16>
+using StagingLayout = TileLayout<kElement, kRows, panel_columns(kElement, kColumns)>;
 
 /// How wgmma finds an operand in shared memory, which lies there in swizzled panels whose rows have
 /// `row_bytes`, 64 or 128.

@@ -8,6 +8,8 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
+inline constexpr int kFloatBytes = sizeof(float);
+
 inline constexpr float kLog2e = 1.442695040888963407F;
 inline constexpr float kLn2 = 0.693147180559945309F;
 

@@ -39,7 +39,8 @@ constexpr auto columns_of(int dim) {
 /// One thread's part of the first kRows rows of a tile that kThreads threads copy together.
 template <class Layout, int kRows, int kThreads, class Byte>
 class TileCopy {
-  static constexpr int kThreadsPerRow = Layout::kPanelColumns / kChunkElements;
+  static constexpr int kElementBytes = Layout::kElementBytes;
+  static constexpr int kThreadsPerRow = Layout::kRowBytes / kChunkBytes;
 
  public:
   static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
@@ -49,7 +50,7 @@ class TileCopy {
                            u32 thread = ptx::thread_index())
       : rank_(thread % kThreads),
         shared_(tile.cursor(first_row(), first_column())),
-        global_(corner + first_row() * row_stride + first_column() * 2),
+        global_(corner + first_row() * row_stride + first_column() * kElementBytes),
         row_stride_(row_stride) {}
 
   /// Moves the global side of the copy by some rows.
@@ -91,15 +92,15 @@ class TileCopy {
     for (int row = 0; row < kRows; row += kRowsPerPass) {
       if (kRowsPerPass > kRows && first_row() >= kRows) break;
       Byte* const found = find(row, first_row());
-      Byte* const own = found != nullptr ? found + first_column() * 2 : global_;
+      Byte* const own = found != nullptr ? found + first_column() * kElementBytes : global_;
 #pragma unroll
       for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
         const bool exists = found != nullptr && columns.holds(first_column() + column);
         if constexpr (kAsync) {
-          ptx::copy_async_or_zero(shared_.at(row, column), own + column * 2, exists);
+          ptx::copy_async_or_zero(shared_.at(row, column), own + column * kElementBytes, exists);
         } else {
           ptx::store_shared(shared_.at(row, column),
-                            exists ? ptx::load_global(own + column * 2) : Chunk{});
+                            exists ? ptx::load_global(own + column * kElementBytes) : Chunk{});
         }
       }
     }
@@ -120,7 +121,7 @@ class TileCopy {
     return static_cast<int>(rank_ / kThreadsPerRow);
   }
   [[nodiscard]] __forceinline__ int first_column() const {
-    return static_cast<int>(rank_ % kThreadsPerRow * kChunkElements);
+    return static_cast<int>(rank_ % kThreadsPerRow * (kChunkBytes / kElementBytes));
   }
 
   template <class Rows, class Columns, class F>
@@ -132,7 +133,7 @@ class TileCopy {
       const bool has_row = rows.holds(first_row() + row);
 #pragma unroll
       for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
-        f(shared_.at(row, column), global + column * 2,
+        f(shared_.at(row, column), global + column * kElementBytes,
           has_row && columns.holds(first_column() + column));
       }
       global = ptx::opaque(global + kRowsPerPass * row_stride_);
@@ -147,15 +148,16 @@ class TileCopy {
 
 /// Rounds a warp's accumulator and writes it from `corner` on, within the extents. To leave in
 /// whole lines it passes through `staging`, the warp's own, as many columns at a time as that has.
-template <Element kElement, class Tile, class Layout, class Rows, class Columns>
+template <class Tile, class Layout, class Rows, class Columns>
 __forceinline__ void write_tile(const Tile& tile, SharedTile<Layout> staging, char* corner,
                                 i64 row_stride, Rows rows, Columns columns, u32 own_lane) {
 #pragma unroll
   for (int column = 0; column < Tile::kColumns; column += Layout::kColumns) {
     ptx::sync_warp();
-    store_rounded<kElement>(staging, tile, column);
+    store_rounded(staging, tile, column);
     ptx::sync_warp();
-    TileCopy<Layout, Tile::kRows, 32, char>(staging, corner + 2 * column, row_stride, own_lane)
+    TileCopy<Layout, Tile::kRows, 32, char>(staging, corner + column * Layout::kElementBytes,
+                                            row_stride, own_lane)
         .store(rows, columns.from(column));
   }
 }

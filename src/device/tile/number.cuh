@@ -18,14 +18,14 @@ __forceinline__ i64 load_index(const char* address, bool is_64_bit) {
   }
 }
 
-/// Reads one number from global memory, where it has 32 bits or 16.
+/// Reads one number from global memory, where it is a float or an element.
 template <Element kElement>
 __forceinline__ float load_number(const char* address, bool is_fp32) {
   return is_fp32 ? as_float(ptx::load_bits<4>(address))
-                 : ptx::unpack<kElement>(ptx::load_bits<2>(address), 0);
+                 : ptx::unpack<kElement>(ptx::load_bits<bytes_of(kElement)>(address), 0);
 }
 
-/// Writes one number to global memory, as it is or rounded to 16 bits.
+/// Writes one number to global memory, as it is or rounded to an element.
 template <Element kElement>
 __forceinline__ void store_number(char* address, float number, bool is_fp32) {
   if (is_fp32) {

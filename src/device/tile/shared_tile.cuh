@@ -84,7 +84,7 @@ __forceinline__ auto as_right_transposed(SharedTile<Layout> tile) {
 template <class Layout, class F>
 __forceinline__ void for_each_chunk(SharedTile<Layout> tile, u32 row, F f) {
 #pragma unroll 1
-  for (u32 column = 0; column < Layout::kPanelColumns; column += kChunkElements) {
+  for (u32 column = 0; column < Layout::kPanelColumns; column += chunk_elements(Layout::kElement)) {
     const u32 address = tile.cursor(row, 0).at(0, column);
 #pragma unroll
     for (int panel = 0; panel < Layout::kColumns; panel += Layout::kPanelColumns) {
@@ -117,10 +117,10 @@ __forceinline__ void store(SharedTile<Layout> to, Operand<kRows, Layout::kColumn
   });
 }
 
-/// The same with a warp's accumulator from `first_column` on, rounded to 16 bits.
-template <Element kElement, class Layout, class Tile>
+/// The same with a warp's accumulator from `first_column` on, rounded.
+template <class Layout, class Tile>
 __forceinline__ void store_rounded(SharedTile<Layout> to, const Tile& from, int first_column) {
-  store(to, to_operand<kElement>(from).template slice<Layout::kColumns>(first_column));
+  store(to, to_operand<Layout::kElement>(from).template slice<Layout::kColumns>(first_column));
 }
 
 /// A warp's accumulator of 16 rows in shared memory, row after row. Each run of 32 bytes changes
@@ -169,13 +169,13 @@ struct FloatTile {
 
 /// An Operand on its way from one warp to another. It lies in shared memory as it does in the
 /// registers, so that each lane reads what the lane of the same number wrote.
-template <int kOuter>
+template <Element kElement, int kOuter>
 struct ParkedOperand {
   u32 address;
 
   /// The same from a later point of the inner axis on.
   [[nodiscard]] __forceinline__ ParkedOperand from(int inner) const {
-    return {address + inner * kOuter * 2};
+    return {address + inner * bytes_of(kElement, kOuter)};
   }
 
   template <int kInner>
@@ -198,7 +198,7 @@ struct ParkedOperand {
 
  private:
   [[nodiscard]] __forceinline__ u32 own_chunk(int outer, int inner) const {
-    return from(inner).address + (outer * 2 + lane()) * kChunkBytes;
+    return from(inner).address + (bytes_of(kElement, outer) + lane()) * kChunkBytes;
   }
 };
 

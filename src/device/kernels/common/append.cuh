@@ -36,6 +36,8 @@ struct Append {
   }
 
  private:
+  static constexpr int kChunkElements = chunk_elements(kElement);
+
   struct Source {
     AppendPlace place;
     i64 left;  ///< its request's new tokens from this one on; not positive if it has no request
@@ -125,7 +127,8 @@ struct Append {
     const int partner_column = is_first ? column + distance : column - distance;
     const int pair = interleaved ? column / 2 : min_of(column, partner_column);
 
-    const float partner = load_number<kElement>(key + i64{partner_column} * kElementBytes, false);
+    const float partner =
+        load_number<kElement>(key + i64{partner_column} * bytes_of(kElement), false);
     const float cos =
         load_number<kElement>(arguments.cos.at(position, pair), arguments.cos.is_wide);
     const float sin =

@@ -59,7 +59,7 @@ class BiasGradient {
   static constexpr int kSumsPerRow = kTile + 8;  // which spreads a warp's stores over the banks
 
   using Tile = QueryTile<kElement, kVariant>;
-  using Layout = TileLayout<kTile, kTile, true>;
+  using Layout = TileLayout<kElement, kTile, kTile>;
   using Scores = Accumulator<kWarpQueries, kTile>;
 
   enum Input { q, k, d_out, v };
@@ -105,7 +105,7 @@ class BiasGradient {
     const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row,
                           const auto& rows, int dim) {
       TileCopy<Layout, kTile, kThreads, const char>(
-          tile_of(to), from.at(tile.batch, head, row) + 2 * column, from.row_stride)
+          tile_of(to), from.at(tile.batch, head, row) + bytes_of(kElement, column), from.row_stride)
           .template load<true>(rows, Below{dim - column});
     };
     const Range queries = Range{0, forward.whole.queries}.from(tile.first_query);

@@ -38,6 +38,7 @@ class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
 
  private:
   static constexpr Element kElement = kConfig.element;
+  static constexpr int kChunkElements = chunk_elements(kElement);
 
   explicit __forceinline__ FinishKeyGradients(int index) { this->batch = index; }
 
@@ -57,7 +58,7 @@ class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
       float sums[kChunkElements] = {};
 #pragma unroll 4
       for (int split = 0; split < splits; ++split) {
-        const Chunk part = ptx::load_global(first + split * stride + 2 * column);
+        const Chunk part = ptx::load_global(first + split * stride + bytes_of(kElement, column));
 #pragma unroll
         for (int n = 0; n < kChunkElements; ++n) {
           sums[n] += ptx::unpack<kElement>(part.pairs[n / 2], n % 2);
@@ -68,7 +69,7 @@ class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
       for (int n = 0; n < kChunkElements; n += 2) {
         rounded.pairs[n / 2] = ptx::pack<kElement>(sums[n], sums[n + 1]);
       }
-      ptx::store_global(to + 2 * column, rounded);
+      ptx::store_global(to + bytes_of(kElement, column), rounded);
     }
   }
 };

@@ -16,7 +16,8 @@ namespace tileattn::device {
 template <DType kDtype, bool kIsWide>
 class MergeVector {
  public:
-  static constexpr int kElementBytes = kDtype == DType::fp32 ? 4 : 2;
+  static constexpr Element kElement = kDtype == DType::fp16 ? Element::fp16 : Element::bf16;
+  static constexpr int kElementBytes = kDtype == DType::fp32 ? kFloatBytes : bytes_of(kElement);
   static constexpr int kWidth = kIsWide ? kChunkBytes / kElementBytes : 1;
 
   __forceinline__ void load(const char* address) {
@@ -53,8 +54,6 @@ class MergeVector {
   }
 
  private:
-  static constexpr Element kElement = kDtype == DType::fp16 ? Element::fp16 : Element::bf16;
-
   Chunk bits_;
 };
 

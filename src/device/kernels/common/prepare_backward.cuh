@@ -45,6 +45,7 @@ class PrepareBackward {
 
  private:
   static constexpr Element kElement = kConfig.element;
+  static constexpr int kChunkElements = chunk_elements(kElement);
   static constexpr int kRowLanes = 8;
   static constexpr int kPasses = StatsTable::kSlotRows * kRowLanes / kThreads;
   static_assert(kPasses == kRowLanes, "each lane finishes one row");
@@ -102,9 +103,9 @@ class PrepareBackward {
         }
       };
       // The next kernel reads dO again, so the others leave the L2 to it.
-      load(outs, forward.out, 2 * column, column < forward.dim_v,
+      load(outs, forward.out, bytes_of(kElement, column), column < forward.dim_v,
            [](const char* address) { return ptx::load_global_once(address); });
-      load(gradients, problem_.d_out, 2 * column, column < forward.dim_v,
+      load(gradients, problem_.d_out, bytes_of(kElement, column), column < forward.dim_v,
            [](const char* address) { return ptx::load_global(address); });
       load(residuals, forward.saved.residuals, column, column < forward.saved.residuals.row_stride,
            [](const char* address) { return ptx::load_bits_once(address); });
@@ -180,7 +181,7 @@ class PrepareBackward {
     const Range seen = tile_.sequence(forward).template seen_by<kVariant>(first_query_ + row);
     if (!queries_.holds(first_query_ + row) || seen.begin < seen.end) return;
     for (int column = 0; column < forward.dim; column += kChunkElements) {
-      ptx::store_global(at(problem_.d_q, row) + 2 * column, Chunk{});
+      ptx::store_global(at(problem_.d_q, row) + bytes_of(kElement, column), Chunk{});
     }
   }
 

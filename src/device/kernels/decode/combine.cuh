@@ -85,7 +85,8 @@ class Combine {
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
         states[n] = state_of(split + n * stride);
-        values[n] = ptx::load_global(row_of(split + n * stride) + 4 * min_of(column, dim_ - 4));
+        values[n] =
+            ptx::load_global(row_of(split + n * stride) + kFloatBytes * min_of(column, dim_ - 4));
         highest.max = ptx::max(highest.max, states[n].max);
       }
       merge_in(all.merge(highest), [](int) { return 0.0F; });
@@ -103,7 +104,7 @@ class Combine {
     if (first_split != 0 || column >= dim_) return all;
 #pragma unroll
     for (int j = 0; j < 4; j += 2) {
-      store_word(out_ + 2 * (column + j),
+      store_word(out_ + bytes_of(kElement, column + j),
                  ptx::pack<kElement>(sums[j] * factor, sums[j + 1] * factor));
     }
     return all;
@@ -116,7 +117,8 @@ class Combine {
     const int column = 32 * slice + static_cast<int>(lane());
     float values[kMostFixedSplits];
     for_each_eight([&](int split) {
-      values[split] = as_float(ptx::load_bits<4>(row_of(split) + 4 * min_of(column, dim_ - 1)));
+      values[split] =
+          as_float(ptx::load_bits<4>(row_of(split) + kFloatBytes * min_of(column, dim_ - 1)));
     });
     const SoftmaxState own = state_of(static_cast<int>(lane()));
 
@@ -139,7 +141,8 @@ class Combine {
       all.sum = rescale(all.sum, of_split(own.sum));
       sum = rescale(sum, values[split]);
     });
-    if (column < dim_) store_number<kElement>(out_ + 2 * column, sum * all.output_factor(), false);
+    if (column < dim_)
+      store_number<kElement>(out_ + bytes_of(kElement, column), sum * all.output_factor(), false);
     return all;
   }
 
@@ -157,7 +160,7 @@ class Combine {
     return first_ + static_cast<u32>(min_of(split, count_ - 1)) * arguments_.slot_bytes;
   }
   [[nodiscard]] __forceinline__ SoftmaxState state_of(int split) const {
-    const u64 pair = ptx::load_bits<8>(row_of(split) + 4 * dim_);
+    const u64 pair = ptx::load_bits<8>(row_of(split) + kFloatBytes * dim_);
     return {split < count_ ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
             as_float(static_cast<u32>(pair >> 32))};
   }

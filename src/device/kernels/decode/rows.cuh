@@ -13,6 +13,7 @@ class DecodeRows {
   using WorkTile = DecodeWorkTile<kConfig, kVariant>;
 
  public:
+  static constexpr Element kElement = kConfig.element;
   static constexpr int kLaneRows = kConfig.rows / 8;
   static constexpr int kValueDim = value_width(kConfig.d_head, kVariant);
   using Queries = Operand<16, kConfig.d_head>;
@@ -48,14 +49,14 @@ class DecodeRows {
     const char* rows[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      rows[i] =
-          arguments_.q.at(work.request.batch, head_of(i), row_of(work, i)) + 2 * Output::column(0);
+      rows[i] = arguments_.q.at(work.request.batch, head_of(i), row_of(work, i)) +
+                bytes_of(kElement, Output::column(0));
     }
     Queries queries;
     queries.fill_pairs({0, kConfig.d_head}, [&](int i, int j) {
       const int column = Output::column(j, 0);
       const bool is_used = i < kLaneRows && columns(problem_.dim).holds(column);
-      return is_used ? ptx::load_bits<4>(rows[i] + 2 * column) : 0U;
+      return is_used ? ptx::load_bits<4>(rows[i] + bytes_of(kElement, column)) : 0U;
     });
     return queries;
   }
@@ -67,7 +68,7 @@ class DecodeRows {
       if (!exists(work, i)) continue;
       char* const out = problem_.out.at(work.request.batch, head_of(i), row_of(work, i));
       for_each_pair(result.values, i, [&](int column, float first, float second) {
-        store_word(out + 2 * column, ptx::pack<kConfig.element>(first, second));
+        store_word(out + bytes_of(kElement, column), ptx::pack<kElement>(first, second));
       });
       if (Output::column(0) == 0 && problem_.lse.data != nullptr) {
         ptx::store_global(problem_.lse.at(work.request.batch, head_of(i), row_of(work, i)),
@@ -82,10 +83,11 @@ class DecodeRows {
       if (!exists(work, i)) continue;
       char* const row = arguments_.row_in(slot, token_of(i), head_of(i));
       for_each_pair(result.values, i, [&](int column, float first, float second) {
-        ptx::store_global(row + 4 * column, first, second);
+        ptx::store_global(row + kFloatBytes * column, first, second);
       });
       if (Output::column(0) == 0) {
-        ptx::store_global(row + 4 * problem_.dim_v, result.states[i].max, result.states[i].sum);
+        ptx::store_global(row + kFloatBytes * problem_.dim_v, result.states[i].max,
+                          result.states[i].sum);
       }
     }
   }

@@ -80,12 +80,14 @@ class Decode {
                key += 32) {
             const auto [page, row] = find_keys<1>(problem.pages, work.request, key);
 #pragma unroll
-            for (int column = 0; column < kDim && page >= 0; column += 64) {
+            for (int column = 0; column < kDim && page >= 0; column += 128 / bytes_of(kElement)) {
               if (column < problem.dim) {
-                ptx::prefetch_global(arguments.k.at(page, kv_head, row) + 2 * column);
+                ptx::prefetch_global(arguments.k.at(page, kv_head, row) +
+                                     bytes_of(kElement, column));
               }
               if (column < problem.dim_v) {
-                ptx::prefetch_global(arguments.v.at(page, kv_head, row) + 2 * column);
+                ptx::prefetch_global(arguments.v.at(page, kv_head, row) +
+                                     bytes_of(kElement, column));
               }
             }
           }

@@ -14,8 +14,8 @@ class DecodeStages {
   using Rows = DecodeRows<kConfig, kVariant>;
   static constexpr int kStages = DecodeConfig::kStages;
   static constexpr int kKeys = kConfig.keys();
-  using KLayout = TileLayout<kKeys, kConfig.d_head, true>;
-  using VLayout = TileLayout<kKeys, Rows::kValueDim, true>;
+  using KLayout = TileLayout<kConfig.element, kKeys, kConfig.d_head>;
+  using VLayout = TileLayout<kConfig.element, kKeys, Rows::kValueDim>;
 
  public:
   struct Stage {

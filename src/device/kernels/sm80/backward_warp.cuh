@@ -49,8 +49,8 @@ class BackwardWarp {
   /// Rows of Q and dO, or of K and V.
   template <int kRows>
   struct Pair {
-    SharedTile<TileLayout<kRows, kDim, true>> first;
-    SharedTile<TileLayout<kRows, kValueDim, true>> second{first.end()};
+    SharedTile<TileLayout<kElement, kRows, kDim>> first;
+    SharedTile<TileLayout<kElement, kRows, kValueDim>> second{first.end()};
   };
 
   template <class Layout>
@@ -68,8 +68,8 @@ class BackwardWarp {
 
   static __forceinline__ Pair<kLayout.kept_rows> kept_pair() { return {{ptx::shared_memory()}}; }
   static __forceinline__ Pair<kStepRows> pair_in(int stage) {
-    return {
-        {ptx::shared_memory() + kLayout.stages_at + stage * kStepRows * (kDim + kValueDim) * 2}};
+    return {{ptx::shared_memory() + kLayout.stages_at +
+             stage * bytes_of(kElement, kStepRows * (kDim + kValueDim))}};
   }
 
   /// The first of the warp's kept rows, and of its part of a step's rows.
@@ -192,7 +192,7 @@ class BackwardWarp {
   }
 
   /// Where the warp of the first role leaves its products for its partner in the second.
-  [[nodiscard]] __forceinline__ ParkedOperand<kWarpRows> handover() const {
+  [[nodiscard]] __forceinline__ ParkedOperand<kElement, kWarpRows> handover() const {
     return {ptx::shared_memory() + kLayout.handover_at + warp_ % kRoleWarps * kProductBytes};
   }
 
@@ -200,21 +200,20 @@ class BackwardWarp {
   template <class Gradient>
   __forceinline__ void write(Gradient& sums, float factor, const Tensor<char>& to, Rows rows,
                              int dim) const {
-    using Staging = TileLayout<kWarpRows, panel_columns(Gradient::kColumns), true>;
-    static_assert(kConfig.warps * kWarpRows * panel_columns(kDim) * 2 <= kLayout.shared_bytes);
-    const SharedTile<Staging> staging{ptx::shared_memory() +
-                                      warp_ * kWarpRows * panel_columns(kDim) * 2};
+    constexpr int kStagingBytes = StagingLayout<kElement, kDim, kWarpRows>::kBytes;
+    static_assert(kConfig.warps * kStagingBytes <= kLayout.shared_bytes);
+    const SharedTile<StagingLayout<kElement, Gradient::kColumns, kWarpRows>> staging{
+        ptx::shared_memory() + warp_ * kStagingBytes};
     const int first_column = part() * Gradient::kColumns;
-    write_gradient<kElement>(sums, factor, staging, to, rows.batch, rows.head,
-                             rows.first + own_row(), Below{rows.count - own_row()},
-                             columns(dim).from(first_column), first_column);
+    write_gradient(sums, factor, staging, to, rows.batch, rows.head, rows.first + own_row(),
+                   Below{rows.count - own_row()}, columns(dim).from(first_column), first_column);
   }
 
   const BackwardProblem& problem_;
 
  private:
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kProductBytes = kWarpRows * kPartRows * 2;
+  static constexpr int kProductBytes = bytes_of(kElement, kWarpRows* kPartRows);
   static constexpr int kGroupsPerStep = kLayout.records > 0 ? 3 : 2;  // of copies
 
   [[nodiscard]] __forceinline__ int part() const { return static_cast<int>(warp_ % kParts); }
@@ -235,8 +234,8 @@ class BackwardWarp {
       return own;
     } else {
       const u32 index = warp_ / kParts;
-      const ParkedOperand<kWarpRows> pool{ptx::shared_memory() + kLayout.pools_at +
-                                          index * kParts * kProductBytes};
+      const ParkedOperand<kElement, kWarpRows> pool{ptx::shared_memory() + kLayout.pools_at +
+                                                    index * kParts * kProductBytes};
       pool.from(part_row()).store(own);
       sync();
       return pool;

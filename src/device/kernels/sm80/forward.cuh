@@ -65,10 +65,10 @@ class AmpereForward {
   static constexpr bool kAsync = kConfig.async_copy;
   static constexpr bool kEager = kConfig.eager_load_blocks;
 
-  using QLayout = TileLayout<kQueries, kDim, kConfig.swizzled>;
-  using KLayout = TileLayout<kKeys, kDim, kConfig.swizzled>;
-  using VLayout = TileLayout<kKeys, kValueDim, kConfig.swizzled>;
-  using OLayout = TileLayout<kQueries, kValueDim, kConfig.swizzled>;
+  using QLayout = TileLayout<kElement, kQueries, kDim, kConfig.swizzled>;
+  using KLayout = TileLayout<kElement, kKeys, kDim, kConfig.swizzled>;
+  using VLayout = TileLayout<kElement, kKeys, kValueDim, kConfig.swizzled>;
+  using OLayout = TileLayout<kElement, kQueries, kValueDim, kConfig.swizzled>;
   template <class Layout>
   using KvCopy = TileCopy<Layout, kKeys, kThreads, const char>;
   using Tile = QueryTile<kElement, kVariant>;
@@ -179,7 +179,7 @@ class AmpereForward {
   __forceinline__ void copy_v(int block) {
     if constexpr (kVariant.paged) {
       Tensor<const char> own_columns = arguments_.v;
-      own_columns.data += 2 * first_column();
+      own_columns.data += bytes_of(kElement, first_column());
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
     } else {
@@ -235,7 +235,7 @@ class AmpereForward {
                                                        int column) const {
     const int kv_head = tile_.kv_head(arguments_.problem);
     const int row = tile_.first_key_row() + block * kKeys;
-    return {to, from.at(tile_.batch, kv_head, row) + 2 * column, from.row_stride};
+    return {to, from.at(tile_.batch, kv_head, row) + bytes_of(kElement, column), from.row_stride};
   }
 
   /// This block's part of V and O begins here, and that many columns exist from there on.

@@ -50,9 +50,9 @@ class BackwardConsumer {
   using Gemm = WarpgroupGemm<kElement>;
   using Scores = typename Traits::Scores;
   using Gradient = Accumulator<16, kDim>;
-  using KLayout = TileLayout<Traits::kKeys, kDim, true>;
+  using KLayout = TileLayout<kElement, Traits::kKeys, kDim>;
   using DScores = SharedTile<typename Traits::DScoresLayout>;
-  using Staging = SharedTile<TileLayout<16, panel_columns(kDim), true>>;
+  using Staging = SharedTile<StagingLayout<kElement, kDim>>;
 
   __forceinline__ void walk() {
     v_ = shared_.v.acquire();
@@ -147,10 +147,9 @@ class BackwardConsumer {
       }
       const auto& tile = work_.tile;
       const int first_query = step.first_query + chunk * kWarpgroupRows + warp_ % 4 * 16;
-      write_gradient<kElement>(d_q, problem_.scale, Staging{own.address}, problem_.d_q, tile.batch,
-                               tile.head + step.head, tile.first_query_row() + first_query,
-                               Range{0, sequence().queries}.from(first_query),
-                               Below{problem_.forward.dim});
+      write_gradient(d_q, problem_.scale, Staging{own.address}, problem_.d_q, tile.batch,
+                     tile.head + step.head, tile.first_query_row() + first_query,
+                     Range{0, sequence().queries}.from(first_query), Below{problem_.forward.dim});
     }
     ptx::arrive(dq_buffer_.filled());
     ++chunks_;
@@ -162,11 +161,10 @@ class BackwardConsumer {
     const auto& tile = work_.tile;
     const int first_row = tile.first_key_row() + first_key();
     const Range rows = Range{0, sequence().keys}.from(first_key());
-    write_gradient<kElement>(d_v_, dropout_gain<kVariant>(problem_.forward), staging, problem_.d_v,
-                             tile.batch, tile.split, first_row, rows,
-                             Below{problem_.forward.dim_v});
-    write_gradient<kElement>(d_k_, problem_.scale, staging, problem_.d_k, tile.batch, tile.split,
-                             first_row, rows, Below{problem_.forward.dim});
+    write_gradient(d_v_, dropout_gain<kVariant>(problem_.forward), staging, problem_.d_v,
+                   tile.batch, tile.split, first_row, rows, Below{problem_.forward.dim_v});
+    write_gradient(d_k_, problem_.scale, staging, problem_.d_k, tile.batch, tile.split, first_row,
+                   rows, Below{problem_.forward.dim});
     ptx::sync_warp();
   }
 

@@ -134,12 +134,12 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
   template <class Gradient>
   __forceinline__ void write(Gradient& gradient, float factor, const Tensor<char>& to,
                              int columns) const {
-    const SharedTile<TileLayout<16, 64, true>> staging{shared_.p.end() +
-                                                       warp_ * hopper::kStagingBytes};
+    const SharedTile<StagingLayout<kElement, Walk::kDim>> staging{shared_.p.end() +
+                                                                  warp_ * hopper::kStagingBytes};
     const auto& tile = work_.tile;
-    write_gradient<kElement>(gradient, factor, staging, to, tile.batch, tile.split,
-                             tile.first_key_row() + first_key(),
-                             Range{0, sequence().keys}.from(first_key()), Below{columns});
+    write_gradient(gradient, factor, staging, to, tile.batch, tile.split,
+                   tile.first_key_row() + first_key(), Range{0, sequence().keys}.from(first_key()),
+                   Below{columns});
   }
 
   [[nodiscard]] __forceinline__ Passed own_rows(u32 stage) const {

@@ -48,8 +48,8 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<16, kKeys>;
   using Gemm = WarpgroupGemm<kElement>;
-  using QLayout = TileLayout<kQueries, kDim, true>;
-  using DOutLayout = TileLayout<kQueries, kValueDim, true>;
+  using QLayout = TileLayout<kElement, kQueries, kDim>;
+  using DOutLayout = TileLayout<kElement, kQueries, kValueDim>;
 
   struct WorkTile {
     [[nodiscard]] __forceinline__ bool exists() const { return keys.begin < keys.end; }
@@ -67,8 +67,9 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
         hopper::work_mailbox<WorkTile>(hopper::queries_shared_bytes(kConfig, kVariant));
     Pipeline<QLayout, 1> q{ptx::shared_memory(), mailbox.barriers_end()};
     Pipeline<DOutLayout, 1> d_out{q.end(), q.barriers_end()};
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{d_out.end(), d_out.barriers_end()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.v_stages> v{k.end(), k.barriers_end()};
+    Pipeline<TileLayout<kElement, kKeys, kDim>, kConfig.stages> k{d_out.end(),
+                                                                  d_out.barriers_end()};
+    Pipeline<TileLayout<kElement, kKeys, kValueDim>, kConfig.v_stages> v{k.end(), k.barriers_end()};
     Retries retries{v.end(), v.barriers_end()};
 
     __forceinline__ void initialise() const {
@@ -180,11 +181,10 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     if constexpr (kRetries) shared.retries.report(work, d_q, warp);
 
     // Only this warp's share of a wgmma reads these rows of Q.
-    const SharedTile<TileLayout<16, 64, true>> staging{q.from_row(16 * warp).address};
-    write_gradient<kElement>(d_q, problem.scale, staging, problem.d_q, tile.batch, tile.head,
-                             tile.first_query_row() + first_query,
-                             Range{0, sequence.queries}.from(first_query),
-                             Below{problem.forward.dim});
+    const SharedTile<StagingLayout<kElement, kDim>> staging{q.from_row(16 * warp).address};
+    write_gradient(d_q, problem.scale, staging, problem.d_q, tile.batch, tile.head,
+                   tile.first_query_row() + first_query,
+                   Range{0, sequence.queries}.from(first_query), Below{problem.forward.dim});
     ptx::sync_warp();
     shared.q.release();
     shared.q.advance();

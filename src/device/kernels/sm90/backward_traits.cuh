@@ -16,7 +16,7 @@ struct BackwardTraits : QueryWalk<kConfig, kVariant, fused_kv_stages(kConfig)> {
   static constexpr int kDqChunkBytes = kWarpgroupRows * kSumRowBytes;
   static_assert(kChunksPerStep <= kConsumers);
 
-  using DScoresLayout = TileLayout<kConfig.B_c, kConfig.B_r, true>;
+  using DScoresLayout = TileLayout<kConfig.element, kConfig.B_c, kConfig.B_r>;
 
   /// The chunks go to the consumers in turn. This follows one consumer's turns.
   class ChunkTurns {

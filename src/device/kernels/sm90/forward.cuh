@@ -131,12 +131,13 @@ class ForwardConsumer {
   __forceinline__ void clear_values(Range rows) const {
     if (rows.begin == rows.end) return;
     constexpr int kThreads = Traits::kConsumers * kWarpgroupThreads;
-    constexpr int kRowChunks = Traits::kValueDim / kChunkElements;
+    constexpr int kRowChunks = Traits::kValueDim / chunk_elements(kElement);
     const auto v = shared_.v.acquire();
     for (int chunk = rows.begin * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
          chunk < rows.end * kRowChunks; chunk += kThreads) {
-      ptx::store_shared(v.cursor(chunk / kRowChunks, chunk % kRowChunks * kChunkElements).at(0, 0),
-                        Chunk{});
+      ptx::store_shared(
+          v.cursor(chunk / kRowChunks, chunk % kRowChunks * chunk_elements(kElement)).at(0, 0),
+          Chunk{});
     }
     ptx::fence_shared_for_async();
     ptx::sync_named(1 + Traits::kConsumers, kThreads);

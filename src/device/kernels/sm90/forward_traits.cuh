@@ -24,8 +24,8 @@ struct ForwardTraits {
   static constexpr bool kRetries = kVariant.hides_keys();
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
 
-  using QLayout = TileLayout<kWarpgroupRows, kDim, true>;
-  using StagingLayout = TileLayout<16, QLayout::kPanelColumns, true>;
+  using QLayout = TileLayout<kElement, kWarpgroupRows, kDim>;
+  using Staging = StagingLayout<kElement, kDim>;
   using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
 
   /// On the way to the diagonal, ALiBi would make each block's scores outgrow the softmax's
@@ -81,8 +81,8 @@ struct ForwardTraits {
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
-    Pipeline<TileLayout<kKeys, kDim, true>, kConfig.stages> k{ptx::shared_memory(), barriers()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kConfig.stages> v{k.end(), k.barriers_end()};
+    Pipeline<TileLayout<kElement, kKeys, kDim>, kConfig.stages> k{ptx::shared_memory(), barriers()};
+    Pipeline<TileLayout<kElement, kKeys, kValueDim>, kConfig.stages> v{k.end(), k.barriers_end()};
     Mailbox<WorkTile> mailbox{barriers() + kBarrierBytes, v.barriers_end()};
     static_assert(Mailbox<WorkTile>::kBytes <= kMailboxBytes);
     Retries retries{barriers() - kRetryLogBytes,
@@ -94,8 +94,8 @@ struct ForwardTraits {
               mailbox.barriers_end() + consumer * QPipeline::kBarrierBytes};
     }
 
-    [[nodiscard]] __forceinline__ SharedTile<StagingLayout> staging(int consumer_warp) const {
-      return {q(kConsumers - 1).end() + consumer_warp * StagingLayout::kBytes};
+    [[nodiscard]] __forceinline__ SharedTile<Staging> staging(int consumer_warp) const {
+      return {q(kConsumers - 1).end() + consumer_warp * Staging::kBytes};
     }
 
     __forceinline__ void initialise(int cluster_size) const {

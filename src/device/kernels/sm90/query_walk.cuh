@@ -16,16 +16,17 @@ namespace tileattn::device::hopper {
 
 template <BackwardConfig kConfig, Variant kVariant, int kKvStages>
 struct QueryWalk {
+  static constexpr Element kElement = kConfig.element;
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
   static constexpr int kValueDim = value_width(kDim, kVariant);
   static constexpr int kStatsBytes = stats_bytes(kConfig);
 
-  using Tile = KeyTile<kConfig.element, kVariant>;
+  using Tile = KeyTile<kElement, kVariant>;
   using Scores = Transposed<Accumulator<16, kQueries>>;
-  using QLayout = TileLayout<kQueries, kDim, true>;
-  using DOutLayout = TileLayout<kQueries, kValueDim, true>;
+  using QLayout = TileLayout<kElement, kQueries, kDim>;
+  using DOutLayout = TileLayout<kElement, kQueries, kValueDim>;
 
   struct Step {
     int first_query;
@@ -127,9 +128,9 @@ struct QueryWalk {
     static constexpr int kStatsAt = kSharedBytes - kSmallPartsBytes - kConfig.stages * kStatsBytes;
 
     Mailbox<WorkTile> mailbox = work_mailbox<WorkTile>(kSharedBytes);
-    Pipeline<TileLayout<kKeys, kDim, true>, kKvStages> k{ptx::shared_memory(),
-                                                         mailbox.barriers_end()};
-    Pipeline<TileLayout<kKeys, kValueDim, true>, kKvStages> v{k.end(), k.barriers_end()};
+    Pipeline<TileLayout<kElement, kKeys, kDim>, kKvStages> k{ptx::shared_memory(),
+                                                             mailbox.barriers_end()};
+    Pipeline<TileLayout<kElement, kKeys, kValueDim>, kKvStages> v{k.end(), k.barriers_end()};
     Inputs inputs{v.end(), ptx::shared_memory() + kStatsAt, v.barriers_end()};
   };
 
@@ -168,7 +169,7 @@ struct QueryWalk {
         ptx::fence_shared_for_async();
       }
       if constexpr (kVariant.hides_keys()) {
-        const MaskedKeys<kConfig.element, kVariant, kWarpgroupRows, kWarpgroupThreads> hidden(
+        const MaskedKeys<kElement, kVariant, kWarpgroupRows, kWarpgroupThreads> hidden(
             problem.forward, tile, tile.first_key + row, {0, sequence.queries},
             problem.splits.query_heads);
         hidden.clear(rows.from_row(row));
