@@ -106,12 +106,18 @@ class ForwardConsumer {
     }
     clear_hidden_v(work_.first_block);
 
-    Range blocks{work_.lowest_block(), work_.first_block};
-#pragma unroll 1
-    for (int lap = 0; lap < (Traits::kStartsAtDiagonal ? 2 : 1); ++lap) {
-      walk_back(scores, blocks);
-      blocks = {work_.first_block + 1, work_.blocks.end};
-    }
+    work_.for_each_later_block(
+        [&](int block) {
+          multiply(scores, block);
+          masked_softmax(scores, block);
+          clear_hidden_v(block);
+        },
+        [&](int block) {
+          multiply(scores, block);
+          softmax<false>(scores, kAllColumns, block);
+          clear_hidden_v(block);
+          is_seeded_ = true;
+        });
     if constexpr (kVariant.paged) {
       const int begin = visible_in(work_.lowest_block()).begin;
       clear_values({begin / kPageRun * kPageRun, begin});
@@ -154,28 +160,6 @@ class ForwardConsumer {
   __forceinline__ void clear_hidden(const WorkTile& work, const Tiles& tiles, int block) const {
     Traits::Retries::template clear_hidden<kElement, kVariant>(work, problem_, tiles,
                                                                work.first_key(block));
-  }
-
-  __forceinline__ void walk_back(Scores& scores, Range blocks) {
-    for (int block = blocks.end; block > blocks.begin;) {
-      if constexpr (kVariant.causal || kVariant.windowed || Traits::kStartsAtDiagonal) {
-        if (!work_.unmasked.holds(block - 1)) {
-          multiply(scores, --block);
-          masked_softmax(scores, block);
-          clear_hidden_v(block);
-          continue;
-        }
-      }
-      const int last =
-          kVariant.windowed ? max_of(blocks.begin, work_.unmasked.begin) : blocks.begin;
-#pragma unroll 1
-      do {
-        multiply(scores, --block);
-        softmax<false>(scores, kAllColumns, block);
-        clear_hidden_v(block);
-      } while (block > last);
-      is_seeded_ = true;
-    }
   }
 
   /// Makes this block's scores, and adds the last block's P V to the output.

@@ -13,7 +13,7 @@ template <auto kConfig, Variant kVariant>
 class ForwardProducer {
   using Traits = ForwardTraits<kConfig, kVariant>;
   using WorkTile = typename Traits::WorkTile;
-  using Tile = QueryTile<Traits::kElement, kVariant>;
+  using Tile = typename Traits::Tile;
 
  public:
   __forceinline__ ForwardProducer(const HopperForwardArguments& arguments, int warp)
@@ -112,23 +112,12 @@ class ForwardProducer {
     start(tile, {tile.first_query, tile.first_query + kQueries});
   }
 
-  /// Both blocks of a cluster visit the keys that any of the cluster's queries sees.
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
     const Range queries{tile.first_query, tile.first_query + kQueries};
-    const int first_key = -Traits::spare_keys(sequence);
-    Range blocks =
-        blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(cluster_queries).from(first_key));
-    // A tile that sees no key still visits one block, all masked, which keeps the steps in rhythm.
-    if (blocks.begin >= blocks.end) blocks = {0, 1};
-    int first_block = blocks.end - 1;
-    if constexpr (Traits::kStartsAtDiagonal) {
-      const i64 position = i64{cluster_queries.end - 1} + sequence.offset - first_key;
-      first_block = static_cast<int>(clamp<i64>(position / kKeys, blocks.begin, first_block));
-    }
     const WorkTile work{
-        first_block, blocks,
-        blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key)), tile};
+        Traits::Walk::over(sequence, queries, cluster_queries, -Traits::spare_keys(sequence)),
+        tile};
     if constexpr (Traits::kRetries) shared_.retries.add(work);
     launch(work);
     if constexpr (Traits::kRetries)

@@ -1,11 +1,10 @@
 // What the producer and the consumers of the Hopper forward kernel agree on.
 #pragma once
 
+#include "device/attention/key_walk.cuh"
 #include "device/attention/query_tile.cuh"
 #include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/roles.cuh"
-#include "device/tile/pipeline.cuh"
-#include "device/tile/ring.cuh"
 
 namespace tileattn::device::hopper {
 
@@ -28,37 +27,19 @@ struct ForwardTraits {
   using Staging = StagingLayout<kElement, kDim>;
   using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
 
-  /// On the way to the diagonal, ALiBi would make each block's scores outgrow the softmax's
-  /// references. So the walk starts there, and comes round to the later blocks at the end.
+  /// On the way to the diagonal, ALiBi would make each block's scores outgrow the running max.
   static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
 
-  struct WorkTile {
-    [[nodiscard]] __forceinline__ bool exists() const { return blocks.end > 0; }
-    [[nodiscard]] __forceinline__ int lowest_block() const {
-      return kVariant.windowed ? blocks.begin : 0;
-    }
-    [[nodiscard]] __forceinline__ int last_block() const {
-      return kStartsAtDiagonal && first_block + 1 < blocks.end ? first_block + 1 : lowest_block();
-    }
+  using Tile = QueryTile<kElement, kVariant>;
+  using Walk = KeyWalk<kVariant, kKeys, kStartsAtDiagonal>;
 
+  struct WorkTile : Walk {
+    [[nodiscard]] __forceinline__ bool exists() const { return this->blocks.end > 0; }
     [[nodiscard]] __forceinline__ int first_key(int block) const {
       return block * kKeys - spare_keys(tile.own_sequence);
     }
 
-    /// Calls f(block) in the order of the walk.
-    template <class F>
-    __forceinline__ void for_each_block(F f) const {
-#pragma unroll 1
-      for (int step = 0; step < blocks.end - blocks.begin; ++step) {
-        const int block = first_block - step;
-        f(kStartsAtDiagonal && block < blocks.begin ? block + blocks.end - blocks.begin : block);
-      }
-    }
-
-    int first_block;
-    Range blocks;    ///< of keys, to visit; empty when no work tile is left
-    Range unmasked;  ///< those of them in which every query sees every key
-    QueryTile<kElement, kVariant> tile;
+    Tile tile;
     int is_retry = 0;
     int filler[2] = {};
   };
