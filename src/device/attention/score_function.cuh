@@ -1,13 +1,17 @@
-// What happens to q·k before the softmax: the softcap, the bias, ALiBi and the caller's mask.
+// The score function, which is all that happens to q·k before the softmax, and its derivative.
+// Every kernel gets both from here. In order: the softcap, the bias, ALiBi and the caller's mask.
 //
 // The last factor that the scores need is left to the softmax, which multiplies anyway. So the
-// modifiers work in its unit; the host's Scalars follows the order here.
+// scores here are logits divided by Scalars::unit.
 #pragma once
 
 #include "device/attention/score_operand.cuh"
 #include "device/attention/sequence_head.cuh"
 
 namespace tileattn::device {
+
+/// A derivative is with respect to q·k, or to the bias.
+enum class Wrt { product, bias };
 
 /// For one block of a warp's scores. It starts its loads when it is made, so make it early.
 template <Element kElement, Variant kVariant, class Scores>
@@ -32,17 +36,22 @@ class ScoreFunction {
 
   __forceinline__ void apply_to(Scores& scores) const { apply<kVariant.softcap>(scores); }
 
-  /// The same in two steps. The first leaves the tanh, of which the backward pass needs the slope.
-  __forceinline__ void cap(Scores& scores) const {
-#pragma unroll
-    for (int i = 0; i < Scores::kLaneRows; ++i) {
-#pragma unroll
-      for (int j = 0; j < Scores::kLaneColumns; ++j) {
-        if constexpr (kVariant.softcap) scores(i, j) = capped(scores(i, j));
-      }
+  /// The same, and returns the chain rule: f(i, j, x) is x times that score's derivative, which
+  /// must not be negative. The scale is left for when the gradients' sums are complete.
+  template <Wrt kWrt>
+  __forceinline__ auto apply_with_derivative(Scores& scores) const {
+    if constexpr (kVariant.softcap) {
+      for_each_entry<Scores>([&](int i, int j) { scores(i, j) = capped(scores(i, j)); });
     }
+    const auto chain_rule = [tanh = scores](int i, int j, float x) {
+      if constexpr (kVariant.softcap && kWrt == Wrt::product) {
+        x *= ptx::saturated_fma(-tanh(i, j), tanh(i, j), 1);
+      }
+      return x;
+    };
+    apply<false>(scores);
+    return chain_rule;
   }
-  __forceinline__ void apply_after_cap(Scores& scores) const { apply<false>(scores); }
 
  private:
   static_assert(Scores::kColumns < 8 * 32 || kVariant.mask != Mask::per_key);

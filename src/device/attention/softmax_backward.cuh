@@ -12,10 +12,7 @@
 
 namespace tileattn::device {
 
-/// The gradient with respect to q·k, or to what is added after the softcap.
-enum class Wrt { product, bias };
-
-/// It starts its loads when it is made, so make it early.
+/// Computes P again from the row statistics. It starts its loads when it is made, so make it early.
 template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
 class RecomputedSoftmax {
  public:
@@ -29,14 +26,12 @@ class RecomputedSoftmax {
         score_function_(problem.forward, head, first_query, first_key),
         dropout_(problem.forward, head, first_query, first_key) {}
 
-  /// Returns the probabilities that met V. In place of the raw scores it leaves what
-  /// differentiate() needs: P times the softcap's slope, negated where the weight was dropped.
+  /// Returns the P that met V. In place of the raw scores it leaves what differentiate() needs: P
+  /// times the score function's derivative, negated where dropout dropped it.
   template <class Stats>
   __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask) const {
     const bool has_maxima = stats.has_maxima();
-    score_function_.cap(scores);
-    const Scores capped = scores;
-    score_function_.apply_after_cap(scores);
+    const auto chain_rule = score_function_.template apply_with_derivative<kWrt>(scores);
     if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
     if (has_maxima) [[unlikely]] {
       const char* maxima = ptx::opaque(stats.maxima(problem_.stats));
@@ -47,10 +42,8 @@ class RecomputedSoftmax {
     Scores p;
     with_shifts<Scores>(stats, [&](int i, int j, float shift) {
       float& score = scores(i, j);
-      score = p(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
-      if constexpr (kVariant.softcap && kWrt == Wrt::product) {
-        score *= ptx::saturated_fma(-capped(i, j), capped(i, j), 1);
-      }
+      p(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
+      score = chain_rule(i, j, p(i, j));
       if (kVariant.dropout && !dropout_.keeps(i, j)) {
         p(i, j) = 0;
         score = -score;
@@ -68,7 +61,7 @@ class RecomputedSoftmax {
   DropoutMask<Scores> dropout_;
 };
 
-/// Turns dP into dS. `weighed` is what RecomputedSoftmax::apply_to() left.
+/// Turns dP into dS. `saved_p` is what RecomputedSoftmax::apply_to() left.
 template <Variant kVariant, class Scores, class Stats>
 __forceinline__ void differentiate(Scores& gradients, const Scores& saved_p, const Stats& stats,
                                    const ForwardProblem& problem) {

@@ -91,6 +91,16 @@ struct Transposed {
   static __forceinline__ int column(int j, u32 own = lane()) { return Held::row(j, own); }
 };
 
+/// Calls f(i, j) for each of a lane's entries of an Accumulator or its transpose.
+template <class Tile, class F>
+__forceinline__ void for_each_entry(F f) {
+#pragma unroll
+  for (int i = 0; i < Tile::kLaneRows; ++i) {
+#pragma unroll
+    for (int j = 0; j < Tile::kLaneColumns; ++j) f(i, j);
+  }
+}
+
 /// Combines the values of the four lanes that share a row, and gives each the result.
 template <class F>
 __forceinline__ float reduce_quad(float value, F f) {

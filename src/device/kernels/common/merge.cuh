@@ -5,7 +5,7 @@
 //           barrier.
 #pragma once
 
-#include "device/ptx/kernel.cuh"
+#include "device/attention/softmax_state.cuh"
 #include "device/shared/merge_arguments.hpp"
 #include "device/tile/number.cuh"
 #include "tileattn/dtype.hpp"
@@ -57,59 +57,48 @@ class MergeVector {
   Chunk bits_;
 };
 
-/// The merge of the parts so far. Its LSE is peak + log(total): kept apart, the second is not lost
-/// beside a huge first.
+/// The merge of the parts so far. A part is a state whose max is its LSE and whose sum is 1.
 template <class Vector>
-struct MergeState {
+struct MergedVector : SoftmaxState {
   static constexpr int kWidth = Vector::kWidth;
   static constexpr int kNumbers = 2 + kWidth;
-
-  float peak = -ptx::infinity();
-  float total = 0;
-  float mean[kWidth] = {};
 
   /// A vector whose LSE is -inf is not looked at.
   template <int kCount>
   __forceinline__ void add(const float (&lses)[kCount], const Vector (&vectors)[kCount]) {
-    const float old_peak = peak;
+    SoftmaxState highest;
 #pragma unroll
-    for (const float lse : lses) peak = ptx::max(peak, lse);
+    for (const float lse : lses) highest.max = ptx::max(highest.max, lse);
+    merge(highest);
 
-    const float kept = total * weight_of(old_peak);
-    float p[kCount];
-    total = kept;
+    const float kept = sum;
+    float factors[kCount];
 #pragma unroll
-    for (int part = 0; part < kCount; ++part) total += p[part] = weight_of(lses[part]);
+    for (int part = 0; part < kCount; ++part) factors[part] = merge_lower({lses[part], 1}).of_new;
 
-    // Shares of one, so that no sum outgrows the largest value. Adding nothing changes no bit.
-    const float inverse = ptx::reciprocal(total);
+    // The mean stays normalised, so that it cannot overflow. Adding nothing changes no bit.
+    const float inverse = ptx::reciprocal(sum);
 #pragma unroll
-    for (float& value : mean) value *= kept == total ? 1 : kept * inverse;
+    for (float& value : mean) value *= kept == sum ? 1 : kept * inverse;
 #pragma unroll
     for (int part = 0; part < kCount; ++part) {
       if (lses[part] == -ptx::infinity()) continue;
-      const float split = p[part] * inverse;
+      const float fraction = factors[part] * inverse;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(split, vectors[part][i], mean[i]);
+      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(fraction, vectors[part][i], mean[i]);
     }
   }
-
-  [[nodiscard]] __forceinline__ float lse() const { return ptx::fma(ptx::log2(total), kLn2, peak); }
 
   /// Calls `visit(number, index)` for each number that one launch hands on to the next.
   template <class Visit>
   __forceinline__ void for_each_number(Visit visit) {
-    visit(peak, 0);
-    visit(total, 1);
+    visit(max, 0);
+    visit(sum, 1);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) visit(mean[i], 2 + i);
   }
 
- private:
-  /// The difference comes first: a huge LSE times log2(e) would overflow.
-  [[nodiscard]] __forceinline__ float weight_of(float lse) const {
-    return lse == -ptx::infinity() ? 0 : ptx::exp2((lse - peak) * kLog2e);
-  }
+  float mean[kWidth] = {};
 };
 
 template <DType kDtype, bool kIsWide>
@@ -143,9 +132,9 @@ struct Merge {
                                            int vector) {
     const u32 column = vector * Vector::kWidth;
     const i64 slot =
-        (i64{index} * arguments.vectors_per_row + vector) * MergeState<Vector>::kNumbers;
+        (i64{index} * arguments.vectors_per_row + vector) * MergedVector<Vector>::kNumbers;
 
-    MergeState<Vector> state;
+    MergedVector<Vector> state;
     if (const float* carried = arguments.carried_in) {
       state.for_each_number([&](float& value, int number) { value = carried[slot + number]; });
     }

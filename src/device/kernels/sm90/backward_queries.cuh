@@ -14,6 +14,7 @@
 #include "device/attention/softmax_backward.cuh"
 #include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/roles.cuh"
+#include "device/kernels/sm90/tile_scheduler.cuh"
 #include "device/ptx/kernel.cuh"
 #include "device/tile/pipeline.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
@@ -88,7 +89,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
       shared.mailbox.send(work);
       load(work, arguments, shared);
     };
-    hopper::take_tiles<kVariant>(arguments, [&](int index, int used) {
+    hopper::schedule_backward<kVariant>(arguments, [&](int index, int used) {
       const Tile tile(arguments.problem.forward, arguments.order[index], kQueries, used);
       if (tile.is_empty()) return;
       const WorkTile work = work_for(tile, arguments.problem);

@@ -1,11 +1,11 @@
-// The thread that chooses a block's tiles, announces them and starts their copies. A cache comes in
-// more boxes than one thread can start, so there a thread of each other warp takes a part.
+// The producer of the Hopper forward kernel: one thread that announces a block's work tiles and
+// starts their copies. A cache comes in more TMA boxes than one thread can start, so there a thread
+// of each other producer warp takes a part.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
-#include "device/attention/visible_keys.cuh"
 #include "device/kernels/sm90/forward_traits.cuh"
-#include "device/ptx/kernel.cuh"
+#include "device/kernels/sm90/tile_scheduler.cuh"
 
 namespace tileattn::device::hopper {
 
@@ -14,12 +14,15 @@ class ForwardProducer {
   using Traits = ForwardTraits<kConfig, kVariant>;
   using WorkTile = typename Traits::WorkTile;
   using Tile = typename Traits::Tile;
+  using Scheduler = ForwardScheduler<Traits, kVariant, ForwardProducer>;
+  friend Scheduler;
 
  public:
   __forceinline__ ForwardProducer(const HopperForwardArguments& arguments, int warp)
       : arguments_(arguments), warp_(warp), q_(shared_.q(0)) {}
 
-  /// For a whole warp, of which only the first lane stays longer than a packed batch needs all.
+  /// For a whole warp. Its other lanes leave once they have helped to read a packed batch's
+  /// offsets.
   __forceinline__ void run() {
     if (!Tile::kPacked && lane() != 0) return;
     ptx::prefetch_map(arguments_.q);
@@ -34,14 +37,14 @@ class ForwardProducer {
     ptx::let_later_kernels_start();
 
     if constexpr (Traits::kIsDense) {
-      follow_schedule();
+      Scheduler::dense(arguments_, *this);
     } else if constexpr (Traits::kJoinsDecode) {
-      take_long_requests();
+      Scheduler::beside_decode(arguments_, *this);
       if (lane() != 0) return;
     } else {
       const int used = used_sequences<kVariant>(arguments_.problem);
       if (lane() != 0) return;
-      take_tiles(used);
+      Scheduler::ragged(arguments_, used, *this);
     }
     shared_.mailbox.send(WorkTile{});
     // An empty work tile makes the consumers finish theirs, and a second in a row ends them.
@@ -51,7 +54,7 @@ class ForwardProducer {
       shared_.mailbox.send(WorkTile{});
     }
     if (Traits::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
-    if (multicasts()) {  // whose consumers signal this block until they are done
+    if (multicasts()) {  // The peer's consumers signal this block until they are done.
       shared_.k.drain();
       shared_.v.drain();
     }
@@ -66,51 +69,6 @@ class ForwardProducer {
   static constexpr int kKeys = Traits::kKeys;
   /// Whether the next Q has room while the consumers are still at the tile before.
   static constexpr bool kQIsEarly = q_stages(kConfig) > 1 || kConfig.q_in_registers;
-
-  __forceinline__ void follow_schedule() {
-    const u32 worker = ptx::block_index() / Traits::cluster_size(arguments_);
-    arguments_.schedule.for_each_tile(worker, [&](TileIndex index) {
-      const int blocks = multicasts() && arguments_.multicast == Multicast::blocks ? 2 : 1;
-      const int first = index.block * blocks * kQueries - arguments_.spare_rows;
-      if (multicasts() && blocks == 1) index.head = 2 * index.head + rank();
-      Tile tile(arguments_.problem, index, kQueries);
-      tile.first_query = first + (blocks == 2 ? rank() * kQueries : 0);
-      start(tile, {first, first + blocks * kQueries});
-    });
-  }
-
-  __forceinline__ void take_tiles(int used) {
-    const u32 worker = ptx::block_index();
-    for (u32 round = 0, index = worker; index < arguments_.tiles;) {
-      start_ragged(
-          Tile(arguments_.problem, arguments_.order[static_cast<int>(index)], kQueries, used));
-      // One number is drawn for each tile, which brings the counter round to 0.
-      index =
-          arguments_.tiles_taken != nullptr
-              ? arguments_.workers + ptx::increment(arguments_.tiles_taken, arguments_.tiles - 1)
-              : item_in_round(++round, worker, arguments_.workers);
-    }
-  }
-
-  /// Even the first tile comes from the counter: a block may get its SM only when decoding is over.
-  __forceinline__ void take_long_requests() {
-    const TileOrder& order = arguments_.order;
-    const int used = used_sequences<kVariant>(arguments_.problem);
-    const int slots = Tile::count_slots(arguments_.problem, used, order.blocks(), kQueries);
-    while (slots > 0) {
-      const auto index = static_cast<int>(
-          ptx::broadcast(lane() == 0 ? ptx::increment(arguments_.tiles_taken) : 0));
-      if (index >= slots * order.heads()) return;
-      const Tile tile(arguments_.problem, order.among_first(slots, index), kQueries, used);
-      if (lane() == 0) start_ragged(tile);
-    }
-  }
-
-  __forceinline__ void start_ragged(Tile tile) {
-    if (tile.is_empty()) return;
-    tile.first_query -= Traits::template spare_rows<kQueries>(tile.own_sequence.queries);
-    start(tile, {tile.first_query, tile.first_query + kQueries});
-  }
 
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
@@ -175,11 +133,9 @@ class ForwardProducer {
     return Traits::cluster_size(arguments_) == 2;
   }
 
-  static __forceinline__ int rank() { return ptx::block_index() % 2; }
-
   [[nodiscard]] __forceinline__ Fetch fetched_by(int sender) const {
     if (!multicasts()) return Fetch::alone;
-    return rank() == sender ? Fetch::multicast : Fetch::by_peer;
+    return cluster_rank() == sender ? Fetch::multicast : Fetch::by_peer;
   }
 
   const HopperForwardArguments& arguments_;

@@ -8,6 +8,7 @@
 #include "device/attention/softmax_backward.cuh"
 #include "device/attention/visible_keys.cuh"
 #include "device/kernels/sm90/roles.cuh"
+#include "device/kernels/sm90/tile_scheduler.cuh"
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/kernel.cuh"
 #include "device/tile/pipeline.cuh"
@@ -143,7 +144,7 @@ struct QueryWalk {
       ptx::prefetch_map(arguments.v);
       ptx::prefetch_map(arguments.k);
     }
-    take_tiles<kVariant>(arguments, [&](int index, int used) {
+    schedule_backward<kVariant>(arguments, [&](int index, int used) {
       const Tile tile(arguments.problem, arguments.order.first_blocks_first(index), kKeys, used);
       if (tile.is_empty()) return;
       const WorkTile work = work_for(tile, arguments.problem);

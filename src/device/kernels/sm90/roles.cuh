@@ -2,13 +2,8 @@
 // to the consumer warpgroups.
 #pragma once
 
-#include "device/attention/packing.cuh"
-#include "device/ptx/kernel.cuh"
-#include "device/ptx/warp.cuh"
 #include "device/shared/hopper_backward_rules.hpp"
-#include "device/shared/hopper_rules.hpp"
 #include "device/tile/ring.cuh"
-#include "device/tile/warp.cuh"
 
 namespace tileattn::device::hopper {
 
@@ -40,20 +35,6 @@ struct BackwardKernel {
     take_roles<kConsumers>(produce, consume);
   }
 };
-
-/// Calls f(index, used) on a warp's first lane for each tile that it takes from the counter. Even
-/// the first comes from there, so that no work tile can wait for a block that has no SM.
-template <Variant kVariant, class F>
-__forceinline__ void take_tiles(const HopperBackwardArguments& arguments, F f) {
-  // The other warps touch global memory only for a work tile, so this holds them back too.
-  ptx::wait_for_earlier_kernels();
-  ptx::let_later_kernels_start();
-  const int used = used_sequences<kVariant>(arguments.problem.forward);
-  if (lane() != 0) return;
-  for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
-    f(static_cast<int>(index), used);
-  }
-}
 
 /// The small parts end a kernel's shared memory. The mailbox comes first, and barriers follow.
 template <class WorkTile>
