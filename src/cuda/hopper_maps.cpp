@@ -15,7 +15,9 @@ constexpr uint64_t kStrideLimit = uint64_t{1} << 39;  // in elements
 /// The axes are those of a Corner.
 void describe(device::TensorMap& map, const MapMaker& maker, const Rows<const void>& rows,
               const std::array<uint64_t, 5>& sizes, int box_rows) {
-  const auto in_bytes = [&](uint64_t stride) { return stride * size_of(maker.problem.dtype); };
+  const auto in_bytes = [&](uint64_t stride) {
+    return stride * device::bytes_of(device::element_of(maker.problem));
+  };
   const uint64_t row_bytes = in_bytes(rows.row_stride);
   runtime::encode_tensor_map(
       &map,

@@ -175,8 +175,7 @@ TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
   }
 }
 
-/// Checks that the partitions do each step of a unit once, and fill the slots that it notes in
-/// turn.
+/// Checks that the segments cover each step of a unit once, and fill its noted slots in order.
 void expect_whole_unit(const std::vector<Segment>& segments, int steps, std::set<int>& slots) {
   const KvSplits noted = segments.front().splits(steps);
   int next_step = 0;

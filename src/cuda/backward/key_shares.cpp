@@ -51,7 +51,7 @@ device::DkvSplits key_shares(const Problem& problem, const runtime::Gpu& gpu) {
 std::size_t bytes_of_shares(const Problem& problem, const device::DkvSplits& splits) {
   if (splits.count == 1) return 0;
   return key_rows(problem) * problem.kv_heads * splits.count * (problem.dim + problem.dim_v) *
-         size_of(problem.dtype);
+         device::bytes_of(device::element_of(problem));
 }
 
 BackwardProblem writing_shares(BackwardProblem problem, const device::DkvSplits& splits) {
@@ -60,7 +60,7 @@ BackwardProblem writing_shares(BackwardProblem problem, const device::DkvSplits&
     const int64_t row = problem.kv_heads * splits.count * dim;
     const Rows<void> rows{problem.workspace, problem.packed() ? 0 : problem.seq_k * row, row, dim};
     problem.workspace = static_cast<std::byte*>(problem.workspace) +
-                        key_rows(problem) * row * size_of(problem.dtype);
+                        key_rows(problem) * row * device::bytes_of(device::element_of(problem));
     return rows;
   };
   problem.d_k = take(problem.dim);

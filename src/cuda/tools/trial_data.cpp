@@ -55,10 +55,12 @@ TrialData::TrialData(const Problem& shape, const runtime::Gpu& gpu)
     : shape_(shape),
       q_elements_(shape.batch * shape.seq_q * shape.heads * shape.dim),
       k_elements_(shape.batch * shape.seq_k * shape.kv_heads * shape.dim),
-      sets_(sets_to_outgrow_l2((q_elements_ + 2 * k_elements_) * size_of(shape_.dtype), gpu)),
+      sets_(sets_to_outgrow_l2(
+          (q_elements_ + 2 * k_elements_) * device::bytes_of(device::element_of(shape_)), gpu)),
       pool_(normal_pool(shape.dtype)),
-      inputs_(gpu, sets_ * (q_elements_ + 2 * k_elements_) * size_of(shape_.dtype)),
-      output_(gpu, q_elements_ * size_of(shape_.dtype)) {
+      inputs_(gpu, sets_ * (q_elements_ + 2 * k_elements_) *
+                       device::bytes_of(device::element_of(shape_))),
+      output_(gpu, q_elements_ * device::bytes_of(device::element_of(shape_))) {
   const auto pool = std::as_bytes(std::span(pool_));
   for (std::size_t offset = 0; offset < inputs_.size(); offset += pool.size()) {
     inputs_.upload(pool.first(std::min(pool.size(), inputs_.size() - offset)), offset);
@@ -87,7 +89,8 @@ bool TrialData::output_is_right() const {
   double squared_size = 0;
   std::vector<std::uint16_t> row(shape_.dim);
   for (const auto& [offset, values] : expected_) {
-    output_.download(std::as_writable_bytes(std::span(row)), offset * size_of(shape_.dtype));
+    output_.download(std::as_writable_bytes(std::span(row)),
+                     offset * device::bytes_of(device::element_of(shape_)));
     for (std::size_t i = 0; i < row.size(); ++i) {
       squared_error += std::pow(decode(row[i], shape_.dtype) - values[i], 2);
       squared_size += values[i] * values[i];

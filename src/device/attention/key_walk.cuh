@@ -50,32 +50,44 @@ struct KeyWalk {
     Range lap{lowest_block(), first_block};
 #pragma unroll 1
     for (int laps = 0; laps < (kStartsAtDiagonal ? 2 : 1); ++laps) {
-      walk_back(lap, masked_step, unmasked_step);
+      for (int block = lap.end; block > lap.begin;) {
+        if constexpr (kVariant.causal || kVariant.windowed || kStartsAtDiagonal) {
+          if (!unmasked.holds(block - 1)) {
+            masked_step(--block);
+            continue;
+          }
+        }
+        const int last = kVariant.windowed ? max_of(lap.begin, unmasked.begin) : lap.begin;
+#pragma unroll 1
+        do {
+          unmasked_step(--block);
+        } while (block > last);
+      }
       lap = {first_block + 1, blocks.end};
+    }
+  }
+
+  /// The same with a loop for each edge, and so two copies of the masked step.
+  template <class Masked, class Unmasked>
+  __forceinline__ void for_each_later_block_by_phase(Masked masked_step,
+                                                     Unmasked unmasked_step) const {
+    static_assert(!kStartsAtDiagonal);
+    int block = first_block;
+    if constexpr (kVariant.causal) {
+#pragma unroll 1
+      while (block > max_of(unmasked.end, blocks.begin)) masked_step(--block);
+    }
+#pragma unroll 1
+    while (block > unmasked.begin) unmasked_step(--block);
+    if constexpr (kVariant.windowed) {
+#pragma unroll 1
+      while (block > blocks.begin) masked_step(--block);
     }
   }
 
   int first_block;
   Range blocks;
   Range unmasked;  ///< those of them in which every query sees every key
-
- private:
-  template <class Masked, class Unmasked>
-  __forceinline__ void walk_back(Range lap, Masked masked_step, Unmasked unmasked_step) const {
-    for (int block = lap.end; block > lap.begin;) {
-      if constexpr (kVariant.causal || kVariant.windowed || kStartsAtDiagonal) {
-        if (!unmasked.holds(block - 1)) {
-          masked_step(--block);
-          continue;
-        }
-      }
-      const int last = kVariant.windowed ? max_of(lap.begin, unmasked.begin) : lap.begin;
-#pragma unroll 1
-      do {
-        unmasked_step(--block);
-      } while (block > last);
-    }
-  }
 };
 
 }  // namespace tileattn::device

@@ -2,9 +2,7 @@
 // The sequences from there on are empty.
 #pragma once
 
-#include "device/ptx/warp.cuh"
 #include "device/shared/forward_arguments.hpp"
-#include "device/shared/variant.hpp"
 #include "device/tile/number.cuh"
 #include "device/tile/warp.cuh"
 

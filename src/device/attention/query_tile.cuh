@@ -1,7 +1,6 @@
 #pragma once
 
 #include "device/attention/sequence_head.cuh"
-#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 

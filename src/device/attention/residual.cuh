@@ -3,7 +3,6 @@
 
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
-#include "device/ptx/warp.cuh"
 #include "device/shared/saved.hpp"
 #include "device/tile/warp.cuh"
 

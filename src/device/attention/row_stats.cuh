@@ -133,14 +133,4 @@ __forceinline__ void with_row_numbers(Read read, F f) {
   }
 }
 
-template <class Scores, class Stats, class F>
-__forceinline__ void with_shifts(const Stats& stats, F f) {
-  with_row_numbers<Scores>([&](int i) { return stats.shifts(i); }, f);
-}
-
-template <class Scores, class Stats, class F>
-__forceinline__ void with_deltas(const Stats& stats, F f) {
-  with_row_numbers<Scores>([&](int i) { return stats.deltas(i); }, f);
-}
-
 }  // namespace tileattn::device

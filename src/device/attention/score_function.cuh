@@ -96,13 +96,9 @@ class ScoreFunction {
 
   template <class Flags>
   static __forceinline__ void hide(Scores& scores, const Flags& flags) {
-#pragma unroll
-    for (int i = 0; i < Scores::kLaneRows; ++i) {
-#pragma unroll
-      for (int j = 0; j < Scores::kLaneColumns; ++j) {
-        if ((flags.pair(i, j) & 0xff << 8 * (j % 2)) == 0) scores(i, j) = -ptx::infinity();
-      }
-    }
+    for_each_entry<Scores>([&](int i, int j) {
+      if ((flags.pair(i, j) & 0xff << 8 * (j % 2)) == 0) scores(i, j) = -ptx::infinity();
+    });
   }
 
   /// Padding leaves most blocks whole, which one load a lane can tell. It reads the aligned words

@@ -2,8 +2,6 @@
 #pragma once
 
 #include "device/attention/packing.cuh"
-#include "device/shared/forward_arguments.hpp"
-#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 

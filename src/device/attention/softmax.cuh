@@ -1,4 +1,5 @@
 // The online softmax, in base 2.
+//
 // Each row keeps a running max, and the sum of its unnormalised probabilities P relative to that.
 // The max may lag: any value gives the same result, so long as no P overflows and the largest do
 // not vanish.
@@ -10,7 +11,6 @@
 
 #include "device/attention/softmax_state.cuh"
 #include "device/shared/forward_arguments.hpp"
-#include "device/shared/saved.hpp"
 #include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
@@ -106,9 +106,9 @@ class OnlineSoftmax {
       float factor = gain * ptx::reciprocal(keys.sum);
       rows[i] = {SinkFractions::lse_of(keys, scalars_.unit), keys};
       if constexpr (kHasSink) {
-        const SinkFractions split(keys, scalars_.unit, sink);
-        factor *= split.of_keys();
-        rows[i].lse = split.lse();
+        const SinkFractions fractions(keys, scalars_.unit, sink);
+        factor *= fractions.of_keys();
+        rows[i].lse = fractions.lse();
       }
       output.scale_row(i, factor);
     }
@@ -222,8 +222,8 @@ class OptimisticSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows, true
 
   /// Slices of the scores that do not meet `live` get P = 0.
   ///
-  /// kSaves needs a lane's largest P wherever that may dominate its row. kIsEarly says that
-  /// this is likely, as little has been summed so far. Other blocks look for it only on need.
+  /// kSaves needs a lane's largest P wherever that may dominate its row. kIsEarly says that this is
+  /// likely, as little has been summed so far. Other blocks look for it only on need.
   template <bool kIsEarly, class Output>
   __forceinline__ void update(Scores& scores, Range live, Probabilities& p, Output& output) {
     constexpr bool kLooksOnNeed = kSaves && !kIsEarly;
@@ -247,8 +247,8 @@ class OptimisticSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows, true
       } else {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
-          const float new_max = scores.fold_row(i, scores(i, 0), Base::kMax);
-          if (dominates(sums, i)) this->record_rounding(i, this->probability(new_max, shift[i]));
+          const float highest = scores.fold_row(i, scores(i, 0), Base::kMax);
+          if (dominates(sums, i)) this->record_rounding(i, this->probability(highest, shift[i]));
         }
       }
     }

@@ -40,7 +40,8 @@ class RecomputedSoftmax {
     }
 
     Scores p;
-    with_shifts<Scores>(stats, [&](int i, int j, float shift) {
+    const auto shifts = [&](int i) { return stats.shifts(i); };
+    with_row_numbers<Scores>(shifts, [&](int i, int j, float shift) {
       float& score = scores(i, j);
       p(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
       score = chain_rule(i, j, p(i, j));
@@ -65,14 +66,14 @@ class RecomputedSoftmax {
 template <Variant kVariant, class Scores, class Stats>
 __forceinline__ void differentiate(Scores& gradients, const Scores& saved_p, const Stats& stats,
                                    const ForwardProblem& problem) {
-  with_deltas<Scores>(stats, [&](int i, int j, float delta) {
-    const float kept_p = saved_p(i, j);
+  const auto deltas = [&](int i) { return stats.deltas(i); };
+  with_row_numbers<Scores>(deltas, [&](int i, int j, float delta) {
+    const float p = saved_p(i, j);
     float& gradient = gradients(i, j);
     if constexpr (kVariant.dropout) {
-      gradient =
-          ptx::abs(kept_p) * ptx::fma(gradient, kept_p < 0 ? 0 : problem.dropout.gain, -delta);
+      gradient = ptx::abs(p) * ptx::fma(gradient, p < 0 ? 0 : problem.dropout.gain, -delta);
     } else {
-      gradient = kept_p * (gradient - delta);
+      gradient = p * (gradient - delta);
     }
   });
 }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "device/attention/sequence_head.cuh"
-#include "device/shared/tensor.hpp"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "device/shared/tensor.hpp"
-#include "device/shared/types.hpp"
 
 namespace tileattn::device {
 

@@ -7,7 +7,6 @@
 #include "device/shared/sequence.hpp"
 #include "device/shared/tensor.hpp"
 #include "device/shared/tile_scheduler.hpp"
-#include "device/shared/types.hpp"
 
 namespace tileattn::device {
 

@@ -6,7 +6,6 @@
 
 #include "device/shared/element.hpp"
 #include "device/shared/tensor.hpp"
-#include "device/shared/types.hpp"
 
 namespace tileattn::device {
 

@@ -1,7 +1,6 @@
 // Which keys each query of a sequence sees, and so which blocks of keys a tile visits.
 #pragma once
 
-#include "device/shared/types.hpp"
 #include "device/shared/variant.hpp"
 
 namespace tileattn::device {

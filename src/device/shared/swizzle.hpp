@@ -2,7 +2,6 @@
 #pragma once
 
 #include "device/shared/element.hpp"
-#include "device/shared/types.hpp"
 
 namespace tileattn::device {
 

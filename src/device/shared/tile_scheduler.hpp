@@ -19,7 +19,7 @@ class TileOrder {
  public:
   TileOrder() = default;
 
-  /// sequences * heads * blocks is below 2^31, and section_heads is at most sequences * heads.
+  /// batch_size * heads * blocks is below 2^31, and section_heads is at most batch_size * heads.
   constexpr TileOrder(int batch_size, int heads, int blocks, int section_heads)
       : heads_(heads),
         section_tiles_(section_heads * blocks),
@@ -80,7 +80,7 @@ class PersistentScheduler {
  public:
   PersistentScheduler() = default;
 
-  /// sequences * heads * blocks is below 2^31.
+  /// batch_size * heads * blocks is below 2^31.
   constexpr PersistentScheduler(int batch_size, int heads, int blocks, Pairing pairing, int sms)
       : heads_(heads),
         items_per_head_(pairing == Pairing::singly ? blocks : ceil_div(blocks, 2)),

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
-#include "device/ptx/memory.cuh"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {

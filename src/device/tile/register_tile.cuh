@@ -2,8 +2,6 @@
 #pragma once
 
 #include "device/ptx/math.cuh"
-#include "device/ptx/warp.cuh"
-#include "device/shared/types.hpp"
 #include "device/tile/warp.cuh"
 
 namespace tileattn::device {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "device/ptx/wgmma.cuh"
-#include "device/shared/swizzle.hpp"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {

@@ -5,9 +5,7 @@
 #pragma once
 
 #include "device/attention/packing.cuh"
-#include "device/ptx/kernel.cuh"
 #include "device/shared/append_arguments.hpp"
-#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 

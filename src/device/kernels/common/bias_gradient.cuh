@@ -9,10 +9,8 @@
 #include "device/attention/query_tile.cuh"
 #include "device/attention/softmax_backward.cuh"
 #include "device/attention/visible_keys.cuh"
-#include "device/shared/backward_arguments.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
-#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 
@@ -93,11 +91,7 @@ class BiasGradient {
     }
     softmax.apply_to(scores, stats, true);
     differentiate<kVariant>(gradients, scores, stats, forward);
-#pragma unroll
-    for (int i = 0; i < Scores::kLaneRows; ++i) {
-#pragma unroll
-      for (int j = 0; j < Scores::kLaneColumns; ++j) sums_(i, j) += gradients(i, j);
-    }
+    for_each_entry<Scores>([&](int i, int j) { sums_(i, j) += gradients(i, j); });
   }
 
   __forceinline__ void fetch(const Tile& tile, int first_key, int column) const {

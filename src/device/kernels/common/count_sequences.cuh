@@ -4,7 +4,6 @@
 #pragma once
 
 #include "device/attention/packing.cuh"
-#include "device/ptx/kernel.cuh"
 
 namespace tileattn::device {
 

@@ -1,12 +1,11 @@
-// Adds up the dK/dV splits, and zeroes the rows that belong to no sequence: those outside a
-// range of keys, or before and after all packed sequences.
+// Adds up the dK/dV splits, and zeroes the rows that belong to no sequence: those outside a range
+// of keys, or before and after all packed sequences.
 //
 // Roles     A block has kRows keys of one KV head. Eight lanes share a row. There is no shared
 //           memory or barrier.
 #pragma once
 
 #include "device/attention/sequence_head.cuh"
-#include "device/ptx/kernel.cuh"
 #include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::device {

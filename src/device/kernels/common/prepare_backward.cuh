@@ -9,7 +9,6 @@
 #include "device/attention/residual.cuh"
 #include "device/attention/row_stats.cuh"
 #include "device/attention/softmax.cuh"
-#include "device/ptx/kernel.cuh"
 
 namespace tileattn::device {
 
@@ -151,12 +150,12 @@ class PrepareBackward {
   __forceinline__ void write_row(int row, const Row& own, bool has_maxima) const {
     const ForwardProblem& forward = problem_.forward;
     const bool has_sink = forward.sinks.data != nullptr;
-    const SinkFractions split(own.keys, forward.scalars.unit,
-                              has_sink ? tile_.read(forward.sinks) : -ptx::infinity());
+    const SinkFractions fractions(own.keys, forward.scalars.unit,
+                                  has_sink ? tile_.read(forward.sinks) : -ptx::infinity());
     // After a merge the call's own keys are only a fraction, and its residuals are not the
     // output's.
-    const bool is_merged = !is_same_lse(split.lse(), own.lse);
-    const float log2_fraction = is_merged ? (split.lse() - own.lse) * kLog2e : 0;
+    const bool is_merged = !is_same_lse(fractions.lse(), own.lse);
+    const float log2_fraction = is_merged ? (fractions.lse() - own.lse) * kLog2e : 0;
     const auto [max, sum, excess, filler] = own.keys;
     const float too_much = excess == 0 ? 0 : excess * ptx::reciprocal(sum + excess);
     const auto [rounded, unrounded] = own.products;
@@ -164,7 +163,7 @@ class PrepareBackward {
     const float delta = own.is_void() ? 0 : product - own.d_lse;
 
     float shift = -own.lse * kLog2e;
-    if (own.is_huge()) shift = ptx::log2(split.of_keys()) - ptx::log2(sum) + log2_fraction;
+    if (own.is_huge()) shift = ptx::log2(fractions.of_keys()) - ptx::log2(sum) + log2_fraction;
     if (own.is_void() || (own.is_huge() && sum == 0)) shift = -ptx::infinity();
 
     const StatsTable& stats = problem_.stats;
@@ -174,7 +173,7 @@ class PrepareBackward {
     ptx::store_global(stats.at(record) + place * sizeof(float) + kDeltasOffset, delta);
     if (has_maxima) ptx::store_global(stats.maximum(record, place), own.is_huge() ? max : 0);
     if (has_sink) {
-      const float probability = own.is_void() ? 0 : split.of_sink() * ptx::exp2(log2_fraction);
+      const float probability = own.is_void() ? 0 : fractions.of_sink() * ptx::exp2(log2_fraction);
       ptx::store_global(stats.d_sink(record, place), -probability * delta);
     }
 

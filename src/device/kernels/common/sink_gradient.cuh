@@ -7,8 +7,6 @@
 
 #include "device/attention/row_stats.cuh"
 #include "device/attention/sequence_head.cuh"
-#include "device/shared/backward_arguments.hpp"
-#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "device/attention/request.cuh"
-#include "device/ptx/kernel.cuh"
 
 namespace tileattn::device {
 

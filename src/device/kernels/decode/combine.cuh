@@ -6,9 +6,7 @@
 
 #include "device/attention/request.cuh"
 #include "device/attention/softmax_state.cuh"
-#include "device/ptx/kernel.cuh"
 #include "device/shared/decode_arguments.hpp"
-#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 
@@ -141,8 +139,9 @@ class Combine {
       all.sum = rescale(all.sum, of_split(own.sum));
       sum = rescale(sum, values[split]);
     });
-    if (column < dim_)
+    if (column < dim_) {
       store_number<kElement>(out_ + bytes_of(kElement, column), sum * all.output_factor(), false);
+    }
     return all;
   }
 

@@ -11,7 +11,6 @@
 #include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/kernels/decode/stages.cuh"
-#include "device/ptx/kernel.cuh"
 #include "device/tile/gemm.cuh"
 
 namespace tileattn::device {
@@ -72,27 +71,21 @@ class Decode {
   static __forceinline__ void look_ahead(const Arguments& arguments, int partition, int kv_head) {
     const ForwardProblem& problem = arguments.problem;
     if (problem.ragged.batch_size > 32) return;
-    DecodeWorkTile<kConfig, peeking(kVariant)>::for_each(
-        arguments, partition, [&](const auto& work) {
-          const Range steps = work.segment.steps;
-          const int end = work.first_key(min_of(steps.begin + 4, steps.end));
-          for (int key = work.first_key(steps.begin) + static_cast<int>(lane()); key < end;
-               key += 32) {
-            const auto [page, row] = find_keys<1>(problem.pages, work.request, key);
+    using Guess = DecodeWorkTile<kConfig, peeking(kVariant)>;
+    Guess::for_each(arguments, partition, [&](const auto& work) {
+      const Range steps = work.segment.steps;
+      const int end = work.first_key(min_of(steps.begin + 4, steps.end));
+      for (int key = work.first_key(steps.begin) + static_cast<int>(lane()); key < end; key += 32) {
+        const auto [page, row] = find_keys<1>(problem.pages, work.request, key);
 #pragma unroll
-            for (int column = 0; column < kDim && page >= 0; column += 128 / bytes_of(kElement)) {
-              if (column < problem.dim) {
-                ptx::prefetch_global(arguments.k.at(page, kv_head, row) +
-                                     bytes_of(kElement, column));
-              }
-              if (column < problem.dim_v) {
-                ptx::prefetch_global(arguments.v.at(page, kv_head, row) +
-                                     bytes_of(kElement, column));
-              }
-            }
-          }
-          return false;
-        });
+        for (int column = 0; column < kDim && page >= 0; column += 128 / bytes_of(kElement)) {
+          const int at = bytes_of(kElement, column);
+          if (column < problem.dim) ptx::prefetch_global(arguments.k.at(page, kv_head, row) + at);
+          if (column < problem.dim_v) ptx::prefetch_global(arguments.v.at(page, kv_head, row) + at);
+        }
+      }
+      return false;
+    });
   }
 
   __forceinline__ Decode(const Arguments& arguments, const Rows& rows, const WorkTile& work,

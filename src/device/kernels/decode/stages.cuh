@@ -1,5 +1,4 @@
-// The keys and values of one work tile of the decode kernel, on their way through a warp's own
-// stages.
+// The keys and values of one decode work tile, on their way through a warp's own stages.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"

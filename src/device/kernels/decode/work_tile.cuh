@@ -3,7 +3,6 @@
 
 #include "device/attention/request.cuh"
 #include "device/shared/decode_arguments.hpp"
-#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 

@@ -62,8 +62,8 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     int head = 0;  ///< counted from the split's first
   };
 
-  /// VisibleKeys, asked of each key. Their end takes a minimum, which would move the main loop's
-  /// counters out of the uniform registers.
+  /// VisibleKeys, asked of each key. That type's end takes a minimum, which would move the main
+  /// loop's counters out of the uniform registers and make the kernel spill.
   struct SeenRows {
     [[nodiscard]] __forceinline__ bool holds(int row) const {
       const Range queries = sequence.seeing<kVariant>(first_key + row);

@@ -12,7 +12,6 @@
 #include "device/attention/visible_keys.cuh"
 #include "device/shared/ampere_backward_rules.hpp"
 #include "device/tile/gemm.cuh"
-#include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device::ampere {
 

@@ -12,13 +12,13 @@
 
 #include "device/attention/dropout.cuh"
 #include "device/attention/epilogue.cuh"
+#include "device/attention/key_walk.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/paged_keys.cuh"
 #include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/attention/visible_keys.cuh"
 #include "device/shared/ampere_rules.hpp"
-#include "device/shared/forward_arguments.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
 
@@ -48,7 +48,8 @@ class AmpereForward {
     for (bool is_retry = false;; is_retry = true) {
       AmpereForward kernel(arguments, tile, blocks, is_retry);
       if (blocks.end > blocks.begin) {
-        kernel.attend(blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries)));
+        kernel.attend({blocks.end - 1, blocks,
+                       blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
       }
       if (kernel.write()) return;
     }
@@ -97,24 +98,16 @@ class AmpereForward {
     output_.clear();
   }
 
-  __forceinline__ void attend(Range blocks, Range unmasked) {
-    int block = blocks.end - 1;
+  __forceinline__ void attend(KeyWalk<kVariant, kKeys> walk) {
+    const int block = walk.first_block;
     copy_q();
     copy_k<Block::first>(block);
     await_copies();
     const auto q = q_operand();
 
-    step<Block::first>(q, block, !unmasked.holds(block));
-    if constexpr (kVariant.causal) {
-#pragma unroll 1
-      while (block > max_of(unmasked.end, last_block_)) step<Block::masked>(q, --block, true);
-    }
-#pragma unroll 1
-    while (block > unmasked.begin) step<Block::plain>(q, --block, false);
-    if constexpr (kVariant.windowed) {
-#pragma unroll 1
-      while (block > last_block_) step<Block::masked>(q, --block, true);
-    }
+    step<Block::first>(q, block, !walk.unmasked.holds(block));
+    walk.for_each_later_block_by_phase([&](int later) { step<Block::masked>(q, later, true); },
+                                       [&](int later) { step<Block::plain>(q, later, false); });
   }
 
   template <Block kBlock, class Q>

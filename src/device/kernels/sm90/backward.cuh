@@ -1,4 +1,5 @@
 // The backward pass for heads up to 128 wide: all five GEMMs in one persistent kernel.
+//
 // Roles     Warp 0 schedules work tiles and loads them. Each consumer warpgroup owns 64 of a tile's
 //           keys, and holds their dK and dV. Its scores are transposed, so that P and dS are
 //           operands in registers. The consumers take turns at dQ, and each has a dQ store warp
@@ -11,7 +12,6 @@
 
 #include "device/attention/epilogue.cuh"
 #include "device/kernels/sm90/dq_store.cuh"
-#include "device/tile/shared_tile.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -57,8 +57,8 @@ class BackwardConsumer {
   __forceinline__ void walk() {
     v_ = shared_.v.acquire();
     k_ = shared_.k.acquire();
-    Traits::clear_hidden(v_, warp_ / 4 * hopper::kWarpgroupRows, warp_ / 4, work_.tile, problem_);
-    Traits::clear_hidden(k_, warp_ / 4 * hopper::kWarpgroupRows, warp_ / 4, work_.tile, problem_);
+    Traits::clear_hidden(v_, warp_ / 4 * kWarpgroupRows, warp_ / 4, work_.tile, problem_);
+    Traits::clear_hidden(k_, warp_ / 4 * kWarpgroupRows, warp_ / 4, work_.tile, problem_);
     const Range unmasked =
         sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
     Step step = work_.first_step();

@@ -1,8 +1,7 @@
 // dK and dV for heads too wide for one warpgroup to hold both.
 //
 // Roles     Warp 0 schedules work tiles and loads them. Both consumer warpgroups work on the same
-// 64
-//           keys, with transposed scores:
+//           64 keys, with transposed scores:
 //             the first   S = Q Kᵀ;    P, which it passes on;  dV += Pᵀ dO
 //             the second  dP = dO Vᵀ;  dS;                     dK += dSᵀ Q
 // Shared    [ K ][ V ][ stages of Q and dO ][ P in fp32 ][ a panel for each warp ][ RowStats ]
@@ -12,7 +11,6 @@
 
 #include "device/attention/epilogue.cuh"
 #include "device/kernels/sm90/query_walk.cuh"
-#include "device/tile/shared_tile.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {

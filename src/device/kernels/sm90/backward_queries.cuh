@@ -15,7 +15,6 @@
 #include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/roles.cuh"
 #include "device/kernels/sm90/tile_scheduler.cuh"
-#include "device/ptx/kernel.cuh"
 #include "device/tile/pipeline.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
@@ -181,7 +180,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     } while (first_key > work.keys.begin);
     if constexpr (kRetries) shared.retries.report(work, d_q, warp);
 
-    // Only this warp's share of a wgmma reads these rows of Q.
+    // Only this warp's part of a wgmma reads these rows of Q.
     const SharedTile<StagingLayout<kElement, kDim>> staging{q.from_row(16 * warp).address};
     write_gradient(d_q, problem.scale, staging, problem.d_q, tile.batch, tile.head,
                    tile.first_query_row() + first_query,

@@ -17,7 +17,6 @@
 #include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
-#include "device/ptx/bulk.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -165,14 +164,14 @@ class ForwardConsumer {
   /// Makes this block's scores, and adds the last block's P V to the output.
   __forceinline__ void multiply(Scores& scores, int block) {
     clear_hidden_k(work_, block);
-    const Function of_block = score_function(block);
+    const Function function = score_function(block);
     take_turn();
     if constexpr (kConfig.overlap) {
       start_qk(scores);
       start_pv();
       pass_turn();
       finish_qk<1>(scores, block);
-      of_block.apply_to(scores);
+      function.apply_to(scores);
       // This wait is long over. But ptxas fills its latency with the first exponentials, as many as
       // it has registers for, where it would otherwise leave them all until after P V.
       pin(scores);
@@ -184,7 +183,7 @@ class ForwardConsumer {
       pass_turn();
       finish_pv<1>();
       finish_qk<0>(scores, block);
-      of_block.apply_to(scores);
+      function.apply_to(scores);
     }
   }
 

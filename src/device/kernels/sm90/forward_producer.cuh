@@ -78,8 +78,7 @@ class ForwardProducer {
         tile};
     if constexpr (Traits::kRetries) shared_.retries.add(work);
     launch(work);
-    if constexpr (Traits::kRetries)
-      shared_.retries.settle([&](const WorkTile& again) { launch(again); });
+    if constexpr (Traits::kRetries) shared_.retries.settle([&](auto& again) { launch(again); });
   }
 
   __forceinline__ void launch(const WorkTile& work) {

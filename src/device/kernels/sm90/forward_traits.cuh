@@ -45,9 +45,13 @@ struct ForwardTraits {
   };
   using Retries = RetryLog<WorkTile, 4 * kConsumers>;
 
+  template <int kRows>
+  static __forceinline__ int spare_rows(int length) {
+    return kIsDense ? 0 : rows_before<kRows>(length);
+  }
   /// Boxes in a cache must begin with their page, so there the consumers clear the ends of V.
   static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kIsDense || kVariant.paged ? 0 : rows_before<kKeys>(sequence.visible<kVariant>().end);
+    return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
   static_assert(!(kVariant.paged && (kStartsAtDiagonal || kRetries)));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");

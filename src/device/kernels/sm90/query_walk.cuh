@@ -10,7 +10,6 @@
 #include "device/kernels/sm90/roles.cuh"
 #include "device/kernels/sm90/tile_scheduler.cuh"
 #include "device/ptx/bulk.cuh"
-#include "device/ptx/kernel.cuh"
 #include "device/tile/pipeline.cuh"
 
 namespace tileattn::device::hopper {

@@ -5,10 +5,8 @@
 
 #include "device/attention/visible_keys.cuh"
 #include "device/ptx/bulk.cuh"
-#include "device/ptx/warp.cuh"
 #include "device/shared/hopper_rules.hpp"
 #include "device/tile/pipeline.cuh"
-#include "device/tile/ring.cuh"
 
 namespace tileattn::device::hopper {
 

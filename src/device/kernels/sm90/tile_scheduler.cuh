@@ -4,7 +4,6 @@
 
 #include "device/attention/query_tile.cuh"
 #include "device/shared/hopper_backward_rules.hpp"
-#include "device/tile/pipeline.cuh"
 
 namespace tileattn::device::hopper {
 
@@ -64,7 +63,7 @@ struct ForwardScheduler {
  private:
   static __forceinline__ void start(Tile tile, Producer& producer) {
     if (tile.is_empty()) return;
-    tile.first_query -= rows_before<kQueries>(tile.own_sequence.queries);
+    tile.first_query -= Traits::template spare_rows<kQueries>(tile.own_sequence.queries);
     producer.start(tile, {tile.first_query, tile.first_query + kQueries});
   }
 };
