@@ -73,9 +73,9 @@ class ForwardProducer {
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
     const Range queries{tile.first_query, tile.first_query + kQueries};
-    const WorkTile work{
-        Traits::Walk::over(sequence, queries, cluster_queries, -Traits::spare_keys(sequence)),
-        tile};
+    const auto walk =
+        Traits::Walk::over(sequence, queries, cluster_queries, -Traits::spare_keys(sequence));
+    const WorkTile work{walk, tile};
     if constexpr (Traits::kRetries) shared_.retries.add(work);
     launch(work);
     if constexpr (Traits::kRetries) shared_.retries.settle([&](auto& again) { launch(again); });
