@@ -2,7 +2,7 @@
 
 #include "core/describe.hpp"
 #include "cuda/families.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn {

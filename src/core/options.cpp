@@ -10,7 +10,7 @@
 
 #include "core/describe.hpp"
 #include "core/views.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn {
 namespace {

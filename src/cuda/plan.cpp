@@ -141,7 +141,7 @@ void add_sequence_count(Plan& plan) {
 void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {
   const ProblemShape& shape = plan.shape;
   if (shape.is_backward && (shape.empty() || shape.seq_k == 0)) {
-    return BackwardLayout(shape, gpu).complete(plan);  // there are only gradients to zero
+    return BackwardWorkspace(shape, gpu).complete(plan);  // there are only gradients to zero
   }
   const KernelFamily* special = special_family(shape, gpu, preferences.choice);
   if (special == nullptr || special->leaves_requests(shape)) {

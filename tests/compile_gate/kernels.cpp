@@ -11,7 +11,7 @@
 #include "cuda/plan.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/typical_shapes.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::compile_gate {

@@ -5,7 +5,7 @@
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
 #include "core/validate/paging.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn {
 namespace {

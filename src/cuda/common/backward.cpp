@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/shared/side_gradient_arguments.hpp"
+#include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -47,12 +47,13 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
   const auto rows =
       device::round_up<int64_t>(ceil_div(shape.longest_q(), of_queries), StatsTable::kSlotRows);
   return {.count = static_cast<int>(of_heads * of_queries),
-          .members = static_cast<int>(group / of_heads),
+          .query_heads = static_cast<int>(group / of_heads),
           .query_parts = device::Divisor(static_cast<int>(of_queries)),
           .part_rows = static_cast<int>(rows)};
 }
 
-Launch prepare(const BackwardLayout& layout, const ProblemShape& shape, const TileGrid& slots) {
+Launch prepare(const BackwardWorkspace& workspace, const ProblemShape& shape,
+               const TileGrid& slots) {
   using Arguments = device::PrepareBackwardArguments;
   // It looks at each query's keys only once, so one variant serves all masks.
   const device::Variant variant = device::with_any_window({.batching = shape.features.batching});
@@ -60,26 +61,26 @@ Launch prepare(const BackwardLayout& layout, const ProblemShape& shape, const Ti
   return {backward_kernel(kPrepare, {shape.element()}, variant, Arguments::kThreads, 0),
           [=](const runtime::Kernel& kernel, const Call& call) {
             const Arguments arguments{
-                .problem = layout.arguments(call),
+                .problem = workspace.arguments(call),
                 .d_lse = in_bytes<const char>(call.backward().d_lse, sizeof(float)),
                 .order = order,
                 .tiles = slots.tiles(),
-                .counters = layout.counters(call) + 1};
+                .counters = workspace.counters(call) + 1};
             kernel.launch(slots.tiles(), &arguments, call.stream, {.is_dependent = true});
           }};
 }
 
 /// Sums the splits, and zeroes the gradients of keys that belong to no sequence.
-Launch finish_keys(const BackwardLayout& layout, const ProblemShape& shape) {
+Launch finish_keys(const BackwardWorkspace& workspace, const ProblemShape& shape) {
   using Arguments = device::FinishKeyGradientsArguments;
   TileGrid grid = key_grid(shape, Arguments::kRows);
   grid.blocks = static_cast<int>(ceil_div<int64_t>(shape.seq_k, Arguments::kRows));  // not slots
   const device::Variant variant{.batching = shape.packed() ? Batching::packed : Batching::ranged};
-  const int splits = shape.empty() ? 0 : layout.splits.count;
+  const int splits = shape.empty() ? 0 : workspace.splits.count;
   return {backward_kernel(kFinishKeys, {shape.element()}, variant, Arguments::kThreads, 0),
           [=](const runtime::Kernel& kernel, const Call& call) {
             const BackwardProblem& problem = call.backward();
-            const Arguments arguments{.problem = layout.arguments(call),
+            const Arguments arguments{.problem = workspace.arguments(call),
                                       .d_k = in_bytes(problem.d_k, problem.dtype),
                                       .d_v = in_bytes(problem.d_v, problem.dtype),
                                       .splits = splits,
@@ -88,7 +89,7 @@ Launch finish_keys(const BackwardLayout& layout, const ProblemShape& shape) {
           }};
 }
 
-Launch sink_gradient(const BackwardLayout& layout, const ProblemShape& shape) {
+Launch sink_gradient(const BackwardWorkspace& workspace, const ProblemShape& shape) {
   using Arguments = device::SinkGradientArguments;
   const int batch = shape.empty() ? 0 : static_cast<int>(shape.batch_axis());
   return {backward_kernel(kSinkGradient, {shape.element()}, {}, Arguments::kThreads,
@@ -96,19 +97,19 @@ Launch sink_gradient(const BackwardLayout& layout, const ProblemShape& shape) {
           [=](const runtime::Kernel& kernel, const Call& call) {
             const auto& gradient = call.backward().d_sinks;
             const Arguments arguments{
-                layout.arguments(call).stats, batch, static_cast<char*>(gradient.data),
+                workspace.arguments(call).stats, batch, static_cast<char*>(gradient.data),
                 gradient.head_stride * size_of(gradient.dtype), gradient.dtype == DType::fp32};
             kernel.launch(call.problem.heads, &arguments, call.stream);
           }};
 }
 
-Launch bias_gradient(const BackwardLayout& layout, const ProblemShape& shape) {
+Launch bias_gradient(const BackwardWorkspace& workspace, const ProblemShape& shape) {
   using Arguments = device::BiasGradientArguments;
   // It masks every tile and checks every column, so one variant serves all masks and widths.
   device::Variant variant = with_any_window(shape.variant());
   variant.slim_values = false;
   return {backward_kernel(kBiasGradient, {shape.element()}, variant, Arguments::kThreads,
-                          Arguments::kSharedBytes),
+                          Arguments::shared_bytes(shape.element())),
           [=](const runtime::Kernel& kernel, const Call& call) {
             const BackwardProblem& problem = call.backward();
             const auto& gradient = problem.d_bias;
@@ -120,7 +121,7 @@ Launch bias_gradient(const BackwardLayout& layout, const ProblemShape& shape) {
               return result;
             };
             const Arguments arguments{
-                layout.arguments(call),
+                workspace.arguments(call),
                 axis(problem.batch, gradient.batch_stride),
                 axis(problem.heads, gradient.head_stride),
                 axis(ceil_div<int64_t>(problem.seq_q, Arguments::kTile), gradient.row_stride),
@@ -133,8 +134,8 @@ Launch bias_gradient(const BackwardLayout& layout, const ProblemShape& shape) {
 
 }  // namespace
 
-BackwardLayout::BackwardLayout(const ProblemShape& shape, const runtime::Gpu& gpu,
-                               bool ends_with_sequence, int64_t scratch_bytes)
+BackwardWorkspace::BackwardWorkspace(const ProblemShape& shape, const runtime::Gpu& gpu,
+                                     bool ends_with_sequence, int64_t scratch_bytes)
     : splits(dkv_splits(shape, gpu)),
       slots_(query_grid(shape, StatsTable::kSlotRows)),
       ends_with_sequence_(ends_with_sequence),
@@ -151,17 +152,17 @@ BackwardLayout::BackwardLayout(const ProblemShape& shape, const runtime::Gpu& gp
   end_ = scratch_at_ + scratch_bytes;
 }
 
-char* BackwardLayout::at(const Call& call, int64_t offset) const {
+char* BackwardWorkspace::at(const Call& call, int64_t offset) const {
   if (call.workspace() == nullptr) return nullptr;  // a call without queries has none
   char* const start = call.workspace() + aligned_at_;
   return start + -reinterpret_cast<std::uintptr_t>(start) % kLineBytes + offset;
 }
 
-std::uint32_t* BackwardLayout::counters(const Call& call) const {
+std::uint32_t* BackwardWorkspace::counters(const Call& call) const {
   return reinterpret_cast<std::uint32_t*>(at(call, 0));
 }
 
-device::BackwardProblem BackwardLayout::arguments(const Call& call) const {
+device::BackwardProblem BackwardWorkspace::arguments(const Call& call) const {
   const BackwardProblem& problem = call.backward();
   const DType dtype = problem.dtype;
   const auto of_splits = [&](int64_t columns_before, int64_t dim) {
@@ -185,7 +186,7 @@ device::BackwardProblem BackwardLayout::arguments(const Call& call) const {
           .scale = static_cast<float>(problem.scale)};
 }
 
-void BackwardLayout::complete(Plan& plan) const {
+void BackwardWorkspace::complete(Plan& plan) const {
   const ProblemShape& shape = plan.shape;
   if (!shape.empty()) {
     plan.workspace_bytes = aligned_at_ + kLineBytes + end_;

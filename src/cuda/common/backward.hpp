@@ -12,11 +12,11 @@ namespace tileattn::cuda {
 
 /// After its header the workspace has the dK and dV of the splits, if there are several. Then come
 /// the counters, the RowStats and the family's own scratch, each aligned to a cache line.
-class BackwardLayout {
+class BackwardWorkspace {
  public:
   /// With `ends_with_sequence`, the record of RowStats that is not full is a sequence's first.
-  BackwardLayout(const ProblemShape& shape, const runtime::Gpu& gpu,
-                 bool ends_with_sequence = false, std::int64_t scratch_bytes = 0);
+  BackwardWorkspace(const ProblemShape& shape, const runtime::Gpu& gpu,
+                    bool ends_with_sequence = false, std::int64_t scratch_bytes = 0);
 
   /// One for the tile scheduler, then one for each record of RowStats. All start at 0.
   [[nodiscard]] std::uint32_t* counters(const Call& call) const;

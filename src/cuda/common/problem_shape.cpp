@@ -5,7 +5,7 @@
 #include <span>
 
 #include "device/shared/forward_arguments.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::cuda {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "cuda/common/arguments.hpp"
 #include "device/shared/decode_arguments.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda::decode {

@@ -32,21 +32,21 @@ device::TileOrder key_order(const ProblemShape& shape, const TileGrid& grid,
   return grid.order(device::ceil_div(all, sections));
 }
 
-Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardLayout& layout,
+Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorkspace& workspace,
                        const runtime::Gpu& gpu) {
   const bool by_keys = kept == Kept::keys;
   const device::Variant variant = shape.checked_variant();
   const device::BackwardConfig config = backward_config(shape, kept, gpu);
   const TileGrid grid =
-      by_keys ? key_grid(shape, config.B_c, layout.splits.count) : query_grid(shape, config.B_r);
+      by_keys ? key_grid(shape, config.B_c, workspace.splits.count) : query_grid(shape, config.B_r);
   const device::TileOrder order = (by_keys ? key_order : query_order)(shape, grid, gpu);
-  return {
-      backward_kernel(by_keys ? kBackwardKeys : kBackwardQueries, config, variant,
-                      32 * config.warps, ampere::BackwardPlan(config, variant, kept).shared_bytes),
-      [=](const runtime::Kernel& kernel, const Call& call) {
-        const ampere::BackwardArguments arguments{layout.arguments(call), order};
-        kernel.launch(grid.tiles(), &arguments, call.stream);
-      }};
+  return {backward_kernel(by_keys ? kBackwardKeys : kBackwardQueries, config, variant,
+                          32 * config.warps,
+                          ampere::BackwardLayout(config, variant, kept).shared_bytes),
+          [=](const runtime::Kernel& kernel, const Call& call) {
+            const ampere::BackwardArguments arguments{workspace.arguments(call), order};
+            kernel.launch(grid.tiles(), &arguments, call.stream);
+          }};
 }
 
 }  // namespace
@@ -54,10 +54,10 @@ Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardLayou
 void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const ProblemShape& shape = plan.shape;
   if (!plan.config) {
-    const BackwardLayout layout(shape, gpu);
-    plan.launches = {backward_launch(Kept::keys, shape, layout, gpu),
-                     backward_launch(Kept::queries, shape, layout, gpu)};
-    return layout.complete(plan);
+    const BackwardWorkspace workspace(shape, gpu);
+    plan.launches = {backward_launch(Kept::keys, shape, workspace, gpu),
+                     backward_launch(Kept::queries, shape, workspace, gpu)};
+    return workspace.complete(plan);
   }
   const Footprint block = footprint(*plan.config);
   const TileGrid grid = query_grid(shape, block.B_r);

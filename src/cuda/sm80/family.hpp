@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/family.hpp"
-#include "device/shared/ampere_backward_plan.hpp"
+#include "device/shared/ampere_backward_rules.hpp"
 
 namespace tileattn::cuda::sm80 {
 

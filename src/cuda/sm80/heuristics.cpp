@@ -218,7 +218,7 @@ device::BackwardConfig backward_config(const ProblemShape& shape, device::ampere
                                         .warps = tiles.warps,
                                         .stages = tiles.stages,
                                         .warp_rows = tiles.warp_rows};
-    const int bytes = device::ampere::BackwardPlan(config, shape.variant(), kept).shared_bytes;
+    const int bytes = device::ampere::BackwardLayout(config, shape.variant(), kept).shared_bytes;
     if (bytes <= gpu.shared_bytes_per_cta) return config;
   }
   refuse("the head dim is ", std::max(shape.dim, shape.dim_v), ", but the shared memory of the ",

@@ -40,7 +40,7 @@ int heads_side_by_side(const ProblemShape& shape, int splits, int all_heads, int
 
 /// `counter` is the index of its tile scheduler's.
 Launch persistent_launch(const KernelSpec& spec, const BackwardConfig& config,
-                         const BackwardLayout& layout, int tiles, device::TileOrder order,
+                         const BackwardWorkspace& workspace, int tiles, device::TileOrder order,
                          int counter) {
   return {spec, [=](const runtime::Kernel& kernel, const Call& call) {
             const BackwardProblem& problem = call.backward();
@@ -50,16 +50,16 @@ Launch persistent_launch(const KernelSpec& spec, const BackwardConfig& config,
             maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
             maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
             maps.like_q(arguments.d_out, problem.d_out, problem.dim_v, config.B_r);
-            arguments.problem = layout.arguments(call);
+            arguments.problem = workspace.arguments(call);
             arguments.order = order;
             arguments.tiles = tiles;
-            arguments.tiles_taken = layout.counters(call) + counter;
+            arguments.tiles_taken = workspace.counters(call) + counter;
 
             // Only the fused kernel reads these.
             const int64_t row_bytes = config.d_head * int64_t{sizeof(float)};
             const int64_t head_bytes = problem.seq_q * row_bytes;
-            arguments.contributions = layout.counters(call) + 1;
-            arguments.dq_sums = {layout.scratch(call),
+            arguments.contributions = workspace.counters(call) + 1;
+            arguments.dq_sums = {workspace.scratch(call),
                                  problem.packed() ? 0 : problem.heads * head_bytes, head_bytes,
                                  row_bytes};
             arguments.is_ordered = problem.deterministic;
@@ -72,32 +72,32 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   const ProblemShape& shape = plan.shape;
   const BackwardConfig config = fused_config(shape);
   const int64_t dq_sums = shape.batch_axis() * shape.heads * shape.seq_q * config.d_head;
-  const BackwardLayout layout(shape, gpu, shape.packed(),
-                              shape.seq_k > config.B_c ? dq_sums * int64_t{sizeof(float)} : 0);
-  const TileGrid grid = key_grid(shape, config.B_c, layout.splits.count);
+  const BackwardWorkspace workspace(
+      shape, gpu, shape.packed(), shape.seq_k > config.B_c ? dq_sums * int64_t{sizeof(float)} : 0);
+  const TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
   const int heads =
-      heads_side_by_side(shape, layout.splits.count, grid.batch * grid.heads, gpu.sm_count);
+      heads_side_by_side(shape, workspace.splits.count, grid.batch * grid.heads, gpu.sm_count);
   const KernelSpec spec =
       backward_kernel(kFused, config, shape.variant(),
                       (config.B_c / hopper::kWarpgroupRows + 1) * hopper::kWarpgroupThreads,
                       hopper::fused_shared_bytes(config, hopper::fused_kv_stages(config)));
-  plan.launches = {persistent_launch(spec, config, layout, grid.tiles(), grid.order(heads), 0)};
-  layout.complete(plan);
+  plan.launches = {persistent_launch(spec, config, workspace, grid.tiles(), grid.order(heads), 0)};
+  workspace.complete(plan);
 }
 
 void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
   constexpr int kThreads = 3 * hopper::kWarpgroupThreads;
   const ProblemShape& shape = plan.shape;
-  const BackwardLayout layout(shape, gpu, shape.packed());
+  const BackwardWorkspace workspace(shape, gpu, shape.packed());
   device::Variant variant = shape.variant();
 
   BackwardConfig config = keys_config(shape);
-  TileGrid grid = key_grid(shape, config.B_c, layout.splits.count);
+  TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
   const int heads =
       variant.causal ? std::clamp(gpu.sm_count / grid.blocks, 1, grid.batch * grid.heads) : 1;
   plan.launches.push_back(persistent_launch(
       backward_kernel(kKeys, config, variant, kThreads, hopper::keys_shared_bytes(config, variant)),
-      config, layout, grid.tiles(), grid.order(heads), 0));
+      config, workspace, grid.tiles(), grid.order(heads), 0));
 
   variant.windowed |= shape.ragged();  // it walks the keys as the forward does
   config = queries_config(shape);
@@ -105,8 +105,8 @@ void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
   plan.launches.push_back(
       persistent_launch(backward_kernel(kQueries, config, variant, kThreads,
                                         hopper::queries_shared_bytes(config, variant)),
-                        config, layout, grid.tiles(), query_order(shape, grid, gpu), 1));
-  layout.complete(plan);
+                        config, workspace, grid.tiles(), query_order(shape, grid, gpu), 1));
+  workspace.complete(plan);
 }
 
 }  // namespace

@@ -26,7 +26,8 @@ void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const voi
              .sizes = sizes,
              .strides = {rows.row_stride * bytes, rows.row_stride * bytes, rows.head_stride * bytes,
                          rows.batch_stride * bytes},
-             .box_columns = static_cast<std::uint32_t>(device::panel_columns(maps.d_head)),
+             .box_columns = static_cast<std::uint32_t>(
+                 device::panel_columns(device::element_of(maps.call.problem), maps.d_head)),
              .box_rows = static_cast<std::uint32_t>(box_rows)});
 }
 

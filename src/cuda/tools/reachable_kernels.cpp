@@ -11,7 +11,7 @@
 #include "cuda/merge.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/tools/typical_shapes.hpp"
-#include "device/shared/head_dims.hpp"
+#include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {

@@ -11,7 +11,7 @@
 namespace tileattn::cuda {
 namespace {
 
-using device::kElementBytes;
+constexpr std::int64_t kElementBytes = sizeof(std::uint16_t);
 
 constexpr std::int64_t kPoolSize = 1'000'003;  // prime, so that no two rows nearby are alike
 constexpr int kMostSets = 40;

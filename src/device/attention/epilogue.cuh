@@ -1,9 +1,11 @@
-// From a warp's accumulator to the output, the log-sum-exp and what the backward pass needs.
+// From a warp's accumulators to global memory: the output, the LSE, what the backward pass needs,
+// and the gradients.
 #pragma once
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/residual.cuh"
 #include "device/attention/softmax.cuh"
+
 #include "device/tile/copy.cuh"
 
 namespace tileattn::device {
@@ -40,8 +42,9 @@ __forceinline__ void write_results(const Output& output,
     write_residuals<kElement>(output, residuals.at(tile.batch, tile.head, first_row) + first_column,
                               residuals.row_stride, rows, columns, own);
   }
-  char* const corner = problem.out.at(tile.batch, tile.head, first_row) + 2 * first_column;
-  write_tile<kElement>(output, staging, corner, problem.out.row_stride, rows, columns, own);
+  char* const corner =
+      problem.out.at(tile.batch, tile.head, first_row) + bytes_of(kElement, first_column);
+  write_tile(output, staging, corner, problem.out.row_stride, rows, columns, own);
   if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
 
   // Each lane of a quad takes another of its rows.
@@ -65,6 +68,20 @@ __forceinline__ void write_results(const Output& output,
   if (problem.lse.data != nullptr) {
     ptx::store_global(problem.lse.at(tile.batch, tile.head, first_row + row), result.lse);
   }
+}
+
+/// Writes `factor` times a warp's accumulator: its `rows`, counted from the tensor's `first_row`,
+/// and its `columns`, counted from `first_column`.
+template <class Gradient, class Layout, class Rows, class Columns>
+__forceinline__ void write_gradient(Gradient& gradient, float factor, SharedTile<Layout> staging,
+                                    const Tensor<char>& to, int batch, int head, int first_row,
+                                    Rows rows, Columns columns, int first_column = 0) {
+#pragma unroll
+  for (int i = 0; i < Gradient::kLaneRows; ++i) gradient.scale_row(i, factor);
+  const u32 own = lane_afresh();
+  write_tile(gradient, staging,
+             to.at(batch, head, first_row) + first_column * Layout::kElementBytes, to.row_stride,
+             rows, columns, own);
 }
 
 }  // namespace tileattn::device

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "device/shared/divisor.hpp"
 #include "device/shared/tensor.hpp"
 
 namespace tileattn::device {

@@ -1,9 +1,9 @@
 // What the kernels that decode are told at their launch.
 #pragma once
 
-#include "device/shared/decode_schedule.hpp"
 #include "device/shared/element.hpp"
 #include "device/shared/forward_arguments.hpp"
+#include "device/shared/tile_scheduler.hpp"
 
 namespace tileattn::device {
 
@@ -20,7 +20,7 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int keys() const { return d_head <= 64 ? 2048 / d_head : 16; }
   [[nodiscard]] constexpr int warps() const { return d_head <= 128 ? 4 : 2; }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return warps() * kStages * keys() * d_head * 4;
+    return warps() * kStages * 2 * bytes_of(element, keys() * d_head);
   }
 
   Element element;
@@ -36,14 +36,12 @@ struct DecodeArguments {
   static constexpr int kCombiningThreads = 128;
   static constexpr int kSplitsAtOnce = 9;  ///< that a lane loads when it combines
 
-  /// A row of a slot: the values in fp32, then their PieceWeights and two floats that are not used.
+  /// A row of a slot: the values in fp32, then their SoftmaxState and two floats that are not used.
   [[nodiscard]] constexpr char* row_in(int slot, int token, int head) const {
     return slots + slot * slot_bytes +
            (i64{token} * heads.value() + head) * row_bytes(problem.dim_v);
   }
-  [[nodiscard]] static constexpr int row_bytes(int dim_v) {
-    return (dim_v + 4) * int{sizeof(float)};
-  }
+  [[nodiscard]] static constexpr int row_bytes(int dim_v) { return (dim_v + 4) * kFloatBytes; }
 
   Tensor<const char> q, k, v;
   ForwardProblem problem;

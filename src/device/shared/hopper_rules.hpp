@@ -1,8 +1,8 @@
 // What follows from a Hopper config, for the kernel, the selector and the tuner alike.
 #pragma once
 
-#include "device/shared/head_dims.hpp"
 #include "device/shared/swizzle.hpp"
+#include "device/shared/variant.hpp"
 
 namespace tileattn::device::hopper {
 
@@ -23,15 +23,16 @@ constexpr int threads(const auto& config) { return (consumers(config) + 1) * kWa
 constexpr int producer_registers(int consumers) { return consumers == 2 ? 24 : 32; }
 constexpr int consumer_registers(int consumers) { return consumers == 2 ? 240 : 160; }
 
-/// Scores, weights and output, which a consumer thread holds all at once.
+/// S, P and O, which a consumer thread holds all at once.
 constexpr int tile_registers(const auto& config) {
   return config.B_c * 3 / 4 + config.d_head / 2 + (config.q_in_registers ? config.d_head / 4 : 0);
 }
 
 constexpr int shared_bytes_with(const auto& config, int q_stages) {
   const int rows = q_stages * config.B_r + 2 * config.stages * config.B_c;
-  const int output_panel = config.B_r * panel_columns(config.d_head);
-  return (rows * config.d_head + output_panel) * 2 + kRetryLogBytes + kBarrierBytes + kMailboxBytes;
+  const int output_panel = config.B_r * panel_columns(element_of(config), config.d_head);
+  return bytes_of(element_of(config), rows * config.d_head + output_panel) + kRetryLogBytes +
+         kBarrierBytes + kMailboxBytes;
 }
 
 /// With a second tile of Q, the next one arrives while this one is in use.

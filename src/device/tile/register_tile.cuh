@@ -2,13 +2,11 @@
 #pragma once
 
 #include "device/ptx/math.cuh"
-#include "device/ptx/warp.cuh"
-#include "device/shared/range.hpp"
-#include "device/tile/thread.cuh"
+#include "device/tile/warp.cuh"
 
 namespace tileattn::device {
 
-/// An fp32 tile. A lane sees its share as a small matrix: one row in eight, and of those rows one
+/// An fp32 tile. A lane sees its part as a small matrix: one row in eight, and of those rows one
 /// pair of columns in four. The four lanes that share a row are a quad.
 template <int kRowCount, int kColumnCount>
 struct Accumulator {
@@ -63,7 +61,7 @@ struct Accumulator {
     map_row(i, [&](float value) { return value * factor; });
   }
 
-  /// Folds the lane's share of row i into `result`; pairs first, which halves the chain of waits.
+  /// Folds the lane's part of row i into `result`; pairs first, which halves the chain of waits.
   template <class F>
   __forceinline__ float fold_row(int i, float result, F f) const {
 #pragma unroll
@@ -90,6 +88,16 @@ struct Transposed {
   static __forceinline__ int row(int i, u32 own = lane()) { return Held::column(i, own); }
   static __forceinline__ int column(int j, u32 own = lane()) { return Held::row(j, own); }
 };
+
+/// Calls f(i, j) for each of a lane's entries of an Accumulator or its transpose.
+template <class Tile, class F>
+__forceinline__ void for_each_entry(F f) {
+#pragma unroll
+  for (int i = 0; i < Tile::kLaneRows; ++i) {
+#pragma unroll
+    for (int j = 0; j < Tile::kLaneColumns; ++j) f(i, j);
+  }
+}
 
 /// Combines the values of the four lanes that share a row, and gives each the result.
 template <class F>

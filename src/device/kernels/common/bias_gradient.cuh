@@ -7,12 +7,10 @@
 #pragma once
 
 #include "device/attention/query_tile.cuh"
-#include "device/attention/score_gradients.cuh"
+#include "device/attention/softmax_backward.cuh"
 #include "device/attention/visible_keys.cuh"
-#include "device/shared/side_gradient_arguments.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
-#include "device/tile/number.cuh"
 
 namespace tileattn::device {
 
@@ -28,18 +26,18 @@ class BiasGradient {
 
   static __forceinline__ void run(const Arguments& arguments) {
     int index = ptx::block_index();
-    const auto share_of = [&](const BiasAxis& axis) {
+    const auto split_of = [&](const BiasAxis& axis) {
       const Range split = axis.split(index % axis.splits());
       index /= axis.splits();
       return split;
     };
-    const Range keys = share_of(arguments.keys);
-    const Range queries = share_of(arguments.queries);
-    const Range heads = share_of(arguments.heads);
-    const Range batch_size = share_of(arguments.batch_size);
+    const Range keys = split_of(arguments.keys);
+    const Range queries = split_of(arguments.queries);
+    const Range heads = split_of(arguments.heads);
+    const Range sequences = split_of(arguments.batch);
 
     BiasGradient kernel(arguments);
-    for (int batch = batch_size.begin; batch < batch_size.end; ++batch) {
+    for (int batch = sequences.begin; batch < sequences.end; ++batch) {
       for (int head = heads.begin; head < heads.end; ++head) {
         for (int block = queries.begin; block < queries.end; ++block) {
           const Tile tile(arguments.problem.forward, {batch, head, block}, kTile);
@@ -49,7 +47,7 @@ class BiasGradient {
         }
       }
     }
-    kernel.write(batch_size.begin, heads.begin, queries.begin * kTile, keys.begin * kTile);
+    kernel.write(sequences.begin, heads.begin, queries.begin * kTile, keys.begin * kTile);
   }
 
  private:
@@ -59,7 +57,7 @@ class BiasGradient {
   static constexpr int kSumsPerRow = kTile + 8;  // which spreads a warp's stores over the banks
 
   using Tile = QueryTile<kElement, kVariant>;
-  using Layout = TileLayout<kTile, kTile, true>;
+  using Layout = TileLayout<kElement, kTile, kTile>;
   using Scores = Accumulator<kWarpQueries, kTile>;
 
   enum Input { q, k, d_out, v };
@@ -80,8 +78,8 @@ class BiasGradient {
     const int first_query = tile.first_query + warp_row_;
     const StatsInRegisters<Scores> stats(problem_.stats,
                                          problem_.stats.first_record(tile, tile.head), first_query);
-    const Reweigher<kElement, kVariant, Scores, Wrt::bias> reweigher(problem_, tile, first_query,
-                                                                     first_key);
+    const RecomputedSoftmax<kElement, kVariant, Scores, Wrt::bias> softmax(problem_, tile,
+                                                                           first_query, first_key);
     Scores scores;
     Scores gradients;
     scores.clear();
@@ -91,13 +89,9 @@ class BiasGradient {
       multiply(scores, q, k);         // S = Q Kᵀ
       multiply(gradients, d_out, v);  // dP = dO Vᵀ
     }
-    reweigher.weigh(scores, stats, true);
+    softmax.apply_to(scores, stats, true);
     differentiate<kVariant>(gradients, scores, stats, forward);
-#pragma unroll
-    for (int i = 0; i < Scores::kLaneRows; ++i) {
-#pragma unroll
-      for (int j = 0; j < Scores::kLaneColumns; ++j) sums_(i, j) += gradients(i, j);
-    }
+    for_each_entry<Scores>([&](int i, int j) { sums_(i, j) += gradients(i, j); });
   }
 
   __forceinline__ void fetch(const Tile& tile, int first_key, int column) const {
@@ -105,7 +99,7 @@ class BiasGradient {
     const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row,
                           const auto& rows, int dim) {
       TileCopy<Layout, kTile, kThreads, const char>(
-          tile_of(to), from.at(tile.batch, head, row) + 2 * column, from.row_stride)
+          tile_of(to), from.at(tile.batch, head, row) + bytes_of(kElement, column), from.row_stride)
           .template load<true>(rows, Below{dim - column});
     };
     const Range queries = Range{0, forward.whole.queries}.from(tile.first_query);
@@ -148,7 +142,7 @@ class BiasGradient {
     const Sequence& whole = problem_.forward.whole;
     const BiasAxis rows{min_of(whole.queries - first_query, kTile), arguments_.queries.stride};
     const BiasAxis columns{min_of(whole.keys - first_key, kTile), arguments_.keys.stride};
-    char* const corner = arguments_.gradient + batch * arguments_.batch_size.stride +
+    char* const corner = arguments_.gradient + batch * arguments_.batch.stride +
                          head * arguments_.heads.stride + first_query * rows.stride +
                          first_key * columns.stride;
     const int column = ptx::thread_index() % kTile;

@@ -1,17 +1,17 @@
-// Adds up the shares of dK and dV, and zeroes the rows that belong to no sequence: those outside a
-// range of keys, or before and after all packed sequences.
+// Adds up the dK/dV splits, and zeroes the rows that belong to no sequence: those outside a range
+// of keys, or before and after all packed sequences.
 //
-// Roles     A block has kRows keys of one KV head. Eight lanes share a row.
+// Roles     A block has kRows keys of one KV head. Eight lanes share a row. There is no shared
+//           memory or barrier.
 #pragma once
 
-#include "device/attention/sample_head.cuh"
-#include "device/ptx/kernel.cuh"
-#include "device/shared/side_gradient_arguments.hpp"
+#include "device/attention/sequence_head.cuh"
+#include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::device {
 
 template <BackwardConfig kConfig, Variant kVariant>
-class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
+class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
  public:
   using Arguments = FinishKeyGradientsArguments;
   static constexpr int kRowLanes = 8;
@@ -37,8 +37,9 @@ class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
 
  private:
   static constexpr Element kElement = kConfig.element;
+  static constexpr int kChunkElements = chunk_elements(kElement);
 
-  explicit __forceinline__ FinishKeyGradients(int own_sample) { this->batch = own_sample; }
+  explicit __forceinline__ FinishKeyGradients(int index) { this->batch = index; }
 
   [[nodiscard]] __forceinline__ Range used_rows(const ForwardProblem& problem) const {
     const int used = used_sequences<kVariant>(problem);
@@ -56,7 +57,7 @@ class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
       float sums[kChunkElements] = {};
 #pragma unroll 4
       for (int split = 0; split < splits; ++split) {
-        const Chunk part = ptx::load_global(first + split * stride + 2 * column);
+        const Chunk part = ptx::load_global(first + split * stride + bytes_of(kElement, column));
 #pragma unroll
         for (int n = 0; n < kChunkElements; ++n) {
           sums[n] += ptx::unpack<kElement>(part.pairs[n / 2], n % 2);
@@ -67,7 +68,7 @@ class FinishKeyGradients : SampleHead<kConfig.element, kVariant> {
       for (int n = 0; n < kChunkElements; n += 2) {
         rounded.pairs[n / 2] = ptx::pack<kElement>(sums[n], sums[n + 1]);
       }
-      ptx::store_global(to + 2 * column, rounded);
+      ptx::store_global(to + bytes_of(kElement, column), rounded);
     }
   }
 };

@@ -1,9 +1,11 @@
 // Merges partial results of attention: each row becomes the mean of the parts' rows, weighted by
-// exp(LSE). Threads share nothing, so there is no shared memory and no barrier. Each takes a piece
-// of a row through all the parts, as the online softmax takes a row through its keys.
+// exp(LSE).
+//
+// Roles     Each thread takes a vector of a row through all the parts. There is no shared memory or
+//           barrier.
 #pragma once
 
-#include "device/ptx/kernel.cuh"
+#include "device/attention/softmax_state.cuh"
 #include "device/shared/merge_arguments.hpp"
 #include "device/tile/number.cuh"
 #include "tileattn/dtype.hpp"
@@ -12,9 +14,10 @@ namespace tileattn::device {
 
 /// 16 bytes of a row if `kIsWide`, else one element.
 template <DType kDtype, bool kIsWide>
-class MergePiece {
+class MergeVector {
  public:
-  static constexpr int kElementBytes = kDtype == DType::fp32 ? 4 : 2;
+  static constexpr Element kElement = kDtype == DType::fp16 ? Element::fp16 : Element::bf16;
+  static constexpr int kElementBytes = kDtype == DType::fp32 ? kFloatBytes : bytes_of(kElement);
   static constexpr int kWidth = kIsWide ? kChunkBytes / kElementBytes : 1;
 
   __forceinline__ void load(const char* address) {
@@ -51,70 +54,57 @@ class MergePiece {
   }
 
  private:
-  static constexpr Element kElement = kDtype == DType::fp16 ? Element::fp16 : Element::bf16;
-
   Chunk bits_;
 };
 
-/// The merge of the parts so far. Its LSE is peak + log(total): kept apart, the second is not lost
-/// beside a huge first.
-template <class Piece>
-struct MergeState {
-  static constexpr int kWidth = Piece::kWidth;
+/// The merge of the parts so far. A part is a state whose max is its LSE and whose sum is 1.
+template <class Vector>
+struct MergedVector : SoftmaxState {
+  static constexpr int kWidth = Vector::kWidth;
   static constexpr int kNumbers = 2 + kWidth;
 
-  float peak = -ptx::infinity();
-  float total = 0;
-  float mean[kWidth] = {};
-
-  /// A piece whose LSE is -inf is not looked at.
+  /// A vector whose LSE is -inf is not looked at.
   template <int kCount>
-  __forceinline__ void add(const float (&lses)[kCount], const Piece (&pieces)[kCount]) {
-    const float old_peak = peak;
+  __forceinline__ void add(const float (&lses)[kCount], const Vector (&vectors)[kCount]) {
+    SoftmaxState highest;
 #pragma unroll
-    for (const float lse : lses) peak = ptx::max(peak, lse);
+    for (const float lse : lses) highest.max = ptx::max(highest.max, lse);
+    merge(highest);
 
-    const float kept = total * weight_of(old_peak);
-    float weights[kCount];
-    total = kept;
+    const float kept = sum;
+    float factors[kCount];
 #pragma unroll
-    for (int part = 0; part < kCount; ++part) total += weights[part] = weight_of(lses[part]);
+    for (int part = 0; part < kCount; ++part) factors[part] = merge_lower({lses[part], 1}).of_new;
 
-    // Shares of one, so that no sum outgrows the largest value. Adding nothing changes no bit.
-    const float inverse = ptx::reciprocal(total);
+    // The mean stays normalised, so that it cannot overflow. Adding nothing changes no bit.
+    const float inverse = ptx::reciprocal(sum);
 #pragma unroll
-    for (float& value : mean) value *= kept == total ? 1 : kept * inverse;
+    for (float& value : mean) value *= kept == sum ? 1 : kept * inverse;
 #pragma unroll
     for (int part = 0; part < kCount; ++part) {
       if (lses[part] == -ptx::infinity()) continue;
-      const float split = weights[part] * inverse;
+      const float fraction = factors[part] * inverse;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(split, pieces[part][i], mean[i]);
+      for (int i = 0; i < kWidth; ++i) mean[i] = ptx::fma(fraction, vectors[part][i], mean[i]);
     }
   }
-
-  [[nodiscard]] __forceinline__ float lse() const { return ptx::fma(ptx::log2(total), kLn2, peak); }
 
   /// Calls `visit(number, index)` for each number that one launch hands on to the next.
   template <class Visit>
   __forceinline__ void for_each_number(Visit visit) {
-    visit(peak, 0);
-    visit(total, 1);
+    visit(max, 0);
+    visit(sum, 1);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) visit(mean[i], 2 + i);
   }
 
- private:
-  /// The difference comes first: a huge LSE times log2(e) would overflow.
-  [[nodiscard]] __forceinline__ float weight_of(float lse) const {
-    return lse == -ptx::infinity() ? 0 : ptx::exp2((lse - peak) * kLog2e);
-  }
+  float mean[kWidth] = {};
 };
 
 template <DType kDtype, bool kIsWide>
 struct Merge {
   using Arguments = MergeArguments;
-  using Piece = MergePiece<kDtype, kIsWide>;
+  using Vector = MergeVector<kDtype, kIsWide>;
 
   static constexpr int kThreads = Arguments::kThreads;
   static constexpr int kCtasPerSm = 4;
@@ -122,7 +112,7 @@ struct Merge {
   static constexpr int kPartsAtOnce = 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    const auto [row_in_block, first_piece] = arguments.threads_per_row.divide(ptx::thread_index());
+    const auto [row_in_block, first_vector] = arguments.threads_per_row.divide(ptx::thread_index());
     const int index = ptx::block_index() * arguments.rows_per_block + row_in_block;
     if (row_in_block >= arguments.rows_per_block || index >= arguments.rows) return;
 
@@ -132,34 +122,35 @@ struct Merge {
     const MergeRow<u32> row{static_cast<u32>(batch), static_cast<u32>(query),
                             static_cast<u32>(head)};
 #pragma unroll 1
-    for (int piece = first_piece; piece < arguments.vectors_per_row; piece += kThreads) {
-      merge_piece(arguments, row, index, piece);
+    for (int vector = first_vector; vector < arguments.vectors_per_row; vector += kThreads) {
+      merge_vector(arguments, row, index, vector);
     }
   }
 
  private:
-  static __forceinline__ void merge_piece(const Arguments& arguments, MergeRow<u32> row, int index,
-                                          int piece) {
-    const u32 column = piece * Piece::kWidth;
-    const i64 slot = (i64{index} * arguments.vectors_per_row + piece) * MergeState<Piece>::kNumbers;
+  static __forceinline__ void merge_vector(const Arguments& arguments, MergeRow<u32> row, int index,
+                                           int vector) {
+    const u32 column = vector * Vector::kWidth;
+    const i64 slot =
+        (i64{index} * arguments.vectors_per_row + vector) * MergedVector<Vector>::kNumbers;
 
-    MergeState<Piece> state;
+    MergedVector<Vector> state;
     if (const float* carried = arguments.carried_in) {
       state.for_each_number([&](float& value, int number) { value = carried[slot + number]; });
     }
 #pragma unroll 1
     for (int first = 0; first < arguments.part_count; first += kPartsAtOnce) {
       float lses[kPartsAtOnce];
-      Piece pieces[kPartsAtOnce];
+      Vector vectors[kPartsAtOnce];
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         lses[i] = -ptx::infinity();
         if (first + i >= arguments.part_count) continue;
         const MergePart& part = arguments.parts[first + i];
         lses[i] = as_float(ptx::load_bits<4>(part.lse.at(row)));
-        pieces[i].load(part.out.at(row, column));
+        vectors[i].load(part.out.at(row, column));
       }
-      state.add(lses, pieces);
+      state.add(lses, vectors);
     }
 
     if (float* carried = arguments.carried_out) {
@@ -167,8 +158,8 @@ struct Merge {
         ptx::store_global(reinterpret_cast<char*>(carried + slot + number), value);
       });
     } else {
-      Piece::store(arguments.result.out.at(row, column), state.mean);
-      if (piece == 0) ptx::store_global(arguments.result.lse.at(row), state.lse());
+      Vector::store(arguments.result.out.at(row, column), state.mean);
+      if (vector == 0) ptx::store_global(arguments.result.lse.at(row), state.lse());
     }
   }
 };

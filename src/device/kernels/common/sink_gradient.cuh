@@ -6,9 +6,7 @@
 #pragma once
 
 #include "device/attention/row_stats.cuh"
-#include "device/attention/sample_head.cuh"
-#include "device/shared/side_gradient_arguments.hpp"
-#include "device/tile/number.cuh"
+#include "device/attention/sequence_head.cuh"
 
 namespace tileattn::device {
 
@@ -36,7 +34,7 @@ class SinkGradient {
  private:
   static __forceinline__ float sum_of_thread(const Arguments& arguments, int head) {
     const StatsTable& stats = arguments.stats;
-    SampleHead<kConfig.element, kVariant> place{.batch = 0, .head = head};
+    SequenceHead<kConfig.element, kVariant> place{.batch = 0, .head = head};
     const u32 per_sequence = stats.slots * StatsTable::kSlotRecords;
     const u32 thread = ptx::thread_index();
     float sum = 0;

@@ -12,13 +12,13 @@
 
 #include "device/attention/dropout.cuh"
 #include "device/attention/epilogue.cuh"
+#include "device/attention/key_walk.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/paged_keys.cuh"
-#include "device/attention/score_modifiers.cuh"
+#include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/attention/visible_keys.cuh"
 #include "device/shared/ampere_rules.hpp"
-#include "device/shared/forward_arguments.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/gemm.cuh"
 
@@ -48,7 +48,8 @@ class AmpereForward {
     for (bool is_retry = false;; is_retry = true) {
       AmpereForward kernel(arguments, tile, blocks, is_retry);
       if (blocks.end > blocks.begin) {
-        kernel.attend(blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries)));
+        kernel.attend({blocks.end - 1, blocks,
+                       blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
       }
       if (kernel.write()) return;
     }
@@ -65,10 +66,10 @@ class AmpereForward {
   static constexpr bool kAsync = kConfig.async_copy;
   static constexpr bool kEager = kConfig.eager_load_blocks;
 
-  using QLayout = TileLayout<kQueries, kDim, kConfig.swizzled>;
-  using KLayout = TileLayout<kKeys, kDim, kConfig.swizzled>;
-  using VLayout = TileLayout<kKeys, kValueDim, kConfig.swizzled>;
-  using OLayout = TileLayout<kQueries, kValueDim, kConfig.swizzled>;
+  using QLayout = TileLayout<kElement, kQueries, kDim, kConfig.swizzled>;
+  using KLayout = TileLayout<kElement, kKeys, kDim, kConfig.swizzled>;
+  using VLayout = TileLayout<kElement, kKeys, kValueDim, kConfig.swizzled>;
+  using OLayout = TileLayout<kElement, kQueries, kValueDim, kConfig.swizzled>;
   template <class Layout>
   using KvCopy = TileCopy<Layout, kKeys, kThreads, const char>;
   using Tile = QueryTile<kElement, kVariant>;
@@ -97,24 +98,16 @@ class AmpereForward {
     output_.clear();
   }
 
-  __forceinline__ void attend(Range blocks, Range clear) {
-    int block = blocks.end - 1;
+  __forceinline__ void attend(KeyWalk<kVariant, kKeys> walk) {
+    const int block = walk.first_block;
     copy_q();
     copy_k<Block::first>(block);
     await_copies();
     const auto q = q_operand();
 
-    step<Block::first>(q, block, !clear.holds(block));
-    if constexpr (kVariant.causal) {
-#pragma unroll 1
-      while (block > max_of(clear.end, last_block_)) step<Block::masked>(q, --block, true);
-    }
-#pragma unroll 1
-    while (block > clear.begin) step<Block::plain>(q, --block, false);
-    if constexpr (kVariant.windowed) {
-#pragma unroll 1
-      while (block > last_block_) step<Block::masked>(q, --block, true);
-    }
+    step<Block::first>(q, block, !walk.unmasked.holds(block));
+    walk.for_each_later_block_by_phase([&](int later) { step<Block::masked>(q, later, true); },
+                                       [&](int later) { step<Block::plain>(q, later, false); });
   }
 
   template <Block kBlock, class Q>
@@ -125,25 +118,24 @@ class AmpereForward {
     }
     if constexpr (kEager) copy_v<kBlock>(block);
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
-    if constexpr (kVariant.bias != Bias::none) scrub(k_tile(), block);
-    const ScoreModifiers<kElement, kVariant, Scores> modifiers(arguments_.problem, tile_,
-                                                               first_warp_query(), block * kKeys);
+    if constexpr (kVariant.bias != Bias::none) clear_hidden(k_tile(), block);
+    const ScoreFunction<kElement, kVariant, Scores> score_function(
+        arguments_.problem, tile_, first_warp_query(), block * kKeys);
     Scores scores;
     scores.clear();
     QkGemm::into(scores, q, as_right_transposed(k_tile()));
-    modifiers.apply_to(scores);
+    score_function.apply_to(scores);
     if constexpr (!kEager) copy_v<kBlock>(block);
     await_copies();
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     softmax_.template update<kBlock == Block::first>(scores, output_);
-    auto weights = to_operand<kElement>(scores);
+    auto p = to_operand<kElement>(scores);
     if constexpr (kVariant.dropout) {
-      DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys)
-          .apply_to(weights);
+      DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys).apply_to(p);
     }
-    if constexpr (kVariant.hides_keys()) scrub(v_tile(), block);
-    PvGemm::into(output_, weights, as_right(v_tile()));
+    if constexpr (kVariant.hides_keys()) clear_hidden(v_tile(), block);
+    PvGemm::into(output_, p, as_right(v_tile()));
   }
 
   /// False if the tile needs a retry.
@@ -180,7 +172,7 @@ class AmpereForward {
   __forceinline__ void copy_v(int block) {
     if constexpr (kVariant.paged) {
       Tensor<const char> own_columns = arguments_.v;
-      own_columns.data += 2 * first_column();
+      own_columns.data += bytes_of(kElement, first_column());
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
     } else {
@@ -202,7 +194,7 @@ class AmpereForward {
   }
 
   template <class Layout>
-  __forceinline__ void scrub(SharedTile<Layout> tile, int block) const {
+  __forceinline__ void clear_hidden(SharedTile<Layout> tile, int block) const {
     if (is_retry_) [[unlikely]] {
       const Tile own = tile_.afresh();
       const Range queries{own.first_query, own.first_query + kQueries};
@@ -236,10 +228,10 @@ class AmpereForward {
                                                        int column) const {
     const int kv_head = tile_.kv_head(arguments_.problem);
     const int row = tile_.first_key_row() + block * kKeys;
-    return {to, from.at(tile_.batch, kv_head, row) + 2 * column, from.row_stride};
+    return {to, from.at(tile_.batch, kv_head, row) + bytes_of(kElement, column), from.row_stride};
   }
 
-  /// This block's share of V and O begins here, and that many columns exist from there on.
+  /// This block's part of V and O begins here, and that many columns exist from there on.
   static __forceinline__ int first_column() {
     return ptx::block_index() % kBlocksPerTile * kValueDim;
   }

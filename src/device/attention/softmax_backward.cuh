@@ -1,0 +1,81 @@
+// The backward pass between its GEMMs, for one block of a warp's scores:
+//
+//   P = exp(S - LSE)      dS = P (dP - delta)
+//
+// The scale, and dropout's gain in dV, are left for when the sums are complete.
+#pragma once
+
+#include "device/attention/dropout.cuh"
+#include "device/attention/mask.cuh"
+#include "device/attention/row_stats.cuh"
+#include "device/attention/score_function.cuh"
+
+namespace tileattn::device {
+
+/// Computes P again from the row statistics. It starts its loads when it is made, so make it early.
+template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
+class RecomputedSoftmax {
+ public:
+  __forceinline__ RecomputedSoftmax(const BackwardProblem& problem,
+                                    const SequenceHead<kElement, kVariant>& head, int first_query,
+                                    int first_key)
+      : problem_(problem),
+        sequence_(head.sequence(problem.forward)),
+        first_query_(first_query),
+        first_key_(first_key),
+        score_function_(problem.forward, head, first_query, first_key),
+        dropout_(problem.forward, head, first_query, first_key) {}
+
+  /// Returns the P that met V. In place of the raw scores it leaves what differentiate() needs: P
+  /// times the score function's derivative, negated where dropout dropped it.
+  template <class Stats>
+  __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask) const {
+    const bool has_maxima = stats.has_maxima();
+    const auto chain_rule = score_function_.template apply_with_derivative<kWrt>(scores);
+    if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
+    if (has_maxima) [[unlikely]] {
+      const char* maxima = ptx::opaque(stats.maxima(problem_.stats));
+      with_row_numbers<Scores>([&](int i) { return load_maxima<Scores>(maxima, i); },
+                               [&](int i, int j, float max) { scores(i, j) -= max; });
+    }
+
+    Scores p;
+    const auto shifts = [&](int i) { return stats.shifts(i); };
+    with_row_numbers<Scores>(shifts, [&](int i, int j, float shift) {
+      float& score = scores(i, j);
+      p(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
+      score = chain_rule(i, j, p(i, j));
+      if (kVariant.dropout && !dropout_.keeps(i, j)) {
+        p(i, j) = 0;
+        score = -score;
+      }
+    });
+    return p;
+  }
+
+ private:
+  const BackwardProblem& problem_;
+  const Sequence& sequence_;
+  int first_query_;
+  int first_key_;
+  ScoreFunction<kElement, kVariant, Scores> score_function_;
+  DropoutMask<Scores> dropout_;
+};
+
+/// Turns dP into dS. `saved_p` is what RecomputedSoftmax::apply_to() left.
+template <Variant kVariant, class Scores, class Stats>
+__forceinline__ void differentiate(Scores& gradients, const Scores& saved_p, const Stats& stats,
+                                   const ForwardProblem& problem) {
+  const auto deltas = [&](int i) { return stats.deltas(i); };
+  with_row_numbers<Scores>(deltas, [&](int i, int j, float delta) {
+    const float p = saved_p(i, j);
+    float& gradient = gradients(i, j);
+    if constexpr (kVariant.dropout) {
+      gradient = ptx::abs(p) * ptx::fma(gradient, p < 0 ? 0 : problem.dropout.gain, -delta);
+    } else {
+      gradient = p * (gradient - delta);
+    }
+  });
+}
+
+}  // namespace tileattn::device
