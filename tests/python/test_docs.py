@@ -18,7 +18,7 @@ from tileattn._cli import main as _cli
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 INSTALL = ROOT / "docs" / "install.md"
 TROUBLESHOOTING = ROOT / "docs" / "troubleshooting.md"
 CPP_BLOCK_TESTS = ROOT / "tests" / "manual" / "manual_test.cpp"
