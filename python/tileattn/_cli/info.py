@@ -31,6 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     gpu = gpu_from(arguments)
+    if arguments.features:
+        _check_features(arguments.features)
     _show("tileattn", lambda: f"{_core.version} on Python {platform.python_version()}")
     _show("CPU", _describe_cpu)
     if _core.gpu_count() == 0:
@@ -54,6 +56,12 @@ def run(arguments: argparse.Namespace) -> int:
         ]:
             _show(f"    {title}", partial(_describe_plan, shape, gpu, features, backward), width=14)
     return 0
+
+
+def _check_features(words: str) -> None:
+    """The Ampere family runs every feature, so only a mistake in the words is refused."""
+    shape = Shape("bf16", batch=1, seq_q=64, seq_k=64, heads=1, kv_heads=1, dim=64, causal=False)
+    _core.plan_for(shape.on_gpu(), _core.Gpu.known("A100"), "ampere", words)
 
 
 def _show(title: str, describe: Callable[[], str], width: int = 10) -> None:

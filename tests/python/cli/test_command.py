@@ -90,6 +90,25 @@ def test_a_gpu_is_named_by_either_option(capsys, option):
     assert "Kernels on the A100" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("words", "cause"), [("windw", '"windw" is not one of'), ("paged+bias", "no call has both")]
+)
+def test_info_refuses_wrong_features(capsys, words, cause):
+    assert main(["info", "--features", words]) == 1
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert errors.startswith(f'tileattn: features has "{words}"')
+    assert cause in errors
+
+
+def test_info_lists_the_kernels_of_features(capsys):
+    assert main(["info", "--gpu", "H100", "--features", "varlen+dropout"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"_forward_\w*dropout", output)
+    assert re.search(r"_backward_\w*packed", output)
+    assert "paged     unavailable" in output
+
+
 def test_info_gives_the_reason_for_all_that_is_missing(tmp_path):
     (tmp_path / "file").touch()
     result = run(
