@@ -80,16 +80,18 @@ def _json_rows(text: str) -> dict[str, Record]:
 
 def _csv_rows(text: str) -> dict[str, Record]:
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
-    rows = filter(any, reader)
-    header = next(rows, [])
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = filter(any, ([cell.strip() for cell in row] for row in reader))
+    titles = next(rows, [])
+    header = ["_".join(title.lower().split()) for title in titles]
     if not set(_NEEDED) <= set(header):
         raise ValueError(f"its first line must name the columns {', '.join(_NEEDED)}")
     found: dict[str, Record] = {}
     for row in rows:
         if len(row) != len(header):
             raise ValueError(f"line {reader.line_num} has {len(row)} cells, not {len(header)}")
-        if row != header:  # which repeats where runs were appended to one file
+        if row != titles:  # which repeats where runs were appended to one file
             found[f"line {reader.line_num}"] = dict(zip(header, row, strict=True))
     numbers = [(each, name) for each in found.values() for name in _NUMBERS if name in each]
     # A spreadsheet that writes decimal commas separates the cells by something else.

@@ -46,6 +46,14 @@ def test_decimal_commas_are_read(tmp_path):
     assert [(each["tflops"], each["error"]) for each in records] == [(1.234, 0.0023), (15, None)]
 
 
+def test_a_table_that_was_tidied_by_hand_is_read(tmp_path):
+    text = 'Workload, Contender , Role, TFLOPS, KV TB per s\n  \n"w", "a, b", tileattn , 11, 2.75\n'
+    (tmp_path / "saved.csv").write_text(text, "utf-8")
+    [record] = read_records(tmp_path / "saved.csv")
+    assert (record["contender"], record["role"]) == ("a, b", "tileattn")
+    assert (record["tflops"], record["kv_tb_per_s"]) == (11, 2.75)
+
+
 def test_appended_runs_are_all_read(tmp_path):
     (tmp_path / "saved.csv").write_text(SAVED * 2, "utf-8")
     assert len(read_records(tmp_path / "saved.csv")) == 6
