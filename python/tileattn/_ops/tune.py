@@ -53,6 +53,8 @@ def tune(
         raise wrong_type("shape", shape, "a sequence (batch, seq_q, heads, dim), such as q.shape")
     if len(shape) != 4:
         raise ValueError(f"shape is {shape!r:.80}, but it must be (batch, seq_q, heads, dim)")
+    if dtype is None:
+        raise TypeError("dtype is None, but it must be 'fp16' or 'bf16'")
     batch, seq_q, heads, dim = (as_int("a size of shape", size) for size in shape)
     seq_k = seq_q if seq_k is None else as_int("seq_k", seq_k)
     kv_heads = heads if kv_heads is None else as_int("kv_heads", kv_heads)

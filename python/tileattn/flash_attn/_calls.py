@@ -71,7 +71,7 @@ def score_options(
         softcap = as_number("softcap", softcap)
     try:
         cap = None if softcap is None or softcap <= 0 else softcap
-    except TypeError:
+    except (TypeError, ValueError, RuntimeError):  # the last two from an array of several numbers
         raise TypeError(
             f"softcap is {reprlib.repr(softcap)}, but it must be a number, with 0 for no cap"
         ) from None

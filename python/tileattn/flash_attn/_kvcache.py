@@ -108,7 +108,8 @@ def flash_attn_with_kvcache(
         with torch.no_grad():
             return step(tensors, paging, rotary, options)
     except (TypeError, ValueError) as error:
-        raise renamed(error, {"seqlens_k": "cache_seqlens"}) from None
+        table_name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
+        raise renamed(error, {"seqlens_k": "cache_seqlens", "page_table": table_name}) from None
 
 
 def _step(

@@ -147,6 +147,7 @@ def test_a_damaged_table_stops_the_tuner_before_it_starts(monkeypatch, tmp_path)
         ({"shape": (1, 8, 1, 512), "space": "hopper"}, ValueError, "head dims up to 256"),
         ({"shape": (1, 8, 3, 32), "kv_heads": 2}, ValueError, "not a multiple"),
         ({"dtype": "fp32"}, ValueError, "dtype is 'fp32'"),
+        ({"dtype": None}, TypeError, "dtype is None"),
         ({"space": "huge"}, ValueError, "huge"),
         ({"space": []}, ValueError, "space is empty"),
     ],
