@@ -17,7 +17,7 @@ set_tests_properties(conformance.emulated PROPERTIES
 
 # One process for all tests, because CUDA is slow to start.
 add_test(NAME conformance.gpu
-  COMMAND tileattn_conformance --skip-without-GPU --gtest_filter=-ProbeSources.*)
+  COMMAND tileattn_conformance --skip-without-gpu --gtest_filter=-ProbeSources.*)
 set_tests_properties(conformance.gpu PROPERTIES
   LABELS gpu
   SKIP_RETURN_CODE ${skip_status}

@@ -9,7 +9,7 @@
 // go unnoticed.
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  const bool may_skip = argc > 1 && std::string_view(argv[1]) == "--skip-without-GPU";
+  const bool may_skip = argc > 1 && std::string_view(argv[1]) == "--skip-without-gpu";
   if (may_skip && tileattn::runtime::gpu_count() == 0) {
     std::puts("Skipped: needs a GPU");
     return TILEATTN_SKIP_STATUS;
