@@ -55,6 +55,6 @@ struct Inspection {
 
 /// Compiles the kernel, through the cache. The GPU need not be present, nor have room for it.
 /// Throws if the config is not for that shape's dtype and head dim.
-Inspection inspect(const Config& config, const Shape& shape, const runtime::Gpu& gpu);
+Inspection inspect(const Config& config, const Shape& sizes, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda
