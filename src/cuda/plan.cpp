@@ -84,8 +84,8 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
   const ProblemClass kind = class_of(shape);
   const Config* chosen = std::get_if<Config>(&preferences.choice);
   if (chosen != nullptr && !shape.is_backward && !kind.fits(*chosen)) {
-    refuse(preferences.origin, " chose ", chosen->str(), ", but this call needs dtype ", kind.dtype,
-           " and d_head ", kind.d_head);
+    refuse("the config from ", preferences.origin, " is ", chosen->str(),
+           ", but this call needs dtype ", kind.dtype, " and d_head ", kind.d_head);
   }
   const TiledFamily* named = named_family(shape, gpu, preferences.family());
   const TiledFamily& usual = named != nullptr ? *named : cheapest_tiled(shape, gpu);
@@ -138,6 +138,18 @@ void add_sequence_count(Plan& plan) {
                                                }});
 }
 
+/// In a graph a dynamic tile scheduler's counter costs an allocation and a memset, which pay only
+/// if there are many tiles. The family plays no part, because tuning may change it after a caller
+/// has asked for the size of the workspace.
+bool is_worth_a_counter(const ProblemShape& shape) {
+  constexpr std::int64_t kTileRows = 128;
+  constexpr std::int64_t kFewTiles = 256;
+  const std::int64_t tiles_per_head = shape.packed()
+                                          ? shape.seq_q / kTileRows + shape.batch
+                                          : shape.batch * device::ceil_div(shape.seq_q, kTileRows);
+  return shape.ragged() && tiles_per_head > kFewTiles / shape.heads;
+}
+
 void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {
   const ProblemShape& shape = plan.shape;
   if (shape.is_backward && (shape.empty() || shape.seq_k == 0)) {
@@ -146,6 +158,7 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   const KernelFamily* special = special_family(shape, gpu, preferences.choice);
   if (special == nullptr || special->leaves_requests(shape)) {
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
+    if (is_worth_a_counter(shape)) plan.workspace_bytes_in_graph = kWorkspaceHeaderBytes;
   }
   if (special != nullptr) {
     special->add_launches(plan, gpu);
@@ -160,6 +173,16 @@ struct MemoisedPlan {
   Plan plan;
 };
 
+/// A destructor or an exit handler may make a call after its thread's memo has been destroyed.
+thread_local bool has_lost_memo = false;
+
+/// It is bounded, because generation makes a new shape at every step.
+struct Memo {
+  ~Memo() { has_lost_memo = true; }
+
+  std::array<std::shared_ptr<const MemoisedPlan>, 128> slots;
+};
+
 }  // namespace
 
 Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferences& preferences) {
@@ -171,10 +194,10 @@ Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Prefere
 
 std::shared_ptr<const Plan> plan(const ProblemShape& shape, const runtime::Gpu& gpu,
                                  const KernelChoice& choice) {
-  // It is bounded, because generation makes a new shape at every step.
-  thread_local std::array<std::shared_ptr<const MemoisedPlan>, 128> memo;
   const Preferences preferences = user_preferences(choice);
-  auto& slot = memo[(shape.hash() + gpu.index + gpu.sm_count) % memo.size()];
+  if (has_lost_memo) return std::make_shared<Plan>(make_plan(shape, gpu, preferences));
+  thread_local Memo memo;
+  auto& slot = memo.slots[(shape.hash() + gpu.index + gpu.sm_count) % memo.slots.size()];
   if (!slot || slot->plan.shape != shape || slot->gpu != gpu || slot->preferences != preferences) {
     slot = std::make_shared<MemoisedPlan>(
         MemoisedPlan{gpu, preferences, make_plan(shape, gpu, preferences)});

@@ -55,11 +55,12 @@ const TuningTable& user_tuning_table() {
 }
 
 Preferences user_preferences(const KernelChoice& choice) {
-  if (std::holds_alternative<Config>(choice)) return {choice};
+  // A config has use for the table too, if it must give way to a family that reads the cache.
+  const TuningTable* const table = &user_tuning_table();
+  if (std::holds_alternative<Config>(choice)) return {.choice = choice, .table = table};
   static const KernelChoice forced = read_forced_choice();  // runs again if it threw
-  if (std::holds_alternative<Config>(forced)) return {forced, "TILEATTN_CONFIG"};
-  return {.choice = std::holds_alternative<Family>(choice) ? choice : forced,
-          .table = &user_tuning_table()};
+  if (std::holds_alternative<Config>(forced)) return {forced, "TILEATTN_CONFIG", table};
+  return {.choice = std::holds_alternative<Family>(choice) ? choice : forced, .table = table};
 }
 
 }  // namespace tileattn::cuda

@@ -3,12 +3,15 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <fstream>
 #include <random>
 #include <set>
+#include <thread>
 
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/reachable_kernels.hpp"
 #include "cuda/tools/typical_shapes.hpp"
+#include "runtime_support.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -95,6 +98,49 @@ TEST(Plan, NeedsACounterInAGraphOnlyForManyUnevenTiles) {
   EXPECT_THAT(bytes(packed), testing::Pair(0, 16));
   packed.batch = 2;
   EXPECT_THAT(bytes(packed), testing::Pair(0, 0));
+}
+
+// A caller may ask for the size once, and then tune or name a family.
+TEST(Plan, NeedsTheSameWorkspaceForAForwardPassInEveryFamily) {
+  for (const char* features : {"varlen", "key_range", "paged", "paged+varlen"}) {
+    const ProblemShape shape = sized(512, 512, features);
+    const Plan hopper = make_plan(shape, known_gpu("H100"), {Family::hopper});
+    const Plan ampere = make_plan(shape, known_gpu("H100"), {Family::ampere});
+    EXPECT_EQ(ampere.workspace_bytes, hopper.workspace_bytes) << features;
+    EXPECT_EQ(ampere.workspace_bytes_in_graph, hopper.workspace_bytes_in_graph) << features;
+  }
+}
+
+TEST(Plan, TakesTheTunedConfigWhereAChosenOneGivesWay) {
+  runtime::in_fresh_process([] {
+    const Config chosen = HopperConfig{.dtype = DType::bf16};
+    const Config tuned = AmpereConfig{.dtype = DType::bf16, .B_c = 32};
+    const runtime::TemporaryFolder folder;
+    const auto file = folder.path() / "tuning.txt";
+    std::ofstream(file) << "sm_90 | none | medium | " << tuned.str() << '\n';
+    const runtime::ScopedVariable variable("TILEATTN_TUNING_TABLE", file.c_str());
+
+    ProblemShape prefill = sized(512, 512, "paged");
+    EXPECT_EQ(plan(prefill, known_gpu("H100"), chosen)->config, chosen);
+    prefill.has_aligned_pages = false;
+    EXPECT_EQ(plan(prefill, known_gpu("H100"), chosen)->config, tuned);
+  });
+}
+
+TEST(Plan, NamesAForcedConfigThatDoesNotFit) {
+  const Preferences forced{Config(AmpereConfig{.d_head = 64}), "TILEATTN_CONFIG"};
+  EXPECT_THAT([&] { make_plan(sized(512, 512), known_gpu("H100"), forced); },
+              runtime::ThrowsErrorWith("TILEATTN_CONFIG is ", "but this call needs dtype"));
+}
+
+TEST(Plan, IsMadeWhileItsThreadExits) {
+  struct LastCall {
+    ~LastCall() { EXPECT_EQ(plan(sized(512, 512), known_gpu("H100"), {})->launches.size(), 1); }
+  };
+  std::thread([] {
+    thread_local const LastCall last;  // is destroyed after the memo, which is made after it
+    plan(sized(512, 512), known_gpu("H100"), {});
+  }).join();
 }
 
 TEST(Plan, IsMemoisedByShapeGpuAndChoice) {

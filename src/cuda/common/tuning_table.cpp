@@ -95,7 +95,7 @@ void TuningTable::read_line(std::string_view line, int number) {
 
 const TuningTable::Entry* TuningTable::find(const ProblemClass& problem,
                                             const runtime::Gpu& gpu) const {
-  if (entries_.empty()) return nullptr;  // the usual case, on every call
+  if (entries_.empty()) return nullptr;  // the usual case
   for (const std::string& key : {gpu_key(gpu.name), "sm" + std::to_string(gpu.capability)}) {
     const auto entry =
         std::find_if(entries_.rbegin(), entries_.rend(), [&](const Entry& candidate) {

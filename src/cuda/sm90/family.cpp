@@ -101,16 +101,6 @@ Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const Ho
   return {spec, enqueue, follows_decode};
 }
 
-/// In a graph a counter costs an allocation and a memset, which pay only if there are many tiles.
-bool is_worth_a_counter(const ProblemShape& shape) {
-  constexpr std::int64_t kTileRows = 128;
-  constexpr std::int64_t kFewTiles = 256;
-  const std::int64_t tiles_per_head = shape.packed()
-                                          ? shape.seq_q / kTileRows + shape.batch
-                                          : shape.batch * device::ceil_div(shape.seq_q, kTileRows);
-  return tiles_per_head > kFewTiles / shape.heads;
-}
-
 }  // namespace
 
 const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
@@ -138,8 +128,6 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const KernelSpec spec = forward_kernel(kForward, config, variant);
   plan.launches = {shape.ragged() ? ragged_launch(spec, shape, config, gpu)
                                   : dense_launch(spec, shape, config)};
-  if (shape.ragged() && is_worth_a_counter(shape))
-    plan.workspace_bytes_in_graph = kWorkspaceHeaderBytes;
 }
 
 std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::Gpu& gpu) const {
