@@ -7,7 +7,7 @@
 
 #include "binding.hpp"
 #include "core/validate/attention.hpp"
-#include "cuda/attention.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/sm80/family.hpp"

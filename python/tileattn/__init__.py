@@ -7,7 +7,7 @@ on first use.
 
 import typing as _typing
 
-from tileattn import _core, _nvrtc, _optional
+from tileattn import _core, _optional
 from tileattn._core import Config
 from tileattn._ops import dispatch as _dispatch
 from tileattn._ops.attention import append_kv, attention, attention_paged, attention_varlen
@@ -37,5 +37,5 @@ if _typing.TYPE_CHECKING:  # a visible __getattr__ would make every misspelt nam
 else:
     __getattr__ = _optional.load_adapter
 
-_nvrtc.register_pip_folders()
+_optional.register_nvrtc_folders()
 _dispatch.register_operators_if_torch_is_loaded()

@@ -1,7 +1,12 @@
-"""The adapters, whose frameworks are no dependencies of this package."""
+"""What may be installed beside this package: the adapters' frameworks, and NVRTC."""
 
 import importlib
+import os
+import sys
+from pathlib import Path
 from types import ModuleType
+
+from tileattn import _core
 
 _ADAPTERS = ("distributed", "flash_attn", "torch", "transformers")
 _FRAMEWORKS = ("torch", "transformers")
@@ -30,3 +35,13 @@ def load_adapter(name: str) -> ModuleType:
             raise
         # With a name of None, a traceback does not go on to suggest similar attributes.
         raise AttributeError(str(error), name=None) from None
+
+
+def register_nvrtc_folders() -> None:
+    """Tells the runtime where pip may have put the compiler."""
+    own_folder = Path(__file__).parent.parent
+    # NVIDIA's packages may be in another layer: the user's, the system's or a PYTHONPATH entry.
+    layers = [Path(entry) for entry in sys.path if isinstance(entry, str) and entry]
+    holders = [layer for layer in layers if os.access(layer / "nvidia", os.X_OK)]
+    for folder in dict.fromkeys(folder.absolute() for folder in [own_folder, *holders]):
+        _core.add_nvrtc_search_folder(os.fsencode(folder))

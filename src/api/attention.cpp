@@ -7,9 +7,7 @@
 
 #include "core/validate/paging.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/append.hpp"
-#include "cuda/attention.hpp"
-#include "cuda/merge.hpp"
+#include "cuda/backend.hpp"
 #include "runtime/memory.hpp"
 
 namespace tileattn {

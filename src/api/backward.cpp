@@ -5,7 +5,7 @@
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/attention.hpp"
+#include "cuda/backend.hpp"
 
 namespace tileattn {
 namespace {

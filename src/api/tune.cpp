@@ -8,7 +8,7 @@
 
 #include "core/describe.hpp"
 #include "core/validate/attention.hpp"
-#include "cuda/attention.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/common/tuning_file.hpp"
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"

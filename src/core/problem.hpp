@@ -21,8 +21,9 @@ struct Rows {
 
 /// A small or broadcast operand, aligned to its elements. Strides count elements, may be negative,
 /// and are zero along an axis that it lacks.
-struct Strided {
-  const void* data = nullptr;  ///< null when it is not given, or has no elements
+template <class Void>
+struct Broadcast {
+  Void* data = nullptr;  ///< null when it is not given, or has no elements
   DType dtype = DType::fp32;
   std::int64_t batch_stride = 0;
   std::int64_t head_stride = 0;
@@ -31,6 +32,11 @@ struct Strided {
 
   explicit operator bool() const { return data != nullptr; }
 };
+
+using Strided = Broadcast<const void>;
+
+/// The gradient of a bias or of sinks, which is summed over each axis of stride zero.
+using SummedGradient = Broadcast<void>;
 
 /// Offsets are within ±kLargestOffset: a number beyond is refused, a tensor's entry is clamped.
 inline constexpr std::int64_t kLargestOffset = std::int64_t{1} << 30;
@@ -112,19 +118,6 @@ struct Problem {
   [[nodiscard]] bool ragged() const { return packed() || paged() || key_range || q_offsets; }
 
   [[nodiscard]] bool empty() const { return (batch == 0 && !packed()) || seq_q == 0 || heads == 0; }
-};
-
-/// The gradient of a bias or of sinks. Strides count elements; one of zero marks an axis that is
-/// summed over.
-struct SummedGradient {
-  void* data = nullptr;  ///< null when it is not wanted, or has no elements
-  DType dtype = DType::fp32;
-  std::int64_t batch_stride = 0;
-  std::int64_t head_stride = 0;
-  std::int64_t row_stride = 0;
-  std::int64_t key_stride = 0;
-
-  explicit operator bool() const { return data != nullptr; }
 };
 
 /// A backward call that has been validated. The forward's results are only read, and its

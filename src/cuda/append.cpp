@@ -1,8 +1,7 @@
-#include "cuda/append.hpp"
-
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/backend.hpp"
 #include "cuda/common/arguments.hpp"
 #include "device/shared/append_arguments.hpp"
 

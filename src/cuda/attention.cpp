@@ -1,10 +1,9 @@
-#include "cuda/attention.hpp"
-
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <tuple>
 
+#include "cuda/backend.hpp"
 #include "cuda/common/arguments.hpp"
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"

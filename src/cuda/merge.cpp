@@ -1,9 +1,8 @@
-#include "cuda/merge.hpp"
-
 #include <algorithm>
 #include <cstdint>
 
 #include "core/describe.hpp"
+#include "cuda/backend.hpp"
 #include "device/shared/element.hpp"
 
 namespace tileattn::cuda {

@@ -147,7 +147,7 @@ bool is_worth_a_counter(const ProblemShape& shape) {
   const std::int64_t tiles_per_head = shape.packed()
                                           ? shape.seq_q / kTileRows + shape.batch
                                           : shape.batch * device::ceil_div(shape.seq_q, kTileRows);
-  return shape.ragged() && tiles_per_head > kFewTiles / shape.heads;
+  return !shape.is_backward && shape.ragged() && tiles_per_head > kFewTiles / shape.heads;
 }
 
 void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {

@@ -5,9 +5,8 @@
 #include <string_view>
 #include <utility>
 
-#include "cuda/append.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/families.hpp"
-#include "cuda/merge.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/typical_shapes.hpp"

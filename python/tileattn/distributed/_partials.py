@@ -53,8 +53,8 @@ class Partial(NamedTuple):
         gap = torch.where(other.max_score == self.max_score, 0, gap)
         own, others = self.sum * (-gap).clamp(max=0).exp(), other.sum * gap.clamp(max=0).exp()
         self.sum.copy_(own + others)
-        share = torch.where(others == 0, 0, others / self.sum)
-        self.out.lerp_(other.out, share.float().unsqueeze(-1))
+        fraction = torch.where(others == 0, 0, others / self.sum)
+        self.out.lerp_(other.out, fraction.float().unsqueeze(-1))
         self.max_score.copy_(torch.maximum(self.max_score, other.max_score))
         self.max_logit.copy_(torch.maximum(self.max_logit, other.max_logit))
 
@@ -63,10 +63,10 @@ class Partial(NamedTuple):
         out, lse = self.out, self.max_logit + self.sum.log()
         if sinks is not None:
             sink = sinks.double().unsqueeze(-1)
-            share = torch.where(
+            fraction = torch.where(
                 self.sum == 0, 0, (self.max_logit - sink + self.sum.log()).sigmoid()
             )
-            out, lse = out * share.float().unsqueeze(-1), lse.logaddexp(sink)
+            out, lse = out * fraction.float().unsqueeze(-1), lse.logaddexp(sink)
         zeros = torch.zeros_like(self.max_score)
         fields = [self.max_score, self.sum.float(), zeros, zeros]
         saved = join_saved(_residuals_of(out, dtype), torch.stack(fields, dim=-1).view(torch.int32))

@@ -64,17 +64,17 @@ class _Ring:
         d_sinks = _zeros_like(call.sinks)[0] if wants_d_sinks else None
         arriving: Transfer | None = None
         for step, onward, in_hand in self._visits(call):
-            shares = [_share_of(block, in_hand, results, wants_d_sinks) for block in step.blocks]
+            parts = [_gradients_of(block, in_hand, results, wants_d_sinks) for block in step.blocks]
             if step.distance == 0:
                 d_k, d_v = own
             else:
                 d_k, d_v = _zeros_like(*own) if arriving is None else arriving.wait()
-            for block, share in zip(step.blocks, shares, strict=True):
-                d_q[:, block.rows].add_(share.d_q)
-                d_k[:, block.keys].add_(share.d_k)
-                d_v[:, block.keys].add_(share.d_v)
+            for block, part in zip(step.blocks, parts, strict=True):
+                d_q[:, block.rows].add_(part.d_q)
+                d_k[:, block.keys].add_(part.d_k)
+                d_v[:, block.keys].add_(part.d_v)
                 if d_sinks is not None and block.is_diagonal:
-                    d_sinks.add_(share.d_sinks)
+                    d_sinks.add_(part.d_sinks)
             if step.distance != 0:
                 arriving = self._group.shift([d_k, d_v], onward)
         if arriving is not None:
@@ -107,7 +107,7 @@ def _call_of(block: Block, call: Call) -> Call:
     )
 
 
-def _share_of(block: Block, call: Call, results: Results, wants_d_sinks: bool) -> Gradients:
+def _gradients_of(block: Block, call: Call, results: Results, wants_d_sinks: bool) -> Gradients:
     rows = block.rows
     out, lse, saved, d_out, d_lse = results
     saved = join_saved(*(part[:, :, rows] for part in split_saved(saved, lse.shape)))

@@ -30,7 +30,7 @@ class Layout:
 
     pattern: Pattern | None = None
     is_packed: bool = False
-    # The padding's share of the options, where there is a pattern.
+    # Where there is a pattern, these options describe the padding alone.
     padding: dict[str, Tensor] | None = None
     offsets: tuple[Tensor, Tensor] | None = None
     # For `attention_varlen` if there are offsets, and otherwise for `attention`.

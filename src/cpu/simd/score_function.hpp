@@ -51,7 +51,7 @@ class ScoreFunction {
         has_bias_(problem.bias.data != nullptr),
         has_mask_(problem.mask.data != nullptr) {
     if (!has_transform()) return;
-    early_scale_ = static_cast<float>(scale_.of_scores);
+    product_scale_ = static_cast<float>(scale_.of_scores);
     scale_.of_scores = 1;
   }
 
@@ -72,7 +72,7 @@ class ScoreFunction {
 
   /// The part that depends on the product alone. The forward ignores the slopes.
   [[nodiscard, gnu::always_inline]] Transformed transform(Floats products) const {
-    const Floats scaled = products * early_scale_;
+    const Floats scaled = products * product_scale_;
     if (softcap_ == 0) return {.scores = scaled, .slopes = broadcast(1)};
     const Floats capped = softcap_ * tanh(scaled / softcap_);
     const Floats ratio = capped / softcap_;
@@ -98,7 +98,7 @@ class ScoreFunction {
  private:
   const Problem* problem_;
   Scale scale_;
-  float early_scale_ = 1;
+  float product_scale_ = 1;
   float softcap_;
   bool has_alibi_;
   bool has_bias_;

@@ -6,9 +6,8 @@
 #include <utility>
 
 #include "core/describe.hpp"
-#include "cuda/append.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/families.hpp"
-#include "cuda/merge.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/tools/typical_shapes.hpp"
 #include "device/shared/variant.hpp"

@@ -49,15 +49,15 @@ class RunFinder {
     if constexpr (!Head::kPaged) {
       return find_keys<kPageRun>(table_, head_, first_key_ + static_cast<int>(count_++) * kPageRun);
     }
-    const int in_turn = static_cast<int>(count_ % 32);
-    if (in_turn == 0) {
+    const int source_lane = static_cast<int>(count_ % 32);
+    if (source_lane == 0) {
       own_ = find_keys<kPageRun>(table_, head_,
                                  first_key_ + static_cast<int>(count_ + lane()) * kPageRun);
       has_met_missing_ |= own_.page == PlaceInCache::kMissing;
     }
     ++count_;
-    return {static_cast<int>(ptx::broadcast(own_.page, in_turn)),
-            static_cast<int>(ptx::broadcast(own_.row, in_turn))};
+    return {static_cast<int>(ptx::broadcast(own_.page, source_lane)),
+            static_cast<int>(ptx::broadcast(own_.row, source_lane))};
   }
 
   /// The place of a single key, for each lane.

@@ -99,11 +99,11 @@ class StatsInShared {
 
 /// Reads the flag and the first kRows shifts at once. A load that follows a wgmma waits behind it.
 template <class Scores, int kRows>
-class EarlyStats : public StatsInShared<Scores> {
+class PrefetchedStats : public StatsInShared<Scores> {
   using Base = StatsInShared<Scores>;
 
  public:
-  explicit __forceinline__ EarlyStats(const Base& stats)
+  explicit __forceinline__ PrefetchedStats(const Base& stats)
       : Base(stats), has_maxima_(stats.has_maxima()) {
 #pragma unroll
     for (int i = 0; i < kRows; i += 2) shifts_[i / 2] = stats.shifts(i);

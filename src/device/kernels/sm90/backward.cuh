@@ -45,7 +45,7 @@ class BackwardConsumer {
   /// A wide head's GEMMs are long enough to hide work between them. A narrow one's only get in its
   /// way.
   static constexpr bool kInterleaves = kDim > 64;
-  static constexpr int kEarlyShifts = kInterleaves && !needs_room(kVariant) ? 16 : 0;
+  static constexpr int kPrefetchedShifts = kInterleaves && !needs_room(kVariant) ? 16 : 0;
 
   using Gemm = WarpgroupGemm<kElement>;
   using Scores = typename Traits::Scores;
@@ -85,7 +85,7 @@ class BackwardConsumer {
                                                                 first_key());
     auto& inputs = shared_.inputs;
     inputs.acquire();
-    const EarlyStats<Scores, kEarlyShifts> stats(inputs.stats());
+    const PrefetchedStats<Scores, kPrefetchedShifts> stats(inputs.stats());
 
     Scores scores;
     Scores gradients;

@@ -69,7 +69,7 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
         const auto head = work_.tile.for_head(problem_.forward, step.head);
         const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head,
                                                                     step.first_query, first_key());
-        const EarlyStats<Scores, Scores::kLaneRows> stats(inputs.stats());
+        const PrefetchedStats<Scores, Scores::kLaneRows> stats(inputs.stats());
         Scores scores;
         Gemm::start_product(scores.held, k, inputs.q());
         const Passed passed = own_rows(shared_.p.reserve());

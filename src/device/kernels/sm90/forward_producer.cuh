@@ -68,7 +68,7 @@ class ForwardProducer {
   static constexpr int kQueries = Traits::kQueries;
   static constexpr int kKeys = Traits::kKeys;
   /// Whether the next Q has room while the consumers are still at the tile before.
-  static constexpr bool kQIsEarly = q_stages(kConfig) > 1 || kConfig.q_in_registers;
+  static constexpr bool kPrefetchesQ = q_stages(kConfig) > 1 || kConfig.q_in_registers;
 
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
@@ -86,11 +86,11 @@ class ForwardProducer {
     if constexpr (kVariant.paged) return gather_blocks(work);
 
     const Tile& tile = work.tile;
-    if constexpr (kQIsEarly) load_q(tile);
+    if constexpr (kPrefetchesQ) load_q(tile);
     work.for_each_block([&](int block) {
       const Corner keys = corner_of_keys(arguments_.problem, tile, work.first_key(block));
       shared_.k.load(arguments_.k, keys, fetched_by(0));
-      if (!kQIsEarly && block == work.first_block) load_q(tile);
+      if (!kPrefetchesQ && block == work.first_block) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
     });
   }
@@ -100,7 +100,7 @@ class ForwardProducer {
     constexpr int kRowStep = Traits::kLoaders * kPageRun;
     const int first_row = (Traits::kLoaders - 1 - warp_) * kPageRun;
     const int kv_head = work.tile.kv_head(arguments_.problem);
-    if (kQIsEarly && warp_ == 0) load_q(work.tile);
+    if (kPrefetchesQ && warp_ == 0) load_q(work.tile);
 #pragma unroll 1
     for (int block = work.first_block; block >= work.blocks.begin; --block) {
       Corner runs[ceil_div(kKeys, kRowStep)];
@@ -113,7 +113,7 @@ class ForwardProducer {
         runs[n] = {0, place.row, 0, kv_head, place.page};
       }
       shared_.k.template gather<kPageRun, kRowStep>(arguments_.k, first_row, runs);
-      if (!kQIsEarly && warp_ == 0 && block == work.first_block) load_q(work.tile);
+      if (!kPrefetchesQ && warp_ == 0 && block == work.first_block) load_q(work.tile);
       shared_.v.template gather<kPageRun, kRowStep>(arguments_.v, first_row, runs);
     }
   }

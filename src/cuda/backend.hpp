@@ -1,4 +1,4 @@
-// Attention on a GPU: dense, packed or paged, forward or backward.
+// The GPU back end: attention in both directions, appending to a KV cache, and merging.
 #pragma once
 
 #include <cstddef>
@@ -6,15 +6,16 @@
 #include <optional>
 #include <vector>
 
-#include "core/problem.hpp"
-#include "tileattn/config.hpp"
+#include "core/merge_problem.hpp"
+#include "core/requests.hpp"
+#include "cuda/common/kernel_spec.hpp"
 
 namespace tileattn::cuda {
 
 struct Plan;
 
-/// What a non-empty problem has use for. If the stream is known, and is not being captured into a
-/// graph, that may be less.
+/// The bytes that a non-empty problem can use. They may be fewer if the stream is known, and is not
+/// being captured into a graph.
 std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice,
                             std::optional<void*> stream = std::nullopt);
 
@@ -28,5 +29,15 @@ void backward(const BackwardProblem& problem, const KernelChoice& choice, void* 
 
 /// Calls `work`, and returns the plans that any thread ran meanwhile.
 std::vector<Plan> logged_plans(const std::function<void()>& work);
+
+/// Queues a non-empty problem, in one launch.
+void append(const AppendProblem& problem, void* stream);
+KernelSpec append_kernel(DType dtype);
+
+/// Queues a merge that has rows: one launch for every kMergePartsPerLaunch parts.
+void merge(const MergeProblem& problem, void* stream);
+
+/// It moves 16 bytes at a time if `is_vectorised`, and else takes any layout.
+KernelSpec merge_kernel(DType dtype, bool is_vectorised);
 
 }  // namespace tileattn::cuda
