@@ -57,7 +57,7 @@ const runtime::Gpu& known_gpu(std::string_view name) {
     choices += concat(choices.empty() ? "" : ", ", runtime::architecture_of(gpu.capability), " (",
                       gpu.name, ')');
   }
-  refuse("GPU must be one of ", choices, ", but got \"", name, '"');
+  refuse("the architecture or GPU must be one of ", choices, ", but got \"", name, '"');
 }
 
 }  // namespace tileattn::cuda
