@@ -112,8 +112,8 @@ ProblemShape with_features(ProblemShape shape, std::string_view combination) {
   for (const Feature* one : features) {
     for (const Feature* other : features) {
       if (!excludes(*one, *other)) continue;
-      refuse("no call has both ", one->word, " and ", other->word,
-             ", so they cannot be one entry of features");
+      refuse("features has \"", combination, "\", but no call has both ", one->word, " and ",
+             other->word);
     }
     one->turn_on(shape);
   }
