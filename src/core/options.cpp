@@ -308,7 +308,7 @@ void check_options(Problem& problem, const Inputs& inputs) {
   }
   if (options.key_range) problem.key_range = checked_key_range(*options.key_range, problem);
   if (drops(options)) check_dropout(problem, *options.dropout);
-  problem.batch_invariant = options.batch_invariant && inputs.paging != nullptr;
+  problem.batch_invariant = options.batch_invariant;
   problem.scalars = scalars_of(problem);
   if (const auto* config = std::get_if<Config>(&options.config)) {
     check_config_fits(*config, problem);
