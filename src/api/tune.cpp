@@ -127,15 +127,14 @@ std::vector<Config> candidates_for(const cuda::ProblemShape& shape, const runtim
       fitting.push_back(config);
     }
   };
-  const Space widest =
-      cuda::family_named(cuda::make_plan(shape, gpu).config.value().family()).widest_space();
+  const Space widest = cuda::family_named(cuda::tiled_config(shape, gpu).family()).widest_space();
   std::ranges::for_each(given.empty() ? configs(widest, problem.dtype, problem.d_head) : given,
                         add);
   if (fitting.empty()) {
     refuse("none of the ", given.size(), " candidates has dtype ", problem.dtype, " and d_head ",
            problem.d_head, ", as the shape needs");
   }
-  add(cuda::make_plan(shape, gpu, {.table = &cuda::user_tuning_table()}).config.value());
+  add(cuda::tiled_config(shape, gpu, {.table = &cuda::user_tuning_table()}));
   return fitting;
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cuda/decode/family.hpp"
+#include "cuda/short/family.hpp"
 #include "cuda/sm80/family.hpp"
 #include "cuda/sm90/family.hpp"
 #include "util/text.hpp"
@@ -17,6 +18,7 @@ std::span<const KernelFamily* const> families() {
       new sm90::HopperFamily,
       new sm80::AmpereFamily,
       new decode::DecodeFamily,
+      new short_sequences::ShortFamily,
   });
   return all;
 }

@@ -192,6 +192,13 @@ Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Prefere
   return plan;
 }
 
+Config tiled_config(const ProblemShape& shape, const runtime::Gpu& gpu,
+                    const Preferences& preferences) {
+  Plan plan{shape};
+  choose_tiled_family(plan, gpu, preferences);
+  return plan.config.value();
+}
+
 std::shared_ptr<const Plan> plan(const ProblemShape& shape, const runtime::Gpu& gpu,
                                  const KernelChoice& choice) {
   const Preferences preferences = user_preferences(choice);

@@ -35,7 +35,11 @@ void reread_tuning_table();
 Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu,
                const Preferences& preferences = {});
 
-/// The same with the user's preferences, and memoised on each thread.
+/// The config that a forward pass gets among the tiled families, even if another is cheaper.
+Config tiled_config(const ProblemShape& shape, const runtime::Gpu& gpu,
+                    const Preferences& preferences = {});
+
+/// make_plan() with the user's preferences, and memoised on each thread.
 std::shared_ptr<const Plan> plan(const ProblemShape& shape, const runtime::Gpu& gpu,
                                  const KernelChoice& choice);
 

@@ -162,6 +162,23 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
   for (const char* features : {"", "key_mask"}) add(128, features, "sm_90a");
 }
 
+/// Each width and each block of keys, and then the features on the narrowest and the widest head.
+void add_short_kernels(std::vector<GatedKernel>& kernels) {
+  const auto sample = [](int dim, int keys) {
+    auto shape = cuda::typical_shape({DType::bf16, dim});
+    shape.seq_q = 16;
+    shape.seq_k = keys;
+    return shape;
+  };
+  for (std::size_t turn = 0; const int dim : {32, 64, 96, 128}) {
+    add_planned(kernels, sample(dim, 80 - dim / 2), "sm_90a");
+    add_planned(kernels, cuda::for_training(sample(dim, dim / 2)), kArchitectures[turn++]);
+  }
+  add_planned(kernels, cuda::with_features(sample(32, 49), "bias"), "sm_90a");
+  const char* features = "window+key_range+softcap+alibi+sinks+fp32_bias+mask+dropout";
+  add_planned(kernels, cuda::with_features(sample(128, 64), features), "sm_100");
+}
+
 void add_small_kernels(std::vector<GatedKernel>& kernels) {
   std::size_t turn = 0;
   const auto add = [&](const cuda::KernelSpec& kernel) {
@@ -186,6 +203,7 @@ std::vector<GatedKernel> default_kernels() {
   add_plain_kernels(kernels);
   add_backward_kernels(kernels);
   add_decode_kernels(kernels);
+  add_short_kernels(kernels);
   add_small_kernels(kernels);
   return kernels;
 }

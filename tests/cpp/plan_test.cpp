@@ -60,6 +60,35 @@ TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {
   EXPECT_THAT(kernels_of(for_training(sized(1, 4096))), ElementsAre("hopper_forward"));
 }
 
+TEST(Plan, GivesAWarpToEachHeadWhereATileWouldBeNearlyEmpty) {
+  const auto is_short = [](ProblemShape shape, const KernelChoice& choice = {}, int dim = 64) {
+    shape.dim = shape.dim_v = dim;
+    return kernels_of(shape, choice).front() == "short_forward";
+  };
+  for (const int length : {1, 16, 49, 64}) {
+    EXPECT_TRUE(is_short(sized(length, length)));
+    EXPECT_TRUE(is_short(for_training(sized(length, length, "bias+dropout"))));
+    EXPECT_FALSE(is_short(sized(length, 65)));
+    EXPECT_FALSE(is_short(sized(65, length)));
+  }
+  EXPECT_TRUE(is_short(sized(32, 64), {}, 128));
+  EXPECT_FALSE(is_short(sized(64, 64), {}, 128));  // an SM would hold too few warps
+
+  ProblemShape invariant = sized(16, 16);
+  invariant.batch_invariant = true;
+  for (const ProblemShape& shape : {invariant, sized(16, 0), sized(16, 16, "varlen"),
+                                    sized(16, 16, "paged"), backward_of(sized(16, 16))}) {
+    EXPECT_FALSE(is_short(shape));
+  }
+  EXPECT_FALSE(is_short(sized(16, 16), {}, 136));
+  EXPECT_FALSE(is_short(sized(16, 16), Family::hopper));
+}
+
+TEST(Plan, HasAConfigToTuneEvenWhereNoTiledFamilyRuns) {
+  const runtime::Gpu& gpu = known_gpu("H100");
+  EXPECT_EQ(tiled_config(sized(16, 16), gpu), make_plan(sized(999, 16), gpu).config);
+}
+
 TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
   for (const int keys : {0, 16, 4096}) {
     EXPECT_THAT(kernels_of(sized(1, keys, "paged"), Family::hopper),

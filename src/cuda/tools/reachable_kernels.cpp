@@ -2,6 +2,7 @@
 #include "cuda/tools/reachable_kernels.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <unordered_set>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/tools/typical_shapes.hpp"
+#include "device/shared/short_arguments.hpp"
 #include "device/shared/variant.hpp"
 #include "util/text.hpp"
 
@@ -77,6 +79,21 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
   return shapes;
 }
 
+/// Few queries on each size of the short family's block of keys, and so many that the call stays
+/// with the tiled families. Empty unless the shape has few keys.
+Shapes calls_on_few_keys(ProblemShape shape) {
+  using device::ShortConfig;
+  constexpr int kManyQueries = 1024;
+  if (shape.seq_k > ShortConfig::kMostKeys) return {};
+  Shapes calls{shape};
+  calls.front().seq_q = kManyQueries;
+  shape.seq_q = ShortConfig::kStep;
+  for (int keys = ShortConfig::kStep; keys <= ShortConfig::kMostKeys; keys += ShortConfig::kStep) {
+    calls.emplace_back(shape).seq_k = keys;
+  }
+  return calls;
+}
+
 /// The same kind of call with other sizes and, if asked for, in training.
 Shapes calls_like(const ProblemShape& shape, bool backward) {
   Shapes calls{shape};
@@ -88,7 +105,9 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   branch(calls, {shape.features.paged},
          [](ProblemShape& call, bool on) { call.batch_invariant = on; });
   if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
+  std::ranges::copy(calls_on_few_keys(shape), std::back_inserter(calls));
   if (backward && !shape.features.paged) {
+    std::ranges::copy(calls_on_few_keys(for_training(shape)), std::back_inserter(calls));
     calls.push_back(for_training(shape));
     calls.push_back(backward_of(shape));
     calls.emplace_back(backward_of(shape)).seq_q = 0;  // it still has gradients to zero
@@ -120,7 +139,7 @@ bool can_run(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferenc
 }
 
 Config default_config(int d_head, const runtime::Gpu& gpu) {
-  return make_plan(typical_shape({.d_head = d_head}), gpu).config.value();
+  return tiled_config(typical_shape({.d_head = d_head}), gpu);
 }
 
 void check_filters(const PrecompileOptions& filters, const std::vector<ProblemClass>& kinds,
