@@ -115,6 +115,7 @@ nb::object attend_tensors(const Exchange& exchange, Call& call, bool saves) {
   if (const std::size_t bytes = workspace_bytes(problem, options, options.stream)) {
     std::tie(workspace, options.workspace) = allocate_bytes(exchange, call, bytes);
     problem.workspace = options.workspace.data();
+    problem.workspace_bytes = bytes;
   }
   {
     const nb::gil_scoped_release unlocked;

@@ -99,7 +99,8 @@ struct Problem {
   Cache cache = {};
   bool batch_invariant = false;
 
-  void* workspace = nullptr;  ///< null, or as large as the back end asked for
+  void* workspace = nullptr;        ///< null, or as large as the back end asked for
+  std::size_t workspace_bytes = 0;  ///< in a forward pass
 
   // For the backward pass. The data of both is null if the caller gave no memory for them.
   Rows<std::uint8_t> residuals = {};

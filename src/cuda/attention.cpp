@@ -46,7 +46,7 @@ class PlanLog {
   std::vector<Plan> plans_;
 };
 
-/// The size is that for the whole GPU, which suffices for any part of it.
+/// The size is that for the whole GPU. Any part of it needs no more, except to split tiles.
 std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice,
                          std::optional<void*> stream) {
   shape.has_workspace = true;
@@ -83,7 +83,13 @@ std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& 
 
 void attention(const Problem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Stream current(problem.device.index, stream);
-  run(*plan(shape_of(problem), current.gpu(), choice), problem, current);
+  ProblemShape shape = shape_of(problem);
+  auto found = plan(shape, current.gpu(), choice);
+  if (found->workspace_bytes > problem.workspace_bytes) {  // a green context may split otherwise
+    shape.has_workspace = false;
+    found = plan(shape, current.gpu(), choice);
+  }
+  run(*found, problem, current);
 }
 
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {

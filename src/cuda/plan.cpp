@@ -38,17 +38,17 @@ const TiledFamily& cheapest_tiled(const ProblemShape& shape, const runtime::Gpu&
   return dynamic_cast<const TiledFamily&>(*cheapest(true, shape, gpu));
 }
 
-/// A family that is not tiled, if it is to run. On a KV cache the tiled kernels skip short
-/// requests, so there it always is, and naming a family concerns only the long ones.
+/// A family that is not tiled, if it is to run. On a KV cache, naming a family concerns only the
+/// long requests, and in a packed batch the tiled kernels skip the short ones.
 const KernelFamily* special_family(const ProblemShape& shape, const runtime::Gpu& gpu,
                                    const KernelChoice& choice) {
   const KernelFamily* family = cheapest(false, shape, gpu);
-  if (family == nullptr || shape.features.paged) return family;
+  const bool is_open = std::holds_alternative<std::monostate>(choice);
+  if (family == nullptr || (shape.features.paged && (shape.packed() || !is_open))) return family;
   ProblemShape contiguous = shape;  // the layout must not change the workspace
   contiguous.has_tma_strides = true;
-  const bool is_cheaper =
-      family->cost(shape, gpu) < cheapest_tiled(contiguous, gpu).cost(shape, gpu);
-  return is_cheaper && std::holds_alternative<std::monostate>(choice) ? family : nullptr;
+  const double saving = cheapest_tiled(contiguous, gpu).cost(shape, gpu) - family->cost(shape, gpu);
+  return is_open && (saving > 0 || (shape.features.paged && saving == 0)) ? family : nullptr;
 }
 
 /// Null if none is named, or if it has to give way.
@@ -94,6 +94,7 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
   if (named != nullptr && chosen != nullptr) {
     plan.config = *chosen;
     plan.origin = preferences.origin;
+    plan.is_config_forced = true;
     return usual;
   }
   if (const Config* tuned = tuned_config(kind, gpu, preferences.table)) {

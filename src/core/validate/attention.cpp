@@ -223,6 +223,7 @@ void check_workspace(Problem& problem, const Inputs& inputs, const ConstView& ou
     check_apart("workspace", used, "saved", *saved);
   }
   problem.workspace = workspace.data();
+  problem.workspace_bytes = bytes;
 }
 
 Axes out_shape(const Problem& problem) {

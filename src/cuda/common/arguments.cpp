@@ -87,8 +87,11 @@ TileGrid grid_of(std::string_view name, const ProblemShape& shape, int64_t rows,
 
 }  // namespace
 
-TileGrid query_grid(const ProblemShape& shape, int tile_rows) {
-  return grid_of("q", shape, shape.seq_q, shape.heads, tile_rows);
+TileGrid query_grid(const ProblemShape& shape, int tile_rows, int tile_heads) {
+  const int64_t heads = tile_heads == 1
+                            ? shape.heads
+                            : shape.kv_heads * device::ceil_div<int64_t>(shape.group(), tile_heads);
+  return grid_of("q", shape, shape.seq_q, heads, tile_rows);
 }
 
 TileGrid key_grid(const ProblemShape& shape, int tile_rows, int splits) {
@@ -105,7 +108,8 @@ device::TileOrder query_order(const ProblemShape& shape, const TileGrid& grid,
   // Sections of equal size, so that the last one is wide enough to balance.
   const int64_t all_kv_heads = grid.batch * shape.kv_heads;
   const int64_t sections = device::ceil_div(all_kv_heads, kv_heads);
-  return grid.order(static_cast<int>(device::ceil_div(all_kv_heads, sections) * shape.group()));
+  return grid.order(
+      static_cast<int>(device::ceil_div(all_kv_heads, sections) * (grid.heads / shape.kv_heads)));
 }
 
 device::ForwardProblem forward_arguments(const Problem& problem, const ProblemShape& shape) {

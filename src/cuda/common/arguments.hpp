@@ -25,8 +25,9 @@ struct TileGrid {
   }
 };
 
-/// Throws if there are too many tiles.
-TileGrid query_grid(const ProblemShape& shape, int tile_rows);
+/// A tile has `tile_rows` queries of up to `tile_heads` heads of a group. Throws if there are too
+/// many.
+TileGrid query_grid(const ProblemShape& shape, int tile_rows, int tile_heads = 1);
 
 /// The same for tiles of keys, with `splits` heads for each KV head.
 TileGrid key_grid(const ProblemShape& shape, int tile_rows, int splits = 1);

@@ -52,6 +52,7 @@ struct Plan {
 
   std::optional<Config> config = std::nullopt;  ///< of its forward kernel, if it has one
   std::string_view origin = {};                 ///< completes "the config was chosen by ..."
+  bool is_config_forced = false;
 };
 
 class KernelFamily {
@@ -66,7 +67,7 @@ class KernelFamily {
   [[nodiscard]] virtual bool reads_cache(const ProblemShape& /*shape*/) const { return true; }
 
   /// The estimated time of one tile of queries. The unit is what the fastest tiled kernel of the
-  /// GPU spends on one key. It must not depend on the batch, or a sequence's bits would.
+  /// GPU spends on one key. With batch_invariant it must not depend on the batch.
   [[nodiscard]] virtual double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const = 0;
 
   /// Whether it takes only some of the requests, so that a tiled family must take the others. That

@@ -43,6 +43,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.sinks, "sinks", ".sinks = true"},
       {variant.dropout, "dropout", ".dropout = true"},
       {variant.saves, "saving", ".saves = true"},
+      {variant.folded, "folded", ".folded = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });
   return settings;

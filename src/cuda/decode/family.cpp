@@ -20,6 +20,8 @@ using std::int64_t;
 // A few queries leave a tile nearly empty, and perhaps most SMs without one. Measured on an H100.
 constexpr double kCostPerKey = 0.25;
 constexpr double kCostOfSecondLaunch = 192;
+/// Of all requests and KV heads. Reading so many takes about as long as a tiled kernel's start.
+constexpr double kKeysWorthTiles = 60000;
 
 // The second of each has fixed splits.
 constexpr std::array<KernelTemplate, 2> kSplitKv{
@@ -51,8 +53,7 @@ DecodeConfig config_for(const ProblemShape& shape) {
           .d_head = shape.d_head(),
           .rows = !is_like_packed && heads * shape.seq_q <= 8 ? 8 : DecodeConfig::kMostRows,
           .heads = heads,
-          // Dense tensors promise a sequence the same bits in any batch.
-          .has_fixed_splits = shape.batch_invariant || !shape.features.paged};
+          .has_fixed_splits = shape.batch_invariant};
 }
 
 /// How much work there can be. The lengths are known only on the GPU.
@@ -100,8 +101,19 @@ const char* DecodeFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
   return WorkBounds(shape, config_for(shape)).fits_32_bits ? nullptr : "counts in 32 bits";
 }
 
-double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& /*gpu*/) const {
-  return kCostPerKey * static_cast<double>(shape.seq_k) + kCostOfSecondLaunch;
+double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  const auto keys = static_cast<double>(shape.seq_k);
+  // Each unit of a request reads its keys again, where a folded Hopper tile reads them once.
+  const std::int64_t passes = WorkBounds(shape, config_for(shape)).units_per_request;
+  const bool has_rival = gpu.capability == 90 && !shape.batch_invariant &&
+                         !shape.features.hides_keys() &&
+                         (!shape.features.paged || shape.has_aligned_pages);
+  const bool is_memory_bound =
+      keys * static_cast<double>(shape.batch * shape.kv_heads) > kKeysWorthTiles;
+  const double per_key =
+      has_rival && is_memory_bound && passes > 1 ? static_cast<double>(passes) : kCostPerKey;
+  // On a KV cache a tiled family has a second launch too.
+  return per_key * keys + (shape.features.paged ? 0 : kCostOfSecondLaunch);
 }
 
 void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {

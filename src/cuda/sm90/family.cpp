@@ -2,6 +2,7 @@
 #include "cuda/sm90/family.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "cuda/common/arguments.hpp"
@@ -18,12 +19,15 @@ using ForwardArguments = device::HopperForwardArguments;
 constexpr KernelTemplate kForward{"hopper_forward", "sm90/forward.cuh",
                                   "HopperForward<$config, $variant>"};
 
-ForwardArguments forward_arguments(const Call& call, const HopperConfig& config) {
+constexpr KernelTemplate kCombine{"hopper_combine", "sm90/combine.cuh", "CombineTiles<$config>"};
+
+ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
+                                   bool is_folded = false) {
   const Problem& problem = call.problem;
   ForwardArguments arguments{};
   arguments.problem = call.arguments;
-  const TensorMaps maps{call, config.d_head};
-  maps.like_q(arguments.q, problem.q, problem.dim, hopper::kWarpgroupRows);
+  const TensorMaps maps{call, config.d_head, problem.ragged() || is_folded};
+  maps.like_q(arguments.q, problem.q, problem.dim, is_folded ? 16 : hopper::kWarpgroupRows);
   maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
   maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   return arguments;
@@ -75,23 +79,42 @@ Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const Hop
       }};
 }
 
-/// Other batches have a dynamic one, where there is a counter for it.
-Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
+device::PartialResults partials_of(const Call& call) {
+  const Problem& problem = call.problem;
+  const std::int64_t row = device::PartialResults::row_bytes(problem.dim_v);
+  const std::int64_t head = problem.seq_q * row;
+  return {{call.workspace() + kWorkspaceHeaderBytes, problem.heads * head, head, row},
+          (problem.packed() ? 1 : problem.batch) * problem.heads * head};
+}
+
+/// Other batches, and folded tiles, have a dynamic one, where there is a counter for it.
+Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const FoldedTiles& folded,
                      const runtime::Gpu& gpu) {
-  const TileGrid grid = query_grid(shape, config.B_r);
+  const HopperConfig& config = *folded.config.get_if<HopperConfig>();
+  const TileGrid grid = query_grid(shape, config.B_r / folded.heads, folded.heads);
   const device::TileOrder order = query_order(shape, grid, gpu);
-  const int blocks = config.persistent ? std::min(grid.tiles(), gpu.sm_count) : grid.tiles();
+  const int tiles = grid.tiles() * folded.splits;
+  const int blocks = config.persistent ? std::min(tiles, gpu.sm_count) : tiles;
+  const device::Folding folding{
+      .head_warps_log2 = std::countr_zero(static_cast<unsigned>(config.B_r / 16 / folded.heads)),
+      .group_tiles = device::Divisor(static_cast<int>(grid.heads / shape.kv_heads)),
+      .most_splits = device::Divisor(folded.splits),
+      .split_blocks = device::Divisor(folded.split_blocks),
+      .partials = {}};
+  const bool is_folded = spec.variant.folded;
   const bool follows_decode = shape.features.paged && shape.packed();  // which clears the counter
   const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
-    ForwardArguments arguments = forward_arguments(call, config);
+    ForwardArguments arguments = forward_arguments(call, config, is_folded);
     arguments.order = order;
-    arguments.tiles = grid.tiles();
+    arguments.tiles = tiles;
     arguments.workers = blocks;
+    arguments.folding = folding;
+    if (folding.most_splits.value() > 1) arguments.folding.partials = partials_of(call);
     auto* const in_workspace = reinterpret_cast<std::uint32_t*>(call.workspace());
     bool follows_memset = false;
     if (follows_decode) {
       arguments.tiles_taken = in_workspace;
-    } else if (grid.tiles() > blocks) {
+    } else if (tiles > blocks) {
       arguments.tiles_taken = call.stream.counter();
       follows_memset = arguments.tiles_taken == nullptr && in_workspace != nullptr;
     }
@@ -99,6 +122,30 @@ Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const Ho
     kernel.launch(blocks, &arguments, call.stream, {.is_dependent = !follows_memset});
   };
   return {spec, enqueue, follows_decode};
+}
+
+void add_combine(Plan& plan, int splits) {
+  using Arguments = device::CombineTilesArguments;
+  const ProblemShape& shape = plan.shape;
+  // A caller may ask for the workspace first, and then pad the heads.
+  const auto dim_v = device::round_up<std::int64_t>(shape.dim_v, device::kHeadDimStep);
+  const std::int64_t rows = shape.batch_axis() * shape.heads * shape.seq_q;
+  plan.workspace_bytes =
+      kWorkspaceHeaderBytes + splits * rows * device::PartialResults::row_bytes(dim_v);
+  Arguments sizes{};
+  sizes.threads = static_cast<int>(rows * dim_v / 4);
+  sizes.threads_per_row = device::Divisor(static_cast<int>(dim_v / 4));
+  sizes.queries = device::Divisor(static_cast<int>(shape.seq_q));
+  sizes.heads = device::Divisor(static_cast<int>(shape.heads));
+  plan.launches.push_back(
+      {{.kind = &kCombine, .dtype = shape.dtype, .threads = Arguments::kThreads},
+       [=](const runtime::Kernel& kernel, const Call& call) {
+         Arguments arguments = sizes;
+         arguments.problem = call.arguments;
+         arguments.partials = partials_of(call);
+         kernel.launch(device::ceil_div(sizes.threads, Arguments::kThreads), &arguments,
+                       call.stream, {.is_dependent = true});
+       }});
 }
 
 }  // namespace
@@ -122,12 +169,22 @@ bool HopperFamily::reads_cache(const ProblemShape& shape) const {
 void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   if (!plan.config) return add_backward_launches(plan, gpu);
   const ProblemShape& shape = plan.shape;
-  const HopperConfig& config = *plan.config->get_if<HopperConfig>();
+  const auto folded = plan.is_config_forced ? std::nullopt : choose_folding(*this, shape, gpu);
   device::Variant variant = shape.variant();
-  variant.windowed |= shape.ragged();  // a sequence's first block may begin before it
-  const KernelSpec spec = forward_kernel(kForward, config, variant);
-  plan.launches = {shape.ragged() ? ragged_launch(spec, shape, config, gpu)
-                                  : dense_launch(spec, shape, config)};
+  if (folded) {
+    plan.config = folded->config;
+    plan.origin = "the cost of its tiles";
+    variant.folded = true;
+    if (!shape.ragged()) variant.batching = device::Batching::ranged;
+  }
+  const bool is_dense = variant.batching == device::Batching::dense;
+  variant.windowed |= !is_dense;  // a sequence's first block may begin before it
+  const KernelSpec spec = forward_kernel(kForward, *plan.config, variant);
+  plan.launches = {
+      is_dense
+          ? dense_launch(spec, shape, *plan.config->get_if<HopperConfig>())
+          : ragged_launch(spec, shape, folded.value_or(FoldedTiles{*plan.config, 1, 1, 1}), gpu)};
+  if (folded && folded->splits > 1) add_combine(plan, folded->splits);
 }
 
 std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::Gpu& gpu) const {

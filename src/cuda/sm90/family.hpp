@@ -28,6 +28,18 @@ class HopperFamily final : public TiledFamily {
   [[nodiscard]] Space widest_space() const override { return Space::hopper; }
 };
 
+/// GQA folding and split-KV in the forward pass.
+struct FoldedTiles {
+  Config config;
+  int heads;         ///< of a group, in one tile
+  int splits;        ///< of a tile's keys, at most
+  int split_blocks;  ///< of keys, that make a tile take one split more
+};
+
+/// Nothing if plain tiles are estimated to be about as fast.
+std::optional<FoldedTiles> choose_folding(const HopperFamily& family, const ProblemShape& shape,
+                                          const runtime::Gpu& gpu);
+
 /// Of the backward kernel that makes all three gradients, and of the two that wider heads need.
 device::BackwardConfig fused_config(const ProblemShape& shape);
 device::BackwardConfig keys_config(const ProblemShape& shape);
@@ -39,6 +51,7 @@ void add_backward_launches(Plan& plan, const runtime::Gpu& gpu);
 struct TensorMaps {
   const Call& call;
   int d_head;
+  bool is_ragged = call.problem.ragged();  ///< the kernel finds each sequence's rows itself
 
   /// For a tensor with the rows and heads of q.
   void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,

@@ -13,8 +13,9 @@ using std::uint64_t;
 /// Along the axes of a Corner.
 using MapSizes = std::array<uint64_t, 5>;
 
-MapSizes sizes_of(const Problem& problem, uint64_t dim, uint64_t seq, uint64_t heads) {
-  return {dim, seq, problem.ragged() ? seq : 1, heads,
+MapSizes sizes_of(const TensorMaps& maps, uint64_t dim, uint64_t seq, uint64_t heads) {
+  const Problem& problem = maps.call.problem;
+  return {dim, seq, maps.is_ragged ? seq : 1, heads,
           problem.packed() ? 1 : uint64_t(problem.batch)};
 }
 
@@ -36,7 +37,7 @@ void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const voi
 void TensorMaps::like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                         int box_rows) const {
   const Problem& problem = call.problem;
-  encode(map, *this, rows, sizes_of(problem, dim, problem.seq_q, problem.heads), box_rows);
+  encode(map, *this, rows, sizes_of(*this, dim, problem.seq_q, problem.heads), box_rows);
 }
 
 void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
@@ -44,14 +45,14 @@ void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, st
   const Problem& problem = call.problem;
   if (problem.paged()) box_rows = device::kPageRun;
   const device::Range visible =
-      problem.ragged() ? device::Range{0, static_cast<int>(problem.seq_k)}
-                       : call.arguments.whole.visible<with_any_window(device::Variant{})>();
+      is_ragged ? device::Range{0, static_cast<int>(problem.seq_k)}
+                : call.arguments.whole.visible<with_any_window(device::Variant{})>();
   if (visible.begin == visible.end) return like_q(map, problem.q, problem.dim, box_rows);
-  MapSizes sizes = sizes_of(problem, dim, problem.seq_k, problem.kv_heads);
+  MapSizes sizes = sizes_of(*this, dim, problem.seq_k, problem.kv_heads);
   if (problem.paged()) {
     sizes = {sizes[0], uint64_t(problem.cache.page_size), 1, sizes[3],
              uint64_t(problem.cache.pages)};
-  } else if (!problem.ragged()) {  // rows count from the first visible key, and end with the last
+  } else if (!is_ragged) {  // rows count from the first visible key, and end with the last
     sizes[1] = visible.end - visible.begin;
     sizes[2] = visible.begin + 1;
   }

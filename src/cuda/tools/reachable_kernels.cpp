@@ -85,11 +85,19 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
     call.max_seqlen_q = call.seq_k;  // so that it stays in its class
   });
   branch(calls, {2, 4, 8, 16}, [](ProblemShape& call, int group) { call.heads = group; });
-  branch(calls, {shape.features.paged},
-         [](ProblemShape& call, bool on) { call.batch_invariant = on; });
+  branch(calls, {true}, [](ProblemShape& call, bool on) { call.batch_invariant = on; });
+  ProblemShape folded = shape;  // a few queries of a whole group, on many keys
+  folded.heads = 8;
+  folded.seq_q = 16;
+  folded.seq_k = 1 << 16;
+  folded.lookback = shape.lookback ? std::optional(folded.seq_k) : std::nullopt;
+  calls.push_back(folded);
   if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
   if (backward && !shape.features.paged) {
+    constexpr int kManyGroups = 1024;  // so that folding pays without splits
     calls.push_back(for_training(shape));
+    calls.emplace_back(for_training(folded)).kv_heads = kManyGroups;
+    calls.back().heads *= kManyGroups;
     calls.push_back(backward_of(shape));
     calls.emplace_back(backward_of(shape)).seq_q = 0;  // it still has gradients to zero
   }

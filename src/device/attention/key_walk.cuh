@@ -27,6 +27,15 @@ struct KeyWalk {
             blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key))};
   }
 
+  /// One of `count` nearly equal KV splits, of which none is empty. The first has the last keys.
+  [[nodiscard]] __forceinline__ KeyWalk split(int index, int count) const {
+    static_assert(kVariant.windowed, "a split need not begin with block 0");
+    const u32 length = blocks.end - blocks.begin;
+    const auto edge = [&](u32 n) { return blocks.end - static_cast<int>(length * n / count); };
+    const Range part{edge(index + 1), edge(index)};
+    return {clamp(first_block, part.begin, part.end - 1), part, unmasked};
+  }
+
   [[nodiscard]] __forceinline__ int lowest_block() const {
     return kVariant.windowed ? blocks.begin : 0;
   }

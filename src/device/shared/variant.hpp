@@ -55,7 +55,8 @@ struct Variant {
   Mask mask = Mask::none;
   bool sinks = false;
   bool dropout = false;
-  bool saves = false;  ///< a forward kernel also writes what the backward pass needs
+  bool saves = false;   ///< a forward kernel also writes what the backward pass needs
+  bool folded = false;  ///< a Hopper forward kernel takes a Folding; the batching is not dense
   /// For code that reads lengths and pages while earlier kernels may still be writing them.
   bool peeks = false;
 

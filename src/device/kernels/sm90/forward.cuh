@@ -3,6 +3,7 @@
 // Roles     Warpgroup 0 holds the producer, one thread that starts every copy. Each other warpgroup
 //           is a consumer, and owns 64 queries of the tile. Keys are walked backwards. The two
 //           blocks of a cluster work on tiles with the same keys: one multicasts K, the other V.
+//           If the variant is folded, the warps divide among several heads, as its Folding says.
 // Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ retry log ]
 //           [ mbarriers ][ mailbox ]
 // Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
@@ -31,6 +32,7 @@ class ForwardConsumer {
   /// `warp` counts among the consumers.
   __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp)
       : problem_(arguments.problem),
+        folding_(arguments.folding),
         cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
         q_(shared_.q(warp / 4)),
@@ -70,6 +72,7 @@ class ForwardConsumer {
  private:
   static constexpr Element kElement = Traits::kElement;
   static constexpr int kKeys = Traits::kKeys;
+  static constexpr bool kSplits = kVariant.folded && !kVariant.saves;
   static constexpr Range kAllColumns{0, kKeys};
 
   using Gemm = WarpgroupGemm<kElement>;
@@ -89,6 +92,7 @@ class ForwardConsumer {
 
   /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
+    if constexpr (kVariant.folded) take_own_head();
     if constexpr (kVariant.paged) {
       const int end = visible_in(work_.first_block).end;
       clear_values({end, round_up(end, kPageRun)});
@@ -122,6 +126,17 @@ class ForwardConsumer {
       clear_values({begin / kPageRun * kPageRun, begin});
     }
     if constexpr (!kConfig.q_in_registers) q_.advance();
+  }
+
+  /// If the group's heads do not fill the tile, a warp beyond them works along and writes nothing.
+  __forceinline__ void take_own_head() {
+    auto& tile = work_.tile;
+    const int member = problem_.group.divide(tile.head).remainder + folding_.head_of(warp_);
+    is_idle_ = member >= problem_.group.value();
+    if (is_idle_) return;
+    tile.head += folding_.head_of(warp_);
+    if constexpr (kVariant.sinks) tile.sink = tile.read(problem_.sinks);
+    if (tile.is_in_batch(problem_)) tile.set_head(problem_, tile.head);
   }
 
   /// Within the block.
@@ -253,11 +268,19 @@ class ForwardConsumer {
   }
 
   __forceinline__ void write() {
+    const bool is_split = kSplits && work_.splits > 1;  // its sink is left to the combine kernel
     RowResult results[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, results, work_.tile.sink,
+    softmax_.template finish<kVariant.sinks>(output_, results,
+                                             is_split ? -ptx::infinity() : work_.tile.sink,
                                              dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
     const Range rows = Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
+    if (kVariant.folded && is_idle_) return;
+    if (kSplits && folding_.partials.rows.data != nullptr) {
+      write_partial(output_, results, folding_.partials, problem_, work_.tile, first_query(), rows,
+                    work_.split, work_.splits);
+      if (is_split) return;
+    }
     write_results(output_, results, shared_.staging(warp_), problem_, work_.tile, first_query(),
                   rows, Below{problem_.dim_v});
   }
@@ -275,10 +298,11 @@ class ForwardConsumer {
     return {problem_, work_.tile, first_query(), work_.first_key(block)};
   }
   [[nodiscard]] __forceinline__ int first_query() const {
-    return work_.tile.first_query + 16 * warp_;
+    return work_.tile.first_query + (kVariant.folded ? folding_.query_of(warp_) : 16 * warp_);
   }
 
   const ForwardProblem& problem_;
+  const Folding& folding_;
   u32 cluster_size_;
   int warp_;
   typename Traits::Shared shared_;
@@ -289,6 +313,7 @@ class ForwardConsumer {
   Operand<16, kKeys> p_;
   OptimisticSoftmax<kElement, Scores, kVariant.saves> softmax_;
   bool is_seeded_;
+  bool is_idle_;
   Output output_;
 };
 
@@ -312,7 +337,7 @@ struct HopperForward {
       ptx::sync_block();
     }
 
-    hopper::take_roles<Traits::kConsumers>(
+    hopper::take_roles<Traits::kConsumers, Traits::kLentRegisters>(
         [&](int warp) {
           using Producer = hopper::ForwardProducer<kConfig, kVariant>;
           if (warp == 0) {

@@ -81,6 +81,18 @@ class ForwardProducer {
     if constexpr (Traits::kRetries) shared_.retries.settle([&](auto& again) { launch(again); });
   }
 
+  /// A tile with few keys has fewer splits than it might.
+  __forceinline__ void start_split(const Tile& tile, int split) {
+    const Folding& folding = arguments_.folding;
+    const Range queries{tile.first_query, tile.first_query + folding.queries()};
+    const auto walk = Traits::Walk::over(tile.own_sequence, queries, queries,
+                                         -Traits::spare_keys(tile.own_sequence));
+    const int splits =
+        min_of(1 + folding.split_blocks.divide(walk.blocks.end - walk.blocks.begin - 1).quotient,
+               folding.most_splits.value());
+    if (split < splits) launch({walk.split(split, splits), tile, 0, split, splits});
+  }
+
   __forceinline__ void launch(const WorkTile& work) {
     shared_.mailbox.send(work);
     if constexpr (kVariant.paged) return gather_blocks(work);
@@ -121,9 +133,22 @@ class ForwardProducer {
   __forceinline__ void load_q(const Tile& tile) {
 #pragma unroll
     for (int consumer = 0; consumer < Traits::kConsumers; ++consumer) {
-      const Corner queries{0, tile.first_query + consumer * kWarpgroupRows, tile.first_query_row(),
-                           tile.head, tile.batch_entry()};
-      shared_.q(consumer).in_step_with(q_).load(arguments_.q, queries, Fetch::once);
+      auto q = shared_.q(consumer).in_step_with(q_);
+      const auto corner = [&](int query, int head) {
+        return Corner{0, tile.first_query + query, tile.first_query_row(), tile.head + head,
+                      tile.batch_entry()};
+      };
+      if constexpr (kVariant.folded) {  // a box for each warp
+        Corner boxes[4];
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          boxes[n] = corner(arguments_.folding.query_of(4 * consumer + n),
+                            arguments_.folding.head_of(4 * consumer + n));
+        }
+        q.template gather<16, 16>(arguments_.q, 0, boxes);
+      } else {
+        q.load(arguments_.q, corner(consumer * kWarpgroupRows, 0), Fetch::once);
+      }
     }
     q_.advance();
   }

@@ -22,6 +22,8 @@ struct ForwardTraits {
   static constexpr int kLoaders = kVariant.paged ? 4 : 1;
   static constexpr bool kRetries = kVariant.hides_keys();
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
+  /// Folded tiles have more coordinates than the producer has registers, and its spills are slow.
+  static constexpr int kLentRegisters = kVariant.folded ? 8 : 0;
 
   using QLayout = TileLayout<kElement, kWarpgroupRows, kDim>;
   using Staging = StagingLayout<kElement, kDim>;
@@ -41,7 +43,8 @@ struct ForwardTraits {
 
     Tile tile;
     int is_retry = 0;
-    int filler[2] = {};
+    int split = 0;
+    int splits = 0;  ///< if the variant is folded
   };
   using Retries = RetryLog<WorkTile, 4 * kConsumers>;
 
@@ -54,6 +57,7 @@ struct ForwardTraits {
     return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
   static_assert(!(kVariant.paged && (kStartsAtDiagonal || kRetries)));
+  static_assert(!(kVariant.folded && (kIsDense || kJoinsDecode || kRetries)));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {

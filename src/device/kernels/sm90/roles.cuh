@@ -8,15 +8,15 @@
 namespace tileattn::device::hopper {
 
 /// Calls produce(warp) on each of the first four warps, and consume(warp) on the other warps, which
-/// it counts from 0.
-template <int kConsumers, class Produce, class Consume>
+/// it counts from 0. Each consumer thread lends the producer kLent registers.
+template <int kConsumers, int kLent = 0, class Produce, class Consume>
 __forceinline__ void take_roles(Produce produce, Consume consume) {
   const int own_warp = static_cast<int>(warp());
   if (own_warp < 4) {
-    ptx::shrink_registers_to<producer_registers(kConsumers)>();
+    ptx::shrink_registers_to<producer_registers(kConsumers) + kConsumers * kLent>();
     produce(own_warp);
   } else {
-    ptx::grow_registers_to<consumer_registers(kConsumers)>();
+    ptx::grow_registers_to<consumer_registers(kConsumers) - kLent>();
     consume(own_warp - 4);
   }
 }

@@ -36,8 +36,12 @@ struct ForwardScheduler {
   static __forceinline__ void ragged(const Arguments& arguments, int used, Producer& producer) {
     const u32 worker = ptx::block_index();
     for (u32 round = 0, index = worker; index < arguments.tiles;) {
-      start(Tile(arguments.problem, arguments.order[static_cast<int>(index)], kQueries, used),
-            producer);
+      if constexpr (kVariant.folded) {
+        start_folded(arguments, static_cast<int>(index), used, producer);
+      } else {
+        start(Tile(arguments.problem, arguments.order[static_cast<int>(index)], kQueries, used),
+              producer);
+      }
       // One number is drawn for each tile, which brings the counter round to 0.
       index = arguments.tiles_taken != nullptr
                   ? arguments.workers + ptx::increment(arguments.tiles_taken, arguments.tiles - 1)
@@ -65,6 +69,21 @@ struct ForwardScheduler {
     if (tile.is_empty()) return;
     tile.first_query -= Traits::template spare_rows<kQueries>(tile.own_sequence.queries);
     producer.start(tile, {tile.first_query, tile.first_query + kQueries});
+  }
+
+  /// The order's heads count the tiles of each group, and each tile has most_splits indices.
+  static __forceinline__ void start_folded(const Arguments& arguments, int index, int used,
+                                           Producer& producer) {
+    const Folding& folding = arguments.folding;
+    const auto [number, split] = folding.most_splits.divide(index);
+    TileIndex place = arguments.order[number];
+    const auto [kv_head, in_group] = folding.group_tiles.divide(place.head);
+    place.head =
+        kv_head * arguments.problem.group.value() + in_group * folding.head_of(kQueries / 16);
+    Tile tile(arguments.problem, place, folding.queries(), used);
+    if (tile.is_empty()) return;
+    tile.first_query -= -tile.own_sequence.queries & (folding.queries() - 1);
+    producer.start_split(tile, split);
   }
 };
 
