@@ -14,7 +14,8 @@ namespace tileattn::device {
 enum class Wrt { product, bias };
 
 /// For one block of a warp's scores. It starts its loads when it is made, so make it early.
-template <Element kElement, Variant kVariant, class Scores>
+/// kOftenPartial is for kernels in which most blocks end past the keys.
+template <Element kElement, Variant kVariant, class Scores, bool kOftenPartial = false>
 class ScoreFunction {
  public:
   __forceinline__ ScoreFunction(const ForwardProblem& problem,
@@ -29,8 +30,10 @@ class ScoreFunction {
                Range{0, tile.sequence(problem).keys}.from(first_key)},
         slope_(tile.slope),
         diagonal_(first_query - first_key + tile.sequence(problem).offset) {
-    if constexpr (kVariant.bias != Bias::none) bias_.load(problem.bias, block_);
-    if constexpr (kVariant.mask == Mask::per_score) mask_.load(problem.mask, block_);
+    if constexpr (kVariant.bias != Bias::none)
+      bias_.template load<kOftenPartial>(problem.bias, block_);
+    if constexpr (kVariant.mask == Mask::per_score)
+      mask_.template load<kOftenPartial>(problem.mask, block_);
     if constexpr (kVariant.mask == Mask::per_key) load_key_flags();
   }
 
@@ -116,7 +119,7 @@ class ScoreFunction {
     constexpr u64 kLowBits = 0x0101010101010101;
     if (ptx::any_lane((key_flags_ & kLowBits) != kLowBits)) [[unlikely]] {
       ScoreOperand<Scores, 1, 1> flags;
-      flags.load(problem_.mask, block_);
+      flags.template load<kOftenPartial>(problem_.mask, block_);
       hide(scores, flags);
     }
   }

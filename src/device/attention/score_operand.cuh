@@ -27,6 +27,8 @@ struct ScoreBlock {
 template <class Scores, int kBytes, int kLaneRows = Scores::kLaneRows>
 class ScoreOperand {
  public:
+  /// kOftenPartial adds a path for blocks that end past the keys, or whose rows have odd lengths.
+  template <bool kOftenPartial = false>
   __forceinline__ void load(const PerScore& operand, const ScoreBlock& block) {
     const char* rows[kLaneRows];
 #pragma unroll
@@ -36,8 +38,10 @@ class ScoreOperand {
     if (Scores::column(1, 0) == 1 && operand.in_pairs && block.first_column % 2 == 0 &&
         block.keys.covers({0, Scores::kColumns})) {
       load_pairs(rows, block);
+    } else if (kOftenPartial && operand.key_stride == kBytes) {
+      load_singly<true>(rows, kBytes, block.keys);
     } else {
-      load_singly(rows, operand.key_stride, block.keys);
+      load_singly<false>(rows, operand.key_stride, block.keys);
     }
   }
 
@@ -69,6 +73,8 @@ class ScoreOperand {
     }
   }
 
+  /// A constant stride becomes the loads' immediate offsets.
+  template <bool kHasConstantStride>
   __forceinline__ void load_singly(const char* (&rows)[kLaneRows], i64 key_stride, Range keys) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
@@ -81,7 +87,8 @@ class ScoreOperand {
         const Pair second =
             keys.holds(key + step) ? ptx::load_bits<kBytes>(entry + step * key_stride) : 0;
         pairs_[i][n] = first | second << 8 * kBytes;
-        entry = ptx::opaque(entry + Scores::column(2, 0) * key_stride);
+        entry += Scores::column(2, 0) * key_stride;
+        if constexpr (!kHasConstantStride) entry = ptx::opaque(entry);
       }
     }
   }

@@ -100,8 +100,10 @@ def test_a_feature(cuda, features):
 
 
 @pytest.mark.parametrize("length", [49, 64])
-def test_a_bias_that_the_batch_shares(gpu, length):
+@pytest.mark.parametrize("key_axis", [2, 3])
+def test_a_bias_that_the_batch_shares(gpu, length, key_axis):
     bias = np.random.default_rng(0).standard_normal((1, 3, length, length), np.float32)
+    bias = bias.swapaxes(key_axis, 3)
     on_short_kernel(gpu.check, *short_inputs(seq_q=length, seq_k=length), bias=bias)
 
 

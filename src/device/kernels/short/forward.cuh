@@ -84,7 +84,8 @@ class ShortForward {
   }
 
   __forceinline__ void step(int first_query) const {
-    const ScoreFunction<kElement, kVariant, Scores> score_function(problem_, tile_, first_query, 0);
+    const ScoreFunction<kElement, kVariant, Scores, true> score_function(problem_, tile_,
+                                                                         first_query, 0);
     await_copies();
     Scores scores;
     scores.clear();
