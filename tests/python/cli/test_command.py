@@ -130,13 +130,13 @@ def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkey
     monkeypatch.setenv("TILEATTN_CACHE_DIR", str(tmp_path))
     (tmp_path / "one.kernel").write_bytes(bytes(3 << 19))
     (tmp_path / "notes.txt").touch()
-    assert main(["info", "--gpu", "rtx 4090", "--shape", "1,32,8,80", "--dtype", "fp16"]) == 0
+    assert main(["info", "--gpu", "rtx 4090", "--shape", "1,72,8,80", "--dtype", "fp16"]) == 0
     output = capsys.readouterr().out
     assert f"tileattn  {tileattn.__version__}" in output
     assert "libnvrtc.so" in output
     assert f"{tmp_path}, 1 entry, 1.5 MiB" in output
     assert (
-        "Kernels on the RTX 4090 (sm_89)\n  (1, 32, 8, 80) fp16\n    forward   (FP16, 96, "
+        "Kernels on the RTX 4090 (sm_89)\n  (1, 72, 8, 80) fp16\n    forward   (FP16, 96, "
         in output
     )
     assert "chosen by" in output
@@ -163,6 +163,11 @@ def test_info_on_the_widest_heads(gpu, forced, outcome):
 def test_info_on_few_queries(forced, outcome):
     options = ["--gpu", "H100", "--shape", "1,1,8,64", "--seq-k", "4k", "--dtype", "bf16"]
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
+
+
+def test_info_on_short_sequences():
+    options = ["--gpu", "H100", "--shape", "4096,16,8,64", "--dtype", "bf16"]
+    assert "forward   tileattn_short_forward_" in run("info", *options).stdout
 
 
 @pytest.mark.usefixtures("gpu")

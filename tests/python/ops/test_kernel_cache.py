@@ -43,7 +43,7 @@ def test_many_threads_make_their_first_calls_at_once(gpu):
         list(pool.map(check, range(16)))
 
 
-def test_all_lengths_share_three_forward_kernels_and_the_two_that_decode(tmp_path):
+def test_all_lengths_share_three_tiled_kernels_and_those_for_few_tokens(tmp_path):
     program = """
 lengths = [1, 64, 65, 333, 1025]
 for n, seq_q in enumerate(lengths):
@@ -52,6 +52,8 @@ for n, seq_q in enumerate(lengths):
         tileattn.attention(*map(gpu.place, inputs))
 """
     programs.run(program, TILEATTN_CACHE_DIR=tmp_path)
-    forward = len(list(tmp_path.glob("*_forward_*")))
-    assert 1 <= forward <= 3
-    assert len(list(tmp_path.iterdir())) == forward + 2
+    short = len(list(tmp_path.glob("*_short_forward_*")))
+    tiled = len(list(tmp_path.glob("*_forward_*"))) - short
+    assert short == 2, "for 1 key and for 64"
+    assert 1 <= tiled <= 3
+    assert len(list(tmp_path.iterdir())) == tiled + short + 2

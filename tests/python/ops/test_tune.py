@@ -10,7 +10,7 @@ from tileattn import Config, _core
 SLOW = Config(d_head=32, B_c=32, async_copy=False, eager_load_blocks=False, swizzled=False)
 OTHER = Config(d_head=32, B_c=32)
 SHAPE = (1, 40, 1, 32)
-ONE_CALL = "gpu.check(*random_inputs('fp16', seq_q=30, seq_k=50, dim=32))"
+ONE_CALL = "gpu.check(*random_inputs('fp16', seq_q=30, seq_k=70, dim=32))"
 
 
 def kernel_that_runs(folder, program=ONE_CALL, **variables):
