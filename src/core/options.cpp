@@ -18,8 +18,8 @@ namespace {
 using device::native_head_dim;
 using Elements = Option::Elements;
 
-/// The order is that of the torch operators' arguments. Those with a gradient come first, then the
-/// other tensors, and then q_offset.
+/// Those with a gradient come first, then the other tensors, and then q_offset. A new scalar goes
+/// last, because the torch operators append new options in this order.
 constexpr auto kOptions = [] {
   using enum Option::Kind;
   using enum Elements;
@@ -49,7 +49,7 @@ constexpr auto kOptions = [] {
       {"max_seqlen_q", integer, kPackedCall, &Packing::max_seqlen_q},
       {"max_seqlen_k", integer, kPackedCall, &Packing::max_seqlen_k},
       {"check", flag, kPagedCall, &Paging::check},
-      {"batch_invariant", flag, kPagedCall, &Options::batch_invariant},
+      {"batch_invariant", flag, kAll, &Options::batch_invariant},
   });
 }();
 

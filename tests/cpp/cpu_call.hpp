@@ -138,7 +138,8 @@ struct Call {
                                     : nullptr,
             .q_offset = offset != nullptr ? std::optional(*offset) : std::nullopt,
             .q_offsets = offsets != nullptr ? strided(*offsets, {kBatch}) : Strided{},
-            .key_range = strided(options.key_range, {kBatch, kKey})};
+            .key_range = strided(options.key_range, {kBatch, kKey}),
+            .batch_invariant = options.batch_invariant};
   }
 
   void run(const InstructionSet& isa, int threads = 1) const { attention(problem(), isa, threads); }

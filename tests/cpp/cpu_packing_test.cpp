@@ -52,6 +52,7 @@ TEST(CpuPacking, GivesEachSequenceTheBitsOfACallOfItsOwn) {
     Call together(spec);
     Call apart(spec);
     together.options.window.left = apart.options.window.left = 150;
+    together.options.batch_invariant = apart.options.batch_invariant = true;
     attention(packed(together, queries, keys), *isa, 3);
 
     for (std::size_t s = 1; s + 1 < queries.size(); ++s) {

@@ -52,6 +52,7 @@ TEST(CpuThreads, GiveTheSameBitsAtAnyCount) {
       const auto bits = [&](int threads) {
         Call call(kWorthManyThreads);
         call.options.window = window;
+        call.options.batch_invariant = true;
         call.run(*isa, threads);
         return std::pair(call.out.bytes(), call.lse.bytes());
       };

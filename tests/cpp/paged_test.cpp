@@ -106,7 +106,7 @@ class Paged : public ::testing::Test {
 TEST_F(Paged, GivesTheBitsOfDenseAttention) {
   fill_cache();
   table[kColumns + 2] = -5;
-  options.causal = true;
+  options.causal = options.batch_invariant = true;
   attend()();
   EXPECT_EQ(results, dense_results(lengths));
   options.window.left = 30;

@@ -141,6 +141,7 @@ class _Dense(Reference):
         round_results=None,
         subtracts_delta=True,
         deterministic=None,
+        batch_invariant=False,
         **options,
     ):
         self.precision, self.subtracts_delta = precision, subtracts_delta

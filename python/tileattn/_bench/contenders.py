@@ -36,11 +36,11 @@ class Contender:
     def bind(self, workload: Workload, arguments: Arguments) -> Attend:
         if self.role == "peer":
             return PEERS[self.name].bind(workload, arguments)
+        options = arguments | {"batch_invariant": self.batch_invariant}
         if workload.features.page_size:
-            options = arguments | {"batch_invariant": self.batch_invariant}
             return functools.partial(tileattn.attention_paged, **options, config=self.config)
         function = tileattn.attention_varlen if workload.features.packed else tileattn.attention
-        return functools.partial(function, **arguments, config=self.config)
+        return functools.partial(function, **options, config=self.config)
 
 
 DEFAULT = Contender("tileattn", "tileattn")

@@ -72,7 +72,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     peers = f"of {', '.join(PEERS)}; or none (default: all that are installed)"
     add("--peers", type=_parse_peers, metavar="A,B", help=peers)
     add("--config", type=_parse_config, action="append", help="add a config or a family")
-    add("--batch-invariant", action="store_true", help="add that mode, where there is a KV cache")
+    add("--batch-invariant", action="store_true", help="add tileattn with batch_invariant=True")
 
     studies = parser.add_argument_group("studies of the GPU kernels")
     add = studies.add_mutually_exclusive_group().add_argument
@@ -139,7 +139,7 @@ def _lineup(arguments: argparse.Namespace, workloads: list[Workload], device: st
     def own(workload: Workload) -> list[Contender]:
         if arguments.ladder:
             return contenders.rungs(workload.shape)
-        if arguments.batch_invariant and workload.features.page_size:
+        if arguments.batch_invariant:
             return [contenders.DEFAULT, contenders.BATCH_INVARIANT]
         return [*(contenders.tiles(workload.shape) if arguments.sweep else []), contenders.DEFAULT]
 
@@ -227,8 +227,6 @@ def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workl
     if cached and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
         reason = ", and that is for inference only" if arguments.backward else ""
         raise ValueError(f"{option} does not apply to {cached[0]}: it has a KV cache{reason}")
-    if arguments.batch_invariant and not cached:
-        raise ValueError("--batch-invariant needs a workload with a KV cache, as in --suite decode")
 
 
 def _needed(features: Features, shape: Shape) -> Features:

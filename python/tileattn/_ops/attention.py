@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         alibi_slopes: Array | None
         sinks: Array | None
         q_offset: SupportsIndex | Array | None
+        batch_invariant: bool
         out: Array | None
         config: Config | str | None
 
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     class _Paged(_Options[Array], total=False):
         page_table: Array | None
         cu_seqlens_q: Array | None
-        batch_invariant: bool
         check: bool
 
 
@@ -76,6 +76,7 @@ def attention(
     q_offset: SupportsIndex | Array | None = None,
     key_range: Array | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -110,6 +111,8 @@ def attention(
         key_range: int32 or int64, (batch, 2). Keeps ``start <= j < end`` and moves no position.
         deterministic: Whether the gradients must have the same bits on every run. None follows
             ``torch.are_deterministic_algorithms_enabled()``.
+        batch_invariant: Gives a sequence's output and log-sum-exp the same bits alone as in any
+            batch, and with any number of CPU threads. It can be slower on few, long sequences.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
@@ -124,7 +127,7 @@ def attention(
     """
     values = (
         DENSE, q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, dropout,
-        q_offset, key_range, deterministic, return_lse, out, config,
+        q_offset, key_range, deterministic, batch_invariant, return_lse, out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_ATTENTION, q, values)
     return result
@@ -163,6 +166,7 @@ def attention_varlen(
     dropout: float = 0.0,
     q_offset: SupportsIndex | Array | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -187,8 +191,8 @@ def attention_varlen(
     """
     values = (
         PACKED, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window,
-        scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, return_lse, out,
-        config,
+        scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, batch_invariant,
+        return_lse, out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_VARLEN, q, values)
     return result

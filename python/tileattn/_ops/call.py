@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     class Call(tuple[Any, ...]):
         _fields: tuple[str, ...]
+        _field_defaults: dict[str, Any]
 
         def __init__(self, *fields: Any, **named_fields: Any) -> None: ...
         def __getattr__(self, field: str) -> Any: ...

@@ -86,10 +86,12 @@ def flash_forward(
         scale, window_size_left, window_size_right,
     )  # fmt: skip
     out = _empty_output(query, value) if out is None else out
-    call = call._replace(alibi_slopes=alibi_slopes, return_lse=True, out=out)
+    call = call._replace(
+        alibi_slopes=alibi_slopes, batch_invariant=bool(num_splits), return_lse=True, out=out
+    )
     unused = query.new_empty((), dtype=torch.uint64)
     if block_table is not None:
-        _, lse = _forward_on_pages(call, seqused_k, block_table, batch_invariant=bool(num_splits))
+        _, lse = _forward_on_pages(call, seqused_k, block_table)
     elif is_forward_only or not inputs.any_requires_grad([query, key, value]):
         _, lse = forward(FRAMEWORK, call if seqused_k is None else _with_used_keys(call, seqused_k))
     else:
@@ -221,16 +223,14 @@ def _with_used_keys(call: Call, used: Tensor) -> Call:
     )
 
 
-def _forward_on_pages(
-    call: Call, used: Tensor | None, table: Tensor, *, batch_invariant: bool
-) -> Any:
+def _forward_on_pages(call: Call, used: Tensor | None, table: Tensor) -> Any:
     if used is None:
         raise ValueError("block_table is given, but it needs seqused_k")
     if call.dropout != 0:
         raise ValueError(f"dropout_p is {call.dropout}, but with block_table it must be 0")
     on_cache = call._replace(
         kind=PAGED, seqlens_k=used, page_table=table, cu_seqlens=call.cu_seqlens_q,
-        cu_seqlens_q=None, cu_seqlens_k=None, batch_invariant=batch_invariant,
+        cu_seqlens_q=None, cu_seqlens_k=None,
     )  # fmt: skip
     return forward(FRAMEWORK, on_cache)
 

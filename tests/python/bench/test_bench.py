@@ -225,7 +225,6 @@ def test_an_interrupt_keeps_what_was_measured(monkeypatch, bench, tmp_path):
         ("--deterministic", "needs --backward"),
         ("--suite decode --backward", "b1-k1024: it has a KV cache, and that is for inference"),
         ("--only mixed --ncu", "--ncu does not apply to serving/mixed"),
-        ("--suite dense --batch-invariant", "needs a workload with a KV cache"),
         ("--batch-invariant --backward", "--batch-invariant cannot be combined with --backward"),
         ("--saved old.csv", "needs --plot"),
         ("--plot speed.gif", ".png or .svg"),

@@ -104,15 +104,19 @@ def test_the_check_notices_wrong_keys(monkeypatch, name, argument, damage):
     assert statuses(SMALL[name], NumPyHarness(), DEFAULT) == ["wrong"]
 
 
-def test_only_the_invariant_contender_asks_for_it(monkeypatch):
-    asked = []
+@pytest.mark.parametrize(
+    ("function", "workload"),
+    [("attention_paged", SMALL["decode"]), ("attention", Workload(SMALL["decode"].shape))],
+)
+def test_only_the_invariant_contender_asks_for_it(monkeypatch, function, workload):
+    asked, attention = [], getattr(tileattn, function)
 
-    def attend(*inputs, attention=tileattn.attention_paged, **options):
+    def attend(*inputs, **options):
         asked.append(options["batch_invariant"])
         return attention(*inputs, **options)
 
-    monkeypatch.setattr(tileattn, "attention_paged", attend)
-    measure(SMALL["decode"], [DEFAULT, BATCH_INVARIANT], NumPyHarness())
+    monkeypatch.setattr(tileattn, function, attend)
+    measure(workload, [DEFAULT, BATCH_INVARIANT], NumPyHarness())
     assert asked[:2] == [False, True]
 
 
@@ -150,7 +154,7 @@ def test_decodes_are_reported_by_bandwidth(bench):
     table, rows = bench("--device cpu --peers none --batch-invariant")
     assert "KV TB/s" in table
     assert "page_size=16 seqlens_k=1..300" in table
-    assert {name for name, contender in rows if contender == "batch-invariant"} == SMALL.keys()
+    assert {name for name, who in rows if who == "batch-invariant"} == {*SMALL, "dense"}
     with_bandwidth = {name for (name, _), row in rows.items() if row["kv_tb_per_s"]}
     assert with_bandwidth == {"decode", "ragged", "speculative"}
     row = rows["ragged", "tileattn"]

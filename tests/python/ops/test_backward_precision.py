@@ -154,7 +154,7 @@ def test_a_backward_without_saved_state_gives_the_same_bits(backend):
     q, k, v = map(made_alike, random_inputs("bf16", seq_q=150))
     q[0, 100:] *= 4096
     d_out, d_lse = random_upstream(q, v)
-    options = {"causal": True, "deterministic": True}
+    options = {"causal": True, "deterministic": True, "batch_invariant": True}
     expected = backend.run_backward(q, k, v, d_out, d_lse=d_lse, **options)
     results = [result.copy() for result in backend.run(q, k, v, **options)]
     gradients = backend.run_backward(q, k, v, d_out, d_lse=d_lse, results=results, **options)
@@ -191,8 +191,9 @@ def test_one_key_that_dominates_every_row(backend, key):
 def test_saving_for_the_backward_changes_no_bit(cuda, causal, seq_q):
     torch = cuda.torch
     q, k, v = torch.randn(3, 2, seq_q, 2, 128, dtype=torch.bfloat16, device="cuda") * 2
-    inferred = tileattn.attention(q, k, v, causal=causal)
-    assert torch.equal(tileattn.attention(q.requires_grad_(), k, v, causal=causal), inferred)
+    options = {"causal": causal, "batch_invariant": True}
+    inferred = tileattn.attention(q, k, v, **options)
+    assert torch.equal(tileattn.attention(q.requires_grad_(), k, v, **options), inferred)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

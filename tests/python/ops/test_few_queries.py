@@ -63,11 +63,12 @@ def test_a_mask_of_keys_for_each_head(gpu):
     assert not gpu.check(*few_queries(), mask=mask)[1, :, 5].any()
 
 
-def test_a_sample_has_the_same_bits_in_any_batch(gpu):
+def test_a_sequence_has_the_same_bits_in_any_batch(gpu):
     q, k, v = few_queries(batch=7, seq_k=1500)
-    together = gpu.run(q, k, v)
-    for result, alone in zip(together, gpu.run(q[4:5], k[4:5], v[4:5]), strict=True):
-        np.testing.assert_array_equal(result[4:5], alone)
+    together = gpu.run(q, k, v, batch_invariant=True)
+    alone = gpu.run(q[4:5], k[4:5], v[4:5], batch_invariant=True)
+    for of_all, own in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(of_all[4:5], own)
 
 
 def test_keys_outside_the_range_are_never_used(gpu):

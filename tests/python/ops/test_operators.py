@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from backends import TorchBackend, call_of, packed_inputs, random_inputs
@@ -11,7 +12,8 @@ import tileattn
 
 torch = pytest.importorskip("torch")
 
-from tileattn._ops.torch import operators  # noqa: E402
+from tileattn._ops import kernels  # noqa: E402
+from tileattn._ops.torch import derivatives, operators  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -110,6 +112,49 @@ def test_an_exported_program_with_dropout_can_be_saved(tmp_path):
     q = torch.randn(1, 5, 2, 8, requires_grad=True)
     torch.export.save(torch.export.export(Model(), (q,), strict=True), tmp_path / "model.pt2")
     assert_agree(torch.export.load(tmp_path / "model.pt2").module(), Model(), [q])
+
+
+class FirstRelease(torch.nn.Module):
+    """Passes only the arguments that the operator of tileattn 0.1.0 had."""
+
+    def forward(self, q):
+        options = (None, None, True, None, None, None, None, 0.0, None, None, None, None)
+        return torch.ops.tileattn.attention.default(q, q, q, *[None] * 8, *options)
+
+
+class BatchInvariant(torch.nn.Module):
+    def forward(self, q):
+        return tileattn.attention(q, q, q, causal=True, batch_invariant=True, return_lse=True)
+
+
+def exported(model, q, path):
+    torch.export.save(torch.export.export(model, (q,)), path)
+    return torch.export.load(path).module()
+
+
+def jit_traced(model, q, path):
+    torch.jit.trace(model, (q,)).save(path)
+    return torch.jit.load(path)
+
+
+def compiled_whole(model, *_):
+    return torch.compile(model, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize("record", [exported, jit_traced, compiled_whole])
+@pytest.mark.parametrize("model", [FirstRelease, BatchInvariant])
+def test_a_later_option_is_recorded_or_takes_its_default(monkeypatch, tmp_path, model, record):
+    q, is_invariant = torch.randn(1, 5, 2, 8, requires_grad=True), model is BatchInvariant
+    recorded = record(model(), q, str(tmp_path / "model.pt2"))
+    options = {"causal": True, "batch_invariant": is_invariant, "return_lse": True}
+    assert_agree(recorded, lambda q: tileattn.attention(q, q, q, **options), [q])
+
+    spies = {name: mock.Mock(wraps=getattr(kernels, name)) for name in ("forward", "backward")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(kernels, name, spy)
+    monkeypatch.setattr(derivatives, "forward", spies["forward"])
+    results_and_gradients(recorded, [q])
+    assert [spy.call_args.args[1].batch_invariant for spy in spies.values()] == [is_invariant] * 2
 
 
 def test_compiled_inference_into_out(place):

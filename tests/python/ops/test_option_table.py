@@ -56,9 +56,14 @@ def test_the_operators_keep_the_arguments_that_exported_programs_pass():
         "max_seqlen_q max_seqlen_k "
     )
     paged = f"seqlens_k page_table cu_seqlens check batch_invariant {dense}"
-    for name, expected in [("attention", dense), ("attention_paged", paged)]:
+    for name, required, optional in [
+        ("attention", dense, "batch_invariant "),
+        ("attention_paged", paged, ""),
+    ]:
         arguments = getattr(torch.ops.tileattn, name).default._schema.arguments
-        assert "".join(f"{argument.name} " for argument in arguments).startswith(expected)
+        names = "".join(f"{argument.name} " for argument in arguments)
+        assert names.startswith(required + optional)
+        assert all(later.has_default_value() for later in arguments[len(required.split()) :])
 
 
 @pytest.mark.parametrize(

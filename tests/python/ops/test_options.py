@@ -227,8 +227,9 @@ def test_a_broadcast_bias_is_never_expanded(dtype):
 
 
 def test_packed_results_have_no_batch_axis(place):
-    out, lse = attend(place, PACKED, return_lse=True, max_seqlen_q=np.int64(1), max_seqlen_k=10**9)
-    dense_out, dense_lse = attend(return_lse=True)
+    options = {"return_lse": True, "batch_invariant": True}
+    out, lse = attend(place, PACKED, **options, max_seqlen_q=np.int64(1), max_seqlen_k=10**9)
+    dense_out, dense_lse = attend(**options)
     assert_same(out, dense_out.reshape(PACKED["q"].shape))
     assert_same(lse, np.concatenate(dense_lse, axis=-1))
 

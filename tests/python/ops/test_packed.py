@@ -109,9 +109,10 @@ TAILS = [[0, 0], [-1, -1, -1], [17, 60, 200], [0] * 40]
 def test_an_unused_tail_of_offsets_is_empty_sequences(backend, tail):
     inputs, _ = packed_inputs("bf16", [200])
     offsets, whole = np.int32([0, 0, 40, 170, *tail]), np.int32([0, 0, 40, 170])
-    options = {"causal": True, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    shared = {"causal": True, "batch_invariant": True}
+    options = shared | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
     out = backend.check(*inputs, **options)
-    expected, _ = backend.run(*inputs, causal=True, cu_seqlens_q=whole, cu_seqlens_k=whole)
+    expected, _ = backend.run(*inputs, **shared, cu_seqlens_q=whole, cu_seqlens_k=whole)
     np.testing.assert_array_equal(out, expected)
     backend.check_backward(*inputs, **options, deterministic=True)
 
@@ -130,3 +131,14 @@ def test_an_unused_tail_after_hundreds_of_sequences(backend):
     options = {name: np.pad(offsets, (0, 9)) for name, offsets in packing.items()}
     backend.check(*inputs, **options, causal=True)
     backend.check_backward(*inputs, **options, causal=True, deterministic=True)
+
+
+@pytest.mark.parametrize("seq_q", [1, 20])
+def test_batch_invariance(backend, seq_q):
+    (q, k, v), packing = packed_inputs("bf16", [70, seq_q], [90, 1500], kv_heads=1)
+    hints = {"max_seqlen_q": 70, "max_seqlen_k": 1500, "batch_invariant": True}
+    out, lse = backend.run(q, k, v, **packing, **hints)
+    alone = {"cu_seqlens_q": np.int32([0, seq_q]), "cu_seqlens_k": np.int32([0, 1500])}
+    own_out, own_lse = backend.run(q[70:].copy(), k[90:].copy(), v[90:].copy(), **alone, **hints)
+    np.testing.assert_array_equal(own_out, out[70:])
+    np.testing.assert_array_equal(own_lse, lse[:, 70:])

@@ -26,35 +26,47 @@ from tileattn._ops.torch.derivatives import forward_and_save, saved_words
 _new_library: Callable[[str, str], Any] = torch.library.Library
 _LIBRARY = _new_library("tileattn", "DEF")  # the operators last as long as it does
 
-# The arguments that an option of each kind becomes. No argument has a default, because the
-# dispatcher would drop those that equal it.
+# The arguments that an option of each kind becomes.
 _SCHEMA_OF_KIND = {
-    "input": "Tensor {0}",
-    "tensor": "Tensor? {0}",
-    "required_tensor": "Tensor? {0}",
-    "offset": "Tensor? {0}s, SymInt? {0}",
-    "flag": "bool {0}",
-    "optional_flag": "bool? {0}",
-    "integer": "SymInt? {0}",
-    "real": "float? {0}",
-    "probability": "float {0}",
-    "window": "SymInt? {0}_left, SymInt? {0}_right",
-    "config": "str? {0}",
+    "input": ["Tensor {0}"],
+    "tensor": ["Tensor? {0}"],
+    "required_tensor": ["Tensor? {0}"],
+    "offset": ["Tensor? {0}s", "SymInt? {0}"],
+    "flag": ["bool {0}"],
+    "optional_flag": ["bool? {0}"],
+    "integer": ["SymInt? {0}"],
+    "real": ["float? {0}"],
+    "probability": ["float {0}"],
+    "window": ["SymInt? {0}_left", "SymInt? {0}_right"],
+    "config": ["str? {0}"],
 }
-# The names and kinds of the arguments of a dense or packed call, and of a paged one.
-_UNPAGED = (
-    *((name, "input") for name in "qkv"),
-    *((option.name, option.kind) for option in _core.OPTIONS if option.calls != PAGED),
-)
-_PAGED = (
-    *((option.name, option.kind) for option in _core.OPTIONS if option.calls == PAGED),
-    *_UNPAGED,
-)
+# Saved programs pass these by position, so they never move. Every other option follows them with a
+# default, in the order of the table.
+_REQUIRED = (
+    "q", "k", "v", "bias", "sinks", "alibi_slopes", "mask", "key_range", "cu_seqlens_q",
+    "cu_seqlens_k", "seed", "q_offset", "causal", "window", "scale", "softcap", "dropout",
+    "deterministic", "config", "max_seqlen_q", "max_seqlen_k",
+)  # fmt: skip
+_REQUIRED_PAGED = ("seqlens_k", "page_table", "cu_seqlens", "check", "batch_invariant", *_REQUIRED)
 _SMALLEST_BUDGET = 1e-9
 
 
-def _schema_of(arguments: Sequence[tuple[str, str]]) -> str:
-    return ", ".join(_SCHEMA_OF_KIND[kind].format(name) for name, kind in arguments)
+def _options_of(required: Sequence[str], calls: int) -> tuple[tuple[str, str], ...]:
+    """The names and kinds of the options of the operator for these kinds of call, in order."""
+    kinds = dict.fromkeys("qkv", "input") | {option.name: option.kind for option in _core.OPTIONS}
+    taken = [option.name for option in _core.OPTIONS if option.calls & calls]
+    return tuple((name, kinds[name]) for name in dict.fromkeys([*required, *taken]))
+
+
+_UNPAGED, _PAGED = _options_of(_REQUIRED, DENSE | PACKED), _options_of(_REQUIRED_PAGED, PAGED)
+
+
+def _schema_of(options: Sequence[tuple[str, str]], required: Sequence[str]) -> str:
+    return ", ".join(
+        argument.format(name) + ("" if name in required else f"={Call._field_defaults[name]}")
+        for name, kind in options
+        for argument in _SCHEMA_OF_KIND[kind]
+    )
 
 
 def arguments_of(call: Call) -> tuple[Any, ...]:
@@ -82,7 +94,9 @@ def _sides_of(window: object) -> list[Any]:
 
 def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
     """The reverse of `arguments_of`."""
-    names = [argument.split()[1] for argument in schema.split(", ")]
+    declared = torch._C.parse_schema(f"call({schema}) -> ()").arguments
+    names = [argument.name for argument in declared]
+    defaults = tuple(argument.default_value for argument in declared)
     split_ones = operator.itemgetter(
         *map(names.index, ("q_offsets", "q_offset", "window_left", "window_right", "cu_seqlens_q"))
     )
@@ -93,13 +107,14 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
         offsets, offset, left, right, starts = split_ones(arguments)
         kind = PAGED if is_paged else DENSE if starts is None else PACKED
         joined = (offset if offsets is None else offsets, (left, right), kind, True)
-        call: Call = signature.bind((*arguments, *joined))
+        # The dispatcher drops the last arguments where they equal their defaults.
+        call: Call = signature.bind((*arguments, *defaults[len(arguments) :], *joined))
         return call
 
     return call_of
 
 
-_CALL_SCHEMA, _PAGED_SCHEMA = _schema_of(_UNPAGED), _schema_of(_PAGED)
+_CALL_SCHEMA, _PAGED_SCHEMA = _schema_of(_UNPAGED, _REQUIRED), _schema_of(_PAGED, _REQUIRED_PAGED)
 _call_of, _paged_call_of = _reader_of(_CALL_SCHEMA), _reader_of(_PAGED_SCHEMA)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
 from tileattn._ops.call import DIFFERENTIABLE_COUNT, PACKED, PAGED, Append, Call, Merge
 from tileattn._ops.kernels import with_seed
 from tileattn._ops.torch import inputs, operators
+
+_is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing
 
 
 def is_recorded() -> bool:
@@ -32,7 +35,8 @@ def attention(call: Call) -> Any:
     arguments = operators.arguments_of(with_seed(FRAMEWORK, call))
     if call.kind == PAGED:
         out, lse = torch.ops.tileattn.attention_paged.default(*arguments)
-    elif inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]):
+    # torch.jit.trace checks its graph against a second one that it traces under no_grad.
+    elif inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]) and not _is_jit_tracing():
         out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
     else:
         out, lse = torch.ops.tileattn.attention.default(*arguments)

@@ -196,8 +196,17 @@ def test_a_given_output(on_cpu):
     lse = aten._flash_attention_forward_no_dropout_inplace(
         out, q, k, v, None, None, 5, 5, 0, True, False, num_splits=1
     )
-    expected = tileattn.attention(q, k, v, causal=True, return_lse=True)
+    expected = tileattn.attention(q, k, v, causal=True, batch_invariant=True, return_lse=True)
     assert all(map(torch.equal, (out, lse), expected))
+
+
+@pytest.mark.parametrize(("num_splits", "expected"), [(None, False), (0, False), (1, True)])
+def test_a_number_of_splits_asks_for_batch_invariance(monkeypatch, num_splits, expected):
+    calls = []
+    monkeypatch.setattr(flash_operators, "forward", lambda _, call: (None, calls.append(call)))
+    q = torch.randn(2, 5, 2, 8)
+    flash_operators.flash_forward(q, q, q, None, None, 5, 5, 0, True, False, num_splits=num_splits)
+    assert [call.batch_invariant for call in calls] == [expected]
 
 
 @needs("_flash_attention_backward", "grad_logsumexp")
