@@ -44,8 +44,9 @@ target_compile_definitions(tileattn_tests PRIVATE
   TILEATTN_MOCK_DRIVER="$<TARGET_FILE:mock_driver>" TILEATTN_MOCK_NVRTC="$<TARGET_FILE:mock_nvrtc>")
 target_precompile_headers(tileattn_tests PRIVATE <gmock/gmock.h> <filesystem> <future> <random>)
 # The float64 reference is the exception: it does real work.
-set_source_files_properties(cpp/cpu_backward_test.cpp cpp/cpu_kernel_test.cpp PROPERTIES
-  COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(
+  cpp/cpu_backward_test.cpp cpp/cpu_kernel_test.cpp cpp/cpu_kv_splits_test.cpp
+  PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 gtest_discover_tests(tileattn_tests DISCOVERY_MODE PRE_TEST)
 
 tileattn_add_test_program(tileattn_gpu_tests ${gpu_test_sources})

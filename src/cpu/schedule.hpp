@@ -2,12 +2,16 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "core/problem.hpp"
 #include "cpu/sequences.hpp"
 
 namespace tileattn::cpu {
+
+/// Tiles of keys count from the first key that a sequence may read.
+inline constexpr int kTileKeys = 128;
 
 /// Some of a sequence's query rows that read one KV head. Those rows are numbered by query first
 /// and by head second, so that grouped heads share each tile of keys.
@@ -17,6 +21,23 @@ struct Task {
   std::int64_t first_row;
   std::int64_t rows;
 };
+
+/// The keys that a forward task attends to. If its rows have several KV splits, each split stores
+/// its softmax states, and the one that finishes last merges them all.
+struct KvSplit {
+  Span keys;
+  std::int64_t index = 0;
+  std::int64_t count = 1;
+
+  // These are set only if there are several splits.
+  float* states = nullptr;      ///< of the task's first row in split 0
+  std::int64_t row_stride = 0;  ///< a running max, a sum and an unnormalized output
+  std::int64_t split_stride = 0;
+  std::atomic<int>* finished = nullptr;
+};
+
+/// Call once a split's states are stored. Returns true for the last, which may then read them all.
+bool finish_split(const KvSplit& split);
 
 /// How the rows of each KV head of a sequence are divided into tasks. Only the last task may have
 /// fewer rows.
@@ -34,7 +55,8 @@ int worthwhile_threads(const Problem& problem, const std::vector<Sequence>& sequ
                        double passes, int max_threads);
 
 /// Divides a problem into tasks and hands each out once. A row lands in the same lane of the same
-/// panel whatever the partition, which is why the thread count never changes a result.
+/// panel whatever the partition, and the KV splits follow from the problem alone. That is why the
+/// thread count never changes a result.
 class Schedule {
  public:
   Schedule(const Problem& problem, int panel_rows, int max_threads);
@@ -46,21 +68,26 @@ class Schedule {
   [[nodiscard]] std::int64_t task_rows() const;
 
   /// Claims a task, or returns false when none is left. Thread-safe.
-  bool next(Task& task);
+  bool next(Task& task, KvSplit& split);
 
  private:
   struct SequenceTasks {
     std::int64_t first;
     Partition partition;
+    std::int64_t splits;
+    std::int64_t first_state;  ///< its states are laid out as (KV head, split, row)
   };
 
   std::vector<Sequence> sequences_;
   std::vector<SequenceTasks> sequence_tasks_;
   std::int64_t group_;
+  std::int64_t state_floats_;
   std::int64_t task_rows_ = 0;
   std::int64_t tasks_ = 0;
   int threads_ = 1;
   std::atomic<std::int64_t> claimed_ = 0;
+  std::unique_ptr<float[]> states_;
+  std::vector<std::atomic<int>> finished_splits_;  // indexed like the states
 };
 
 }  // namespace tileattn::cpu

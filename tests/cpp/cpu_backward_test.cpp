@@ -443,5 +443,19 @@ TEST(CpuBackward, WritesEveryRowAndNoOtherUnderWrongOffsets) {
   }
 }
 
+TEST(CpuBackward, TakesWhatAForwardWithKvSplitsSaved) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Step step({.dtype = kDTypes[seed % kDTypes.size()],
+               .seq_q = seed % 2 == 0 ? 1 : 9,
+               .seq_k = 5000,
+               .heads = 2,
+               .dim = 12,
+               .seed = seed});
+    if (seed >= 6) add_random_features(step);
+    check(step);
+  }
+}
+
 }  // namespace
 }  // namespace tileattn::cpu::test

@@ -1,6 +1,8 @@
 // The tensors of one call, for driving the CPU back end with a chosen kernel and thread count.
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -65,6 +67,25 @@ class Tensor {
   View view_;
   std::vector<std::byte> bytes_;
 };
+
+/// All arithmetic is fp32, so a result may be off by one rounding to its dtype plus fp32's noise.
+inline testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected) {
+  constexpr double kNoise = 4e-6;
+  const auto format = reference::Format::of(tensor.view().dtype);
+  const std::vector<double> actual = tensor.values();
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const double want = expected[i];
+    const double got = actual[i];
+    const bool same = got == want || (std::isnan(got) && std::isnan(want));
+    const bool close =
+        std::isfinite(want) && want != 0 &&
+        std::abs(got - want) <= format.step(want) / 2 + kNoise * std::max(1.0, std::abs(want));
+    if (!same && !close) {
+      return testing::AssertionFailure() << "element " << i << " is " << got << ", not " << want;
+    }
+  }
+  return testing::AssertionSuccess();
+}
 
 struct Spec {
   DType dtype = DType::fp32;
@@ -138,7 +159,8 @@ struct Call {
                                     : nullptr,
             .q_offset = offset != nullptr ? std::optional(*offset) : std::nullopt,
             .q_offsets = offsets != nullptr ? strided(*offsets, {kBatch}) : Strided{},
-            .key_range = strided(options.key_range, {kBatch, kKey})};
+            .key_range = strided(options.key_range, {kBatch, kKey}),
+            .batch_invariant = options.batch_invariant};
   }
 
   void run(const InstructionSet& isa, int threads = 1) const { attention(problem(), isa, threads); }
@@ -175,5 +197,18 @@ struct Call {
 
   std::list<Tensor> operands_;
 };
+
+using Offsets = std::vector<std::int64_t>;
+
+/// Takes the rows of a call with a batch of one as packed sequences.
+inline Problem packed(const Call& call, const Offsets& queries, const Offsets& keys) {
+  Problem problem = call.problem();
+  problem.batch = std::ssize(queries) - 1;
+  problem.q.batch_stride = problem.k.batch_stride = problem.v.batch_stride = 0;
+  problem.out.batch_stride = problem.lse.batch_stride = 0;
+  problem.cu_seqlens_q = {.data = queries.data(), .dtype = DType::int64, .batch_stride = 1};
+  problem.cu_seqlens_k = {.data = keys.data(), .dtype = DType::int64, .batch_stride = 1};
+  return problem;
+}
 
 }  // namespace tileattn::cpu::test

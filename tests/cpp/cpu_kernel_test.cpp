@@ -27,25 +27,6 @@ constexpr std::array kHalfDTypes{DType::fp16, DType::bf16};
 // One length for the kernel of few queries, and one for the kernel of many.
 constexpr std::array kQueryCounts{2, 70};
 
-/// All arithmetic is fp32, so a result may be off by one rounding to its dtype plus fp32's noise.
-testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected) {
-  constexpr double kNoise = 4e-6;
-  const Format format = Format::of(tensor.view().dtype);
-  const std::vector<double> actual = tensor.values();
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    const double want = expected[i];
-    const double got = actual[i];
-    const bool same = got == want || (std::isnan(got) && std::isnan(want));
-    const bool close =
-        std::isfinite(want) && want != 0 &&
-        std::abs(got - want) <= format.step(want) / 2 + kNoise * std::max(1.0, std::abs(want));
-    if (!same && !close) {
-      return testing::AssertionFailure() << "element " << i << " is " << got << ", not " << want;
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
 /// Address space that faults when it is touched, except where it has been opened.
 class Minefield {
  public:

@@ -15,18 +15,6 @@
 namespace tileattn::cpu::test {
 namespace {
 
-using Offsets = std::vector<std::int64_t>;
-
-Problem packed(const Call& call, const Offsets& queries, const Offsets& keys) {
-  Problem problem = call.problem();
-  problem.batch = std::ssize(queries) - 1;
-  problem.q.batch_stride = problem.k.batch_stride = problem.v.batch_stride = 0;
-  problem.out.batch_stride = problem.lse.batch_stride = 0;
-  problem.cu_seqlens_q = {.data = queries.data(), .dtype = DType::int64, .batch_stride = 1};
-  problem.cu_seqlens_k = {.data = keys.data(), .dtype = DType::int64, .batch_stride = 1};
-  return problem;
-}
-
 /// A dense problem on some of the call's rows.
 Problem part(const Call& call, Span queries, Span keys) {
   Problem problem = call.problem();
@@ -90,7 +78,8 @@ TEST(CpuPacking, HasTasksInProportionToTheTokens) {
   Schedule schedule(problem, 48, 16);
   std::int64_t tasks = 0;
   std::int64_t rows = 0;
-  for (Task task{}; schedule.next(task); ++tasks) rows += task.rows;
+  KvSplit split{};
+  for (Task task{}; schedule.next(task, split); ++tasks) rows += task.rows;
   EXPECT_EQ(rows, 34000);
   EXPECT_LE(tasks, 4000 + 30000 / 48);
 }

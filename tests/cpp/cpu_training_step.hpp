@@ -26,7 +26,7 @@ struct Step : Call {
     for (Tensor* given : {&d_out, &d_lse}) given->fill([&](const Axes&) { return normal(random); });
   }
 
-  void forward(const InstructionSet& isa) {
+  void forward(const InstructionSet& isa, int threads = 1) {
     const ConstView q_view = given(q);
     const ConstView k_view = given(k);
     const ConstView v_view = given(v);
@@ -37,7 +37,7 @@ struct Step : Call {
     const Inputs inputs{q_view, k_view, v_view, with_lse, packing ? &*packing : nullptr};
     Problem checked = check_inputs(inputs);
     check_outputs(checked, inputs, given(out));
-    if (!checked.empty()) attention(checked, isa, 1);
+    if (!checked.empty()) attention(checked, isa, threads);
   }
 
   /// Makes the gradients NaN. The bias and the sinks get one if they are there.

@@ -31,7 +31,7 @@ class Panels {
         panels_(divide_up(max_rows, Panel::kRows)) {}
 
   template <class Element>
-  void run(const Operands<Element>& operands, KeyTile& tile) {
+  void run(const Operands<Element>& operands, const KvSplit& split, KeyTile& tile) {
     const Index count = divide_up(operands.rows(), Panel::kRows);
     for (Index i = 0; i < count; ++i) {
       panels_[i].start(operands, i * Panel::kRows, score_function_, &memory_[i * footprint_]);
@@ -39,17 +39,34 @@ class Panels {
 
     // Tiles end at the same keys wherever a task begins, or the partition would change the sums.
     const Index tile_origin = operands.sequence().keys.begin;
-    const auto [begin, end] = operands.all_seen_keys();
-    for (Index key = begin; key < end;) {
+    const Span seen = operands.all_seen_keys();
+    const Index end = min(seen.end, split.keys.end);
+    for (Index key = max(seen.begin, split.keys.begin); key < end;) {
       const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
       tile.pack(operands, {.begin = key, .end = tile_end}, end);
       for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
       key = tile_end;
     }
+    if (split.count > 1 && !merge_splits(split, count)) return;
     for (Index i = 0; i < count; ++i) panels_[i].finish(operands);
   }
 
  private:
+  /// Stores the states of the first `count` panels. If no other split is left, it gives them the
+  /// merge of all splits and returns true. The order is fixed, whichever split that is.
+  bool merge_splits(const KvSplit& split, Index count) {
+    const auto states = [&](Index index, Index panel) {
+      return split.states + index * split.split_stride + panel * Panel::kRows * split.row_stride;
+    };
+    for (Index i = 0; i < count; ++i) panels_[i].store_state(states(split.index, i));
+    if (!finish_split(split)) return false;
+    for (Index i = 0; i < count; ++i) {
+      panels_[i].reset();
+      for (Index index = 0; index < split.count; ++index) panels_[i].merge_state(states(index, i));
+    }
+    return true;
+  }
+
   ScoreFunction score_function_;
   Index footprint_;
   Buffer<Floats> memory_;
@@ -62,12 +79,14 @@ void forward_as(const Problem& problem, Schedule& schedule) {
   Panels<QueryPanel> panels(problem, schedule.task_rows());
   KeyTile tile(problem);
 
-  for (Task task{}; schedule.next(task);) {
+  Task task{};
+  KvSplit split{};
+  while (schedule.next(task, split)) {
     const Operands<Element> operands(problem, task);
     if (operands.rows_of_sequence() <= kMaxSingleQueries) {
-      single_queries.run(operands, tile);
+      single_queries.run(operands, split, tile);
     } else {
-      panels.run(operands, tile);
+      panels.run(operands, split, tile);
     }
   }
 }

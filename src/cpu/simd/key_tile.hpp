@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cpu/schedule.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
@@ -8,8 +9,6 @@
 #include "util/threads.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
-
-inline constexpr int kTileKeys = 128;
 
 /// Up to kTileKeys consecutive keys, and their values.
 class KeyTile {

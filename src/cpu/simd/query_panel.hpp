@@ -31,15 +31,50 @@ class QueryPanel : public ScorePanel {
     place(operands, first_row, score_function);
     queries_ = memory;
     output_ = memory + round_up(operands.dim(), kLanes) * width_;
-
-    for (Index i = 0; i < round_up(operands.dim_v(), kLanes) * width_; ++i) output_[i] = Floats{};
+    reset();
     for (Index column = 0; column < width_; ++column) {
-      softmax_[column] = OnlineSoftmax(score_function.scale());
       load_queries(operands, column, score_function.scale().of_queries);
     }
   }
 
+  /// Forgets the keys that the rows have seen.
+  void reset() {
+    const Index vectors = round_up(task_->dim_v(), kLanes) * width_;
+    for (Index i = 0; i < vectors; ++i) output_[i] = Floats{};
+    for (Index column = 0; column < width_; ++column) {
+      softmax_[column] = OnlineSoftmax(score_function_->scale());
+    }
+  }
+
   void attend(const KeyTile& tile) { attend_at_width<kBlockVectors>(tile); }
+
+  /// Writes (2 + dim_v, rows) floats: the running maxima, the sums and the output.
+  void store_state(float* state) const {
+    for (Index column = 0; column < width_; ++column) {
+      const auto put = [&](Index i, Floats values) {
+        store(values, reinterpret_cast<Fp32*>(state) + i * rows_ + column * kLanes,
+              lanes_used(column));
+      };
+      put(0, softmax_[column].running_max());
+      put(1, softmax_[column].sum());
+      for (Index i = 0; i < task_->dim_v(); ++i) put(2 + i, output_[i * width_ + column]);
+    }
+  }
+
+  /// Takes in what store_state() wrote for the same rows and other keys.
+  void merge_state(const float* state) {
+    for (Index column = 0; column < width_; ++column) {
+      const auto get = [&](Index i) {
+        return load(reinterpret_cast<const Fp32*>(state) + i * rows_ + column * kLanes,
+                    lanes_used(column));
+      };
+      const auto [own, other] = softmax_[column].merge(get(0), get(1));
+      for (Index i = 0; i < task_->dim_v(); ++i) {
+        Floats& output = output_[i * width_ + column];
+        output = output * own + get(2 + i) * other;
+      }
+    }
+  }
 
   template <class Element>
   void finish(const Operands<Element>& operands) {

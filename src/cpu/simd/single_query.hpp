@@ -36,7 +36,6 @@ class SingleQuery {
     row_ = row;
     seen_ = operands.seen_keys(row);
     if (score_function.has_terms()) terms_ = operands.terms(row);
-    softmax_ = OnlineSoftmax(score_function.scale());
     query_ = memory;
     output_ = memory + divide_up(operands.dim(), kLanes);
 
@@ -44,7 +43,13 @@ class SingleQuery {
     for (Index i = 0; i < operands.dim(); i += kLanes) {
       query_[i / kLanes] = load(query + i, operands.dim() - i) * score_function.scale().of_queries;
     }
-    for (Index i = 0; i < operands.dim_v(); i += kLanes) output_[i / kLanes] = Floats{};
+    reset();
+  }
+
+  /// Forgets the keys that the row has seen.
+  void reset() {
+    softmax_ = OnlineSoftmax(score_function_->scale());
+    for (Index i = 0; i < task_->dim_v(); i += kLanes) output_[i / kLanes] = Floats{};
   }
 
   void attend(const KeyTile& tile) {
@@ -59,6 +64,25 @@ class SingleQuery {
     const Floats rescale = exponentiate(keys, scores);  // p = exp(s - max), in place
     if (task_->drops()) drop(tile.first_key(), keys, scores);
     accumulate(tile.values(), keys, scores, rescale);  // o = rescale · o + Vᵀ p
+  }
+
+  /// Writes 2 + dim_v floats: the running max, the sum and the output.
+  void store_state(float* state) const {
+    state[0] = softmax_.running_max()[0];
+    state[1] = sum_of_lanes(softmax_.sum());
+    for (Index i = 0; i < task_->dim_v(); i += kLanes) {
+      store(output_[i / kLanes], reinterpret_cast<Fp32*>(state + 2) + i, task_->dim_v() - i);
+    }
+  }
+
+  /// Takes in what store_state() wrote for the same row and other keys.
+  void merge_state(const float* state) {
+    // The sum goes into one lane, because finish() adds up the lanes.
+    const auto [own, other] = softmax_.merge(broadcast(state[0]), Floats{state[1]});
+    for (Index i = 0; i < task_->dim_v(); i += kLanes) {
+      const Floats part = load(reinterpret_cast<const Fp32*>(state + 2) + i, task_->dim_v() - i);
+      output_[i / kLanes] = output_[i / kLanes] * own + part * other;
+    }
   }
 
   template <class Element>

@@ -56,6 +56,23 @@ class OnlineSoftmax {
 
   void add(Floats tile_sum) { sum_ += tile_sum; }
 
+  /// The factors that bring two unnormalized outputs under one running max.
+  struct Rescales {
+    Floats own;
+    Floats other;
+  };
+
+  /// Takes in the running max and the sum of other keys.
+  Rescales merge(Floats other_max, Floats other_sum) {
+    const Floats own = update_max(other_max);
+    const Floats other = probability(other_max);
+    add(other_sum * other);
+    return {.own = own, .other = other};
+  }
+
+  [[nodiscard]] Floats running_max() const { return max_; }
+  [[nodiscard]] Floats sum() const { return sum_; }
+
   /// Joins lanes that have been given the same maxima into one softmax.
   void join_lanes() { sum_ = broadcast(sum_of_lanes(sum_)); }
 
