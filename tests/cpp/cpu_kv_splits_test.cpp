@@ -208,7 +208,7 @@ TEST_P(CpuKvSplits, KeepANaNKeyFromRowsThatCannotSeeIt) {
   }
 }
 
-TEST_P(CpuKvSplits, WeighHugeScoresThatTieAcrossSplitsByTheirNumber) {
+TEST_P(CpuKvSplits, TakeHugeScoresThatTieAcrossSplits) {
   for (const int seq_q : kQueryCounts) {
     for (const double query : {90000.0, -90000.0}) {
       Call call({.dtype = DType::bf16, .seq_q = seq_q, .seq_k = kKeys, .dim = 4});
