@@ -162,6 +162,21 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
   for (const char* features : {"", "key_mask"}) add(128, features, "sm_90a");
 }
 
+/// A chunk of a GQA group on a long context, which is folded and split.
+void add_folded_kernels(std::vector<GatedKernel>& kernels) {
+  const runtime::Gpu& gpu = cuda::known_gpu("sm_90a");
+  for (const auto& [dim, features] :
+       {std::pair(64, "varlen"), {128, "paged"}, {256, "softcap+sinks"}}) {
+    auto shape = cuda::with_features(
+        cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy}), features);
+    shape.heads = 8;
+    shape.seq_q = 16;
+    const cuda::KernelSpec spec = forward_kernel(cuda::make_plan(shape, gpu));
+    kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
+    add_planned(kernels, shape, "sm_90a");
+  }
+}
+
 void add_small_kernels(std::vector<GatedKernel>& kernels) {
   std::size_t turn = 0;
   const auto add = [&](const cuda::KernelSpec& kernel) {
@@ -186,6 +201,7 @@ std::vector<GatedKernel> default_kernels() {
   add_plain_kernels(kernels);
   add_backward_kernels(kernels);
   add_decode_kernels(kernels);
+  add_folded_kernels(kernels);
   add_small_kernels(kernels);
   return kernels;
 }

@@ -8,6 +8,7 @@
 #include <set>
 #include <thread>
 
+#include "cuda/sm90/family.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/reachable_kernels.hpp"
 #include "cuda/tools/typical_shapes.hpp"
@@ -143,6 +144,34 @@ TEST(Plan, IsMadeWhileItsThreadExits) {
   }).join();
 }
 
+std::optional<sm90::FoldedTiles> folding_of(const ProblemShape& shape) {
+  return sm90::choose_folding(sm90::HopperFamily(), shape, known_gpu("H100"));
+}
+
+TEST(Folding, FillsTilesWithAGroupAndTheGpuWithSplits) {
+  ProblemShape shape = sized(16, 8192);
+  shape.heads = 64;
+  EXPECT_THAT(folding_of(shape), testing::Optional(testing::FieldsAre(testing::_, 8, 1, 64)));
+  shape.batch = 1;
+  EXPECT_THAT(folding_of(shape).value().splits, testing::AllOf(testing::Ge(8), testing::Le(16)));
+  EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward", "hopper_combine"));
+  shape.has_workspace = false;
+  EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward"));
+  shape.has_workspace = shape.batch_invariant = true;
+  EXPECT_FALSE(folding_of(shape));
+}
+
+TEST(Folding, LeavesCallsThatFillTheGpu) {
+  for (const int length : {512, 2048, 16384}) {
+    ProblemShape shape = sized(length, length);
+    shape.heads = 32;
+    for (const bool causal : {false, true}) {
+      shape.features.causal = causal;
+      EXPECT_FALSE(folding_of(shape)) << length;
+    }
+  }
+}
+
 TEST(Plan, IsMemoisedByShapeGpuAndChoice) {
   const runtime::Gpu& gpu = known_gpu("H100");
   const auto first = plan(sized(512, 512), gpu, {});
@@ -190,6 +219,16 @@ TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
     }
   }
   EXPECT_GT(smaller, 100);
+}
+
+TEST_F(RandomPlans, KeepTheirKvSplitsWithinFortyMebibytes) {
+  for (int trial = 0; trial < 5000; ++trial) {
+    ProblemShape shape = random_shape();
+    shape.seq_q += 8;
+    shape.dim = shape.dim_v = std::min<std::int64_t>(shape.dim, 128);
+    if (up_to(2) == 1) shape = with_features(shape, up_to(2) == 1 ? "varlen" : "paged");
+    ASSERT_LE(make_plan(shape, known_gpu("H100")).workspace_bytes, 40U << 20) << trial;
+  }
 }
 
 TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
