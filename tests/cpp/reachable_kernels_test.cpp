@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <string>
 #include <string_view>
 
 #include "cuda/plan.hpp"
@@ -62,6 +63,16 @@ TEST(ReachableKernels, HaveThoseForFewQueries) {
        {"decode_causal_ranged_invariant_bf16_128_16_16",
         "decode_causal_ranged_mask_invariant_bf16_128_16_8", "combine_ranged_invariant"}) {
     EXPECT_TRUE(reaches("sm_80", options, name)) << name;
+  }
+}
+
+TEST(ReachableKernels, HaveThoseForShortSequences) {
+  const PrecompileOptions options{.head_dims = {128}, .features = {"bias"}, .backward = true};
+  for (const char* gpu : {"H100", "RTX 4090"}) {
+    for (const char* name : {"narrow_bf16_128_16", "narrow_anyscale_fp16_128_32",
+                             "narrow_bias_bf16_128_48", "narrow_bias_saving_bf16_128_64"}) {
+      EXPECT_TRUE(reaches(gpu, options, std::string("short_forward_causal_") + name)) << name;
+    }
   }
 }
 

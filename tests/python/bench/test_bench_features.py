@@ -37,7 +37,7 @@ OTHERS = {
     "packed window": small(packed=(25, 15), window=(3, 2)),
     "padding": small(mask="padding"),
     "key_range": small(key_range=True),
-    "with a workspace": self_attention(65, 8, 4, 32, dtype="fp16", key_range=True),
+    "with a workspace": self_attention(65, 70, 4, 32, dtype="fp16", key_range=True),
     "dim_v": small(dim_v=16),
     "wide": self_attention(1, 20, 1, 512),
 }
@@ -113,7 +113,8 @@ def test_a_driver_is_enough(monkeypatch, name):
     result = result_of(ALL[name], DeviceArrayHarness())
     assert result.status == "ok", result
     (forward,) = (symbol for symbol in result.kernels.symbols if "_forward_" in symbol)
-    assert tileattn.Config.parse(forward) == result.kernels.config
+    is_tiled = name in ("with a workspace", "packed")  # the others go to the short family
+    assert result.kernels.config == (tileattn.Config.parse(forward) if is_tiled else None)
 
 
 def like_flash_attn(q, k, v, *packing, window_size=(-1, -1), **options):

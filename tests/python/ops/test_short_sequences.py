@@ -42,11 +42,17 @@ def on_short_kernel(function, *arguments, **options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"), [({"seq_q": 65}, {}), ({"seq_k": 65}, {}), ({}, {"config": "ampere"})]
+    ("shape", "options"),
+    [
+        ({"seq_q": 65}, {}),
+        ({"seq_k": 65}, {}),
+        ({}, {"config": "ampere"}),
+        ({}, {"batch_invariant": True}),
+    ],
 )
 def test_other_calls_stay_with_the_tiled_families(gpu, shape, options):
     inputs = short_inputs(dim=64, **shape)
-    assert "short" not in with_first_kernel(gpu.check, *inputs, **options)[1]
+    assert "short" not in with_first_kernel(gpu.run, *inputs, **options)[1]
 
 
 def test_every_length(gpu, causal):
