@@ -169,6 +169,7 @@ void add_folded_kernels(std::vector<GatedKernel>& kernels) {
        {std::pair(64, "varlen"), {128, "paged"}, {256, "softcap+sinks"}}) {
     auto shape = cuda::with_features(
         cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy}), features);
+    shape.batch_invariant = false;
     shape.heads = 8;
     shape.seq_q = 16;
     const cuda::KernelSpec spec = forward_kernel(cuda::make_plan(shape, gpu));

@@ -156,6 +156,7 @@ TEST(Folding, FillsTilesWithAGroupAndTheGpuWithSplits) {
   EXPECT_THAT(folding_of(shape).value().splits, testing::AllOf(testing::Ge(8), testing::Le(16)));
   EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward", "hopper_combine"));
   shape.has_workspace = false;
+  EXPECT_EQ(make_plan(shape, known_gpu("H100")).workspace_bytes, 0);
   EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward"));
   shape.has_workspace = shape.batch_invariant = true;
   EXPECT_FALSE(folding_of(shape));
@@ -189,6 +190,7 @@ class RandomPlans : public testing::Test {
 
   ProblemShape random_shape() {
     ProblemShape shape = typical_shape({DType::bf16, 32 << up_to(3), up_to(2) == 1});
+    shape.batch_invariant = false;
     shape.batch = up_to(4);
     shape.kv_heads = up_to(4);
     shape.heads = shape.kv_heads * up_to(16);
@@ -212,7 +214,9 @@ TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
     decode.seq_q = up_to(4);
     decode.batch_invariant = up_to(2) == 1;
     for (const ProblemShape& shape : {backward_of(random_shape()), decode}) {
-      const std::size_t of_part = make_plan(shape, part).workspace_bytes;
+      const Plan on_part = make_plan(shape, part);
+      if (on_part.config) continue;  // a forward kernel, which can do without
+      const std::size_t of_part = on_part.workspace_bytes;
       const std::size_t of_whole = make_plan(shape, whole).workspace_bytes;
       EXPECT_LE(of_part, of_whole) << "trial " << trial;
       smaller += of_part < of_whole ? 1 : 0;

@@ -118,7 +118,8 @@ ProblemShape typical_shape(const ProblemClass& kind) {
           .seq_k = length,
           .dim = kind.d_head,
           .dim_v = kind.d_head,
-          .features = {.causal = kind.causal}};
+          .features = {.causal = kind.causal},
+          .batch_invariant = true};
 }
 
 }  // namespace tileattn::cuda

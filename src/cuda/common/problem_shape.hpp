@@ -97,7 +97,8 @@ struct ProblemClass {
 
 ProblemClass class_of(const ProblemShape& shape);
 
-/// A plain problem of the class, with one head as wide as the tile.
+/// A plain problem of the class, with one head as wide as the tile. It is batch-invariant, so that
+/// it gets the config of its class whatever the GPU.
 ProblemShape typical_shape(const ProblemClass& kind);
 
 }  // namespace tileattn::cuda

@@ -18,6 +18,9 @@ namespace {
 
 using Shapes = std::vector<ProblemShape>;
 
+/// Enough to fill any GPU without KV splits.
+constexpr int kManyGroups = 1024;
+
 /// The head dims of the filter that get this tile width, padded.
 std::vector<int> head_dims_within(int d_head, const PrecompileOptions& filters) {
   if (filters.head_dims.empty()) return {d_head};
@@ -80,13 +83,20 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
 /// The same kind of call with other sizes and, if asked for, in training.
 Shapes calls_like(const ProblemShape& shape, bool backward) {
   Shapes calls{shape};
+  if (shape.features.paged) {  // where batch invariance would take it out of its class
+    ProblemShape& many = calls.emplace_back(shape);
+    many.batch_invariant = false;
+    many.heads = many.kv_heads = kManyGroups;
+  }
   branch(calls, {1, shape.max_decode_queries()}, [](ProblemShape& call, int queries) {
     call.seq_q = std::max(queries, 1);
     call.max_seqlen_q = call.seq_k;  // so that it stays in its class
   });
-  branch(calls, {2, 4, 8, 16}, [](ProblemShape& call, int group) { call.heads = group; });
-  branch(calls, {true}, [](ProblemShape& call, bool on) { call.batch_invariant = on; });
+  branch(calls, {2, 4, 8, 16},
+         [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
+  branch(calls, {false}, [](ProblemShape& call, bool on) { call.batch_invariant = on; });
   ProblemShape folded = shape;  // a few queries of a whole group, on many keys
+  folded.batch_invariant = false;
   folded.heads = 8;
   folded.seq_q = 16;
   folded.seq_k = 1 << 16;
@@ -94,7 +104,6 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   calls.push_back(folded);
   if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
   if (backward && !shape.features.paged) {
-    constexpr int kManyGroups = 1024;  // so that folding pays without splits
     calls.push_back(for_training(shape));
     calls.emplace_back(for_training(folded)).kv_heads = kManyGroups;
     calls.back().heads *= kManyGroups;
