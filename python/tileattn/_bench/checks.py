@@ -96,6 +96,20 @@ class GradientCheck:
                 (1, keys, expected["d_k"][0], ratio * of_keys),
                 (2, keys, expected["d_v"][0], of_keys),
             ]
+        if workload.features.learned:
+            self._add_bias_sample(workload, sampler, d_out)
+
+    def _add_bias_sample(self, workload: Workload, sampler: _Sampler, d_out: Any) -> None:
+        """The first head's gradient, which has a term for every sequence."""
+        head, read = slice(0, 1), self._harness.reader(d_out)
+        expected, squares = np.zeros((2, len(self.rows), workload.shape.seq_k))
+        for batch in range(workload.shape.batch):
+            reference = sampler.reference(batch, self.rows, head)
+            d_rows = read(sampler.queries(batch, self.rows, head))
+            expected += reference.gradients(d_rows[None])["d_bias"][0, 0]
+            squares += reference.p[0, 0] ** 2
+        variances = workload.dim_v * squares.mean(axis=-1)
+        self._samples.append((3, (0, 0, self.rows), expected, variances))
 
     def error_of(self, gradients: Sequence[Any]) -> float:
         """The largest root mean square of the relative error in any run of rows; else NaN."""

@@ -6,7 +6,14 @@ from tileattn._bench import child, machine
 from tileattn._bench.contenders import Contender, compile_together
 from tileattn._bench.measure import Result, measure
 from tileattn._bench.records import record_of
-from tileattn._bench.report import Report, geometric_means, listing, matrix_row, problems
+from tileattn._bench.report import (
+    Report,
+    geometric_means,
+    listing,
+    matrix_row,
+    problems,
+    series_tables,
+)
 from tileattn._bench.workloads import Workload
 
 Lineup = dict[Workload, list[Contender]]
@@ -35,6 +42,7 @@ def compare(lineup: Lineup, device: str, report: Report, *, sweep: bool, ncu: bo
         report.add(lines, [record_of(result, profiled=bool(counters)) for result in new])
         results += new
 
+    report.add(series_tables(results))
     ending = [*(problems(results) if as_matrix else []), *geometric_means(results)]
     report.add(["", *ending] if ending else [])
     return failures + _own_failures(results)

@@ -102,12 +102,15 @@ def _backward_steps(
     check = GradientCheck(workload, harness, input_sets[0], arguments, d_outs[0])
     whole, checked = d_outs[0].clone(), d_outs[0].new_zeros(sizes)
     checked[..., check.rows, :, :] = whole[..., check.rows, :, :]
+    learned = [arguments["bias"].requires_grad_()] if workload.features.learned else []
 
     def prepare(contender: Contender) -> Trial:
         attend, deterministic = contender.bind(workload, arguments), workload.features.deterministic
         d_outs[0].copy_(checked)
         try:
-            return harness.prepare_backward(attend, input_sets, d_outs, deterministic=deterministic)
+            return harness.prepare_backward(
+                attend, input_sets, d_outs, learned=learned, deterministic=deterministic
+            )
         finally:
             d_outs[0].copy_(whole)  # zeros draw less power, and would flatter the timing
 

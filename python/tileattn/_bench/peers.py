@@ -13,6 +13,8 @@ from tileattn._bench.machine import is_installed, torch_runs_on
 from tileattn._bench.workloads import Workload
 
 _LARGEST_GPU_DIM = 256
+# It is SDPA's choice for a learned bias. Unless it is named, it runs on nothing else.
+BIAS_PEER = "torch-efficient"
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,13 @@ def _sdpa(backends: list[str], workload: Workload, arguments: Arguments) -> Atte
 
 
 def _torch_fa2(workload: Workload, arguments: Arguments) -> Attend:
-    """SDPA offers neither windows nor packing, but the operator behind it does."""
-    if not (workload.features.packed or workload.features.window):
+    """SDPA has no windows, packing or bottom-right causal mask, but the operator behind it does."""
+    shape = workload.shape
+    is_chunk = shape.causal and 1 < shape.seq_q < shape.seq_k
+    if not (workload.features.packed or workload.features.window or is_chunk):
         return _sdpa(["FLASH_ATTENTION"], workload, arguments)
     import torch
 
-    shape = workload.shape
     packing = _packing(arguments) or [None, None, shape.seq_q, shape.seq_k]
     options: dict[str, Any] = {
         "dropout_p": 0.0,
@@ -90,6 +93,8 @@ def _flash_attn(module: str, reads_pages: bool, workload: Workload, arguments: A
     options = {name: arguments[name] for name in alike if name in arguments}
     if "window" in arguments:
         options["window_size"] = _window_size(arguments)
+    if module == "flash_attn_interface" and workload.shape.seq_q < workload.shape.seq_k:
+        options["num_splits"] = 0  # it then chooses its KV splits, and by default has none
 
     def attend(*inputs: Any) -> Any:
         result = function(*inputs, *packing, **options)
@@ -121,7 +126,7 @@ def _window_size(arguments: Arguments) -> tuple[int, ...]:
 
 def _in_sdpa(device: str, backends: list[str], *features: str) -> Peer:
     adapter = functools.partial(_sdpa, backends)
-    return Peer(device, "torch", adapter, ("dim_v", "bias", "mask", *features))
+    return Peer(device, "torch", adapter, ("dim_v", "bias", "learned", "mask", *features))
 
 
 def _in_package(module: str, *features: str, reads_pages: bool = False) -> Peer:
@@ -133,6 +138,7 @@ def _in_package(module: str, *features: str, reads_pages: bool = False) -> Peer:
 PEERS = {
     "torch-fa2": Peer("cuda", "torch", _torch_fa2, ("packed", "window", "deterministic")),
     "torch-cudnn": _in_sdpa("cuda", ["CUDNN_ATTENTION"]),
+    BIAS_PEER: _in_sdpa("cuda", ["EFFICIENT_ATTENTION"]),
     "flash-attn-2": _in_package("flash_attn", "alibi"),  # its pages are multiples of 256
     "flash-attn-3": _in_package("flash_attn_interface", "dim_v", "seqlens_q", reads_pages=True),
     "torch-sdpa": _in_sdpa("cpu", ["FLASH_ATTENTION", "MATH"], "deterministic"),

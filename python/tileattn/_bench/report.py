@@ -11,9 +11,13 @@ from pathlib import Path
 from tileattn._bench import machine
 from tileattn._bench.measure import Result
 from tileattn._bench.records import Record, as_csv, as_json
+from tileattn._bench.workloads import Workload
 
 FORMATS = ("table", "csv", "json")
 
+_CLIFF = (
+    1.25  # the factor by which time may fall, or grow faster than the work, from point to point
+)
 _COUNTER_COLUMNS = {
     "tensor_pipe_percent": ("tensor pipe", "{:.1f}%"),
     "bank_conflicts": ("bank conflicts", "{:,.0f}"),
@@ -114,6 +118,35 @@ def matrix_row(results: list[Result], name_width: int, *, first: bool) -> Iterat
     ]
     own = (str(each.kernels) for each in results if each.contender.role == "tileattn")
     yield "  ".join([row(results[0].workload.name, cells), *own]).rstrip()
+
+
+def series_tables(results: list[Result]) -> Iterator[str]:
+    """For each series and each choice of tileattn's, every point against the one before it."""
+    series: dict[tuple[str, str], list[tuple[Workload, float]]] = defaultdict(list)
+    peers: dict[Workload, list[float]] = defaultdict(list)
+    for result in results:
+        if result.seconds and result.contender.role == "peer":
+            peers[result.workload].append(result.seconds)
+        elif result.seconds and result.contender.role == "tileattn" and result.workload.series:
+            point = result.workload, result.seconds
+            series[result.workload.series, result.contender.name].append(point)
+
+    def row(*cells: str, remark: str = "") -> str:
+        return f"{''.join(map(str.rjust, cells, (8, 11, 13, 13, 9)))}  {remark}".rstrip()
+
+    for (name, contender), points in series.items():
+        yield from ["", f"{name}, {contender}"]
+        yield row("size", "time", "vs previous", "FLOP ratio", "vs peer")
+        for number, (workload, seconds) in enumerate(points):
+            steps, is_cliff = ["-", "-"], False
+            if number:
+                previous, previous_seconds = points[number - 1]
+                growth, work = seconds / previous_seconds, workload.flops / previous.flops
+                steps = [f"{growth:.2f}x", f"{work:.2f}x"]
+                is_cliff = not 1 / _CLIFF <= growth <= _CLIFF * work
+            speed = f"{min(peers[workload]) / seconds:.2f}x" if peers[workload] else "-"
+            size = workload.name.rpartition("-")[2]
+            yield row(size, duration(seconds), *steps, speed, remark="CLIFF" if is_cliff else "")
 
 
 def problems(results: list[Result]) -> Iterator[str]:

@@ -33,15 +33,21 @@ class TorchHarness(Harness):
         return lambda index: array[index].cpu().double().numpy()
 
     def prepare_backward(
-        self, attend: Attend, input_sets: list[Inputs], d_outs: list[Any], *, deterministic: bool
+        self,
+        attend: Attend,
+        input_sets: list[Inputs],
+        d_outs: list[Any],
+        *,
+        learned: list[Any],
+        deterministic: bool,
     ) -> Trial:
-        """Runs each forward once. The trial's output is the gradients of q, k and v."""
+        """Runs each forward once. The trial's output is the gradients of q, k, v and `learned`."""
         recorded: list[Inputs] = []
         with _deterministic_algorithms() if deterministic else contextlib.nullcontext():
             with self._on_timed_stream():  # a backward runs on the stream of its forward
                 for inputs, d_out in zip(input_sets, d_outs, strict=True):
                     leaves = [each.detach().requires_grad_() for each in inputs]
-                    recorded.append((attend(*leaves), leaves, d_out))
+                    recorded.append((attend(*leaves), leaves + learned, d_out))
             gradients = functools.partial(torch.autograd.grad, retain_graph=True)
             trial = self.prepare(gradients, recorded)
         return replace(trial, memory=(trial.memory, recorded))

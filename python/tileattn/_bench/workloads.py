@@ -1,10 +1,8 @@
-"""The problems to time: a shape with its features, and the built-in suites."""
+"""The problems to time: a shape with its features."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +25,7 @@ class Features:
     alibi: bool = False
     sinks: bool = False
     bias: bool = False  # (1, heads, seq_q, seq_k)
+    learned: bool = False  # the backward also gives the bias its gradient
     # "padding" is (batch, 1, 1, seq_k) and keeps all; "random" has seq_q rows and keeps half.
     mask: Literal["padding", "random"] | None = None
     key_range: bool = False  # keeps all
@@ -61,6 +60,7 @@ class Workload:
     shape: Shape
     features: Features = field(default_factory=Features)
     name_in_suite: str = ""
+    series: str = ""  # workloads that share one differ in a single size, which grows
 
     def __str__(self) -> str:
         return f"{self.shape} {self.features}".rstrip()
@@ -148,114 +148,3 @@ def self_attention(
 ) -> Workload:
     shape = Shape(dtype, batch, seq, seq, heads, kv_heads or heads, dim, causal)
     return Workload(shape, Features(**features))
-
-
-def _on_a_cache(batch: int, seq_q: int, seq_k: int, **features: Any) -> Workload:
-    """With the heads of Llama 3 8B."""
-    shape = Shape("bf16", batch, seq_q, seq_k, 32, 8, 128, causal=True)
-    return Workload(shape, Features(page_size=16, **features))
-
-
-_MASKS = {"none": False, "causal": True}
-_DOCUMENTS = (37, 5210, 812, 96, 2048, 311, 1, 1530, 64, 2900, 450, 129, 1024, 700, 73, 999)
-_REQUESTS = (65536, 300, 1200, 40, 8000, 512, 2500, 17, 900, 20000, 128, 3100, 640, 77, 1500, 4096)
-_SCORE_MODIFIERS: dict[str, dict[str, Any]] = {
-    "plain": {},
-    "softcap": {"softcap": 50.0},
-    "alibi": {"alibi": True},
-    "sinks": {"sinks": True},
-}
-
-SUITES = {
-    "classic": {
-        f"s{seq}": self_attention(min(16, 65536 // seq), seq, 16, 128)
-        for seq in (512, 1024, 2048, 4096, 8192, 16384)
-    },
-    # 16k tokens of a model 2,048 wide, as in the FlashAttention papers.
-    "dense": {
-        f"d{dim}-{mask}-s{seq}": self_attention(16384 // seq, seq, 2048 // dim, dim, causal)
-        for dim in (64, 128, 256)
-        for mask, causal in _MASKS.items()
-        for seq in (512, 2048, 8192, 16384)
-    },
-    "models": {
-        "llama8b-8k": self_attention(2, 8192, 32, 128, causal=True, kv_heads=8),
-        "llama1b-2k": self_attention(8, 2048, 32, 64, causal=True, kv_heads=8),
-        "gpt2-1k": self_attention(16, 1024, 12, 64, causal=True),
-        "window1k-16k": self_attention(
-            1, 16384, 32, 128, causal=True, kv_heads=8, window=(1023, 0)
-        ),
-        "image-dit-4608": self_attention(1, 4608, 24, 128),
-        "vit-197": self_attention(256, 197, 16, 64),
-        "cross-77": Workload(replace(self_attention(8, 4096, 10, 64).shape, seq_k=77)),
-        "packed-docs": self_attention(
-            1, sum(_DOCUMENTS), 32, 128, causal=True, kv_heads=8, packed=_DOCUMENTS
-        ),
-    },
-    "features": {
-        **{
-            f"{name}{suffix}": self_attention(2, 8192, 16, 128, causal, **modifier)
-            for suffix, causal in (("", False), ("-causal", True))
-            for name, modifier in _SCORE_MODIFIERS.items()
-        },
-        "bias": self_attention(2, 8192, 16, 128, bias=True),
-        "padding-mask": self_attention(2, 8192, 16, 128, mask="padding"),
-        "random-mask": self_attention(2, 8192, 16, 128, mask="random"),
-        "key-range": self_attention(2, 8192, 16, 128, key_range=True),
-        "d192-v128": self_attention(2, 8192, 16, 192, dim_v=128),
-        "d192-v128-causal": self_attention(2, 8192, 16, 192, causal=True, dim_v=128),
-        "d512": self_attention(2, 8192, 4, 512),
-    },
-    "decode": {
-        **{f"b1-k{keys}": _on_a_cache(1, 1, keys) for keys in (1024, 32768, 131072)},
-        "b16-k4096": _on_a_cache(16, 1, 4096),
-        "b64-k4096": _on_a_cache(64, 1, 4096),
-        "b256-k1024": _on_a_cache(256, 1, 1024),
-        "ragged": _on_a_cache(len(_REQUESTS), 1, max(_REQUESTS), seqlens_k=_REQUESTS),
-        "speculative-4": _on_a_cache(32, 4, 4096),
-    },
-    "serving": {
-        "prefill-paged": _on_a_cache(1, 8192, 8192),
-        "prefill-dense": self_attention(1, 8192, 32, 128, causal=True, kv_heads=8),
-        "mixed": _on_a_cache(65, 4096, 4096, seqlens_q=(4096, *[1] * 64)),
-        "mixed-chunk": _on_a_cache(1, 4096, 4096),
-        "mixed-decodes": _on_a_cache(64, 1, 4096),
-    },
-    "cpu": {
-        f"{dtype}-{mask}": self_attention(1, 2048, 8, 128, causal, dtype=dtype)
-        for dtype in ("fp32", "bf16")
-        for mask, causal in _MASKS.items()
-    },
-}
-
-# Batch, length, heads and head dim of what runs when nothing is asked for.
-QUICK_SIZES = {
-    "cuda": [(8, 1024, 16, 64), (2, 4096, 16, 128), (1, 8192, 8, 256)],
-    "cpu": [(2, 512, 8, 64), (1, 2048, 8, 128)],
-}
-LADDER_SIZES = (16, 4096, 16, 128)
-
-
-def suite_workloads(suites: Iterable[str], dtype: str | None) -> list[Workload]:
-    """A dtype replaces the suite's own, except in the CPU's suite, which has a choice of them."""
-    return [
-        Workload(
-            replace(each.shape, dtype=dtype or each.shape.dtype), each.features, f"{suite}/{name}"
-        )
-        for suite in dict.fromkeys(suites)
-        for name, each in SUITES[suite].items()
-        if suite != "cpu" or dtype in (None, each.shape.dtype)
-    ]
-
-
-def matching(workloads: list[Workload], patterns: list[str]) -> list[Workload]:
-    """Those that any pattern names, with or without the suite."""
-
-    def matches(workload: Workload, pattern: str) -> bool:
-        names = (workload.name, workload.name.partition("/")[2])
-        return any(fnmatchcase(name, pattern.strip().lower()) for name in names)
-
-    for pattern in patterns:
-        if not any(matches(workload, pattern) for workload in workloads):
-            raise ValueError(f"--only {pattern!r} matches no workload; --list shows their names")
-    return [each for each in workloads if any(matches(each, pattern) for pattern in patterns)]

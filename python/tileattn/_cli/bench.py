@@ -16,20 +16,19 @@ from tileattn._bench import contenders, machine
 from tileattn._bench.compare import Lineup, compare
 from tileattn._bench.contenders import Contender
 from tileattn._bench.overheads import FIRST_CALL_SIZES, report_overheads
-from tileattn._bench.peers import PEERS, choose_peers
+from tileattn._bench.peers import BIAS_PEER, PEERS, choose_peers
 from tileattn._bench.plots import plot
 from tileattn._bench.records import read_records
 from tileattn._bench.report import FORMATS, Report
-from tileattn._bench.workloads import (
+from tileattn._bench.suites import (
     LADDER_SIZES,
+    MIXED_SUITES,
     QUICK_SIZES,
     SUITES,
-    Features,
-    Window,
-    Workload,
     matching,
     suite_workloads,
 )
+from tileattn._bench.workloads import Features, Window, Workload
 from tileattn._cli.options import add_shape_options, parse_size, shapes_from
 from tileattn._ops.shape import Shape
 
@@ -64,7 +63,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--sinks", action="store_true", help="with a sink for each head")
 
     add = parser.add_argument_group("suites").add_argument
-    add("--suite", choices=list(SUITES), nargs="+", action="extend", help="built-in workloads")
+    suites = [*SUITES, "random"]
+    add("--suite", choices=suites, nargs="+", action="extend", help="built-in workloads")
+    add("--seed", type=_parse_seed, metavar="N", help="of the suite random (default: 0)")
     add("--only", nargs="+", action="extend", metavar="PATTERN", help="such as 'd128-causal-*'")
     add("--list", action="store_true", help="print the workloads and time nothing")
 
@@ -133,8 +134,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _lineup(arguments: argparse.Namespace, workloads: list[Workload], device: str) -> Lineup:
     usual = ["torch-fa2"] if arguments.ladder or arguments.sweep else list(PEERS)
-    others = contenders.chosen(arguments.config or [])
-    others += [Contender(name, "peer") for name in choose_peers(arguments.peers, usual, device)]
+    configs = contenders.chosen(arguments.config or [])
+    available = choose_peers(arguments.peers, usual, device)
+
+    def peers(workload: Workload) -> list[Contender]:
+        takes_all = arguments.peers or workload.features.learned
+        return [Contender(name, "peer") for name in available if takes_all or name != BIAS_PEER]
 
     def own(workload: Workload) -> list[Contender]:
         if arguments.ladder:
@@ -143,7 +148,7 @@ def _lineup(arguments: argparse.Namespace, workloads: list[Workload], device: st
             return [contenders.DEFAULT, contenders.BATCH_INVARIANT]
         return [*(contenders.tiles(workload.shape) if arguments.sweep else []), contenders.DEFAULT]
 
-    return {workload: own(workload) + others for workload in workloads}
+    return {workload: own(workload) + configs + peers(workload) for workload in workloads}
 
 
 def _refuse_conflicts(arguments: argparse.Namespace) -> None:
@@ -154,6 +159,8 @@ def _refuse_conflicts(arguments: argparse.Namespace) -> None:
         raise ValueError("--saved needs --plot FILE, to say where the picture goes")
     if arguments.deterministic and not arguments.backward:
         raise ValueError("--deterministic needs --backward; the forward always is")
+    if arguments.seed is not None and "random" not in (arguments.suite or []):
+        raise ValueError("--seed needs --suite random; no other workload depends on it")
 
 
 def _require_plottable(path: Path) -> None:
@@ -199,9 +206,12 @@ def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload
         else:
             sizes, masks = QUICK_SIZES[device], [arguments.causal, True]
 
-    workloads = suite_workloads(suites, dtype)
+    workloads = suite_workloads(suites, dtype, arguments.seed or 0)
     if arguments.only:
         workloads = matching(workloads, arguments.only)
+    if _first_given(arguments, *_CACHELESS_OPTIONS):
+        # If nothing would be left, the refusal below says why.
+        workloads = [each for each in workloads if not _is_optional_cache(each)] or workloads
     shapes = [
         replace(shape, causal=causal)
         for shape in shapes_from(arguments, dtype or usual_dtype, sizes)
@@ -220,6 +230,10 @@ def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload
             shape.on_gpu()
     mode = {"backward": arguments.backward, "deterministic": arguments.deterministic}
     return [replace(each, features=replace(each.features, **mode)) for each in workloads]
+
+
+def _is_optional_cache(workload: Workload) -> bool:
+    return bool(workload.features.page_size) and workload.name.partition("/")[0] in MIXED_SUITES
 
 
 def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workload]) -> None:
@@ -250,6 +264,12 @@ def _suites(arguments: argparse.Namespace) -> list[str]:
 def _first_given(arguments: argparse.Namespace, *options: str) -> str | None:
     given = (option for option in options if getattr(arguments, option))
     return next((f"--{option.replace('_', '-')}" for option in given), None)
+
+
+def _parse_seed(text: str) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,20}\s*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
 
 
 def _parse_window(text: str) -> Window:

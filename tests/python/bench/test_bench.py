@@ -11,7 +11,7 @@ import pytest
 import tileattn
 from tileattn import _core
 from tileattn._bench import compare, measure, overheads, peers
-from tileattn._bench.workloads import SUITES
+from tileattn._bench.suites import SUITES
 from tileattn._cli import main as _cli
 
 ON_CPU = "--device cpu --shape 1,40,2,16"
@@ -226,6 +226,8 @@ def test_an_interrupt_keeps_what_was_measured(monkeypatch, bench, tmp_path):
         ("--suite decode --backward", "b1-k1024: it has a KV cache, and that is for inference"),
         ("--only mixed --ncu", "--ncu does not apply to serving/mixed"),
         ("--batch-invariant --backward", "--batch-invariant cannot be combined with --backward"),
+        ("--only draft-8 --backward", "corners/draft-8: it has a KV cache"),
+        ("--suite corners --seed 0", "--seed needs --suite random"),
         ("--saved old.csv", "needs --plot"),
         ("--plot speed.gif", ".png or .svg"),
         ("--output no/such/folder.csv", "there is no folder no/such"),
@@ -249,7 +251,8 @@ def test_a_missing_matplotlib_is_explained_before_any_timing(monkeypatch, bench,
 def test_the_backward_needs_torch_except_to_be_listed(bench):
     assert "needs a PyTorch" in bench(ON_CPU, "--backward", status=1).err
     lines = bench("--list --backward").out.splitlines()
-    assert len(lines) == sum(len(SUITES[name]) for name in SUITES.keys() - {"decode", "serving"})
+    fit = [each for name in SUITES.keys() - {"decode", "serving"} for each in SUITES[name].values()]
+    assert len(lines) == sum(not each.features.page_size for each in fit)
     assert all(line.endswith(" backward") for line in lines)
 
 

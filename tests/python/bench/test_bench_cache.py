@@ -14,7 +14,8 @@ from tileattn._bench import machine
 from tileattn._bench.contenders import BATCH_INVARIANT, DEFAULT, Contender
 from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
-from tileattn._bench.workloads import SUITES, Features, Workload, self_attention
+from tileattn._bench.suites import SUITES
+from tileattn._bench.workloads import Features, Workload, self_attention
 from tileattn._cli import main as _cli
 from tileattn._ops.shape import Shape
 
@@ -133,10 +134,15 @@ def like_flash_attn_3(q, k, v, *, cache_seqlens, page_table, max_seqlen_q=None, 
 
 RUNS = {
     "torch-sdpa": {"decode", "prefill"},
-    "torch-fa2": {"decode", "prefill"},
+    "torch-fa2": {"decode", "prefill", "speculative"},
     "flash-attn-2": SMALL.keys() - {"mixed"},
     "flash-attn-3": SMALL.keys(),
 }
+
+
+def like_torchs_operator(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, is_causal, **_):
+    assert (cu_q, cu_k, max_q, max_k, dropout_p) == (None, None, q.shape[1], k.shape[1], 0)
+    return [tileattn.attention(q, k, v, causal=is_causal)]
 
 
 @pytest.mark.parametrize("peer", RUNS)
@@ -145,6 +151,8 @@ def test_a_peer_gets_the_same_keys_or_sits_out(monkeypatch, torch_harness, peer)
     for module, function in mocks.items():
         package = types.SimpleNamespace(flash_attn_with_kvcache=function)
         monkeypatch.setitem(sys.modules, module, package)
+    aten = sys.modules["torch"].ops.aten
+    monkeypatch.setattr(aten, "_flash_attention_forward", like_torchs_operator)
     for name, workload in SMALL.items():
         expected = "ok" if name in RUNS[peer] else "skipped"
         assert statuses(workload, torch_harness, Contender(peer, "peer")) == [expected], name

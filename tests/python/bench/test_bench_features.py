@@ -13,7 +13,8 @@ from tileattn._bench import machine
 from tileattn._bench.contenders import DEFAULT, Contender
 from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
-from tileattn._bench.workloads import SUITES, Features, Workload, self_attention
+from tileattn._bench.suites import SUITES
+from tileattn._bench.workloads import Features, Workload, self_attention
 from tileattn._ops.shape import Shape
 
 
