@@ -39,6 +39,8 @@ call(*inputs, **features.draw_options(features.ALL_FEATURES, *inputs))
 decoded = random_inputs("bf16", seq_q=3, seq_k=333, heads=6, dim=40, kv_heads=2)
 options = features.draw_options(features.ALL_FEATURES, *decoded)
 calls.append(pool.submit(type(gpu)().run, *decoded, **options))
+split = random_inputs("bf16", batch=1, seq_q=20, seq_k=3000, heads=3, kv_heads=1)
+call(*split, causal=True)
 for seq_q, seq_k, dim, names in [(49, 49, 32, features.ALL_FEATURES), (7, 13, 72, [])]:
     short = random_inputs("bf16", batch=3, seq_q=seq_q, seq_k=seq_k, heads=3, dim=dim)
     calls.append(pool.submit(type(gpu)().run, *short, **features.draw_options(names, *short)))
