@@ -166,6 +166,7 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
 void add_short_kernels(std::vector<GatedKernel>& kernels) {
   const auto sample = [](int dim, int keys) {
     auto shape = cuda::typical_shape({DType::bf16, dim});
+    shape.batch_invariant = false;
     shape.seq_q = 16;
     shape.seq_k = keys;
     return shape;

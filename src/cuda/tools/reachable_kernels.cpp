@@ -82,14 +82,12 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
   return shapes;
 }
 
-/// Few queries on each size of the short family's block of keys, and so many that the call stays
-/// with the tiled families. Empty unless the shape has few keys.
+/// Few queries on each size of the short family's block of keys, if the shape has few keys.
 Shapes calls_on_few_keys(ProblemShape shape) {
   using device::ShortConfig;
-  constexpr int kManyQueries = 1024;
   if (shape.seq_k > ShortConfig::kMostKeys) return {};
-  Shapes calls{shape};
-  calls.front().seq_q = kManyQueries;
+  Shapes calls;
+  shape.batch_invariant = false;
   shape.seq_q = ShortConfig::kStep;
   for (int keys = ShortConfig::kStep; keys <= ShortConfig::kMostKeys; keys += ShortConfig::kStep) {
     calls.emplace_back(shape).seq_k = keys;

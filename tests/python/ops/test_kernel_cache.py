@@ -56,4 +56,6 @@ for n, seq_q in enumerate(lengths):
     tiled = len(list(tmp_path.glob("*_forward_*"))) - short
     assert short == 2, "for 1 key and for 64"
     assert 1 <= tiled <= 3
-    assert len(list(tmp_path.iterdir())) == tiled + short + 2
+    of_split_tiles = len(list(tmp_path.glob("*_hopper_combine_*")))
+    assert of_split_tiles <= 1
+    assert len(list(tmp_path.iterdir())) == tiled + short + of_split_tiles + 2
