@@ -68,11 +68,13 @@ record-budgets: configure-tests
 	$(BUILD)/cpp/tests/compile_gate/record_budgets
 
 # Leaves out the tests that spend their time in NVIDIA's code or in building the examples.
+# Up to GCC 13, the leak checker can misjudge a loaded library's thread-local block and crash.
 test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/sanitized -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS='$(sanitizer_flags)' $(CMAKE_ARGS)
 	cmake --build $(BUILD)/sanitized
-	UBSAN_OPTIONS=print_stacktrace=1 $(ctest) --test-dir $(BUILD)/sanitized \
+	ASAN_OPTIONS=intercept_tls_get_addr=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	  $(ctest) --test-dir $(BUILD)/sanitized \
 	  --label-exclude 'gpu|compile-gate' --exclude-regex '^Package|^conformance.sources' $(CTEST_ARGS)
 
 # The CPU back end's tests, cross-compiled, so that any machine can run the NEON kernels.
