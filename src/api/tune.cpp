@@ -118,9 +118,8 @@ class Tuner {
   std::vector<Trial> trials_;
 };
 
-std::vector<Config> candidates_for(cuda::ProblemShape shape, const runtime::Gpu& gpu,
+std::vector<Config> candidates_for(const cuda::ProblemShape& shape, const runtime::Gpu& gpu,
                                    const std::vector<Config>& given) {
-  shape.batch_invariant = true;  // so that the plans have the config of its class
   const cuda::ProblemClass problem = cuda::class_of(shape);
   std::vector<Config> fitting;
   const auto add = [&](const Config& config) {
