@@ -45,8 +45,17 @@ target_compile_definitions(tileattn_tests PRIVATE
 target_precompile_headers(tileattn_tests PRIVATE <gmock/gmock.h> <filesystem> <future> <random>)
 # The float64 reference is the exception: it does real work.
 set_source_files_properties(
-  cpp/cpu_backward_test.cpp cpp/cpu_kernel_test.cpp cpp/cpu_kv_splits_test.cpp
+  cpp/cpu_amx_test.cpp cpp/cpu_backward_test.cpp cpp/cpu_kernel_test.cpp cpp/cpu_kv_splits_test.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+
+# The AMX kernels once more, on a model of the tile instructions and without AVX-512.
+if(TARGET tileattn_cpu_amx)
+  tileattn_add_instruction_set(tileattn_tests amx_model -DTILEATTN_AMX -DTILEATTN_FMA_ISA=baseline
+    -O1 -Wno-psabi -include "${CMAKE_CURRENT_SOURCE_DIR}/cpp/amx_model.hpp")
+  target_sources(tileattn_tests PRIVATE cpp/amx_model.cpp)
+  set_source_files_properties(cpp/amx_model.cpp
+    PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+endif()
 gtest_discover_tests(tileattn_tests DISCOVERY_MODE PRE_TEST)
 
 tileattn_add_test_program(tileattn_gpu_tests ${gpu_test_sources})

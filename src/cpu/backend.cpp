@@ -10,10 +10,11 @@
 namespace tileattn::cpu {
 
 void attention(const Problem& problem, const InstructionSet& isa, int max_threads) {
-  Schedule schedule(problem, isa.panel_rows, max_threads);
+  const InstructionSet kernels = kernels_for(isa, problem.dtype);
+  Schedule schedule(problem, kernels, max_threads);
   run_on_threads(schedule.threads(), [&] {
     const DefaultFloatingPointMode mode;
-    isa.forward(problem, schedule);
+    kernels.forward(problem, schedule);
   });
 }
 
@@ -24,11 +25,12 @@ void backward(const BackwardProblem& problem, const InstructionSet& isa, int max
   if (problem.d_sinks) d_sinks.emplace(problem, problem.d_sinks);
 
   if (problem.kv_heads > 0) {
-    BackwardSchedule schedule(problem, isa.panel_rows, d_bias && d_bias->is_shared(), max_threads);
+    const InstructionSet kernels = kernels_for(isa, problem.dtype);
+    BackwardSchedule schedule(problem, kernels, d_bias && d_bias->is_shared(), max_threads);
     run_on_threads(schedule.threads(), [&] {
       const DefaultFloatingPointMode mode;
       Claim claim(schedule);
-      isa.backward(problem, claim, d_bias ? &*d_bias : nullptr, d_sinks ? &*d_sinks : nullptr);
+      kernels.backward(problem, claim, d_bias ? &*d_bias : nullptr, d_sinks ? &*d_sinks : nullptr);
     });
   }
 

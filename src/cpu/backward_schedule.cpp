@@ -1,27 +1,30 @@
 #include "cpu/backward_schedule.hpp"
 
 #include <algorithm>
+#include <mutex>
 
-#include "util/threads.hpp"
+#include "device/shared/types.hpp"
 
 namespace tileattn::cpu {
 namespace {
 
-// Enough rows that fetching a tile of keys and adding to its sums cost little.
-constexpr std::int64_t kMaxBackwardTaskRows = 192;
-
 // Five GEMMs to the forward's two.
 constexpr double kForwardPasses = 2.5;
 
+// Threads share a KV head with more key sums than this, so that memory does not grow with their
+// number. Its many tiles give them room to drift apart.
+constexpr std::int64_t kMaxUnsharedSums = 1 << 20;
+
 }  // namespace
 
-BackwardSchedule::BackwardSchedule(const Problem& problem, int panel_rows, bool shares_bias,
-                                   int max_threads)
+BackwardSchedule::BackwardSchedule(const Problem& problem, const InstructionSet& kernels,
+                                   bool shares_bias, int max_threads)
     : sequences_(sequences_of(problem)),
       kv_heads_(problem.kv_heads),
       group_(problem.heads / problem.kv_heads),
       sums_per_key_(problem.dim + problem.dim_v),
-      panel_rows_(panel_rows),
+      panel_rows_(kernels.panel_rows),
+      max_task_panels_(kernels.max_backward_task_rows / kernels.panel_rows),
       shares_bias_(shares_bias) {
   std::int64_t tasks = 0;
   for (const Sequence& sequence : sequences_) {
@@ -39,7 +42,34 @@ int BackwardSchedule::threads() const { return threads_; }
 Partition BackwardSchedule::partition_of(const Sequence& sequence) const {
   const std::int64_t rows = sequence.queries * group_;
   if (rows == 0) return {.tasks = 1, .task_rows = 0};
-  return partition_evenly(rows, panel_rows_, kMaxBackwardTaskRows / panel_rows_);
+  return partition_evenly(rows, panel_rows_, max_task_panels_);
+}
+
+// Threads on one head wait for each other at every tile, so each gets its own while any is left.
+std::shared_ptr<BackwardSchedule::Head> BackwardSchedule::choose_head() {
+  std::shared_ptr<Head> fullest;
+  if (!open_heads_.empty()) {
+    fullest = std::ranges::max(open_heads_, {}, &Head::unclaimed_tasks);
+  }
+  if (next_sequence_ == sequences_.size()) return fullest;
+
+  const Sequence& sequence = sequences_[next_sequence_];
+  const std::int64_t sums = (sequence.keys.end - sequence.keys.begin) * sums_per_key_;
+  if (fullest && (shares_bias_ || sums > kMaxUnsharedSums)) return fullest;
+
+  const Partition partition = partition_of(sequence);
+  open_heads_.push_back(std::make_shared<Head>(Head{
+      .sequence = &sequence,
+      .kv_head = next_kv_head_,
+      .partition = partition,
+      .unclaimed_tasks = partition.tasks,
+      .unfinished_tasks = partition.tasks,
+      .key_sums = std::make_unique_for_overwrite<Line[]>(device::ceil_div(sums, Line::kFloats))}));
+  if (++next_kv_head_ == kv_heads_) {
+    next_kv_head_ = 0;
+    ++next_sequence_;
+  }
+  return open_heads_.back();
 }
 
 Claim::~Claim() {
@@ -50,51 +80,41 @@ Claim::~Claim() {
 std::int64_t Claim::task_rows() const { return schedule_->task_rows_; }
 
 bool Claim::next(BackwardTask& task) {
-  key_sums_.reset();
   BackwardSchedule& schedule = *schedule_;
-  const std::scoped_lock lock(schedule.mutex_);
-  if (schedule.next_sequence_ == schedule.sequences_.size()) return false;
-
-  const Sequence& sequence = schedule.sequences_[schedule.next_sequence_];
-  const auto [tasks, task_rows] = schedule.partition_of(sequence);
-  const bool is_first = schedule.next_task_ == 0;
-  if (is_first) {
-    const std::int64_t size = (sequence.keys.end - sequence.keys.begin) * schedule.sums_per_key_;
-    schedule.open_sums_ = std::make_shared<BackwardSchedule::KeySums>(BackwardSchedule::KeySums{
-        .sums = std::make_unique_for_overwrite<float[]>(size), .unfinished_tasks = tasks});
+  std::unique_lock lock(schedule.mutex_);
+  if (head_ && head_->unclaimed_tasks == 0) {
+    lock.unlock();  // freeing the head's sums may take long
+    head_.reset();
+    lock.lock();
   }
-  key_sums_ = schedule.open_sums_;
+  if (!head_) head_ = schedule.choose_head();
+  if (!head_) return false;
   passed_ = 0;
   schedule.running_.push_back(this);
 
   // Late rows first: under a causal mask they take longest, and under a window they start furthest
   // on, so the next task seldom catches up.
-  const std::int64_t first_row = (tasks - 1 - schedule.next_task_) * task_rows;
+  const Sequence& sequence = *head_->sequence;
+  const auto [tasks, task_rows] = head_->partition;
+  const std::int64_t index = --head_->unclaimed_tasks;
+  const std::int64_t first_row = index * task_rows;
   task = {{.sequence = sequence,
-           .kv_head = schedule.next_kv_head_,
+           .kv_head = head_->kv_head,
            .first_row = first_row,
            .rows = std::min(task_rows, sequence.queries * schedule.group_ - first_row)},
-          key_sums_->sums.get(),
-          is_first};
-
-  if (++schedule.next_task_ == tasks) {
-    schedule.next_task_ = 0;
-    schedule.open_sums_.reset();
-    if (++schedule.next_kv_head_ == schedule.kv_heads_) {
-      schedule.next_kv_head_ = 0;
-      ++schedule.next_sequence_;
-    }
-  }
+          reinterpret_cast<float*>(head_->key_sums.get()),
+          index == tasks - 1};
+  if (index == 0) std::erase(schedule.open_heads_, head_);
   return true;
 }
 
 void Claim::await(std::int64_t key) {
   const auto is_in_the_way = [&](const Claim* older) {
-    return older->passed_ < key && (schedule_->shares_bias_ || older->key_sums_ == key_sums_);
+    return older->passed_ < key && (schedule_->shares_bias_ || older->head_ == head_);
   };
   const auto& running = schedule_->running_;
   std::unique_lock lock(schedule_->mutex_);
-  wait_polling(schedule_->progressed_, lock, [&] {
+  schedule_->progressed_.wait_polling(lock, [&] {
     return std::none_of(running.begin(), std::ranges::find(running, this), is_in_the_way);
   });
 }
@@ -109,7 +129,7 @@ bool Claim::finish() {
   const std::scoped_lock lock(schedule_->mutex_);
   std::erase(schedule_->running_, this);
   schedule_->progressed_.notify_all();
-  return --key_sums_->unfinished_tasks == 0;
+  return --head_->unfinished_tasks == 0;
 }
 
 }  // namespace tileattn::cpu

@@ -3,16 +3,16 @@
 // out. Neither that order nor the partition depend on the threads, so the bits do not either.
 #pragma once
 
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "core/problem.hpp"
+#include "cpu/dispatch.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/sequences.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cpu {
 
@@ -30,7 +30,8 @@ class Claim;
 class BackwardSchedule {
  public:
   /// With `shares_bias`, tasks of different sequences and KV heads are ordered too.
-  BackwardSchedule(const Problem& problem, int panel_rows, bool shares_bias, int max_threads);
+  BackwardSchedule(const Problem& problem, const InstructionSet& kernels, bool shares_bias,
+                   int max_threads);
 
   /// How many threads the problem is worth: at least 1 and at most `max_threads`.
   [[nodiscard]] int threads() const;
@@ -38,11 +39,24 @@ class BackwardSchedule {
  private:
   friend class Claim;
 
-  /// What the tasks of one sequence and KV head share.
-  struct KeySums {
-    std::unique_ptr<float[]> sums;
-    std::int64_t unfinished_tasks;
+  /// So that no vector of sums straddles two cache lines.
+  struct alignas(64) Line {
+    static constexpr std::int64_t kFloats = 16;
+    float floats[kFloats];
   };
+
+  /// What the tasks of one sequence and KV head share.
+  struct Head {
+    const Sequence* sequence;
+    std::int64_t kv_head;
+    Partition partition;
+    std::int64_t unclaimed_tasks;
+    std::int64_t unfinished_tasks;
+    std::unique_ptr<Line[]> key_sums;
+  };
+
+  /// A head with unclaimed tasks, or null if there is none.
+  std::shared_ptr<Head> choose_head();
 
   [[nodiscard]] Partition partition_of(const Sequence& sequence) const;
 
@@ -51,17 +65,17 @@ class BackwardSchedule {
   std::int64_t group_;
   std::int64_t sums_per_key_;
   std::int64_t panel_rows_;
+  std::int64_t max_task_panels_;
   bool shares_bias_;
   std::int64_t task_rows_ = 0;
   int threads_ = 1;
 
-  std::mutex mutex_;  // guards all below, and what the running claims hold
-  std::condition_variable progressed_;
+  SpinningMutex mutex_;  // guards all below, and what the running claims hold
+  Condition progressed_;
   std::size_t next_sequence_ = 0;
   std::int64_t next_kv_head_ = 0;
-  std::int64_t next_task_ = 0;
-  std::shared_ptr<KeySums> open_sums_;
-  std::vector<const Claim*> running_;  // oldest first
+  std::vector<std::shared_ptr<Head>> open_heads_;  // those begun that have unclaimed tasks
+  std::vector<const Claim*> running_;              // oldest first
 };
 
 /// One thread's hold on one task after another. A task waits only for older ones, which are running
@@ -93,7 +107,7 @@ class Claim {
 
  private:
   BackwardSchedule* schedule_;
-  std::shared_ptr<BackwardSchedule::KeySums> key_sums_;
+  std::shared_ptr<BackwardSchedule::Head> head_;
   std::int64_t passed_ = 0;
 };
 

@@ -2,6 +2,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include <algorithm>
@@ -24,6 +26,9 @@ extern const InstructionSet kKernels;
 namespace avx512 {
 extern const InstructionSet kKernels;
 }
+namespace amx {
+extern const InstructionSet kKernels;
+}
 namespace neon {
 extern const InstructionSet kKernels;
 }
@@ -31,15 +36,49 @@ extern const InstructionSet kKernels;
 namespace {
 
 #ifdef __x86_64__
-// Not every compiler's __builtin_cpu_supports knows F16C.
-bool has_f16c() {
+// For the features that not every compiler's __builtin_cpu_supports knows.
+struct CpuidLeaf {
+  explicit CpuidLeaf(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+
   unsigned eax = 0;
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+};
+
+bool has_f16c() { return (CpuidLeaf(1).ecx & bit_F16C) != 0; }
+
+bool has_amx() {
+  constexpr unsigned kBf16AndTile = 1U << 22 | 1U << 24;
+  return (CpuidLeaf(7).edx & kBf16AndTile) == kBf16AndTile && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+/// Linux refuses if it is too old, or if a thread's alternate signal stack is too small for the
+/// tiles. A permission covers all threads, and the children of a fork.
+bool request_amx() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack
+  constexpr unsigned long kTileData = 18;     // XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
+
+std::vector<const InstructionSet*> instruction_sets([[maybe_unused]] bool wants_amx) {
+  std::vector<const InstructionSet*> sets{&baseline::kKernels};
+#if defined(__x86_64__)
+  __builtin_cpu_init();  // we may be called from a static initialiser
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    sets.push_back(&avx2::kKernels);
+    if (__builtin_cpu_supports("avx512f")) {
+      sets.push_back(&avx512::kKernels);
+      if (wants_amx && has_amx() && request_amx()) sets.push_back(&amx::kKernels);
+    }
+  }
+#elif defined(__aarch64__)
+  sets.push_back(&neon::kKernels);
+#endif
+  return sets;
+}
 
 constexpr int kMaxThreads = 1024;
 
@@ -55,28 +94,24 @@ std::string_view environment(const char* name) {
 
 }  // namespace
 
+InstructionSet kernels_for(const InstructionSet& isa, DType dtype) {
+  return isa.for_other_dtypes != nullptr && dtype != DType::bf16 ? *isa.for_other_dtypes : isa;
+}
+
 std::vector<const InstructionSet*> supported_instruction_sets() {
-  std::vector<const InstructionSet*> sets{&baseline::kKernels};
-#if defined(__x86_64__)
-  __builtin_cpu_init();  // we may be called from a static initialiser
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
-    sets.push_back(&avx2::kKernels);
-    if (__builtin_cpu_supports("avx512f")) sets.push_back(&avx512::kKernels);
-  }
-#elif defined(__aarch64__)
-  sets.push_back(&neon::kKernels);
-#endif
-  return sets;
+  return instruction_sets(/*wants_amx=*/true);
 }
 
 const InstructionSet& choose_instruction_set(std::string_view tileattn_cpu_isa) {
-  const auto sets = supported_instruction_sets();
-  const std::string_view wanted = trimmed(tileattn_cpu_isa);
-  if (wanted.empty()) return *sets.back();
+  const std::string wanted = lower_case(trimmed(tileattn_cpu_isa));
+  if (wanted.empty()) return *supported_instruction_sets().back();
 
+  // Permission for AMX makes every signal frame larger, so naming another set avoids asking.
+  for (const InstructionSet* set : instruction_sets(/*wants_amx=*/wanted == "amx")) {
+    if (wanted == set->name) return *set;
+  }
   std::string names;
-  for (const InstructionSet* set : sets) {
-    if (lower_case(wanted) == set->name) return *set;
+  for (const InstructionSet* set : supported_instruction_sets()) {
     names.append(names.empty() ? "" : ", ").append(set->name);
   }
   refuse("TILEATTN_CPU_ISA is \"", tileattn_cpu_isa, "\", but this machine runs only ", names,

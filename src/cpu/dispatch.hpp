@@ -15,10 +15,16 @@ class Schedule;
 
 /// One build of the kernels.
 struct InstructionSet {
-  std::string_view name;  ///< "baseline", "avx2", "avx512" or "neon"
+  std::string_view name;  ///< "baseline", "avx2", "avx512", "amx" or "neon"
 
   /// The query rows that advance together. Tasks are cut at multiples of it.
   int panel_rows;
+
+  int max_task_rows;
+  int max_backward_task_rows;
+
+  /// If this is set, `forward` and `backward` take only bf16.
+  const InstructionSet* for_other_dtypes = nullptr;
 
   /// Computes tasks until the schedule has none left. Threads may share the schedule.
   void (*forward)(const Problem& problem, Schedule& schedule);
@@ -34,7 +40,11 @@ struct InstructionSet {
   void (*widen)(const void* from, std::int64_t count, DType dtype, float* to);
 };
 
+/// The build whose `forward` and `backward` compute `dtype` for that instruction set.
+InstructionSet kernels_for(const InstructionSet& isa, DType dtype);
+
 /// The instruction sets that this machine can run, from "baseline" up to the fastest.
+/// If the CPU has AMX, this asks Linux to let the process use it.
 std::vector<const InstructionSet*> supported_instruction_sets();
 
 /// The one in use. Throws an Error if TILEATTN_CPU_ISA names one that this machine cannot run.

@@ -9,11 +9,12 @@ namespace {
 
 using device::ceil_div;
 
-// Enough rows that fetching a tile of keys costs little, and few enough to stay in the L2 cache.
-constexpr std::int64_t kMaxTaskRows = 480;
-
 // Several tasks a thread even out causal triangles and busy cores.
 constexpr std::int64_t kTasksPerThread = 4;
+
+// But each task packs its keys anew, so only a thread that would have none is a reason to cut them
+// finer than this fraction of the most rows.
+constexpr std::int64_t kMaxTaskShrinkage = 8;
 
 // About as long as it takes to wake a thread.
 constexpr double kMinMultiplyAddsPerThread = 2e6;
@@ -79,10 +80,11 @@ bool finish_split(const KvSplit& split) {
   return split.finished->fetch_add(1, std::memory_order_acq_rel) + 1 == split.count;
 }
 
-Schedule::Schedule(const Problem& problem, int panel_rows, int max_threads)
+Schedule::Schedule(const Problem& problem, const InstructionSet& kernels, int max_threads)
     : sequences_(sequences_of(problem)),
       group_(problem.heads / problem.kv_heads),
       state_floats_(2 + problem.dim_v) {
+  const int panel_rows = kernels.panel_rows;
   std::erase_if(sequences_, [](const Sequence& sequence) { return sequence.queries == 0; });
   const std::int64_t threads = worthwhile_threads(problem, sequences_, 1, max_threads);
 
@@ -99,13 +101,15 @@ Schedule::Schedule(const Problem& problem, int panel_rows, int max_threads)
     return static_cast<std::int64_t>(std::max(keys_per_query(sequence) / keys_per_split, 1.0));
   };
 
-  std::int64_t max_task_panels = kMaxTaskRows / panel_rows;
+  std::int64_t max_task_panels = kernels.max_task_rows / panel_rows;
   if (threads > 1) {
     std::int64_t all_panels = 0;
     for (const Sequence& sequence : sequences_) {
       all_panels += panels_of(sequence) * splits_of(sequence);
     }
-    max_task_panels = std::min(max_task_panels, ceil_div(all_panels, threads * kTasksPerThread));
+    const std::int64_t least = std::min(max_task_panels / kMaxTaskShrinkage, all_panels / threads);
+    max_task_panels =
+        std::clamp(ceil_div(all_panels, threads * kTasksPerThread), least, max_task_panels);
   }
 
   std::int64_t states = 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/problem.hpp"
+#include "cpu/dispatch.hpp"
 #include "cpu/sequences.hpp"
 
 namespace tileattn::cpu {
@@ -59,7 +60,7 @@ int worthwhile_threads(const Problem& problem, const std::vector<Sequence>& sequ
 /// thread count never changes a result.
 class Schedule {
  public:
-  Schedule(const Problem& problem, int panel_rows, int max_threads);
+  Schedule(const Problem& problem, const InstructionSet& kernels, int max_threads);
 
   /// How many threads the problem is worth: at least 1 and at most `max_threads`.
   [[nodiscard]] int threads() const;

@@ -80,6 +80,10 @@ std::vector<Sequence> sequences_of(const Problem& problem) {
   return sequences;
 }
 
+float kept_dropout_gain(const Problem& problem) {
+  return device::DropoutRate::of(problem.dropout).gain;
+}
+
 void draw_dropout_gains(const Problem& problem, std::int64_t batch, std::int64_t head,
                         std::int64_t query, Span keys, float* gains) {
   using device::u32;

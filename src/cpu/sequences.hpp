@@ -43,6 +43,9 @@ KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row);
 /// key may be read.
 std::vector<Sequence> sequences_of(const Problem& problem);
 
+/// The factor by which dropout multiplies a probability that it keeps.
+float kept_dropout_gain(const Problem& problem);
+
 /// Writes the factor by which dropout multiplies a query's probability for each of `keys`.
 void draw_dropout_gains(const Problem& problem, std::int64_t batch, std::int64_t head,
                         std::int64_t query, Span keys, float* gains);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <ctime>
 #include <exception>
 #include <memory>
@@ -23,6 +24,9 @@ namespace {
 constexpr std::chrono::milliseconds kCheckInterval(200);
 constexpr std::chrono::milliseconds kProgressInterval(100);
 
+/// Bridges the gap between two calls, and keeps a core from other work only briefly.
+constexpr std::chrono::microseconds kSpinTime(200);
+
 constinit std::atomic<void (*)()> interrupt_check = nullptr;
 
 /// Right to a few milliseconds, and quicker to read than any other clock.
@@ -30,6 +34,20 @@ std::chrono::nanoseconds coarse_time() {
   timespec time{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+using Clock = std::chrono::steady_clock;
+
+/// Returns false if the deadline came first.
+template <class IsDone>
+bool spin_until(Clock::time_point deadline, IsDone is_done) {
+  while (Clock::now() < deadline) {
+    if (is_done()) return true;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+  return false;
 }
 
 /// One call's parallel region. It lives on the caller's stack, guarded by the pool's mutex.
@@ -71,14 +89,14 @@ class ThreadPool {
     std::unique_lock lock(mutex_);
     grow_to(region.vacancies);
     open_regions_.push_back(&region);
-    for (int i = 0; i < region.vacancies; ++i) opened_.notify_one();
+    opened_.notify(region.vacancies);
 
     take_part(region, own_work, lock);
 
     std::erase(open_regions_, &region);
     const auto has_ended = [&] { return region.running == 0; };
     try {
-      if (!region.failure) wait_polling(ended_, lock, has_ended);
+      if (!region.failure) ended_.wait_polling(lock, has_ended);
     } catch (...) {
       lock.lock();
       region.fail(std::current_exception());
@@ -111,8 +129,7 @@ class ThreadPool {
   }
 
   /// Runs `work` with the lock released.
-  static void take_part(Region& region, const std::function<void()>& work,
-                        std::unique_lock<std::mutex>& lock) {
+  static void take_part(Region& region, const std::function<void()>& work, Condition::Lock& lock) {
     ++region.running;
     lock.unlock();
     const Region* const outer = std::exchange(watch.region, &region);
@@ -128,9 +145,9 @@ class ThreadPool {
     --region.running;
   }
 
-  std::mutex mutex_;
-  std::condition_variable opened_;
-  std::condition_variable ended_;
+  SpinningMutex mutex_;
+  Condition opened_;
+  Condition ended_;
   std::vector<Region*> open_regions_;
   std::vector<std::thread> workers_;
   bool is_closing_ = false;
@@ -214,6 +231,45 @@ void poll_interrupt() {
 }
 
 void set_interrupt_check(void (*check)()) { interrupt_check = check; }
+
+void SpinningMutex::lock() {
+  const auto try_lock = [this] { return mutex_.try_lock(); };
+  if (!try_lock() && !spin_until(Clock::now() + kSpinTime, try_lock)) mutex_.lock();
+}
+
+void Condition::notify(int sleepers) {
+  ++notifications_;
+  for (int i = 0; i < sleepers; ++i) sleepers_.notify_one();
+}
+
+void Condition::notify_all() {
+  ++notifications_;
+  sleepers_.notify_all();
+}
+
+void Condition::wait(Lock& lock, const std::function<bool()>& is_done) {
+  spin(lock, is_done);
+  sleepers_.wait(lock, is_done);
+}
+
+void Condition::wait_polling(Lock& lock, const std::function<bool()>& is_done) {
+  spin(lock, is_done);
+  while (!sleepers_.wait_for(lock, std::chrono::milliseconds(50), is_done)) {
+    lock.unlock();
+    poll_interrupt();
+    lock.lock();
+  }
+}
+
+void Condition::spin(Lock& lock, const std::function<bool()>& is_done) const {
+  const Clock::time_point deadline = Clock::now() + kSpinTime;
+  for (bool has_time = true; has_time && !is_done();) {
+    const std::uint64_t seen = notifications_;
+    lock.unlock();
+    has_time = spin_until(deadline, [&] { return notifications_ != seen; });
+    lock.lock();
+  }
+}
 
 KeyLock::KeyLock(std::string_view key) {
   static constinit std::array<std::atomic<pid_t>, 1024> holders{};

@@ -4,8 +4,8 @@
 #include <sys/types.h>
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <string_view>
@@ -37,16 +37,36 @@ void poll_interrupt();
 /// which may throw to stop it, and may itself make calls. At first there is none.
 void set_interrupt_check(void (*check)());
 
-/// Like `changed.wait(lock, is_done)`, but it polls meanwhile. If that throws, `lock` is released.
-template <class IsDone>
-void wait_polling(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-                  IsDone is_done) {
-  while (!changed.wait_for(lock, std::chrono::milliseconds(50), is_done)) {
-    lock.unlock();
-    poll_interrupt();
-    lock.lock();
-  }
-}
+/// Waking a thread takes longer than many a wait, so these two spin for a moment before they sleep.
+class SpinningMutex {
+ public:
+  void lock();
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+};
+
+/// A condition variable. Notify it with the mutex held.
+class Condition {
+ public:
+  using Lock = std::unique_lock<SpinningMutex>;
+
+  /// Wakes up to that many sleepers. Spinning threads all notice.
+  void notify(int sleepers);
+  void notify_all();
+
+  void wait(Lock& lock, const std::function<bool()>& is_done);
+
+  /// Polls for interrupts meanwhile. If that throws, `lock` is released.
+  void wait_polling(Lock& lock, const std::function<bool()>& is_done);
+
+ private:
+  void spin(Lock& lock, const std::function<bool()>& is_done) const;
+
+  std::condition_variable_any sleepers_;
+  std::atomic<std::uint64_t> notifications_ = 0;  ///< spinning on it leaves the mutex alone
+};
 
 /// For a scope, blocks this process's other threads that name the same key, and rarely one that
 /// names another. Unlike a mutex, it is free in a forked child, where its holder does not exist.

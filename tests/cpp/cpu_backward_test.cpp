@@ -19,7 +19,6 @@
 namespace tileattn::cpu::test {
 namespace {
 
-using reference::Format;
 using reference::Gradients;
 using reference::kNaN;
 
@@ -28,52 +27,24 @@ constexpr std::array kDTypes{DType::fp32, DType::fp16, DType::bf16};
 // One length for the forward's kernel of few queries, and one for its kernel of many.
 constexpr std::array kQueryCounts{2, 50};
 
-const InstructionSet& fastest() { return *supported_instruction_sets().back(); }
-
-/// All arithmetic is fp32, so a gradient may be off by one rounding to its dtype plus the noise of
-/// its largest terms: that of fp32, and of what the output's residual leaves out. A zero must be
-/// exact.
-testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected,
-                                 DType inputs) {
-  const double noise = 4e-6 + Format::of(inputs).step(1) / 64;
-  const Format format = Format::of(tensor.view().dtype);
-  const std::vector<double> actual = tensor.values();
-  double largest = 1;
-  for (const double want : expected) largest = std::max(largest, std::abs(want));
-  for (std::size_t i = 0; i < actual.size(); ++i) {
-    const double want = expected.at(i);
-    const double limit = want == 0 ? 0 : format.step(want) / 2 + noise * largest;
-    if (!(std::abs(actual[i] - want) <= limit)) {
-      return testing::AssertionFailure()
-             << "element " << i << " is " << actual[i] << ", not " << want;
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
-void expect_gradients(const Step& step, const Gradients& expected) {
-  EXPECT_TRUE(matches(step.d_q, expected.q, step.spec.dtype));
-  EXPECT_TRUE(matches(step.d_k, expected.k, step.spec.dtype));
-  EXPECT_TRUE(matches(step.d_v, expected.v, step.spec.dtype));
-  EXPECT_TRUE(!step.d_bias ? testing::AssertionSuccess()
-                           : matches(*step.d_bias, expected.bias, step.spec.dtype));
-  EXPECT_TRUE(!step.d_sinks ? testing::AssertionSuccess()
-                            : matches(*step.d_sinks, expected.sinks, step.spec.dtype));
-}
-
 Gradients expected_of(const Step& step) { return step.expected_gradients(step.expected()); }
 
 void check_backward(Step& step, const Gradients& expected) {
-  for (const InstructionSet* isa : supported_instruction_sets()) {
+  for (const InstructionSet* isa : tested_instruction_sets()) {
     SCOPED_TRACE(isa->name);
     step.backward(*isa);
-    expect_gradients(step, expected);
+    step.expect_gradients(*isa, expected);
   }
 }
 
 void check(Step& step) {
-  step.forward(fastest());
-  check_backward(step, expected_of(step));
+  const Gradients expected = expected_of(step);
+  for (const InstructionSet* isa : tested_instruction_sets()) {
+    SCOPED_TRACE(isa->name);
+    step.forward(*isa);
+    step.backward(*isa);
+    step.expect_gradients(*isa, expected);
+  }
 }
 
 double wave(const Axes& index) {
@@ -218,7 +189,7 @@ TEST(CpuBackward, RunsThroughThePublicFunctionsWithoutOptionalTensors) {
     } else {
       attention_backward(tensors, step.options);
     }
-    expect_gradients(step, expected);
+    step.expect_gradients(fastest(), expected);
   }
 }
 
@@ -331,7 +302,7 @@ TEST(CpuBackward, TakesAnyScaleAndDropsEverything) {
 }
 
 TEST(CpuBackward, GivesADominantKeyAtAHugeLogitAProbabilityOfExactlyOne) {
-  for (const InstructionSet* isa : supported_instruction_sets()) {
+  for (const InstructionSet* isa : tested_instruction_sets()) {
     for (const int seq_q : kQueryCounts) {
       for (const bool has_bias : {false, true}) {
         for (const double scale : {3e9 / 7, -1e25 / 3}) {

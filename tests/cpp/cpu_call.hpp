@@ -16,6 +16,7 @@
 #include "core/problem.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/dispatch.hpp"
+#include "cpu_instruction_sets.hpp"
 #include "reference.hpp"
 
 namespace tileattn::cpu::test {
@@ -68,8 +69,37 @@ class Tensor {
   std::vector<std::byte> bytes_;
 };
 
-/// All arithmetic is fp32, so a result may be off by one rounding to its dtype plus fp32's noise.
-inline testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected) {
+/// The rounding step of the manual's accuracy rule, which is all that rounding P and dS may cost.
+inline double rounding_step(DType dtype, const std::vector<double>& expected) {
+  double largest = 0;
+  for (const double want : expected) largest = std::max(largest, std::abs(want));
+  return reference::Format::of(dtype).step(1) * largest;
+}
+
+/// The manual's accuracy rule, which allows `times` the baseline's error plus one rounding step. It
+/// takes the best baseline that there could be: the exact result, rounded once.
+inline testing::AssertionResult meets_accuracy_rule(const Tensor& tensor,
+                                                    const std::vector<double>& expected,
+                                                    DType dtype, double times) {
+  const auto format = reference::Format::of(dtype);
+  const std::vector<double> actual = tensor.values();
+  double error = 0;
+  // A saturated softcap's slope cancels to this, and may leave a gradient that is no larger.
+  double baseline = 0x1p-24;
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    const double want = expected.at(i);
+    error = std::max(error, std::abs(actual[i] - want));  // matches() checks for NaN
+    baseline = std::max(baseline, std::abs(format.decode(format.encode(want)) - want));
+  }
+  const double limit = times * baseline + rounding_step(dtype, expected);
+  if (error <= limit) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the error is " << error << ", above " << limit;
+}
+
+/// Where all arithmetic is fp32, a result may be off by one rounding to its dtype plus fp32's
+/// noise.
+inline testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected,
+                                        double for_rounded_factors = 0) {
   constexpr double kNoise = 4e-6;
   const auto format = reference::Format::of(tensor.view().dtype);
   const std::vector<double> actual = tensor.values();
@@ -77,9 +107,10 @@ inline testing::AssertionResult matches(const Tensor& tensor, const std::vector<
     const double want = expected[i];
     const double got = actual[i];
     const bool same = got == want || (std::isnan(got) && std::isnan(want));
-    const bool close =
-        std::isfinite(want) && want != 0 &&
-        std::abs(got - want) <= format.step(want) / 2 + kNoise * std::max(1.0, std::abs(want));
+    const bool close = std::isfinite(want) && want != 0 &&
+                       std::abs(got - want) <= format.step(want) / 2 +
+                                                   kNoise * std::max(1.0, std::abs(want)) +
+                                                   for_rounded_factors;
     if (!same && !close) {
       return testing::AssertionFailure() << "element " << i << " is " << got << ", not " << want;
     }
@@ -167,6 +198,15 @@ struct Call {
 
   [[nodiscard]] reference::Result expected() const {
     return reference::attention(q.view(), k.view(), v.view(), options);
+  }
+
+  void expect_results(const InstructionSet& isa, const reference::Result& result) const {
+    const bool rounds = runs_on_amx(isa, spec.dtype);
+    EXPECT_TRUE(matches(out, result.out, rounds ? rounding_step(spec.dtype, result.out) : 0));
+    if (rounds) {
+      EXPECT_TRUE(meets_accuracy_rule(out, result.out, spec.dtype, 2));
+    }
+    EXPECT_TRUE(matches(lse, result.lse));
   }
 
   Spec spec;

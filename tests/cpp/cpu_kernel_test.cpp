@@ -82,12 +82,11 @@ class CpuKernel : public testing::TestWithParam<const InstructionSet*> {
 
   static void check(const Call& call, const reference::Result& expected) {
     run(call);
-    EXPECT_TRUE(matches(call.out, expected.out));
-    EXPECT_TRUE(matches(call.lse, expected.lse));
+    call.expect_results(*GetParam(), expected);
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, CpuKernel, testing::ValuesIn(supported_instruction_sets()),
+INSTANTIATE_TEST_SUITE_P(, CpuKernel, testing::ValuesIn(tested_instruction_sets()),
                          [](const auto& test) { return std::string(test.param->name); });
 
 Spec random_spec(unsigned seed) {

@@ -33,8 +33,8 @@ struct Splits {
   std::int64_t states = 0;  ///< in floats
 };
 
-Splits splits_of(const Problem& problem, int panel_rows) {
-  Schedule schedule(problem, panel_rows, 4);
+Splits splits_of(const Problem& problem, const InstructionSet& isa) {
+  Schedule schedule(problem, kernels_for(isa, problem.dtype), 4);
   Splits splits;
   KvSplit split{};
   for (Task task{}; schedule.next(task, split);) {
@@ -55,18 +55,18 @@ Problem sized(std::int64_t batch, std::int64_t seq_q, std::int64_t seq_k) {
 
 TEST(CpuSchedule, GivesOneLongDecodeToEveryThread) {
   Problem problem = sized(1, 1, 1 << 17);
-  EXPECT_EQ(Schedule(problem, 48, 64).threads(), 64);
+  EXPECT_EQ(Schedule(problem, kLikeAvx512, 64).threads(), 64);
   problem.batch_invariant = true;
-  EXPECT_EQ(Schedule(problem, 48, 64).threads(), 1);
+  EXPECT_EQ(Schedule(problem, kLikeAvx512, 64).threads(), 1);
 }
 
 TEST(CpuSchedule, SplitsNoKeysIfTheyAreFewOrTheTasksAreMany) {
-  EXPECT_EQ(splits_of(sized(1, 1, 2000), 48).most, 1);
-  EXPECT_EQ(splits_of(sized(100, 1, 1 << 17), 48).most, 1);
-  EXPECT_EQ(splits_of(sized(1, 8192, 1 << 17), 48).most, 1);
+  EXPECT_EQ(splits_of(sized(1, 1, 2000), kLikeAvx512).most, 1);
+  EXPECT_EQ(splits_of(sized(100, 1, 1 << 17), kLikeAvx512).most, 1);
+  EXPECT_EQ(splits_of(sized(1, 8192, 1 << 17), kLikeAvx512).most, 1);
   Problem windowed = sized(1, 1, 1 << 17);
   windowed.lookback = 1000;
-  EXPECT_EQ(splits_of(windowed, 48).most, 1);
+  EXPECT_EQ(splits_of(windowed, kLikeAvx512).most, 1);
 }
 
 TEST(CpuSchedule, SplitsTheOneLongRequestOfALargeBatch) {
@@ -74,13 +74,13 @@ TEST(CpuSchedule, SplitsTheOneLongRequestOfALargeBatch) {
   lengths[77] = 1 << 17;
   Problem problem = sized(500, 1, 1 << 17);
   problem.cache.lengths = {.data = lengths.data(), .dtype = DType::int64, .batch_stride = 1};
-  EXPECT_GE(splits_of(problem, 48).most, 64);
+  EXPECT_GE(splits_of(problem, kLikeAvx512).most, 64);
 }
 
 TEST(CpuSchedule, KeepsTheStatesOfAtMost128Panels) {
   for (const int batch : {1, 3, 60}) {
     for (const int seq_q : {1, 48, 49, 1000}) {
-      EXPECT_LE(splits_of(sized(batch, seq_q, 1 << 30), 48).states, 128 * 48 * (2 + 128));
+      EXPECT_LE(splits_of(sized(batch, seq_q, 1 << 30), kLikeAvx512).states, 128 * 48 * (2 + 128));
     }
   }
 }
@@ -89,21 +89,18 @@ class CpuKvSplits : public testing::TestWithParam<const InstructionSet*> {
  protected:
   static const InstructionSet& isa() { return *GetParam(); }
 
-  static bool is_split(const Problem& problem) {
-    return splits_of(problem, isa().panel_rows).most > 1;
-  }
+  static bool is_split(const Problem& problem) { return splits_of(problem, isa()).most > 1; }
 
   static void check(const Call& call) { check(call, call.problem(), call.expected()); }
 
   static void check(const Call& call, const Problem& problem, const reference::Result& expected) {
     EXPECT_TRUE(is_split(problem));
     attention(problem, isa(), 3);
-    EXPECT_TRUE(matches(call.out, expected.out));
-    EXPECT_TRUE(matches(call.lse, expected.lse));
+    call.expect_results(isa(), expected);
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, CpuKvSplits, testing::ValuesIn(supported_instruction_sets()),
+INSTANTIATE_TEST_SUITE_P(, CpuKvSplits, testing::ValuesIn(tested_instruction_sets()),
                          [](const auto& test) { return std::string(test.param->name); });
 
 Spec random_spec(unsigned seed) {
@@ -131,9 +128,9 @@ TEST(CpuKvSplitsAtRandom, MatchTheReferenceAndGiveTheSameBitsOnAnyNumberOfThread
   for (unsigned seed = 0; seed < kSeeds; ++seed) {
     Step step(random_spec(seed));
     if (seed % 5 != 0) add_random_features(step);
-    split_calls += splits_of(step.problem(), 48).most > 1 ? 1 : 0;
+    split_calls += splits_of(step.problem(), kLikeAvx512).most > 1 ? 1 : 0;
     const reference::Result expected = step.expected();
-    for (const InstructionSet* isa : supported_instruction_sets()) {
+    for (const InstructionSet* isa : tested_instruction_sets()) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << ", " << isa->name);
       const auto bits = [&](int threads) {
         step.out.spoil();
@@ -143,8 +140,7 @@ TEST(CpuKvSplitsAtRandom, MatchTheReferenceAndGiveTheSameBitsOnAnyNumberOfThread
         return std::tuple(step.out.bytes(), step.lse.bytes(), step.saved);
       };
       const auto alone = bits(1);
-      EXPECT_TRUE(matches(step.out, expected.out));
-      EXPECT_TRUE(matches(step.lse, expected.lse));
+      step.expect_results(*isa, expected);
       for (const int threads : {2, 16}) EXPECT_TRUE(bits(threads) == alone) << threads;
     }
   }

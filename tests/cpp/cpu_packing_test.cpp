@@ -65,7 +65,7 @@ TEST(CpuPacking, WritesEveryRowWhateverTheOffsets) {
     for (std::int64_t& offset : keys) offset = choices[random() % choices.size()];
 
     const Call call({.seq_q = 200, .seq_k = 200, .causal = trial % 3 == 0});
-    attention(packed(call, queries, keys), *supported_instruction_sets().back(), 4);
+    attention(packed(call, queries, keys), fastest(), 4);
     for (const double value : call.out.values()) ASSERT_TRUE(std::isfinite(value)) << trial;
   }
 }
@@ -76,7 +76,7 @@ TEST(CpuPacking, HasTasksInProportionToTheTokens) {
   Problem problem = packed(Call({}), offsets, offsets);
   problem.seq_q = problem.seq_k = offsets.back();
 
-  Schedule schedule(problem, 48, 16);
+  Schedule schedule(problem, kLikeAvx512, 16);
   std::int64_t tasks = 0;
   std::int64_t rows = 0;
   KvSplit split{};

@@ -2,7 +2,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
+#include <chrono>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <latch>
@@ -22,8 +25,6 @@ namespace {
 
 constexpr Spec kWorthManyThreads{
     .seq_q = 333, .seq_k = 700, .heads = 3, .dim = 40, .causal = true, .scale = 0.2};
-
-const InstructionSet& fastest() { return *supported_instruction_sets().back(); }
 
 /// Returns only if that many threads really take part.
 void meet(int threads) {
@@ -45,7 +46,7 @@ int status_of_child(Body body) {
 }
 
 TEST(CpuThreads, GiveTheSameBitsAtAnyCount) {
-  ASSERT_EQ(Schedule(Call(kWorthManyThreads).problem(), 48, 16).threads(), 16);
+  ASSERT_EQ(Schedule(Call(kWorthManyThreads).problem(), kLikeAvx512, 16).threads(), 16);
   for (const InstructionSet* isa : supported_instruction_sets()) {
     // A window makes each task begin at another key.
     for (const Window window : {Window{}, Window{.left = 301}}) {
@@ -66,7 +67,46 @@ TEST(CpuThreads, GiveTheSameBitsAtAnyCount) {
 
 TEST(CpuThreads, AreNotWokenForATinyCall) {
   const Call call({.seq_q = 16, .seq_k = 16, .heads = 4, .kv_heads = 4, .dim = 64});
-  EXPECT_EQ(Schedule(call.problem(), fastest().panel_rows, 16).threads(), 1);
+  EXPECT_EQ(Schedule(call.problem(), fastest(), 16).threads(), 1);
+}
+
+TEST(CpuThreads, GetLargerTasksRatherThanSeveralTinyOnes) {
+  InstructionSet isa = kLikeAvx512;
+  isa.panel_rows = 32;
+  isa.max_task_rows = 1024;
+  const Call call({.seq_q = 512, .seq_k = 512, .heads = 8, .kv_heads = 8, .dim = 128});
+  EXPECT_EQ(Schedule(call.problem(), isa, 16).task_rows(), 128);
+  EXPECT_EQ(Schedule(call.problem(), isa, 64).threads(), 64);
+}
+
+/// The KV heads of the tasks that two threads get, if they take turns.
+std::vector<std::int64_t> backward_heads(std::int64_t seq_k, bool shares_bias) {
+  const Problem problem{.device = {},
+                        .batch = 1,
+                        .seq_q = 2 * std::int64_t{kLikeAvx512.max_backward_task_rows},
+                        .seq_k = seq_k,
+                        .heads = 3,
+                        .kv_heads = 3,
+                        .dim = 64,
+                        .dim_v = 64};
+  BackwardSchedule schedule(problem, kLikeAvx512, shares_bias, 2);
+  std::array claims{Claim(schedule), Claim(schedule)};
+  std::vector<std::int64_t> heads;
+  for (BackwardTask task{}; claims.at(heads.size() % 2).next(task);) {
+    claims.at(heads.size() % 2).finish();
+    heads.push_back(task.kv_head);
+  }
+  return heads;
+}
+
+TEST(CpuThreads, KeepToTheirOwnKvHeadsInTheBackwardWhileAnyIsLeft) {
+  EXPECT_EQ(backward_heads(2048, false), (std::vector<std::int64_t>{0, 1, 0, 1, 2, 2}));
+}
+
+TEST(CpuThreads, ShareKvHeadsThatAreLongOrHaveOneBias) {
+  const std::vector<std::int64_t> in_order{0, 0, 1, 1, 2, 2};
+  EXPECT_EQ(backward_heads(1 << 14, false), in_order);
+  EXPECT_EQ(backward_heads(2048, true), in_order);
 }
 
 TEST(CpuThreads, ServeManyCallersAtOnce) {
@@ -137,7 +177,7 @@ TEST_F(CpuInterrupt, ReachesACallerWhoWaitsForItsWorkers) {
 
 TEST_F(CpuInterrupt, ReachesBackwardTasksThatWaitForOlderOnes) {
   const Call call({.seq_q = 1000, .seq_k = 10, .heads = 1, .kv_heads = 1, .dim = 8});
-  BackwardSchedule schedule(call.problem(), 48, false, 3);
+  BackwardSchedule schedule(call.problem(), kLikeAvx512, false, 3);
   std::latch has_oldest_task(1);
   std::atomic<int> helpers = 0;
   const auto work = [&] {

@@ -1,6 +1,9 @@
 // The tensors of a forward and a backward call, which run with a chosen kernel and thread count.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
 #include <optional>
 #include <random>
 #include <vector>
@@ -11,6 +14,31 @@
 #include "reference.hpp"
 
 namespace tileattn::cpu::test {
+
+/// Where all arithmetic is fp32, a gradient may be off by one rounding to its dtype plus the noise
+/// of its largest terms: that of fp32, and of what the output's residual leaves out. A zero must be
+/// exact.
+inline testing::AssertionResult matches(const Tensor& tensor, const std::vector<double>& expected,
+                                        DType inputs, bool rounds_factors = false) {
+  using reference::Format;
+  const double noise = 4e-6 + Format::of(inputs).step(1) / 64;
+  const double for_rounded_factors = rounds_factors ? rounding_step(inputs, expected) : 0;
+  const Format format = Format::of(tensor.view().dtype);
+  const std::vector<double> actual = tensor.values();
+  double largest = 1;
+  for (const double want : expected) largest = std::max(largest, std::abs(want));
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    const double want = expected.at(i);
+    const double limit =
+        want == 0 ? 0 : format.step(want) / 2 + noise * largest + for_rounded_factors;
+    if (!(std::abs(actual[i] - want) <= limit)) {
+      return testing::AssertionFailure()
+             << "element " << i << " is " << actual[i] << ", not " << want;
+    }
+  }
+  return rounds_factors ? meets_accuracy_rule(tensor, expected, inputs, 3)
+                        : testing::AssertionSuccess();
+}
 
 /// The gradients of `out` and of the LSE start unit-normal.
 struct Step : Call {
@@ -70,6 +98,17 @@ struct Step : Call {
   [[nodiscard]] reference::Gradients expected_gradients(const reference::Result& result) const {
     return reference::attention_backward(q.view(), k.view(), v.view(), options, result,
                                          {.out = d_out.values(), .lse = d_lse.values()});
+  }
+
+  void expect_gradients(const InstructionSet& isa, const reference::Gradients& expected) const {
+    const bool rounds = runs_on_amx(isa, spec.dtype);
+    EXPECT_TRUE(matches(d_q, expected.q, spec.dtype, rounds));
+    EXPECT_TRUE(matches(d_k, expected.k, spec.dtype, rounds));
+    EXPECT_TRUE(matches(d_v, expected.v, spec.dtype, rounds));
+    EXPECT_TRUE(!d_bias ? testing::AssertionSuccess()
+                        : matches(*d_bias, expected.bias, spec.dtype, rounds));
+    EXPECT_TRUE(!d_sinks ? testing::AssertionSuccess()
+                         : matches(*d_sinks, expected.sinks, spec.dtype, rounds));
   }
 
   Tensor d_out, d_lse, d_q, d_k, d_v;

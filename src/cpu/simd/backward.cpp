@@ -7,11 +7,11 @@
 #include "cpu/gradient_sums.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/elements.hpp"
-#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/gradient_panel.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/task_rows.hpp"
@@ -20,23 +20,6 @@
 
 namespace tileattn::cpu::TILEATTN_ISA {
 namespace {
-
-constexpr Index kPanelRows = GradientPanel::kRows;
-
-/// result = by_key · by_row, over the task's `rows`.
-void sum_over_rows(const PackedRows& by_key, Index keys, const PackedRows& by_row, Span rows,
-                   PackedRows& result) {
-  ScalarMatrix factor = by_key.matrix(0);
-  factor.data += rows.begin;
-  // Strips of nearly equal widths, since one of a single vector would run at half speed.
-  const Index vectors = divide_up(by_row.width(), kLanes);
-  for (Index first = 0, strips = divide_up(vectors, kBlockVectors); strips > 0; --strips) {
-    const Index width = divide_up(vectors - first, strips);
-    gemm_at_width(width, factor, by_row.vectors(rows.begin) + first, result.vectors(0) + first,
-                  by_row.pitch(), keys, rows.end - rows.begin, /*adds=*/false);
-    first += width;
-  }
-}
 
 void add_row(const Floats* terms, Index width, float* sums) {
   auto* const to = reinterpret_cast<Fp32*>(sums);
@@ -73,6 +56,8 @@ class Worker {
       panels_[i].start(problem_, rows, i * kPanelRows, score_function_, matrices_,
                        &memory_[i * footprint_]);
     }
+    matrices_.query_factor.update(task.rows);
+    matrices_.d_out_factor.update(task.rows);
     if (d_sinks_ != nullptr) add_to_sinks(rows);
 
     for (Index key = seen.begin; key < seen.end; key += kTileKeys) {
@@ -80,8 +65,10 @@ class Worker {
       pack_tile(task, keys, seen.end);
       const Span active = attend(task.rows);
       // dV = Pᵀ dO and dK = dSᵀ Q
-      sum_over_rows(matrices_.probabilities, tile_.size(), matrices_.d_outs, active, d_values_);
-      sum_over_rows(matrices_.d_products, tile_.size(), matrices_.queries, active, d_keys_);
+      products_.sum_over_rows(matrices_.probabilities, tile_.size(), matrices_.d_out_factor, active,
+                              d_values_);
+      products_.sum_over_rows(matrices_.d_products, tile_.size(), matrices_.query_factor, active,
+                              d_keys_);
 
       claim_.await(keys.end);
       add_to_keys(task);
@@ -110,16 +97,18 @@ class Worker {
   }
 
   void pack_tile(const Task& task, Span keys, Index prefetch_end) {
-    with_element(problem_.dtype, [&]<class Element>(Element /*tag*/) {
-      tile_.pack(Operands<Element>(problem_, task), keys, prefetch_end);
+    with_input_element(problem_.dtype, [&]<class Element>(Element /*tag*/) {
+      tile_.pack(Operands<Element>(problem_, task), /*lead=*/0, keys, prefetch_end);
     });
+    products_.begin_backward(tile_.keys(), tile_.values(), matrices_.query_factor,
+                             matrices_.d_out_factor);
   }
 
   /// Returns the rows of the panels that see the tile, of which there is at least one.
   Span attend(Index rows) {
     Span active{.begin = rows, .end = 0};
     for (Index first = 0; first < rows; first += kPanelRows) {
-      if (panels_[first / kPanelRows].attend(tile_)) {
+      if (panels_[first / kPanelRows].attend(tile_, products_)) {
         active = {.begin = min(active.begin, first), .end = min(first + kPanelRows, rows)};
       }
     }
@@ -155,6 +144,8 @@ class Worker {
     const auto write = [&](const Rows<void>& to, Index first_sum, Index width, float factor) {
       for (Index key = 0; key < sequence.key_rows; ++key) {
         if (key % kTileKeys == 0) poll_interrupt();
+        const Index later = min(key + kPrefetchRows, sequence.key_rows - 1);
+        prefetch_row(to.data, problem_.dtype, rows.key_offset(to, later), width);
         const Index offset = rows.key_offset(to, key);
         if (key >= sequence.keys.begin && key < sequence.keys.end) {
           store_row(sums_of(task, key) + first_sum, factor, width, to.data, problem_.dtype, offset);
@@ -176,6 +167,7 @@ class Worker {
   Buffer<Floats> memory_;
   Buffer<GradientPanel> panels_;
   KeyTile tile_;
+  Products products_;
   TaskMatrices matrices_;
   PackedRows d_keys_;  // of the tile, less the factor of the scale
   PackedRows d_values_;

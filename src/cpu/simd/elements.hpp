@@ -34,7 +34,12 @@ struct Bf16 {
 
   using Packed = HalfWords;
   static Floats widen(Packed x) {
-    return bit_cast<Floats>(__builtin_convertvector(x, Words) << 16);
+#ifdef __AVX512F__  // GCC 12 would convert each half by itself
+    const auto words = bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(x)));
+#else
+    const Words words = __builtin_convertvector(x, Words);
+#endif
+    return bit_cast<Floats>(words << 16);
   }
   static Packed narrow(Floats x) {
     const auto word = bit_cast<Words>(x);

@@ -6,11 +6,18 @@
 #include "cpu/sequences.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/operands.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/query_panel.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/single_query.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
+
+#ifdef TILEATTN_AMX
+namespace tileattn::cpu::TILEATTN_FMA_ISA {
+extern const InstructionSet kKernels;
+}
+#endif
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
@@ -31,7 +38,8 @@ class Panels {
         panels_(divide_up(max_rows, Panel::kRows)) {}
 
   template <class Element>
-  void run(const Operands<Element>& operands, const KvSplit& split, KeyTile& tile) {
+  void run(const Operands<Element>& operands, const KvSplit& split, KeyTile& tile,
+           Products& products) {
     const Index count = divide_up(operands.rows(), Panel::kRows);
     for (Index i = 0; i < count; ++i) {
       panels_[i].start(operands, i * Panel::kRows, score_function_, &memory_[i * footprint_]);
@@ -43,9 +51,13 @@ class Panels {
     const Index end = min(seen.end, split.keys.end);
     for (Index key = max(seen.begin, split.keys.begin); key < end;) {
       const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
-      tile.pack(operands, {.begin = key, .end = tile_end}, end);
+      tile.pack(operands, (key - tile_origin) % kKeyGroup, {.begin = key, .end = tile_end}, end);
+      products.begin_forward(tile.keys(), tile.values());
       for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
       key = tile_end;
+    }
+    if constexpr (kRoundsProbabilities) {
+      for (Index i = 0; i < count; ++i) panels_[i].correct_for_rounding();
     }
     if (split.count > 1 && !merge_splits(split, count)) return;
     for (Index i = 0; i < count; ++i) panels_[i].finish(operands);
@@ -78,22 +90,26 @@ void forward_as(const Problem& problem, Schedule& schedule) {
   Panels<SingleQuery> single_queries(problem, min(schedule.task_rows(), kMaxSingleQueries));
   Panels<QueryPanel> panels(problem, schedule.task_rows());
   KeyTile tile(problem);
+  Products products;
 
   Task task{};
   KvSplit split{};
   while (schedule.next(task, split)) {
     const Operands<Element> operands(problem, task);
-    if (operands.rows_of_sequence() <= kMaxSingleQueries) {
-      single_queries.run(operands, split, tile);
-    } else {
-      panels.run(operands, split, tile);
+    if constexpr (kMaxSingleQueries > 0) {
+      if (operands.rows_of_sequence() <= kMaxSingleQueries) {
+        single_queries.run(operands, split, tile, products);
+        continue;
+      }
     }
+    panels.run(operands, split, tile, products);
   }
 }
 
 void forward(const Problem& problem, Schedule& schedule) {
-  with_element(problem.dtype,
-               [&]<class Element>(Element /*tag*/) { forward_as<Element>(problem, schedule); });
+  with_input_element(problem.dtype, [&]<class Element>(Element /*tag*/) {
+    forward_as<Element>(problem, schedule);
+  });
 }
 
 void narrow(const float* from, Index count, DType dtype, void* to, Index stride) {
@@ -114,6 +130,11 @@ void widen(const void* from, Index count, DType dtype, float* to) {
 
 extern constexpr InstructionSet kKernels{.name = TILEATTN_ISA_NAME,
                                          .panel_rows = QueryPanel::kRows,
+                                         .max_task_rows = kMaxTaskRows,
+                                         .max_backward_task_rows = kMaxBackwardTaskRows,
+#ifdef TILEATTN_AMX
+                                         .for_other_dtypes = &TILEATTN_FMA_ISA::kKernels,
+#endif
                                          .forward = forward,
                                          .backward = backward,
                                          .narrow = narrow,

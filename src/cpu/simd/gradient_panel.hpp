@@ -1,12 +1,10 @@
 #pragma once
 
-#include <cstring>
-
 #include "core/problem.hpp"
 #include "cpu/simd/elements.hpp"
-#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/single_query.hpp"
@@ -23,16 +21,19 @@ struct TaskMatrices {
       : queries(max_rows, problem.dim),
         outs(max_rows, problem.dim_v),
         d_outs(max_rows, problem.dim_v),
+        query_factor(queries, max_rows),
+        d_out_factor(d_outs, max_rows),
         probabilities(max_keys, max_rows),
         d_products(max_keys, max_rows),
         d_scores(problem.d_bias.data != nullptr ? max_keys : 0, max_rows),
         staging(kLanes, problem.dim) {}
 
   PackedRows queries, outs, d_outs;
+  RowFactor query_factor, d_out_factor;
 
   // (keys of the tile, rows of the task)
-  PackedRows probabilities;  ///< after dropout
-  PackedRows d_products;     ///< less the factor of the scale
+  KeysByRows probabilities;  ///< after dropout
+  KeysByRows d_products;     ///< less the factor of the scale
   PackedRows d_scores;       ///< only for the bias's gradient
 
   PackedRows staging;  ///< scratch for one vector's rows of q or d_q
@@ -61,6 +62,8 @@ class GradientPanel : public ScorePanel {
       queries_[i] *= score_function.scale().of_queries;
       d_queries_[i] = Floats{};
     }
+    Products::make_factor(queries_, problem.dim, width_);
+    Products::make_factor(d_outs_, problem.dim_v, width_);
   }
 
   /// The row's term of its sink's gradient.
@@ -71,31 +74,39 @@ class GradientPanel : public ScorePanel {
 
   /// Adds the tile's terms to the rows' d_q, and fills in their columns of the task's matrices.
   /// Returns whether any of the rows sees the tile.
-  bool attend(const KeyTile& tile) {
+  bool attend(const KeyTile& tile, const Products& products) {
     const TilePart keys = part_seen(tile);
-    clear_columns(0, keys.skipped);
-    clear_columns(keys.skipped + keys.count, round_up(tile.size(), kBlockRows));
-    if (keys.count == 0) return false;
-
-    Scores scores;
+    const auto store = [&](auto& matrix, const Scores& values) {
+      matrix.store_columns(first_row_, width_, {keys.skipped, keys.skipped + keys.count},
+                           round_up(tile.size(), kBlockRows), &values[0]);
+    };
+    Scores probabilities;
+    Scores gradients;
     Scores slopes;
     Scores gains;
-    score(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
-    transform_with_slopes(keys, scores, slopes);
-    apply_terms(keys, &scores[0]);
-    mask(keys, &scores[0]);
-    recompute_probabilities(keys, scores);  // Pᵀ = softmax(Sᵀ)
+    if (keys.count > 0) {
+      score(tile.keys(), keys, probabilities);  // Sᵀ = K Qᵀ
+      transform_with_slopes(keys, probabilities, slopes);
+      apply_terms(keys, &probabilities[0]);
+      mask(keys, &probabilities[0]);
+      recompute_probabilities(keys, probabilities);  // Pᵀ = softmax(Sᵀ), in place
 
-    Scores& d_probabilities = scores;  // dPᵀ = V dOᵀ
-    gemm_at_width(width_, tile.values().matrix(keys.skipped), d_outs_, &d_probabilities[0], width_,
-                  keys.count, problem_->dim_v, /*adds=*/false);
-    if (task_->drops()) draw_gains(keys, &gains[0]);
-    subtract_delta(tile.values(), keys, gains, d_probabilities);
-    differentiate(keys, gains, slopes, d_probabilities);  // dSᵀ = Pᵀ (dPᵀ - delta), in place
+      // dPᵀ = V dOᵀ
+      products.multiply(tile.values(), keys.skipped, keys.count, d_outs_, &gradients[0], width_);
+      if (task_->drops()) draw_gains(keys, &gains[0]);
+      differentiate(tile.values(), keys, probabilities, gains, gradients);  // dSᵀ, in place
+    }
+
+    if (problem_->d_bias.data != nullptr) store(matrices_->d_scores, gradients);
+    if (score_function_->has_slopes()) scale_nonzero(keys, slopes, gradients);
+    if (task_->drops()) scale_nonzero(keys, gains, probabilities);
+    store(matrices_->probabilities, probabilities);
+    store(matrices_->d_products, gradients);
+    if (keys.count == 0) return false;
 
     // dQᵀ += Kᵀ dSᵀ
-    gemm_at_width(width_, tile.keys().transposed_matrix(keys.skipped), &d_probabilities[0],
-                  d_queries_, width_, problem_->dim, keys.count, /*adds=*/true);
+    Products::make_factor(&gradients[0], keys.count, width_);
+    products.accumulate(tile.keys(), keys.skipped, keys.count, &gradients[0], d_queries_, width_);
     return true;
   }
 
@@ -104,6 +115,7 @@ class GradientPanel : public ScorePanel {
     const BackwardProblem& problem = *problem_;
     PackedRows& staging = matrices_->staging;
     for (Index column = 0; column < width_; ++column) {
+      task_->prefetch_rows(problem.d_q, first_row_ + column * kLanes, kLanes, problem.dim);
       for (Index i = 0; i < problem.dim; i += kLanes) {
         copy_transposed(d_queries_ + i * width_ + column, width_, staging.vectors(0) + i / kLanes,
                         staging.pitch());
@@ -152,6 +164,7 @@ class GradientPanel : public ScorePanel {
     delta_[column] = max_[column] = factor_[column] = of_sink_[column] = Floats{};
     for (Index lane = 0; lane < lanes_used(column); ++lane) {
       const Index row = column * kLanes + lane;
+      if (has_rows) prefetch_inputs(first + lane + kLanes);
       load_softmax(row);
       const Floats* const out = matrices_->outs.vectors(first + lane);
       delta_[column][lane] =
@@ -161,6 +174,21 @@ class GradientPanel : public ScorePanel {
         matrices_->queries.clear(first + lane, 1);
         matrices_->d_outs.clear(first + lane, 1);
       }
+    }
+  }
+
+  /// For one of the task's rows, if it has that many.
+  [[gnu::always_inline]] void prefetch_inputs(Index row) const {
+    if (row >= task_->rows()) return;
+    const BackwardProblem& problem = *problem_;
+    const auto fetch = [&](const auto& tensor, Index width) __attribute__((always_inline)) {
+      prefetch_row<const void>(tensor.data, problem.dtype, task_->row_offset(tensor, row), width);
+    };
+    fetch(problem.q, problem.dim);
+    fetch(problem.d_out, problem.dim_v);
+    fetch(problem.out, problem.dim_v);
+    if (const auto& residuals = problem.residuals; residuals.row_stride != 0) {
+      prefetch<const void>(residuals.data, task_->row_offset(residuals, row), problem.dim_v);
     }
   }
 
@@ -225,29 +253,16 @@ class GradientPanel : public ScorePanel {
     return static_cast<float>(sum_of_lanes(sums));
   }
 
-  /// The panel's part of one key's row in a matrix of the task.
-  [[nodiscard]] Floats* columns(PackedRows& matrix, Index key) const {
-    return matrix.vectors(key) + first_row_ / kLanes;
-  }
-
-  void clear_columns(Index first_key, Index end) const {
-    const auto clear = [&](PackedRows& matrix) {
-      for (Index key = first_key; key < end; ++key) {
-        std::memset(columns(matrix, key), 0, width_ * sizeof(Floats));
-      }
-    };
-    clear(matrices_->probabilities);
-    clear(matrices_->d_products);
-    if (problem_->d_bias.data != nullptr) clear(matrices_->d_scores);
-  }
-
   /// Sums each product as the forward did: at a huge logit, its last bit decides the probability.
-  void score(const PackedRows& k, TilePart keys, Scores& scores) const {
-    if (task_->rows_of_sequence() > kMaxSingleQueries) {
-      gemm_at_width(width_, k.matrix(keys.skipped), queries_, &scores[0], width_, keys.count,
-                    k.width(), /*adds=*/false);
-      return;
+  template <class Keys>
+  void score(const Keys& k, TilePart keys, Scores& scores) const {
+    if constexpr (kMaxSingleQueries > 0) {
+      if (task_->rows_of_sequence() <= kMaxSingleQueries) return score_row_by_row(k, keys, scores);
     }
+    Products::score(k, keys.skipped, keys.count, queries_, &scores[0], width_);
+  }
+
+  void score_row_by_row(const PackedRows& k, TilePart keys, Scores& scores) const {
     for (int key = 0; key < keys.count; ++key) scores[key] = Floats{};
     Floats* const query = matrices_->staging.vectors(0);
     for (Index row = 0; row < rows_; ++row) {
@@ -274,17 +289,16 @@ class GradientPanel : public ScorePanel {
     }
   }
 
-  void recompute_probabilities(TilePart keys, const Scores& scores) const {
+  void recompute_probabilities(TilePart keys, Scores& scores) const {
     const float to_exponent = score_function_->scale().to_exponent();
-    const Index pitch = matrices_->probabilities.pitch();
-    Floats* const probabilities = columns(matrices_->probabilities, keys.skipped);
     for (Index column = 0, width = width_; column < width; ++column) {
       const Floats max = max_[column];
       const Floats factor = factor_[column];
       for (Index key = 0; key < keys.count; ++key) {
-        const Floats exponent = (scores[key * width + column] - max) * to_exponent;
+        Floats& score = scores[key * width + column];
+        const Floats exponent = (score - max) * to_exponent;
         const Floats p = exp2(exponent > 0 ? Floats{} : exponent) * factor;
-        probabilities[key * pitch + column] = (factor == 0) | (p < 0x1p-96F) ? Floats{} : p;
+        score = ((factor == 0) | (p < 0x1p-96F)) ? Floats{} : p;
       }
     }
   }
@@ -295,30 +309,31 @@ class GradientPanel : public ScorePanel {
     return problem_->dtype == DType::fp32 ? 0.125F : 0.9F;
   }
 
-  /// Replaces dP with gain · dP - delta. A dominant key pulls `out` toward its value, so those two
-  /// nearly cancel and their roundings remain. For such a key the subtraction comes before the sum.
-  void subtract_delta(const PackedRows& v, TilePart keys, const Scores& gains,
-                      Scores& gradients) const {
+  /// Replaces dP with dS = P (gain · dP - delta). A dominant key pulls `out` toward its value, so
+  /// those two nearly cancel and their roundings remain. For such a key the subtraction comes
+  /// before the sum.
+  void differentiate(const TileRows& v, TilePart keys, const Scores& probabilities,
+                     const Scores& gains, Scores& gradients) const {
     const bool drops = task_->drops();
     const float threshold = dominant_probability();
-    const Index pitch = matrices_->probabilities.pitch();
-    const Floats* const probabilities = columns(matrices_->probabilities, keys.skipped);
     for (Index column = 0, width = width_; column < width; ++column) {
       const Floats delta = delta_[column];
-      Floats largest{};
+      Words largest{};  // as bits, whose maximum has a shorter latency
       for (Index key = 0; key < keys.count; ++key) {
         const Index here = key * width + column;
-        gradients[here] = (drops ? gradients[here] * gains[here] : gradients[here]) - delta;
-        largest = max(probabilities[key * pitch + column], largest);
+        const Floats p = probabilities[here];
+        const Floats d_p = drops ? gradients[here] * gains[here] : gradients[here];
+        gradients[here] = p == 0 ? Floats{} : p * (d_p - delta);
+        largest = max(bit_cast<Words>(p), largest);
       }
       for (Index lane = 0; lane < lanes_used(column); ++lane) {
-        if (largest[lane] <= threshold) continue;
+        if (largest[lane] <= bit_cast<std::uint32_t>(threshold)) continue;
         for (Index key = 0; key < keys.count; ++key) {
-          if (probabilities[key * pitch + column][lane] > threshold) {
-            const Index here = key * width + column;
+          const Index here = key * width + column;
+          if (const float p = probabilities[here][lane]; p > threshold) {
             gradients[here][lane] =
-                precise_difference(column * kLanes + lane, v.vectors(keys.skipped + key),
-                                   drops ? gains[here][lane] : 1);
+                p * precise_difference(column * kLanes + lane, v, keys.skipped + key,
+                                       drops ? gains[here][lane] : 1);
           }
         }
       }
@@ -326,32 +341,17 @@ class GradientPanel : public ScorePanel {
   }
 
   /// gain · dP - delta for one row and key, as d_out · (gain · value - out) + d_lse.
-  [[nodiscard]] float precise_difference(Index row, const Floats* value, float gain) const {
+  [[nodiscard]] float precise_difference(Index row, const TileRows& v, Index key,
+                                         float gain) const {
     const Floats* const out = matrices_->outs.vectors(first_row_ + row);
-    return dot_with_d_out(row, [&](Index i) { return gain * value[i] - out[i]; }) + read_d_lse(row);
+    return dot_with_d_out(row, [&](Index i) { return gain * v.vector(key, i) - out[i]; }) +
+           read_d_lse(row);
   }
 
-  /// Turns subtract_delta()'s results into the gradients of the products, and applies dropout to P.
-  void differentiate(TilePart keys, const Scores& gains, const Scores& slopes,
-                     Scores& gradients) const {
-    const bool drops = task_->drops();
-    const bool has_slopes = score_function_->has_slopes();
-    const Index pitch = matrices_->probabilities.pitch();
-    Floats* const probabilities = columns(matrices_->probabilities, keys.skipped);
-    Floats* const d_products = columns(matrices_->d_products, keys.skipped);
-    Floats* const d_scores =
-        problem_->d_bias.data != nullptr ? columns(matrices_->d_scores, keys.skipped) : nullptr;
-    for (Index key = 0, width = width_; key < keys.count; ++key) {
-      for (Index column = 0; column < width; ++column) {
-        const Index here = key * width + column;
-        const Index in_task = key * pitch + column;
-        const Floats p = probabilities[in_task];
-        if (drops) probabilities[in_task] = p * gains[here];
-        Floats gradient = p * gradients[here];
-        if (d_scores != nullptr) d_scores[in_task] = p == 0 ? Floats{} : gradient;
-        if (has_slopes) gradient *= slopes[here];
-        gradients[here] = d_products[in_task] = p == 0 ? Floats{} : gradient;
-      }
+  /// A zero stays, because the slope of a hidden score may be NaN.
+  void scale_nonzero(TilePart keys, const Scores& factors, Scores& values) const {
+    for (Index i = 0, count = keys.count * width_; i < count; ++i) {
+      values[i] = values[i] == 0 ? Floats{} : values[i] * factors[i];
     }
   }
 
@@ -362,9 +362,9 @@ class GradientPanel : public ScorePanel {
   Array<Floats, kBlockVectors> delta_;  // sum(d_out · out) - d_lse
   const BackwardProblem* problem_ = nullptr;
   TaskMatrices* matrices_ = nullptr;
-  Floats* queries_ = nullptr;    // (dim, width_)
+  Floats* queries_ = nullptr;    // (dim, width_), as a right factor
   Floats* d_queries_ = nullptr;  // (dim, width_), less the factor of the scale
-  Floats* d_outs_ = nullptr;     // (dim_v, width_)
+  Floats* d_outs_ = nullptr;     // (dim_v, width_), as a right factor
 };
 
 }  // namespace tileattn::cpu::TILEATTN_ISA

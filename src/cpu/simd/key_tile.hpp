@@ -4,7 +4,7 @@
 #include "cpu/schedule.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/operands.hpp"
-#include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/vector.hpp"
 #include "util/threads.hpp"
 
@@ -18,13 +18,16 @@ class KeyTile {
   explicit KeyTile(const Problem& problem)
       : keys_(capacity(problem), problem.dim), values_(capacity(problem), problem.dim_v) {}
 
-  /// Takes `keys`. Those after them, up to `prefetch_end`, are wanted next.
+  /// Takes `keys`, after `lead` rows of zeros. Those after them, up to `prefetch_end`, are wanted
+  /// next.
   template <class Element>
-  void pack(const Operands<Element>& operands, Span keys, Index prefetch_end) {
+  void pack(const Operands<Element>& operands, Index lead, Span keys, Index prefetch_end) {
     poll_interrupt();  // here, because every long loop is one over tiles
-    first_ = keys.begin;
+    first_ = keys.begin - lead;
     size_ = keys.end - first_;
-    for (Index done = 0; done < size_;) {
+    keys_.clear(0, lead);
+    values_.clear(0, lead);
+    for (Index done = lead; done < size_;) {
       const KeyRun run = operands.run_from(first_ + done);
       const Index rows = min(run.keys, size_ - done);
       const Index available = min(run.keys, prefetch_end - first_ - done);
@@ -45,8 +48,10 @@ class KeyTile {
     return static_cast<int>(clamp(key - first_, 0, size_));
   }
 
-  [[nodiscard]] const PackedRows& keys() const { return keys_; }
-  [[nodiscard]] const PackedRows& values() const { return values_; }
+  [[nodiscard]] const TileRows& keys() const { return keys_; }
+  [[nodiscard]] const TileRows& values() const { return values_; }
+  [[nodiscard]] TileRows& keys() { return keys_; }
+  [[nodiscard]] TileRows& values() { return values_; }
 
  private:
   /// A hidden key may hold anything, and a probability of 0 would not cancel a NaN.
@@ -61,8 +66,8 @@ class KeyTile {
     }
   }
 
-  PackedRows keys_;
-  PackedRows values_;
+  TileRows keys_;
+  TileRows values_;
   Index first_ = 0;
   Index size_ = 0;
 };

@@ -5,6 +5,7 @@
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/softmax.hpp"
+#include "cpu/simd/strided.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -28,6 +29,10 @@ class Operands : public TaskRows {
   [[nodiscard]] const Element* query(Index row) const {
     return static_cast<const Element*>(problem_->q.data) + row_offset(problem_->q, row);
   }
+  [[gnu::always_inline]] void prefetch_queries(Index first, Index count) const {
+    prefetch_rows(problem_->q, first, count, dim());
+  }
+
   /// Where a row's output goes.
   struct Out {
     /// Writes the columns from `first` on, of which `left` exist.
@@ -40,10 +45,13 @@ class Operands : public TaskRows {
     std::uint8_t* residuals;  ///< null if there are none
   };
 
+  /// Also prefetches it.
   [[nodiscard]] Out out(Index row) const {
     Out out{static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row), nullptr};
+    prefetch_row(out.elements, problem_->dtype, 0, dim_v());
     if (const auto& residuals = problem_->residuals; residuals.row_stride != 0) {
       out.residuals = residuals.data + row_offset(residuals, row);
+      prefetch(out.residuals, 0, residuals.row_stride);
       std::memset(out.residuals + dim_v(), 0, residuals.row_stride - dim_v());
     }
     return out;

@@ -1,13 +1,23 @@
 #pragma once
 
+#include "core/problem.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/gemm.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
+inline constexpr Index kPrefetchRows = 8;
+
 template <class Element>
 struct RowSource {
+  [[nodiscard]] const Element* row(Index index) const { return first + index * stride; }
+
+  /// Interleaved heads put rows too far apart for the hardware's prefetcher.
+  [[nodiscard]] const Element* row_to_prefetch(Index index, Index available) const {
+    return row(min(index + kPrefetchRows, available - 1));
+  }
+
   const Element* first;
   Index stride;
 };
@@ -22,8 +32,8 @@ class PackedRows {
   template <class Element>
   void pack(RowSource<Element> source, Index first, Index rows, Index available) {
     for (Index row = 0; row < rows; ++row) {
-      const Element* from = source.first + row * source.stride;
-      const Element* later = source.first + min(row + kPrefetchRows, available - 1) * source.stride;
+      const Element* from = source.row(row);
+      const Element* later = source.row_to_prefetch(row, available);
       Floats* to = vectors(first + row);
       for (Index i = 0, width = width_; i < width; i += kLanes) {
         __builtin_prefetch(later + i);
@@ -38,9 +48,23 @@ class PackedRows {
 
   void pad_after(Index rows) { clear(rows, padded(rows) - rows); }
 
+  /// Fills `width` vectors of each row before `end`, from `first_column` on: `rows` with those of a
+  /// panel's matrix, and the others with zeros.
+  void store_columns(Index first_column, Index width, Span rows, Index end, const Floats* from) {
+    for (Index row = 0; row < end; ++row) {
+      Floats* const to = vectors(row) + first_column / kLanes;
+      const bool is_given = row >= rows.begin && row < rows.end;
+#pragma GCC unroll 4
+      for (Index i = 0; i < kBlockVectors; ++i) {
+        if (i < width) to[i] = is_given ? *from++ : Floats{};
+      }
+    }
+  }
+
   [[nodiscard]] Index width() const { return width_; }
   [[nodiscard]] const Floats* vectors(Index row) const { return &vectors_[row * pitch_]; }
   [[nodiscard]] Floats* vectors(Index row) { return &vectors_[row * pitch_]; }
+  [[nodiscard]] Floats vector(Index row, Index index) const { return vectors(row)[index]; }
   [[nodiscard]] const float* scalars(Index row) const {
     return reinterpret_cast<const float*>(vectors(row));
   }
@@ -56,9 +80,6 @@ class PackedRows {
   }
 
  private:
-  // Interleaved heads put rows too far apart for the hardware's prefetcher.
-  static constexpr Index kPrefetchRows = 8;
-
   // Whole vectors from the first row on, and whole blocks of a GEMM from any row on.
   static Index padded(Index rows) { return max(round_up(rows, kLanes), rows + kBlockRows - 1); }
 

@@ -2,10 +2,9 @@
 
 #include "core/problem.hpp"
 #include "cpu/simd/elements.hpp"
-#include "cpu/simd/gemm.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/operands.hpp"
-#include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/softmax.hpp"
@@ -16,7 +15,7 @@ namespace tileattn::cpu::TILEATTN_ISA {
 /// Query rows that attend together, one in each lane of a few vectors.
 ///
 /// Queries, scores and outputs are all held transposed. So the softmax never crosses lanes, and
-/// both GEMMs read K and V as scalars, in the layout they came in and at any head dim.
+/// K and V are the left factors of both GEMMs.
 class QueryPanel : public ScorePanel {
  public:
   /// The vectors of memory that a panel needs.
@@ -35,6 +34,7 @@ class QueryPanel : public ScorePanel {
     for (Index column = 0; column < width_; ++column) {
       load_queries(operands, column, score_function.scale().of_queries);
     }
+    Products::make_factor(queries_, operands.dim(), width_);
   }
 
   /// Forgets the keys that the rows have seen.
@@ -47,6 +47,15 @@ class QueryPanel : public ScorePanel {
   }
 
   void attend(const KeyTile& tile) { attend_at_width<kBlockVectors>(tile); }
+
+  /// Call after the last tile, if kRoundsProbabilities. The output becomes a weighted mean of the
+  /// values again, so that their common part reaches it, and the backward's delta, unchanged.
+  void correct_for_rounding() {
+    for (Index column = 0, width = width_; column < width; ++column) {
+      const Floats factor = softmax_[column].rounding_correction() * task_->kept_gain();
+      for (Index i = 0, rows = task_->dim_v(); i < rows; ++i) output_[i * width + column] *= factor;
+    }
+  }
 
   /// Writes (2 + dim_v, rows) floats: the running maxima, the sums and the output.
   void store_state(float* state) const {
@@ -101,42 +110,32 @@ class QueryPanel : public ScorePanel {
     if (keys.count == 0) return;
 
     Scores<kWidth> scores;
-    score<kWidth>(tile.keys(), keys, scores);  // Sᵀ = K Qᵀ
+    Products::score(tile.keys(), keys.skipped, keys.count, queries_, &scores[0], kWidth);
     transform(keys, &scores[0]);
     apply_terms(keys, &scores[0]);
     mask(keys, &scores[0]);
     const Row<kWidth> rescale = exponentiate<kWidth>(keys.count, scores);  // Pᵀ = exp(Sᵀ - max)
     if (task_->drops()) drop(keys, &scores[0]);
-    accumulate<kWidth>(tile.values(), keys, scores, rescale);  // Oᵀ = rescale · Oᵀ + Vᵀ Pᵀ
-  }
-
-  template <int kWidth>
-  void score(const PackedRows& k, TilePart keys, Scores<kWidth>& scores) const {
-    gemm<kWidth>(k.matrix(keys.skipped), queries_, &scores[0], kWidth, keys.count, k.width(),
-                 [](const Floats& /*unset*/, Index /*column*/) { return Floats{}; });
+    Products::accumulate_output(tile.values(), keys.skipped, keys.count, &scores[0], rescale,
+                                output_);
   }
 
   template <int kWidth>
   Row<kWidth> exponentiate(int keys, Scores<kWidth>& scores) {
     Row<kWidth> tile_max;
     for (int column = 0; column < kWidth; ++column) tile_max[column] = scores[column];
-    for (int key = 1; key < keys; ++key) {
+    // Two keys at a time halve the chain of dependent maxima.
+    for (int key = keys % 2; key < keys; key += 2) {
       for (int column = 0; column < kWidth; ++column) {
-        tile_max[column] = max(scores[key * kWidth + column], tile_max[column]);
+        const Floats* const pair = &scores[key * kWidth + column];
+        tile_max[column] = max(max(pair[0], pair[kWidth]), tile_max[column]);
       }
     }
 
     Row<kWidth> rescale;
     for (int column = 0; column < kWidth; ++column) {
-      OnlineSoftmax& softmax = softmax_[column];
-      rescale[column] = softmax.update_max(tile_max[column]);
-      Floats tile_sum{};
-      for (int key = 0; key < keys; ++key) {
-        Floats& score = scores[key * kWidth + column];
-        score = softmax.probability(score);
-        tile_sum += score;
-      }
-      softmax.add(tile_sum);
+      rescale[column] = softmax_[column].update_max(tile_max[column]);
+      Products::exponentiate(softmax_[column], &scores[column], keys, kWidth);
     }
     return rescale;
   }
@@ -144,20 +143,13 @@ class QueryPanel : public ScorePanel {
   [[gnu::noinline]] void drop(TilePart keys, Floats* probabilities) const {
     Scores<kBlockVectors> gains;
     draw_gains(keys, &gains[0]);
-    for (Index i = 0; i < keys.count * width_; ++i) probabilities[i] *= gains[i];
-  }
-
-  template <int kWidth>
-  void accumulate(const PackedRows& v, TilePart keys, const Scores<kWidth>& probabilities,
-                  const Row<kWidth>& rescale) {
-    gemm<kWidth>(v.transposed_matrix(keys.skipped), &probabilities[0], output_, kWidth, v.width(),
-                 keys.count,
-                 [&rescale](Floats old, Index column) { return old * rescale[column]; });
+    Products::drop(probabilities, &gains[0], keys.count, width_);
   }
 
   template <class Element>
   void load_queries(const Operands<Element>& operands, Index column, float factor) {
     const Index lanes = lanes_used(column);
+    operands.prefetch_queries(first_row_ + (column + 1) * kLanes, kLanes);
     Array<const Element*, kLanes> rows{};
     for (int lane = 0; lane < lanes; ++lane) {
       rows[lane] = operands.query(first_row_ + column * kLanes + lane);
@@ -194,7 +186,7 @@ class QueryPanel : public ScorePanel {
   }
 
   Array<OnlineSoftmax, kBlockVectors> softmax_;
-  Floats* queries_ = nullptr;  // (dim, width_)
+  Floats* queries_ = nullptr;  // (dim, width_), as a right factor
   Floats* output_ = nullptr;   // (dim_v, width_), not yet normalized
 };
 

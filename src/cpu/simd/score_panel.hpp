@@ -2,6 +2,7 @@
 
 #include "cpu/sequences.hpp"
 #include "cpu/simd/key_tile.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
@@ -19,7 +20,7 @@ struct TilePart {
 /// steps from their products to their scores. Those are held transposed, as (keys, width_).
 class ScorePanel {
  public:
-  static constexpr int kRows = kBlockVectors * kLanes;
+  static constexpr int kRows = kPanelRows;
 
  protected:
   /// Takes the task's rows from `first_row` on.
@@ -39,12 +40,13 @@ class ScorePanel {
     return min<Index>(rows_ - column * kLanes, kLanes);
   }
 
-  /// Only the keys that one of the rows sees, so that other panels have no say in the result.
+  /// Only the keys that one of the rows sees, so that other panels have no say in the result. They
+  /// start at a whole group.
   [[nodiscard]] TilePart part_seen(const KeyTile& tile) const {
-    const int skipped = tile.keys_before(seen_[0].begin);
-    return {.first_key = tile.first_key() + skipped,
-            .skipped = skipped,
-            .count = tile.keys_before(seen_[rows_ - 1].end) - skipped};
+    const int begin = tile.keys_before(seen_[0].begin);
+    const int end = tile.keys_before(seen_[rows_ - 1].end);
+    const int skipped = begin == end ? end : begin - begin % kKeyGroup;
+    return {.first_key = tile.first_key() + skipped, .skipped = skipped, .count = end - skipped};
   }
 
   void transform(TilePart keys, Floats* scores) const {

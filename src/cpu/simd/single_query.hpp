@@ -3,7 +3,6 @@
 #include "core/problem.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/elements.hpp"
-#include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/operands.hpp"
 #include "cpu/simd/packed_rows.hpp"
 #include "cpu/simd/score_function.hpp"
@@ -12,9 +11,6 @@
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
-
-// A sequence with more rows to a KV head than this is better served by panels.
-inline constexpr Index kMaxSingleQueries = kLanes / 2;
 
 /// Stands in for QueryPanel when there are too few rows to fill its lanes, as in decoding.
 /// Here the lanes run along the head dim in the products, and along the keys in the softmax.
@@ -52,7 +48,9 @@ class SingleQuery {
     for (Index i = 0; i < task_->dim_v(); i += kLanes) output_[i / kLanes] = Floats{};
   }
 
-  void attend(const KeyTile& tile) {
+  /// The tile's rows must be PackedRows.
+  template <class Tile>
+  void attend(const Tile& tile) {
     const int hidden = tile.keys_before(seen_.begin);
     const int keys = tile.keys_before(seen_.end);
     if (keys == hidden) return;

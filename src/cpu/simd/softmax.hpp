@@ -46,6 +46,7 @@ class OnlineSoftmax {
     max_ = max(tile_max, old_max);
     const Floats rescale = probability(old_max);
     sum_ *= rescale;
+    rounded_sum_ *= rescale;
     return rescale;
   }
 
@@ -55,6 +56,14 @@ class OnlineSoftmax {
   }
 
   void add(Floats tile_sum) { sum_ += tile_sum; }
+
+  /// If P is rounded for its product with V, this takes the sum of the rounded probabilities.
+  void add_rounded(Floats tile_sum) { rounded_sum_ += tile_sum; }
+
+  /// The factor that gives an output of rounded probabilities the weight of the exact ones.
+  [[nodiscard]] Floats rounding_correction() const {
+    return sum_ == 0 ? Floats{} : sum_ / rounded_sum_;
+  }
 
   /// The factors that bring two unnormalized outputs under one running max.
   struct Rescales {
@@ -95,6 +104,7 @@ class OnlineSoftmax {
  private:
   Floats max_ = broadcast(-FLT_MAX);  // not -inf, which would turn a masked score into NaN
   Floats sum_{};
+  Floats rounded_sum_{};
   float to_exponent_ = 0;
 };
 

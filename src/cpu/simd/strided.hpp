@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "core/problem.hpp"
 #include "cpu/simd/elements.hpp"
@@ -42,6 +43,26 @@ void with_element(DType dtype, Visit visit) {
     default:
       return visit(Fp32{});
   }
+}
+
+/// Asks for the cache lines of `bytes` bytes from `offset` on, to be written unless const.
+/// Interleaved heads put rows too far apart for the hardware's prefetcher, and their misses would
+/// come one by one. It is always inlined, or GCC would drop the call as one without effect.
+template <class T>
+[[gnu::always_inline]] inline void prefetch(T* data, Index offset, Index bytes) {
+  constexpr Index kLineBytes = 64;
+  constexpr int kWrites = std::is_const_v<T> ? 0 : 1;
+  const char* const first = reinterpret_cast<const char*>(data) + offset;
+  for (Index i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(first + i, kWrites);
+  __builtin_prefetch(first + bytes - 1, kWrites);  // they need not start at a cache line
+}
+
+/// prefetch(), of the `width` elements that start `offset` into a tensor.
+template <class Void>
+[[gnu::always_inline]] inline void prefetch_row(Void* tensor, DType dtype, Index offset,
+                                                Index width) {
+  const Index size = dtype == DType::fp32 ? sizeof(Fp32) : sizeof(Bf16);
+  prefetch(tensor, offset * size, width * size);
 }
 
 /// Reads the `width` elements that start `offset` into a tensor. Zeros fill the last vector.

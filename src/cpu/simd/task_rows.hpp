@@ -43,6 +43,15 @@ class TaskRows {
     return offset(tensor, task_.sequence.first_key + key, task_.kv_head);
   }
 
+  /// Prefetches `width` elements of those `count` rows from `first` on that the task has.
+  template <class Void>
+  [[gnu::always_inline]] void prefetch_rows(const Rows<Void>& tensor, Index first, Index count,
+                                            Index width) const {
+    for (Index row = first; row < min(first + count, rows()); ++row) {
+      prefetch_row(tensor.data, problem_->dtype, row_offset(tensor, row), width);
+    }
+  }
+
   /// The keys that its position lets the row see. Neither end falls from one row to the next.
   [[nodiscard]] Span seen_keys(Index row) const {
     const Sequence& sequence = task_.sequence;
@@ -87,6 +96,9 @@ class TaskRows {
   [[nodiscard]] float sink(Index row) const { return entry_of(problem_->sinks, row, -kInfinity); }
 
   [[nodiscard]] bool drops() const { return problem_->seed != nullptr; }
+
+  /// Dropout's factor for a probability that it keeps.
+  [[nodiscard]] float kept_gain() const { return drops() ? kept_dropout_gain(*problem_) : 1; }
 
   /// Dropout's factors for the row's probabilities, along the keys and in whole vectors.
   void draw_gains(Index row, Index first_key, Index keys, Floats* gains) const {

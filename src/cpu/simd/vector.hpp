@@ -5,6 +5,10 @@
 // of such a function for the whole program, and might keep the one with AVX-512 in it.
 #pragma once
 
+#ifdef __AVX512DQ__
+#include <immintrin.h>
+#endif
+
 #include <cstdint>
 #include <numbers>
 #include <utility>
@@ -12,7 +16,11 @@
 namespace tileattn::cpu::TILEATTN_ISA {
 
 // A GEMM keeps kBlockRows × kBlockVectors sums in registers, and needs a few more for operands.
-#if defined(__AVX512F__)
+#if defined(TILEATTN_AMX)
+inline constexpr int kLanes = 16;
+inline constexpr int kBlockRows = 16;
+inline constexpr int kBlockVectors = 2;
+#elif defined(__AVX512F__)
 inline constexpr int kLanes = 16;
 inline constexpr int kBlockRows = 8;
 inline constexpr int kBlockVectors = 3;
@@ -37,6 +45,9 @@ using Ints [[gnu::vector_size(4 * kLanes)]] = std::int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 using HalfWords [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
 using Bytes [[gnu::vector_size(kLanes)]] = std::uint8_t;
+
+/// The query rows that advance together.
+inline constexpr Index kPanelRows = kBlockVectors * kLanes;
 
 inline constexpr float kInfinity = __builtin_inff();
 
@@ -96,19 +107,31 @@ inline Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Words>(x) & 0x7ff
 /// Results too small to matter become 0, long before they or their products are slow subnormals.
 inline Floats exp2(Floats x) {
   constexpr float kNegligible = -96;
-  // Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
-  constexpr float kRounder = 0x1.8p23F + 127;
   // A minimax fit of (2^f - 1) / f on [-0.5, 0.5], highest power first.
   constexpr Array<float, 6> kFit{
       {0.00015353362F, 0.0013398875F, 0.009618437F, 0.055503324F, 0.24022648F, 0.6931472F}};
-
-  const Floats rounded = x + kRounder;
-  const Floats fraction = x - (rounded - kRounder);
-  Floats fit = broadcast(kFit[0]);
+  const auto of_fraction = [&](Floats fraction) {
+    Floats fit = broadcast(kFit[0]);
 #pragma GCC unroll 5
-  for (int i = 1; i < 6; ++i) fit = fit * fraction + kFit[i];
-  const Floats power = (fit * fraction + 1) * bit_cast<Floats>(bit_cast<Words>(rounded) << 23);
+    for (int i = 1; i < 6; ++i) fit = fit * fraction + kFit[i];
+    return fit * fraction + 1;
+  };
+
+#ifdef __AVX512DQ__
+  constexpr int kToNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  const Floats fraction = _mm512_reduce_ps(x, kToNearest);
+  const __mmask16 matters = _mm512_cmp_ps_mask(x, broadcast(kNegligible), _CMP_NLT_UQ);
+  // A plain subtraction could be fused with the product that made x, and then not be whole.
+  const Floats whole = _mm512_maskz_sub_round_ps(matters, x, fraction, kToNearest);
+  return _mm512_maskz_scalef_ps(matters, of_fraction(fraction), whole);
+#else
+  // Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  const Floats rounded = x + kRounder;
+  const Floats power =
+      of_fraction(x - (rounded - kRounder)) * bit_cast<Floats>(bit_cast<Words>(rounded) << 23);
   return x < kNegligible ? Floats{} : power;
+#endif
 }
 
 /// Good to a few last places even near 0, where a large softcap puts every score.
