@@ -23,6 +23,24 @@ TEST(AsyncCopy, ReachesOtherWarpsAfterAWaitAndABarrier) {
   kCopy.expect(in, in);
 }
 
+const Probe<> kCopyAndArrive(
+    "arrive_after_copies",
+    {.threads = kTwoWarps, .shared_bytes = 4 * kStageWords + 8, .needs_hopper = true}, R"(
+    const u32 barrier = ptx::shared_memory() + 16 * kThreads;
+    if (thread == 0) ptx::init_mbarrier(barrier, kThreads);
+    ptx::sync_block();
+    ptx::copy_async(ptx::shared_memory() + 16 * thread, in_bytes + 16 * thread);
+    ptx::arrive_after_copies(barrier);
+    ptx::wait_for_phase(barrier, 0);
+    const int other = kThreads - 1 - thread;
+    ptx::store_global(out_bytes + 16 * other, ptx::load_shared(ptx::shared_memory() + 16 * other));
+)");
+
+TEST(AsyncCopy, ReachesOtherWarpsThroughAnMbarrierThatCountsEachThreadOnce) {
+  const Words in = distinct_words(kStageWords);
+  kCopyAndArrive.expect(in, in);
+}
+
 const Probe<> kCopyOrZero("copy_async_or_zero", kOneStage, R"(
     const u32 slot = ptx::shared_memory() + 16 * thread;
     ptx::store_shared(slot, Chunk{{1, 2, 3, 4}});
@@ -38,6 +56,24 @@ TEST(AsyncCopy, WritesZerosWithoutReadingWhatDoesNotExist) {
   const Words in = distinct_words(kStageWords);
   kCopyOrZero.expect(
       in, tabulate(kStageWords, [&](int i) { return i / kChunkWords % 3 == 0 ? in[i] : 0; }));
+}
+
+const Probe<> kCopyWord("copy_word_or_zero", kOneStage, R"(
+    const u32 slot = ptx::shared_memory() + 16 * thread;
+    ptx::store_shared(slot, Chunk{{1, 2, 3, 4}});
+    ptx::sync_block();
+    ptx::copy_word_or_zero(slot + 4, in_bytes + 4 * thread, true);
+    ptx::copy_word_or_zero(slot + 12, nullptr, false);
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    ptx::store_global(out_bytes + 16 * thread, ptx::load_shared(slot));
+)");
+
+TEST(AsyncCopy, ACopyOfOneWordLeavesItsNeighbours) {
+  const Words in = distinct_words(kTwoWarps);
+  kCopyWord.expect(in, tabulate(kStageWords, [&](int i) {
+                     return Words{1, in[i / kChunkWords], 3, 0}[i % kChunkWords];
+                   }));
 }
 
 // The stage is the same for the whole warp, which tempts the compiler to keep it apart.

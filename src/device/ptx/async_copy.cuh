@@ -32,8 +32,22 @@ __forceinline__ void copy_once_or_zero(u32 to, const char* from, bool exists) {
       : "memory");
 }
 
+/// copy_async_or_zero() for 4 bytes, which pass through the L1.
+__forceinline__ void copy_word_or_zero(u32 to, const char* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(exists ? 4 : 0)
+               : "memory");
+}
+
 /// Closes the group of the copies that this thread has started since the last commit.
 __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Arrives at an mbarrier once all copies that this thread has started have landed. A wgmma may
+/// then read them. The ISA does not say that it needs no proxy fence, but nothing is left in
+/// flight, and a fence between the GEMMs would cost far more than the copies.
+__forceinline__ void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 
 /// Waits for this thread's groups, all but the newest `kPending`.
 template <int kPending>

@@ -57,23 +57,21 @@ void store_shared(u32 address, const void* from, u32 size, Site site) {
 
 // On a GPU the bytes land at any moment between the copy and its wait. Here the old ones are gone
 // at the first of those moments and the new ones come at the last, so both kinds of race show.
-void copy_async(u32 to, const char* from, bool exists, Site site) {
-  if (exists) check_global(from, sizeof(Chunk), site);
-  char* destination = access_shared(to, sizeof(Chunk), site);
-  std::memset(destination, Block::kPoison, sizeof(Chunk));
+void copy_async(u32 to, const char* from, u32 size, bool exists, Site site) {
+  if (exists) check_global(from, size, site);
+  char* destination = access_shared(to, size, site);
+  std::memset(destination, Block::kPoison, size);
   Thread& thread = current_thread();
-  thread.copies.push_back({destination, exists ? from : nullptr, thread.committed_groups});
+  thread.copies.push_back({destination, exists ? from : nullptr, thread.committed_groups, size});
 }
 
 void commit_copies() { ++current_thread().committed_groups; }
 
 void wait_for_copies(int pending_groups) {
-  static constexpr Chunk kZeros{};
   Thread& thread = current_thread();
   auto& copies = thread.copies;
   while (!copies.empty() && copies.front().group < thread.committed_groups - pending_groups) {
-    const void* from = copies.front().from;
-    std::memcpy(copies.front().to, from != nullptr ? from : &kZeros, sizeof(Chunk));
+    copies.front().land();
     copies.pop_front();
   }
 }

@@ -1,5 +1,6 @@
 // mbarriers, and the TMA and bulk copies that report to them.
 #include <cstring>
+#include <utility>
 
 #include "machine/async_proxy.hpp"
 #include "machine/cluster.hpp"
@@ -70,6 +71,19 @@ void init_mbarrier(u32 barrier, int arrivals, Site site) {
 
 void arrive(u32 barrier, int bytes, Site site) {
   arrive_in(*current_thread().block, barrier, bytes, site);
+}
+
+void arrive_after_copies(u32 barrier, Site site) {
+  Block& block = *current_thread().block;
+  mbarrier_at(block, barrier, site)
+      .transfers.emplace_back([&block, copies = std::exchange(current_thread().copies, {})] {
+        for (const PendingCopy& copy : copies) {
+          copy.land();
+          note_async_store(block, Block::kSharedBase + (copy.to - block.shared.data()), copy.size);
+        }
+        return 1L;
+      });
+  arrive_in(block, barrier, 1, site);
 }
 
 void arrive_in_block(u32 barrier, u32 rank, Site site) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <vector>
@@ -25,9 +26,15 @@ struct Rendezvous {
 };
 
 struct PendingCopy {
+  void land() const {
+    static constexpr Chunk kZeros{};
+    std::memcpy(to, from != nullptr ? static_cast<const void*>(from) : &kZeros, size);
+  }
+
   char* to;
   const char* from;  ///< null gives zeros
   int group;
+  u32 size;
 };
 
 struct Thread {

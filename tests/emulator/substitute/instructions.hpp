@@ -50,7 +50,7 @@ u32 increment(u32* counter, u32 last, Site site);
 void load_shared(void* to, u32 address, u32 size, Site site);
 void store_shared(u32 address, const void* from, u32 size, Site site);
 
-void copy_async(u32 to, const char* from, bool exists, Site site);
+void copy_async(u32 to, const char* from, u32 size, bool exists, Site site);
 void commit_copies();
 void wait_for_copies(int pending_groups);
 
@@ -60,6 +60,7 @@ void mma(Element element, float (&c)[4], const u32 (&a)[4], u32 b_first, u32 b_s
 
 void init_mbarrier(u32 barrier, int arrivals, Site site);
 void arrive(u32 barrier, int bytes, Site site);
+void arrive_after_copies(u32 barrier, Site site);
 void arrive_in_block(u32 barrier, u32 rank, Site site);
 void wait_for_phase(u32 barrier, u32 parity, Site site);
 void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site);
