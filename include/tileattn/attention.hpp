@@ -117,9 +117,9 @@ struct Packing {
 void attention_varlen(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                       const Packing& packing, const AttentionOptions& options = {});
 
-/// The size of the optional workspace, which depends only on shapes and options. It is 0 on the CPU
-/// and for most calls. With it, a call with few queries can split its keys over the GPU, and a call
-/// in a CUDA graph balances sequences of different lengths.
+/// The size of the optional workspace, which depends only on shapes and options, `saved` among
+/// them. It is 0 on the CPU and for most calls. With it, a call with few queries can split its keys
+/// over the GPU.
 std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
                                       const AttentionOptions& options = {});
 

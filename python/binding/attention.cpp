@@ -61,10 +61,11 @@ struct Requirements {
 };
 
 /// Refuses what no copy could mend.
-Requirements requirements_of(const nb::tuple& fields) {
+Requirements requirements_of(const nb::tuple& fields, bool saves) {
   const Call call(fields, nullptr);
   const Inputs inputs = call.inputs();
   Problem problem = check_inputs(inputs);
+  problem.saves = saves;
   if (call.out) check_outputs(problem, inputs, *call.out);
   return {.scale = problem.scale,
           .workspace_floats = floats_for(workspace_bytes(problem, call.options)),
@@ -112,7 +113,7 @@ nb::object attend_tensors(const Exchange& exchange, Call& call, bool saves) {
   } else {
     adopt_outputs(problem, options, out_view);
   }
-  if (const std::size_t bytes = workspace_bytes(problem, options, options.stream)) {
+  if (const std::size_t bytes = workspace_bytes(problem, options)) {
     std::tie(workspace, options.workspace) = allocate_bytes(exchange, call, bytes);
     problem.workspace = options.workspace.data();
     problem.workspace_bytes = bytes;

@@ -61,10 +61,9 @@ void check_paging_entries(const AppendProblem& problem, const Paging& paging, vo
 
 }  // namespace
 
-std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& options,
-                            std::optional<void*> stream) {
+std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& options) {
   if (problem.empty() || problem.device.kind == Device::Kind::cpu) return 0;
-  return cuda::workspace_bytes(problem, options.config, stream);
+  return cuda::workspace_bytes(problem, options.config);
 }
 
 void run_checked(const Problem& problem, const AttentionOptions& options, const Paging* paging) {

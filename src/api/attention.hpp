@@ -14,9 +14,7 @@
 
 namespace tileattn {
 
-/// The size may be smaller if the call's stream is known, and is not being captured.
-std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& options,
-                            std::optional<void*> stream = std::nullopt);
+std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& options);
 std::size_t workspace_bytes(const BackwardProblem& problem, const AttentionOptions& options);
 
 void run_checked(const Problem& problem, const AttentionOptions& options,

@@ -21,7 +21,7 @@ struct Recomputation {
   std::size_t bytes;
 };
 
-bool needs_recomputation(const Problem& problem) { return !problem.saves() && !problem.empty(); }
+bool needs_recomputation(const Problem& problem) { return !problem.saves && !problem.empty(); }
 
 void recompute_saved(BackwardProblem& problem, std::byte* memory, const AttentionOptions& options) {
   adopt_saved(problem, memory);

@@ -102,7 +102,7 @@ struct Problem {
   void* workspace = nullptr;        ///< null, or as large as the back end asked for
   std::size_t workspace_bytes = 0;  ///< in a forward pass
 
-  // For the backward pass. The data of both is null if the caller gave no memory for them.
+  bool saves = false;  ///< the two below, for the backward pass; otherwise their data is null
   Rows<std::uint8_t> residuals = {};
   Rows<device::RowSum> row_sums = {};
 
@@ -110,7 +110,6 @@ struct Problem {
   /// a scale that is left to the softmax, and must not overflow.
   [[nodiscard]] bool scales_first() const { return scale < 1e-12 && softcap == 0 && !bias; }
 
-  [[nodiscard]] bool saves() const { return row_sums.data != nullptr; }
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 
   [[nodiscard]] bool paged() const { return static_cast<bool>(cache.lengths); }

@@ -37,6 +37,7 @@ inline void adopt_saved(Problem& problem, void* memory) {
     return Rows<T>{data, problem.packed() ? 0 : problem.heads * head, width, head};
   };
   auto* const bytes = static_cast<std::uint8_t*>(memory);
+  problem.saves = true;
   problem.residuals = rows_at(bytes, layout.residual_bytes);
   problem.row_sums =
       rows_at(reinterpret_cast<device::RowSum*>(bytes + layout.rows * layout.residual_bytes), 1);

@@ -47,38 +47,37 @@ class PlanLog {
 };
 
 /// The size is that for the whole GPU. Any part of it needs no more, except to split tiles.
-std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice,
-                         std::optional<void*> stream) {
+std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice) {
   shape.has_workspace = true;
-  const auto found = plan(shape, runtime::gpu(gpu), choice);
-  const bool needs_more = found->workspace_bytes_in_graph > found->workspace_bytes &&
-                          (!stream || runtime::is_recording(*stream));
-  return needs_more ? found->workspace_bytes_in_graph : found->workspace_bytes;
+  // A caller may ask first, and then pad the heads.
+  shape.dim = device::round_up<std::int64_t>(shape.dim, device::kHeadDimStep);
+  shape.dim_v = device::round_up<std::int64_t>(shape.dim_v, device::kHeadDimStep);
+  return plan(shape, runtime::gpu(gpu), choice)->workspace_bytes;
 }
 
 void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream) {
   // Whatever can fail does so before the first launch.
   if (plan.config) require_runnable(*plan.config, stream.gpu());
   for (const Launch& launch : plan.launches) std::ignore = launch.kernel.load(stream.gpu());
+  std::uint32_t* const counter = plan.needs_counter ? stream.counter() : nullptr;
 
-  Call call{problem, forward_arguments(problem, plan.shape), stream};
-  if (plan.counts_sequences)
-    call.arguments.ragged.used_sequences = call.workspace() + sizeof(std::uint32_t);
+  Call call{problem, forward_arguments(problem, plan.shape), stream, counter};
+  if (plan.counts_sequences) call.arguments.ragged.used_sequences = call.workspace();
   for (const Launch& launch : plan.launches) launch.enqueue(launch.kernel.load(stream.gpu()), call);
   PlanLog::note(plan);
 }
 
 }  // namespace
 
-std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice,
-                            std::optional<void*> stream) {
+std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice) {
   ProblemShape shape = shape_of(problem);
-  shape.has_tma_strides = true;  // the caller may ask first, and then copy the tensors
-  return workspace_of(shape, problem.device.index, choice, stream);
+  // A caller may ask first, and then copy the tensors.
+  shape.has_tma_strides = shape.has_numbered_rows = true;
+  return workspace_of(shape, problem.device.index, choice);
 }
 
 std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {
-  return problem.empty() ? 0 : workspace_of(shape_of(problem), problem.device.index, choice, {});
+  return problem.empty() ? 0 : workspace_of(shape_of(problem), problem.device.index, choice);
 }
 
 void attention(const Problem& problem, const KernelChoice& choice, void* stream) {

@@ -14,10 +14,8 @@ namespace tileattn::cuda {
 
 struct Plan;
 
-/// The bytes that a non-empty problem can use. They may be fewer if the stream is known, and is not
-/// being captured into a graph.
-std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice,
-                            std::optional<void*> stream = std::nullopt);
+/// The bytes that a non-empty problem can use.
+std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice);
 
 /// Queues a non-empty problem on a stream of its device. Its workspace has those bytes or, unless
 /// it has a cache, may be null.

@@ -21,34 +21,38 @@ bool takes(const KernelFamily& family, const ProblemShape& shape, const runtime:
          (!shape.features.paged || family.reads_cache(shape));
 }
 
-/// Among the tiled families or among the others; the first of equals. Null if none takes the
-/// problem.
-const KernelFamily* cheapest(bool tiled, const ProblemShape& shape, const runtime::Gpu& gpu) {
-  const KernelFamily* best = nullptr;
+struct Candidate {
+  const KernelFamily* family = nullptr;
+  double cost = 0;
+};
+
+/// Among the tiled families or among the others; the first of equals.
+Candidate cheapest(bool tiled, const ProblemShape& shape, const runtime::Gpu& gpu) {
+  Candidate best;
   for (const KernelFamily* family : families()) {
     if ((dynamic_cast<const TiledFamily*>(family) != nullptr) != tiled) continue;
     if (!takes(*family, shape, gpu)) continue;
-    if (best == nullptr || family->cost(shape, gpu) < best->cost(shape, gpu)) best = family;
+    const double cost = family->cost(shape, gpu);
+    if (best.family == nullptr || cost < best.cost) best = {family, cost};
   }
   return best;
 }
 
 /// There always is one, because the Ampere family takes every problem.
 const TiledFamily& cheapest_tiled(const ProblemShape& shape, const runtime::Gpu& gpu) {
-  return dynamic_cast<const TiledFamily&>(*cheapest(true, shape, gpu));
+  return dynamic_cast<const TiledFamily&>(*cheapest(true, shape, gpu).family);
 }
 
-/// A family that is not tiled, if it is to run. On a KV cache, naming a family concerns only the
-/// long requests, and in a packed batch the tiled kernels skip the short ones.
+/// A family that is not tiled, if it is to run.
 const KernelFamily* special_family(const ProblemShape& shape, const runtime::Gpu& gpu,
                                    const KernelChoice& choice) {
-  const KernelFamily* family = cheapest(false, shape, gpu);
-  const bool is_open = std::holds_alternative<std::monostate>(choice);
-  if (family == nullptr || (shape.features.paged && (shape.packed() || !is_open))) return family;
+  const auto [family, cost] = cheapest(false, shape, gpu);
+  if (family == nullptr || family->takes_only_up_to(shape) > 0) return family;
+  if (!std::holds_alternative<std::monostate>(choice))
+    return family->overrides_choice(shape) ? family : nullptr;
   ProblemShape contiguous = shape;  // the layout must not change the workspace
-  contiguous.has_tma_strides = true;
-  const double saving = cheapest_tiled(contiguous, gpu).cost(shape, gpu) - family->cost(shape, gpu);
-  return is_open && (saving > 0 || (shape.features.paged && saving == 0)) ? family : nullptr;
+  contiguous.has_tma_strides = contiguous.has_numbered_rows = true;
+  return cost < cheapest(true, contiguous, gpu).cost ? family : nullptr;
 }
 
 /// Null if none is named, or if it has to give way.
@@ -139,27 +143,15 @@ void add_sequence_count(Plan& plan) {
                                                }});
 }
 
-/// In a graph a dynamic tile scheduler's counter costs an allocation and a memset, which pay only
-/// if there are many tiles. The family plays no part, because tuning may change it after a caller
-/// has asked for the size of the workspace.
-bool is_worth_a_counter(const ProblemShape& shape) {
-  constexpr std::int64_t kTileRows = 128;
-  constexpr std::int64_t kFewTiles = 256;
-  const std::int64_t tiles_per_head = shape.packed()
-                                          ? shape.seq_q / kTileRows + shape.batch
-                                          : shape.batch * device::ceil_div(shape.seq_q, kTileRows);
-  return !shape.is_backward && shape.ragged() && tiles_per_head > kFewTiles / shape.heads;
-}
-
 void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {
   const ProblemShape& shape = plan.shape;
   if (shape.is_backward && (shape.empty() || shape.seq_k == 0)) {
     return BackwardWorkspace(shape, gpu).complete(plan);  // there are only gradients to zero
   }
   const KernelFamily* special = special_family(shape, gpu, preferences.choice);
-  if (special == nullptr || special->leaves_requests(shape)) {
+  if (special != nullptr) plan.shape.max_decode_queries = special->takes_only_up_to(shape);
+  if (special == nullptr || shape.max_decode_queries > 0) {
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
-    if (is_worth_a_counter(shape)) plan.workspace_bytes_in_graph = kWorkspaceHeaderBytes;
   }
   if (special != nullptr) {
     special->add_launches(plan, gpu);
@@ -169,6 +161,7 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
 }
 
 struct MemoisedPlan {
+  ProblemShape shape;
   runtime::Gpu gpu;
   Preferences preferences;
   Plan plan;
@@ -206,9 +199,9 @@ std::shared_ptr<const Plan> plan(const ProblemShape& shape, const runtime::Gpu& 
   if (has_lost_memo) return std::make_shared<Plan>(make_plan(shape, gpu, preferences));
   thread_local Memo memo;
   auto& slot = memo.slots[(shape.hash() + gpu.index + gpu.sm_count) % memo.slots.size()];
-  if (!slot || slot->plan.shape != shape || slot->gpu != gpu || slot->preferences != preferences) {
+  if (!slot || slot->shape != shape || slot->gpu != gpu || slot->preferences != preferences) {
     slot = std::make_shared<MemoisedPlan>(
-        MemoisedPlan{gpu, preferences, make_plan(shape, gpu, preferences)});
+        MemoisedPlan{shape, gpu, preferences, make_plan(shape, gpu, preferences)});
   }
   return {slot, &slot->plan};
 }

@@ -1,35 +1,62 @@
 #include "runtime/stream.hpp"
 
 #include <map>
+#include <memory>
 #include <mutex>
-#include <utility>
 
 #include "runtime/context.hpp"
 
 namespace tileattn::runtime {
 namespace {
 
-/// Nothing says when a stream is destroyed, so its counter is never freed.
-constexpr std::size_t kMostCounters = 1024;
-
 struct StreamDriver {
   const SharedLibrary& library;
 
   TILEATTN_IMPORT(cuStreamIsCapturing);
   TILEATTN_IMPORT(cuStreamGetId);
+  TILEATTN_IMPORT(cuStreamCreate);
+  TILEATTN_IMPORT(cuStreamDestroy);
+  TILEATTN_IMPORT(cuStreamSynchronize);
   TILEATTN_IMPORT(cuMemAlloc);
 };
 
-std::uint32_t* new_counter(const Stream& stream) {
-  const RelaxedCaptureScope relaxed(driver());
-  CUdeviceptr address = 0;
-  if (imported<StreamDriver>().cuMemAlloc(&address, sizeof(std::uint32_t)) != CUDA_SUCCESS) {
-    return nullptr;
+/// A context's counters. Nothing says when a stream or a graph is destroyed, so none is ever freed.
+class Counters {
+ public:
+  std::uint32_t* fresh() {
+    if (left_ == 0) allocate();
+    return chunk_ + --left_;
   }
-  auto* const counter = reinterpret_cast<std::uint32_t*>(address);  // NOLINT(*-no-int-to-ptr)
-  stream.clear(counter);
-  return counter;
-}
+
+  std::uint32_t* of_stream(unsigned long long id) {
+    std::uint32_t*& counter = of_streams_[id];
+    if (counter == nullptr) counter = fresh();
+    return counter;
+  }
+
+ private:
+  static constexpr std::size_t kChunkCounters = 16384;
+
+  /// The zeroing has a stream of its own, because the caller's may be under capture.
+  void allocate() {
+    const RelaxedCaptureScope relaxed(driver());
+    const auto& cuda = imported<StreamDriver>();
+    const auto check = [](CUresult result) { driver().check(result, "set up tile counters"); };
+    CUdeviceptr address = 0;
+    check(cuda.cuMemAlloc(&address, kChunkCounters * sizeof(std::uint32_t)));
+    CUstream stream = nullptr;
+    check(cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    const std::unique_ptr<CUstream_st, CUresult (*)(CUstream)> owned(stream, cuda.cuStreamDestroy);
+    check(driver().cuMemsetD32Async(address, 0, kChunkCounters, stream));
+    check(cuda.cuStreamSynchronize(stream));
+    chunk_ = reinterpret_cast<std::uint32_t*>(address);  // NOLINT(*-no-int-to-ptr)
+    left_ = kChunkCounters;
+  }
+
+  std::uint32_t* chunk_ = nullptr;
+  std::size_t left_ = 0;
+  std::map<unsigned long long, std::uint32_t*> of_streams_;
+};
 
 }  // namespace
 
@@ -55,28 +82,19 @@ ContextScope::~ContextScope() {
 Stream::Stream(int gpu_index, void* handle)
     : handle_(handle), context_(context_of(gpu_index, handle)), current_(context_) {}
 
-void Stream::clear(std::uint32_t* counter) const {
-  const Driver& cuda = driver();
-  cuda.check(cuda.cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(counter), 0, 1,
-                                   static_cast<CUstream>(handle_)),
-             "clear the workspace");
-}
-
 std::uint32_t* Stream::counter() const {
   unsigned long long id = 0;  // unlike a handle, it is never used again
-  if (is_recording(handle_) ||
-      imported<StreamDriver>().cuStreamGetId(static_cast<CUstream>(handle_), &id) != CUDA_SUCCESS) {
-    return nullptr;
+  const bool is_captured = is_recording(handle_);
+  if (!is_captured) {
+    driver().check(imported<StreamDriver>().cuStreamGetId(static_cast<CUstream>(handle_), &id),
+                   "identify the stream");
   }
 
   static std::mutex mutex;
-  static auto& counters =
-      *new std::map<std::pair<const Context*, unsigned long long>, std::uint32_t*>;
+  static auto& of_contexts = *new std::map<const Context*, Counters>;
   const std::scoped_lock lock(mutex);
-  const std::pair key(&context_, id);
-  if (const auto found = counters.find(key); found != counters.end()) return found->second;
-  if (counters.size() == kMostCounters) return nullptr;
-  return counters.emplace(key, new_counter(*this)).first->second;
+  Counters& counters = of_contexts[&context_];
+  return is_captured ? counters.fresh() : counters.of_stream(id);
 }
 
 }  // namespace tileattn::runtime

@@ -41,13 +41,9 @@ class Stream {
   /// The GPU as this stream sees it: a green context has only some of its SMs.
   [[nodiscard]] const Gpu& gpu() const { return context_.gpu; }
 
-  /// The stream's own counter, which spares a launch the allocation and clearing of one. It is 0
-  /// when the next kernel starts, and that kernel must leave it so. Null during graph capture, and
-  /// if there is no memory for it.
+  /// A counter that is 0 when the next kernel starts, and that the kernel must leave so. It is the
+  /// stream's own. A graph may run on any stream, so each captured launch gets a new one.
   [[nodiscard]] std::uint32_t* counter() const;
-
-  /// Queues the zeroing of any counter.
-  void clear(std::uint32_t* counter) const;
 
  private:
   void* handle_;

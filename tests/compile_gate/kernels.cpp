@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "cuda/backend.hpp"
@@ -174,26 +175,56 @@ void add_short_kernels(std::vector<GatedKernel>& kernels) {
   for (std::size_t turn = 0; const int dim : {32, 64, 96, 128}) {
     add_planned(kernels, sample(dim, 80 - dim / 2), "sm_90a");
     add_planned(kernels, cuda::for_training(sample(dim, dim / 2)), kArchitectures[turn++]);
+    add_planned(kernels, cuda::backward_of(sample(dim, 80 - dim / 2)), "sm_90a");
+    add_planned(kernels, cuda::backward_of(sample(dim, dim / 2)),
+                dim < 128 ? kArchitectures[turn % 3] : "sm_80");
   }
   add_planned(kernels, cuda::with_features(sample(32, 49), "bias"), "sm_90a");
+  for (const char* bias : {"bias", "fp32_bias"}) {
+    auto windows = cuda::backward_of(cuda::with_features(sample(32, 49), bias));
+    windows.batch = 4096;
+    windows.batch_shares_bias = windows.d_bias_sums[0] = true;
+    add_planned(kernels, windows, "sm_90a");
+  }
   const char* features = "window+key_range+softcap+alibi+sinks+fp32_bias+mask+dropout";
   add_planned(kernels, cuda::with_features(sample(128, 64), features), "sm_100");
+  add_planned(kernels, cuda::backward_of(cuda::with_features(sample(64, 48), features)), "sm_120");
 }
 
 /// A chunk of a GQA group on a long context, which is folded and split.
 void add_folded_kernels(std::vector<GatedKernel>& kernels) {
   const runtime::Gpu& gpu = cuda::known_gpu("sm_90a");
-  for (const auto& [dim, features] :
-       {std::pair(64, "varlen"), {128, "paged"}, {256, "softcap+sinks"}}) {
+  for (const auto& [dim, features, saves] : {std::tuple(64, "varlen", false),
+                                             {128, "paged", false},
+                                             {256, "softcap+sinks", false},
+                                             {128, "mask", false},
+                                             {256, "key_mask", false},
+                                             {64, "bias+dropout", true},
+                                             {128, "varlen", true}}) {
     auto shape = cuda::with_features(
         cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy}), features);
     shape.batch_invariant = false;
     shape.heads = 8;
-    shape.seq_q = 16;
+    shape.seq_q = 128;
+    if (saves) shape = cuda::for_training(shape);
     const cuda::KernelSpec spec = forward_kernel(cuda::make_plan(shape, gpu));
     kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
     add_planned(kernels, shape, "sm_90a");
   }
+}
+
+/// The kernels of calls with many heads: on pages of one token, and the backward of wide heads.
+void add_large_call_kernels(std::vector<GatedKernel>& kernels) {
+  const runtime::Gpu& gpu = cuda::known_gpu("sm_90a");
+  auto shape = cuda::typical_shape({DType::bf16, 128, true, cuda::LengthClass::lengthy});
+  shape.heads = shape.kv_heads = 64;
+  auto paged = cuda::with_features(shape, "paged");
+  paged.has_aligned_pages = false;
+  const cuda::KernelSpec spec = forward_kernel(cuda::make_plan(paged, gpu));
+  kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
+  add_planned(kernels, cuda::backward_of(shape), "sm_90a");
+  shape.dim = 192;
+  add_planned(kernels, cuda::backward_of(shape), "sm_90a");
 }
 
 void add_small_kernels(std::vector<GatedKernel>& kernels) {
@@ -222,6 +253,7 @@ std::vector<GatedKernel> default_kernels() {
   add_decode_kernels(kernels);
   add_short_kernels(kernels);
   add_folded_kernels(kernels);
+  add_large_call_kernels(kernels);
   add_small_kernels(kernels);
   return kernels;
 }

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "device/shared/folding.hpp"
 #include "device/shared/sequence.hpp"
 #include "device/shared/swizzle.hpp"
 #include "device/shared/tile_scheduler.hpp"
@@ -35,7 +36,7 @@ TEST(TileOrder, VisitsEveryTileOnceAndLongTilesFirst) {
   constexpr int kHeads = 4;
   constexpr int kBlocks = 5;
   for (int section_heads = 1; section_heads <= kBatchSize * kHeads; ++section_heads) {
-    const TileOrder order(kBatchSize, kHeads, kBlocks, section_heads);
+    const TileOrder order(kBatchSize, kHeads, kBlocks, section_heads, 1 + section_heads * 7 % 13);
     std::set<std::tuple<int, int, int>> seen;
     for (int index = 0; index < kBatchSize * kHeads * kBlocks; ++index) {
       const auto [batch, head, block] = order[index];
@@ -195,6 +196,44 @@ void expect_whole_unit(const std::vector<Segment>& segments, int steps, std::set
   EXPECT_EQ(results, noted.count);
 }
 
+// The scheduler writes to as many slots as this loop counts, and checks only TileWork::slots().
+TEST(TileWork, BoundsTheSlotsOfAnyBatch) {
+  std::mt19937 random(2);
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  for (int trial = 0; trial < 3000; ++trial) {
+    std::vector<std::pair<int, int>> sequences(up_to(40));
+    TileWork work{};
+    for (auto& [tiles, blocks] : sequences) {
+      tiles = up_to(1 << up_to(6));
+      blocks = up_to(1 << up_to(trial % 20 + 1));
+      work.tiles += static_cast<float>(tiles);
+      work.padded_blocks += static_cast<float>(tiles) * static_cast<float>(blocks);
+      work.longest = std::max(work.longest, blocks);
+    }
+    for (int index = 0; index < TileWork::kCandidates; ++index) {
+      const int splits = TileWork::candidate(index);
+      int slots = 0;
+      for (const auto& [tiles, blocks] : sequences) {
+        const int own = ceil_div(blocks, work.split_blocks(splits));
+        slots += own > 1 ? tiles * own : 0;
+      }
+      ASSERT_LE(slots, work.slots(splits)) << trial;
+    }
+  }
+}
+
+TEST(AlignedSplits, HoldTheLongestUnitUnlessTheUnitsAreUnequal) {
+  for (int units = 2; units <= 66; ++units) {
+    for (const int steps : {32, 257, 9999}) {
+      const auto aligned = AlignedSplits::of(units * (kStartingSteps + steps), 66, units, steps);
+      EXPECT_TRUE(aligned.parts > 0 || 66 % units != 0);
+      EXPECT_TRUE(aligned.parts == 0 || aligned.start_of(1) >= steps);
+      EXPECT_LE(aligned.parts * units, 66);
+    }
+    EXPECT_EQ(AlignedSplits::of(9999 + 3 * units, 66, units, 9999).parts, 0);
+  }
+}
+
 TEST(StreamKSegments, CoverEachUnitAndShareNoSlot) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
@@ -221,7 +260,8 @@ TEST(StreamKSegments, CoverEachUnitAndShareNoSlot) {
       expect_whole_unit(segments, unit.end - unit.begin, slots);
       ++ordinal;
     }
-    const int room = is_fixed ? std::min(count, partitions) * kMostFixedSplits : count + partitions;
+    const int room = is_fixed ? std::min(count, partitions) * kMostFixedSplits
+                              : std::min(count, partitions) + partitions;
     ASSERT_TRUE(slots.empty() || *slots.rbegin() < room);
   }
 }

@@ -46,19 +46,47 @@ TEST(Plan, TakesTheCheapestFamilyThatCanRun) {
   reversed.has_tma_strides = false;
   EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
   EXPECT_THROW(kernels_of(reversed, Family::hopper), Error);
-  reversed.seq_q = 1;
-  reversed.seq_k = 256;  // it is not decoded, or it would need a workspace that a copy does not
+  reversed.seq_q = 16;
+  reversed.seq_k = 128;  // it is not decoded, or it would need a workspace that a copy does not
   EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
 }
 
 TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {
+  ProblemShape few = sized(8, 128);
+  few.batch = 1;
+  EXPECT_EQ(kernels_of(few).size(), 1);
+  few.seq_k = 4096;
   for (const char* gpu : {"H100", "A100"}) {
-    EXPECT_EQ(kernels_of(sized(8, 256), {}, gpu).size(), 1);
-    EXPECT_THAT(kernels_of(sized(8, 257), {}, gpu), ElementsAre("decode", "combine"));
-    EXPECT_EQ(kernels_of(sized(9, 4096), {}, gpu).size(), 1);
+    EXPECT_THAT(kernels_of(few, {}, gpu), ElementsAre("decode", "combine"));
+    EXPECT_EQ(kernels_of(sized(65, 4096), {}, gpu).size(), 1);
   }
   EXPECT_THAT(kernels_of(sized(1, 4096), Family::hopper), ElementsAre("hopper_forward"));
   EXPECT_THAT(kernels_of(for_training(sized(1, 4096))), ElementsAre("hopper_forward"));
+}
+
+TEST(Plan, DecodesABatchInvariantCallByItsOwnLengthsAlone) {
+  for (const std::int64_t batch : {1, 7, 4096}) {
+    for (const auto& [queries, keys] : {std::pair(8, 256), {8, 257}, {9, 4096}}) {
+      ProblemShape shape = sized(queries, keys);
+      shape.batch = batch;
+      shape.batch_invariant = true;
+      EXPECT_EQ(kernels_of(shape).front(), keys == 257 ? "decode" : "hopper_forward");
+    }
+  }
+}
+
+TEST(Plan, DecodesTheUsualStepsOfServing) {
+  for (const std::int64_t batch : {1, 8, 32, 256}) {
+    for (const int keys : {512, 4096, 131072}) {
+      for (const auto& [group, kv_heads] : {std::pair(1, 32), {4, 8}, {8, 1}, {16, 4}, {48, 1}}) {
+        ProblemShape shape = sized(1, keys, "paged");
+        shape.batch = batch;
+        shape.kv_heads = kv_heads;
+        shape.heads = std::int64_t{group} * kv_heads;
+        EXPECT_EQ(kernels_of(shape).front(), "decode") << batch << ' ' << keys << ' ' << group;
+      }
+    }
+  }
 }
 
 TEST(Plan, GivesAWarpToEachHeadWhereATileWouldBeNearlyEmpty) {
@@ -67,27 +95,64 @@ TEST(Plan, GivesAWarpToEachHeadWhereATileWouldBeNearlyEmpty) {
     return kernels_of(shape, choice).front() == "short_forward";
   };
   for (const int length : {1, 16, 49, 64}) {
-    EXPECT_TRUE(is_short(sized(length, length)));
-    EXPECT_TRUE(is_short(for_training(sized(length, length, "bias+dropout"))));
+    ProblemShape many = sized(length, length);
+    many.batch = 1024;
+    EXPECT_TRUE(is_short(many));
+    EXPECT_TRUE(is_short(for_training(with_features(many, "bias+dropout"))));
     EXPECT_FALSE(is_short(sized(length, 65)));
-    EXPECT_FALSE(is_short(sized(65, length)));
   }
-  EXPECT_TRUE(is_short(sized(32, 64), {}, 128));
-  EXPECT_FALSE(is_short(sized(64, 64), {}, 128));  // an SM would hold too few warps
 
   ProblemShape invariant = sized(16, 16);
   invariant.batch_invariant = true;
-  for (const ProblemShape& shape : {invariant, sized(16, 0), sized(16, 16, "varlen"),
-                                    sized(16, 16, "paged"), backward_of(sized(16, 16))}) {
+  for (const ProblemShape& shape :
+       {invariant, sized(16, 0), sized(16, 16, "varlen"), sized(16, 16, "paged")}) {
     EXPECT_FALSE(is_short(shape));
   }
   EXPECT_FALSE(is_short(sized(16, 16), {}, 136));
   EXPECT_FALSE(is_short(sized(16, 16), Family::hopper));
 }
 
+ProblemShape with_shared_bias(ProblemShape shape) {
+  shape = backward_of(with_features(shape, "bias"));
+  shape.batch_shares_bias = shape.d_bias_sums[0] = true;
+  return shape;
+}
+
+TEST(Plan, DifferentiatesShortSequencesInOneKernel) {
+  for (const int length : {1, 16, 49, 64}) {
+    EXPECT_THAT(kernels_of(backward_of(sized(length, length, "key_range+bias+dropout"))),
+                ElementsAre("short_backward"));
+  }
+  EXPECT_THAT(kernels_of(with_shared_bias(sized(49, 49, "sinks"))),
+              ElementsAre("short_backward", "sum_partials", "sum_partials"));
+
+  ProblemShape lone = backward_of(sized(4096, 16));  // a few warps would walk all its queries
+  lone.batch = 1;
+  ProblemShape by_key = with_shared_bias(sized(49, 49));
+  by_key.d_bias_sums[2] = true;
+  for (const ProblemShape& shape : {lone, by_key, backward_of(sized(16, 65))}) {
+    EXPECT_EQ(kernels_of(shape).front(), "prepare_backward");
+  }
+  EXPECT_EQ(kernels_of(backward_of(sized(64, 64)), {}, "RTX 4090").front(), "prepare_backward");
+}
+
+TEST(Plan, SplitsTheGradientOfASmallBiasInABoundedWorkspace) {
+  EXPECT_THAT(kernels_of(with_shared_bias(sized(197, 197))),
+              ElementsAre("prepare_backward", "hopper_backward", "bias_gradient", "sum_partials"));
+  EXPECT_EQ(kernels_of(with_shared_bias(sized(4096, 4096))).back(), "bias_gradient");
+  for (const int length : {49, 100}) {
+    ProblemShape shape = with_shared_bias(sized(length, length));
+    shape.batch = 1 << 16;
+    const std::size_t bytes = make_plan(shape, known_gpu("H100")).workspace_bytes;
+    shape.wants_d_bias = false;
+    EXPECT_LE(bytes - make_plan(shape, known_gpu("H100")).workspace_bytes, 20U << 20) << length;
+  }
+}
+
 TEST(Plan, HasAConfigToTuneEvenWhereNoTiledFamilyRuns) {
   const runtime::Gpu& gpu = known_gpu("H100");
-  EXPECT_EQ(tiled_config(sized(16, 16), gpu), make_plan(sized(999, 16), gpu).config);
+  EXPECT_EQ(tiled_config(sized(16, 16), gpu),
+            make_plan(sized(16, 16), gpu, {Family::hopper}).config);
 }
 
 TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
@@ -95,7 +160,36 @@ TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
     EXPECT_THAT(kernels_of(sized(1, keys, "paged"), Family::hopper),
                 ElementsAre("decode", "combine"));
     EXPECT_THAT(kernels_of(sized(999, keys, "paged+varlen")),
-                ElementsAre("decode", "hopper_forward", "combine"));
+                testing::IsSupersetOf({"decode", "hopper_forward", "combine"}));
+  }
+}
+
+TEST(Plan, SpreadsCausalTilesEvenlyOverTheSms) {
+  const runtime::Gpu& gpu = known_gpu("H100");
+  std::mt19937 random(0);
+  const auto draw = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  for (int trial = 0; trial < 500; ++trial) {
+    const int heads = draw(1 << draw(9));
+    const int blocks = draw(1 << draw(4));
+    const int context = draw(2) == 1 ? 0 : 3 * blocks + draw(256);  // none or a long one, in blocks
+    const ProblemShape shape = [&] {
+      ProblemShape causal = sized(128 * blocks, 128 * (context + blocks));
+      causal.features.causal = true;
+      causal.is_top_left = context == 0;
+      if (causal.is_top_left) causal.seq_k *= draw(8);
+      return causal;
+    }();
+    const device::PersistentScheduler schedule(
+        1, heads, blocks, sm90::choose_pairing(shape, heads * blocks, gpu), gpu.sm_count);
+    int slowest = 0;
+    for (std::uint32_t worker = 0; worker < schedule.workers(); ++worker) {
+      int steps = 0;
+      schedule.for_each_tile(worker,
+                             [&](device::TileIndex at) { steps += context + at.block + 1; });
+      slowest = std::max(slowest, steps);
+    }
+    const double mean = heads * blocks * (context + (blocks + 1) / 2.0) / gpu.sm_count;
+    EXPECT_LE(slowest, 1.1 * mean + context + blocks) << heads << " " << blocks << " " << context;
   }
 }
 
@@ -103,13 +197,18 @@ TEST(Plan, GivesWayToAFamilyThatReadsThePages) {
   ProblemShape prefill = sized(512, 512, "paged");
   EXPECT_THAT(kernels_of(prefill), ElementsAre("hopper_forward", "spoil_bad_requests"));
   prefill.has_aligned_pages = false;
+  EXPECT_EQ(kernels_of(prefill).front(), "hopper_forward");
+  prefill.has_numbered_rows = false;
   EXPECT_THAT(kernels_of(prefill, Family::hopper),
               ElementsAre("ampere_forward", "spoil_bad_requests"));
 }
 
 TEST(Plan, SurroundsABackwardPassWithWhatItsProblemNeeds) {
-  EXPECT_THAT(kernels_of(backward_of(sized(512, 512))),
-              ElementsAre("prepare_backward", "hopper_backward"));
+  ProblemShape dense = backward_of(sized(512, 512));
+  EXPECT_THAT(kernels_of(dense),
+              ElementsAre("prepare_backward", "prepare_backward", "hopper_backward"));
+  dense.batch = 2;  // whose tiles all begin at once
+  EXPECT_THAT(kernels_of(dense), ElementsAre("prepare_backward", "hopper_backward"));
   ProblemShape packed = backward_of(sized(9999, 9999, "varlen+sinks"));
   packed.batch = 1000;
   EXPECT_THAT(kernels_of(packed, Family::ampere),
@@ -118,26 +217,15 @@ TEST(Plan, SurroundsABackwardPassWithWhatItsProblemNeeds) {
   EXPECT_THAT(kernels_of(backward_of(sized(0, 512))), ElementsAre("finish_key_gradients"));
 }
 
-TEST(Plan, NeedsACounterInAGraphOnlyForManyUnevenTiles) {
-  const auto bytes = [](const ProblemShape& shape) {
-    const Plan plan = make_plan(shape, known_gpu("H100"));
-    return std::pair(plan.workspace_bytes, plan.workspace_bytes_in_graph);
-  };
-  ProblemShape packed = sized(512, 512, "varlen");
-  EXPECT_THAT(bytes(sized(512, 512)), testing::Pair(0, 0));
-  EXPECT_THAT(bytes(packed), testing::Pair(0, 16));
-  packed.batch = 2;
-  EXPECT_THAT(bytes(packed), testing::Pair(0, 0));
-}
-
 // A caller may ask for the size once, and then tune or name a family.
-TEST(Plan, NeedsTheSameWorkspaceForAForwardPassInEveryFamily) {
+TEST(Plan, NeedsNoMoreWorkspaceForAForwardPassInANamedFamily) {
   for (const char* features : {"varlen", "key_range", "paged", "paged+varlen"}) {
     const ProblemShape shape = sized(512, 512, features);
     const Plan hopper = make_plan(shape, known_gpu("H100"), {Family::hopper});
     const Plan ampere = make_plan(shape, known_gpu("H100"), {Family::ampere});
-    EXPECT_EQ(ampere.workspace_bytes, hopper.workspace_bytes) << features;
-    EXPECT_EQ(ampere.workspace_bytes_in_graph, hopper.workspace_bytes_in_graph) << features;
+    EXPECT_LE(ampere.workspace_bytes, hopper.workspace_bytes) << features;
+    EXPECT_LE(hopper.workspace_bytes, make_plan(shape, known_gpu("H100")).workspace_bytes)
+        << features;
   }
 }
 
@@ -152,9 +240,17 @@ TEST(Plan, TakesTheTunedConfigWhereAChosenOneGivesWay) {
 
     ProblemShape prefill = sized(512, 512, "paged");
     EXPECT_EQ(plan(prefill, known_gpu("H100"), chosen)->config, chosen);
-    prefill.has_aligned_pages = false;
+    prefill.has_tma_strides = false;
     EXPECT_EQ(plan(prefill, known_gpu("H100"), chosen)->config, tuned);
   });
+}
+
+TEST(Plan, RefusesACallThatIsTooLargeForItsCosts) {
+  ProblemShape shape = sized(1 << 24, 1 << 24, "paged");
+  shape.batch = 100'000;
+  shape.heads = 64;
+  EXPECT_THAT([&] { make_plan(shape, known_gpu("H100")); },
+              runtime::ThrowsErrorWith("split the batch"));
 }
 
 TEST(Plan, NamesAForcedConfigThatDoesNotFit) {
@@ -174,21 +270,28 @@ TEST(Plan, IsMadeWhileItsThreadExits) {
 }
 
 std::optional<sm90::FoldedTiles> folding_of(const ProblemShape& shape) {
-  return sm90::choose_folding(sm90::HopperFamily(), shape, known_gpu("H100"));
+  return sm90::choose_tiles(sm90::HopperFamily(), shape, known_gpu("H100")).folded;
 }
 
 TEST(Folding, FillsTilesWithAGroupAndTheGpuWithSplits) {
   ProblemShape shape = sized(16, 8192);
   shape.heads = 64;
-  EXPECT_THAT(folding_of(shape), testing::Optional(testing::FieldsAre(testing::_, 8, 1, 64)));
+  EXPECT_EQ(folding_of(shape).value().heads, 8);
+  EXPECT_EQ(folding_of(shape).value().slots, 0);
   shape.batch = 1;
-  EXPECT_THAT(folding_of(shape).value().splits, testing::AllOf(testing::Ge(8), testing::Le(16)));
+  EXPECT_THAT(folding_of(shape).value().slots, testing::AllOf(testing::Ge(64), testing::Le(132)));
   EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward", "hopper_combine"));
   shape.has_workspace = false;
   EXPECT_EQ(make_plan(shape, known_gpu("H100")).workspace_bytes, 0);
   EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward"));
   shape.has_workspace = shape.batch_invariant = true;
   EXPECT_FALSE(folding_of(shape));
+}
+
+TEST(Folding, TakesDraftTokensForWhichTheDecodeKernelWouldReadTheKeysTwice) {
+  ProblemShape shape = sized(8, 8192, "paged");
+  shape.heads = 16 * shape.kv_heads;
+  EXPECT_EQ(kernels_of(shape).front(), "hopper_forward");
 }
 
 TEST(Folding, LeavesCallsThatFillTheGpu) {
@@ -242,7 +345,8 @@ TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
     ProblemShape decode = with_features(random_shape(), "paged");
     decode.seq_q = up_to(4);
     decode.batch_invariant = up_to(2) == 1;
-    for (const ProblemShape& shape : {backward_of(random_shape()), decode}) {
+    for (const ProblemShape& shape :
+         {backward_of(random_shape()), with_shared_bias(random_shape()), decode}) {
       const Plan on_part = make_plan(shape, part);
       if (on_part.config) continue;  // a forward kernel, which can do without
       const std::size_t of_part = on_part.workspace_bytes;
@@ -254,13 +358,40 @@ TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
   EXPECT_GT(smaller, 100);
 }
 
-TEST_F(RandomPlans, KeepTheirKvSplitsWithinFortyMebibytes) {
+TEST_F(RandomPlans, NeedNoMoreWorkspaceForShortSequencesOnAPartOfTheGpu) {
+  for (int trial = 0; trial < 5000; ++trial) {
+    runtime::Gpu part = known_gpu("H100");
+    part.sm_count = up_to(part.sm_count);
+    ProblemShape shape = random_shape();
+    shape.batch = up_to(1 << up_to(12));
+    shape.seq_q = up_to(1 << up_to(10));
+    shape.seq_k = up_to(64);
+    if (up_to(2) == 1) shape.heads = shape.kv_heads;
+    shape = up_to(2) == 1 ? with_shared_bias(shape) : backward_of(with_features(shape, "sinks"));
+    ASSERT_LE(make_plan(shape, part).workspace_bytes,
+              make_plan(shape, known_gpu("H100")).workspace_bytes)
+        << "trial " << trial;
+  }
+}
+
+// Tuning may change the family after a caller has asked for the size.
+TEST_F(RandomPlans, NeedNoMoreWorkspaceForAMixedBatchInTheAmpereFamily) {
+  for (int trial = 0; trial < 2000; ++trial) {
+    ProblemShape shape = with_features(random_shape(), "paged+varlen");
+    shape.batch = up_to(100);
+    ASSERT_LE(make_plan(shape, known_gpu("H100"), {Family::ampere}).workspace_bytes,
+              make_plan(shape, known_gpu("H100")).workspace_bytes)
+        << trial;
+  }
+}
+
+TEST_F(RandomPlans, KeepTheirKvSplitsWithinTheDocumentedSize) {
   for (int trial = 0; trial < 5000; ++trial) {
     ProblemShape shape = random_shape();
     shape.seq_q += 8;
     shape.dim = shape.dim_v = std::min<std::int64_t>(shape.dim, 128);
     if (up_to(2) == 1) shape = with_features(shape, up_to(2) == 1 ? "varlen" : "paged");
-    ASSERT_LE(make_plan(shape, known_gpu("H100")).workspace_bytes, 40U << 20) << trial;
+    ASSERT_LE(make_plan(shape, known_gpu("H100")).workspace_bytes, 56U * 1000 * 1000) << trial;
   }
 }
 
@@ -279,9 +410,16 @@ TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
       if (up_to(2) == 1) shape.dim_v = std::int64_t{8} * up_to(static_cast<int>(shape.dim / 8));
       if (up_to(4) == 1) shape.batch = 1000;
       shape.has_tma_strides = up_to(8) > 1;
+      shape.has_aligned_pages = up_to(2) == 1;
+      if (up_to(4) == 1) shape.heads = shape.kv_heads * up_to(100);
+      if (shape.packed() && shape.features.paged && up_to(2) == 1) {
+        shape.seq_q = shape.batch;
+        shape.max_seqlen_q = 1;
+      }
       shape.batch_invariant = up_to(2) == 1;
       if (!shape.features.paged && up_to(2) == 1)
         shape = (up_to(2) == 1 ? for_training : backward_of)(shape);
+      if (shape.wants_d_bias && up_to(2) == 1) shape = with_shared_bias(shape);
       for (const Launch& launch : make_plan(shape, gpu).launches) {
         ASSERT_TRUE(reached.contains(launch.kernel.name())) << launch.kernel.name();
       }

@@ -73,6 +73,11 @@ TEST(ReachableKernels, HaveThoseForShortSequences) {
                              "narrow_bias_bf16_128_48", "narrow_bias_saving_bf16_128_64"}) {
       EXPECT_TRUE(reaches(gpu, options, std::string("short_forward_causal_") + name)) << name;
     }
+    for (const char* name :
+         {"short_backward_causal_narrow_fp16_128_16",
+          "short_backward_causal_narrow_bias_bf16_128_32_1", "sum_partials_bf16"}) {
+      EXPECT_TRUE(reaches(gpu, options, name)) << name;
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <future>
+#include <set>
 
 #include "runtime/cache_files.hpp"
 #include "runtime/cubin_cache.hpp"
@@ -158,11 +159,15 @@ TEST(RuntimeKernel, IsADependentLaunchOnlyWhereGpuAndDriverCan) {
   });
 }
 
-TEST(RuntimeKernel, ClearsOneCounter) {
+TEST(RuntimeKernel, GetsACounterOfItsOwnInAGraph) {
   with_mock_driver([] {
-    std::array<std::uint32_t, 2> counters{7, 7};
-    Stream(0).clear(counters.data());
-    EXPECT_THAT(counters, testing::ElementsAre(0, 7));
+    std::set<const std::uint32_t*> counters{Stream(0).counter()};
+    const ScopedVariable capturing("MOCK_CUDA_CAPTURE_STATUS", "1");
+    for (int launch = 0; launch < 40'000; ++launch) {
+      const std::uint32_t* const counter = Stream(0).counter();
+      ASSERT_EQ(*counter, 0);
+      ASSERT_TRUE(counters.insert(counter).second);
+    }
   });
 }
 
@@ -286,7 +291,7 @@ TEST(RuntimeContext, HoldsTheCountersOfItsStreams) {
     const std::uint32_t* const of_primary = Stream(0).counter();
     driver().cuCtxSetCurrent(&own);
     EXPECT_THAT(Stream(0).counter(), testing::Not(testing::AnyOf(counter, of_primary)));
-    EXPECT_EQ(own.allocations, 2);
+    EXPECT_EQ(own.allocations, 1);
   });
 }
 

@@ -134,7 +134,7 @@ TEST_F(RuntimeGpu, SurvivesAResetOfTheGpu) {
   EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 0);
   kernel.launch(2, static_cast<const void*>(&counter), Stream(0));
   EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 2 * 32);
-  Stream(0).clear(counter);
+  ok(driver().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(counter), 0, 1, nullptr));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 /// It stands for the library, its kernel and that kernel's function in every context.
 struct CUfunc_st {
@@ -22,7 +23,7 @@ constexpr std::array kCapabilities = {90, 86, 75};
 
 std::array<CUctx_st, 3> primaries = {{{0, 100}, {1, 101}, {2, 102}}};
 std::deque<CUfunc_st> functions;
-std::deque<unsigned> allocations;
+std::deque<std::vector<unsigned>> allocations;
 thread_local CUcontext current = nullptr;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -168,7 +169,18 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
 }
 
 CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
-  return answer(status, CU_STREAM_CAPTURE_STATUS_NONE);
+  return answer(status, static_cast<CUstreamCaptureStatus>(setting("MOCK_CUDA_CAPTURE_STATUS", 0)));
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  return answer(stream, new CUstream_st{current});
+}
+
+CUresult cuStreamSynchronize(CUstream /*stream*/) { return require_leave_to_allocate(); }
+
+CUresult cuStreamDestroy(CUstream stream) {
+  delete stream;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
@@ -223,10 +235,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 
 // The mock's GPUs use the host's memory.
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
-  if (size != sizeof(unsigned)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size > 1 << 20) return CUDA_ERROR_OUT_OF_MEMORY;
   if (const CUresult result = require_leave_to_allocate(); result != CUDA_SUCCESS) return result;
   ++current->allocations;
-  return answer(address, reinterpret_cast<CUdeviceptr>(&allocations.emplace_back(~0U)));
+  return answer(address, reinterpret_cast<CUdeviceptr>(
+                             allocations.emplace_back(size / sizeof(unsigned), ~0U).data()));
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {

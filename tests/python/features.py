@@ -4,9 +4,9 @@ Each set of features is a kernel of its own, which the emulator takes seconds to
 on the `backend` fixture keep to bf16 at d = 64 and to lengths from 65 to 1,024, and combine
 features only as the two sets below do: the first in fp16 and the second in bf16, both at d = 128.
 
-A backward is several kernels, so its cases on `backend` keep to six sets: bf16 at d = 64, full or
-causal; the two sets below with dropout, of which the first is deterministic; and, causal and
-deterministic in bf16, d = 256 and packed d = 64.
+A backward is several kernels, so its cases on `backend` keep to seven sets: bf16 at d = 64, full,
+causal or with a bias; the two sets below with dropout, of which the first is deterministic; and,
+causal and deterministic in bf16, d = 256 and packed d = 64.
 """
 
 import numpy as np

@@ -33,7 +33,7 @@ def forward(framework: Framework[Any], call: Call, saves: bool = False) -> Any:
 
 
 def staged_forward(framework: Framework[Any], call: Call, saves: bool) -> Any:
-    staged, q, out = StagedCall(framework, call), call.q, call.out
+    staged, q, out = StagedCall(framework, call, saves), call.q, call.out
     *batch, seq_q, heads, _ = q.shape
     if out is not None and staged.is_usable(out, staged.call.out):
         target, target_view = out, staged.call.out

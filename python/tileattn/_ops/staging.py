@@ -95,7 +95,7 @@ class Stage(Generic[Array]):
 class StagedCall(Stage[Array]):
     """A valid call's inputs as the kernels can read them."""
 
-    def __init__(self, framework: Framework[Array], call: Call) -> None:
+    def __init__(self, framework: Framework[Array], call: Call, saves: bool = False) -> None:
         super().__init__(framework, "q", call.q)
         is_paged = call.kind == PAGED
         views: dict[str, Any] = {"q": self.view("q", call.q)}
@@ -115,7 +115,7 @@ class StagedCall(Stage[Array]):
             if kind != "offset" or isinstance(value, framework.array_type):
                 views[field] = self.add_operand(name_in(call, field), value)
         self.call = call._replace(**views)
-        self.requirements = _core.requirements_of(self.call)
+        self.requirements = _core.requirements_of(self.call, saves)
         self.needs_forward_strides = self.requirements.needs_forward_strides
 
         for name in "q" if is_paged else "qkv":

@@ -159,6 +159,7 @@ Problem check_inputs(const Inputs& inputs) {
       .k = rows_of(k),
       .v = rows_of(v),
   };
+  problem.saves = !inputs.options.saved.empty();
   if (packing != nullptr) check_packing(problem, *packing);
   if (paging != nullptr) adopt_requests(problem, check_paging(*paging, q, k, kQueryNames));
   check_options(problem, inputs);

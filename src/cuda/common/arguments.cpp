@@ -54,7 +54,8 @@ device::Raggedness raggedness_of(const Problem& problem) {
 }
 
 device::PageTable page_table_of(const Problem& problem, int max_decode_queries) {
-  if (!problem.paged()) return {.most_decoded = max_decode_queries};
+  if (!problem.paged())
+    return {.pages = static_cast<int>(problem.batch), .most_decoded = max_decode_queries};
   const Cache& cache = problem.cache;
   const int64_t size = size_of(cache.table.dtype);
   return {.data = bytes_of(cache.table),
@@ -70,9 +71,9 @@ device::PageTable page_table_of(const Problem& problem, int max_decode_queries) 
 
 TileGrid grid_of(std::string_view name, const ProblemShape& shape, int64_t rows, int64_t heads,
                  int tile_rows) {
-  const int64_t sequences = shape.features.paged
-                                ? std::min(shape.batch, rows / (shape.max_decode_queries() + 1))
-                                : shape.batch;
+  const int64_t sequences =
+      shape.features.paged ? std::min(shape.batch, rows / (shape.max_decode_queries + int64_t{1}))
+                           : shape.batch;
   // A slot more for each sequence, for the rows before the first and for those after the last.
   const int64_t blocks = shape.packed() ? rows / tile_rows + sequences + 2
                                         : device::ceil_div<int64_t>(rows, tile_rows);
@@ -131,7 +132,7 @@ device::ForwardProblem forward_arguments(const Problem& problem, const ProblemSh
       .mask = per_score(problem.mask),
       .seed = reinterpret_cast<const char*>(problem.seed),
       .dropout = device::DropoutRate::of(problem.dropout),
-      .pages = page_table_of(problem, shape.max_decode_queries()),
+      .pages = page_table_of(problem, shape.max_decode_queries),
       .saved = {in_bytes<char>(problem.residuals, 1),
                 in_bytes<char>(problem.row_sums, sizeof(device::RowSum))},
   };

@@ -19,9 +19,9 @@ struct TileGrid {
 
   [[nodiscard]] int tiles() const { return batch * heads * blocks; }
 
-  /// With so many heads side by side.
-  [[nodiscard]] device::TileOrder order(int section_heads) const {
-    return {batch, heads, blocks, section_heads};
+  /// With so many heads side by side, and at least `last_heads` at the end.
+  [[nodiscard]] device::TileOrder order(int section_heads, int last_heads = 1) const {
+    return {batch, heads, blocks, section_heads, last_heads};
   }
 };
 

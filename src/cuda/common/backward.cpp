@@ -1,7 +1,9 @@
 #include "cuda/common/backward.hpp"
 
 #include <algorithm>
+#include <array>
 
+#include "cuda/common/partial_sums.hpp"
 #include "device/shared/backward_arguments.hpp"
 
 namespace tileattn::cuda {
@@ -11,8 +13,7 @@ using device::Batching;
 using device::ceil_div;
 using device::StatsTable;
 using std::int64_t;
-
-constexpr int64_t kLineBytes = 128;
+using BiasAxes = std::array<device::BiasAxis, 4>;
 
 constexpr KernelTemplate kPrepare{"prepare_backward", "common/prepare_backward.cuh",
                                   "PrepareBackward<BackwardConfig{$config}, $variant>"};
@@ -52,21 +53,25 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
           .part_rows = static_cast<int>(rows)};
 }
 
+/// Without `sms`, each slot has a block. With them, so many blocks each fill an SM.
 Launch prepare(const BackwardWorkspace& workspace, const ProblemShape& shape,
-               const TileGrid& slots) {
+               device::TileOrder order, device::Range slots, int sms = 0) {
   using Arguments = device::PrepareBackwardArguments;
   // It looks at each query's keys only once, so one variant serves all masks.
   const device::Variant variant = device::with_any_window({.batching = shape.features.batching});
-  const device::TileOrder order = slots.order(slots.heads);  // as the rows usually lie
-  return {backward_kernel(kPrepare, {shape.element()}, variant, Arguments::kThreads, 0),
+  const int warps = sms > 0 ? Arguments::kWarpsPerSm : Arguments::kSlotWarps;
+  const int blocks = sms > 0 ? sms : slots.end - slots.begin;
+  return {backward_kernel(kPrepare, {.element = shape.element(), .warps = warps}, variant,
+                          32 * warps, 0),
           [=](const runtime::Kernel& kernel, const Call& call) {
             const Arguments arguments{
                 .problem = workspace.arguments(call),
                 .d_lse = in_bytes<const char>(call.backward().d_lse, sizeof(float)),
                 .order = order,
-                .tiles = slots.tiles(),
+                .slots = slots,
+                .blocks = blocks,
                 .counters = workspace.counters(call) + 1};
-            kernel.launch(slots.tiles(), &arguments, call.stream, {.is_dependent = true});
+            kernel.launch(blocks, &arguments, call.stream, {.is_dependent = true});
           }};
 }
 
@@ -103,31 +108,56 @@ Launch sink_gradient(const BackwardWorkspace& workspace, const ProblemShape& sha
           }};
 }
 
-Launch bias_gradient(const BackwardWorkspace& workspace, const ProblemShape& shape) {
+/// A small bias has too few tiles to fill a GPU, so the axes that its gradient sums are split too.
+BiasAxes split_bias_axes(const ProblemShape& shape, int sm_count) {
+  using Arguments = device::BiasGradientArguments;
+  constexpr int64_t kWaves = 3;        // so that the last, which is not full, matters little
+  constexpr int64_t kFewestTiles = 2;  // to be worth a partial sum
+  const std::array sizes{shape.batch, shape.heads, ceil_div<int64_t>(shape.seq_q, Arguments::kTile),
+                         ceil_div<int64_t>(shape.seq_k, Arguments::kTile)};
+  int64_t kept = 1;
+  int64_t summed = 1;
+  for (int axis = 0; axis < 4; ++axis) (shape.d_bias_sums[axis] ? summed : kept) *= sizes[axis];
+  int64_t wanted =
+      std::min(kWaves * Arguments::kMostCtasPerSm * sm_count / std::max<int64_t>(kept, 1),
+               summed / kFewestTiles);
+  BiasAxes axes{};
+  for (int axis = 0; axis < 4; ++axis) {
+    const bool is_summed = shape.d_bias_sums[axis];
+    const int64_t splits =
+        is_summed ? std::max<int64_t>(std::min(sizes[axis], wanted), 1) : sizes[axis];
+    if (is_summed) wanted /= splits;
+    axes[axis] = {static_cast<int>(sizes[axis]), static_cast<int>(splits), is_summed};
+  }
+  return axes;
+}
+
+PartialSums sums_of_splits(const ProblemShape& shape, const BiasAxes& axes) {
+  const auto& [batch, heads, queries, keys] = axes;
+  return {&BackwardProblem::d_bias,
+          {batch.splits, heads.splits, queries.is_summed ? queries.splits : shape.seq_q,
+           keys.is_summed ? keys.splits : shape.seq_k},
+          shape.d_bias_sums};
+}
+
+Launch bias_gradient(const BackwardWorkspace& workspace, const ProblemShape& shape,
+                     const BiasAxes& axes) {
   using Arguments = device::BiasGradientArguments;
   // It masks every tile and checks every column, so one variant serves all masks and widths.
   device::Variant variant = with_any_window(shape.variant());
   variant.slim_values = false;
+  unsigned blocks = 1;  // which memory for the gradient keeps far below 2^31
+  for (const device::BiasAxis& axis : axes) blocks *= axis.splits;
+  const PartialSums sums = sums_of_splits(shape, axes);
   return {backward_kernel(kBiasGradient, {shape.element()}, variant, Arguments::kThreads,
                           Arguments::shared_bytes(shape.element())),
           [=](const runtime::Kernel& kernel, const Call& call) {
-            const BackwardProblem& problem = call.backward();
-            const auto& gradient = problem.d_bias;
-            unsigned blocks = 1;  // which memory for the gradient keeps far below 2^31
-            const auto axis = [&](int64_t size, int64_t stride) {
-              const device::BiasAxis result{static_cast<int>(size),
-                                            stride * size_of(gradient.dtype)};
-              blocks *= result.splits();
-              return result;
-            };
-            const Arguments arguments{
-                workspace.arguments(call),
-                axis(problem.batch, gradient.batch_stride),
-                axis(problem.heads, gradient.head_stride),
-                axis(ceil_div<int64_t>(problem.seq_q, Arguments::kTile), gradient.row_stride),
-                axis(ceil_div<int64_t>(problem.seq_k, Arguments::kTile), gradient.key_stride),
-                static_cast<char*>(gradient.data),
-                gradient.dtype == DType::fp32};
+            const Arguments arguments{workspace.arguments(call),
+                                      axes[0],
+                                      axes[1],
+                                      axes[2],
+                                      axes[3],
+                                      sums.target(call, workspace.scratch(call))};
             kernel.launch(blocks, &arguments, call.stream);
           }};
 }
@@ -137,6 +167,7 @@ Launch bias_gradient(const BackwardWorkspace& workspace, const ProblemShape& sha
 BackwardWorkspace::BackwardWorkspace(const ProblemShape& shape, const runtime::Gpu& gpu,
                                      bool ends_with_sequence, int64_t scratch_bytes)
     : splits(dkv_splits(shape, gpu)),
+      sm_count_(gpu.sm_count),
       slots_(query_grid(shape, StatsTable::kSlotRows)),
       ends_with_sequence_(ends_with_sequence),
       split_rows_(splits.count == 1
@@ -145,10 +176,10 @@ BackwardWorkspace::BackwardWorkspace(const ProblemShape& shape, const runtime::G
   const int64_t records = int64_t{slots_.tiles()} * StatsTable::kSlotRecords;
   aligned_at_ = int64_t{kWorkspaceHeaderBytes} +
                 split_rows_ * (shape.dim + shape.dim_v) * size_of(shape.dtype);
-  stats_at_ = device::round_up((1 + records) * int64_t{sizeof(std::uint32_t)}, kLineBytes);
+  stats_at_ = device::round_up<int64_t>((1 + records) * int64_t{sizeof(std::uint32_t)}, kLineBytes);
   rare_stats_at_ = stats_at_ + records * int64_t{sizeof(device::RowStats)};
-  scratch_at_ = device::round_up(rare_stats_at_ + records * int64_t{sizeof(device::RareRowStats)},
-                                 kLineBytes);
+  scratch_at_ = device::round_up<int64_t>(
+      rare_stats_at_ + records * int64_t{sizeof(device::RareRowStats)}, kLineBytes);
   end_ = scratch_at_ + scratch_bytes;
 }
 
@@ -171,26 +202,29 @@ device::BackwardProblem BackwardWorkspace::arguments(const Call& call) const {
         call.workspace() + kWorkspaceHeaderBytes + split_rows_ * columns_before * size_of(dtype),
         problem.packed() ? 0 : problem.seq_k * row, row, dim};
   };
-  return {.forward = call.arguments,
-          .q = in_bytes(problem.q, dtype),
-          .k = in_bytes(problem.k, dtype),
-          .v = in_bytes(problem.v, dtype),
-          .d_out = in_bytes(problem.d_out, dtype),
-          .d_q = in_bytes(problem.d_q, dtype),
-          .d_k = in_bytes(splits.count == 1 ? problem.d_k : of_splits(0, problem.dim), dtype),
-          .d_v = in_bytes(splits.count == 1 ? problem.d_v : of_splits(problem.dim, problem.dim_v),
-                          dtype),
-          .splits = splits,
-          .stats = {at(call, stats_at_), at(call, rare_stats_at_), slots_.heads, slots_.blocks,
-                    ends_with_sequence_},
-          .scale = static_cast<float>(problem.scale)};
+  device::BackwardProblem arguments = backward_arguments(call);
+  if (splits.count > 1) {
+    arguments.d_k = in_bytes(of_splits(0, problem.dim), dtype);
+    arguments.d_v = in_bytes(of_splits(problem.dim, problem.dim_v), dtype);
+  }
+  arguments.splits = splits;
+  arguments.stats = {at(call, stats_at_), at(call, rare_stats_at_), slots_.heads, slots_.blocks,
+                     ends_with_sequence_};
+  return arguments;
 }
 
-void BackwardWorkspace::complete(Plan& plan) const {
+void BackwardWorkspace::complete(Plan& plan, int early_heads, int side_sms) const {
   const ProblemShape& shape = plan.shape;
   if (!shape.empty()) {
     plan.workspace_bytes = aligned_at_ + kLineBytes + end_;
-    plan.launches.insert(plan.launches.begin(), prepare(*this, shape, slots_));
+    // A sequence's heads go side by side, as their rows usually lie.
+    const device::TileOrder order = slots_.order(early_heads > 0 ? early_heads : slots_.heads);
+    const int early_slots = early_heads > 0 ? early_heads * slots_.blocks : slots_.tiles();
+    if (early_heads > 0) {
+      plan.launches.insert(plan.launches.begin(),
+                           prepare(*this, shape, order, {early_slots, slots_.tiles()}, side_sms));
+    }
+    plan.launches.insert(plan.launches.begin(), prepare(*this, shape, order, {0, early_slots}));
   }
   const bool has_keys = std::min({shape.batch_axis(), shape.kv_heads, shape.seq_k}) > 0;
   const bool may_have_unused_keys = shape.empty() || shape.packed() || shape.has_key_range;
@@ -198,7 +232,30 @@ void BackwardWorkspace::complete(Plan& plan) const {
     plan.launches.push_back(finish_keys(*this, shape));
   }
   if (shape.wants_d_sinks) plan.launches.push_back(sink_gradient(*this, shape));
-  if (shape.wants_d_bias) plan.launches.push_back(bias_gradient(*this, shape));
+  if (!shape.wants_d_bias) return;
+
+  // The family is done with its scratch by now, so the partial sums take its place.
+  const BiasAxes axes = split_bias_axes(shape, sm_count_);
+  const PartialSums sums = sums_of_splits(shape, axes);
+  plan.workspace_bytes += std::max<int64_t>(sums.bytes() - (end_ - scratch_at_), 0);
+  plan.launches.push_back(bias_gradient(*this, shape, axes));
+  sums.add_final_sum(plan, sm_count_, [*this](const Call& call) { return scratch(call); });
+}
+
+device::BackwardProblem backward_arguments(const Call& call) {
+  const BackwardProblem& problem = call.backward();
+  const DType dtype = problem.dtype;
+  return {.forward = call.arguments,
+          .q = in_bytes(problem.q, dtype),
+          .k = in_bytes(problem.k, dtype),
+          .v = in_bytes(problem.v, dtype),
+          .d_out = in_bytes(problem.d_out, dtype),
+          .d_q = in_bytes(problem.d_q, dtype),
+          .d_k = in_bytes(problem.d_k, dtype),
+          .d_v = in_bytes(problem.d_v, dtype),
+          .splits = {},
+          .stats = {},
+          .scale = static_cast<float>(problem.scale)};
 }
 
 KernelSpec backward_kernel(const KernelTemplate& kind, const device::BackwardConfig& config,

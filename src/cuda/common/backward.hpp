@@ -1,4 +1,4 @@
-// What the backward passes of all families share: the workspace, the kernel that fills the table of
+// What the backward passes of the families share: the workspace, the kernel that fills the table of
 // RowStats before theirs, and the small kernels after theirs.
 #pragma once
 
@@ -24,7 +24,10 @@ class BackwardWorkspace {
   [[nodiscard]] device::BackwardProblem arguments(const Call& call) const;
 
   /// Adds what precedes and follows the family's own launches, which the plan has by now.
-  void complete(Plan& plan) const;
+  ///
+  /// With `early_heads`, only so many query heads, counted through the batch, are prepared before
+  /// the family's first kernel starts. The others are prepared beside it, on `side_sms`.
+  void complete(Plan& plan, int early_heads = 0, int side_sms = 0) const;
 
   /// Few KV heads and few keys make too few tiles to fill a GPU. The work on each KV head is then
   /// split, and each split's dK and dV are written as those of a head of its own.
@@ -33,6 +36,7 @@ class BackwardWorkspace {
  private:
   [[nodiscard]] char* at(const Call& call, std::int64_t offset) const;
 
+  int sm_count_;
   TileGrid slots_;
   bool ends_with_sequence_;
   std::int64_t split_rows_;
@@ -42,6 +46,9 @@ class BackwardWorkspace {
   std::int64_t scratch_at_;
   std::int64_t end_;
 };
+
+/// All that needs no workspace.
+device::BackwardProblem backward_arguments(const Call& call);
 
 KernelSpec backward_kernel(const KernelTemplate& kind, const device::BackwardConfig& config,
                            device::Variant variant, int threads, int shared_bytes);

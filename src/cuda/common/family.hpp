@@ -22,6 +22,7 @@ struct Call {
   const Problem& problem;
   device::ForwardProblem arguments;
   const runtime::Stream& stream;
+  std::uint32_t* counter;  ///< if the plan needs one: at 0, and to be left so
 
   [[nodiscard]] char* workspace() const { return static_cast<char*>(problem.workspace); }
 
@@ -37,9 +38,11 @@ struct Launch {
   bool overlaps_previous = false;  ///< it does its work while the kernel before it still runs
 };
 
-/// How a workspace begins: with the counter of a dynamic tile scheduler, and then the number of
-/// sequences in a large packed batch.
+/// A workspace begins with the number of sequences in a large packed batch.
 inline constexpr std::size_t kWorkspaceHeaderBytes = 16;
+
+/// Of the L2. The parts of a workspace begin at multiples of it.
+inline constexpr int kLineBytes = 128;
 
 /// The kernels of a call, in order.
 struct Plan {
@@ -47,8 +50,8 @@ struct Plan {
   std::vector<Launch> launches = {};
 
   std::size_t workspace_bytes = 0;
-  std::size_t workspace_bytes_in_graph = 0;  ///< if it needs more during graph capture
   bool counts_sequences = false;
+  bool needs_counter = false;
 
   std::optional<Config> config = std::nullopt;  ///< of its forward kernel, if it has one
   std::string_view origin = {};                 ///< completes "the config was chosen by ..."
@@ -66,13 +69,16 @@ class KernelFamily {
   /// Whether it can read the problem's KV cache. If not, it gives way even where it was named.
   [[nodiscard]] virtual bool reads_cache(const ProblemShape& /*shape*/) const { return true; }
 
-  /// The estimated time of one tile of queries. The unit is what the fastest tiled kernel of the
-  /// GPU spends on one key. With batch_invariant it must not depend on the batch.
+  /// Whether it may run although the caller has named a tiled family or a config.
+  [[nodiscard]] virtual bool overrides_choice(const ProblemShape& /*shape*/) const { return false; }
+
+  /// The estimated time of the call on an H100, in microseconds. With batch_invariant, the order of
+  /// the families' costs must not depend on the batch.
   [[nodiscard]] virtual double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const = 0;
 
-  /// Whether it takes only some of the requests, so that a tiled family must take the others. That
-  /// family's launches are then in the plan when add_launches() is called.
-  [[nodiscard]] virtual bool leaves_requests(const ProblemShape& /*shape*/) const { return false; }
+  /// Above 0 if it is to take only the requests of up to so many queries, and a tiled family the
+  /// others. That family's launches are then in the plan when add_launches() is called.
+  [[nodiscard]] virtual int takes_only_up_to(const ProblemShape& /*shape*/) const { return 0; }
 
   virtual void add_launches(Plan& plan, const runtime::Gpu& gpu) const = 0;
 };

@@ -44,6 +44,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.dropout, "dropout", ".dropout = true"},
       {variant.saves, "saving", ".saves = true"},
       {variant.folded, "folded", ".folded = true"},
+      {variant.scattered, "scattered", ".scattered = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });
   return settings;

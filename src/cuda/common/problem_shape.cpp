@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <span>
 
+#include "core/describe.hpp"
 #include "device/shared/forward_arguments.hpp"
 #include "device/shared/variant.hpp"
 
@@ -33,7 +35,7 @@ device::Variant features_of(const Problem& problem) {
           .mask = problem.mask ? mask : Mask::none,
           .sinks = static_cast<bool>(problem.sinks),
           .dropout = problem.seed != nullptr,
-          .saves = problem.saves()};
+          .saves = problem.saves};
 }
 
 }  // namespace
@@ -65,6 +67,8 @@ device::Variant ProblemShape::checked_variant() const {
 }
 
 ProblemShape shape_of(const Problem& problem) {
+  // A paged call has no hints, but this is how a packed batch of only decodes looks.
+  const bool has_query_each = problem.paged() && problem.packed() && problem.seq_q == problem.batch;
   return {.dtype = problem.dtype,
           .batch = problem.batch,
           .seq_q = problem.seq_q,
@@ -73,15 +77,17 @@ ProblemShape shape_of(const Problem& problem) {
           .kv_heads = problem.kv_heads,
           .dim = problem.dim,
           .dim_v = problem.dim_v,
-          .max_seqlen_q = problem.max_seqlen_q,
+          .max_seqlen_q = has_query_each ? 1 : problem.max_seqlen_q,
           .max_seqlen_k = problem.max_seqlen_k,
           .lookback = problem.lookback,
           .lookahead = problem.lookahead,
           .features = features_of(problem),
+          .is_top_left = problem.q_offset == 0,
           .has_key_range = static_cast<bool>(problem.key_range),
           .batch_invariant = problem.batch_invariant,
           .has_workspace = problem.workspace != nullptr,
           .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
+          .has_numbered_rows = !problem.paged() || scattered_cache(problem).has_value(),
           .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
 }
 
@@ -92,11 +98,41 @@ ProblemShape shape_of(const BackwardProblem& problem) {
   shape.is_backward = true;
   shape.wants_d_bias = static_cast<bool>(problem.d_bias);
   shape.wants_d_sinks = static_cast<bool>(problem.d_sinks);
+  shape.batch_shares_bias = problem.bias && problem.bias.batch_stride == 0;
+  if (const SummedGradient& d_bias = problem.d_bias) {
+    shape.d_bias_sums = {d_bias.batch_stride == 0, d_bias.head_stride == 0, d_bias.row_stride == 0,
+                         d_bias.key_stride == 0};
+  }
   return shape;
 }
 
 bool has_whole_runs(const Cache& cache) {
   return !cache.table || cache.page_size % device::kPageRun == 0;
+}
+
+std::optional<device::ScatteredCache> scattered_cache(const Problem& problem) {
+  const Cache& cache = problem.cache;
+  const std::int64_t size = size_of(problem.dtype);
+  const auto steps_of = [&](const Rows<const void>& rows) {
+    const std::int64_t page = cache.pages > 1 ? rows.batch_stride : 0;
+    const std::int64_t row = cache.page_size > 1 ? rows.row_stride : 0;
+    const std::int64_t unit = std::max<std::int64_t>(std::gcd(page, row), 1);
+    return std::array{page / unit, row / unit, unit * size};
+  };
+  const auto [page, row, k_unit] = steps_of(problem.k);
+  const auto [v_page, v_row, v_unit] = steps_of(problem.v);
+  const double numbers = static_cast<double>(cache.pages) * static_cast<double>(page) +
+                         static_cast<double>(cache.page_size) * static_cast<double>(row);
+  if (page != v_page || row != v_row || std::min(page, row) < 0 || numbers >= 0x1p31 ||
+      std::max(k_unit, v_unit) >> 32 != 0) {
+    return std::nullopt;
+  }
+  const auto rows_of = [&](const Rows<const void>& rows, std::int64_t unit) {
+    return device::ScatteredRows{static_cast<const char*>(rows.data), rows.head_stride * size,
+                                 static_cast<device::u32>(unit)};
+  };
+  return device::ScatteredCache{rows_of(problem.k, k_unit), rows_of(problem.v, v_unit),
+                                static_cast<int>(page), static_cast<int>(row)};
 }
 
 ProblemClass class_of(const ProblemShape& shape) {

@@ -1,6 +1,7 @@
 // All that the choice of kernels may depend on. None of it is an address or a tensor's contents.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
@@ -8,6 +9,7 @@
 
 #include "core/problem.hpp"
 #include "device/shared/element.hpp"
+#include "device/shared/forward_arguments.hpp"
 #include "device/shared/variant.hpp"
 
 namespace tileattn::cuda {
@@ -29,15 +31,24 @@ struct ProblemShape {
   /// The options that are on. What follows from the sizes is left to variant().
   device::Variant features = {};
 
+  bool is_top_left = false;  ///< the first query has the first key's position
   bool has_key_range = false;
   bool batch_invariant = false;
   bool has_workspace = true;
   bool has_tma_strides = true;    ///< no stride of an input is negative, or 2^39 or more
+  bool has_numbered_rows = true;  ///< a cache can be a ScatteredCache
   bool has_aligned_pages = true;  ///< there are pages, and each holds whole runs of kPageRun keys
 
   bool is_backward = false;
   bool wants_d_bias = false;
   bool wants_d_sinks = false;
+  bool batch_shares_bias = false;  ///< known only of a backward pass
+  /// Whether the gradient of the bias is summed over batch, heads, queries and keys.
+  std::array<bool, 4> d_bias_sums = {};
+
+  /// Set by the plan. The decode kernel takes the requests that have no more queries, and in a
+  /// packed batch the tiled kernels pass over those. It is 0 unless that kernel runs.
+  int max_decode_queries = 0;
 
   friend bool operator==(const ProblemShape&, const ProblemShape&) = default;
   [[nodiscard]] std::size_t hash() const;
@@ -66,10 +77,6 @@ struct ProblemShape {
   [[nodiscard]] bool is_triangular() const {
     return features.causal && lookback.value_or(seq_k) > seq_k / 2;
   }
-
-  /// The decode kernel takes requests of up to so many queries, and on a KV cache the forward
-  /// kernels skip those. A warp's registers hold no wider output than 256.
-  [[nodiscard]] int max_decode_queries() const { return d_head() <= 256 ? 8 : 0; }
 };
 
 ProblemShape shape_of(const Problem& problem);
@@ -77,6 +84,9 @@ ProblemShape shape_of(const BackwardProblem& problem);
 
 /// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
 bool has_whole_runs(const Cache& cache);
+
+/// Nothing if the rows of the problem's cache cannot be numbered so.
+std::optional<device::ScatteredCache> scattered_cache(const Problem& problem);
 
 /// By the shortest of seq_q, seq_k and the window: up to 64, up to 1,024, above.
 enum class LengthClass { brief, medium, lengthy };

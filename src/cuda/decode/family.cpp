@@ -1,8 +1,10 @@
+// What the decode family takes, and its launches.
 #include "cuda/decode/family.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <limits>
 
 #include "cuda/common/arguments.hpp"
 #include "device/shared/decode_arguments.hpp"
@@ -14,14 +16,7 @@ namespace {
 
 using device::ceil_div;
 using device::DecodeArguments;
-using device::DecodeConfig;
 using std::int64_t;
-
-// A few queries leave a tile nearly empty, and perhaps most SMs without one. Measured on an H100.
-constexpr double kCostPerKey = 0.25;
-constexpr double kCostOfSecondLaunch = 192;
-/// Of all requests and KV heads. Reading so many takes about as long as a tiled kernel's start.
-constexpr double kKeysWorthTiles = 60000;
 
 // The second of each has fixed splits.
 constexpr std::array<KernelTemplate, 2> kSplitKv{
@@ -42,26 +37,18 @@ device::Variant variant_for(const ProblemShape& shape) {
   return variant;
 }
 
-DecodeConfig config_for(const ProblemShape& shape) {
-  const std::uint64_t most_heads = differs_by_head(shape.features) ? 8 : DecodeConfig::kMostRows;
-  const auto heads =
-      static_cast<int>(std::min(std::bit_ceil<std::uint64_t>(shape.group()), most_heads));
-  // A warp's rows decide together when to rescale, so their number shows in the bits. A request on
-  // a cache may also come in a packed batch.
-  const bool is_like_packed = shape.packed() || (shape.features.paged && shape.batch_invariant);
-  return {.element = shape.element(),
-          .d_head = shape.d_head(),
-          .rows = !is_like_packed && heads * shape.seq_q <= 8 ? 8 : DecodeConfig::kMostRows,
-          .heads = heads,
-          .has_fixed_splits = shape.batch_invariant};
+/// In a packed batch that no tiled kernel shares, a request may be longer than expected.
+bool takes_any_length(const ProblemShape& shape) {
+  return shape.packed() && shape.max_decode_queries == 0;
 }
 
 /// How much work there can be. The lengths are known only on the GPU.
 struct WorkBounds {
   WorkBounds(const ProblemShape& shape, const DecodeConfig& config)
-      : tokens(std::min<int64_t>(shape.seq_q, shape.max_decode_queries())),
-        units_per_request(ceil_div<int64_t>(tokens, config.tokens())),
-        units(shape.batch * units_per_request),
+      : tokens(takes_any_length(shape) ? config.tokens() : most_tokens(shape)),
+        units_per_request(ceil_div<int64_t>(most_tokens(shape), config.tokens())),
+        units(takes_any_length(shape) ? shape.batch + shape.seq_q / config.tokens()
+                                      : shape.batch * units_per_request),
         unit_steps(device::kStartingSteps +
                    std::max<int64_t>(ceil_div<int64_t>(shape.seq_k, config.keys()), 1)) {
     const int64_t per_unit =
@@ -69,7 +56,7 @@ struct WorkBounds {
     fits_32_bits = static_cast<double>(units) * static_cast<double>(per_unit) < 0x1p30;
   }
 
-  int64_t tokens;  ///< of a request
+  int64_t tokens;  ///< of a request, or of a unit
   int64_t units_per_request;
   int64_t units;
   int64_t unit_steps;
@@ -78,11 +65,11 @@ struct WorkBounds {
 
 /// Narrow enough to load a unit's splits at once, if all units are alike. Of fixed splits a slice
 /// has 32 columns.
-int slice_lanes(const DecodeConfig& config, int64_t partitions, int64_t units) {
-  if (config.has_fixed_splits) return 8;
+int slice_lanes_log2(const DecodeConfig& config, int64_t partitions, int64_t units) {
+  if (config.has_fixed_splits) return 3;
   const auto rounds =
       ceil_div<std::uint64_t>(partitions / units + 1, DecodeArguments::kSplitsAtOnce);
-  return std::max(32 / static_cast<int>(std::bit_ceil(rounds)), 2);
+  return std::max(5 - std::countr_zero(std::bit_ceil(rounds)), 0);
 }
 
 device::Divisor divisor(int64_t value) { return device::Divisor(static_cast<int>(value)); }
@@ -93,31 +80,34 @@ const char* DecodeFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
   const device::Variant& features = shape.features;
   if (shape.is_backward || features.saves || features.dropout) return "is for inference";
   if (!shape.has_workspace) return "needs a workspace";
-  if (shape.batch == 0 || (shape.packed() ? 1 : shape.seq_q) > shape.max_decode_queries()) {
-    return "takes requests of up to 8 queries, and head dims up to 256";
+  // A warp's registers hold no wider output.
+  if (shape.batch == 0 || shape.d_head() > 256) return "takes head dims up to 256";
+  if (!shape.packed() && shape.seq_q > kMostQueries &&
+      (shape.batch_invariant || shape.seq_q > config_for(shape).tokens())) {
+    return "takes requests of up to 8 queries, or of as many as fit one tile";
   }
-  if (features.paged) return nullptr;
-  if (shape.packed() || features.scales_first) return "takes this only on a KV cache";
+  if (overrides_choice(shape)) return nullptr;
+  if (!features.paged && (shape.packed() || features.scales_first))
+    return "takes this only on a KV cache";
   return WorkBounds(shape, config_for(shape)).fits_32_bits ? nullptr : "counts in 32 bits";
 }
 
-double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
-  const auto keys = static_cast<double>(shape.seq_k);
-  // Each unit of a request reads its keys again, where a folded Hopper tile reads them once.
-  const std::int64_t passes = WorkBounds(shape, config_for(shape)).units_per_request;
-  const bool has_rival = gpu.capability == 90 && !shape.batch_invariant &&
-                         !shape.features.hides_keys() &&
-                         (!shape.features.paged || shape.has_aligned_pages);
-  const bool is_memory_bound =
-      keys * static_cast<double>(shape.batch * shape.kv_heads) > kKeysWorthTiles;
-  const double per_key =
-      has_rival && is_memory_bound && passes > 1 ? static_cast<double>(passes) : kCostPerKey;
-  // On a KV cache a tiled family has a second launch too.
-  return per_key * keys + (shape.features.paged ? 0 : kCostOfSecondLaunch);
+bool DecodeFamily::overrides_choice(const ProblemShape& shape) const {
+  return shape.features.paged && (shape.packed() || shape.seq_q <= kMostQueries);
+}
+
+// Only the GPU knows which requests of a packed batch are short. The batch's size must not change
+// the kernel of a batch-invariant request.
+int DecodeFamily::takes_only_up_to(const ProblemShape& shape) const {
+  const bool takes_all = !shape.packed() || (shape.max_seqlen_q == 1 && !shape.batch_invariant &&
+                                             WorkBounds(shape, config_for(shape)).fits_32_bits);
+  return takes_all ? 0 : kMostQueries;
 }
 
 void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
-  const ProblemShape& shape = plan.shape;
+  const ProblemShape shape = plan.shape;
+  if (shape.max_decode_queries == 0)
+    plan.shape.max_decode_queries = std::numeric_limits<int>::max();
   const DecodeConfig config = config_for(shape);
   const WorkBounds work(shape, config);
   if (!work.fits_32_bits) {
@@ -125,46 +115,58 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
            " keys, which is too much for one GPU call; split the batch");
   }
 
-  // Four warps keep an SM's share of the memory busy. More would only leave more splits.
-  const int blocks_per_sm =
-      std::clamp(gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024), 1, 4 / config.warps());
-  const int64_t group_tiles = ceil_div<int64_t>(shape.group(), config.heads);
-  const int64_t partition_warps = shape.kv_heads * group_tiles;
-  const int64_t partitions =
-      std::clamp<int64_t>(int64_t{gpu.sm_count} * blocks_per_sm * config.warps() / partition_warps,
-                          1, ceil_div<int64_t>(work.units * work.unit_steps, device::kFewestSteps));
+  const DecodeSchedule schedule = choose_schedule(shape, gpu);
+  const bool is_unsplit = schedule == DecodeSchedule::unsplit;
+  const int blocks = blocks_per_sm(config, gpu);
+  const int block_ranks = schedule == DecodeSchedule::by_warp ? config.warps() : 1;
+  const int64_t partition_ranks = head_tiles(shape, config) * config.tile_warps();
+  const int64_t steps = work.units * work.unit_steps;
+  const auto partitions_of = [&](int64_t ranks_per_block, int share = 1) {
+    return std::clamp<int64_t>(gpu.sm_count * blocks * ranks_per_block / partition_ranks / share, 1,
+                               ceil_div<int64_t>(steps, device::kFewestSteps));
+  };
+  const int64_t ample = is_unsplit ? shape.batch : partitions_of(block_ranks);
+  // Where the steps are few, the splits of many rows take longer than half the warps would.
+  const bool has_large_splits = schedule == DecodeSchedule::by_warp && config.tile_warps() == 1 &&
+                                rows_in_use(shape, config) >= 8;
+  const int64_t of_few_steps = has_large_splits ? partitions_of(block_ranks, 2) : ample;
+  const int64_t partitions = steps < DecodeArguments::kAmpleSteps * ample ? of_few_steps : ample;
   // Decoding is bound by memory and prefill by arithmetic. Five eighths of the SMs still read at
   // nearly full speed.
   const bool shares_gpu = !plan.launches.empty() && plan.launches.front().overlaps_previous;
-  const int lanes = slice_lanes(config, partitions, work.units);
-  const int64_t slices = ceil_div(shape.dim_v, 4 * int64_t{lanes});
+  const int lanes_log2 = slice_lanes_log2(config, partitions, shape.batch * work.units_per_request);
+  const int64_t slices = ceil_div(shape.dim_v, int64_t{4} << lanes_log2);
   const int64_t combined_tokens = shape.packed() ? 1 : work.tokens;
 
-  // A caller may ask for the workspace first, and then pad the heads.
-  const int dim_v = device::round_up(static_cast<int>(shape.dim_v), device::kHeadDimStep);
   DecodeArguments sizes{};
+  sizes.schedule = schedule;
   sizes.heads = divisor(shape.heads);
   sizes.unit_tokens = divisor(config.tokens());
   sizes.units_per_request = static_cast<int>(work.units_per_request);
-  sizes.partition_warps = divisor(partition_warps);
-  sizes.group_tiles = divisor(group_tiles);
+  sizes.partition_ranks = divisor(partition_ranks);
+  sizes.group_tiles = divisor(ceil_div<int64_t>(shape.group(), config.heads));
   sizes.partitions = static_cast<int>(partitions);
+  sizes.partitions_of_few_steps = static_cast<int>(of_few_steps);
   sizes.partitions_beside_prefill =
       shares_gpu ? ceil_div(sizes.partitions * 5, 8) : sizes.partitions;
   sizes.slot_bytes = std::min<int64_t>(work.tokens, config.tokens()) * shape.heads *
-                     DecodeArguments::row_bytes(dim_v);
-  sizes.slice_lanes = divisor(lanes);
+                     device::split_row_bytes(static_cast<int>(shape.dim_v));
+  sizes.slice_lanes_log2 = lanes_log2;
+  sizes.takes_any_length = takes_any_length(shape);
   sizes.slices = divisor(slices);
   sizes.combined_tokens = divisor(combined_tokens);
 
+  // A part of the GPU may choose another schedule, so the workspace suits them all.
+  const int64_t most = partitions_of(config.warps());
   const int64_t slots = config.has_fixed_splits
-                            ? std::min(work.units, partitions) * device::kMostFixedSplits
-                            : work.units + partitions;
-  const auto slots_at = device::round_up<std::size_t>(
-      kWorkspaceHeaderBytes + work.units * sizeof(device::KvSplits), device::kChunkBytes);
+                            ? std::min(work.units, most) * device::kMostFixedSplits
+                            : std::min(work.units, most) + most;
+  const std::size_t splits_at = std::max(plan.workspace_bytes, kWorkspaceHeaderBytes);
+  const auto slots_at =
+      device::round_up<std::size_t>(splits_at + work.units * sizeof(device::KvSplits), kLineBytes);
   plan.workspace_bytes = slots_at + slots * sizes.slot_bytes;
 
-  const auto on_blocks = [&](int64_t blocks) {
+  const auto on_blocks = [&](int64_t count) {
     return [=](const runtime::Kernel& kernel, const Call& call) {
       const Problem& problem = call.problem;
       DecodeArguments arguments = sizes;
@@ -172,12 +174,13 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
       arguments.k = in_bytes(problem.k, problem.dtype);
       arguments.v = in_bytes(problem.v, problem.dtype);
       arguments.problem = call.arguments;
-      arguments.tiles_taken = call.workspace();
-      arguments.splits = call.workspace() + kWorkspaceHeaderBytes;
+      arguments.splits = call.workspace() + splits_at;
       arguments.slots = call.workspace() + slots_at;
-      kernel.launch(blocks, &arguments, call.stream, {.is_dependent = true});
+      kernel.launch(count, &arguments, call.stream, {.is_dependent = true});
     };
   };
+  const int64_t grid = ceil_div<int64_t>(partitions * partition_ranks, block_ranks);
+  const bool shares_sms = is_unsplit && grid > gpu.sm_count;
   const device::Variant variant = variant_for(shape);
   const KernelSpec split_kv{
       .kind = &kSplitKv.at(config.has_fixed_splits ? 1 : 0),
@@ -187,15 +190,14 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
       .threads = 32 * config.warps(),
       // With room for one block more, some SMs would get it while others are still busy.
       .shared_bytes =
-          std::max(config.shared_bytes(), gpu.shared_bytes_per_sm / (blocks_per_sm + 1))};
+          std::max(config.shared_bytes(), shares_sms ? 0 : gpu.shared_bytes_per_sm / (blocks + 1))};
   // Splits look alike, whatever the tiles and the masks that made them.
   const KernelSpec combine{.kind = &kCombine.at(config.has_fixed_splits ? 1 : 0),
                            .dtype = shape.dtype,
                            .variant = {.batching = variant.batching, .paged = shape.packed()},
                            .threads = DecodeArguments::kCombiningThreads};
-  plan.launches.insert(
-      plan.launches.begin(),
-      {split_kv, on_blocks(ceil_div<int64_t>(partitions * partition_warps, config.warps()))});
+  plan.launches.insert(plan.launches.begin(), {split_kv, on_blocks(grid)});
+  if (is_unsplit) return;
   plan.launches.push_back(
       {combine, on_blocks(ceil_div<int64_t>(shape.batch * combined_tokens * shape.heads * slices,
                                             combine.threads / 32))});

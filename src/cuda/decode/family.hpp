@@ -3,21 +3,38 @@
 #pragma once
 
 #include "cuda/common/family.hpp"
+#include "device/shared/decode_arguments.hpp"
 
 namespace tileattn::cuda::decode {
+
+using device::DecodeConfig;
+using device::DecodeSchedule;
+
+/// It also takes longer requests, if their queries and heads fit one tile.
+inline constexpr int kMostQueries = 8;
 
 class DecodeFamily final : public KernelFamily {
  public:
   [[nodiscard]] const char* obstacle(const ProblemShape& shape,
                                      const runtime::Gpu& gpu) const override;
   [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;
-
-  /// Only the GPU knows which requests of a packed batch are short.
-  [[nodiscard]] bool leaves_requests(const ProblemShape& shape) const override {
-    return shape.packed();
-  }
-
+  [[nodiscard]] bool overrides_choice(const ProblemShape& shape) const override;
+  [[nodiscard]] int takes_only_up_to(const ProblemShape& shape) const override;
   void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
 };
+
+// heuristics.cpp
+
+/// That a request is expected to have.
+std::int64_t most_tokens(const ProblemShape& shape);
+
+DecodeConfig config_for(const ProblemShape& shape);
+DecodeSchedule choose_schedule(const ProblemShape& shape, const runtime::Gpu& gpu);
+
+/// Of a work tile.
+std::int64_t rows_in_use(const ProblemShape& shape, const DecodeConfig& config);
+/// How many work tiles cover all heads of a token.
+std::int64_t head_tiles(const ProblemShape& shape, const DecodeConfig& config);
+int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda::decode

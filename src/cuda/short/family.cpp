@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/common/arguments.hpp"
+#include "cuda/common/cost.hpp"
 #include "device/shared/short_arguments.hpp"
 
 namespace tileattn::cuda::short_sequences {
@@ -11,12 +12,33 @@ namespace {
 
 using device::ShortConfig;
 
-// These two are estimates, and have not been measured.
-constexpr double kStepsPerTile = 4.5;  // a warp's steps that take as long as a tiled kernel's tile
-constexpr double kWarpsToHideLoads = 8;  // on an SM
-
 constexpr KernelTemplate kForward{"short_forward", "short/forward.cuh",
                                   "ShortForward<ShortConfig{$config}, $variant>"};
+
+/// A warp takes some steps of one head: as few as fill the GPU.
+struct ForwardSchedule {
+  static constexpr int kMostSteps = 16;
+
+  ForwardSchedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
+    const ShortConfig config = config_for(shape);
+    const std::int64_t heads = shape.batch * shape.heads;
+    const auto of_head = device::ceil_div<std::int64_t>(shape.seq_q, ShortConfig::kStep);
+    resident =
+        gpu.sm_count * config.warps() * std::max(config.blocks_in(gpu.shared_bytes_per_sm), 1);
+    parts = static_cast<int>(
+        std::clamp(resident / heads, device::ceil_div<std::int64_t>(of_head, kMostSteps), of_head));
+    steps = static_cast<int>(device::ceil_div<std::int64_t>(of_head, parts));
+    parts = static_cast<int>(device::ceil_div<std::int64_t>(of_head, steps));
+    warps = static_cast<int>(heads * parts);
+  }
+
+  int resident;  ///< warps
+  int parts;     ///< of a head
+  int steps;
+  int warps;
+};
+
+}  // namespace
 
 ShortConfig config_for(const ProblemShape& shape) {
   return {.element = shape.element(),
@@ -31,52 +53,62 @@ device::Variant variant_for(const ProblemShape& shape) {
   return variant;
 }
 
-}  // namespace
-
-const char* ShortFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& /*gpu*/) const {
+const char* ShortFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   static_assert(ShortConfig::kMostKeys == 64 && ShortConfig::kLargestHeadDim == 128);
-  if (shape.is_backward) return "has no backward pass";
   if (shape.packed() || shape.features.paged) return "takes no packed batch and no KV cache";
   if (shape.batch_invariant) return "leaves batch invariance to the other families";
   if (shape.empty() || shape.seq_k == 0) return "needs a query and a key";
   if (shape.seq_k > ShortConfig::kMostKeys || shape.d_head() > ShortConfig::kLargestHeadDim) {
     return "takes up to 64 keys, and head dims up to 128";
   }
-  return shape.batch < (std::int64_t{1} << 30) / shape.heads ? nullptr : "counts in 32 bits";
+  const auto parts = device::ceil_div<std::int64_t>(
+      shape.seq_q, std::int64_t{ForwardSchedule::kMostSteps} * ShortConfig::kStep);
+  if (shape.batch >= (std::int64_t{1} << 30) / shape.heads / parts) return "counts in 32 bits";
+  return shape.is_backward ? backward_obstacle(shape, gpu) : nullptr;
 }
 
-// A tiled family's cost counts the keys that exist, although it pays for a whole tile. So this is
-// the same count, times the fraction of that tile's time that a warp's steps take.
 double ShortFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  if (shape.is_backward) return backward_time(shape, gpu);
+  constexpr double kLaunch = 1.5;
+  constexpr double kFirstLoads = 0.8;
+  constexpr double kStep = 0.6;           // of a warp that has its SM to itself,
+  constexpr double kStepPerEntry = 1e-4;  // and more for each entry of its tile of K
   const ShortConfig config = config_for(shape);
-  const auto steps = device::ceil_div<std::int64_t>(shape.seq_q, ShortConfig::kStep);
-  const int warps = config.warps() * config.blocks_in(gpu.shared_bytes_per_sm);
-  return static_cast<double>(shape.seq_k * steps) / kStepsPerTile *
-         std::max(kWarpsToHideLoads / warps, 1.0);
+  const ForwardSchedule schedule(shape, gpu);
+  const double of_warp =
+      kFirstLoads + schedule.steps * (kStep + kStepPerEntry * config.keys * config.d_head);
+  const double rounds = std::max(static_cast<double>(schedule.warps) / schedule.resident, 1.0);
+  return overlapped(kLaunch + rounds * of_warp, memory_time(shape));
 }
 
-void ShortFamily::add_launches(Plan& plan, const runtime::Gpu& /*gpu*/) const {
+void ShortFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const ProblemShape& shape = plan.shape;
+  if (shape.is_backward) return add_backward_launches(plan, gpu);
   const ShortConfig config = config_for(shape);
+  const ForwardSchedule schedule(shape, gpu);
   const device::Divisor heads(static_cast<int>(shape.heads));
-  const auto warps = static_cast<int>(shape.batch * shape.heads);
+  const device::Divisor parts(schedule.parts);
+  const int warps = schedule.warps;
   const KernelSpec forward{.kind = &kForward,
                            .dtype = shape.dtype,
                            .tiles = {config.d_head, config.keys},
                            .variant = variant_for(shape),
                            .threads = 32 * config.warps(),
                            .shared_bytes = config.shared_bytes()};
-  plan.launches = {
-      {forward, [=](const runtime::Kernel& kernel, const Call& call) {
-         const Problem& problem = call.problem;
-         const device::ShortForwardArguments arguments{.q = in_bytes(problem.q, problem.dtype),
-                                                       .k = in_bytes(problem.k, problem.dtype),
-                                                       .v = in_bytes(problem.v, problem.dtype),
-                                                       .problem = call.arguments,
-                                                       .heads = heads,
-                                                       .warps = warps};
-         kernel.launch(device::ceil_div(warps, config.warps()), &arguments, call.stream);
-       }}};
+  plan.launches = {{forward, [=](const runtime::Kernel& kernel, const Call& call) {
+                      const Problem& problem = call.problem;
+                      const device::ShortForwardArguments arguments{
+                          .q = in_bytes(problem.q, problem.dtype),
+                          .k = in_bytes(problem.k, problem.dtype),
+                          .v = in_bytes(problem.v, problem.dtype),
+                          .problem = call.arguments,
+                          .heads = heads,
+                          .parts = parts,
+                          .part_queries = schedule.steps * ShortConfig::kStep,
+                          .warps = warps};
+                      kernel.launch(device::ceil_div(warps, config.warps()), &arguments,
+                                    call.stream, {.is_dependent = true});
+                    }}};
 }
 
 }  // namespace tileattn::cuda::short_sequences

@@ -1,8 +1,9 @@
-// The short family, for the forward pass of sequences that would leave a tile nearly empty: a warp
-// takes one head of one sequence, with all its keys at once.
+// The short family, for sequences that would leave a tile nearly empty. A warp has all keys of its
+// queries at once.
 #pragma once
 
 #include "cuda/common/family.hpp"
+#include "device/shared/short_arguments.hpp"
 
 namespace tileattn::cuda::short_sequences {
 
@@ -13,5 +14,13 @@ class ShortFamily final : public KernelFamily {
   [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;
   void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
 };
+
+device::ShortConfig config_for(const ProblemShape& shape);
+device::Variant variant_for(const ProblemShape& shape);
+
+/// These take only a shape whose forward pass has no obstacle.
+const char* backward_obstacle(const ProblemShape& shape, const runtime::Gpu& gpu);
+double backward_time(const ProblemShape& shape, runtime::Gpu gpu);
+void add_backward_launches(Plan& plan, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda::short_sequences

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <span>
 
+#include "cuda/common/cost.hpp"
 #include "cuda/sm80/family.hpp"
 #include "device/shared/ampere_rules.hpp"
 #include "util/text.hpp"
@@ -186,7 +187,8 @@ std::vector<Config> ladder(DType dtype, int d_head) {
 }  // namespace
 
 double AmpereFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
-  return static_cast<double>(shape.seq_k) * (gpu.capability == 90 ? kCostOnHopper : 1);
+  return kCostOnHopper *
+         (shape.is_backward ? tiled_backward_time(shape) : tiled_forward_time(shape, gpu.sm_count));
 }
 
 Config AmpereFamily::default_config(const ProblemClass& kind, const runtime::Gpu& gpu) const {

@@ -22,10 +22,15 @@ constexpr KernelTemplate kKeys{"hopper_backward_keys", "sm90/backward_keys.cuh",
 constexpr KernelTemplate kQueries{"hopper_backward_queries", "sm90/backward_queries.cuh",
                                   "HopperBackwardQueries<BackwardConfig{$config}, $variant>"};
 
+/// So many run at once in any order. Under a causal mask their long tiles had better all go first.
+int heads_in_a_round(const ProblemShape& shape, const TileGrid& grid, int sms) {
+  return shape.features.causal ? std::clamp(sms / grid.blocks, 1, grid.batch * grid.heads) : 1;
+}
+
 /// How many KV heads run side by side in the fused kernel. A work tile must begin a little after
 /// the one whose dQ it adds to, and the other heads' tiles fill that time. But the longer it is,
 /// the more of Q, dO and dQ must stay in the L2.
-int heads_side_by_side(const ProblemShape& shape, int splits, int all_heads, int sms) {
+int heads_side_by_side(const ProblemShape& shape, int splits, const TileGrid& grid, int sms) {
   constexpr double kElementsApart = 90 * 128;                            // of Q
   if (shape.lookback.value_or(shape.seq_k) < shape.seq_k / 2) return 1;  // the window staggers them
   auto queries = static_cast<double>(shape.longest_q());
@@ -33,15 +38,57 @@ int heads_side_by_side(const ProblemShape& shape, int splits, int all_heads, int
   if (shape.features.causal) queries /= 2;
   const double tile_elements =
       std::max(queries, 1.0) * static_cast<double>(shape.group() * shape.d_head()) / splits;
-  const auto wanted = static_cast<int>(
-      std::min<double>(std::ceil(sms * kElementsApart / tile_elements), all_heads));
-  return device::ceil_div(all_heads, all_heads / wanted);  // so that the last section is wide too
+  const double wanted =
+      std::min<double>(std::ceil(sms * kElementsApart / tile_elements), grid.batch * grid.heads);
+  return std::max(static_cast<int>(wanted),
+                  shape.packed() ? 1 : heads_in_a_round(shape, grid, sms));
+}
+
+/// prepare_backward is bound by memory, so that a few SMs do it at a fraction of the cost of all.
+/// Only the heads of the first tiles are therefore prepared beforehand, and the others meanwhile.
+struct Overlap {
+  int early_heads = 0;  ///< of queries; 0 if there is no overlap
+  int early_tiles = 0;
+  int side_sms = 0;
+};
+
+/// For a kernel that keeps keys, and has `section_heads` of its `grid` side by side.
+Overlap choose_overlap(const ProblemShape& shape, const TileGrid& grid, int section_heads,
+                       const runtime::Gpu& gpu) {
+  // Measured on an H100. Times are in microseconds.
+  constexpr double kBytesPerSm = 40e3;
+  constexpr double kBytesPerSmAmongAll = 23e3;
+  constexpr double kFlopsPerSm = 4.6e6;
+  constexpr double kLaunch = 5;
+  const int side_sms = gpu.sm_count / 3;
+  if (grid.heads != shape.kv_heads || side_sms == 0) return {};
+
+  const auto rows = static_cast<double>(shape.batch_axis() * shape.heads * shape.seq_q);
+  const double bytes = rows * static_cast<double>(shape.dim_v) * (2 * size_of(shape.dtype) + 1);
+  double keys =
+      static_cast<double>(shape.seq_k) / (shape.packed() ? static_cast<double>(shape.batch) : 1);
+  if (shape.features.causal)
+    keys = std::min(keys / 2, static_cast<double>(shape.lookback.value_or(shape.seq_k))) + 128;
+  const double main_sm_time = 10 * rows * keys * shape.d_head() / kFlopsPerSm;
+  // Of all tiles, those that begin while the other SMs prepare, and a round more.
+  const double meanwhile =
+      bytes / kBytesPerSm / side_sms * (gpu.sm_count - side_sms) / main_sm_time;
+  const double wanted =
+      meanwhile / (1 + meanwhile) + static_cast<double>(gpu.sm_count) / grid.tiles();
+  const int all_heads = grid.batch * grid.heads;
+  const double heads = std::ceil(wanted * all_heads / section_heads) * section_heads;
+  const double saving =
+      (1 - heads / all_heads) * bytes * (1 / kBytesPerSmAmongAll - 1 / kBytesPerSm) / gpu.sm_count;
+  const int before_last = all_heads - section_heads;
+  if (heads > before_last || saving < kLaunch) return {};
+  return {static_cast<int>(heads) * static_cast<int>(shape.group()),
+          static_cast<int>(heads) * grid.blocks, side_sms};
 }
 
 /// `counter` is the index of its tile scheduler's.
 Launch persistent_launch(const KernelSpec& spec, const BackwardConfig& config,
                          const BackwardWorkspace& workspace, int tiles, device::TileOrder order,
-                         int counter) {
+                         int counter, int early_tiles) {
   return {spec, [=](const runtime::Kernel& kernel, const Call& call) {
             const BackwardProblem& problem = call.backward();
             BackwardArguments arguments{};
@@ -53,6 +100,7 @@ Launch persistent_launch(const KernelSpec& spec, const BackwardConfig& config,
             arguments.problem = workspace.arguments(call);
             arguments.order = order;
             arguments.tiles = tiles;
+            arguments.early_tiles = early_tiles;
             arguments.tiles_taken = workspace.counters(call) + counter;
 
             // Only the fused kernel reads these.
@@ -75,14 +123,15 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   const BackwardWorkspace workspace(
       shape, gpu, shape.packed(), shape.seq_k > config.B_c ? dq_sums * int64_t{sizeof(float)} : 0);
   const TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
-  const int heads =
-      heads_side_by_side(shape, workspace.splits.count, grid.batch * grid.heads, gpu.sm_count);
+  const int heads = heads_side_by_side(shape, workspace.splits.count, grid, gpu.sm_count);
   const KernelSpec spec =
       backward_kernel(kFused, config, shape.variant(),
                       (config.B_c / hopper::kWarpgroupRows + 1) * hopper::kWarpgroupThreads,
                       hopper::fused_shared_bytes(config, hopper::fused_kv_stages(config)));
-  plan.launches = {persistent_launch(spec, config, workspace, grid.tiles(), grid.order(heads), 0)};
-  workspace.complete(plan);
+  const Overlap overlap = choose_overlap(shape, grid, heads, gpu);
+  plan.launches = {persistent_launch(spec, config, workspace, grid.tiles(),
+                                     grid.order(heads, heads), 0, overlap.early_tiles)};
+  workspace.complete(plan, overlap.early_heads, overlap.side_sms);
 }
 
 void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
@@ -93,20 +142,22 @@ void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
 
   BackwardConfig config = keys_config(shape);
   TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
-  const int heads =
-      variant.causal ? std::clamp(gpu.sm_count / grid.blocks, 1, grid.batch * grid.heads) : 1;
+  const int heads = heads_in_a_round(shape, grid, gpu.sm_count);
+  const Overlap overlap = choose_overlap(shape, grid, heads, gpu);
   plan.launches.push_back(persistent_launch(
       backward_kernel(kKeys, config, variant, kThreads, hopper::keys_shared_bytes(config, variant)),
-      config, workspace, grid.tiles(), grid.order(heads), 0));
+      config, workspace, grid.tiles(), grid.order(heads, heads), 0, overlap.early_tiles));
 
+  // It needs nothing of the first kernel, and so fills the SMs as that one ends.
   variant.windowed |= shape.ragged();  // it walks the keys as the forward does
   config = queries_config(shape);
   grid = query_grid(shape, config.B_r);
   plan.launches.push_back(
       persistent_launch(backward_kernel(kQueries, config, variant, kThreads,
                                         hopper::queries_shared_bytes(config, variant)),
-                        config, workspace, grid.tiles(), query_order(shape, grid, gpu), 1));
-  workspace.complete(plan);
+                        config, workspace, grid.tiles(), query_order(shape, grid, gpu), 1,
+                        /*early_tiles=*/grid.tiles()));
+  workspace.complete(plan, overlap.early_heads, overlap.side_sms);
 }
 
 }  // namespace

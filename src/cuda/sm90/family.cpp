@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cuda/common/arguments.hpp"
+#include "device/shared/decode_arguments.hpp"
 #include "device/shared/hopper_rules.hpp"
 
 namespace tileattn::cuda::sm90 {
@@ -19,17 +20,22 @@ using ForwardArguments = device::HopperForwardArguments;
 constexpr KernelTemplate kForward{"hopper_forward", "sm90/forward.cuh",
                                   "HopperForward<$config, $variant>"};
 
-constexpr KernelTemplate kCombine{"hopper_combine", "sm90/combine.cuh", "CombineTiles<$config>"};
+constexpr KernelTemplate kCombine{"hopper_combine", "sm90/combine.cuh",
+                                  "CombineTiles<$config, $variant>"};
 
 ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
-                                   bool is_folded = false) {
+                                   device::Variant variant = {}) {
   const Problem& problem = call.problem;
   ForwardArguments arguments{};
   arguments.problem = call.arguments;
-  const TensorMaps maps{call, config.d_head, problem.ragged() || is_folded};
-  maps.like_q(arguments.q, problem.q, problem.dim, is_folded ? 16 : hopper::kWarpgroupRows);
-  maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
-  maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
+  const TensorMaps maps{call, config.d_head, variant.batching != device::Batching::dense};
+  maps.like_q(arguments.q, problem.q, problem.dim, variant.folded ? 16 : hopper::kWarpgroupRows);
+  if (variant.scattered) {
+    arguments.scattered = scattered_cache(problem).value();
+  } else {
+    maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
+    maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
+  }
   return arguments;
 }
 
@@ -43,18 +49,12 @@ Multicast choose_multicast(const ProblemShape& shape, const HopperConfig& config
   return wastes_little ? Multicast::blocks : Multicast::none;
 }
 
-Pairing choose_pairing(const ProblemShape& shape) {
-  if (!shape.is_triangular()) return Pairing::singly;
-  // A ramp fetches its keys twice, which costs more than it saves where memory sets the pace.
-  const bool is_memory_bound = shape.seq_q < 768 && shape.dim > 64;
-  return is_memory_bound ? Pairing::pairs : Pairing::pairs_then_ramp;
-}
-
 /// A dense batch has a static tile scheduler.
-Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config) {
+Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
+                    const runtime::Gpu& gpu) {
   const TileGrid tiles = query_grid(shape, config.B_r);
   const Multicast wanted = choose_multicast(shape, config, tiles.blocks);
-  const Pairing pairing = choose_pairing(shape);
+  const Pairing pairing = choose_pairing(shape, tiles.tiles(), gpu);
   return {
       spec, [=](const runtime::Kernel& kernel, const Call& call) {
         // Only the driver knows how many clusters fit, and only once the kernel is loaded.
@@ -79,73 +79,71 @@ Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const Hop
       }};
 }
 
-device::PartialResults partials_of(const Call& call) {
-  const Problem& problem = call.problem;
-  const std::int64_t row = device::PartialResults::row_bytes(problem.dim_v);
-  const std::int64_t head = problem.seq_q * row;
-  return {{call.workspace() + kWorkspaceHeaderBytes, problem.heads * head, head, row},
-          (problem.packed() ? 1 : problem.batch) * problem.heads * head};
+device::Folding folding_of(const ProblemShape& shape, const FoldedTiles& folded) {
+  const auto group_tiles = device::ceil_div(static_cast<int>(shape.group()), folded.heads);
+  return {.head_warps_log2 = std::countr_zero(
+              static_cast<unsigned>(device::SplitSlots::kRows / 16 / folded.heads)),
+          .group_tiles = device::Divisor(group_tiles),
+          .head_tiles = device::Divisor(group_tiles * static_cast<int>(shape.kv_heads)),
+          .key_memory = folded.key_memory,
+          .fullness = folded.fullness,
+          .split_blocks = folded.split_blocks,
+          .slots = {nullptr, folded.slots}};
 }
 
-/// Other batches, and folded tiles, have a dynamic one, where there is a counter for it.
-Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const FoldedTiles& folded,
-                     const runtime::Gpu& gpu) {
-  const HopperConfig& config = *folded.config.get_if<HopperConfig>();
-  const TileGrid grid = query_grid(shape, config.B_r / folded.heads, folded.heads);
+device::Folding in_workspace(device::Folding folding, const Call& call) {
+  if (folding.slots.capacity > 0) folding.slots.data = call.workspace() + kLineBytes;
+  return folding;
+}
+
+/// Other batches, and folded tiles, have a dynamic one.
+Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
+                     const std::optional<FoldedTiles>& folded, const runtime::Gpu& gpu) {
+  const int heads = folded ? folded->heads : 1;
+  const TileGrid grid = query_grid(shape, config.B_r / heads, heads);
   const device::TileOrder order = query_order(shape, grid, gpu);
-  const int tiles = grid.tiles() * folded.splits;
+  const device::Folding folding = folded ? folding_of(shape, *folded) : device::Folding{};
+  const int tiles = grid.tiles() + folding.slots.capacity;  // at most
   const int blocks = config.persistent ? std::min(tiles, gpu.sm_count) : tiles;
-  const device::Folding folding{
-      .head_warps_log2 = std::countr_zero(static_cast<unsigned>(config.B_r / 16 / folded.heads)),
-      .group_tiles = device::Divisor(static_cast<int>(grid.heads / shape.kv_heads)),
-      .most_splits = device::Divisor(folded.splits),
-      .split_blocks = device::Divisor(folded.split_blocks),
-      .partials = {}};
-  const bool is_folded = spec.variant.folded;
-  const bool follows_decode = shape.features.paged && shape.packed();  // which clears the counter
+  const device::Variant variant = spec.variant;
   const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
-    ForwardArguments arguments = forward_arguments(call, config, is_folded);
+    ForwardArguments arguments = forward_arguments(call, config, variant);
     arguments.order = order;
     arguments.tiles = tiles;
     arguments.workers = blocks;
-    arguments.folding = folding;
-    if (folding.most_splits.value() > 1) arguments.folding.partials = partials_of(call);
-    auto* const in_workspace = reinterpret_cast<std::uint32_t*>(call.workspace());
-    bool follows_memset = false;
-    if (follows_decode) {
-      arguments.tiles_taken = in_workspace;
-    } else if (tiles > blocks) {
-      arguments.tiles_taken = call.stream.counter();
-      follows_memset = arguments.tiles_taken == nullptr && in_workspace != nullptr;
-    }
-    if (follows_memset) call.stream.clear(arguments.tiles_taken = in_workspace);
-    kernel.launch(blocks, &arguments, call.stream, {.is_dependent = !follows_memset});
+    arguments.tiles_taken = call.counter;
+    arguments.folding = in_workspace(folding, call);
+    kernel.launch(blocks, &arguments, call.stream, {.is_dependent = true});
   };
-  return {spec, enqueue, follows_decode};
+  return {spec, enqueue, shape.max_decode_queries > 0};
 }
 
-void add_combine(Plan& plan, int splits) {
+void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu) {
   using Arguments = device::CombineTilesArguments;
+  constexpr int kBlocksPerSlot = 32 * Arguments::kSlotWarps / Arguments::kThreads;
   const ProblemShape& shape = plan.shape;
-  // A caller may ask for the workspace first, and then pad the heads.
-  const auto dim_v = device::round_up<std::int64_t>(shape.dim_v, device::kHeadDimStep);
-  const std::int64_t rows = shape.batch_axis() * shape.heads * shape.seq_q;
   plan.workspace_bytes =
-      kWorkspaceHeaderBytes + splits * rows * device::PartialResults::row_bytes(dim_v);
-  Arguments sizes{};
-  sizes.threads = static_cast<int>(rows * dim_v / 4);
-  sizes.threads_per_row = device::Divisor(static_cast<int>(dim_v / 4));
-  sizes.queries = device::Divisor(static_cast<int>(shape.seq_q));
-  sizes.heads = device::Divisor(static_cast<int>(shape.heads));
-  plan.launches.push_back(
-      {{.kind = &kCombine, .dtype = shape.dtype, .threads = Arguments::kThreads},
-       [=](const runtime::Kernel& kernel, const Call& call) {
-         Arguments arguments = sizes;
-         arguments.problem = call.arguments;
-         arguments.partials = partials_of(call);
-         kernel.launch(device::ceil_div(sizes.threads, Arguments::kThreads), &arguments,
-                       call.stream, {.is_dependent = true});
-       }});
+      kLineBytes + device::SplitSlots::bytes(folded.slots, static_cast<int>(shape.dim_v));
+  const device::Folding folding = folding_of(shape, folded);
+  const int slots_at_once =
+      std::clamp(gpu.sm_count * Arguments::kBlocksPerSm / kBlocksPerSlot, 1, folded.slots);
+  plan.launches.push_back({{.kind = &kCombine,
+                            .dtype = shape.dtype,
+                            .variant = {.saves = shape.features.saves},
+                            .threads = Arguments::kThreads},
+                           [=](const runtime::Kernel& kernel, const Call& call) {
+                             const Arguments arguments{call.arguments, in_workspace(folding, call),
+                                                       slots_at_once};
+                             kernel.launch(slots_at_once * kBlocksPerSlot, &arguments, call.stream,
+                                           {.is_dependent = true});
+                           }});
+}
+
+/// TMA copies runs of keys that share a page. The consumers then clear the ends of V in a tile's
+/// first and last block, which must be the keys' own.
+bool needs_row_copies(const ProblemShape& shape) {
+  const bool starts_at_end = shape.features.causal || !shape.features.alibi;
+  return shape.features.paged && !(shape.has_aligned_pages && starts_at_end);
 }
 
 }  // namespace
@@ -160,18 +158,25 @@ const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
 }
 
 bool HopperFamily::reads_cache(const ProblemShape& shape) const {
-  // Its consumers clear the ends of V in a tile's first and last block, which must be the keys'
-  // own.
-  const bool starts_at_end = shape.features.causal || !shape.features.alibi;
-  return shape.has_aligned_pages && shape.has_tma_strides && starts_at_end && shape.batch > 0;
+  return shape.has_tma_strides && shape.batch > 0 &&
+         (shape.has_numbered_rows || !needs_row_copies(shape));
 }
 
 void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   if (!plan.config) return add_backward_launches(plan, gpu);
-  const ProblemShape& shape = plan.shape;
-  const auto folded = plan.is_config_forced ? std::nullopt : choose_folding(*this, shape, gpu);
+  ProblemShape& shape = plan.shape;
+  // The decode kernel reads the keys again for every 16 rows, and a folded tile only for every 128.
+  ProblemShape with_folding = shape;
+  const auto one_pass =
+      device::DecodeConfig::kWarpRows / std::bit_ceil<std::uint64_t>(shape.group());
+  with_folding.max_decode_queries =
+      std::min(shape.max_decode_queries, std::max(static_cast<int>(one_pass), 1));
+  const auto folded =
+      plan.is_config_forced ? std::nullopt : choose_tiles(*this, with_folding, gpu).folded;
   device::Variant variant = shape.variant();
+  variant.scattered = needs_row_copies(shape);
   if (folded) {
+    shape = with_folding;
     plan.config = folded->config;
     plan.origin = "the cost of its tiles";
     variant.folded = true;
@@ -180,11 +185,11 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const bool is_dense = variant.batching == device::Batching::dense;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const KernelSpec spec = forward_kernel(kForward, *plan.config, variant);
-  plan.launches = {
-      is_dense
-          ? dense_launch(spec, shape, *plan.config->get_if<HopperConfig>())
-          : ragged_launch(spec, shape, folded.value_or(FoldedTiles{*plan.config, 1, 1, 1}), gpu)};
-  if (folded && folded->splits > 1) add_combine(plan, folded->splits);
+  const HopperConfig& config = *plan.config->get_if<HopperConfig>();
+  plan.launches = {is_dense ? dense_launch(spec, shape, config, gpu)
+                            : ragged_launch(spec, shape, config, folded, gpu)};
+  plan.needs_counter = !is_dense;
+  if (folded && folded->slots > 0) add_combine(plan, *folded, gpu);
 }
 
 std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::Gpu& gpu) const {

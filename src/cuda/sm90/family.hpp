@@ -32,13 +32,22 @@ class HopperFamily final : public TiledFamily {
 struct FoldedTiles {
   Config config;
   int heads;         ///< of a group, in one tile
-  int splits;        ///< of a tile's keys, at most
-  int split_blocks;  ///< of keys, that make a tile take one split more
+  int slots;         ///< for KV splits, or 0
+  int split_blocks;  ///< 0 if only the GPU knows the lengths
+  float key_memory;
+  float fullness;
 };
 
-/// Nothing if plain tiles are estimated to be about as fast.
-std::optional<FoldedTiles> choose_folding(const HopperFamily& family, const ProblemShape& shape,
-                                          const runtime::Gpu& gpu);
+struct ForwardTiles {
+  double time = 0;                                   ///< an estimate, in microseconds
+  std::optional<FoldedTiles> folded = std::nullopt;  ///< unless plain tiles are about as fast
+};
+
+ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
+                          const runtime::Gpu& gpu);
+
+/// For the static schedule of a dense forward pass with so many tiles.
+device::Pairing choose_pairing(const ProblemShape& shape, int tiles, const runtime::Gpu& gpu);
 
 /// Of the backward kernel that makes all three gradients, and of the two that wider heads need.
 device::BackwardConfig fused_config(const ProblemShape& shape);

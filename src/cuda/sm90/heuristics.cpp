@@ -1,4 +1,8 @@
 // The Hopper family's costs, default tiles and search space, from measurements on an H100.
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/common/cost.hpp"
 #include "cuda/sm90/family.hpp"
 #include "device/shared/hopper_backward_rules.hpp"
 #include "util/text.hpp"
@@ -18,8 +22,10 @@ HopperConfig with_three_warpgroups(DType dtype, int d_head) {
 
 }  // namespace
 
-double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& /*gpu*/) const {
-  return static_cast<double>(shape.seq_k);
+double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  if (shape.is_backward) return tiled_backward_time(shape);
+  return std::min(overlapped(choose_tiles(*this, shape, gpu).time, memory_time(shape)),
+                  tiled_forward_time(shape, gpu.sm_count));
 }
 
 Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu& /*gpu*/) const {
@@ -37,7 +43,8 @@ Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu
   config.overlap = is_long;
   config.B_c = is_long ? 112 : 128;  // the overlap needs registers
   config.stages = kind.d_head == 128 && !is_long ? 2 : 3;
-  config.cluster = kind.d_head == 128 && kind.causal ? 2 : 1;
+  // At 96 columns TMA copies half lines, and too slowly for a block to fetch its own keys.
+  config.cluster = kind.d_head == 96 || (kind.d_head == 128 && kind.causal) ? 2 : 1;
   return config;
 }
 
@@ -86,6 +93,18 @@ std::vector<Config> HopperFamily::space(Space space, DType dtype, int d_head) co
   return {candidates.begin(), candidates.end()};
 }
 
+device::Pairing choose_pairing(const ProblemShape& shape, int tiles, const runtime::Gpu& gpu) {
+  using enum device::Pairing;
+  // The tiles of a short chunk on a long context are about equally long.
+  const std::int64_t keys = shape.is_top_left ? shape.seq_q : shape.seq_k;
+  if (!shape.is_triangular() || keys > 3 * shape.seq_q) return singly;
+  // A ramp fetches its keys twice. That costs more than it saves where memory sets the pace, unless
+  // the last round of pairs would leave many SMs idle.
+  const bool is_memory_bound = keys < 768 && shape.dim > 64;
+  const double rounds = tiles / (2.0 * gpu.sm_count);
+  return is_memory_bound && std::ceil(rounds) < 1.1 * rounds ? pairs : pairs_then_ramp;
+}
+
 device::BackwardConfig fused_config(const ProblemShape& shape) {
   device::BackwardConfig config{
       .element = shape.element(), .d_head = shape.d_head(), .B_r = 64, .B_c = 128};
@@ -103,7 +122,12 @@ device::BackwardConfig fused_config(const ProblemShape& shape) {
 }
 
 device::BackwardConfig keys_config(const ProblemShape& shape) {
-  return {.element = shape.element(), .d_head = shape.d_head(), .B_r = 64, .B_c = 64, .stages = 2};
+  // The second warpgroup lags behind the first, so with two stages a load has only half a step.
+  return {.element = shape.element(),
+          .d_head = shape.d_head(),
+          .B_r = 64,
+          .B_c = 64,
+          .stages = shape.d_head() == 256 ? 2 : 3};
 }
 
 device::BackwardConfig queries_config(const ProblemShape& shape) {

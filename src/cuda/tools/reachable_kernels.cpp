@@ -11,6 +11,7 @@
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/tools/typical_shapes.hpp"
+#include "device/shared/decode_arguments.hpp"
 #include "device/shared/short_arguments.hpp"
 #include "device/shared/variant.hpp"
 #include "util/text.hpp"
@@ -22,6 +23,7 @@ using Shapes = std::vector<ProblemShape>;
 
 /// Enough to fill any GPU without KV splits.
 constexpr int kManyGroups = 1024;
+constexpr std::initializer_list<int> kPowersOfTwo{2, 4, 8, 16, 32, device::DecodeConfig::kMostRows};
 
 /// The head dims of the filter that get this tile width, padded.
 std::vector<int> head_dims_within(int d_head, const PrecompileOptions& filters) {
@@ -82,17 +84,12 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
   return shapes;
 }
 
-/// Few queries on each size of the short family's block of keys, if the shape has few keys.
-Shapes calls_on_few_keys(ProblemShape shape) {
-  using device::ShortConfig;
-  if (shape.seq_k > ShortConfig::kMostKeys) return {};
-  Shapes calls;
-  shape.batch_invariant = false;
-  shape.seq_q = ShortConfig::kStep;
-  for (int keys = ShortConfig::kStep; keys <= ShortConfig::kMostKeys; keys += ShortConfig::kStep) {
-    calls.emplace_back(shape).seq_k = keys;
-  }
-  return calls;
+/// The backward pass of the shape, and that of a large batch which shares any bias.
+Shapes backward_calls(const ProblemShape& shape) {
+  ProblemShape large = backward_of(shape);
+  large.batch = kManyGroups;
+  large.batch_shares_bias = large.d_bias_sums[0] = large.wants_d_bias;
+  return {backward_of(shape), large};
 }
 
 /// The same kind of call with other sizes and, if asked for, in training.
@@ -103,31 +100,68 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
     many.batch_invariant = false;
     many.heads = many.kv_heads = kManyGroups;
   }
-  branch(calls, {1, shape.max_decode_queries()}, [](ProblemShape& call, int queries) {
-    call.seq_q = std::max(queries, 1);
-    call.max_seqlen_q = call.seq_k;  // so that it stays in its class
-  });
-  branch(calls, {2, 4, 8, 16},
-         [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
-  branch(calls, {false}, [](ProblemShape& call, bool on) { call.batch_invariant = on; });
-  ProblemShape folded = shape;  // a few queries of a whole group, on many keys
+  if (shape.features.paged && shape.packed()) {  // the decode kernel's tiles follow the group
+    branch(calls, kPowersOfTwo,
+           [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
+  }
+  ProblemShape folded = shape;  // a few tiles of a whole group, on many keys
   folded.batch_invariant = false;
   folded.heads = 8;
-  folded.seq_q = 16;
+  folded.seq_q = 2 * device::DecodeConfig::kMostRows;
   folded.seq_k = 1 << 16;
   folded.lookback = shape.lookback ? std::optional(folded.seq_k) : std::nullopt;
   calls.push_back(folded);
+  if (shape.features.paged)
+    branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
   if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
-  std::ranges::copy(calls_on_few_keys(shape), std::back_inserter(calls));
   if (backward && !shape.features.paged) {
-    std::ranges::copy(calls_on_few_keys(for_training(shape)), std::back_inserter(calls));
     calls.push_back(for_training(shape));
-    calls.emplace_back(for_training(folded)).kv_heads = kManyGroups;
-    calls.back().heads *= kManyGroups;
-    calls.push_back(backward_of(shape));
+    calls.push_back(for_training(folded));
+    ProblemShape many = shape;  // whose later heads are prepared beside the first
+    many.heads = many.kv_heads = 16 * kManyGroups;
+    calls.push_back(backward_of(many));
+    std::ranges::copy(backward_calls(shape), std::back_inserter(calls));
     calls.emplace_back(backward_of(shape)).seq_q = 0;  // it still has gradients to zero
   }
   return calls;
+}
+
+/// Each size that the tiles of the decode family and of the short family can have. Which of these
+/// calls they win depends on other sizes, so their costs are not asked.
+Shapes small_calls_like(ProblemShape shape, bool backward) {
+  using device::ShortConfig;
+  shape.seq_q = 1;
+  if (shape.packed()) shape.max_seqlen_q = 1;
+  Shapes calls{shape};
+  if (!shape.packed())
+    branch(calls, kPowersOfTwo, [](ProblemShape& call, int queries) { call.seq_q = queries; });
+  branch(calls, kPowersOfTwo, [](ProblemShape& call, int group) { call.heads = group; });
+  branch(calls, {false}, [](ProblemShape& call, bool on) { call.batch_invariant = on; });
+  if (shape.seq_k > ShortConfig::kMostKeys) return calls;
+
+  shape.batch_invariant = false;
+  for (shape.seq_k = ShortConfig::kStep; shape.seq_k <= ShortConfig::kMostKeys;
+       shape.seq_k += ShortConfig::kStep) {
+    calls.push_back(shape);
+    if (!backward || shape.features.paged) continue;
+    calls.push_back(for_training(shape));
+    std::ranges::copy(backward_calls(shape), std::back_inserter(calls));
+  }
+  return calls;
+}
+
+/// The plan of each family that is not tiled, and that could run the whole call.
+std::vector<Plan> special_plans(const ProblemShape& call, const runtime::Gpu& gpu,
+                                const Preferences& preferences) {
+  std::vector<Plan> plans;
+  for (const KernelFamily* family : families()) {
+    const bool is_allowed = !preferences.family() || family->overrides_choice(call);
+    if (dynamic_cast<const TiledFamily*>(family) == nullptr && is_allowed &&
+        family->obstacle(call, gpu) == nullptr && family->takes_only_up_to(call) == 0) {
+      family->add_launches(plans.emplace_back(Plan{call}), gpu);
+    }
+  }
+  return plans;
 }
 
 /// Also the defaults of each family, because the process that runs may lack this one's table and
@@ -207,6 +241,8 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
         if (!can_run(shape, gpu, preferences)) continue;
         for (const auto& call : calls_like(shape, filters.backward))
           add(make_plan(call, gpu, preferences));
+        for (const auto& call : small_calls_like(shape, filters.backward))
+          std::ranges::for_each(special_plans(call, gpu, preferences), add);
       }
     }
   }

@@ -61,42 +61,10 @@ __forceinline__ void write_results(const Output& output,
   const int row = Output::row(0, own) + 8 * static_cast<int>(own % 4);
   if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
   if constexpr (kVariant.saves) {
-    const auto [max, sum, excess, filler] = result.keys;
-    ptx::store_global(problem.saved.row_sums.at(tile.batch, tile.head, first_row + row),
-                      Chunk{bits_of(max), bits_of(sum), bits_of(excess), bits_of(filler)});
+    store_row_sum(problem.saved.row_sums.at(tile.batch, tile.head, first_row + row), result.keys);
   }
   if (problem.lse.data != nullptr) {
     ptx::store_global(problem.lse.at(tile.batch, tile.head, first_row + row), result.lse);
-  }
-}
-
-/// Writes the `rows` of one of a tile's KV `splits`. If there is only one, it writes just that
-/// fact.
-template <Element kElement, Variant kVariant, class Output>
-__forceinline__ void write_partial(const Output& output,
-                                   const RowResult (&results)[Output::kLaneRows],
-                                   const PartialResults& partials, const ForwardProblem& problem,
-                                   const QueryTile<kElement, kVariant>& tile, int first_query,
-                                   Range rows, int split, int splits) {
-  const u32 own = lane_afresh();
-#pragma unroll
-  for (int i = 0; i < Output::kLaneRows; ++i) {
-    const int row = Output::row(i, own);
-    char* const to = partials.at(split, tile.batch_entry(), tile.head,
-                                 tile.first_query_row() + first_query + row);
-    const RowSum& keys = results[i].keys;
-    const float max = keys.sum == 0 ? kLowestFloat : ptx::multiply(keys.max, problem.scalars.unit);
-    if (rows.holds(row) && own % 4 == 0) {
-      ptx::store_global(to + kFloatBytes * problem.dim_v,
-                        Chunk{bits_of(max), bits_of(keys.sum), static_cast<u32>(splits), 0});
-    }
-    if (splits == 1) continue;
-#pragma unroll
-    for (int j = 0; j < Output::kLaneColumns; j += 2) {
-      ptx::store_global_if(rows.holds(row) && Output::column(j, 0) < problem.dim_v,
-                           to + kFloatBytes * Output::column(j, own), bits_of(output(i, j)),
-                           bits_of(output(i, j + 1)));
-    }
   }
 }
 

@@ -31,7 +31,9 @@ struct KeyWalk {
   [[nodiscard]] __forceinline__ KeyWalk split(int index, int count) const {
     static_assert(kVariant.windowed, "a split need not begin with block 0");
     const u32 length = blocks.end - blocks.begin;
-    const auto edge = [&](u32 n) { return blocks.end - static_cast<int>(length * n / count); };
+    const auto edge = [&](u32 n) {
+      return blocks.end - static_cast<int>(n * (length / count) + min_of(n, length % count));
+    };
     const Range part{edge(index + 1), edge(index)};
     return {clamp(first_block, part.begin, part.end - 1), part, unmasked};
   }
@@ -43,14 +45,16 @@ struct KeyWalk {
     return kStartsAtDiagonal && first_block + 1 < blocks.end ? first_block + 1 : lowest_block();
   }
 
+  [[nodiscard]] __forceinline__ int block_at(int step) const {
+    const int block = first_block - step;
+    return kStartsAtDiagonal && block < blocks.begin ? block + blocks.end - blocks.begin : block;
+  }
+
   /// Producer: calls f(block) for each block in turn.
   template <class F>
   __forceinline__ void for_each_block(F f) const {
 #pragma unroll 1
-    for (int step = 0; step < blocks.end - blocks.begin; ++step) {
-      const int block = first_block - step;
-      f(kStartsAtDiagonal && block < blocks.begin ? block + blocks.end - blocks.begin : block);
-    }
+    for (int step = 0; step < blocks.end - blocks.begin; ++step) f(block_at(step));
   }
 
   /// Consumer: the same after the first block. Unmasked blocks have a loop of their own.

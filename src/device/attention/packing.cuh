@@ -25,10 +25,7 @@ __forceinline__ int count_used(int batch_size, const PerSequence& starts,
     if (of_queries || of_keys) used = min_of(used, index);
   }
   if (ptx::any_lane(used < batch_size)) [[unlikely]] {
-#pragma unroll 1
-    for (int bit = 1; bit < 32; bit *= 2) {
-      used = min_of(used, bit_cast<int>(ptx::shuffle_xor(bit_cast<float>(used), bit)));
-    }
+    used = least_of_lanes(used);
   }
   return static_cast<int>(ptx::broadcast(used));
 }

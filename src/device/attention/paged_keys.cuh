@@ -15,78 +15,146 @@ struct PlaceInCache {
   int row;
 };
 
-template <bool kPeeks = false>
-__forceinline__ int read_page(const PageTable& table, int batch, int column) {
-  const char* entry = table.data + batch * table.batch_stride + column * table.entry_stride;
-  const u64 page = load_index<kPeeks>(entry, table.is_64_bit);
-  return page < static_cast<u32>(table.pages) ? static_cast<int>(page) : PlaceInCache::kMissing;
-}
+/// An entry of a page table on its way from memory. Nothing waits for it until page() is called.
+class PageEntry {
+ public:
+  explicit __forceinline__ PageEntry(int page = 0) : low_(page) {}
 
-/// The place of kCount keys that share a page. The table is read only if a query sees one of them.
-/// Without a table, each sequence is a page.
-template <int kCount, Element kElement, Variant kVariant>
-__forceinline__ PlaceInCache find_keys(const PageTable& table,
-                                       const SequenceHead<kElement, kVariant>& head, int key) {
-  const Range visible = head.own_sequence.template visible<kVariant>();
-  if (key >= visible.end ||
-      (kVariant.windowed && max_of(key, visible.begin) >= min_of(key + kCount, visible.end))) {
-    return {PlaceInCache::kNotNeeded, 0};
+  template <bool kPeeks = false>
+  static __forceinline__ PageEntry read(const PageTable& table, int batch, int column) {
+    const auto word = [](const char* address) {
+      return kPeeks ? ptx::peek_bits<4>(address) : ptx::load_bits<4>(address);
+    };
+    const char* address = table.data + batch * table.batch_stride + column * table.entry_stride;
+    PageEntry entry(word(address));
+    if (table.is_64_bit) entry.high_ = word(address + sizeof(u32));
+    return entry;
   }
-  if constexpr (!kVariant.paged) return {head.batch, head.first_key_row() + key};
-  if (table.data == nullptr) return {head.batch, key};
-  const auto [index, row] = table.page_size.divide(key);
-  return {read_page<kVariant.peeks>(table, head.batch, index), row};
+
+  [[nodiscard]] __forceinline__ int page(const PageTable& table) const {
+    const bool exists =
+        ptx::afresh(static_cast<int>(high_)) == 0 && low_ < static_cast<u32>(table.pages);
+    return exists ? static_cast<int>(low_) : PlaceInCache::kMissing;
+  }
+
+ private:
+  u32 low_;
+  u32 high_ = 0;
+};
+
+/// The search for `count` keys that share a page. The table is read only if a query sees one of
+/// them. Without a table, each sequence is a page.
+template <class Head>
+class PageLookup {
+ public:
+  PageLookup() = default;
+
+  __forceinline__ PageLookup(const PageTable& table, const Head& head, int key, int count) {
+    constexpr Variant kVariant = Head::kOwnVariant;
+    const Range visible = head.own_sequence.template visible<kVariant>();
+    const int first = kVariant.windowed ? max_of(key, visible.begin) : key;
+    if (count == 0 || first >= visible.end || first - key >= count) return;
+    if (!kVariant.paged || table.data == nullptr) {
+      entry_ = PageEntry(head.batch);
+      row_ = kVariant.paged ? key : head.first_key_row() + key;
+      return;
+    }
+    const auto [index, row] = table.page_size.divide(key);
+    entry_ = PageEntry::read<kVariant.peeks>(table, head.batch, index);
+    row_ = row;
+  }
+
+  [[nodiscard]] __forceinline__ PlaceInCache place(const PageTable& table) const {
+    if (row_ < 0) return {PlaceInCache::kNotNeeded, 0};
+    return {entry_.page(table), row_};
+  }
+
+ private:
+  PageEntry entry_;
+  int row_ = -1;
+};
+
+template <class Head>
+__forceinline__ PlaceInCache find_keys(const PageTable& table, const Head& head, int key,
+                                       int count = 1) {
+  return PageLookup<Head>(table, head, key, count).place(table);
 }
 
-/// Gives a warp the places of a sequence's runs of keys in turn. Its lanes look up 32 at a time.
-template <class Head>
+/// Gives a warp the places of a sequence's runs of keys in turn. Its lanes look up 32 runs at a
+/// time or, where a run may span pages, 32 keys. They do that one turn before it is needed.
+/// A run begins every kStride keys.
+template <class Head, int kStride>
 class RunFinder {
  public:
   __forceinline__ RunFinder(const PageTable& table, const Head& head, int first_key)
-      : table_(table), head_(head), first_key_(first_key) {}
-
-  __forceinline__ PlaceInCache next() {
-    if constexpr (!Head::kPaged) {
-      return find_keys<kPageRun>(table_, head_, first_key_ + static_cast<int>(count_++) * kPageRun);
-    }
-    const int source_lane = static_cast<int>(count_ % 32);
-    if (source_lane == 0) {
-      own_ = find_keys<kPageRun>(table_, head_,
-                                 first_key_ + static_cast<int>(count_ + lane()) * kPageRun);
-      has_met_missing_ |= own_.page == PlaceInCache::kMissing;
-    }
-    ++count_;
-    return {static_cast<int>(ptx::broadcast(own_.page, source_lane)),
-            static_cast<int>(ptx::broadcast(own_.row, source_lane))};
+      : table_(table), head_(head), key_(first_key) {
+    if constexpr (Head::kPaged) look_up();
   }
 
-  /// The place of a single key, for each lane.
-  __forceinline__ PlaceInCache find(int key) {
-    const PlaceInCache place = find_keys<1>(table_, head_, key);
-    has_met_missing_ |= place.page == PlaceInCache::kMissing;
-    return place;
+  /// Of the next run, if the table has whole runs.
+  __forceinline__ PlaceInCache next_run() {
+    if constexpr (!Head::kPaged) return find_keys(table_, head_, take_keys(kStride), kPageRun);
+    return of_lane(take_lanes(1));
+  }
+
+  /// Otherwise this moves on to the next run, and place_in_run() finds its keys.
+  __forceinline__ void next_keys() { first_lane_ = take_lanes(kPageRun); }
+  [[nodiscard]] __forceinline__ PlaceInCache place_in_run(int key) const {
+    return of_lane(first_lane_ + key);
   }
 
   /// A length beyond the cache counts as a missing page.
   __forceinline__ void miss_if(bool condition) { has_met_missing_ |= condition; }
 
-  [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
-    return ptx::any_lane(has_met_missing_);
-  }
+  /// In this lane.
+  [[nodiscard]] __forceinline__ bool has_met_missing_page() const { return has_met_missing_; }
 
  private:
+  /// Keys beyond the last may pass 2^31, and are never visible.
+  __forceinline__ int take_keys(u32 count, u32 skipped = 0) {
+    const u32 first = key_ + skipped;
+    key_ += count;
+    return static_cast<int>(min_of(first, ~0U >> 1));
+  }
+
+  [[nodiscard]] __forceinline__ PlaceInCache of_lane(int source) const {
+    return {static_cast<int>(ptx::broadcast(own_.page, source)),
+            static_cast<int>(ptx::broadcast(own_.row, source))};
+  }
+
+  __forceinline__ void look_up() {
+    const bool is_whole = table_.has_whole_runs;
+    const u32 own = is_whole ? lane() * kStride : lane() / kPageRun * kStride + lane() % kPageRun;
+    ahead_ = {table_, head_, take_keys((is_whole ? 32 : 32 / kPageRun) * kStride, own),
+              is_whole ? kPageRun : 1};
+  }
+
+  __forceinline__ int take_lanes(int count) {
+    const int first = next_lane_;
+    if (first == 0) {
+      own_ = ahead_.place(table_);
+      has_met_missing_ |= own_.page == PlaceInCache::kMissing;
+      look_up();
+    }
+    next_lane_ = (first + count) % 32;
+    return first;
+  }
+
   const PageTable& table_;
   const Head& head_;
-  int first_key_;
-  u32 count_ = 0;
+  u32 key_;
+  int first_lane_ = 0;
+  int next_lane_ = 0;
   bool has_met_missing_ = false;
   PlaceInCache own_{};
+  PageLookup<Head> ahead_;
 };
 
-/// Null if zeros must stand in.
-__forceinline__ const char* address_in(const Tensor<const char>& cache, int kv_head,
-                                       PlaceInCache place) {
-  return place.page < 0 ? nullptr : cache.at(place.page, kv_head, place.row);
+/// Counted from the first row of page 0.
+__forceinline__ FoundRow row_in(const Tensor<const char>& cache, PlaceInCache place) {
+  return {static_cast<u32>(place.page) * cache.batch_stride +
+              static_cast<u32>(place.row) * cache.row_stride,
+          place.page >= 0};
 }
 
 /// Starts the copy of a tile of a sequence's keys or values from `first_key` on, which kThreads
@@ -96,30 +164,26 @@ __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const c
                                      const ForwardProblem& problem, const Head& head, int first_key,
                                      Columns columns) {
   using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char>;
-  const Copy copy(to, cache.data, 0);
-  const int kv_head = head.kv_head(problem);
+  const Copy copy(to, cache.at(0, head.kv_head(problem), 0), 0);
   if (Copy::kRowsPerPass > kPageRun || !problem.pages.has_whole_runs) {
     return copy.template gather<kAsync>(
         [&](int pass, int rest) {
-          return address_in(cache, kv_head,
-                            find_keys<1>(problem.pages, head, first_key + pass + rest));
+          return row_in(cache, find_keys(problem.pages, head, first_key + pass + rest));
         },
         columns);
   }
 
-  const char* runs[Layout::kRows / kPageRun];
+  FoundRow runs[Layout::kRows / kPageRun];
 #pragma unroll
   for (int run = 0; run < Layout::kRows / kPageRun; ++run) {
-    runs[run] = address_in(cache, kv_head,
-                           find_keys<kPageRun>(problem.pages, head, first_key + run * kPageRun));
+    runs[run] = row_in(cache, find_keys(problem.pages, head, first_key + run * kPageRun, kPageRun));
   }
   const VisibleKeys visible(problem, head, first_key);
   copy.template gather<kAsync>(
       [&](int pass, int rest) {
-        const char* run = runs[pass / kPageRun];
-        return run != nullptr && visible.holds(pass + rest)
-                   ? run + (pass % kPageRun + rest) * cache.row_stride
-                   : nullptr;
+        const FoundRow run = runs[pass / kPageRun];
+        return FoundRow{run.offset + (pass % kPageRun + rest) * cache.row_stride,
+                        run.exists && visible.holds(pass + rest)};
       },
       columns);
 }

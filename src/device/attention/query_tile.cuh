@@ -38,6 +38,26 @@ struct QueryTile : SequenceHead<kElement, kVariant> {
     }
   }
 
+  /// For one thread. The head and the first query are left to the caller. In a packed batch the
+  /// rows before the first sequence are sequence -1, and those after the last are one more.
+  static __forceinline__ QueryTile of_sequence(const ForwardProblem& problem, int batch, int used) {
+    QueryTile tile;
+    tile.batch = batch;
+    const Range rows =
+        kPacked ? rows_of_part(problem, used, batch + 1) : Range{0, problem.whole.queries};
+    if (tile.is_in_batch(problem)) {
+      tile.place(problem, rows, tile.read_key_rows(problem, used));
+    } else {
+      tile.own_sequence = {rows, {0, 0}, 0, {}};
+    }
+    return tile;
+  }
+
+  /// Whether the decode kernel takes its sequence, if that kernel runs.
+  [[nodiscard]] __forceinline__ bool is_decoded(const ForwardProblem& problem) const {
+    return this->is_in_batch(problem) && this->own_sequence.queries <= problem.pages.most_decoded;
+  }
+
   [[nodiscard]] __forceinline__ bool is_empty() const {
     return kPacked && first_query >= this->own_sequence.queries;
   }

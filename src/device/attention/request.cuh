@@ -16,6 +16,10 @@ struct Request : SequenceHead<kElement, kVariant> {
     this->place(problem, this->read_query_rows(problem, used), this->read_key_rows(problem, used));
   }
 
+  __forceinline__ Request(int index, const Sequence& sequence) : Request(index) {
+    this->own_sequence = sequence;
+  }
+
   /// 0 if it has so many that a forward kernel takes them.
   [[nodiscard]] __forceinline__ int tokens(const ForwardProblem& problem) const {
     const int queries = this->own_sequence.queries;
@@ -36,6 +40,13 @@ struct Request : SequenceHead<kElement, kVariant> {
     return seen.begin < seen.end ? seen : Range{0, 1};
   }
 
+  /// The rows of a packed batch from the first request's to the last one's.
+  static __forceinline__ Range rows_of_all(const ForwardProblem& problem, int used) {
+    const Range all{0, problem.whole.queries};
+    return {Request::read_start(problem.ragged.query_starts, 0, used, all),
+            Request::read_start(problem.ragged.query_starts, used, used, all)};
+  }
+
  private:
   explicit __forceinline__ Request(int index) { this->batch = index; }
 };
@@ -46,8 +57,25 @@ __forceinline__ bool exceeds_cache(const ForwardProblem& problem, int request) {
          problem.whole.keys;
 }
 
-/// For a request that a forward kernel has finished. Several `warps` share its table, and any that
-/// finds a fault writes all its rows.
+/// Sets every element of the output's `rows` to one pair of `bits`, and their LSE to lse_of(head).
+/// For a whole warp.
+template <Element kElement, class LseOf>
+__forceinline__ void fill_rows(const ForwardProblem& problem, int batch, Range rows, int heads,
+                               u32 bits, LseOf lse_of) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int head = static_cast<int>(lane()); head < heads; head += 32) {
+      for (int column = 0; column < problem.dim_v; column += chunk_elements(kElement)) {
+        ptx::store_global(problem.out.at(batch, head, row) + bytes_of(kElement, column),
+                          Chunk{bits, bits, bits, bits});
+      }
+      if (problem.lse.data != nullptr)
+        ptx::store_global(problem.lse.at(batch, head, row), lse_of(head));
+    }
+  }
+}
+
+/// For a request that a forward kernel takes. Several `warps` share its table, and any that finds a
+/// fault waits for that kernel and then writes all its rows.
 template <Element kElement, Variant kVariant>
 __forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int index, int used,
                                   int own_warp, int warps) {
@@ -64,21 +92,15 @@ __forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int 
     const int last = table.page_size.divide(visible.end - 1).quotient;
 #pragma unroll 4
     for (i64 column = first; column <= last; column += i64{32} * warps) {
-      is_bad |= read_page(table, index, static_cast<int>(column)) == PlaceInCache::kMissing;
+      const auto entry = PageEntry::read(table, index, static_cast<int>(column));
+      is_bad |= entry.page(table) == PlaceInCache::kMissing;
     }
   }
   if (!ptx::any_lane(is_bad)) return;
-
-  for (int query = 0; query < queries; ++query) {
-    const int row = request.first_query_row() + query;
-    for (int head = static_cast<int>(lane()); head < heads; head += 32) {
-      for (int column = 0; column < problem.dim_v; column += chunk_elements(kElement)) {
-        ptx::store_global(problem.out.at(index, head, row) + bytes_of(kElement, column),
-                          Chunk{kNanBits, kNanBits, kNanBits, kNanBits});
-      }
-      if (problem.lse.data != nullptr) store_word(problem.lse.at(index, head, row), kNanBits);
-    }
-  }
+  ptx::wait_for_earlier_kernels();
+  const int first_row = request.first_query_row();
+  fill_rows<kElement>(problem, index, {first_row, first_row + queries}, heads, kNanBits,
+                      [](int) { return as_float(kNanBits); });
 }
 
 }  // namespace tileattn::device

@@ -8,6 +8,11 @@
 
 namespace tileattn::device {
 
+__forceinline__ void store_row_sum(char* to, const RowSum& keys) {
+  ptx::store_global(
+      to, Chunk{bits_of(keys.max), bits_of(keys.sum), bits_of(keys.excess), bits_of(keys.filler)});
+}
+
 /// A lane's eight of kResidualColumns residuals.
 struct Residuals {
   u32 words[2];
@@ -18,18 +23,30 @@ __forceinline__ float scaled_for_residual(float value) {
   return kElement == Element::bf16 ? value : ptx::multiply(value, residual_scale(kElement));
 }
 
+/// Those of two values, in bytes 1 and 3.
+template <Element kElement>
+__forceinline__ u32 spaced_residuals(float first, float second) {
+  constexpr int kShift = residual_shift(kElement);
+  const u32 halves =
+      ptx::select_bytes(scaled_for_residual<kElement>(first), scaled_for_residual<kElement>(second),
+                        0x5410 + kShift / 8 * 0x1111);
+  return (halves << (8 - kShift % 8)) + 0x00800080;
+}
+
 /// Those of the lane's row i, from its column j on.
 template <Element kElement, class Output>
 __forceinline__ Residuals residuals_of(const Output& output, int i, int j) {
-  constexpr int kShift = residual_shift(kElement);
   const auto pair = [&](int n) {
-    const u32 halves = ptx::select_bytes(scaled_for_residual<kElement>(output(i, j + n)),
-                                         scaled_for_residual<kElement>(output(i, j + n + 1)),
-                                         0x5410 + kShift / 8 * 0x1111);
-    return (halves << (8 - kShift % 8)) + 0x00800080;
+    return spaced_residuals<kElement>(output(i, j + n), output(i, j + n + 1));
   };
   return {
       {ptx::select_bytes(pair(0), pair(2), 0x7531), ptx::select_bytes(pair(4), pair(6), 0x7531)}};
+}
+
+/// Where the residual of a column lies in its row.
+constexpr int place_of_residual(int column) {
+  const int within = column % kResidualColumns;
+  return column - within + within % 8 / 2 * 8 + within / 8 * 2 + within % 2;
 }
 
 /// Transposes a quad's pairs of residuals, which gives each lane those of eight adjacent columns.

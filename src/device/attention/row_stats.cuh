@@ -15,17 +15,19 @@ struct RowPair {
 inline constexpr int kDeltasOffset = RowStats::kRows * sizeof(float);
 inline constexpr int kWithMaximaOffset = 2 * kDeltasOffset;
 
-/// The maxima of the lane's rows i and i + 1, given the place of that of its row 0.
+/// Given the place of the maximum of the lane's row 0, f(i) reads those of its rows i and i + 1.
 template <class Scores>
-__forceinline__ RowPair load_maxima(const char* first, int i) {
-  RowPair pair;
+__forceinline__ auto maxima_from(const char* place) {
+  return [first = ptx::opaque(place)](int i) {
+    RowPair pair;
 #pragma unroll
-  for (int n = 0; n < 2; ++n) {
-    const int row = Scores::row(i + n, 0);
-    pair.of[n] = as_float(ptx::load_bits<4>(first + row / RowStats::kRows * sizeof(RareRowStats) +
-                                            row % RowStats::kRows * sizeof(float)));
-  }
-  return pair;
+    for (int n = 0; n < 2; ++n) {
+      const int row = Scores::row(i + n, 0);
+      pair.of[n] = as_float(ptx::load_bits<4>(first + row / RowStats::kRows * sizeof(RareRowStats) +
+                                              row % RowStats::kRows * sizeof(float)));
+    }
+    return pair;
+  };
 }
 
 /// For a warp that keeps its queries, which lie within one record.
@@ -48,8 +50,9 @@ class StatsInRegisters {
   [[nodiscard]] __forceinline__ RowPair shifts(int i) const { return shifts_[i / 2]; }
   [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return deltas_[i / 2]; }
   [[nodiscard]] __forceinline__ bool has_maxima() const { return place_ >= kParts; }
-  [[nodiscard]] __forceinline__ const char* maxima(const StatsTable& table) const {
-    return table.maximum(place_ / kParts - 1, place_ % kParts * 16 + Scores::row(0, lane_afresh()));
+  [[nodiscard]] __forceinline__ auto maxima(const StatsTable& table) const {
+    return maxima_from<Scores>(
+        table.maximum(place_ / kParts - 1, place_ % kParts * 16 + Scores::row(0, lane_afresh())));
   }
 
  private:
@@ -72,8 +75,9 @@ class StatsInShared {
   [[nodiscard]] __forceinline__ RowPair deltas(int i) const { return read(i, kDeltasOffset); }
 
   [[nodiscard]] __forceinline__ bool has_maxima() const { return with_maxima() != 0; }
-  [[nodiscard]] __forceinline__ const char* maxima(const StatsTable& table) const {
-    return table.maximum(with_maxima() - 1, row_ + Scores::row(0, lane_afresh()));
+  [[nodiscard]] __forceinline__ auto maxima(const StatsTable& table) const {
+    return maxima_from<Scores>(
+        table.maximum(with_maxima() - 1, row_ + Scores::row(0, lane_afresh())));
   }
 
  private:

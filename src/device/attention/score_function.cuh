@@ -13,14 +13,20 @@ namespace tileattn::device {
 /// A derivative is with respect to q·k, or to the bias.
 enum class Wrt { product, bias };
 
+template <Element kElement, Variant kVariant, class Scores>
+using BiasOperand =
+    ScoreOperand<Scores, kVariant.bias == Bias::fp32 ? kFloatBytes : bytes_of(kElement)>;
+
 /// For one block of a warp's scores. It starts its loads when it is made, so make it early.
 /// kOftenPartial is for kernels in which most blocks end past the keys.
 template <Element kElement, Variant kVariant, class Scores, bool kOftenPartial = false>
 class ScoreFunction {
  public:
+  /// A caller that keeps the block's bias in registers passes it as `kept_bias`.
   __forceinline__ ScoreFunction(const ForwardProblem& problem,
                                 const SequenceHead<kElement, kVariant>& tile, int first_query,
-                                int first_key)
+                                int first_key,
+                                const BiasOperand<kElement, kVariant, Scores>* kept_bias = nullptr)
       : problem_(problem),
         block_{tile.batch,
                tile.head,
@@ -30,8 +36,11 @@ class ScoreFunction {
                Range{0, tile.sequence(problem).keys}.from(first_key)},
         slope_(tile.slope),
         diagonal_(first_query - first_key + tile.sequence(problem).offset) {
-    if constexpr (kVariant.bias != Bias::none)
+    if (kept_bias != nullptr) {
+      bias_ = *kept_bias;
+    } else if constexpr (kVariant.bias != Bias::none) {
       bias_.template load<kOftenPartial>(problem.bias, block_);
+    }
     if constexpr (kVariant.mask == Mask::per_score)
       mask_.template load<kOftenPartial>(problem.mask, block_);
     if constexpr (kVariant.mask == Mask::per_key) load_key_flags();
@@ -43,17 +52,11 @@ class ScoreFunction {
   /// must not be negative. The scale is left for when the gradients' sums are complete.
   template <Wrt kWrt>
   __forceinline__ auto apply_with_derivative(Scores& scores) const {
-    if constexpr (kVariant.softcap) {
-      for_each_entry<Scores>([&](int i, int j) { scores(i, j) = capped(scores(i, j)); });
-    }
-    const auto chain_rule = [tanh = scores](int i, int j, float x) {
-      if constexpr (kVariant.softcap && kWrt == Wrt::product) {
-        x *= ptx::saturated_fma(-tanh(i, j), tanh(i, j), 1);
-      }
-      return x;
-    };
-    apply<false>(scores);
-    return chain_rule;
+    constexpr bool kHasSlopes = kVariant.softcap && kWrt == Wrt::product;
+    Scores slopes;
+    if constexpr (kHasSlopes) slopes = cap_with_slopes(scores);
+    apply<kVariant.softcap && !kHasSlopes>(scores);
+    return [slopes](int i, int j, float x) { return kHasSlopes ? x * slopes(i, j) : x; };
   }
 
  private:
@@ -87,6 +90,32 @@ class ScoreFunction {
 
   [[nodiscard]] __forceinline__ float capped(float score) const {
     return ptx::tanh(score * problem_.scalars.before_cap);
+  }
+
+  /// Far from 0, 1 - tanh² would be little but the error of tanh. There it is taken from
+  /// exp(-2|x|), in a branch that few blocks need. The slope of a NaN is 0.
+  __forceinline__ Scores cap_with_slopes(Scores& scores) const {
+    constexpr float kFar = 2;
+    Scores slopes;  // at first |x|
+    float largest = 0;
+    for_each_entry<Scores>([&](int i, int j) {
+      slopes(i, j) = ptx::abs(scores(i, j) * problem_.scalars.before_cap);
+      largest = ptx::max(largest, slopes(i, j));
+      scores(i, j) = capped(scores(i, j));
+    });
+    const auto near = [&](int i, int j) {
+      return ptx::saturated_fma(-scores(i, j), scores(i, j), 1);
+    };
+    if (ptx::any_lane(largest > kFar)) [[unlikely]] {
+      for_each_entry<Scores>([&](int i, int j) {
+        const float sum = 1 + ptx::abs(scores(i, j));
+        const float far = ptx::exp2(-2 * kLog2e * slopes(i, j)) * sum * sum;
+        slopes(i, j) = slopes(i, j) > kFar ? far : near(i, j);
+      });
+    } else {
+      for_each_entry<Scores>([&](int i, int j) { slopes(i, j) = near(i, j); });
+    }
+    return slopes;
   }
 
   [[nodiscard]] __forceinline__ float bias(int i, int j) const {
@@ -128,7 +157,7 @@ class ScoreFunction {
   ScoreBlock block_;
   float slope_;
   int diagonal_;  // the first query's position, counted from the first key
-  ScoreOperand<Scores, kVariant.bias == Bias::fp32 ? kFloatBytes : bytes_of(kElement)> bias_;
+  BiasOperand<kElement, kVariant, Scores> bias_;
   ScoreOperand<Scores, 1> mask_;
   u64 key_flags_;
 };

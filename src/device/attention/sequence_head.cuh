@@ -5,8 +5,18 @@
 
 namespace tileattn::device {
 
+/// For a kernel that serves calls with sinks and without. A head without one has -inf.
+template <Element kElement>
+__forceinline__ float read_sink(const ForwardProblem& problem, int batch, int head) {
+  const PerHead& sinks = problem.sinks;
+  if (sinks.data == nullptr) return -ptx::infinity();
+  return load_number<kElement>(sinks.data + batch * sinks.batch_stride + head * sinks.head_stride,
+                               sinks.is_fp32);
+}
+
 template <Element kElement, Variant kVariant>
 struct SequenceHead {
+  static constexpr Variant kOwnVariant = kVariant;
   static constexpr bool kPacked = kVariant.batching == Batching::packed;
   static constexpr bool kPaged = kVariant.paged;
 

@@ -100,8 +100,7 @@ class OnlineSoftmax {
     bool has_empty_row = false;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      const RowSum keys{max_[i], reduce_quad(sum_[i], kAdd),
-                        kSaves ? reduce_quad(excess_[i], kAdd) : 0};
+      const RowSum keys{max_[i], reduce_quad(sum_[i], kAdd), excess(i)};
       has_empty_row |= keys.sum == 0;
       float factor = gain * ptx::reciprocal(keys.sum);
       rows[i] = {SinkFractions::lse_of(keys, scalars_.unit), keys};
@@ -120,18 +119,23 @@ class OnlineSoftmax {
     }
   }
 
-  /// In place of finish(), if the keys were only a KV split.
+  /// In place of finish(), if the keys were only a KV split. Its maxima are scores times `unit`.
   template <class Output>
-  __forceinline__ void finish_split(PartialOutput<Output, kLaneRows>& split) const {
+  __forceinline__ void finish_split(PartialOutput<Output, kLaneRows>& split, float unit) const {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const float sum = reduce_quad(sum_[i], kAdd);
       const bool saw_nothing = sum == 0;
-      split.states[i] = {saw_nothing ? kLowestFloat : ptx::multiply(max_[i], scalars_.unit), sum};
+      split.states[i] = {saw_nothing ? kLowestFloat : ptx::multiply(max_[i], unit), sum};
       if (ptx::any_lane(saw_nothing)) [[unlikely]] {
         split.values.map_row(i, [&](float value) { return saw_nothing ? 0.0F : value; });
       }
     }
+  }
+
+  /// The row's RowSum::excess.
+  [[nodiscard]] __forceinline__ float excess(int i) const {
+    return kSaves ? reduce_quad(excess_[i], kAdd) : 0;
   }
 
  protected:

@@ -13,29 +13,32 @@
 namespace tileattn::device {
 
 /// Computes P again from the row statistics. It starts its loads when it is made, so make it early.
-template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product>
+/// kOftenPartial and `kept_bias` are those of ScoreFunction.
+template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product,
+          bool kOftenPartial = false>
 class RecomputedSoftmax {
  public:
-  __forceinline__ RecomputedSoftmax(const BackwardProblem& problem,
-                                    const SequenceHead<kElement, kVariant>& head, int first_query,
-                                    int first_key)
+  __forceinline__ RecomputedSoftmax(
+      const BackwardProblem& problem, const SequenceHead<kElement, kVariant>& head, int first_query,
+      int first_key, const BiasOperand<kElement, kVariant, Scores>* kept_bias = nullptr)
       : problem_(problem),
         sequence_(head.sequence(problem.forward)),
         first_query_(first_query),
         first_key_(first_key),
-        score_function_(problem.forward, head, first_query, first_key),
+        score_function_(problem.forward, head, first_query, first_key, kept_bias),
         dropout_(problem.forward, head, first_query, first_key) {}
 
   /// Returns the P that met V. In place of the raw scores it leaves what differentiate() needs: P
-  /// times the score function's derivative, negated where dropout dropped it.
+  /// times the score function's derivative, negated where dropout dropped it. `signed_p` gets
+  /// the same without the derivative.
   template <class Stats>
-  __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask) const {
+  __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask,
+                                  Scores* signed_p = nullptr) const {
     const bool has_maxima = stats.has_maxima();
     const auto chain_rule = score_function_.template apply_with_derivative<kWrt>(scores);
     if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
     if (has_maxima) [[unlikely]] {
-      const char* maxima = ptx::opaque(stats.maxima(problem_.stats));
-      with_row_numbers<Scores>([&](int i) { return load_maxima<Scores>(maxima, i); },
+      with_row_numbers<Scores>(stats.maxima(problem_.stats),
                                [&](int i, int j, float max) { scores(i, j) -= max; });
     }
 
@@ -45,7 +48,9 @@ class RecomputedSoftmax {
       float& score = scores(i, j);
       p(i, j) = ptx::exp2(ptx::fma(score, problem_.forward.scalars.unit_log2, shift));
       score = chain_rule(i, j, p(i, j));
-      if (kVariant.dropout && !dropout_.keeps(i, j)) {
+      const bool is_dropped = kVariant.dropout && !dropout_.keeps(i, j);
+      if (signed_p != nullptr) (*signed_p)(i, j) = is_dropped ? -p(i, j) : p(i, j);
+      if (is_dropped) {
         p(i, j) = 0;
         score = -score;
       }
@@ -58,7 +63,7 @@ class RecomputedSoftmax {
   const Sequence& sequence_;
   int first_query_;
   int first_key_;
-  ScoreFunction<kElement, kVariant, Scores> score_function_;
+  ScoreFunction<kElement, kVariant, Scores, kOftenPartial> score_function_;
   DropoutMask<Scores> dropout_;
 };
 

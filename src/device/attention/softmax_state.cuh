@@ -4,6 +4,7 @@
 // which did what. So every rounding is spelled out.
 #pragma once
 
+#include "device/ptx/memory.cuh"
 #include "device/tile/register_tile.cuh"
 
 namespace tileattn::device {
@@ -21,18 +22,19 @@ struct SoftmaxState {
     }
   };
 
-  __forceinline__ Rescale merge(SoftmaxState more) {
+  /// A max may also be a score, which `unit` makes an exponent in base 2.
+  __forceinline__ Rescale merge(SoftmaxState more, float unit = kLog2e) {
     const float highest = ptx::max(max, more.max);
     // The difference comes first: a huge max times log2(e) would overflow.
-    const Rescale rescale{ptx::exp2((max - highest) * kLog2e),
-                          ptx::exp2((more.max - highest) * kLog2e)};
+    const Rescale rescale{ptx::exp2((max - highest) * unit),
+                          ptx::exp2((more.max - highest) * unit)};
     *this = {highest, rescale(sum, more.sum)};
     return rescale;
   }
 
   /// The same for keys whose max is no higher.
-  __forceinline__ Rescale merge_lower(SoftmaxState more) {
-    const Rescale rescale{1, ptx::exp2((more.max - max) * kLog2e)};
+  __forceinline__ Rescale merge_lower(SoftmaxState more, float unit = kLog2e) {
+    const Rescale rescale{1, ptx::exp2((more.max - max) * unit)};
     sum = rescale(sum, more.sum);
     return rescale;
   }
@@ -70,6 +72,20 @@ struct PartialOutput {
   __forceinline__ void spoil() {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) states[i].sum = as_float(kNanBits);
+  }
+
+  /// Writes the lane's part of its row i as a row of a KV split, which has `dim` values. Only the
+  /// `columns` are checked against that.
+  template <class Columns>
+  __forceinline__ void store_row(int i, char* to, int dim, Columns columns, u32 own) const {
+#pragma unroll
+    for (int j = 0; j < Output::kLaneColumns; j += 2) {
+      ptx::store_global_if(columns.holds(Output::column(j, 0)),
+                           to + kFloatBytes * Output::column(j, own), bits_of(values(i, j)),
+                           bits_of(values(i, j + 1)));
+    }
+    if (Output::column(0, own) == 0)
+      ptx::store_global(to + kFloatBytes * dim, states[i].max, states[i].sum);
   }
 
   /// With a sum of 1, the values are the output and the max is the LSE.

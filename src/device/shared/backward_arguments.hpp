@@ -106,13 +106,15 @@ struct BackwardProblem {
 };
 
 struct PrepareBackwardArguments {
-  static constexpr int kThreads = 128;
+  static constexpr int kSlotWarps = 4;
+  static constexpr int kWarpsPerSm = 24;
 
   BackwardProblem problem;
   Tensor<const char> d_lse;  ///< data is null when there is none
   TileOrder order;
-  int tiles;
-  u32* counters;  ///< if not null, set to 0: one for each record, and one before them
+  Range slots;  ///< in that order
+  int blocks;
+  u32* counters;  ///< set to 0: one for each record, and one before them
 };
 
 struct FinishKeyGradientsArguments {
@@ -136,21 +138,46 @@ struct SinkGradientArguments {
   bool is_fp32;  ///< or else like q
 };
 
+/// The gradient of a bias or of the sinks, or its partial sums, along the axes of the scores.
+struct BroadcastGradient {
+  [[nodiscard]] constexpr char* at(int batch, int head, int query, int key) const {
+    return rows.at(batch, head, query) + key * key_stride;
+  }
+
+  Tensor<char> rows;
+  i64 key_stride;
+  bool is_fp32;  ///< or else like q
+};
+
+struct SumPartialsArguments {
+  static constexpr int kThreads = 1024;
+  static constexpr int kSharedBytes = kThreads * sizeof(float);
+
+  const char* partials = nullptr;  ///< a dense fp32 matrix of terms by entries
+  BroadcastGradient gradient = {};
+  i64 terms;
+  int entries;
+  Divisor block_entries;         ///< a power of 2
+  Divisor heads, queries, keys;  ///< the gradient's extents
+};
+
 /// An axis of the scores, in sequences, heads or tiles.
 struct BiasAxis {
-  /// How many thread blocks it is split over.
-  [[nodiscard]] constexpr int splits() const { return is_summed() ? 1 : size; }
   [[nodiscard]] constexpr Range split(int index) const {
-    return is_summed() ? Range{0, size} : Range{index, index + 1};
+    const int shortest = size / splits;
+    const int longer = size % splits;
+    const int begin = index * shortest + min_of(index, longer);
+    return {begin, begin + shortest + (index < longer ? 1 : 0)};
   }
-  [[nodiscard]] constexpr bool is_summed() const { return stride == 0; }
 
   int size;
-  i64 stride;  ///< between the gradient's entries
+  int splits;  ///< how many thread blocks it is divided among: `size`, unless it is summed
+  bool is_summed;
 };
 
 struct BiasGradientArguments {
   static constexpr int kThreads = 128;
+  static constexpr int kMostCtasPerSm = 3;
   static constexpr int kTile = 64;  ///< queries, keys, and columns of a head at a time
   static constexpr int shared_bytes(Element element) {
     return 4 * bytes_of(element, kTile * kTile);
@@ -158,8 +185,7 @@ struct BiasGradientArguments {
 
   BackwardProblem problem;
   BiasAxis batch, heads, queries, keys;
-  char* gradient;
-  bool is_fp32;  ///< or else like q
+  BroadcastGradient sums;  ///< along a summed axis it has an entry for each split
 };
 
 }  // namespace tileattn::device

@@ -12,20 +12,41 @@ constexpr bool differs_by_head(Variant variant) {
   return variant.alibi || variant.sinks || variant.bias != Bias::none || variant.mask != Mask::none;
 }
 
+enum class DecodeSchedule {
+  by_warp,   ///< stream-K, in which a work tile has tile_warps()
+  by_block,  ///< the same with a block for each tile, whose warps divide the keys and then merge
+  unsplit,   ///< such a block takes all keys of its request, so no combine kernel follows
+};
+
 struct DecodeConfig {
-  static constexpr int kMostRows = 16;
+  static constexpr int kWarpRows = 16;
+  static constexpr int kMostRows = 64;
   static constexpr int kStages = 3;
 
   [[nodiscard]] constexpr int tokens() const { return rows / heads; }
-  [[nodiscard]] constexpr int keys() const { return d_head <= 64 ? 2048 / d_head : 16; }
-  [[nodiscard]] constexpr int warps() const { return d_head <= 128 ? 4 : 2; }
-  [[nodiscard]] constexpr int shared_bytes() const {
-    return warps() * kStages * 2 * bytes_of(element, keys() * d_head);
+
+  /// The warps that divide a work tile's rows, and share its keys and values.
+  [[nodiscard]] constexpr int tile_warps() const { return ceil_div(rows, kWarpRows); }
+
+  /// Of a step. Warps that share them each copy one run.
+  [[nodiscard]] constexpr int keys() const {
+    return tile_warps() == 1 && d_head <= 64 ? 2048 / d_head : kPageRun * tile_warps();
   }
+  [[nodiscard]] constexpr int warps() const {
+    return tile_warps() > 1 ? tile_warps() : d_head <= 128 ? 4 : 2;
+  }
+  /// Whether it can have any DecodeSchedule.
+  [[nodiscard]] constexpr bool can_divide_keys() const {
+    return tile_warps() == 1 && !has_fixed_splits;
+  }
+  [[nodiscard]] constexpr int tile_bytes() const {
+    return kStages * 2 * bytes_of(element, keys() * d_head);
+  }
+  [[nodiscard]] constexpr int shared_bytes() const { return warps() / tile_warps() * tile_bytes(); }
 
   Element element;
   int d_head = 0;
-  int rows = 0;           ///< that a warp uses: 8 or kMostRows
+  int rows = 0;           ///< of a work tile: 8, 16, 32 or 64
   int heads = 0;          ///< of a group, folded into those rows: a power of two
   bool has_fixed_splits;  ///< that follow from a unit's length alone, whatever the batch
 
@@ -33,33 +54,40 @@ struct DecodeConfig {
 };
 
 struct DecodeArguments {
+  static constexpr int kAmpleSteps = 6;
   static constexpr int kCombiningThreads = 128;
   static constexpr int kSplitsAtOnce = 9;  ///< that a lane loads when it combines
 
-  /// A row of a slot: the values in fp32, then their SoftmaxState and two floats that are not used.
   [[nodiscard]] constexpr char* row_in(int slot, int token, int head) const {
     return slots + slot * slot_bytes +
-           (i64{token} * heads.value() + head) * row_bytes(problem.dim_v);
+           (i64{token} * heads.value() + head) * split_row_bytes(problem.dim_v);
   }
-  [[nodiscard]] static constexpr int row_bytes(int dim_v) { return (dim_v + 4) * kFloatBytes; }
+
+  /// The ordinal of a request's first unit. Some ordinals belong to no unit.
+  [[nodiscard]] constexpr int first_unit(int request, int first_row) const {
+    return takes_any_length ? request + unit_tokens.divide(first_row).quotient
+                            : request * units_per_request;
+  }
 
   Tensor<const char> q, k, v;
   ForwardProblem problem;
+  DecodeSchedule schedule;
   Divisor heads;
   Divisor unit_tokens;
   int units_per_request;    ///< at most
-  Divisor partition_warps;  ///< a warp for each KV head and each tile of its group
+  bool takes_any_length;    ///< the batch is packed, and no forward kernel runs
+  Divisor partition_ranks;  ///< its warps or blocks, for each KV head and each tile of its group
   Divisor group_tiles;
   int partitions;
+  int partitions_of_few_steps;    ///< if each would have fewer than kAmpleSteps
   int partitions_beside_prefill;  ///< if a forward kernel has work too
-  char* tiles_taken;              ///< that kernel's counter, which this one clears
 
   char* splits;  ///< of each unit
   char* slots;
   i64 slot_bytes;
 
   // A warp combines a slice of the columns of one head, for every `combined_tokens`-th token.
-  Divisor slice_lanes;  ///< a quarter of the slice's columns
+  int slice_lanes_log2;  ///< each lane has four of the slice's columns
   Divisor slices;
   Divisor combined_tokens;
 };

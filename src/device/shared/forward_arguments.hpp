@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/shared/dropout.hpp"
+#include "device/shared/folding.hpp"
 #include "device/shared/saved.hpp"
 #include "device/shared/scalars.hpp"
 #include "device/shared/sequence.hpp"
@@ -93,44 +94,27 @@ struct AmpereForwardArguments {
 /// What the two blocks of a cluster differ in. Either way they read the same K and V.
 enum class Multicast { none, heads, blocks };
 
-/// The results of KV splits. A row has dim_v normalised values in fp32, its SoftmaxState, the
-/// number of its splits and a word that is not used. A row of one split is in the output instead.
-struct PartialResults {
-  static constexpr i64 row_bytes(i64 dim_v) { return (dim_v + 4) * i64{sizeof(float)}; }
-
-  [[nodiscard]] constexpr char* at(int split, int batch, int head, int row) const {
-    return rows.at(batch, head, row) + split * split_stride;
-  }
-
-  Tensor<char> rows;  ///< data is null if the call does not split
-  i64 split_stride;
-};
-
-/// For calls whose plain tiles would be half empty, or too few for the GPU. The warps of a tile
-/// take the same queries of several heads of a GQA group, and a tile's keys may be cut into KV
-/// splits.
-struct Folding {
-  /// The warps of a head are adjacent, and each has 16 queries.
-  [[nodiscard]] constexpr int queries() const { return 16 << head_warps_log2; }
-  [[nodiscard]] constexpr int head_of(int warp) const { return warp >> head_warps_log2; }
-  [[nodiscard]] constexpr int query_of(int warp) const { return (16 * warp) & (queries() - 1); }
-
-  int head_warps_log2;
-  Divisor group_tiles;   ///< how many tiles cover a group's heads
-  Divisor most_splits;   ///< of a tile
-  Divisor split_blocks;  ///< a tile has a split for every so many blocks of keys, up to the most
-  PartialResults partials;
-};
-
 struct CombineTilesArguments {
   static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerSm = 4;
+  static constexpr int kSlotWarps = 32;
 
   ForwardProblem problem;
-  PartialResults partials;
-  int threads;  ///< one for every four columns of the output
-  Divisor threads_per_row;
-  Divisor queries;
-  Divisor heads;
+  Folding folding;
+  int slots_at_once;
+};
+
+struct ScatteredRows {
+  const char* data;
+  i64 head_stride;
+  u32 unit;  ///< the bytes from one number to the next
+};
+
+/// A cache whose rows have numbers of 31 bits, the same in K and V.
+struct ScatteredCache {
+  ScatteredRows k, v;
+  int page_step;
+  int row_step;
 };
 
 struct HopperForwardArguments {
@@ -146,8 +130,9 @@ struct HopperForwardArguments {
   TileOrder order;
   u32 tiles;
   u32 workers;
-  u32* tiles_taken;  ///< beyond each block's first; if null, the tiles are assigned statically
+  u32* tiles_taken;
   Folding folding;
+  ScatteredCache scattered;  ///< in place of the maps, if the variant is scattered
 };
 
 }  // namespace tileattn::device

@@ -13,6 +13,7 @@ struct HopperBackwardArguments {
   TileOrder order;
   u32 tiles;
   u32* tiles_taken;
+  u32 early_tiles;  ///< that need not wait for the kernel before, which prepares the others
 
   // For the kernel that makes all three gradients.
   u32* contributions;  ///< to the dQ of each record of RowStats, so far
@@ -50,6 +51,12 @@ constexpr int fused_shared_bytes(const BackwardConfig& config, int kv_stages) {
 /// With a second tile of K and of V, the next work tile's arrive during this one.
 constexpr int fused_kv_stages(const BackwardConfig& config) {
   return fused_shared_bytes(config, 2) <= kSharedLimit ? 2 : 1;
+}
+
+/// Whether the kernel for dK and dV of wide heads has the registers to hold K and V. Its GEMMs
+/// would otherwise ask more of shared memory than that can give.
+constexpr bool holds_keys(const BackwardConfig& config, Variant variant) {
+  return config.d_head <= 192 && !needs_room(variant) && !variant.alibi;
 }
 
 constexpr int keys_shared_bytes(const BackwardConfig& config, Variant variant) {

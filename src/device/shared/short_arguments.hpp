@@ -1,10 +1,28 @@
-// The sizes of the kernel for short sequences, and what it is told at its launch.
+// The sizes of the kernels for short sequences, and what they are told at their launch.
 #pragma once
 
-#include "device/shared/element.hpp"
-#include "device/shared/forward_arguments.hpp"
+#include "device/shared/backward_arguments.hpp"
+#include "device/shared/swizzle.hpp"
 
 namespace tileattn::device {
+
+inline constexpr int kMostSharedBytesPerSm = 228 * 1024;
+
+/// The driver keeps 1 KiB for each block.
+constexpr int blocks_in_shared(int shared_bytes_per_sm, int shared_bytes) {
+  return shared_bytes_per_sm / (shared_bytes + 1024);
+}
+
+/// Each of an SM's four partitions has its own registers.
+constexpr int blocks_in_registers(int warps, int registers) {
+  return 4 * (16384 / (32 * min_of(round_up(registers, 8), 256))) / warps;
+}
+
+/// How many of a bias, a mask and dropout take about a register for each pair of scores.
+constexpr int score_operands(Variant variant) {
+  return (variant.bias == Bias::none ? 0 : 1) + (variant.mask == Mask::none ? 0 : 1) +
+         (variant.dropout ? 1 : 0);
+}
 
 struct ShortConfig {
   static constexpr int kMostKeys = 64;
@@ -22,9 +40,9 @@ struct ShortConfig {
   }
   [[nodiscard]] constexpr int shared_bytes() const { return warps() * warp_bytes(); }
 
-  /// How many blocks fit the shared memory of an SM. The driver keeps 1 KiB for each.
+  /// How many blocks fit the shared memory of an SM.
   [[nodiscard]] constexpr int blocks_in(int shared_bytes_per_sm) const {
-    return shared_bytes_per_sm / (shared_bytes() + 1024);
+    return blocks_in_shared(shared_bytes_per_sm, shared_bytes());
   }
 
   Element element;
@@ -36,7 +54,49 @@ struct ShortForwardArguments {
   Tensor<const char> q, k, v;
   ForwardProblem problem;
   Divisor heads;
-  int warps;  ///< that have work: one for each head of each sequence
+  Divisor parts;  ///< of a head's queries
+  int part_queries;
+  int warps;  ///< that have work: one for each part
+};
+
+struct ShortBackwardConfig {
+  static constexpr int kRowStageBytes = 32 * (sizeof(RowSum) + kFloatBytes);  ///< of a warp
+
+  [[nodiscard]] constexpr int warps() const { return keys / ShortConfig::kStep; }
+
+  /// Two stages of four tiles, P and dS, and each warp's panel of staging and row statistics.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return bytes_of(element, keys * (8 * d_head + 2 * keys + panel_columns(element, d_head))) +
+           warps() * kRowStageBytes;
+  }
+
+  /// How many blocks an SM holds. The compiler must leave registers for that many.
+  [[nodiscard]] constexpr int blocks_in(int shared_bytes_per_sm, Variant variant) const {
+    constexpr int kOtherRegisters = 56;
+    const int operands =
+        score_operands(variant) + (variant.bias == Bias::fp32 ? 1 : 0) + (variant.softcap ? 2 : 0);
+    // S and dP, and dK and dV. With keeps_bias they take turns, beside the sum of d_bias.
+    const int sums = keeps_bias ? max_of(keys, d_head) + keys / 2 : keys + d_head;
+    const int registers = sums + operands * keys / 4 + kOtherRegisters;
+    return min_of(blocks_in_registers(warps(), registers),
+                  blocks_in_shared(shared_bytes_per_sm, shared_bytes()));
+  }
+
+  Element element;
+  int d_head = 0;
+  int keys = 0;  ///< of the one block that holds all keys, and the queries of a step
+  /// Each sequence is one step, and all have the same bias. It stays in registers, and so does the
+  /// sum of its gradient.
+  bool keeps_bias = false;
+};
+
+struct ShortBackwardArguments {
+  BackwardProblem problem;    ///< without splits or a table of RowStats
+  Tensor<const char> d_lse;   ///< the data of this and the next two is null when there is none
+  BroadcastGradient d_bias;   ///< with keeps_bias, its batch axis counts the splits
+  BroadcastGradient d_sinks;  ///< its rows are a term for each 16 queries
+  Divisor kv_heads;
+  int splits;  ///< of the batch: a block takes every so many sequences
 };
 
 }  // namespace tileattn::device

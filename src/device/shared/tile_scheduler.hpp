@@ -20,28 +20,23 @@ class TileOrder {
   TileOrder() = default;
 
   /// batch_size * heads * blocks is below 2^31, and section_heads is at most batch_size * heads.
-  constexpr TileOrder(int batch_size, int heads, int blocks, int section_heads)
+  /// The last section takes the heads that are left over, and at least `last_heads` if it can.
+  constexpr TileOrder(int batch_size, int heads, int blocks, int section_heads, int last_heads = 1)
       : heads_(heads),
         section_tiles_(section_heads * blocks),
         section_heads_(section_heads),
-        last_section_heads_(max_of(batch_size * heads % section_heads, 1)),
-        full_sections_(batch_size * heads / section_heads),
+        full_sections_(max_of(batch_size * heads - last_heads, 0) / section_heads),
+        last_section_heads_(batch_size * heads - full_sections_ * section_heads),
         blocks_(blocks) {}
 
   [[nodiscard]] constexpr TileIndex operator[](int index) const {
-    const auto [section, in_section] = section_tiles_.divide(index);
-    const Divisor width = section < full_sections_ ? section_heads_ : last_section_heads_;
-    const auto [rank, head_in_section] = width.divide(in_section);
-    const auto [batch, head] = heads_.divide(section * section_heads_.value() + head_in_section);
-    return {batch, head, blocks_ - 1 - rank};
+    return in_section(section_tiles_.divide(index).quotient, blocks_, index);
   }
 
   /// The same if only the first `blocks` of each head are counted.
   [[nodiscard]] constexpr TileIndex among_first(int blocks, int index) const {
-    const int tiles = section_heads_.value() * blocks;
-    const auto section = static_cast<int>(static_cast<u32>(index) / tiles);
-    const auto [batch, head, block] = (*this)[index + section * (section_tiles_.value() - tiles)];
-    return {batch, head, block - (blocks_ - blocks)};
+    return in_section(static_cast<int>(static_cast<u32>(index) / (section_heads_.value() * blocks)),
+                      blocks, index);
   }
 
   [[nodiscard]] constexpr int heads() const { return heads_.value(); }
@@ -54,11 +49,19 @@ class TileOrder {
   }
 
  private:
+  [[nodiscard]] constexpr TileIndex in_section(int section, int blocks, int index) const {
+    const int first_head = min_of(section, full_sections_) * section_heads_.value();
+    const Divisor width = section < full_sections_ ? section_heads_ : last_section_heads_;
+    const auto [rank, head_in_section] = width.divide(index - first_head * blocks);
+    const auto [batch, head] = heads_.divide(first_head + head_in_section);
+    return {batch, head, blocks - 1 - rank};
+  }
+
   Divisor heads_;
   Divisor section_tiles_;
   Divisor section_heads_;
-  Divisor last_section_heads_;
   int full_sections_;
+  Divisor last_section_heads_;
   int blocks_;
 };
 
@@ -158,9 +161,28 @@ inline constexpr int kFewestSteps = 2;
 inline constexpr int kStartingSteps = 2;
 inline constexpr int kMostFixedSplits = 32;
 
+/// A few units of about one length each get the same number of whole partitions. None then starts a
+/// second unit, and there are fewer splits.
+struct AlignedSplits {
+  /// Without parts if stream-K partitions would be much shorter. No unit has more than `longest`.
+  static constexpr AlignedSplits of(int all_steps, u32 partitions, u32 units, u32 longest) {
+    const u32 parts = partitions / units;
+    const u32 length = max_of(ceil_div(longest, parts), u32{kFewestSteps});
+    const bool is_as_short = i64{length - 1} * partitions <= all_steps + all_steps / 16;
+    return {is_as_short ? static_cast<int>(parts) : 0, static_cast<int>(length)};
+  }
+
+  [[nodiscard]] constexpr int start_of(int unit) const { return unit * parts * length; }
+
+  int parts;
+  int length;
+};
+
 /// One of the equal parts of all units' steps.
 class StreamKPartition {
  public:
+  static constexpr int kMostSteps = 1 << 30;
+
   constexpr StreamKPartition(int all_steps, int partitions, int partition)
       : length_(max_of(ceil_div<u32>(all_steps, partitions), u32{kFewestSteps})),
         index_(partition),
@@ -170,7 +192,7 @@ class StreamKPartition {
 
   /// The unit is split where partitions end. `unit` is its place among all steps.
   [[nodiscard]] constexpr Segment balanced_segment(int ordinal, Range unit) const {
-    return {part_of(unit), length_, ordinal + index_, own_.covers(unit)};
+    return {part_of(unit), length_, split_units_before(ordinal, unit) + index_, own_.covers(unit)};
   }
 
   /// The unit is split by its own length alone. A split belongs to the partition in which it
@@ -182,12 +204,17 @@ class StreamKPartition {
     const Range part = part_of(unit);
     const Range splits{ceil_div(part.begin, split_steps), ceil_div(part.end, split_steps)};
     const Range own{splits.begin * split_steps, min_of(splits.end * split_steps, steps)};
-    const int first_slot = min_of(ordinal, unit.begin / length_) * kMostFixedSplits;
+    const int first_slot = split_units_before(ordinal, unit) * kMostFixedSplits;
     return {own, split_steps, first_slot + (splits.begin == 0 ? splits.end - 1 : splits.begin),
             own.covers({0, steps})};
   }
 
  private:
+  /// At most. Each has the end of a partition within it.
+  [[nodiscard]] constexpr int split_units_before(int ordinal, Range unit) const {
+    return min_of(ordinal, static_cast<int>(static_cast<u32>(unit.begin) / length_));
+  }
+
   [[nodiscard]] constexpr Range part_of(Range unit) const {
     return Range{max_of(unit.begin, own_.begin), min_of(unit.end, own_.end)}.from(unit.begin);
   }

@@ -35,6 +35,11 @@ constexpr auto columns_of(int dim) {
   }
 }
 
+struct FoundRow {
+  i64 offset;   ///< in bytes
+  bool exists;  ///< otherwise zeros stand in
+};
+
 /// One thread's part of the first kRows rows of a tile that kThreads threads copy together.
 template <class Layout, int kRows, int kThreads, class Byte>
 class TileCopy {
@@ -83,19 +88,21 @@ class TileCopy {
     ptx::commit_copies();
   }
 
-  /// The same as `load` for rows that lie anywhere: find(pass, rest) gives where the row pass +
-  /// rest begins, or null for zeros. `pass` is a constant.
-  template <bool kAsync, class Find, class Columns>
+  /// The same as those two for rows that lie anywhere, with a row stride of 0. find(pass, rest)
+  /// gives the FoundRow of row pass + rest. `pass` is a constant.
+  template <bool kAsync, bool kOnce = false, class Find, class Columns>
   __forceinline__ void gather(Find find, Columns columns) const {
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsPerPass) {
       if (kRowsPerPass > kRows && first_row() >= kRows) break;
-      Byte* const found = find(row, first_row());
-      Byte* const own = found != nullptr ? found + first_column() * kElementBytes : global_;
+      const FoundRow found = find(row, first_row());
+      Byte* const own = global_ + found.offset;
 #pragma unroll
       for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
-        const bool exists = found != nullptr && columns.holds(first_column() + column);
-        if constexpr (kAsync) {
+        const bool exists = found.exists && columns.holds(first_column() + column);
+        if constexpr (kOnce) {
+          ptx::copy_once_or_zero(shared_.at(row, column), own + column * kElementBytes, exists);
+        } else if constexpr (kAsync) {
           ptx::copy_async_or_zero(shared_.at(row, column), own + column * kElementBytes, exists);
         } else {
           ptx::store_shared(shared_.at(row, column),
@@ -115,10 +122,12 @@ class TileCopy {
     });
   }
 
- private:
+  /// The thread's, in each pass.
   [[nodiscard]] __forceinline__ int first_row() const {
     return static_cast<int>(rank_ / kThreadsPerRow);
   }
+
+ private:
   [[nodiscard]] __forceinline__ int first_column() const {
     return static_cast<int>(rank_ % kThreadsPerRow * (kChunkBytes / kElementBytes));
   }

@@ -1,6 +1,7 @@
 // Tiles that one thread fetches through TMA.
 #pragma once
 
+#include "device/ptx/async_copy.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/tile/ring.cuh"
 #include "device/tile/shared_tile.cuh"
@@ -73,6 +74,15 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
     for (int n = 0; n < kBoxes; ++n) {
       if (n < boxes) load_tile(part.from_row(n * kRowStep), map, corners[n], this->full());
     }
+    this->advance();
+  }
+
+  /// The same for each thread that takes a part with cp.async, which copy(tile) starts.
+  template <class Copy>
+  __forceinline__ void fill(Copy copy) {
+    this->wait_until_empty();
+    copy(SharedTile<Layout>{this->stage()});
+    ptx::arrive_after_copies(this->full());
     this->advance();
   }
 

@@ -114,10 +114,18 @@ struct Operand {
 
   template <int kWidth>
   [[nodiscard]] __forceinline__ Operand<kOuter, kWidth> slice(int start) const {
-    Operand<kOuter, kWidth> part;
+    return part_from<kOuter, kWidth>(0, start);
+  }
+
+  template <int kHeight, int kWidth>
+  [[nodiscard]] __forceinline__ Operand<kHeight, kWidth> part_from(int first_outer,
+                                                                   int first_inner) const {
+    Operand<kHeight, kWidth> part;
     part.fill([&](u32(&block)[4], int outer, int inner) {
 #pragma unroll
-      for (int r = 0; r < 4; ++r) block[r] = blocks[outer / 16][(start + inner) / 16][r];
+      for (int r = 0; r < 4; ++r) {
+        block[r] = blocks[(first_outer + outer) / 16][(first_inner + inner) / 16][r];
+      }
     });
     return part;
   }

@@ -36,6 +36,7 @@ struct SharedTile {
 
 enum class Role {
   left,              ///< the tile is A
+  left_transposed,   ///< the tile is Aᵀ
   right,             ///< the tile is B
   right_transposed,  ///< the tile is Bᵀ
 };
@@ -50,11 +51,13 @@ struct SharedOperand {
     // Lanes 0-7 address a block's first 8x8 matrix, lanes 8-15 its second, and so on.
     const u32 second = lane() / 8 % 2 * 8;
     const u32 third = lane() / 16 * 8;
-    const auto cursor = kRole == Role::right_transposed ? tile.cursor(lane() % 8 + third, second)
-                                                        : tile.cursor(lane() % 8 + second, third);
+    constexpr bool kIsTransposed =
+        kRole == Role::left_transposed || kRole == Role::right_transposed;
+    const auto cursor = kIsTransposed ? tile.cursor(lane() % 8 + third, second)
+                                      : tile.cursor(lane() % 8 + second, third);
     Operand<kOuter, kWidth> part;
     part.fill([&](u32(&block)[4], int outer, int inner) {
-      if constexpr (kRole == Role::right) {
+      if constexpr (kRole == Role::right || kRole == Role::left_transposed) {
         ptx::load_matrices_transposed(block, cursor.at(start + inner, outer));
       } else {
         ptx::load_matrices(block, cursor.at(outer, start + inner));
@@ -68,6 +71,11 @@ struct SharedOperand {
 template <int kRows, class Layout>
 __forceinline__ auto as_left(SharedTile<Layout> tile) {
   return SharedOperand<Role::left, kRows, Layout>{tile};
+}
+
+template <class Layout>
+__forceinline__ auto as_left_transposed(SharedTile<Layout> tile) {
+  return SharedOperand<Role::left_transposed, Layout::kColumns, Layout>{tile};
 }
 
 template <class Layout>

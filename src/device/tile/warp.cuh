@@ -22,6 +22,13 @@ __forceinline__ float sum_of_lanes(float part) {
   return part;
 }
 
+__forceinline__ int least_of_lanes(int own) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2)
+    own = min_of(own, bit_cast<int>(ptx::shuffle_xor(as_float(own), bit)));
+  return own;
+}
+
 struct WarpSum {
   int before;  ///< of the lower lanes
   int total;

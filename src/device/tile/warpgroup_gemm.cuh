@@ -20,6 +20,20 @@ __forceinline__ void pin(Operand<16, kInner>& operand) {
   });
 }
 
+/// The first 64 rows of a tile as A. With kInRegisters each `warp` of the warpgroup loads its own
+/// rows, and is then done with the tile.
+template <bool kInRegisters, class Layout>
+__forceinline__ auto left_operand(SharedTile<Layout> tile, int warp) {
+  if constexpr (kInRegisters) {
+    auto rows = as_left<16>(tile.from_row(16 * warp)).template slice<Layout::kColumns>(0);
+    pin(rows);
+    ptx::sync_warp();
+    return rows;
+  } else {
+    return tile;
+  }
+}
+
 template <class Layout>
 __forceinline__ u64 descriptor(SharedTile<Layout> tile, int row, int column) {
   const u64 corner =

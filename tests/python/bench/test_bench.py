@@ -308,7 +308,7 @@ class TestWithOnlyADriver:
             assert f"\n    {record['kernels'].removeprefix('tileattn_')}\n" in output.err
 
     def test_a_decode_has_kernels_but_no_config(self, records):
-        record = records("--shape 1,1,2,64 --seq-k 300 --dtype fp16")["tileattn"]
+        record = records("--shape 1,1,2,64 --seq-k 3000 --dtype fp16")["tileattn"]
         assert "decode" in record["kernels"]
         assert (record["status"], record["config"]) == ("ok", "")
 

@@ -38,7 +38,7 @@ OTHERS = {
     "packed window": small(packed=(25, 15), window=(3, 2)),
     "padding": small(mask="padding"),
     "key_range": small(key_range=True),
-    "with a workspace": self_attention(65, 70, 4, 32, dtype="fp16", key_range=True),
+    "ragged tiles": self_attention(65, 70, 4, 32, dtype="fp16", key_range=True),
     "dim_v": small(dim_v=16),
     "wide": self_attention(1, 20, 1, 512),
 }
@@ -108,13 +108,13 @@ def test_the_check_notices_a_feature_that_is_ignored(monkeypatch, name):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("name", ["window", "with a workspace", "mask", "dim_v", "packed"])
+@pytest.mark.parametrize("name", ["window", "ragged tiles", "mask", "dim_v", "packed"])
 def test_a_driver_is_enough(monkeypatch, name):
     monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 2)
     result = result_of(ALL[name], DeviceArrayHarness())
     assert result.status == "ok", result
     (forward,) = (symbol for symbol in result.kernels.symbols if "_forward_" in symbol)
-    is_tiled = name in ("with a workspace", "packed")  # the others go to the short family
+    is_tiled = name in ("ragged tiles", "packed")  # the others go to the short family
     assert result.kernels.config == (tileattn.Config.parse(forward) if is_tiled else None)
 
 

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from backends import (
+    DeviceArrayBackend,
     NumPyBackend,
     attention_backward,
+    newest_family,
     packed_inputs,
     random_inputs,
     random_upstream,
@@ -12,6 +14,8 @@ from backends import (
 )
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 from reference import attention, judge_gradients
+
+from tileattn import _core
 
 FEW_FEATURES = [
     ["left"],
@@ -116,6 +120,19 @@ def test_a_bias_gradient_is_summed_over_broadcast_axes(hardware, shape):
     inputs = random_inputs("bf16", seq_k=140, heads=4, kv_heads=2)
     bias = np.array(np.random.default_rng(0).standard_normal(shape), inputs[0].dtype)
     check_with_d_lse(hardware, inputs, bias=bias)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 70, 140), (70, 140), (5, 1, 1, 140), (2, 70, 1), (140,), ()], ids=str
+)
+@pytest.mark.parametrize("batch", [1, 5])
+def test_a_small_bias_gradient_is_split_over_many_blocks(backend, batch, shape):
+    inputs = random_inputs("bf16", batch=batch, seq_k=140)
+    bias = np.array(np.random.default_rng(0).standard_normal(shape), inputs[0].dtype)
+    bias = bias[:batch] if bias.ndim == 4 else bias
+    plans = _core.logged_plans(lambda: check_with_d_lse(backend, inputs, bias=bias))
+    if plans and (batch > 1 or len(shape) < 2):
+        assert plans[-1].kernels[-1].startswith("tileattn_sum_partials")
 
 
 def test_a_bias_of_stride_zero_gets_a_gradient_for_each_element(hardware):
@@ -244,3 +261,15 @@ def test_float32_gradients_of_heavy_keys_ignore_what_their_values_share(keys):
     plain, shifted = (NumPyBackend().run_backward(q, k, x, d_out)["d_q"] for x in (v, v + 2**16))
     np.testing.assert_array_equal(shifted, plain)
     assert plain.any()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dim", [64, 192])
+def test_later_heads_are_prepared_beside_the_first_tiles(dim):
+    """The emulator's four SMs make a small problem large."""
+    if newest_family() != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    inputs = random_inputs("bf16", batch=24, seq_q=200, seq_k=200, heads=4, kv_heads=2, dim=dim)
+    check = DeviceArrayBackend().check_backward
+    *_, plan = _core.logged_plans(lambda: check(*inputs, causal=True))
+    assert sum("prepare_backward" in name for name in plan.kernels) == 2

@@ -93,11 +93,16 @@ def test_deterministic_repeats_with_all_features_are_bitwise_equal(cuda, family,
     assert count_differences_in_repeats(step) == 0
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_many_more_tiles_than_the_gpu_has_room_for(cuda, family, causal, deterministic):
-    tensors = [normal(12, 1100, heads, 128) for heads in (16, 8, 8, 16)]
+@pytest.mark.parametrize(
+    ("batch", "length", "dim", "deterministic"),
+    [(12, 1100, 128, False), (12, 1100, 128, True), (12, 500, 192, False), (3, 2100, 192, False)],
+)
+def test_many_more_tiles_than_the_gpu_has_room_for(
+    cuda, family, causal, batch, length, dim, deterministic
+):
+    tensors = [normal(batch, length, heads, dim) for heads in (16, 8, 8, 16)]
     gradients = differentiate(*tensors, causal=causal, deterministic=deterministic, config=family)
-    for sample, kv_head in [(0, 0), (5, 3), (11, 7)]:
+    for sample, kv_head in [(0, 0), (batch // 2, 3), (batch - 1, 7)]:
 
         def group(tensor, sample=sample, kv_head=kv_head):
             return tensor[sample, None].unflatten(2, (8, -1))[:, :, kv_head]

@@ -206,3 +206,13 @@ def test_small_slopes_of_a_softcap_survive_in_fp16(backend, dim):
     gradients = backend.run_backward(q, k, v, d_out, **options)
     expected = reference.gradients(q, k, v, d_out, **options)
     assert relative_errors(gradients, {"d_k": expected["d_k"]})["d_k"] < 0.05
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_far_beyond_the_softcap_keep_their_small_gradients(backend, dim, sign):
+    """Every score is about six times the cap, where 1 - tanh² is 2e-5."""
+    q, k, v = random_inputs("bf16", dim=dim)
+    offset = (12 / dim**0.5) ** 0.5
+    q, k = (q / 8 + offset).astype(q.dtype), (k / 8 + sign * offset).astype(k.dtype)
+    backend.check_backward(q, k, v, softcap=2.0, gaussian=False)

@@ -63,7 +63,7 @@ from backends import attention_backward, forward_and_save, packed_inputs, random
 
 def differentiate(inputs, options):
     d_out, d_lse = map(gpu.place, random_upstream(inputs[0], inputs[2]))
-    inputs, options = [*map(gpu.place, inputs)], gpu.place_options(options | {"config": FAMILY})
+    inputs, options = [*map(gpu.place, inputs)], gpu.place_options({"config": FAMILY} | options)
     *results, saved = forward_and_save(*inputs, **options)
     gradients = attention_backward(*inputs, *results, d_out, saved=saved, d_lse=d_lse, **options)
     return [gpu.download(gradient) for gradient in gradients if gradient is not None]
@@ -80,6 +80,13 @@ options = features.draw_options(features.ALL_PACKED_TRAINING_FEATURES, *inputs, 
 calls.append((inputs, packing | options))
 wrong = numpy.array([-7, 150, 20, 2**32 + 5, 100])
 calls.append((inputs, {"cu_seqlens_q": numpy.sort(wrong), "cu_seqlens_k": wrong}))
+shared_bias = {"bias": numpy.ones((3, 49, 49), numpy.float32)}
+for batch, kv_heads, names in [(300, 3, []), (3, 1, features.ALL_TRAINING_FEATURES)]:
+    shape = {"batch": batch, "seq_q": 49, "seq_k": 49, "heads": 3, "kv_heads": kv_heads, "dim": 32}
+    short = random_inputs("bf16", **shape)
+    calls.append((short, features.draw_options(names, *short) | shared_bias | {"config": None}))
+calls.append((random_inputs("bf16", seq_q=21, seq_k=13, dim=72), {"config": None}))
+calls.append((random_inputs("bf16", batch=9), {"bias": numpy.ones((70, 90), numpy.float32)}))
 if FAMILY == "ampere":
     calls.append((random_inputs("bf16", batch=1, dim=320), {"causal": True}))
 list(ThreadPoolExecutor(6).map(differentiate, *zip(*calls)))  # the kernels compile side by side
@@ -108,6 +115,9 @@ for page_size, dim, group in [(None, 40, 1), (5, 256, 20), (16, 128, 4)]:
     for seq in (1, mix):
         calls.append((random_cache(lengths, page_size, dim=dim), seq, group, causal))
 calls.append((random_cache(lengths, dtype="fp16"), mix, 4, all_features(8, 4)))
+calls.append((random_cache([9000, 70], 1, kv_heads=1), [20, 1], 4, causal))
+calls.append((random_cache(lengths, 3, kv_heads=1), 5, 12, causal))
+calls.append((random_cache(lengths), [3, 0, 0, 1], 4, causal))
 wrong = random_cache(lengths, dim=128)
 wrong.seqlens_k[1:] = -5, 2**31 - 1, 40
 wrong.page_table[0, [3, 90]] = -1, len(wrong.k)

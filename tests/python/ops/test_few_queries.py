@@ -18,12 +18,15 @@ def few_queries(dtype="bf16", **shape):
 @pytest.mark.parametrize(
     ("shape", "options", "is_decoded"),
     [
-        ({"seq_q": 8, "seq_k": 257}, {}, True),
-        ({"seq_q": 9}, {}, False),
-        ({"seq_k": 256}, {}, False),
+        ({"seq_q": 8, "seq_k": 5000}, {}, True),
+        ({"seq_q": 8, "seq_k": 257}, {"batch_invariant": True}, True),
+        ({"seq_q": 9}, {"batch_invariant": True}, False),
+        ({"seq_k": 256}, {"batch_invariant": True}, False),
+        ({"seq_k": 100, "heads": 2}, {}, True),
+        ({"batch": 64, "seq_k": 20, "heads": 2}, {}, False),
         ({"dim": 264}, {}, False),
-        ({}, {"scale": -1}, False),
-        ({}, {"dropout": 0.5}, False),
+        ({}, {"scale": -1, "batch_invariant": True}, False),
+        ({}, {"dropout": 0.5, "batch_invariant": True}, False),
         ({}, {"config": "ampere"}, False),
     ],
 )
@@ -41,6 +44,13 @@ def test_lengths(framework, causal, seq_q, seq_k):
 
 def test_heads_that_are_padded(gpu):
     gpu.check(*few_queries(dim=59))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 2, 4, 8, 16])
+def test_padding_never_leads_to_kernels_that_need_more_workspace(cuda, batch):
+    inputs = few_queries(batch=batch, seq_q=2, seq_k=4096, heads=16, kv_heads=1, dim=60)
+    cuda.check(*inputs, key_range=np.int32([[5, 4000]] * batch))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -3,9 +3,10 @@ grow with the GPU, and each case checks that it reached the kernels."""
 
 import numpy as np
 import pytest
+import reference
 from backends import newest_family, packed_inputs, random_inputs, random_upstream
-from caches import check_paged, random_cache, random_queries, run_paged
-from features import ALL_PACKED_TRAINING_FEATURES, draw_options
+from caches import check_paged, judge_paged, normal, random_cache, random_queries, run_paged
+from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
 
 from tileattn import _core
 
@@ -14,6 +15,7 @@ from tileattn import _core
 def sms(gpu):
     if newest_family() != "hopper":
         pytest.skip("needs a Hopper GPU")
+    gpu.of_family("hopper")  # or the decode kernel would take the smallest cases
     return _core.Gpu.present(0).sm_count
 
 
@@ -107,16 +109,97 @@ def test_the_backward_follows_a_folded_forward(gpu, sms):
     through("folded", gpu.check_backward, q, k, v, random_upstream(q, v)[0], causal=True)
 
 
-@pytest.mark.parametrize("page_size", [None, 16, 64])
+@pytest.mark.parametrize(("seq_q", "group", "dim_v"), [(64, 1, 64), (20, 3, 40), (1, 8, 8)])
+@pytest.mark.parametrize("sharpness", [1, 6])
+def test_the_backward_follows_a_split_forward(gpu, sms, seq_q, group, dim_v, sharpness):
+    q, k, v = random_inputs(
+        "bf16", batch=1, seq_q=seq_q, seq_k=5000, heads=group, kv_heads=1, dim_v=dim_v
+    )
+    q = (q * sharpness).astype(q.dtype)
+    through("split", gpu.check_backward, q, k, v, causal=True, gaussian=sharpness == 1)
+
+
+@pytest.mark.parametrize("sharpness", [1, 8])
+def test_a_split_forward_saves_what_rounding_drops(gpu, sms, sharpness):
+    """Values that share an offset magnify the rounding of the output, and of a dominant P."""
+    q, k, v = long_row()
+    q, v = (q * sharpness).astype(q.dtype), (v + 30).astype(v.dtype)
+    inputs = (q, k, v, random_upstream(q, v)[0])
+    split = through("split", gpu.run_backward, *inputs, causal=True)
+    whole = gpu.run_backward(*inputs, causal=True, batch_invariant=True)
+    exact = reference.gradients(*inputs, causal=True)
+    for name in ("d_q", "d_k"):
+        errors = [np.linalg.norm(each[name].astype(float) - exact[name]) for each in (split, whole)]
+        assert errors[0] < 1.5 * errors[1]
+
+
+def test_a_split_forward_saves_huge_maxima_exactly(gpu, sms):
+    q, k, v = long_row()
+    q[...], k[...] = 300, 300
+    through("split", gpu.check_backward, q, k, v, causal=True, extreme=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_all_features_in_training(gpu, sms, seed):
+    kernels, sizes = "folded", {"batch": 4 * sms, "seq_q": 14, "seq_k": 150}
+    if seed % 2:
+        kernels, sizes = "split", {"batch": 1, "seq_q": 19, "seq_k": 9000}
+    inputs = random_inputs("bf16", **sizes, heads=6, kv_heads=1, dim=128, seed=seed)
+    options = draw_options(ALL_TRAINING_FEATURES, *inputs, seed=seed)
+    if seed % 2:
+        options |= {"window": (8000, 8000), "key_range": np.int32([[77, 8800]])}
+    through(kernels, gpu.check_backward, *inputs, **options)
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize("kernels", ["folded", "split"])
+def test_keys_that_an_operand_hides_may_hold_anything(gpu, sms, name, kernels):
+    batch, seq_k = (1, 6000) if kernels == "split" else (6 * sms, 200)
+    q, k, v = random_inputs("bf16", batch=batch, seq_q=20, seq_k=seq_k, heads=3, kv_heads=1)
+    random = np.random.default_rng(0)
+    is_visible = (random.random((batch, seq_k)) < 0.8) & (np.arange(seq_k) < 0.6 * seq_k)
+    keeps = is_visible[:, None, None] & (random.random((batch, 3, 20, seq_k)) < 0.1)
+    options = {name: keeps if name == "mask" else np.where(keeps, 0, -np.inf).astype(q.dtype)}
+    clean = through(kernels, gpu.check, q, k, v, **options)
+    k[~is_visible], v[~is_visible] = np.nan, np.inf
+    np.testing.assert_array_equal(gpu.run(q, k, v, **options)[0], clean)
+
+
+def test_a_retry_keeps_a_key_that_only_the_last_head_sees(gpu, sms):
+    q, k, v = long_row()
+    mask = np.broadcast_to(np.arange(6000) != 2345, (1, 4, 20, 6000)).copy()
+    mask[0, 3, 7, 2345] = True
+    v[0, 2345] = np.nan
+    out, _ = through("split", gpu.run, q, k, v, mask=mask)
+    assert np.isnan(out[0, 7, 3].astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("page_size", [None, 1, 16, 24, 64])
 def test_a_chunk_on_a_cache(gpu, sms, page_size):
     cache = random_cache([9001, 70], page_size, kv_heads=1)
     through("split", check_paged, gpu, cache, 24, 4)
 
 
-def test_draft_tokens_of_a_large_group_leave_the_decode_kernel(gpu, sms):
+@pytest.mark.parametrize("place", [0, 33, 69])
+def test_one_long_request_is_split_among_more_short_ones_than_a_warp_has_lanes(gpu, sms, place):
+    lengths = [request % 5 * 9 for request in range(70)]
+    lengths[place] = 20_000
+    for _ in range(2):  # the second call needs the counter that the first has cleared
+        through("split", check_paged, gpu, random_cache(lengths, kv_heads=1), 9, 4)
+
+
+@pytest.mark.parametrize("page_size", [16, 3])
+def test_chunks_beside_decodes_are_folded_and_split(gpu, sms, page_size):
+    cache = random_cache([70, 9001, 0, 300, 5000, 20, 41], page_size, kv_heads=1)
+    offsets = np.cumsum([3, 1, 20, 0, 4, 5, 1, 8], dtype=np.int32)
+    q = normal(cache.k.dtype, offsets[-1] + 2, 4, 64)
+    options = {"causal": True, "cu_seqlens_q": offsets, "sinks": np.float32([3, -1, 0, 9])}
+    judge_paged(q, cache, *through("split", run_paged, gpu, q, cache, **options), **options)
+
+
+def test_packed_draft_tokens_of_a_large_group_are_folded(gpu, sms):
     cache = random_cache([5, 0, 700, 16000], kv_heads=1)
-    names = " ".join(_core.logged_plans(lambda: check_paged(gpu, cache, 8, 8))[0].kernels)
-    assert "folded" in names
+    through("split", check_paged, gpu, cache, [8, 1, 3, 8], 8)
 
 
 def test_a_missing_page_makes_a_split_request_nan(gpu, sms):

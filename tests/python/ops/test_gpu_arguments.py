@@ -27,28 +27,18 @@ def empty(*shape, dtype=np.float16):
     return DeviceArray.empty(shape, dtype)
 
 
-@pytest.mark.parametrize(
-    ("seq_q", "ragged", "wanted"),
-    [
-        (128, "q_offset", False),
-        (129, "q_offset", True),
-        (129, "key_range", True),
-        (129, None, False),
-    ],
-)
-def test_only_many_ragged_tiles_get_a_workspace(gpu, launches, seq_q, ragged, wanted):
-    shapes = {"q_offset": (16,), "key_range": (16, 2)}
-    options = {ragged: empty(*shapes[ragged], dtype=np.int32)} if ragged else {"q_offset": 0}
-    q = empty(16, seq_q, 16, 8)
-    tileattn.attention(q, q, q, **options)
+@pytest.mark.parametrize(("name", "shape"), [("q_offset", (16,)), ("key_range", (16, 2))])
+def test_many_ragged_tiles_need_no_workspace(gpu, launches, name, shape):
+    q = empty(16, 129, 16, 8)
+    tileattn.attention(q, q, q, **{name: empty(*shape, dtype=np.int32)})
     [(_, workspace)] = launches
-    assert (workspace is not None) == wanted
+    assert workspace is None
 
 
-@pytest.mark.parametrize(("total_q", "wanted"), [(255, False), (256, True)])
-def test_only_many_packed_tiles_get_a_workspace(gpu, launches, total_q, wanted):
-    q = empty(total_q, 16, 8)
-    boundaries = empty(16, dtype=np.int64)
+@pytest.mark.parametrize(("sequences", "wanted"), [(512, False), (513, True)])
+def test_only_many_packed_sequences_get_a_workspace(gpu, launches, sequences, wanted):
+    q = empty(256, 16, 8)
+    boundaries = empty(sequences + 1, dtype=np.int64)
     tileattn.attention_varlen(q, q, q, boundaries, boundaries)
     [(_, workspace)] = launches
     assert (workspace is not None) == wanted

@@ -58,4 +58,6 @@ for n, seq_q in enumerate(lengths):
     assert 1 <= tiled <= 3
     of_split_tiles = len(list(tmp_path.glob("*_hopper_combine_*")))
     assert of_split_tiles <= 1
-    assert len(list(tmp_path.iterdir())) == tiled + short + of_split_tiles + 2
+    decode = len(list(tmp_path.glob("*_decode_*")))
+    assert 1 <= decode <= 2, "for 1 query and for 64"
+    assert len(list(tmp_path.iterdir())) == tiled + short + of_split_tiles + decode + 1

@@ -17,6 +17,7 @@ from caches import (
 )
 
 import tileattn
+from tileattn import _core
 
 LENGTHS = [300, 0, 81, 1]
 EACH_KERNEL = pytest.mark.parametrize("seq_q", [1, 70], ids=["decode", "chunk"])
@@ -40,6 +41,11 @@ def bits(array):
     return array.view(f"u{array.itemsize}")
 
 
+def decode_kernels(gpu, cache, *arguments, **options):
+    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, *arguments, **options))
+    return [name.split("_")[1] for name in plan.kernels]
+
+
 @EACH_QUERY_SHAPE
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_query_shapes(backend, page_size, seq_q):
@@ -49,6 +55,12 @@ def test_query_shapes(backend, page_size, seq_q):
 @pytest.mark.parametrize("page_size", [1, 5, 48, 256])
 def test_page_sizes(backend, page_size):
     check_paged(backend, random_cache(LENGTHS, page_size, kv_heads=1), [3, 1, 40, 1])
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize(("dim", "dim_v"), [(32, 32), (72, 72), (192, 128), (256, 256)])
+def test_pages_of_one_token(hardware, seq_q, dim, dim_v):
+    check_paged(hardware, random_cache([1300, 0, 33], 1, kv_heads=1, dim=dim, dim_v=dim_v), seq_q)
 
 
 @EACH_KERNEL
@@ -72,6 +84,46 @@ def test_a_packed_mix_with_empty_requests_and_rows_outside_every_request(backend
     judge_paged(q, cache, *run_paged(backend, q, cache, **options), **options)
 
 
+@pytest.mark.parametrize(
+    "lengths", [[0] + [1] * 40, [2, 1, 23, 0, 2, 9] + [0] * 35], ids=["decodes", "others"]
+)
+@pytest.mark.parametrize("sinks", [None, np.float32([3, -1, 0, 9])], ids=["plain", "sinks"])
+def test_as_many_packed_queries_as_requests(backend, lengths, sinks):
+    cache = random_cache([200, 933, 0, 140, 5] * 8, kv_heads=1)
+    q = normal(cache.k.dtype, 40, 4, 64)
+    options = {"causal": True, "cu_seqlens_q": np.cumsum(lengths, dtype=np.int32), "sinks": sinks}
+    judge_paged(q, cache, *run_paged(backend, q, cache, **options), **options)
+
+
+def test_packed_decodes_launch_no_idle_kernel(gpu):
+    assert decode_kernels(gpu, random_cache(LENGTHS), [1, 1, 1, 1]) == ["decode", "combine"]
+
+
+@pytest.mark.parametrize("has_features", [False, True])
+@pytest.mark.parametrize(("seq_q", "page_size"), [(1, 16), (3, 5)])
+def test_a_block_takes_a_short_request_whole(gpu, has_features, seq_q, page_size):
+    """Its warps divide the keys, and some get none."""
+    dtype, dim = ("fp16", 128) if has_features else ("bf16", 64)
+    options = all_features(4, 4) if has_features else {}
+    cache = random_cache([150, 0, 33, 1], page_size, dtype=dtype, kv_heads=1, dim=dim)
+    assert decode_kernels(gpu, cache, seq_q, 4, **options) == ["decode"]
+
+
+@pytest.mark.parametrize("lengths", [[30000], [9000, 9100], [20, 25000, 0]])
+def test_few_long_requests_are_split_within_blocks_and_among_them(gpu, lengths):
+    cache = random_cache(lengths, kv_heads=1)
+    assert decode_kernels(gpu, cache, 2, 8) == ["decode", "combine"]
+
+
+@pytest.mark.parametrize("column", [0, 4, 9])
+def test_any_warp_of_a_block_can_meet_the_missing_page(gpu, column):
+    cache = random_cache([150, 150], kv_heads=1)
+    cache.page_table[0, column] = -1
+    out, _ = run_paged(gpu, random_queries(cache, 1)[0], cache, causal=True)
+    assert np.isnan(out[0].astype(np.float32)).all()
+    assert np.isfinite(out[1].astype(np.float32)).all()
+
+
 @pytest.mark.parametrize("group", [1, 3, 20])
 def test_groups(backend, group):
     check_paged(backend, random_cache([130, 17, 40]), [1, 8, 12], group)
@@ -81,6 +133,35 @@ def test_groups(backend, group):
 @pytest.mark.parametrize("group", [1, 3, 4, 16, 20])
 def test_groups_with_each_query_shape(hardware, group, seq_q):
     check_paged(hardware, random_cache(LENGTHS), seq_q, group)
+
+
+@pytest.mark.parametrize(
+    ("seq_q", "group", "page_size", "dim"),
+    [
+        (1, 48, 16, 64),
+        (7, 6, 1, 128),
+        (3, 8, 5, 64),
+        (2, 80, 16, 32),
+        (29, 1, 16, 64),
+        (4, 8, 16, 256),
+    ],
+)
+def test_warps_that_share_their_keys(gpu, seq_q, group, page_size, dim):
+    cache = random_cache([1300, 0, 33, 5], page_size, kv_heads=1, dim=dim)
+    if seq_q <= 8:
+        gpu.of_family(
+            "ampere"
+        )  # which leaves such requests to the decode kernel, whatever the cost
+    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, seq_q, group, window=(900, 0)))
+    assert "decode" in plan.kernels[0]
+
+
+def test_a_missing_page_reaches_all_warps_that_share_it(gpu):
+    cache = random_cache([300, 70], kv_heads=1)
+    cache.page_table[0, 5] = -1
+    out, _ = run_paged(gpu, random_queries(cache, 1, 48)[0], cache, causal=True, window=(900, 0))
+    assert np.isnan(out[0].astype(np.float32)).all()
+    assert np.isfinite(out[1].astype(np.float32)).all()
 
 
 def test_very_uneven_lengths(backend):

@@ -20,8 +20,8 @@ DISTRIBUTIONS = ["gaussian", "gaussian", "sharp rows", "shared offsets", "alike 
 
 
 class Kind:
-    def __init__(self, backend, number, seed, has_few_queries=False):
-        self.backend, self.has_few_queries = backend, has_few_queries
+    def __init__(self, backend, number, seed, has_few_queries=False, is_short=False):
+        self.backend, self.has_few_queries, self.is_short = backend, has_few_queries, is_short
         self.random = np.random.default_rng([number, backend.family == "ampere", seed])
         self.name = PASSES[number % len(PASSES)]
         self.is_packed = self.random.random() < 0.4 and not has_few_queries
@@ -32,6 +32,10 @@ class Kind:
         self.is_invariant = self.random.random() < 0.3
         if self.name != "cache" and self.random.random() < 0.1:
             self.dim = self.dim_v = 59
+
+        if is_short:  # a backward pass runs the forward too
+            self.name, self.is_packed = "backward", False
+            self.dim, self.dim_v = (min(dim, 128) for dim in (self.dim, self.dim_v))
 
         has_operands = self.name != "cache" and not self.is_packed
         offered = [*ALL_FEATURES, "fp32 bias"] if has_operands else [*ALL_PACKED_FEATURES]
@@ -48,9 +52,13 @@ class Kind:
     def check_next(self):
         self.seed = int(self.random.integers(2**31))
         self.longest = self.one_of(8, 64, 150, 300, 300, 600)
+        if self.is_short:
+            self.longest = self.one_of(16, 32, 64, 64)
         if self.group > 4 or self.dim > 256:
             self.longest = min(self.longest, 150)
         self.batch, self.kv_heads = self.random.integers(1, 3 if self.longest > 300 else [5, 3], 2)
+        if self.is_short and self.group <= 4:
+            self.batch *= self.one_of(1, 5)
         self.scale = self.random.uniform(0.5, 1.5) * self.dim**-0.5
         self.distribution = self.one_of(*DISTRIBUTIONS)
         self.gaussian = self.distribution == "gaussian"
@@ -146,6 +154,13 @@ def test_random_problems(hardware, number, request):
 def test_random_problems_for_the_decode_kernel(cuda, number, request):
     check_several(
         Kind(cuda, number, request.config.getoption("random_seed"), has_few_queries=True), request
+    )
+
+
+@pytest.mark.parametrize("number", range(KINDS + 15, KINDS + 35))
+def test_random_problems_for_the_short_family(gpu, number, request):
+    check_several(
+        Kind(gpu, number, request.config.getoption("random_seed"), is_short=True), request
     )
 
 

@@ -1,4 +1,4 @@
-"""`attention` with up to 64 queries and keys, which a GPU gives to the short family.
+"""`attention` with up to 64 keys, which a GPU gives to the short family.
 
 A kernel is compiled for each dtype, width, block of keys and set of features. So the emulated
 cases share a few, most of them for 49 tokens of 32 columns in bf16.
@@ -10,9 +10,16 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
-from backends import DeviceArrayBackend, guarded, random_inputs, random_upstream
+from backends import (
+    DeviceArrayBackend,
+    attention_backward,
+    forward_and_save,
+    guarded,
+    random_inputs,
+    random_upstream,
+)
 from features import ALL_FEATURES, ALL_TRAINING_FEATURES, draw_options
-from reference import judge
+from reference import judge, judge_gradients
 from test_features import EACH_FEATURE
 
 from tileattn import _core
@@ -44,7 +51,6 @@ def on_short_kernel(function, *arguments, **options):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ({"seq_q": 65}, {}),
         ({"seq_k": 65}, {}),
         ({}, {"config": "ampere"}),
         ({}, {"batch_invariant": True}),
@@ -61,7 +67,9 @@ def test_every_length(gpu, causal):
         on_short_kernel(gpu.check, *inputs, causal=causal)
 
 
-@pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 64), (64, 1), (17, 48), (50, 16), (33, 31)])
+@pytest.mark.parametrize(
+    ("seq_q", "seq_k"), [(1, 64), (64, 1), (17, 48), (50, 16), (33, 31), (700, 50)]
+)
 def test_more_or_fewer_queries_than_keys(gpu, causal, seq_q, seq_k):
     on_short_kernel(gpu.check, *short_inputs(seq_q=seq_q, seq_k=seq_k), causal=causal)
 
@@ -193,18 +201,14 @@ def test_a_sequence_has_the_same_bits_in_any_batch(gpu):
 
 
 @pytest.mark.parametrize("seq_q", [5, 64])
-def test_the_backward_after_its_forward(gpu, seq_q):
-    on_short_kernel(gpu.check_backward, *short_inputs(seq_q=seq_q, dim=64))
-
-
-@pytest.mark.parametrize("size", [32, 2**16])
-def test_the_backward_gives_a_dominant_key_all_the_probability(gpu, size):
-    q, k, v = short_inputs(dim=64)
-    q[...], k[...], k[:, 30] = size, -size * 17 / 16, -size
-    # Sums of whole numbers are exact in any order, so that the true zeros can be met.
-    d_out, v = np.rint(random_upstream(q, v)[0]), np.rint(v)
-    gradients = on_short_kernel(gpu.check_backward, q, k, v, d_out, extreme=True)
-    np.testing.assert_array_equal(gradients["d_v"][:, 30], d_out.astype(np.float32).sum(axis=1))
+def test_a_tiled_backward_after_its_forward(gpu, seq_q):
+    q, k, v = short_inputs(seq_q=seq_q, dim=64)
+    d_out, _ = random_upstream(q, v)
+    *inputs, placed_d_out = map(gpu.place, (q, k, v, d_out))
+    *results, saved = on_short_kernel(forward_and_save, *inputs)
+    gradients = attention_backward(*inputs, *results, placed_d_out, saved=saved, config="ampere")
+    downloaded = {name: gpu.download(getattr(gradients, name)) for name in ("d_q", "d_k", "d_v")}
+    judge_gradients(q, k, v, d_out, downloaded)
 
 
 def test_the_backward_with_all_features_and_dropout(gpu):

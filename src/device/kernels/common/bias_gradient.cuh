@@ -1,9 +1,11 @@
 // The gradient of the bias: dS, made anew and summed over the axes along which it is broadcast.
 //
-// Roles     A block has a tile of the gradient, and visits every tile of scores that adds to it. A
-//           warp has 16 of their queries. The head dim goes by in slices, so one kernel serves all.
+// Roles     A block has a tile of the gradient, and visits the tiles of scores that add to it, or a
+//           split of them. A warp has 16 of their queries. The head dim goes by in slices, so one
+//           kernel serves all.
 // Shared    [ Q ][ K ][ dO ][ V ], and at the end the sums
-// Barriers  Two a slice: the tiles are free, and they have arrived. Other blocks fill the waits.
+// Barriers  Three a slice: the tiles are free, they have arrived, and hidden keys are cleared.
+//           Other blocks fill the waits.
 #pragma once
 
 #include "device/attention/query_tile.cuh"
@@ -22,19 +24,26 @@ class BiasGradient {
  public:
   using Arguments = BiasGradientArguments;
   static constexpr int kThreads = Arguments::kThreads;
-  static constexpr int kCtasPerSm = 2;
+  static constexpr bool kHasFewOperands = kVariant.bias == Bias::like_q &&
+                                          kVariant.mask == Mask::none && !kVariant.softcap &&
+                                          !kVariant.dropout && !kVariant.alibi;
+  static constexpr int kCtasPerSm = Arguments::kMostCtasPerSm - (kHasFewOperands ? 0 : 1);
 
   static __forceinline__ void run(const Arguments& arguments) {
     int index = ptx::block_index();
     const auto split_of = [&](const BiasAxis& axis) {
-      const Range split = axis.split(index % axis.splits());
-      index /= axis.splits();
+      const int split = index % axis.splits;
+      index /= axis.splits;
       return split;
     };
-    const Range keys = split_of(arguments.keys);
-    const Range queries = split_of(arguments.queries);
-    const Range heads = split_of(arguments.heads);
-    const Range sequences = split_of(arguments.batch);
+    const int key_split = split_of(arguments.keys);
+    const int query_split = split_of(arguments.queries);
+    const int head_split = split_of(arguments.heads);
+    const int batch_split = index;
+    const Range keys = arguments.keys.split(key_split);
+    const Range queries = arguments.queries.split(query_split);
+    const Range heads = arguments.heads.split(head_split);
+    const Range sequences = arguments.batch.split(batch_split);
 
     BiasGradient kernel(arguments);
     for (int batch = sequences.begin; batch < sequences.end; ++batch) {
@@ -47,7 +56,7 @@ class BiasGradient {
         }
       }
     }
-    kernel.write(sequences.begin, heads.begin, queries.begin * kTile, keys.begin * kTile);
+    kernel.write(batch_split, head_split, query_split, key_split);
   }
 
  private:
@@ -59,8 +68,23 @@ class BiasGradient {
   using Tile = QueryTile<kElement, kVariant>;
   using Layout = TileLayout<kElement, kTile, kTile>;
   using Scores = Accumulator<kWarpQueries, kTile>;
+  using Hidden = MaskedKeys<kElement, kVariant, kTile, kThreads>;
 
   enum Input { q, k, d_out, v };
+
+  /// The entries that the tile's rows or columns become: one for each that exists, or one for all.
+  struct Side {
+    __forceinline__ Side(const BiasAxis& axis, int split, int length)
+        : first(axis.is_summed ? split : split * kTile),
+          entries(axis.is_summed ? 1 : min_of(length - first, kTile)),
+          terms(axis.is_summed ? min_of(length, kTile) : 1) {}
+
+    [[nodiscard]] __forceinline__ Range terms_of(int entry) const { return {entry, entry + terms}; }
+
+    int first;
+    int entries;
+    int terms;
+  };
 
   explicit __forceinline__ BiasGradient(const Arguments& arguments)
       : arguments_(arguments),
@@ -75,17 +99,20 @@ class BiasGradient {
         {tile.first_query, tile.first_query + kTile});
     if (!seen.from(first_key).meets({0, kTile})) return;
 
+    start_copies(tile, first_key, 0);  // first, so that all loads are in flight together
     const int first_query = tile.first_query + warp_row_;
+    const RecomputedSoftmax<kElement, kVariant, Scores, Wrt::bias, true> softmax(
+        problem_, tile, first_query, first_key);
+    const Hidden hidden(forward, tile, first_key, {tile.first_query, tile.first_query + kTile});
     const StatsInRegisters<Scores> stats(problem_.stats,
                                          problem_.stats.first_record(tile, tile.head), first_query);
-    const RecomputedSoftmax<kElement, kVariant, Scores, Wrt::bias> softmax(problem_, tile,
-                                                                           first_query, first_key);
     Scores scores;
     Scores gradients;
     scores.clear();
     gradients.clear();
     for (int column = 0; column < max_of(forward.dim, forward.dim_v); column += kTile) {
-      fetch(tile, first_key, column);
+      if (column > 0) start_copies(tile, first_key, column);
+      await_copies(hidden);
       multiply(scores, q, k);         // S = Q Kᵀ
       multiply(gradients, d_out, v);  // dP = dO Vᵀ
     }
@@ -94,7 +121,7 @@ class BiasGradient {
     for_each_entry<Scores>([&](int i, int j) { sums_(i, j) += gradients(i, j); });
   }
 
-  __forceinline__ void fetch(const Tile& tile, int first_key, int column) const {
+  __forceinline__ void start_copies(const Tile& tile, int first_key, int column) const {
     const ForwardProblem& forward = problem_.forward;
     const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row,
                           const auto& rows, int dim) {
@@ -111,8 +138,9 @@ class BiasGradient {
     copy(k, problem_.k, kv_head, key_row, keys, forward.dim);
     copy(d_out, problem_.d_out, tile.head, tile.first_query, queries, forward.dim_v);
     copy(v, problem_.v, kv_head, key_row, keys, forward.dim_v);
-    const MaskedKeys<kElement, kVariant, kTile, kThreads> hidden(
-        forward, tile, first_key, {tile.first_query, tile.first_query + kTile});
+  }
+
+  static __forceinline__ void await_copies(const Hidden& hidden) {
     ptx::wait_for_copies<0>();
     ptx::sync_block();
     hidden.clear(tile_of(k));
@@ -127,7 +155,8 @@ class BiasGradient {
   }
 
   /// Folds the tile's rows or columns, if those axes are summed too.
-  __forceinline__ void write(int batch, int head, int first_query, int first_key) const {
+  __forceinline__ void write(int batch_split, int head_split, int query_split,
+                             int key_split) const {
     ptx::sync_block();
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -140,16 +169,15 @@ class BiasGradient {
     ptx::sync_block();
 
     const Sequence& whole = problem_.forward.whole;
-    const BiasAxis rows{min_of(whole.queries - first_query, kTile), arguments_.queries.stride};
-    const BiasAxis columns{min_of(whole.keys - first_key, kTile), arguments_.keys.stride};
-    char* const corner = arguments_.gradient + batch * arguments_.batch.stride +
-                         head * arguments_.heads.stride + first_query * rows.stride +
-                         first_key * columns.stride;
+    const Side rows(arguments_.queries, query_split, whole.queries);
+    const Side columns(arguments_.keys, key_split, whole.keys);
+    const BroadcastGradient& to = arguments_.sums;
     const int column = ptx::thread_index() % kTile;
-    if (column >= columns.splits()) return;
-    for (int row = ptx::thread_index() / kTile; row < rows.splits(); row += kThreads / kTile) {
-      store_number<kElement>(corner + row * rows.stride + column * columns.stride,
-                             sum_of(rows.split(row), columns.split(column)), arguments_.is_fp32);
+    if (column >= columns.entries) return;
+    for (int row = ptx::thread_index() / kTile; row < rows.entries; row += kThreads / kTile) {
+      store_number<kElement>(
+          to.at(batch_split, head_split, rows.first + row, columns.first + column),
+          sum_of(rows.terms_of(row), columns.terms_of(column)), to.is_fp32);
     }
   }
 

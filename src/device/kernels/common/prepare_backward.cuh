@@ -1,14 +1,15 @@
-// What comes before every backward pass. A block fills one slot of the table of RowStats, and
-// zeroes the dQ of the queries that see no key, which a later kernel may then pass over.
+// What comes before every backward pass. Four warps fill one slot of the table of RowStats, and
+// zero the dQ of the queries that see no key, which a later kernel may then pass over.
 //
-// Roles     Eight lanes share a row, and each finishes the row of another pass.
-// Barriers  One, which tells whether any LSE of the slot is huge. There is no shared memory.
+// Roles     Eight lanes share a row, and each finishes the row of another pass. A block has one
+//           slot, or else fills a whole SM and takes several slots at a time until none is left.
+// Barriers  None, and there is no shared memory.
 #pragma once
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/residual.cuh"
 #include "device/attention/row_stats.cuh"
-#include "device/attention/softmax.cuh"
+#include "device/attention/saved_row.cuh"
 
 namespace tileattn::device {
 
@@ -16,73 +17,83 @@ template <BackwardConfig kConfig, Variant kVariant>
 class PrepareBackward {
  public:
   using Arguments = PrepareBackwardArguments;
-  static constexpr int kThreads = Arguments::kThreads;
-  static constexpr int kCtasPerSm = 6;
+  static constexpr int kThreads = 32 * kConfig.warps;
+  static constexpr int kCtasPerSm = Arguments::kWarpsPerSm / kConfig.warps;
 
   static __forceinline__ void run(const Arguments& arguments) {
+    constexpr int kSlots = kThreads / kSlotThreads;
     ptx::wait_for_earlier_kernels();
     ptx::let_later_kernels_start();
-    const PrepareBackward kernel(arguments);
-    const int own_pass = ptx::thread_index() % kRowLanes;
-    Row own = kernel.read_row(row_of(own_pass));
-    if (kernel.tile_.is_in_batch(arguments.problem.forward)) {
+    const Range& slots = arguments.slots;
+    if constexpr (kSlots == 1) {
+      // Going backwards leaves in the L2 the dO that the next kernel reads first.
+      PrepareBackward(arguments, slots.end - 1 - ptx::block_index()).fill_slot();
+    } else {
+      const int own = static_cast<int>(warp()) / (kSlotThreads / 32);
 #pragma unroll 1
-      for (int first = 0; first < kPasses; first += kPassesAtOnce) {
-        if (!ptx::any_lane(kernel.first_query_ + row_of(first) < kernel.queries_.end)) break;
-        Products products[kPassesAtOnce] = {};
-        kernel.multiply_rows(first, products);
-        const Products sums = sum_across_row(products);
-        if (own_pass / kPassesAtOnce == first / kPassesAtOnce) own.products = sums;
+      for (int slot = slots.begin + own * arguments.blocks + ptx::block_index(); slot < slots.end;
+           slot += arguments.blocks * kSlots) {
+        PrepareBackward(arguments, slot).fill_slot();
       }
-    }
-    const bool has_maxima = ptx::any_thread(own.is_huge());
-    kernel.write_row(row_of(own_pass), own, has_maxima);
-    if (ptx::thread_index() < StatsTable::kSlotRecords) {
-      kernel.finish_record(ptx::thread_index(), has_maxima);
     }
   }
 
  private:
+  static constexpr int kSlotThreads = 32 * Arguments::kSlotWarps;
   static constexpr Element kElement = kConfig.element;
   static constexpr int kChunkElements = chunk_elements(kElement);
   static constexpr int kRowLanes = 8;
-  static constexpr int kPasses = StatsTable::kSlotRows * kRowLanes / kThreads;
+  static constexpr int kPasses = StatsTable::kSlotRows * kRowLanes / kSlotThreads;
   static_assert(kPasses == kRowLanes, "each lane finishes one row");
   static constexpr int kPassesAtOnce = 4;
   static constexpr int kPassRows = 32 / kRowLanes;  // of a warp
-  /// Up to here, rounding the LSE in base 2 changes P by less than fp16 would.
-  static constexpr float kLargestPlainLse = 1024;
 
   using Tile = QueryTile<kElement, kVariant>;
 
-  /// dO · O, without the residuals and with them.
-  struct Products {
-    float rounded;
-    float unrounded;
-  };
+  using Products = OutputProducts;
 
-  struct Row {
-    [[nodiscard]] __forceinline__ bool is_void() const { return lse == -ptx::infinity(); }
-    [[nodiscard]] __forceinline__ bool is_huge() const {
-      return !is_void() && ptx::abs(lse) > kLargestPlainLse;
-    }
-
-    float lse;
-    float d_lse;
-    RowSum keys;
+  struct Row : SavedRow {
     Products products;
   };
 
-  /// The blocks go backwards, which leaves in the L2 the dO that the next kernel reads first.
-  explicit __forceinline__ PrepareBackward(const Arguments& arguments)
+  __forceinline__ PrepareBackward(const Arguments& arguments, int slot)
       : arguments_(arguments),
         problem_(arguments.problem),
-        tile_(problem_.forward, arguments.order[arguments.tiles - 1 - ptx::block_index()],
-              StatsTable::kSlotRows),
+        tile_(problem_.forward, arguments.order[slot], StatsTable::kSlotRows),
         queries_{0, tile_.sequence(problem_.forward).queries},
         first_query_(tile_.first_query - problem_.stats.spare_rows(queries_.end)),
         record_(problem_.stats.first_record(tile_, tile_.head) +
                 tile_.first_query / RowStats::kRows) {}
+
+  __forceinline__ void fill_slot() const {
+    const int own_pass = ptx::thread_index() % kRowLanes;
+    Row own = read_row(row_of(own_pass));
+    if (tile_.is_in_batch(problem_.forward)) {
+#pragma unroll 1
+      for (int first = 0; first < kPasses; first += kPassesAtOnce) {
+        if (!ptx::any_lane(first_query_ + row_of(first) < queries_.end)) break;
+        Products products[kPassesAtOnce] = {};
+        multiply_rows(first, products);
+        const Products sums = sum_across_row(products);
+        if (own_pass / kPassesAtOnce == first / kPassesAtOnce) own.products = sums;
+      }
+    }
+    const bool has_maxima = has_huge_lse();
+    write_row(row_of(own_pass), own, has_maxima);
+    if (rank() < StatsTable::kSlotRecords) finish_record(rank(), has_maxima);
+  }
+
+  /// In the whole slot. Each warp looks for itself, so that none waits for another.
+  [[nodiscard]] __forceinline__ bool has_huge_lse() const {
+    bool is_huge = false;
+#pragma unroll
+    for (int first = 0; first < StatsTable::kSlotRows; first += 32) {
+      const int row = first + static_cast<int>(lane_afresh());
+      const float lse = queries_.holds(first_query_ + row) ? read(problem_.forward.lse, row) : 0;
+      is_huge |= SavedRow{lse}.is_huge();
+    }
+    return ptx::any_lane(is_huge);
+  }
 
   __forceinline__ void multiply_rows(int first_pass, Products (&products)[kPassesAtOnce]) const {
     const ForwardProblem& forward = problem_.forward;
@@ -140,42 +151,27 @@ class PrepareBackward {
   }
 
   [[nodiscard]] __forceinline__ Row read_row(int row) const {
-    if (!queries_.holds(first_query_ + row)) return {.lse = -ptx::infinity()};
+    if (!queries_.holds(first_query_ + row)) return {{.lse = -ptx::infinity()}};
     const auto [sums] = ptx::load_global(at(problem_.forward.saved.row_sums, row));
-    return {.lse = read(problem_.forward.lse, row),
-            .d_lse = arguments_.d_lse.data != nullptr ? read(arguments_.d_lse, row) : 0,
-            .keys = {as_float(sums[0]), as_float(sums[1]), as_float(sums[2])}};
+    return {{.lse = read(problem_.forward.lse, row),
+             .d_lse = arguments_.d_lse.data != nullptr ? read(arguments_.d_lse, row) : 0,
+             .keys = {as_float(sums[0]), as_float(sums[1]), as_float(sums[2])}}};
   }
 
   __forceinline__ void write_row(int row, const Row& own, bool has_maxima) const {
     const ForwardProblem& forward = problem_.forward;
-    const bool has_sink = forward.sinks.data != nullptr;
-    const SinkFractions fractions(own.keys, forward.scalars.unit,
-                                  has_sink ? tile_.read(forward.sinks) : -ptx::infinity());
-    // After a merge the call's own keys are only a fraction, and its residuals are not the
-    // output's.
-    const bool is_merged = !is_same_lse(fractions.lse(), own.lse);
-    const float log2_fraction = is_merged ? (fractions.lse() - own.lse) * kLog2e : 0;
-    const auto [max, sum, excess, filler] = own.keys;
-    const float too_much = excess == 0 ? 0 : excess * ptx::reciprocal(sum + excess);
-    const auto [rounded, unrounded] = own.products;
-    const float product = is_merged ? rounded : ptx::fma(-too_much, unrounded, unrounded);
-    const float delta = own.is_void() ? 0 : product - own.d_lse;
-
-    float shift = -own.lse * kLog2e;
-    if (own.is_huge()) shift = ptx::log2(fractions.of_keys()) - ptx::log2(sum) + log2_fraction;
-    if (own.is_void() || (own.is_huge() && sum == 0)) shift = -ptx::infinity();
+    const RowTerms terms(own, forward.scalars.unit,
+                         read_sink<kElement>(forward, tile_.batch, tile_.head));
+    const float delta = terms.delta(terms.product(own.products));
 
     const StatsTable& stats = problem_.stats;
     const u32 record = record_ + row / RowStats::kRows;
     const u32 place = row % RowStats::kRows;
-    ptx::store_global(stats.at(record) + place * sizeof(float), shift);
+    ptx::store_global(stats.at(record) + place * sizeof(float), terms.shift());
     ptx::store_global(stats.at(record) + place * sizeof(float) + kDeltasOffset, delta);
-    if (has_maxima) ptx::store_global(stats.maximum(record, place), own.is_huge() ? max : 0);
-    if (has_sink) {
-      const float probability = own.is_void() ? 0 : fractions.of_sink() * ptx::exp2(log2_fraction);
-      ptx::store_global(stats.d_sink(record, place), -probability * delta);
-    }
+    if (has_maxima) ptx::store_global(stats.maximum(record, place), terms.max());
+    if (forward.sinks.data != nullptr)
+      ptx::store_global(stats.d_sink(record, place), terms.d_sink(delta));
 
     const Range seen = tile_.sequence(forward).template seen_by<kVariant>(first_query_ + row);
     if (!queries_.holds(first_query_ + row) || seen.begin < seen.end) return;
@@ -188,14 +184,9 @@ class PrepareBackward {
     const u32 record = record_ + index;
     ptx::store_global(problem_.stats.at(record) + kWithMaximaOffset,
                       Chunk{has_maxima ? record + 1 : 0});
-    if (arguments_.counters == nullptr) return;
     char* counter = reinterpret_cast<char*>(arguments_.counters + record);
     store_word(counter, 0);
     if (record == 0) store_word(counter - sizeof(u32), 0);
-  }
-
-  static __forceinline__ bool is_same_lse(float own, float given) {
-    return ptx::abs(own - given) <= 0x1p-14F + kLseRounding * ptx::abs(given);
   }
 
   template <class Byte>
@@ -207,8 +198,11 @@ class PrepareBackward {
     return as_float(ptx::load_bits<4>(at(tensor, row)));
   }
 
+  /// Among the threads of the slot.
+  static __forceinline__ int rank() { return static_cast<u32>(ptx::thread_index()) % kSlotThreads; }
+
   static __forceinline__ int row_of(int pass) {
-    return (ptx::thread_index() / 32 * kPasses + pass) * kPassRows + lane() / kRowLanes;
+    return (rank() / 32 * kPasses + pass) * kPassRows + lane() / kRowLanes;
   }
 
   const Arguments& arguments_;

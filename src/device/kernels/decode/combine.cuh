@@ -4,8 +4,8 @@
 //           loads, so it starts as many at once as it can. There is no shared memory or barrier.
 #pragma once
 
+#include "device/attention/merge_splits.cuh"
 #include "device/attention/request.cuh"
-#include "device/attention/softmax_state.cuh"
 #include "device/shared/decode_arguments.hpp"
 
 namespace tileattn::device {
@@ -29,9 +29,11 @@ class Combine {
 
     const int used = used_sequences<kVariant>(problem);
     const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index, used);
+    const int slices = arguments.slices.value();
+    const int heads = arguments.heads.value();
+    if (kVariant.paged && arguments.takes_any_length && slice == 0)
+      clear_other_rows(arguments, used, row, problem.ragged.batch_size * heads);
     if (kVariant.paged && rows.begin == rows.end) {
-      const int slices = arguments.slices.value();
-      const int heads = arguments.heads.value();
       return spoil_if_bad<kElement, kVariant>(problem, heads, index, used, head * slices + slice,
                                               heads * slices);
     }
@@ -39,14 +41,16 @@ class Combine {
     for (int token = first_token; token < rows.end - rows.begin;
          token += arguments.combined_tokens.value()) {
       const auto [tile, in_unit] = arguments.unit_tokens.divide(token);
-      const int ordinal = index * arguments.units_per_request + tile;
+      const int ordinal = arguments.first_unit(index, rows.begin) + tile;
       const u64 noted = ptx::load_bits<8>(arguments.splits + ordinal * sizeof(KvSplits));
       const KvSplits splits{static_cast<int>(noted), static_cast<int>(noted >> 32)};
       if (splits.count == 1) continue;
 
-      const Combine own(arguments, arguments.row_in(splits.first_slot, in_unit, head), splits.count,
-                        problem.out.at(index, head, rows.begin + token));
-      const SoftmaxState all = kHasFixedSplits ? own.in_order(slice) : own.in_any_order(slice);
+      const SplitRows parts{arguments.row_in(splits.first_slot, in_unit, head),
+                            arguments.slot_bytes, splits.count, problem.dim_v};
+      char* const out = problem.out.at(index, head, rows.begin + token);
+      const SoftmaxState all = kHasFixedSplits ? merge_in_order(parts, slice, out)
+                                               : merge_at_once(arguments, parts, slice, out);
       if (slice == 0 && lane() == 0 && problem.lse.data != nullptr) {
         ptx::store_global(problem.lse.at(index, head, rows.begin + token), all.lse());
       }
@@ -54,71 +58,39 @@ class Combine {
   }
 
  private:
-  __forceinline__ Combine(const Arguments& arguments, const char* first, int count, char* out)
-      : arguments_(arguments),
-        dim_(arguments.problem.dim_v),
-        first_(first),
-        count_(count),
-        out_(out) {}
-
-  /// A lane has four columns of some of the splits. The narrower the slice, the fewer those are.
-  [[nodiscard]] __forceinline__ SoftmaxState in_any_order(int slice) const {
-    constexpr int kAtOnce = Arguments::kSplitsAtOnce;
-    const int lanes = arguments_.slice_lanes.value();
-    const auto [first_split, in_slice] = arguments_.slice_lanes.divide(static_cast<int>(lane()));
-    const int stride = arguments_.slice_lanes.divide(32).quotient;
-    const int column = 4 * (slice * lanes + in_slice);
-    SoftmaxState all;
-    float sums[4] = {};
-    const auto merge_in = [&](SoftmaxState::Rescale rescale, auto value_of) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] = rescale(sums[j], value_of(j));
-    };
-
-#pragma unroll 1
-    for (int split = first_split; split < count_; split += kAtOnce * stride) {
-      SoftmaxState states[kAtOnce];
-      Chunk values[kAtOnce];
-      SoftmaxState highest;
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        states[n] = state_of(split + n * stride);
-        values[n] =
-            ptx::load_global(row_of(split + n * stride) + kFloatBytes * min_of(column, dim_ - 4));
-        highest.max = ptx::max(highest.max, states[n].max);
-      }
-      merge_in(all.merge(highest), [](int) { return 0.0F; });
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        merge_in(all.merge_lower(states[n]), [&](int j) { return as_float(values[n].pairs[j]); });
-      }
+  /// Without a forward kernel, the rows outside all requests are left to this one.
+  static __forceinline__ void clear_other_rows(const Arguments& arguments, int used, int rank,
+                                               int warps) {
+    const ForwardProblem& problem = arguments.problem;
+    const Range inside = Request<kElement, kVariant>::rows_of_all(problem, used);
+    const int count = inside.end - inside.begin;
+    for (i64 other = rank; other < problem.whole.queries - count; other += warps) {
+      const int row = static_cast<int>(other) + (other < inside.begin ? 0 : count);
+      fill_rows<kElement>(problem, 0, {row, row + 1}, arguments.heads.value(), 0,
+                          [&](int head) { return read_sink<kElement>(problem, 0, head); });
     }
-    for (int bit = lanes; bit < 32; bit *= 2) {
-      merge_in(all.merge({ptx::shuffle_xor(all.max, bit), ptx::shuffle_xor(all.sum, bit)}),
-               [&](int j) { return ptx::shuffle_xor(sums[j], bit); });
-    }
+  }
 
-    const float factor = all.output_factor();
-    if (first_split != 0 || column >= dim_) return all;
-#pragma unroll
-    for (int j = 0; j < 4; j += 2) {
-      store_word(out_ + bytes_of(kElement, column + j),
-                 ptx::pack<kElement>(sums[j] * factor, sums[j + 1] * factor));
-    }
-    return all;
+  static __forceinline__ SoftmaxState merge_at_once(const Arguments& arguments,
+                                                    const SplitRows& rows, int slice, char* out) {
+    auto merged =
+        MergedSlice<>::of<Arguments::kSplitsAtOnce>(rows, arguments.slice_lanes_log2, slice);
+    merged.scale(merged.state.output_factor());
+    merged.template store<kElement>(out, rows.dim);
+    return merged.state;
   }
 
   /// Goes on from the decode kernel's sum, split by split as that does. A lane has one column, and
   /// works out one split's Rescale for all.
-  [[nodiscard]] __forceinline__ SoftmaxState in_order(int slice) const {
+  static __forceinline__ SoftmaxState merge_in_order(const SplitRows& rows, int slice, char* out) {
     static_assert(kMostFixedSplits == 32);
     const int column = 32 * slice + static_cast<int>(lane());
     float values[kMostFixedSplits];
-    for_each_eight([&](int split) {
-      values[split] =
-          as_float(ptx::load_bits<4>(row_of(split) + kFloatBytes * min_of(column, dim_ - 1)));
+    for_each_eight(rows.count, [&](int split) {
+      values[split] = as_float(
+          ptx::load_bits<4>(rows.row_of(split) + kFloatBytes * min_of(column, rows.dim - 1)));
     });
-    const SoftmaxState own = state_of(static_cast<int>(lane()));
+    const SoftmaxState own = rows.state_of(static_cast<int>(lane()));
 
     SoftmaxState before;
     SoftmaxState all{ptx::max(kLowestFloat, own.max)};
@@ -131,7 +103,7 @@ class Combine {
     const auto [of_old, of_new] = before.merge(own);
 
     float sum = 0;
-    for_each_eight([&](int split) {
+    for_each_eight(rows.count, [&](int split) {
       const auto of_split = [&](float number) {
         return as_float(ptx::broadcast(bits_of(number), split));
       };
@@ -139,36 +111,20 @@ class Combine {
       all.sum = rescale(all.sum, of_split(own.sum));
       sum = rescale(sum, values[split]);
     });
-    if (column < dim_) {
-      store_number<kElement>(out_ + bytes_of(kElement, column), sum * all.output_factor(), false);
+    if (column < rows.dim) {
+      store_number<kElement>(out + bytes_of(kElement, column), sum * all.output_factor(), false);
     }
     return all;
   }
 
   template <class F>
-  __forceinline__ void for_each_eight(F f) const {
+  static __forceinline__ void for_each_eight(int count, F f) {
 #pragma unroll
     for (int split = 0; split < kMostFixedSplits; ++split) {
-      if (split % 8 == 0 && split >= count_) break;
+      if (split % 8 == 0 && split >= count) break;
       f(split);
     }
   }
-
-  /// Past the end the last split is repeated with a max of -inf: a branch would part the loads.
-  [[nodiscard]] __forceinline__ const char* row_of(int split) const {
-    return first_ + static_cast<u32>(min_of(split, count_ - 1)) * arguments_.slot_bytes;
-  }
-  [[nodiscard]] __forceinline__ SoftmaxState state_of(int split) const {
-    const u64 pair = ptx::load_bits<8>(row_of(split) + kFloatBytes * dim_);
-    return {split < count_ ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
-            as_float(static_cast<u32>(pair >> 32))};
-  }
-
-  const Arguments& arguments_;
-  int dim_;
-  const char* first_;
-  int count_;
-  char* out_;
 };
 
 }  // namespace tileattn::device

@@ -14,24 +14,30 @@ class DecodeRows {
 
  public:
   static constexpr Element kElement = kConfig.element;
-  static constexpr int kLaneRows = kConfig.rows / 8;
+  static constexpr int kLaneRows = min_of(kConfig.rows, DecodeConfig::kWarpRows) / 8;
   static constexpr int kValueDim = value_width(kConfig.d_head, kVariant);
   using Queries = Operand<16, kConfig.d_head>;
   using Output = Accumulator<16, kValueDim>;
   using Result = PartialOutput<Output, kLaneRows>;
 
   /// `rank` is the warp's place among those of its partition.
-  __forceinline__ DecodeRows(const DecodeArguments& arguments, int rank)
+  __forceinline__ DecodeRows(const DecodeArguments& arguments, u32 rank)
       : arguments_(arguments), problem_(arguments.problem) {
-    const auto [kv_head, tile] = arguments.group_tiles.divide(rank);
+    const auto [kv_head, tile] = arguments.group_tiles.divide(rank / kConfig.tile_warps());
+    const int first_row = rank % kConfig.tile_warps() * DecodeConfig::kWarpRows;
     const int group = problem_.group.value();
     kv_head_ = kv_head;
-    heads_ = {kv_head * group + tile * kConfig.heads, (kv_head + 1) * group};
+    heads_ = {kv_head * group + tile * kConfig.heads + first_row % kConfig.heads,
+              (kv_head + 1) * group};
+    tokens_before_ = first_row / kConfig.heads;
   }
 
   static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
 
-  /// Counted from the work tile's first.
+  [[nodiscard]] __forceinline__ int first_token(const WorkTile& work) const {
+    return work.first_token + tokens_before_;
+  }
+  /// Counted from the warp's first.
   static __forceinline__ int token_of(int i, u32 own = lane()) {
     return Output::row(i, own) / kConfig.heads;
   }
@@ -43,7 +49,9 @@ class DecodeRows {
     return {heads_.begin, min_of(heads_.begin + kConfig.heads, heads_.end)};
   }
   [[nodiscard]] __forceinline__ int kv_head() const { return kv_head_; }
-  [[nodiscard]] __forceinline__ bool has_first_head() const { return heads_.begin == 0; }
+  [[nodiscard]] __forceinline__ bool has_first_row() const {
+    return heads_.begin == 0 && tokens_before_ == 0;
+  }
 
   [[nodiscard]] __forceinline__ Queries load_queries(const WorkTile& work) const {
     const char* rows[kLaneRows];
@@ -67,9 +75,12 @@ class DecodeRows {
     for (int i = 0; i < kLaneRows; ++i) {
       if (!exists(work, i)) continue;
       char* const out = problem_.out.at(work.request.batch, head_of(i), row_of(work, i));
-      for_each_pair(result.values, i, [&](int column, float first, float second) {
-        store_word(out + bytes_of(kElement, column), ptx::pack<kElement>(first, second));
-      });
+#pragma unroll
+      for (int j = 0; j < Output::kLaneColumns; j += 2) {
+        if (!columns(problem_.dim_v).holds(Output::column(j, 0))) continue;
+        store_word(out + bytes_of(kElement, Output::column(j)),
+                   ptx::pack<kElement>(result.values(i, j), result.values(i, j + 1)));
+      }
       if (Output::column(0) == 0 && problem_.lse.data != nullptr) {
         ptx::store_global(problem_.lse.at(work.request.batch, head_of(i), row_of(work, i)),
                           result.states[i].max);
@@ -81,44 +92,29 @@ class DecodeRows {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       if (!exists(work, i)) continue;
-      char* const row = arguments_.row_in(slot, token_of(i), head_of(i));
-      for_each_pair(result.values, i, [&](int column, float first, float second) {
-        ptx::store_global(row + kFloatBytes * column, first, second);
-      });
-      if (Output::column(0) == 0) {
-        ptx::store_global(row + kFloatBytes * problem_.dim_v, result.states[i].max,
-                          result.states[i].sum);
-      }
+      result.store_row(i, arguments_.row_in(slot, tokens_before_ + token_of(i), head_of(i)),
+                       problem_.dim_v, columns(problem_.dim_v), lane());
     }
   }
 
  private:
-  template <class F>
-  __forceinline__ void for_each_pair(const Output& output, int i, F f) const {
-#pragma unroll
-    for (int j = 0; j < Output::kLaneColumns; j += 2) {
-      if (columns(problem_.dim_v).holds(Output::column(j, 0))) {
-        f(Output::column(j), output(i, j), output(i, j + 1));
-      }
-    }
-  }
-
   [[nodiscard]] __forceinline__ int any_head_of(int i) const {
     return heads_.begin + Output::row(i) % kConfig.heads;
   }
-  static __forceinline__ int row_of(const WorkTile& work, int i) {
+  [[nodiscard]] __forceinline__ int row_of(const WorkTile& work, int i) const {
     return work.request.first_query_row() +
-           min_of(work.first_token + token_of(i), work.request.own_sequence.queries - 1);
+           min_of(first_token(work) + token_of(i), work.request.own_sequence.queries - 1);
   }
   [[nodiscard]] __forceinline__ bool exists(const WorkTile& work, int i) const {
-    return work.first_token + token_of(i) < work.request.own_sequence.queries &&
+    return first_token(work) + token_of(i) < work.request.own_sequence.queries &&
            any_head_of(i) < heads_.end;
   }
 
   const DecodeArguments& arguments_;
   const ForwardProblem& problem_;
   int kv_head_;
-  Range heads_;  // from the warp's first to the end of its group
+  int tokens_before_;  // those of the work tile's earlier warps
+  Range heads_;        // from the warp's first to the end of its group
 };
 
 }  // namespace tileattn::device

@@ -1,10 +1,12 @@
 // Split-KV attention of a few tokens over many keys, which is bound by memory. It runs on any GPU.
 //
-// Roles     Each warp works alone. Its rows are some tokens of the heads of one GQA group, so their
-//           K and V are read once. The warps of a stream-K partition have the same keys of all KV
-//           heads, and so read whole pages together. Each adds up the lengths to find its steps.
-// Shared    [ stages of K and V ] for each warp
-// Barriers  None but the warp's own.
+// Roles     A work tile's rows are some tokens of the heads of one GQA group, so their K and V are
+//           read once. Up to 16 rows take a warp, which works alone, and more take a whole block.
+//           The tiles of a stream-K partition have the same keys of all KV heads, and so read whole
+//           pages together. Each warp adds up the lengths to find its steps. If the tiles are
+//           few, the warps of a block instead divide the keys of one, and the first writes it.
+// Shared    [ stages of K and V ] for each warp, or for the warps that share keys
+// Barriers  One for each step, of the warp or of the block. Two of the block around a merge.
 #pragma once
 
 #include "device/attention/mask.cuh"
@@ -24,18 +26,14 @@ class Decode {
 
   static __forceinline__ void run(const Arguments& arguments) {
     const u32 own_warp = warp();
-    const auto [partition, rank] =
-        arguments.partition_warps.divide(ptx::block_index() * kConfig.warps() + own_warp);
+    const auto [partition, rank] = arguments.partition_ranks.divide(
+        WorkTile::divides_keys(arguments) ? ptx::block_index()
+                                          : ptx::block_index() * kConfig.warps() + own_warp);
     const Rows rows(arguments, rank);
     if (ptx::kHasDependentLaunch && partition < arguments.partitions)
       look_ahead(arguments, partition, rows.kv_head());
 
     ptx::wait_for_earlier_kernels();
-    if (WorkTile::Head::kPacked && ptx::block_index() == 0) {
-      if (ptx::thread_index() == 0) store_word(arguments.tiles_taken, 0);
-      ptx::fence_between_kernels();
-      ptx::sync_block();
-    }
     ptx::let_later_kernels_start();
     if (partition >= arguments.partitions) return;
     WorkTile::for_each(arguments, partition, [&](WorkTile work) {
@@ -49,6 +47,8 @@ class Decode {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kDim = kConfig.d_head;
+  static constexpr int kTileThreads = 32 * kConfig.tile_warps();
+  static constexpr int kStepsAhead = 4;
   static_assert(kConfig.heads <= 8 || !differs_by_head(kVariant), "a lane then has one head");
   static_assert(kVariant.mask != Mask::per_key, "the lanes' heads differ, so they share no flags");
 
@@ -72,11 +72,14 @@ class Decode {
     const ForwardProblem& problem = arguments.problem;
     if (problem.ragged.batch_size > 32) return;
     using Guess = DecodeWorkTile<kConfig, peeking(kVariant)>;
+    prefetch_table(problem);
+    int steps_left = kStepsAhead;
     Guess::for_each(arguments, partition, [&](const auto& work) {
-      const Range steps = work.segment.steps;
-      const int end = work.first_key(min_of(steps.begin + 4, steps.end));
-      for (int key = work.first_key(steps.begin) + static_cast<int>(lane()); key < end; key += 32) {
-        const auto [page, row] = find_keys<1>(problem.pages, work.request, key);
+      const Range steps = work.steps;
+      const int end = work.first_key(min_of(steps.begin + steps_left, steps.end));
+      for (int key = work.first_key(steps.begin) + ptx::thread_index() % kTileThreads; key < end;
+           key += kTileThreads) {
+        const auto [page, row] = find_keys(problem.pages, work.request, key);
 #pragma unroll
         for (int column = 0; column < kDim && page >= 0; column += 128 / bytes_of(kElement)) {
           const int at = bytes_of(kElement, column);
@@ -84,8 +87,19 @@ class Decode {
           if (column < problem.dim_v) ptx::prefetch_global(arguments.v.at(page, kv_head, row) + at);
         }
       }
-      return false;
+      return (steps_left -= steps.end - steps.begin) > 0;
     });
+  }
+
+  /// The guess needs the lengths and then the page table, which meanwhile comes from memory.
+  static __forceinline__ void prefetch_table(const ForwardProblem& problem) {
+    const PageTable& table = problem.pages;
+    if (!kVariant.paged || table.data == nullptr) return;
+    const u32 line = ptx::block_index() * kConfig.warps() + ptx::thread_index() / 32;
+    const u32 column = line * 16;
+    if (lane() < problem.ragged.batch_size &&
+        column < table.page_size.divide(problem.whole.keys).quotient)
+      ptx::prefetch_global(table.data + lane() * table.batch_stride + column * table.entry_stride);
   }
 
   __forceinline__ Decode(const Arguments& arguments, const Rows& rows, const WorkTile& work,
@@ -100,13 +114,23 @@ class Decode {
     const Segment& segment = work_.segment;
     if constexpr (kConfig.has_fixed_splits) {
       compute_fixed_splits();
-    } else if (const Result result = attend(segment.steps); segment.is_whole) {
-      rows_.write(result.normalised(), work_);
+      stages_.finish();
     } else {
-      rows_.leave_in_slot(result, work_, segment.slot);
+      Result result = attend(work_.steps);
+      stages_.finish();
+      if constexpr (kConfig.can_divide_keys()) {
+        if (WorkTile::divides_keys(arguments_)) {
+          stages_.merge_in_first_warp(result);
+          if (ptx::thread_index_afresh() >= 32) return;
+        }
+      }
+      if (segment.is_whole) {
+        rows_.write(result.normalised(), work_);
+      } else {
+        rows_.leave_in_slot(result, work_, segment.slot);
+      }
     }
-    stages_.finish();
-    if (segment.steps.begin == 0 && rows_.has_first_head() && lane() == 0) {
+    if (segment.steps.begin == 0 && rows_.has_first_row() && lane() == 0) {
       const KvSplits splits = segment.splits(work_.blocks.end - work_.blocks.begin);
       ptx::store_global(arguments_.splits + work_.ordinal * sizeof(KvSplits),
                         as_float(splits.first_slot), as_float(splits.count));
@@ -140,8 +164,9 @@ class Decode {
   __forceinline__ Result attend(Range steps) {
     const ForwardProblem& problem = arguments_.problem;
     const Sequence& sequence = work_.request.own_sequence;
-    const int token = work_.first_token;
-    const Range unmasked = sequence.seen_by_all<kVariant>({token, token + kConfig.tokens()});
+    const int token = rows_.first_token(work_);
+    const Range unmasked = sequence.seen_by_all<kVariant>(
+        {token, token + ceil_div(kConfig.tokens(), kConfig.tile_warps())});
     OnlineSoftmax<kElement, Rows::kLaneRows, true> softmax(problem.scalars);
     Result result;
     result.values.clear();
@@ -160,7 +185,7 @@ class Decode {
       Gemm<kElement, kKeys, 16, false>::into(result.values, to_operand<kElement>(scores),
                                              as_right(v));
     }
-    softmax.finish_split(result);
+    softmax.finish_split(result, problem.scalars.unit);
     if (kVariant.paged && stages_.has_met_missing_page()) result.spoil();
     if (kVariant.sinks && steps.begin == 0) result.add_sink(work_.request.read(problem.sinks));
     return result;

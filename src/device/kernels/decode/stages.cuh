@@ -1,4 +1,4 @@
-// The keys and values of one decode work tile, on their way through a warp's own stages.
+// The keys and values of one decode work tile, on their way through the stages of its warps.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
@@ -13,6 +13,8 @@ class DecodeStages {
   using Rows = DecodeRows<kConfig, kVariant>;
   static constexpr int kStages = DecodeConfig::kStages;
   static constexpr int kKeys = kConfig.keys();
+  static constexpr int kWarps = kConfig.tile_warps();
+  static constexpr int kRuns = kKeys / kPageRun / kWarps;  // of a warp in a step
   using KLayout = TileLayout<kConfig.element, kKeys, kConfig.d_head>;
   using VLayout = TileLayout<kConfig.element, kKeys, Rows::kValueDim>;
 
@@ -28,10 +30,12 @@ class DecodeStages {
       : arguments_(arguments),
         work_(work),
         kv_head_(kv_head),
-        stages_(ptx::shared_memory() + own_warp * (kConfig.shared_bytes() / kConfig.warps())),
-        runs_(arguments.problem.pages, work.request, work.first_key(work.segment.steps.begin)) {
+        first_row_(own_warp % kWarps * kPageRun),
+        stages_(ptx::shared_memory() + own_warp / kWarps * kConfig.tile_bytes()),
+        runs_(arguments.problem.pages, work.request,
+              work.first_key(work.steps.begin) + first_row_) {
 #pragma unroll 1
-    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(work.segment.steps.begin + ahead);
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(work.steps.begin + ahead);
     // Here this load waits in the shadow of those copies.
     if constexpr (kVariant.paged)
       runs_.miss_if(exceeds_cache(arguments.problem, work.request.batch));
@@ -39,51 +43,96 @@ class DecodeStages {
 
   /// To be called for each step in turn. It gives up the stage of the step before.
   __forceinline__ Stage acquire(int step) {
-    ptx::wait_for_copies<2 * (kKeys / kPageRun) * (kStages - 2)>();
-    ptx::sync_warp();
+    ptx::wait_for_copies<2 * kRuns*(kStages - 2)>();
+    sync();
     copy(step + kStages - 1);
     return stage_of(step);
   }
 
   [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
-    return runs_.has_met_missing_page();
+    const bool own = runs_.has_met_missing_page();
+    return kWarps > 1 ? ptx::any_thread(own) : ptx::any_lane(own);
   }
 
   __forceinline__ void finish() const {
     ptx::wait_for_copies<0>();
-    ptx::sync_warp();
+    sync();
+  }
+
+  /// After finish(): gives the block's first warp the merge of all warps' results, which pass
+  /// through their stages.
+  __forceinline__ void merge_in_first_warp(typename Rows::Result& result) const {
+    constexpr u32 kPairBytes = 2 * kFloatBytes;
+    const auto for_each_pair = [](typename Rows::Result& of, u32 stages, auto f) {
+      u32 address = stages + lane() * kPairBytes;
+#pragma unroll
+      for (int i = 0; i < Rows::kLaneRows; ++i) {
+        f(address, of.states[i].max, of.states[i].sum);
+#pragma unroll
+        for (int j = 0; j < Rows::Output::kLaneColumns; j += 2)
+          f(address += 32 * kPairBytes, of.values(i, j), of.values(i, j + 1));
+        address += 32 * kPairBytes;
+      }
+    };
+    static_assert(32 * sizeof(result) <= kConfig.tile_bytes());
+    const bool is_first = stages_ == ptx::shared_memory();
+    if (!is_first) {
+      for_each_pair(result, stages_, [](u32 to, float a, float b) { ptx::store_shared(to, a, b); });
+    }
+    ptx::sync_block();
+#pragma unroll 1
+    for (int other = 1; is_first && other < kConfig.warps(); ++other) {
+      typename Rows::Result more;
+      for_each_pair(more, stages_ + other * kConfig.tile_bytes(),
+                    [](u32 from, float& a, float& b) { ptx::load_shared(from, a, b); });
+      result.merge(more);
+    }
+    ptx::sync_block();
   }
 
  private:
+  static __forceinline__ void sync() {
+    if constexpr (kWarps > 1) {
+      ptx::sync_block();
+    } else {
+      ptx::sync_warp();
+    }
+  }
+
   /// Each run of keys is a group of copies, and so is each run of values.
   __forceinline__ void copy(int step) {
     const Stage stage = stage_of(step);
 #pragma unroll
-    for (int row = 0; row < kKeys; row += kPageRun) {
-      if (step >= work_.segment.steps.end) {
+    for (int run_index = 0; run_index < kRuns; ++run_index) {
+      const int row = first_row_ + run_index * kPageRun;
+      if (step >= work_.steps.end) {
         ptx::commit_copies();
         ptx::commit_copies();
         continue;
       }
-      const int first_key = work_.first_key(step) + row;
-      const auto k = run_copy(stage.k.from_row(row), arguments_.k);
-      const auto v = run_copy(stage.v.from_row(row), arguments_.v);
+      const auto k = stage.k.from_row(row);
+      const auto v = stage.v.from_row(row);
       const ForwardProblem& problem = arguments_.problem;
       if (!kVariant.paged || problem.pages.has_whole_runs) [[likely]] {
-        const PlaceInCache run = runs_.next();
-        const auto rows = visible_rows(run, first_key);
-        moved(k, arguments_.k, run).load_once(rows, Rows::columns(problem.dim));
-        moved(v, arguments_.v, run).load_once(rows, Rows::columns(problem.dim_v));
+        const PlaceInCache run = runs_.next_run();
+        const auto rows = visible_rows(run, work_.first_key(step) + row);
+        run_copy(k, arguments_.k, run).load_once(rows, Rows::columns(problem.dim));
+        run_copy(v, arguments_.v, run).load_once(rows, Rows::columns(problem.dim_v));
       } else {
-        const auto finder = [&](const Tensor<const char>& cache) {
-          return [&](int pass, int rest) {
-            return address_in(cache, kv_head_, runs_.find(first_key + pass + rest));
-          };
-        };
-        k.template gather<true>(finder(arguments_.k), Rows::columns(problem.dim));
-        v.template gather<true>(finder(arguments_.v), Rows::columns(problem.dim_v));
+        runs_.next_keys();
+        gather(k, arguments_.k, problem.dim);
+        gather(v, arguments_.v, problem.dim_v);
       }
     }
+  }
+
+  template <class Layout>
+  __forceinline__ void gather(SharedTile<Layout> to, const Tensor<const char>& cache,
+                              int dim) const {
+    TileCopy<Layout, kPageRun, 32, const char>(to, cache.at(0, kv_head_, 0), 0)
+        .template gather<true, true>(
+            [&](int pass, int rest) { return row_in(cache, runs_.place_in_run(pass + rest)); },
+            Rows::columns(dim));
   }
 
   [[nodiscard]] __forceinline__ auto visible_rows(PlaceInCache run, int first_key) const {
@@ -96,17 +145,11 @@ class DecodeStages {
     }
   }
 
-  /// From the start of page 0.
   template <class Layout>
-  __forceinline__ auto run_copy(SharedTile<Layout> to, const Tensor<const char>& cache) const {
-    return TileCopy<Layout, kPageRun, 32, const char>(to, cache.at(0, kv_head_, 0),
-                                                      cache.row_stride);
-  }
-
-  template <class Copy>
-  static __forceinline__ Copy moved(Copy copy, const Tensor<const char>& cache, PlaceInCache to) {
-    copy.move_bytes(static_cast<u32>(max_of(to.page, 0)) * cache.batch_stride +
-                    static_cast<u32>(to.row) * cache.row_stride);
+  __forceinline__ auto run_copy(SharedTile<Layout> to, const Tensor<const char>& cache,
+                                PlaceInCache run) const {
+    TileCopy<Layout, kPageRun, 32, const char> copy(to, cache.at(0, kv_head_, 0), cache.row_stride);
+    copy.move_bytes(row_in(cache, run).offset);
     return copy;
   }
 
@@ -118,8 +161,9 @@ class DecodeStages {
   const DecodeArguments& arguments_;
   const WorkTile& work_;
   int kv_head_;
+  int first_row_;
   u32 stages_;
-  RunFinder<typename WorkTile::Head> runs_;
+  RunFinder<typename WorkTile::Head, kWarps * kPageRun> runs_;
 };
 
 }  // namespace tileattn::device

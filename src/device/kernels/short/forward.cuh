@@ -1,8 +1,9 @@
 // The forward pass for sequences whose keys fit one small block. It is bound by memory.
 //
-// Roles     A warp owns one head of one sequence, and neighbouring warps own neighbouring heads, so
-//           that they read whole rows together. It loads K and V once, and walks the queries 16 at
-//           a time. An SM holds many warps, so some are loading while the others compute.
+// Roles     A warp owns one head of one sequence, or a part of its queries if the heads are few.
+//           Neighbouring warps own neighbouring heads, so that they read whole rows together. A
+//           warp loads K and V once, and walks its queries 16 at a time. An SM holds many warps, so
+//           some are loading while the others compute.
 // Shared    For each warp [ K ][ V ][ Q of the even steps ][ Q of the odd steps ]
 //           A step stages its O over its Q.
 // Barriers  None but the warp's own.
@@ -24,12 +25,10 @@ namespace tileattn::device {
 /// the entries of a bias and a mask.
 constexpr int short_ctas_per_sm(ShortConfig config, Variant variant) {
   constexpr int kOtherRegisters = 56;
-  const int operands = (variant.bias == Bias::none ? 0 : 1) + (variant.mask == Mask::none ? 0 : 1) +
-                       (variant.dropout ? 1 : 0);
-  const int registers = (config.d_head + (1 + operands) * config.keys) / 2 + kOtherRegisters;
-  // Each of an SM's four partitions has its own registers.
-  const int warps = 4 * (16384 / (32 * round_up(registers, 8)));
-  return min_of(warps / config.warps(), config.blocks_in(228 * 1024));
+  const int registers =
+      (config.d_head + (1 + score_operands(variant)) * config.keys) / 2 + kOtherRegisters;
+  return min_of(blocks_in_registers(config.warps(), registers),
+                config.blocks_in(kMostSharedBytesPerSm));
 }
 
 template <ShortConfig kConfig, Variant kVariant>
@@ -44,9 +43,12 @@ class ShortForward {
   static __forceinline__ void run(const Arguments& arguments) {
     const u32 own_warp = warp();
     const int index = ptx::block_index() * kConfig.warps() + static_cast<int>(own_warp);
+    ptx::wait_for_earlier_kernels();
+    ptx::let_later_kernels_start();
     if (index >= arguments.warps) return;
-    const auto [batch, head] = arguments.heads.divide(index);
-    const Tile tile(arguments.problem, {batch, head, 0}, kStep);
+    const auto [parts, head] = arguments.heads.divide(index);
+    const auto [batch, part] = arguments.parts.divide(parts);
+    const Tile tile(arguments.problem, {batch, head, part}, arguments.part_queries);
     const ShortForward kernel(arguments, tile,
                               ptx::shared_memory() + own_warp * kConfig.warp_bytes());
     kernel.attend();
@@ -72,11 +74,11 @@ class ShortForward {
     copy_keys(k_tile_, arguments_.k, problem_.dim);
     copy_keys(v_tile(), arguments_.v, problem_.dim_v);
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) copy_q(stage * kStep);
+    for (int stage = 0; stage < kStages; ++stage) copy_q(tile_.first_query + stage * kStep);
     if constexpr (kVariant.hides_keys()) clear_masked_keys();
 
 #pragma unroll 1
-    for (int first_query = 0; first_query < sequence().queries; first_query += kStep) {
+    for (int first_query = tile_.first_query; first_query < end_query(); first_query += kStep) {
       step(first_query);
       ptx::sync_warp();  // O has left the stage
       copy_q(first_query + kStages * kStep);
@@ -122,7 +124,7 @@ class ShortForward {
 
   /// Past the last query it commits an empty group, so that every step waits alike.
   __forceinline__ void copy_q(int first_query) const {
-    const int rows = sequence().queries - first_query;
+    const int rows = end_query() - first_query;
     if (rows <= 0) return ptx::commit_copies();
     const auto& q = arguments_.q;
     TileCopy<QLayout, kStep, 32, const char>(q_tile(first_query),
@@ -134,7 +136,7 @@ class ShortForward {
   /// All steps share K and V, so checking them once costs less than being ready to retry.
   __forceinline__ void clear_masked_keys() const {
     const MaskedKeys<kElement, kVariant, kKeys, 32> masked(problem_, tile_, 0,
-                                                           {0, sequence().queries});
+                                                           {tile_.first_query, end_query()});
     await_copies();
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
     if constexpr (kVariant.bias != Bias::none) masked.clear(k_tile_);
@@ -148,6 +150,10 @@ class ShortForward {
   }
 
   static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
+
+  [[nodiscard]] __forceinline__ int end_query() const {
+    return min_of(tile_.first_query + arguments_.part_queries, sequence().queries);
+  }
 
   [[nodiscard]] __forceinline__ const Sequence& sequence() const {
     return tile_.sequence(problem_);

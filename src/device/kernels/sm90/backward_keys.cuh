@@ -35,6 +35,7 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
 
  private:
   static constexpr Element kElement = kConfig.element;
+  static constexpr bool kHoldsKeys = hopper::holds_keys(kConfig, kVariant);
   static_assert(kConfig.B_c == hopper::kWarpgroupRows);
 
   using Walk = hopper::QueryWalk<kConfig, kVariant, 1>;
@@ -117,11 +118,15 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
     if (!work_.has(step)) return;
     const auto rows = pipeline.acquire();
     Walk::clear_hidden(rows, 0, warp_ / 4, work_.tile, problem_);
+    const auto operand = left_operand<kHoldsKeys>(rows, warp_ % 4);
+    if constexpr (kHoldsKeys) pipeline.release();
 #pragma unroll 1
     do {
       const Step next = work_.after(step, problem_);
       shared_.inputs.acquire();
-      f(rows, step, [&] { pipeline.release(!work_.has(next)); });
+      f(operand, step, [&] {
+        if constexpr (!kHoldsKeys) pipeline.release(!work_.has(next));
+      });
       shared_.inputs.release_per_thread();
       shared_.inputs.advance();
       step = next;

@@ -1,74 +1,100 @@
-// Merges the KV splits that a folded forward kernel left.
+// Merges the KV splits that a folded forward kernel left, and ends their rows as that kernel ends
+// the others: with the sink, the LSE and what the backward pass needs.
 //
-// Roles     Each thread works alone, on four columns of one row. There is no shared memory or
+// Roles     Each slot in use gets some warps. Those of all slots of a tile share its rows, so each
+//           warp loads about as much, however many splits there are. There is no shared memory or
 //           barrier.
 #pragma once
 
-#include "device/attention/softmax_state.cuh"
+#include "device/attention/merge_splits.cuh"
+#include "device/attention/residual.cuh"
+#include "device/attention/sequence_head.cuh"
+#include "device/attention/softmax.cuh"
 #include "device/shared/forward_arguments.hpp"
-#include "device/tile/number.cuh"
+#include "device/tile/ring.cuh"
 
 namespace tileattn::device {
 
-template <Element kElement>
+template <Element kElement, Variant kVariant>
 struct CombineTiles {
   using Arguments = CombineTilesArguments;
   static constexpr int kThreads = Arguments::kThreads;
-  static constexpr int kCtasPerSm = 4;
+  static constexpr int kCtasPerSm = Arguments::kBlocksPerSm;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    const ForwardProblem& problem = arguments.problem;
-    const int thread = ptx::block_index() * kThreads + ptx::thread_index();
-    const auto [row, quad] = arguments.threads_per_row.divide(thread);
-    const auto [heads, query] = arguments.queries.divide(row);
-    const auto [batch, head] = arguments.heads.divide(heads);
+    const SplitSlots& slots = arguments.folding.slots;
+    const u32 own = ptx::block_index() * (kThreads / 32) + warp();
     ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
-    if (thread >= arguments.threads) return;
-
-    const char* const first = arguments.partials.at(0, batch, head, query);
-    const int splits =
-        static_cast<int>(ptx::load_bits<4>(first + kFloatBytes * (problem.dim_v + 2)));
-    if (splits == 1) return;
-
-    SoftmaxState all;
-    if (const PerHead& sinks = problem.sinks; sinks.data != nullptr) {  // a key whose value is 0
-      all.merge({load_number<kElement>(sinks.data + head * sinks.head_stride, sinks.is_fp32), 1});
-    }
-    float sums[4] = {};
+    const int used = static_cast<int>(ptx::load_bits<4>(slots.used()));
 #pragma unroll 1
-    for (int done = 0; done < splits; done += kAtOnce) {
-      u64 states[kAtOnce];
-      Chunk values[kAtOnce];
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {  // past the end the last is read again, and not used
-        const char* const partial =
-            first + min_of(done + n, splits - 1) * arguments.partials.split_stride;
-        states[n] = ptx::load_bits<8>(partial + kFloatBytes * problem.dim_v);
-        values[n] = ptx::load_global(partial + kChunkBytes * quad);
-      }
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        if (done + n >= splits) break;
-        const SoftmaxState state{as_float(static_cast<u32>(states[n])),
-                                 as_float(static_cast<u32>(states[n] >> 32))};
-        auto rescale = all.merge(state);
-        rescale.of_new *= state.sum;  // the values are normalised
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[j] = rescale(sums[j], as_float(values[n].pairs[j]));
-      }
+    for (int slot = static_cast<int>(own / Arguments::kSlotWarps); slot < used;
+         slot += arguments.slots_at_once) {
+      const MessageChunks<SplitRecord> record{
+          .chunks = {ptx::load_global(slots.record(slot)),
+                     ptx::load_global(slots.record(slot) + kChunkBytes)}};
+      merge(arguments, slot, static_cast<int>(own % Arguments::kSlotWarps), record.message);
     }
-
-    const float factor = all.output_factor();
-    ptx::store_global_if(true, problem.out.at(batch, head, query) + bytes_of(kElement, 4 * quad),
-                         ptx::pack<kElement>(sums[0] * factor, sums[1] * factor),
-                         ptx::pack<kElement>(sums[2] * factor, sums[3] * factor));
-    if (quad == 0 && problem.lse.data != nullptr)
-      ptx::store_global(problem.lse.at(batch, head, query), all.lse());
   }
 
  private:
   static constexpr int kAtOnce = 4;
+  using Slice = MergedSlice<kVariant.saves>;
+
+  static __forceinline__ void merge(const Arguments& arguments, int slot, int rank,
+                                    const SplitRecord& record) {
+    if (record.splits == 0) return;
+    const ForwardProblem& problem = arguments.problem;
+    const Folding& folding = arguments.folding;
+    int lanes_log2 = 5;
+    while (lanes_log2 > 1 && kAtOnce * 32 >> lanes_log2 < record.splits) --lanes_log2;
+    const int slices = (columns(problem) / 4 + (1 << lanes_log2) - 1) >> lanes_log2;
+#pragma unroll 1
+    for (u32 task = record.split * Arguments::kSlotWarps + rank; task < SplitSlots::kRows * slices;
+         task += record.splits * Arguments::kSlotWarps) {
+      const auto row = static_cast<int>(task % SplitSlots::kRows);
+      const auto slice = static_cast<int>(task / SplitSlots::kRows);
+      const int member = folding.head_of(row / 16);
+      const int query = row & (folding.queries() - 1);
+      if (member >= record.heads || !record.queries.holds(query)) continue;
+      const SplitRows rows{folding.slots.row(slot - record.split, row, problem.dim_v),
+                           SplitSlots::slot_bytes(problem.dim_v), record.splits, problem.dim_v};
+      const int head = record.head + member;
+      const float sink = read_sink<kElement>(problem, record.batch, head);
+      write(problem,
+            Slice::template of<kAtOnce>(rows, lanes_log2, slice, problem.scalars.unit_log2), sink,
+            [&](const Tensor<char>& tensor) {
+              return tensor.at(record.batch, head, record.first_row + query);
+            });
+    }
+  }
+
+  /// The backward pass reads the residuals in whole runs, which must end in zeros.
+  static __forceinline__ int columns(const ForwardProblem& problem) {
+    return kVariant.saves ? round_up(problem.dim_v, kResidualColumns) : problem.dim_v;
+  }
+
+  template <class RowIn>
+  static __forceinline__ void write(const ForwardProblem& problem, Slice slice, float sink,
+                                    RowIn row_in) {
+    const RowSum keys{slice.state.max, slice.state.sum, slice.excess};
+    const SinkFractions fractions(keys, problem.scalars.unit, sink);
+    slice.scale(slice.state.output_factor() * fractions.of_keys());
+    slice.template store<kElement>(row_in(problem.out), problem.dim_v);
+    if (!slice.writes) return;
+    if (kVariant.saves && slice.column < columns(problem)) {
+#pragma unroll
+      for (int j = 0; j < 4; j += 2) {
+        const u32 pair = spaced_residuals<kElement>(slice.values[j], slice.values[j + 1]);
+        ptx::store_global(
+            row_in(problem.saved.residuals) + place_of_residual(slice.column + j),
+            static_cast<u16>(slice.column < problem.dim_v ? ptx::select_bytes(pair, 0U, 0x31) : 0));
+      }
+    }
+    if (slice.column != 0) return;
+    if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), keys);
+    if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), fractions.lse());
+  }
 };
 
 }  // namespace tileattn::device

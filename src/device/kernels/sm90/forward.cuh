@@ -1,9 +1,10 @@
 // The forward pass on TMA and wgmma, in a persistent, warp-specialised kernel.
 //
-// Roles     Warpgroup 0 holds the producer, one thread that starts every copy. Each other warpgroup
-//           is a consumer, and owns 64 queries of the tile. Keys are walked backwards. The two
-//           blocks of a cluster work on tiles with the same keys: one multicasts K, the other V.
-//           If the variant is folded, the warps divide among several heads, as its Folding says.
+// Roles     Warpgroup 0 holds the producer, which schedules the work tiles, and in a ragged batch
+//           up to three warps that load K and V. Each other warpgroup is a consumer, and owns 64
+//           queries of the tile. Keys are walked backwards. The two blocks of a cluster work on
+//           tiles with the same keys: one multicasts K, the other V. If the variant is folded, the
+//           warps divide among several heads, as its Folding says.
 // Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ retry log ]
 //           [ mbarriers ][ mailbox ]
 // Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
@@ -18,6 +19,7 @@
 #include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
+#include "device/kernels/sm90/key_loader.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -72,7 +74,6 @@ class ForwardConsumer {
  private:
   static constexpr Element kElement = Traits::kElement;
   static constexpr int kKeys = Traits::kKeys;
-  static constexpr bool kSplits = kVariant.folded && !kVariant.saves;
   static constexpr Range kAllColumns{0, kKeys};
 
   using Gemm = WarpgroupGemm<kElement>;
@@ -93,7 +94,7 @@ class ForwardConsumer {
   /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
     if constexpr (kVariant.folded) take_own_head();
-    if constexpr (kVariant.paged) {
+    if constexpr (Traits::kClearsValues) {
       const int end = visible_in(work_.first_block).end;
       clear_values({end, round_up(end, kPageRun)});
     }
@@ -121,7 +122,7 @@ class ForwardConsumer {
           clear_hidden_v(block);
           is_seeded_ = true;
         });
-    if constexpr (kVariant.paged) {
+    if constexpr (Traits::kClearsValues) {
       const int begin = visible_in(work_.lowest_block()).begin;
       clear_values({begin / kPageRun * kPageRun, begin});
     }
@@ -225,10 +226,7 @@ class ForwardConsumer {
   __forceinline__ void acquire_q() {
     q_shared_ = q_.acquire();
     if constexpr (kConfig.q_in_registers) {
-      q_registers_ =
-          as_left<16>(q_shared_.from_row(warp_ % 4 * 16)).template slice<Traits::kDim>(0);
-      pin(q_registers_);
-      ptx::sync_warp();
+      q_registers_ = left_operand<true>(q_shared_, warp_ % 4);
       q_.release();
       q_.advance();
     }
@@ -268,21 +266,41 @@ class ForwardConsumer {
   }
 
   __forceinline__ void write() {
-    const bool is_split = kSplits && work_.splits > 1;  // its sink is left to the combine kernel
+    if constexpr (kVariant.folded) {
+      if (is_idle_ || work_.slot >= 0) {
+        if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
+        if (!is_idle_) write_split();
+        return;
+      }
+    }
     RowResult results[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, results,
-                                             is_split ? -ptx::infinity() : work_.tile.sink,
+    softmax_.template finish<kVariant.sinks>(output_, results, work_.tile.sink,
                                              dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
-    const Range rows = Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
-    if (kVariant.folded && is_idle_) return;
-    if (kSplits && folding_.partials.rows.data != nullptr) {
-      write_partial(output_, results, folding_.partials, problem_, work_.tile, first_query(), rows,
-                    work_.split, work_.splits);
-      if (is_split) return;
-    }
     write_results(output_, results, shared_.staging(warp_), problem_, work_.tile, first_query(),
-                  rows, Below{problem_.dim_v});
+                  own_rows(), Below{problem_.dim_v});
+  }
+
+  /// The maxima stay scores, which the backward pass needs exactly.
+  __forceinline__ void write_split() const {
+    PartialOutput<Output, Output::kLaneRows> split{output_};
+    softmax_.finish_split(split, 1);
+    const u32 own = lane_afresh();
+#pragma unroll
+    for (int i = 0; i < Output::kLaneRows; ++i) {
+      if constexpr (kVariant.dropout) split.values.scale_row(i, problem_.dropout.gain);
+      const float excess = softmax_.excess(i);
+      const int row = Output::row(i, own);
+      if (!own_rows().holds(row)) continue;
+      char* const to = folding_.slots.row(work_.slot, 16 * warp_ + row, problem_.dim_v);
+      split.store_row(i, to, problem_.dim_v, Below{problem_.dim_v}, own);
+      if (kVariant.saves && Output::column(0, own) == 0)
+        ptx::store_global(to + kFloatBytes * problem_.dim_v + sizeof(SoftmaxState), excess);
+    }
+  }
+
+  [[nodiscard]] __forceinline__ Range own_rows() const {
+    return Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
   }
 
   __forceinline__ void take_turn() const {
@@ -337,16 +355,19 @@ struct HopperForward {
       ptx::sync_block();
     }
 
+    // NVRTC would not inline the largest variants, and a call serialises their wgmmas.
     hopper::take_roles<Traits::kConsumers, Traits::kLentRegisters>(
-        [&](int warp) {
-          using Producer = hopper::ForwardProducer<kConfig, kVariant>;
+        [&](int warp) __attribute__((always_inline)) {
           if (warp == 0) {
-            Producer(arguments, 0).run();
-          } else if constexpr (Traits::kLoaders > 1) {
-            if (lane() == 0) Producer(arguments, warp).help();
+            hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
+          } else if constexpr (Traits::kLoaders > 0) {
+            if (warp <= Traits::kLoaders)
+              hopper::KeyLoader<kConfig, kVariant>(arguments, warp - 1).run();
           }
         },
-        [&](int warp) { hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run(); });
+        [&](int warp) __attribute__((always_inline)) {
+          hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run();
+        });
   }
 };
 

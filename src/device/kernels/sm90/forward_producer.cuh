@@ -1,9 +1,8 @@
 // The producer of the Hopper forward kernel: one thread that announces a block's work tiles and
-// starts their copies. A cache comes in more TMA boxes than one thread can start, so there a thread
-// of each other producer warp takes a part.
+// starts the copies of Q. Unless the kernel has loader warps, it starts those of K and V too.
 #pragma once
 
-#include "device/attention/paged_keys.cuh"
+#include "device/kernels/sm90/folded_scheduler.cuh"
 #include "device/kernels/sm90/forward_traits.cuh"
 #include "device/kernels/sm90/tile_scheduler.cuh"
 
@@ -15,21 +14,24 @@ class ForwardProducer {
   using WorkTile = typename Traits::WorkTile;
   using Tile = typename Traits::Tile;
   using Scheduler = ForwardScheduler<Traits, kVariant, ForwardProducer>;
+  using Folded = FoldedScheduler<Traits, kVariant, ForwardProducer>;
   friend Scheduler;
+  friend Folded;
 
  public:
-  __forceinline__ ForwardProducer(const HopperForwardArguments& arguments, int warp)
-      : arguments_(arguments), warp_(warp), q_(shared_.q(0)) {}
+  explicit __forceinline__ ForwardProducer(const HopperForwardArguments& arguments)
+      : arguments_(arguments), q_(shared_.q(0)) {}
 
-  /// For a whole warp. Its other lanes leave once they have helped to read a packed batch's
-  /// offsets.
+  /// For a whole warp. Its other lanes leave once the scheduler has no use for them.
   __forceinline__ void run() {
-    if (!Tile::kPacked && lane() != 0) return;
+    if (!Tile::kPacked && !kVariant.folded && lane() != 0) return;
     ptx::prefetch_map(arguments_.q);
-    ptx::prefetch_map(arguments_.k);
-    ptx::prefetch_map(arguments_.v);
-    // The consumers touch global memory only for a work tile, so this holds them back too.
-    if constexpr (Traits::kJoinsDecode) {
+    if constexpr (!kVariant.scattered) {
+      ptx::prefetch_map(arguments_.k);
+      ptx::prefetch_map(arguments_.v);
+    }
+    // The other warps touch global memory only for a work tile, so this holds them back too.
+    if (Traits::joins_decode(arguments_.problem)) {
       ptx::fence_between_kernels();
     } else {
       ptx::wait_for_earlier_kernels();
@@ -38,8 +40,11 @@ class ForwardProducer {
 
     if constexpr (Traits::kIsDense) {
       Scheduler::dense(arguments_, *this);
-    } else if constexpr (Traits::kJoinsDecode) {
-      Scheduler::beside_decode(arguments_, *this);
+    } else if constexpr (kVariant.folded) {
+      Folded(arguments_, used_sequences<kVariant>(arguments_.problem)).run(*this);
+      if (lane() != 0) return;
+    } else if constexpr (Traits::kIsMixed) {
+      Scheduler::mixed(arguments_, *this);
       if (lane() != 0) return;
     } else {
       const int used = used_sequences<kVariant>(arguments_.problem);
@@ -53,20 +58,15 @@ class ForwardProducer {
       shared_.mailbox.send(WorkTile{});
       shared_.mailbox.send(WorkTile{});
     }
-    if (Traits::kJoinsDecode && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
+    if (Traits::kIsMixed && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
     if (multicasts()) {  // The peer's consumers signal this block until they are done.
       shared_.k.drain();
       shared_.v.drain();
     }
   }
 
-  __forceinline__ void help() {
-    for (WorkTile work; (work = shared_.mailbox.receive()).exists();) gather_blocks(work);
-  }
-
  private:
   static constexpr int kQueries = Traits::kQueries;
-  static constexpr int kKeys = Traits::kKeys;
   /// Whether the next Q has room while the consumers are still at the tile before.
   static constexpr bool kPrefetchesQ = q_stages(kConfig) > 1 || kConfig.q_in_registers;
 
@@ -75,29 +75,25 @@ class ForwardProducer {
     const Range queries{tile.first_query, tile.first_query + kQueries};
     const auto walk =
         Traits::Walk::over(sequence, queries, cluster_queries, -Traits::spare_keys(sequence));
-    const WorkTile work{walk, tile};
+    start({walk, tile});
+  }
+
+  __forceinline__ void start(const WorkTile& work) {
     if constexpr (Traits::kRetries) shared_.retries.add(work);
     launch(work);
     if constexpr (Traits::kRetries) shared_.retries.settle([&](auto& again) { launch(again); });
   }
 
-  /// A tile with few keys has fewer splits than it might.
-  __forceinline__ void start_split(const Tile& tile, int split) {
-    const Folding& folding = arguments_.folding;
-    const Range queries{tile.first_query, tile.first_query + folding.queries()};
-    const auto walk = Traits::Walk::over(tile.own_sequence, queries, queries,
-                                         -Traits::spare_keys(tile.own_sequence));
-    const int splits =
-        min_of(1 + folding.split_blocks.divide(walk.blocks.end - walk.blocks.begin - 1).quotient,
-               folding.most_splits.value());
-    if (split < splits) launch({walk.split(split, splits), tile, 0, split, splits});
-  }
-
   __forceinline__ void launch(const WorkTile& work) {
     shared_.mailbox.send(work);
-    if constexpr (kVariant.paged) return gather_blocks(work);
-
     const Tile& tile = work.tile;
+    if constexpr (Traits::kLoaders > 0) {
+      load_q(tile);
+      static_cast<void>(shared_.demand.acquire());
+      shared_.demand.advance();
+      return;
+    }
+
     if constexpr (kPrefetchesQ) load_q(tile);
     work.for_each_block([&](int block) {
       const Corner keys = corner_of_keys(arguments_.problem, tile, work.first_key(block));
@@ -105,29 +101,6 @@ class ForwardProducer {
       if (!kPrefetchesQ && block == work.first_block) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
     });
-  }
-
-  /// The first warp has the most else to do, and so gets the fewest runs of keys.
-  __forceinline__ void gather_blocks(const WorkTile& work) {
-    constexpr int kRowStep = Traits::kLoaders * kPageRun;
-    const int first_row = (Traits::kLoaders - 1 - warp_) * kPageRun;
-    const int kv_head = work.tile.kv_head(arguments_.problem);
-    if (kPrefetchesQ && warp_ == 0) load_q(work.tile);
-#pragma unroll 1
-    for (int block = work.first_block; block >= work.blocks.begin; --block) {
-      Corner runs[ceil_div(kKeys, kRowStep)];
-#pragma unroll
-      for (int n = 0; n < ceil_div(kKeys, kRowStep); ++n) {
-        const int row = first_row + n * kRowStep;
-        const auto place = row < kKeys ? find_keys<kPageRun>(arguments_.problem.pages, work.tile,
-                                                             block * kKeys + row)
-                                       : PlaceInCache{};
-        runs[n] = {0, place.row, 0, kv_head, place.page};
-      }
-      shared_.k.template gather<kPageRun, kRowStep>(arguments_.k, first_row, runs);
-      if (!kPrefetchesQ && warp_ == 0 && block == work.first_block) load_q(work.tile);
-      shared_.v.template gather<kPageRun, kRowStep>(arguments_.v, first_row, runs);
-    }
   }
 
   __forceinline__ void load_q(const Tile& tile) {
@@ -163,7 +136,6 @@ class ForwardProducer {
   }
 
   const HopperForwardArguments& arguments_;
-  int warp_;
   typename Traits::Shared shared_;
   typename Traits::QPipeline q_;  // the first consumer's; the others' keep step with it
 };

@@ -17,13 +17,24 @@ struct ForwardTraits {
   static constexpr int kValueDim = value_width(kDim, kVariant);
   static constexpr int kConsumers = consumers(kConfig);
   static constexpr bool kIsDense = kVariant.batching == Batching::dense;
-  /// The kernel then runs beside the decode kernel, and the producer's whole warp finds each tile.
-  static constexpr bool kJoinsDecode = kVariant.paged && kVariant.batching == Batching::packed;
-  static constexpr int kLoaders = kVariant.paged ? 4 : 1;
+  /// Such a batch may mix prefill and decoding. The producer's whole warp finds each tile.
+  static constexpr bool kIsMixed = kVariant.paged && kVariant.batching == Batching::packed;
   static constexpr bool kRetries = kVariant.hides_keys();
+  /// The warps that load K and V, so that the scheduler can find the next tile meanwhile. If there
+  /// are none, it loads them itself.
+  static constexpr int kLoaders = kVariant.paged ? 3 : kIsDense || kRetries ? 0 : 1;
+  static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
+  /// TMA copies whole runs of a cache, of which the first and the last may hold hidden keys.
+  static constexpr bool kClearsValues = kVariant.paged && !kVariant.scattered;
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
-  /// Folded tiles have more coordinates than the producer has registers, and its spills are slow.
-  static constexpr int kLentRegisters = kVariant.folded ? 8 : 0;
+  /// Folded tiles have more coordinates than the producer has registers, most of all if it also
+  /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
+  static constexpr int kLentRegisters = [] {
+    if (!kVariant.folded && !kVariant.scattered) return 0;
+    if (kConsumers > 2) return kVariant.softcap || kVariant.alibi ? 0 : 8;
+    if (kDim > 128) return kRetries && tile_registers(kConfig) <= 160 ? 16 : 8;
+    return kVariant.dropout && !kRetries ? 8 : 16;
+  }();
 
   using QLayout = TileLayout<kElement, kWarpgroupRows, kDim>;
   using Staging = StagingLayout<kElement, kDim>;
@@ -43,8 +54,8 @@ struct ForwardTraits {
 
     Tile tile;
     int is_retry = 0;
-    int split = 0;
-    int splits = 0;  ///< if the variant is folded
+    int slot = -1;   ///< for its result, if it is a KV split
+    int filler = 0;  ///< a message is whole chunks
   };
   using Retries = RetryLog<WorkTile, 4 * kConsumers>;
 
@@ -52,13 +63,18 @@ struct ForwardTraits {
   static __forceinline__ int spare_rows(int length) {
     return kIsDense ? 0 : rows_before<kRows>(length);
   }
-  /// Boxes in a cache must begin with their page, so there the consumers clear the ends of V.
+  /// Runs in a cache must begin with their page.
   static __forceinline__ int spare_keys(const Sequence& sequence) {
     return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
-  static_assert(!(kVariant.paged && (kStartsAtDiagonal || kRetries)));
-  static_assert(!(kVariant.folded && (kIsDense || kJoinsDecode || kRetries)));
+  static_assert(!(kClearsValues && kStartsAtDiagonal) && !(kVariant.paged && kRetries));
+  static_assert(!kVariant.folded || kQueries == SplitSlots::kRows);
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
+
+  /// Whether it runs beside the decode kernel, which has waited for the earlier ones.
+  static __forceinline__ bool joins_decode(const ForwardProblem& problem) {
+    return kIsMixed && problem.pages.most_decoded > 0;
+  }
 
   static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {
     return kMayMulticast && arguments.multicast != Multicast::none ? 2 : 1;
@@ -72,6 +88,8 @@ struct ForwardTraits {
     static_assert(Mailbox<WorkTile>::kBytes <= kMailboxBytes);
     Retries retries{barriers() - kRetryLogBytes,
                     barriers() + kBarrierBytes - Retries::kBarrierBytes};
+    /// A loader asks for the next work tile. It has the barriers of the retries.
+    Relay<1, 0> demand{0, barriers() + kBarrierBytes - Retries::kBarrierBytes};
 
     /// One for each consumer, so that the first to finish a tile need not wait for the others.
     [[nodiscard]] __forceinline__ QPipeline q(int consumer) const {
@@ -84,9 +102,10 @@ struct ForwardTraits {
     }
 
     __forceinline__ void initialise(int cluster_size) const {
-      k.initialise(4 * kConsumers * cluster_size, kLoaders);
-      v.initialise(4 * kConsumers * cluster_size, kLoaders);
-      mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaders - 1);
+      k.initialise(4 * kConsumers * cluster_size, max_of(kLoaderThreads, 1));
+      v.initialise(4 * kConsumers * cluster_size, max_of(kLoaderThreads, 1));
+      mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaderThreads);
+      if constexpr (kLoaders > 0) demand.initialise(1);
       if constexpr (kRetries) retries.initialise();
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);

@@ -71,10 +71,13 @@ class RetryLog : public Ring<kLoggedTiles, sizeof(WorkTile) + kWarps * sizeof(u3
   static __forceinline__ void clear_hidden(const WorkTile& work, const ForwardProblem& problem,
                                            const Pipeline<Layout, kStages>& tiles, int first_key) {
     if (work.is_retry != 0) [[unlikely]] {
-      const auto tile = work.tile.afresh();
+      auto tile = work.tile.afresh();
+      // A folded tile has fewer heads and queries than these.
+      const int heads = kVariant.folded ? problem.group.value() : 1;
+      if constexpr (kVariant.folded) tile.head = tile.kv_head(problem) * heads;
       const MaskedKeys<kElement, kVariant, Layout::kRows, 32 * kWarps> hidden(
-          problem, tile, ptx::afresh(first_key),
-          {tile.first_query, tile.first_query + 16 * kWarps});
+          problem, tile, ptx::afresh(first_key), {tile.first_query, tile.first_query + 16 * kWarps},
+          heads);
       hidden.clear(tiles.acquire());
       ptx::fence_shared_for_async();
       ptx::sync_named(1 + kWarps / 4, 32 * kWarps);

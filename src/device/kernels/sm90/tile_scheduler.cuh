@@ -32,34 +32,29 @@ struct ForwardScheduler {
     });
   }
 
-  /// A ragged batch takes all but a block's first tile from a counter, if there is one.
+  /// A ragged batch takes all but a block's first tile from the counter.
   static __forceinline__ void ragged(const Arguments& arguments, int used, Producer& producer) {
-    const u32 worker = ptx::block_index();
-    for (u32 round = 0, index = worker; index < arguments.tiles;) {
-      if constexpr (kVariant.folded) {
-        start_folded(arguments, static_cast<int>(index), used, producer);
-      } else {
-        start(Tile(arguments.problem, arguments.order[static_cast<int>(index)], kQueries, used),
-              producer);
-      }
+    for (u32 index = ptx::block_index(); index < arguments.tiles;) {
+      start(Tile(arguments.problem, arguments.order[static_cast<int>(index)], kQueries, used),
+            producer);
       // One number is drawn for each tile, which brings the counter round to 0.
-      index = arguments.tiles_taken != nullptr
-                  ? arguments.workers + ptx::increment(arguments.tiles_taken, arguments.tiles - 1)
-                  : item_in_round(++round, worker, arguments.workers);
+      index = arguments.workers + ptx::increment(arguments.tiles_taken, arguments.tiles - 1);
     }
   }
 
   /// Even the first tile comes from the counter: a block may get its SM only when decoding is over.
   /// The whole warp must call this.
-  static __forceinline__ void beside_decode(const Arguments& arguments, Producer& producer) {
+  static __forceinline__ void mixed(const Arguments& arguments, Producer& producer) {
     const TileOrder& order = arguments.order;
     const int used = used_sequences<kVariant>(arguments.problem);
     const int slots = Tile::count_slots(arguments.problem, used, order.blocks(), kQueries);
-    while (slots > 0) {
-      const auto index =
-          static_cast<int>(ptx::broadcast(lane() == 0 ? ptx::increment(arguments.tiles_taken) : 0));
-      if (index >= slots * order.heads()) return;
-      const Tile tile(arguments.problem, order.among_first(slots, index), kQueries, used);
+    const u32 tiles = slots * order.heads();
+    while (tiles > 0) {
+      const u32 index = ptx::broadcast(
+          lane() == 0 ? ptx::increment(arguments.tiles_taken, tiles + arguments.workers - 1) : 0);
+      if (index >= tiles) return;
+      const Tile tile(arguments.problem, order.among_first(slots, static_cast<int>(index)),
+                      kQueries, used);
       if (lane() == 0) start(tile, producer);
     }
   }
@@ -70,21 +65,6 @@ struct ForwardScheduler {
     tile.first_query -= Traits::template spare_rows<kQueries>(tile.own_sequence.queries);
     producer.start(tile, {tile.first_query, tile.first_query + kQueries});
   }
-
-  /// The order's heads count the tiles of each group, and each tile has most_splits indices.
-  static __forceinline__ void start_folded(const Arguments& arguments, int index, int used,
-                                           Producer& producer) {
-    const Folding& folding = arguments.folding;
-    const auto [number, split] = folding.most_splits.divide(index);
-    TileIndex place = arguments.order[number];
-    const auto [kv_head, in_group] = folding.group_tiles.divide(place.head);
-    place.head =
-        kv_head * arguments.problem.group.value() + in_group * folding.head_of(kQueries / 16);
-    Tile tile(arguments.problem, place, folding.queries(), used);
-    if (tile.is_empty()) return;
-    tile.first_query -= -tile.own_sequence.queries & (folding.queries() - 1);
-    producer.start_split(tile, split);
-  }
 };
 
 /// The backward kernels'. It calls f(index, used) on a warp's first lane for each tile. Even the
@@ -92,11 +72,21 @@ struct ForwardScheduler {
 template <Variant kVariant, class F>
 __forceinline__ void schedule_backward(const HopperBackwardArguments& arguments, F f) {
   // The other warps touch global memory only for a work tile, so this holds them back too.
-  ptx::wait_for_earlier_kernels();
-  ptx::let_later_kernels_start();
+  const auto wait = [] {
+    ptx::wait_for_earlier_kernels();
+    ptx::let_later_kernels_start();
+  };
+  if (arguments.early_tiles > 0) {
+    ptx::fence_between_kernels();
+  } else {
+    wait();
+  }
   const int used = used_sequences<kVariant>(arguments.problem.forward);
   if (lane() != 0) return;
-  for (u32 index; (index = ptx::increment(arguments.tiles_taken)) < arguments.tiles;) {
+  while (true) {
+    const u32 index = ptx::increment(arguments.tiles_taken);
+    if (index >= arguments.early_tiles) wait();
+    if (index >= arguments.tiles) return;
     f(static_cast<int>(index), used);
   }
 }

@@ -32,7 +32,11 @@ inline float reciprocal(float x) {
   return emulator::flush_subnormal(1 / emulator::flush_subnormal(x));
 }
 
-inline float tanh(float x) { return __builtin_tanhf(x); }
+/// Near ±1 it is about as coarse as a GPU's, which shows in 1 - tanh².
+inline float tanh(float x) {
+  const float exact = __builtin_tanhf(x);
+  return __builtin_fabsf(x) < 1 ? exact : __builtin_rintf(exact * 0x1p18F) * 0x1p-18F;
+}
 
 inline u32 select_bytes(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64{high} << 32 | low;

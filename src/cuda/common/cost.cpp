@@ -1,0 +1,169 @@
+#include "cuda/common/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "core/describe.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+using device::TileWork;
+
+constexpr double kBytesPerMicrosecond = 3.05e6;
+constexpr double kLaunch = 2.4;
+constexpr double kCheckingPages = 5;
+
+/// Of a KV cache the shape tells only the capacity. So one likely batch has equal requests, and
+/// in another a single request has most of the keys.
+std::vector<Batch> likely_requests(const ProblemShape& shape, double count) {
+  const auto queries = static_cast<double>(shape.seq_q);
+  const auto keys = static_cast<double>(shape.seq_k);
+  if (!shape.packed() || shape.max_seqlen_q) {
+    const auto each = static_cast<double>(shape.longest_q());
+    const double shorter = std::max(keys / (count + 4), each);
+    return {{{count, each, keys}}, {{1, each, keys}, {count - 1, each, shorter}}};
+  }
+  // A few queries for each request are likely draft tokens, and more are likely chunks of prefill
+  // among decodes. Requests of fewer queries than these are the decode kernel's.
+  constexpr double kMostDraftTokens = 32;
+  constexpr double kChunk = 1024;
+  const double fewest = shape.max_decode_queries + 1.0;
+  const double prefill = std::max(queries - count + 1, fewest);
+  const double each = queries / count <= kMostDraftTokens ? std::max(queries / count, fewest)
+                                                          : std::min(prefill, kChunk);
+  return {{{std::max(std::round(queries / each), 1.0), each, keys}}, {{1, prefill, keys}}};
+}
+
+std::vector<Batch> likely_batches(const ProblemShape& shape) {
+  const auto count = static_cast<double>(std::max<std::int64_t>(shape.batch, 1));
+  const auto queries = static_cast<double>(shape.seq_q);
+  const auto keys = static_cast<double>(shape.seq_k);
+  if (shape.features.paged) return likely_requests(shape, count);
+  if (!shape.packed() || count == 1) return {{{count, queries, keys}}};
+  const auto longest = [&](std::optional<std::int64_t> hint, double total) {
+    return std::min(hint ? static_cast<double>(*hint) : 4 * total / count, total);
+  };
+  const Sequences first{1, longest(shape.max_seqlen_q, queries), longest(shape.max_seqlen_k, keys)};
+  return {
+      {first,
+       {count - 1, (queries - first.queries) / (count - 1), (keys - first.keys) / (count - 1)}}};
+}
+
+}  // namespace
+
+double expected_time(const ProblemShape& shape,
+                     const std::function<double(const Batch&)>& time_of) {
+  const std::vector<Batch> batches = likely_batches(shape);
+  double product = 1;
+  for (const Batch& batch : batches) product *= time_of(batch);
+  return std::pow(product, 1 / static_cast<double>(batches.size()));
+}
+
+double memory_time(const ProblemShape& shape, std::int64_t more_bytes) {
+  const std::int64_t element = size_of(shape.dtype);
+  const std::int64_t of_query = ((shape.is_backward ? 2 : 1) * shape.dim + shape.dim_v) * element;
+  const auto rows = static_cast<double>(shape.batch_axis() * shape.heads * shape.seq_q);
+  const double of_queries =
+      rows * static_cast<double>(of_query + more_bytes) / kBytesPerMicrosecond;
+  if (shape.features.paged || shape.lookback) return of_queries;  // of unknown keys, or of a few
+  const auto keys = static_cast<double>(shape.batch_axis() * shape.seq_k);
+  return of_queries + (shape.is_backward ? 2 : 1) * keys * memory_time_of_key(shape);
+}
+
+double tiled_backward_time(const ProblemShape& shape) {
+  constexpr double kLaunches = 6;
+  constexpr double kKeyTile = 2.4;  // for an SM to load the keys and write their gradients
+  constexpr double kStep = 1;       // for 64 queries of up to 64 columns, and as long for d_bias
+  constexpr double kStepsOfSplit = 8;
+  const auto blocks = [](std::int64_t rows, int size) {
+    return std::max(std::ceil(static_cast<double>(rows) / size), 1.0);
+  };
+  const double key_blocks = static_cast<double>(shape.batch_axis()) * blocks(shape.seq_k, 128);
+  const double key_tiles = std::max(key_blocks * static_cast<double>(shape.kv_heads), 1.0);
+  const double steps = key_blocks * static_cast<double>(shape.heads) * blocks(shape.seq_q, 64) *
+                       std::max(shape.d_head() / 64.0, 1.0);
+  const double sms = std::min<double>(std::max(key_tiles, steps / kStepsOfSplit), kTypicalSms);
+  const std::int64_t prepared =
+      shape.dim_v * (2 * size_of(shape.dtype) + 1);  // O, dO, the residual
+  return kLaunches +
+         std::max((key_tiles * kKeyTile + steps * kStep) / sms, memory_time(shape, prepared)) +
+         (shape.wants_d_bias ? steps * kStep / kTypicalSms : 0);
+}
+
+double memory_time_of_key(const ProblemShape& shape) {
+  const auto bytes = shape.kv_heads * (shape.dim + shape.dim_v) * size_of(shape.dtype);
+  return static_cast<double>(bytes) / kBytesPerMicrosecond;
+}
+
+double tiled_forward_time(const ProblemShape& shape, int sms) {
+  return overlapped(Tiling(shape, 128, 128).estimate(sms).time, memory_time(shape));
+}
+
+Tiling::Estimate Tiling::estimate(int sms, int slots) const {
+  Estimate result{};
+  const double launches = kLaunch + (shape_.features.paged ? kCheckingPages : 0);
+  result.time = expected_time(shape_, [&](const Batch& batch) {
+    const TileWork work = work_of(batch);
+    int best = 1;
+    float least = work.time(best, static_cast<float>(sms), fullness());
+    for (int index = 1; index < TileWork::kCandidates && work.slots(2) > 0; ++index) {
+      const int splits = TileWork::candidate(index);
+      if (work.slots(splits) > static_cast<float>(slots)) break;
+      const float time = work.time(splits, static_cast<float>(sms), fullness());
+      if (time < least) std::tie(best, least) = std::pair(splits, time);
+    }
+    result.slots = std::max(result.slots, static_cast<int>(std::ceil(work.slots(best))));
+    if (result.split_blocks == 0) result.split_blocks = work.split_blocks(best);
+    return launches + least * block_time();
+  });
+  return result;
+}
+
+float Tiling::key_memory() const {
+  return static_cast<float>(memory_time_of_key(shape_) / block_time());
+}
+
+float Tiling::fullness() const {
+  const auto rows = std::clamp<std::int64_t>(shape_.longest_q(), 1, queries()) *
+                    std::min<std::int64_t>(shape_.group(), heads_);
+  return static_cast<float>(rows) / static_cast<float>(rows_);
+}
+
+/// A score costs its softmax, and a step of a GEMM for each column of K and V.
+double Tiling::block_time() const {
+  const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
+  return rows_ * keys_ * (20e-6 + 0.24e-6 * columns);
+}
+
+TileWork Tiling::work_of(const Batch& batch) const {
+  const auto head_tiles =
+      static_cast<double>(shape_.kv_heads * device::ceil_div<std::int64_t>(shape_.group(), heads_));
+  const bool is_banded = shape_.features.causal && shape_.lookback;
+  const double band =
+      is_banded ? static_cast<double>(*shape_.lookback + shape_.lookahead) : HUGE_VAL;
+  const auto blocks_of = [&](double keys) {
+    return std::ceil(std::max(std::min(keys, band + queries()), 1.0) / keys_);
+  };
+  TileWork work{};
+  for (const auto [count, rows, keys] : batch) {
+    if (count == 0) continue;
+    // Sequences of mixed lengths waste half a tile each.
+    const double per_head = shape_.packed() && count > 1 ? std::max(rows / queries() + 0.5, 1.0)
+                                                         : std::ceil(rows / queries());
+    const double tiles = count * head_tiles * per_head;
+    const double longest = blocks_of(keys);
+    const double shortest =
+        shape_.features.causal ? blocks_of(keys - std::max(rows - queries(), 0.0)) : longest;
+    work.tiles += static_cast<float>(tiles);
+    work.blocks += static_cast<float>(tiles * (longest + shortest) / 2);
+    work.padded_blocks += static_cast<float>(tiles * longest);
+    work.longest = std::max(work.longest, static_cast<int>(longest));
+    work.memory += static_cast<float>(count * std::min(keys, band + rows)) * key_memory();
+  }
+  return work;
+}
+
+}  // namespace tileattn::cuda

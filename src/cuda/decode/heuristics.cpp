@@ -1,0 +1,135 @@
+// The decode family's tiles, schedules and costs, from measurements on an H100.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <vector>
+
+#include "cuda/common/cost.hpp"
+#include "cuda/decode/family.hpp"
+
+namespace tileattn::cuda::decode {
+namespace {
+
+using device::ceil_div;
+using std::int64_t;
+
+/// Of a work tile. Warps cannot share keys if a mask has them cleared, or beyond 96 KiB. They
+/// decide together when to rescale, so the size of a tile shows in the bits.
+int most_rows(const ProblemShape& shape) {
+  if (shape.batch_invariant || shape.features.hides_keys()) return DecodeConfig::kWarpRows;
+  return shape.d_head() <= 128 ? DecodeConfig::kMostRows : DecodeConfig::kMostRows / 2;
+}
+
+double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime::Gpu& gpu) {
+  constexpr double kLaunch = 2.8;
+  constexpr double kCombining = 2.5;
+  constexpr double kTile = 2.5;
+  constexpr double kTileRow = 0.07;
+  constexpr double kStep = 0.3;
+  constexpr double kStepPerElement = 9e-5;  // of its keys
+  constexpr double kSplitRow = 3e-4;
+  constexpr double kMergingInBlock = 0.4;
+  constexpr double kRestartingBlocks = 1.02;  // which leaves an SM without loads
+  constexpr double kSharingAnSm = 1.5;
+
+  const DecodeConfig config = config_for(shape);
+  const bool divides_keys = schedule != DecodeSchedule::by_warp;
+  const int key_warps = divides_keys ? config.warps() : 1;
+  const auto passes = static_cast<double>(ceil_div<int64_t>(most_tokens(shape), config.tokens()));
+  const double request_tiles = passes * static_cast<double>(head_tiles(shape, config));
+  const auto rows = static_cast<double>(rows_in_use(shape, config));
+  const double band =
+      static_cast<double>(shape.lookback.value_or(shape.seq_k) + most_tokens(shape));
+  const int resident =
+      gpu.sm_count * blocks_per_sm(config, gpu) * config.warps() / config.tile_warps() / key_warps;
+  const double step = (kStep + kStepPerElement * config.keys() * config.d_head) / key_warps;
+  const double start = kLaunch + (divides_keys ? kMergingInBlock : 0);
+  return expected_time(shape, [&](const Batch& batch) {
+    double tiles = 0;
+    double steps = 0;
+    double longest = 0;
+    double memory = 0;
+    for (const auto [count, queries, all_keys] : batch) {
+      const double keys = std::min(all_keys, band);
+      tiles += count * request_tiles;
+      steps += count * request_tiles * std::ceil(keys / config.keys());
+      longest = std::max(longest, std::ceil(keys / config.keys()));
+      memory += count * passes * keys * memory_time_of_key(shape);
+    }
+    if (schedule == DecodeSchedule::unsplit) {
+      const double walk = longest * step * (tiles > gpu.sm_count ? kSharingAnSm : 1);
+      return start + std::sqrt(std::hypot(walk * walk, memory * memory));  // a soft maximum
+    }
+    if (divides_keys) memory *= kRestartingBlocks;
+    const double arithmetic = (steps * step + tiles * (kTile + rows * kTileRow)) / resident;
+    const double splits = std::min<double>(steps / device::kFewestSteps, resident);
+    return start + kCombining + std::max(arithmetic, memory) + splits * rows * kSplitRow;
+  });
+}
+
+}  // namespace
+
+// In a mixed batch the tiled family may take some shorter requests, which must not change the
+// workspace.
+int64_t most_tokens(const ProblemShape& shape) {
+  const int64_t tokens = shape.max_decode_queries > 0 ? kMostQueries : shape.longest_q();
+  return std::clamp<int64_t>(tokens, 1, std::max<int64_t>(shape.seq_q, 1));
+}
+
+DecodeConfig config_for(const ProblemShape& shape) {
+  const auto power_of_two = [](int64_t wanted, int most) {
+    return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(wanted, most)));
+  };
+  const int heads =
+      power_of_two(shape.group(), differs_by_head(shape.features) ? 8 : most_rows(shape));
+  // A batch-invariant request on a cache may also come in a mixed batch.
+  const bool is_like_mixed =
+      shape.max_decode_queries > 0 || (shape.features.paged && shape.batch_invariant);
+  const int rows = is_like_mixed
+                       ? std::max(heads, DecodeConfig::kWarpRows)
+                       : std::max(power_of_two(heads * most_tokens(shape), most_rows(shape)), 8);
+  return {.element = shape.element(),
+          .d_head = shape.d_head(),
+          .rows = rows,
+          .heads = heads,
+          .has_fixed_splits = shape.batch_invariant};
+}
+
+int64_t rows_in_use(const ProblemShape& shape, const DecodeConfig& config) {
+  return std::min<int64_t>(config.heads * most_tokens(shape), config.rows);
+}
+
+// Four warps keep an SM's share of the memory busy, unless their stages are small. More would only
+// leave more splits.
+int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu) {
+  const int warps = config.tile_warps() > 1 && config.d_head <= 64 ? 8 : 4;
+  return std::clamp(gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024), 1,
+                    warps / config.warps());
+}
+
+int64_t head_tiles(const ProblemShape& shape, const DecodeConfig& config) {
+  return shape.kv_heads * ceil_div<int64_t>(shape.group(), config.heads);
+}
+
+DecodeSchedule choose_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
+  const DecodeConfig config = config_for(shape);
+  if (!config.can_divide_keys() || shape.max_decode_queries > 0) return DecodeSchedule::by_warp;
+  std::vector schedules{DecodeSchedule::by_warp, DecodeSchedule::by_block};
+  // All blocks must run at once. In a packed batch the combine kernel has other work too.
+  const int blocks = std::min(gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024), 2);
+  if (!shape.packed() && shape.seq_q <= config.tokens() &&
+      shape.batch * head_tiles(shape, config) <= int64_t{gpu.sm_count} * blocks) {
+    schedules.push_back(DecodeSchedule::unsplit);
+  }
+  return std::ranges::min(schedules, {}, [&](auto each) { return time_of(each, shape, gpu); });
+}
+
+double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  constexpr int64_t kFewestInvariantKeys = 256;
+  if (shape.batch_invariant) {  // the size of a cache depends on the batch
+    return shape.features.paged || shape.seq_k > kFewestInvariantKeys ? 0 : HUGE_VAL;
+  }
+  return overlapped(time_of(choose_schedule(shape, gpu), shape, gpu), memory_time(shape));
+}
+
+}  // namespace tileattn::cuda::decode

@@ -1,0 +1,141 @@
+// How the keys and values of a work tile reach the shared memory of the Hopper forward kernel.
+//
+//   contiguous   One thread starts a TMA copy for each block.
+//   paged        A thread of each of three warps starts TMA copies of runs of kPageRun keys.
+//   scattered    Three whole warps copy the same runs row by row, with cp.async.
+#pragma once
+
+#include "device/attention/paged_keys.cuh"
+#include "device/kernels/sm90/forward_traits.cuh"
+
+namespace tileattn::device::hopper {
+
+template <auto kConfig, Variant kVariant>
+class KeyLoader {
+  using Traits = ForwardTraits<kConfig, kVariant>;
+  using WorkTile = typename Traits::WorkTile;
+
+ public:
+  /// `rank` counts among the loader warps.
+  __forceinline__ KeyLoader(const HopperForwardArguments& arguments, int rank)
+      : arguments_(arguments), problem_(arguments.problem), first_row_(rank * kPageRun) {}
+
+  /// For a whole loader warp.
+  __forceinline__ void run() {
+    if (!kVariant.scattered && lane() != 0) return;
+    for (WorkTile work; (work = shared_.mailbox.receive()).exists();) {
+      if constexpr (kVariant.scattered) {
+        copy_rows(work);
+      } else {
+        for_each_step(work, [&](int step) {
+          if constexpr (kVariant.paged) {
+            load_runs(work, work.block_at(step));
+          } else {
+            const Corner keys =
+                corner_of_keys(problem_, work.tile, work.first_key(work.block_at(step)));
+            shared_.k.load(arguments_.k, keys);
+            shared_.v.load(arguments_.v, keys);
+          }
+        });
+      }
+    }
+    if constexpr (kVariant.scattered) ptx::wait_for_copies<0>();
+  }
+
+ private:
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kRowStep = Traits::kLoaders * kPageRun;
+  static constexpr int kRuns = ceil_div(kKeys, kRowStep);  // of a warp, at most
+  static constexpr int kLookups = ceil_div(kRuns, 2);
+  template <class Layout>
+  using RunCopy = TileCopy<Layout, kPageRun, 32, const char>;
+  static constexpr int kPassRows = RunCopy<typename Traits::QLayout>::kRowsPerPass;
+  static constexpr int kOwnRows = kRuns * kPageRun / kPassRows;  // of which a lane copies a part
+  /// Finding a work tile takes about as long as so many blocks. One that is drawn earlier than that
+  /// might have gone to an idle SM.
+  static constexpr int kBlocksAhead = 2;
+
+  template <class F>
+  __forceinline__ void for_each_step(const WorkTile& work, F f) {
+    const int steps = work.blocks.end - work.blocks.begin;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (step == max_of(steps - kBlocksAhead, 0) && first_row_ == 0 && lane() == 0)
+        shared_.demand.publish_per_thread();
+      f(step);
+    }
+  }
+
+  __forceinline__ void load_runs(const WorkTile& work, int block) {
+    Corner runs[kRuns];
+#pragma unroll
+    for (int n = 0; n < kRuns; ++n) {
+      const int row = first_row_ + n * kRowStep;
+      const auto place = row < kKeys
+                             ? find_keys(problem_.pages, work.tile, block * kKeys + row, kPageRun)
+                             : PlaceInCache{};
+      runs[n] = {0, place.row, 0, work.tile.kv_head(problem_), place.page};
+    }
+    shared_.k.template gather<kPageRun, kRowStep>(arguments_.k, first_row_, runs);
+    shared_.v.template gather<kPageRun, kRowStep>(arguments_.v, first_row_, runs);
+  }
+
+  /// Each half of the warp looks up the keys of a run, a block before they are needed.
+  __forceinline__ void copy_rows(const WorkTile& work) {
+    const int kv_head = work.tile.kv_head(problem_);
+    PageLookup<typename Traits::Tile> lookups[kLookups];
+    const auto look_up = [&](int step) {
+#pragma unroll
+      for (int n = 0; n < kLookups; ++n) {
+        const int row = first_row_ + (2 * n + lane() / kPageRun) * kRowStep + lane() % kPageRun;
+        const bool exists = row < kKeys && step < work.blocks.end - work.blocks.begin;
+        lookups[n] = {problem_.pages, work.tile, work.block_at(step) * kKeys + row, exists ? 1 : 0};
+      }
+    };
+    look_up(0);
+    for_each_step(work, [&](int step) {
+      // A shuffle waits behind the consumers' wgmmas, so all are made at once, for K and V
+      // together.
+      const ScatteredCache& cache = arguments_.scattered;
+      int numbers[kOwnRows];
+#pragma unroll
+      for (int n = 0; n < kOwnRows; ++n) {
+        const auto [page, row] = lookups[n * kPassRows / 32].place(problem_.pages);
+        const int own = page < 0 ? -1 : page * cache.page_step + row * cache.row_step;
+        numbers[n] =
+            static_cast<int>(ptx::broadcast(own, n * kPassRows % 32 + lane() / (32 / kPassRows)));
+      }
+      look_up(step + 1);
+      copy_tile(shared_.k, cache.k, kv_head, numbers, problem_.dim);
+      copy_tile(shared_.v, cache.v, kv_head, numbers, problem_.dim_v);
+    });
+  }
+
+  template <class Layout>
+  __forceinline__ void copy_tile(Pipeline<Layout, kConfig.stages>& tiles, const ScatteredRows& rows,
+                                 int kv_head, const int (&numbers)[kOwnRows], int dim) {
+    static_assert(RunCopy<Layout>::kRowsPerPass == kPassRows);
+    tiles.fill([&](SharedTile<Layout> tile) {
+      RunCopy<Layout> copy(tile, rows.data + kv_head * rows.head_stride, 0);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if ((run + 1) * kRowStep > kKeys && first_row_ + run * kRowStep >= kKeys) break;
+        copy.set_tile(tile.from_row(first_row_ + run * kRowStep));
+        copy.template gather<true>(
+            [&](int pass, int /*rest*/) {
+              const int number = numbers[(run * kPageRun + pass) / kPassRows];
+              return FoundRow{static_cast<i64>(u64{static_cast<u32>(number)} * rows.unit),
+                              number >= 0};
+            },
+            Below{dim});
+      }
+    });
+  }
+
+  const HopperForwardArguments& arguments_;
+  const ForwardProblem& problem_;
+  int first_row_;
+  typename Traits::Shared shared_;
+};
+
+}  // namespace tileattn::device::hopper

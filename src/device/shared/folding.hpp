@@ -1,0 +1,124 @@
+// GQA folding and split-KV in the Hopper forward, for calls whose plain tiles would be half empty,
+// too few for the GPU, or too unequal.
+#pragma once
+
+#include "device/shared/types.hpp"
+
+namespace tileattn::device {
+
+/// A row of a KV split's result: the values in fp32, and a sector for their SoftmaxState or RowSum.
+constexpr int split_row_bytes(int dim_v) { return (dim_v + 8) * kFloatBytes; }
+
+/// What the tiles of a call add up to, in blocks of keys. The GPU chooses the number of KV splits
+/// by this from the lengths, and the host chooses the tiles by it from the shape.
+///
+/// The unit of time is one SM's for one block. The constants were fitted on an H100.
+struct TileWork {
+  static constexpr int kFewestSplitBlocks = 2;
+  static constexpr int kCandidates = 32;
+
+  /// The numbers of splits that are tried: each up to 16, and then in steps that grow.
+  static constexpr int candidate(int index) {
+    return index < 16 ? index + 1 : (index % 4 + 5) << (index / 4 - 2);
+  }
+
+  /// Of a split, if the longest tile has so many splits. Shorter tiles have fewer.
+  [[nodiscard]] constexpr int split_blocks(int splits) const {
+    return max_of(static_cast<int>(ceil_div<u32>(longest, splits)), kFewestSplitBlocks);
+  }
+
+  /// At most. A sequence has a slot for each split of each tile, unless no tile of it is split.
+  [[nodiscard]] constexpr float slots(int splits) const {
+    if (split_blocks(splits) >= longest) return 0;
+    const float whole = 1.001F * padded_blocks / static_cast<float>(split_blocks(splits));
+    return min_of(tiles * static_cast<float>(splits), whole + min_of(whole, tiles));
+  }
+
+  /// `fullness` is the fraction of a tile's rows that exist.
+  [[nodiscard]] constexpr float time(int splits, float sms, float fullness) const {
+    const auto length = static_cast<float>(min_of(split_blocks(splits), longest));
+    const bool is_split = length < static_cast<float>(longest);
+    const bool is_even = blocks > kEven * tiles * static_cast<float>(longest);
+    const float parts =
+        is_even ? tiles * up(static_cast<float>(longest) / length) : blocks / length;
+    const float writing = is_split ? kWritingSplit * fullness : 0;
+    const float combining = is_split ? kCombining + kReadingSplit * parts : 0;
+    if (is_even) {  // whole rounds, each bound by arithmetic or by memory
+      const float rounds = up(parts / sms);
+      const auto round = [&](float busy) {
+        return kStart + writing + max_of(length, memory * busy / parts);
+      };
+      return (rounds - 1) * round(sms) + round(parts - (rounds - 1) * sms) + combining;
+    }
+    const float starts = max_of(tiles, parts + tiles / 2) * kStart + parts * writing;
+    const float busy = max_of(blocks / sms, memory) + starts / sms + kTail * length;
+    return max_of(busy, kStart + writing + length) + combining;
+  }
+
+  float tiles;
+  float blocks;
+  float padded_blocks;  ///< if each tile had as many as its sequence's longest
+  int longest;
+  float memory;  ///< the time to read all keys and values once
+
+ private:
+  static constexpr float kStart = 0.7F;
+  static constexpr float kWritingSplit = 2.0F;
+  static constexpr float kReadingSplit = 0.04F;
+  static constexpr float kCombining = 2.2F;
+  static constexpr float kEven = 0.85F;
+  static constexpr float kTail = 0.22F;  // of a split, for which the last SMs work alone
+
+  static constexpr float up(float x) {
+    return x < 1e6F ? static_cast<float>(static_cast<int>(x + 0.999F)) : x;
+  }
+};
+
+/// Whose result a slot holds.
+struct SplitRecord {
+  int batch;
+  int head;       ///< the tile's first
+  int heads;      ///< that exist
+  int first_row;  ///< of the tile in q
+  Range queries;  ///< that exist, counted from there
+  int split;
+  int splits;  ///< of the tile, whose slots are adjacent; 0 if the slot stays empty
+};
+
+/// The workspace: how many slots the call uses, a record for each, and their rows.
+struct SplitSlots {
+  static constexpr int kRows = 128;
+
+  static constexpr i64 rows_at(int slots) { return (1 + slots) * i64{sizeof(SplitRecord)}; }
+  static constexpr i64 slot_bytes(int dim_v) { return i64{kRows} * split_row_bytes(dim_v); }
+  static constexpr i64 bytes(int slots, int dim_v) {
+    return rows_at(slots) + slots * slot_bytes(dim_v);
+  }
+
+  [[nodiscard]] constexpr char* used() const { return data; }
+  [[nodiscard]] constexpr char* record(int slot) const { return data + rows_at(slot); }
+  [[nodiscard]] constexpr char* row(int slot, int row, int dim_v) const {
+    return data + rows_at(capacity) + i64{slot * kRows + row} * split_row_bytes(dim_v);
+  }
+
+  char* data;
+  int capacity;  ///< 0 if the call does not split
+};
+
+/// The warps of a tile take the same queries of several heads of a GQA group.
+struct Folding {
+  /// The warps of a head are adjacent, and each has 16 queries.
+  [[nodiscard]] constexpr int queries() const { return 16 << head_warps_log2; }
+  [[nodiscard]] constexpr int head_of(int warp) const { return warp >> head_warps_log2; }
+  [[nodiscard]] constexpr int query_of(int warp) const { return (16 * warp) & (queries() - 1); }
+
+  int head_warps_log2;
+  Divisor group_tiles;  ///< how many tiles cover a group's heads
+  Divisor head_tiles;   ///< and all heads
+  float key_memory;     ///< TileWork::memory of one key in all KV heads
+  float fullness;
+  int split_blocks;  ///< of a KV split, if the host knows the lengths; otherwise 0
+  SplitSlots slots;
+};
+
+}  // namespace tileattn::device
