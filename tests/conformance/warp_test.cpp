@@ -53,6 +53,20 @@ TEST(Warp, BroadcastReadsLaneZeroOrTheOneThatIsNamed) {
                     }));
 }
 
+const Probe<> kReductions("reductions", {.threads = kTwoWarps}, R"(
+    const int own = static_cast<int>(in[thread]);
+    out[thread] = ptx::sum_of_lanes(own);
+    out[kThreads + thread] = ptx::min_of_lanes(own);
+    out[2 * kThreads + thread] = ptx::max_of_lanes(own);
+)");
+
+TEST(Warp, ReductionsAreSignedAndReachAllLanes) {
+  // The warps hold -20 to 11 and 12 to 43, shuffled.
+  const Words in = tabulate(kTwoWarps, [](int thread) { return (thread ^ 21) - 20; });
+  const int of_warps[] = {-144, 880, -20, 12, 11, 43};
+  kReductions.expect(in, tabulate(3 * kTwoWarps, [&](int i) { return of_warps[i / kLanes]; }));
+}
+
 const Probe<> kAnyLane("any_lane", {.threads = kTwoWarps}, R"(
     for (int i = thread; i < out_count; i += kThreads) {
       const u32 voters = in[i / 32];

@@ -24,10 +24,7 @@ __forceinline__ int count_used(int batch_size, const PerSequence& starts,
     const bool of_keys = key_starts.data != nullptr && decreases(key_starts, index);
     if (of_queries || of_keys) used = min_of(used, index);
   }
-  if (ptx::any_lane(used < batch_size)) [[unlikely]] {
-    used = least_of_lanes(used);
-  }
-  return static_cast<int>(ptx::broadcast(used));
+  return ptx::min_of_lanes(used);
 }
 
 /// The same for a problem of any batching. If it is packed, a whole warp must ask.

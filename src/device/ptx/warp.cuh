@@ -19,6 +19,10 @@ __forceinline__ unsigned broadcast(unsigned value, int from_lane = 0) {
 
 __forceinline__ bool any_lane(bool vote) { return __any_sync(kAllLanes, vote) != 0; }
 
+__forceinline__ int sum_of_lanes(int own) { return __reduce_add_sync(kAllLanes, own); }
+__forceinline__ int min_of_lanes(int own) { return __reduce_min_sync(kAllLanes, own); }
+__forceinline__ int max_of_lanes(int own) { return __reduce_max_sync(kAllLanes, own); }
+
 /// Barrier `id`, from 1 to 15, opens when `threads` have come. This waits for it.
 __forceinline__ void sync_named(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -22,27 +22,16 @@ __forceinline__ float sum_of_lanes(float part) {
   return part;
 }
 
-__forceinline__ int least_of_lanes(int own) {
-#pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2)
-    own = min_of(own, bit_cast<int>(ptx::shuffle_xor(as_float(own), bit)));
-  return own;
-}
-
-struct WarpSum {
-  int before;  ///< of the lower lanes
-  int total;
-};
-
-__forceinline__ WarpSum sum_over_warp(int own) {
-  WarpSum sum{0, own};
+/// The sum of the lower lanes' numbers.
+__forceinline__ int sum_before_lane(int own) {
+  int before = 0;
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) {
-    const int other = bit_cast<int>(ptx::shuffle_xor(as_float(sum.total), bit));
-    if ((lane() & bit) != 0) sum.before += other;
-    sum.total += other;
+    const int other = bit_cast<int>(ptx::shuffle_xor(as_float(own), bit));
+    if ((lane() & bit) != 0) before += other;
+    own += other;
   }
-  return sum;
+  return before;
 }
 
 /// One of some items that lie end to end. size_of(index) gives their sizes, and 0 past the last.
@@ -51,6 +40,12 @@ struct Item {
   int start;
 };
 
+/// Of items of which each lane has one, in order: the one that holds `position`.
+__forceinline__ Item find_lane(int position, int size) {
+  const bool is_earlier = sum_before_lane(size) + size <= position;
+  return {ptx::sum_of_lanes(is_earlier ? 1 : 0), ptx::sum_of_lanes(is_earlier ? size : 0)};
+}
+
 /// The one that holds `position`. If none does, `count` and the sum of all.
 template <class SizeOf>
 __forceinline__ Item find_item(int position, int count, SizeOf size_of) {
@@ -58,13 +53,12 @@ __forceinline__ Item find_item(int position, int count, SizeOf size_of) {
 #pragma unroll 1
   for (; first.index < count; first.index += 32) {
     const int size = size_of(first.index + static_cast<int>(lane()));
-    const WarpSum sum = sum_over_warp(size);
-    if (position < first.start + sum.total) {
-      const bool is_earlier = first.start + sum.before + size <= position;
-      return {first.index + sum_over_warp(is_earlier ? 1 : 0).total,
-              first.start + sum_over_warp(is_earlier ? size : 0).total};
+    const int end = first.start + ptx::sum_of_lanes(size);
+    if (position < end) {
+      const auto [index, start] = find_lane(position - first.start, size);
+      return {first.index + index, first.start + start};
     }
-    first.start += sum.total;
+    first.start = end;
   }
   return {count, first.start};
 }
@@ -76,22 +70,21 @@ class ItemRuns {
   __forceinline__ ItemRuns(int count, SizeOf size_of) : run_(ceil_div<u32>(count, 32)) {
 #pragma unroll 1
     for (int n = 0; n < run_; ++n) own_ += size_of(static_cast<int>(lane()) * run_ + n);
-    sum_ = sum_over_warp(own_);
+    total_ = ptx::sum_of_lanes(own_);
   }
 
-  [[nodiscard]] __forceinline__ int total() const { return sum_.total; }
+  [[nodiscard]] __forceinline__ int total() const { return total_; }
 
   /// The first item of the run that holds `position`.
   [[nodiscard]] __forceinline__ Item near(int position) const {
-    const bool is_earlier = sum_.before + own_ <= position;
-    return {run_ * sum_over_warp(is_earlier ? 1 : 0).total,
-            sum_over_warp(is_earlier ? own_ : 0).total};
+    const auto [run, start] = find_lane(position, own_);
+    return {run_ * run, start};
   }
 
  private:
   int run_;
   int own_ = 0;
-  WarpSum sum_;
+  int total_;
 };
 
 }  // namespace tileattn::device

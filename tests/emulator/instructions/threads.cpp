@@ -77,6 +77,15 @@ u32 shuffle(u32 value, int from_lane, Site site) {
   return mine.result;
 }
 
+int reduce_lanes(int own, int (*combine)(int, int), Site site) {
+  as_warp("redux", site, own, [combine](auto of_lane) {
+    int all = of_lane(0);
+    for (int lane = 1; lane < 32; ++lane) all = combine(all, of_lane(lane));
+    for (int lane = 0; lane < 32; ++lane) of_lane(lane) = all;
+  });
+  return own;
+}
+
 bool any_lane(bool vote, Site site) {
   as_warp("vote", site, vote, [](auto of_lane) {
     bool any = false;

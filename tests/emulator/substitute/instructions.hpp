@@ -39,6 +39,7 @@ void sync_cluster(Site site);
 void wait_for_earlier_kernels();
 void come_to_named_barrier(int id, int threads, bool waits, Site site);
 u32 shuffle(u32 value, int from_lane, Site site);
+int reduce_lanes(int own, int (*combine)(int, int), Site site);
 bool any_lane(bool vote, Site site);
 bool any_thread(bool vote, Site site);
 

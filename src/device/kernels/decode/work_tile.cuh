@@ -53,10 +53,10 @@ struct DecodeWorkTile {
         (divides_keys(arguments) || requests.total() <= kMostAlignedSteps * partitions);
     AlignedSplits aligned{};
     if (is_unsplit(arguments)) {
-      aligned = {1, max_of(-least_of_lanes(-longest), kFewestSteps)};
+      aligned = {1, max_of(ptx::max_of_lanes(longest), kFewestSteps)};
     } else if (may_align) {
       aligned =
-          AlignedSplits::of(requests.total(), partitions, batch_size, -least_of_lanes(-longest));
+          AlignedSplits::of(requests.total(), partitions, batch_size, ptx::max_of_lanes(longest));
     }
     const StreamKPartition partition =
         aligned.parts > 0 ? StreamKPartition(aligned.start_of(batch_size),

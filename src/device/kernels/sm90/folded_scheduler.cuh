@@ -56,9 +56,8 @@ class FoldedScheduler {
   /// A running sum over the sequences, of which the lanes hold 32 at a time.
   struct Offsets {
     __forceinline__ void add(int own) {
-      const WarpSum sum = sum_over_warp(own);
-      begin = end + sum.before;
-      end += sum.total;
+      begin = end + sum_before_lane(own);
+      end += ptx::sum_of_lanes(own);
     }
 
     u32 begin = 0;  ///< of the lane's sequence
@@ -106,7 +105,7 @@ class FoldedScheduler {
       work.memory += static_cast<float>(own.keys) * folding_.key_memory;
     }
     work = {sum_of_lanes<32>(work.tiles), sum_of_lanes<32>(work.blocks),
-            sum_of_lanes<32>(work.padded_blocks), -least_of_lanes(-work.longest),
+            sum_of_lanes<32>(work.padded_blocks), ptx::max_of_lanes(work.longest),
             sum_of_lanes<32>(work.memory)};
     if (work.longest <= TileWork::kFewestSplitBlocks) return kUnsplit;
 
@@ -116,7 +115,7 @@ class FoldedScheduler {
                            ? work.time(splits, arguments_.workers, folding_.fullness)
                            : ptx::infinity();
     // Positive floats are ordered like their bits, of which the lowest give way to the lane.
-    const int best = least_of_lanes(static_cast<int>((bits_of(time) & ~31U) | lane())) % 32;
+    const int best = ptx::min_of_lanes(static_cast<int>((bits_of(time) & ~31U) | lane())) % 32;
     return best == 0 ? kUnsplit : work.split_blocks(TileWork::candidate(best));
   }
 
@@ -139,7 +138,7 @@ class FoldedScheduler {
   }
 
   __forceinline__ void start(u32 index, Producer& producer) const {
-    const int owner = sum_over_warp(tiles_.begin <= index ? 1 : 0).total - 1;
+    const int owner = ptx::sum_of_lanes(tiles_.begin <= index ? 1 : 0) - 1;
     const u32 own_index = index - ptx::broadcast(tiles_.begin, owner);
     const int most_splits = static_cast<int>(ptx::broadcast(splits_, owner));
     const u32 first_slot = ptx::broadcast(slots_.begin, owner);

@@ -18,6 +18,19 @@ inline unsigned broadcast(unsigned value, int from_lane = 0, emulator::Site site
 
 inline bool any_lane(bool vote, emulator::Site site = {}) { return emulator::any_lane(vote, site); }
 
+inline int sum_of_lanes(int own, emulator::Site site = {}) {
+  const auto wrapping_sum = [](int a, int b) { return static_cast<int>(0U + a + b); };
+  return emulator::reduce_lanes(own, wrapping_sum, site);
+}
+
+inline int min_of_lanes(int own, emulator::Site site = {}) {
+  return emulator::reduce_lanes(own, [](int a, int b) { return a < b ? a : b; }, site);
+}
+
+inline int max_of_lanes(int own, emulator::Site site = {}) {
+  return emulator::reduce_lanes(own, [](int a, int b) { return a < b ? b : a; }, site);
+}
+
 inline void sync_named(int id, int threads, emulator::Site site = {}) {
   emulator::come_to_named_barrier(id, threads, true, site);
 }
