@@ -59,9 +59,9 @@ void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream
   // Whatever can fail does so before the first launch.
   if (plan.config) require_runnable(*plan.config, stream.gpu());
   for (const Launch& launch : plan.launches) std::ignore = launch.kernel.load(stream.gpu());
-  std::uint32_t* const counter = plan.needs_counter ? stream.counter() : nullptr;
+  const auto counter = plan.needs_counter ? stream.counter() : runtime::CounterLease{};
 
-  Call call{problem, forward_arguments(problem, plan.shape), stream, counter};
+  Call call{problem, forward_arguments(problem, plan.shape), stream, counter.address};
   if (plan.counts_sequences) call.arguments.ragged.used_sequences = call.workspace();
   for (const Launch& launch : plan.launches) launch.enqueue(launch.kernel.load(stream.gpu()), call);
   PlanLog::note(plan);

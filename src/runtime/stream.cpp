@@ -20,6 +20,11 @@ struct StreamDriver {
   TILEATTN_IMPORT(cuMemAlloc);
 };
 
+struct StreamCounter {
+  std::uint32_t* address = nullptr;
+  std::mutex mutex;
+};
+
 /// A context's counters. Nothing says when a stream or a graph is destroyed, so none is ever freed.
 class Counters {
  public:
@@ -28,9 +33,9 @@ class Counters {
     return chunk_ + --left_;
   }
 
-  std::uint32_t* of_stream(unsigned long long id) {
-    std::uint32_t*& counter = of_streams_[id];
-    if (counter == nullptr) counter = fresh();
+  StreamCounter& of_stream(unsigned long long id) {
+    StreamCounter& counter = of_streams_[id];
+    if (counter.address == nullptr) counter.address = fresh();
     return counter;
   }
 
@@ -55,7 +60,7 @@ class Counters {
 
   std::uint32_t* chunk_ = nullptr;
   std::size_t left_ = 0;
-  std::map<unsigned long long, std::uint32_t*> of_streams_;
+  std::map<unsigned long long, StreamCounter> of_streams_;
 };
 
 }  // namespace
@@ -82,7 +87,7 @@ ContextScope::~ContextScope() {
 Stream::Stream(int gpu_index, void* handle)
     : handle_(handle), context_(context_of(gpu_index, handle)), current_(context_) {}
 
-std::uint32_t* Stream::counter() const {
+CounterLease Stream::counter() const {
   unsigned long long id = 0;  // unlike a handle, it is never used again
   const bool is_captured = is_recording(handle_);
   if (!is_captured) {
@@ -92,9 +97,12 @@ std::uint32_t* Stream::counter() const {
 
   static std::mutex mutex;
   static auto& of_contexts = *new std::map<const Context*, Counters>;
-  const std::scoped_lock lock(mutex);
+  std::unique_lock lock(mutex);
   Counters& counters = of_contexts[&context_];
-  return is_captured ? counters.fresh() : counters.of_stream(id);
+  if (is_captured) return {counters.fresh()};
+  StreamCounter& own = counters.of_stream(id);
+  lock.unlock();  // a launch can block, which must not hold up other streams
+  return {own.address, std::unique_lock(own.mutex)};
 }
 
 }  // namespace tileattn::runtime

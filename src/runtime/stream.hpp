@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 
 #include "runtime/gpu.hpp"
 
@@ -30,6 +31,13 @@ class ContextScope {
   bool switched_ = false;
 };
 
+/// A counter that is 0 when the next kernel starts, and that the kernel must leave so. A call's
+/// kernels may overlap, so no other thread's may come between them while this lives.
+struct CounterLease {
+  std::uint32_t* address = nullptr;
+  std::unique_lock<std::mutex> lock = {};
+};
+
 /// A caller's stream. Its context is current on this thread for as long as the object lives.
 class Stream {
  public:
@@ -41,9 +49,8 @@ class Stream {
   /// The GPU as this stream sees it: a green context has only some of its SMs.
   [[nodiscard]] const Gpu& gpu() const { return context_.gpu; }
 
-  /// A counter that is 0 when the next kernel starts, and that the kernel must leave so. It is the
-  /// stream's own. A graph may run on any stream, so each captured launch gets a new one.
-  [[nodiscard]] std::uint32_t* counter() const;
+  /// The stream's own. A graph may run on any stream, so each captured call gets a new one.
+  [[nodiscard]] CounterLease counter() const;
 
  private:
   void* handle_;

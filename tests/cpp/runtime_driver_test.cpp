@@ -161,13 +161,28 @@ TEST(RuntimeKernel, IsADependentLaunchOnlyWhereGpuAndDriverCan) {
 
 TEST(RuntimeKernel, GetsACounterOfItsOwnInAGraph) {
   with_mock_driver([] {
-    std::set<const std::uint32_t*> counters{Stream(0).counter()};
+    std::set<const std::uint32_t*> counters{Stream(0).counter().address};
     const ScopedVariable capturing("MOCK_CUDA_CAPTURE_STATUS", "1");
     for (int launch = 0; launch < 40'000; ++launch) {
-      const std::uint32_t* const counter = Stream(0).counter();
+      const std::uint32_t* const counter = Stream(0).counter().address;
       ASSERT_EQ(*counter, 0);
       ASSERT_TRUE(counters.insert(counter).second);
     }
+  });
+}
+
+TEST(RuntimeKernel, LeasesAStreamsCounterToOneThreadAtATime) {
+  with_mock_driver([] {
+    const auto ask = [](CUstream_st* stream) {
+      return std::async(std::launch::async, [=] { return Stream(0, stream).counter().address; });
+    };
+    CounterLease first = Stream(0).counter();
+    auto second = ask(nullptr);
+    CUstream_st other{primary_context(0)};
+    EXPECT_NE(ask(&other).get(), first.address);
+    EXPECT_EQ(second.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+    first.lock.unlock();
+    EXPECT_EQ(second.get(), first.address);
   });
 }
 
@@ -266,7 +281,7 @@ TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
     CUctx_st context = green_context(1, 16);
     driver().cuCtxSetCurrent(&context);
     const Kernel kernel(gpu(0), small_kernel(), 32, 96 << 10);
-    const std::uint32_t* const counter = Stream(0).counter();
+    const std::uint32_t* const counter = Stream(0).counter().address;
     EXPECT_EQ(kernel.resident_pairs(Stream(0)), 8);
 
     context.id = 0;
@@ -276,7 +291,7 @@ TEST(RuntimeContext, IsNotMistakenForAnEarlierOneWithItsHandle) {
     EXPECT_EQ(launch(kernel).context, &context);
     EXPECT_EQ(Stream(0).gpu().sm_count, 6);
     EXPECT_EQ(kernel.resident_pairs(Stream(0)), 0);
-    EXPECT_NE(Stream(0).counter(), counter);
+    EXPECT_NE(Stream(0).counter().address, counter);
   });
 }
 
@@ -284,13 +299,13 @@ TEST(RuntimeContext, HoldsTheCountersOfItsStreams) {
   with_mock_driver([] {
     CUctx_st own{.id = 1};
     CUstream_st stream{&own};
-    const std::uint32_t* const counter = Stream(0, &stream).counter();
+    const std::uint32_t* const counter = Stream(0, &stream).counter().address;
     ASSERT_NE(counter, nullptr);
     EXPECT_EQ(*counter, 0);
-    EXPECT_EQ(Stream(0, &stream).counter(), counter);
-    const std::uint32_t* const of_primary = Stream(0).counter();
+    EXPECT_EQ(Stream(0, &stream).counter().address, counter);
+    const std::uint32_t* const of_primary = Stream(0).counter().address;
     driver().cuCtxSetCurrent(&own);
-    EXPECT_THAT(Stream(0).counter(), testing::Not(testing::AnyOf(counter, of_primary)));
+    EXPECT_THAT(Stream(0).counter().address, testing::Not(testing::AnyOf(counter, of_primary)));
     EXPECT_EQ(own.allocations, 1);
   });
 }

@@ -112,11 +112,11 @@ TEST_F(RuntimeGpu, RunsInEachContextThatItsCallerCreates) {
     ok(cuda().create_context(&own, 0, 0));
     ok(cuda().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
     std::async(std::launch::async, [&] {
-      std::uint32_t* const counter = Stream(0, stream).counter();
+      std::uint32_t* const counter = Stream(0, stream).counter().address;
       ASSERT_NE(counter, nullptr);
       kernel.launch(ctas, static_cast<const void*>(&counter), Stream(0, stream));
     }).get();
-    EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(Stream(0, stream).counter())), ctas * 32);
+    EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(Stream(0, stream).counter().address)), ctas * 32);
     ok(cuda().cuCtxDestroy(own));
   }
   kernel.launch(7, &count, Stream(0));
@@ -125,11 +125,11 @@ TEST_F(RuntimeGpu, RunsInEachContextThatItsCallerCreates) {
 
 TEST_F(RuntimeGpu, SurvivesAResetOfTheGpu) {
   const Kernel kernel = load_counting_kernel(32);
-  const std::uint32_t* const lost = Stream(0).counter();
+  const std::uint32_t* const lost = Stream(0).counter().address;
   kernel.launch(1, static_cast<const void*>(&lost), Stream(0));
   ok(cuda().cuDevicePrimaryCtxReset(0));
   SetUp();
-  std::uint32_t* const counter = Stream(0).counter();
+  std::uint32_t* const counter = Stream(0).counter().address;
   ASSERT_NE(counter, nullptr);
   EXPECT_EQ(read(reinterpret_cast<CUdeviceptr>(counter)), 0);
   kernel.launch(2, static_cast<const void*>(&counter), Stream(0));
