@@ -226,6 +226,17 @@ TEST(Emulator, EachBlockOfADependentLaunchMustWaitBeforeItTouchesGlobalMemory) {
   }
 }
 
+const Probe<> kPeeks("peeks", {.blocks = 64, .threads = 1, .options = {.is_dependent = true}}, R"(
+    const u32 early = ptx::peek_bits<4>(in_bytes);
+    ptx::wait_for_earlier_kernels();
+    out[ptx::block_index()] = (early == in[0]) + 2 * (ptx::peek_bits<4>(in_bytes) == in[0]);
+)");
+
+TEST(Emulator, APeekIsSometimesStaleUntilItsBlockHasWaited) {
+  const Words found = kPeeks.run({1000}, 64);
+  EXPECT_THAT(std::set(found.begin(), found.end()), testing::ElementsAre(2, 3));
+}
+
 const Probe<> kLoadsABox("loads_a_box", with_map({}), R"(
     const u32 box = ptx::shared_memory(), barrier = box + 1024;
     ptx::init_mbarrier(barrier, 1);

@@ -1,5 +1,6 @@
 // Loads, stores and asynchronous copies.
 #include <cstring>
+#include <random>
 
 #include "machine/async_proxy.hpp"
 #include "machine/memory.hpp"
@@ -20,7 +21,16 @@ u32 shared_memory() { return Block::kSharedBase; }
 
 void peek_global(void* to, const char* address, u32 size, Site site) {
   check_allocated(address, size, site);
-  std::memcpy(to, address, size);
+  u64 bits = 0;
+  std::memcpy(&bits, address, size);
+  const Block& block = *current_thread().block;
+  if (block.earlier_kernels_may_run && block.stale_seed) {
+    // Half of the numbers are off, in few bits or in many. The address would differ between runs.
+    std::mt19937_64 random(*block.stale_seed ^ bits);
+    const u64 width = random() % 64;
+    if (random() % 2 == 0) bits ^= random() >> (width < 32 ? width : 56 + width % 8);
+  }
+  std::memcpy(to, &bits, size);
 }
 
 void load_global(void* to, const char* address, u32 size, Site site) {

@@ -10,7 +10,7 @@
 namespace emulator {
 namespace {
 
-void populate(Cluster& cluster, int index, const Launch& launch) {
+void populate(Cluster& cluster, int index, const Launch& launch, std::mt19937& random) {
   cluster.blocks = std::vector<Block>(launch.cluster_size);
   int block_index = index * launch.cluster_size;
   for (Block& block : cluster.blocks) {
@@ -18,6 +18,7 @@ void populate(Cluster& cluster, int index, const Launch& launch) {
     block.threads = launch.threads;
     block.cluster = &cluster;
     block.earlier_kernels_may_run = launch.is_dependent;
+    if (random() % 2 == 0) block.stale_seed = random();
     block.warps.resize((launch.threads + 31) / 32);
     block.shared.assign(launch.shared_bytes, Block::kPoison);
     block.plain_stores.resize(launch.shared_bytes / 4);
@@ -46,7 +47,7 @@ Outcome run(const Launch& launch) {
   Outcome outcome;
   for (const int index : order) {
     Cluster cluster;
-    populate(cluster, index, launch);
+    populate(cluster, index, launch, random);
     outcome.fault =
         Scheduler(cluster.blocks, launch.kernel, launch.arguments.data(), random()).run();
     for (Block& block : cluster.blocks) account_for(block, outcome);

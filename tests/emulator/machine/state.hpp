@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "machine/bank_conflicts.hpp"
@@ -76,6 +77,7 @@ struct Block {
   int exited_threads = 0;
   Cluster* cluster = nullptr;
   bool earlier_kernels_may_run = false;
+  std::optional<u32> stale_seed;  ///< of what its peeks find meanwhile, if that is not the truth
   std::vector<Warp> warps;
   std::vector<char> shared;
   std::vector<PlainStore> plain_stores;
