@@ -74,6 +74,8 @@ struct Sequence {
             min_of(seeing<kVariant>(some.begin).end, queries)};
   }
 
+  friend constexpr bool operator==(const Sequence&, const Sequence&) = default;
+
   int first_query_row;
   int first_key_row;
   int queries;

@@ -188,6 +188,11 @@ class StreamKPartition {
         index_(partition),
         own_{partition * length_, min_of((partition + 1) * length_, all_steps)} {}
 
+  constexpr StreamKPartition(AlignedSplits aligned, int partition)
+      : length_(aligned.length),
+        index_(partition),
+        own_{partition * length_, (partition + 1) * length_} {}
+
   [[nodiscard]] constexpr Range steps() const { return own_; }
 
   /// The unit is split where partitions end. `unit` is its place among all steps.

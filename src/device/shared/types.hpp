@@ -70,6 +70,8 @@ struct Range {
   }
   /// The same, counted from `origin`.
   [[nodiscard]] constexpr Range from(int origin) const { return {begin - origin, end - origin}; }
+
+  friend constexpr bool operator==(const Range&, const Range&) = default;
 };
 
 /// Divides numbers below 2^31 by multiplying: a GPU has no integer division, and every thread

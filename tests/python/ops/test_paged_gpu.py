@@ -1,9 +1,11 @@
 """Graphs, streams and sizes of a KV cache: what only a real GPU shows."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from backends import newest_family
 from caches import Cache, judge_paged, random_cache, random_queries
 
 import tileattn
@@ -80,11 +82,51 @@ def test_a_call_sees_what_the_kernels_just_before_it_wrote(cuda):
         assert torch.equal(replayed, expected)
 
 
-def test_two_streams_at_once(cuda, family):
-    calls = [
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize(("keys", "group", "seq_q"), [(300, 4, 1), (2000, 4, 1), (2000, 8, 8)])
+def test_lengths_that_change_while_the_decode_kernel_guesses(keys, group, seq_q, dim):
+    """The lengths are the output of a slow attention call, which lets the next kernel start."""
+    new = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    q, (k, v) = new(4, seq_q, 2 * group, dim), new(2, 4, keys, 2, dim)
+    lengths = torch.zeros(32, dtype=torch.int32, device="cuda")
+    out = lengths.view(torch.float16).view(1, 1, 1, 64)
+    zeros = torch.zeros(1, 65536, 1, 64, dtype=torch.float16, device="cuda")
+    for bits in torch.randint(keys, (20, 32), dtype=torch.int32, device="cuda"):
+        before, values = lengths[:4].clone(), bits.view(torch.float16).expand_as(zeros).contiguous()
+        tileattn.attention(
+            zeros[:, :1], zeros, values, out=out, config=newest_family(), batch_invariant=True
+        )
+        actual = tileattn.attention_paged(q, k, v, seqlens_k=lengths[:4], causal=True)
+        assert not torch.equal(lengths[:4], before)
+        expected = tileattn.attention_paged(q, k, v, seqlens_k=lengths[:4], causal=True)
+        assert torch.equal(actual, expected)
+
+
+def two_mixed_batches(cuda, family):
+    return [
         prepared(cuda, family, random_cache(lengths), seq_q)[1]
         for lengths, seq_q in [([9000, 30, 700], [1, 20, 300]), ([100, 6000], [100, 4])]
     ]
+
+
+def test_two_threads_on_one_stream(cuda, family):
+    """Their forward kernels share the stream's tile counter, and do not wait for earlier ones."""
+    calls = two_mixed_batches(cuda, family)
+    expected = [[call()] * 500 for call in calls]
+    with ThreadPoolExecutor(2) as pool:
+        results = [*pool.map(lambda call: [call() for _ in range(500)], calls)]
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("page_size", [1, 5])
+def test_repeats_on_scattered_pages_are_bitwise_equal(cuda, family, page_size):
+    """The GEMMs read rows that cp.async wrote, with only an mbarrier in between."""
+    _, call, _ = prepared(cuda, family, random_cache([9000, 4000], page_size), [1000, 300])
+    torch.testing.assert_close([call() for _ in range(200)], [call()] * 200, rtol=0, atol=0)
+
+
+def test_two_streams_at_once(cuda, family):
+    calls = two_mixed_batches(cuda, family)
     expected = [call() for call in calls]
     streams, results = [torch.cuda.Stream() for _ in calls], []
     torch.cuda.synchronize()

@@ -30,17 +30,35 @@ class Decode {
         WorkTile::divides_keys(arguments) ? ptx::block_index()
                                           : ptx::block_index() * kConfig.warps() + own_warp);
     const Rows rows(arguments, rank);
-    if (ptx::kHasDependentLaunch && partition < arguments.partitions)
-      look_ahead(arguments, partition, rows.kv_head());
+    if (partition >= arguments.partitions) return follow_earlier_kernels();
+    const ForwardProblem& problem = arguments.problem;
+    prefetch_table(problem);
 
-    ptx::wait_for_earlier_kernels();
-    ptx::let_later_kernels_start();
-    if (partition >= arguments.partitions) return;
-    WorkTile::for_each(arguments, partition, [&](WorkTile work) {
-      work.request.set_head(arguments.problem, rows.head_of(0));
-      Decode(arguments, rows, work, own_warp).compute();
+    Requests requests(problem, WorkTile::is_unsplit(arguments)
+                                   ? Range{partition, partition + 1}
+                                   : Range{0, problem.ragged.batch_size});
+    Scheduler scheduler = Scheduler::of(arguments, requests, partition);
+    if (requests.are_guessed()) prefetch_keys(arguments, requests, scheduler, rows.kv_head());
+    // Wide heads have no registers to spare for a guess that lasts into the loop.
+    if (kDim > 128 && !requests.confirm()) [[unlikely]] {
+      scheduler = Scheduler::of(arguments, requests, partition);
+    }
+
+    const auto compute = [&](WorkTile work) {
+      if (requests.are_guessed()) follow_earlier_kernels();
+      work.request.set_head(problem, rows.head_of(0));
+      Decode tile(arguments, rows, work, own_warp);
+      if (!requests.confirm()) [[unlikely]] {
+        tile.stages_.abandon();
+        return false;
+      }
+      tile.compute();
       return true;
-    });
+    };
+    // A guess that gave the warp no work must be confirmed too.
+    while (!scheduler.for_each(arguments, requests, compute) || !requests.confirm()) [[unlikely]] {
+      scheduler = Scheduler::of(arguments, requests, partition);
+    }
   }
 
  private:
@@ -53,6 +71,8 @@ class Decode {
   static_assert(kVariant.mask != Mask::per_key, "the lanes' heads differ, so they share no flags");
 
   using WorkTile = DecodeWorkTile<kConfig, kVariant>;
+  using Scheduler = DecodeScheduler<kConfig, kVariant>;
+  using Requests = typename Scheduler::Requests;
   using Rows = DecodeRows<kConfig, kVariant>;
   using Result = typename Rows::Result;
 
@@ -61,40 +81,40 @@ class Decode {
     static __forceinline__ int row(int i, u32 own = lane()) { return Rows::token_of(i, own); }
   };
 
-  static constexpr Variant peeking(Variant variant) {
-    variant.peeks = true;
-    return variant;
-  }
-
-  /// While the kernel before still runs, prefetches into the L2 what will likely be the first keys
-  /// and values. In a large batch the guess would take longer than it saves.
-  static __forceinline__ void look_ahead(const Arguments& arguments, int partition, int kv_head) {
+  /// While earlier kernels still run, brings into the L2 what will likely be the first keys and
+  /// values.
+  static __forceinline__ void prefetch_keys(const Arguments& arguments, const Requests& requests,
+                                            const Scheduler& scheduler, int kv_head) {
     const ForwardProblem& problem = arguments.problem;
-    if (problem.ragged.batch_size > 32) return;
-    using Guess = DecodeWorkTile<kConfig, peeking(kVariant)>;
-    prefetch_table(problem);
     int steps_left = kStepsAhead;
-    Guess::for_each(arguments, partition, [&](const auto& work) {
+    scheduler.for_each(arguments, requests, [&](const WorkTile& work) {
+      const typename Requests::Guess request(work.request.batch, work.request.own_sequence);
       const Range steps = work.steps;
       const int end = work.first_key(min_of(steps.begin + steps_left, steps.end));
+#pragma unroll 1
       for (int key = work.first_key(steps.begin) + ptx::thread_index() % kTileThreads; key < end;
            key += kTileThreads) {
-        const auto [page, row] = find_keys(problem.pages, work.request, key);
+        const auto [page, row] = find_keys(problem.pages, request, key);
+        if (page < 0) continue;
+        const char* const k = ptx::opaque(arguments.k.at(page, kv_head, row));
+        const char* const v = ptx::opaque(arguments.v.at(page, kv_head, row));
 #pragma unroll
-        for (int column = 0; column < kDim && page >= 0; column += 128 / bytes_of(kElement)) {
-          const int at = bytes_of(kElement, column);
-          if (column < problem.dim) ptx::prefetch_global(arguments.k.at(page, kv_head, row) + at);
-          if (column < problem.dim_v) ptx::prefetch_global(arguments.v.at(page, kv_head, row) + at);
+        for (int column = 0; column < kDim; column += 128 / bytes_of(kElement)) {
+          if (column < problem.dim) ptx::prefetch_global(k + bytes_of(kElement, column));
+          if (column < problem.dim_v) ptx::prefetch_global(v + bytes_of(kElement, column));
         }
       }
       return (steps_left -= steps.end - steps.begin) > 0;
     });
   }
 
-  /// The guess needs the lengths and then the page table, which meanwhile comes from memory.
+  /// That needs the lengths and then the page table, which meanwhile comes from memory.
   static __forceinline__ void prefetch_table(const ForwardProblem& problem) {
     const PageTable& table = problem.pages;
-    if (!kVariant.paged || table.data == nullptr) return;
+    if (!ptx::kHasDependentLaunch || !kVariant.paged || table.data == nullptr ||
+        problem.ragged.batch_size > Requests::kMostGuessed) {
+      return;
+    }
     const u32 line = ptx::block_index() * kConfig.warps() + ptx::thread_index() / 32;
     const u32 column = line * 16;
     if (lane() < problem.ragged.batch_size &&
@@ -108,7 +128,9 @@ class Decode {
         rows_(rows),
         work_(work),
         stages_(arguments, work, rows.kv_head(), own_warp),
-        queries_(rows.load_queries(work)) {}
+        queries_(rows.load_queries(work)) {
+    stages_.start();
+  }
 
   __forceinline__ void compute() {
     const Segment& segment = work_.segment;
@@ -130,6 +152,7 @@ class Decode {
         rows_.leave_in_slot(result, work_, segment.slot);
       }
     }
+    if (WorkTile::is_unsplit(arguments_)) return;
     if (segment.steps.begin == 0 && rows_.has_first_row() && lane() == 0) {
       const KvSplits splits = segment.splits(work_.blocks.end - work_.blocks.begin);
       ptx::store_global(arguments_.splits + work_.ordinal * sizeof(KvSplits),

@@ -24,7 +24,7 @@ class DecodeStages {
     SharedTile<VLayout> v;
   };
 
-  /// Starts the first copies.
+  /// Starts to look up the first pages.
   __forceinline__ DecodeStages(const DecodeArguments& arguments, const WorkTile& work, int kv_head,
                                u32 own_warp)
       : arguments_(arguments),
@@ -33,12 +33,22 @@ class DecodeStages {
         first_row_(own_warp % kWarps * kPageRun),
         stages_(ptx::shared_memory() + own_warp / kWarps * kConfig.tile_bytes()),
         runs_(arguments.problem.pages, work.request,
-              work.first_key(work.steps.begin) + first_row_) {
+              work.first_key(work.steps.begin) + first_row_) {}
+
+  /// Starts the first copies.
+  __forceinline__ void start() {
 #pragma unroll 1
-    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(work.steps.begin + ahead);
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(work_.steps.begin + ahead);
     // Here this load waits in the shadow of those copies.
     if constexpr (kVariant.paged)
-      runs_.miss_if(exceeds_cache(arguments.problem, work.request.batch));
+      runs_.miss_if(exceeds_cache(arguments_.problem, work_.request.batch));
+  }
+
+  /// In place of the first acquire(). The warp has copied only to its own rows, so it needs no
+  /// other.
+  __forceinline__ void abandon() const {
+    ptx::wait_for_copies<0>();
+    ptx::sync_warp();
   }
 
   /// To be called for each step in turn. It gives up the stage of the step before.

@@ -1,8 +1,7 @@
 // How a warp of the decode kernel finds its partition's work tiles, from nothing but the lengths.
 #pragma once
 
-#include "device/attention/request.cuh"
-#include "device/shared/decode_arguments.hpp"
+#include "device/kernels/decode/requests.cuh"
 
 namespace tileattn::device {
 
@@ -18,82 +17,6 @@ struct DecodeWorkTile {
     return kConfig.can_divide_keys() && arguments.schedule == DecodeSchedule::unsplit;
   }
 
-  /// Calls f(work) for each tile of the partition, until that returns false.
-  template <class F>
-  static __forceinline__ void for_each(const DecodeArguments& arguments, int partition_index, F f) {
-    const ForwardProblem& problem = arguments.problem;
-    const int used = used_sequences<kVariant>(problem);
-    float prefill_rows = 0;  // that a forward kernel takes through a step
-    const int batch_size = problem.ragged.batch_size;
-    Sequence own_sequence{};
-    int longest = 0;  // of the lane's requests, in steps
-    const ItemRuns requests(batch_size, [&](int index) -> int {
-      if (index >= batch_size) return 0;
-      const Head request(problem, index, used);
-      own_sequence = request.own_sequence;
-      const Range blocks = request.template blocks<kConfig.keys()>();
-      const int steps = blocks.end - blocks.begin;
-      if (Head::kPacked && request.tokens(problem) == 0) {
-        prefill_rows += static_cast<float>(request.own_sequence.queries) * kConfig.heads * steps;
-      }
-      const int units = ceil_div<u32>(request.tokens(problem), kTokens);
-      longest = max_of(longest, units > 1 ? StreamKPartition::kMostSteps : units * steps);
-      return units * (kStartingSteps + steps);
-    });
-    const bool makes_room =
-        Head::kPacked && ptx::any_lane(prefill_rows > kRowsWorthRoom * requests.total());
-    const bool has_few_steps =
-        requests.total() < DecodeArguments::kAmpleSteps * arguments.partitions;
-    const int partitions = has_few_steps ? arguments.partitions_of_few_steps
-                           : makes_room  ? arguments.partitions_beside_prefill
-                                         : arguments.partitions;
-    // With more steps, a warp's restarts matter less than the partitions that would stay idle.
-    const bool may_align =
-        !kConfig.has_fixed_splits && 1 < batch_size && batch_size <= partitions &&
-        (divides_keys(arguments) || requests.total() <= kMostAlignedSteps * partitions);
-    AlignedSplits aligned{};
-    if (is_unsplit(arguments)) {
-      aligned = {1, max_of(ptx::max_of_lanes(longest), kFewestSteps)};
-    } else if (may_align) {
-      aligned =
-          AlignedSplits::of(requests.total(), partitions, batch_size, ptx::max_of_lanes(longest));
-    }
-    const StreamKPartition partition =
-        aligned.parts > 0 ? StreamKPartition(aligned.start_of(batch_size),
-                                             batch_size * aligned.parts, partition_index)
-                          : StreamKPartition(requests.total(), partitions, partition_index);
-    const Range own = partition.steps();
-    if (own.begin >= own.end) return;
-
-    const int only = aligned.parts > 0 ? static_cast<u32>(partition_index) / aligned.parts : 0;
-    const int end = aligned.parts > 0 ? only + 1 : batch_size;
-    for (auto [index, start] = aligned.parts > 0
-                                   ? Item{only, aligned.start_of(only) - kStartingSteps}
-                                   : requests.near(own.begin);
-         start < own.end && index < end; ++index) {
-      // A peek is never cached. But it serves only a batch in which each lane has one request.
-      const Head request =
-          kVariant.peeks ? Head(index, broadcast(own_sequence, index)) : Head(problem, index, used);
-      const Range blocks = request.template blocks<kConfig.keys()>();
-      const int steps = blocks.end - blocks.begin;
-      const int tokens = request.tokens(problem);
-      for (int tile = 0; tile * kTokens < tokens; ++tile) {
-        start += kStartingSteps + steps;
-        const Range unit{start - steps, start};
-        if (!unit.meets(own)) continue;
-        const int ordinal = arguments.first_unit(index, request.first_query_row()) + tile;
-        const Segment segment =
-            kConfig.has_fixed_splits
-                ? partition.fixed_segment(ordinal, unit, min_of(tokens, kTokens))
-                : partition.balanced_segment(ordinal, unit);
-        if (segment.steps.begin >= segment.steps.end) continue;
-        if (!f(DecodeWorkTile{request, tile * kTokens, blocks, ordinal, segment,
-                              own_part(arguments, segment.steps)}))
-          return;
-      }
-    }
-  }
-
   [[nodiscard]] __forceinline__ int first_key(int step) const {
     return (blocks.begin + step) * kConfig.keys();
   }
@@ -104,26 +27,100 @@ struct DecodeWorkTile {
   int ordinal;   ///< of the unit
   Segment segment;
   Range steps;  ///< the warp's part of the segment, which may be empty
+};
+
+/// A partition, and the requests that it may meet. For a whole warp.
+template <DecodeConfig kConfig, Variant kVariant>
+struct DecodeScheduler {
+  using WorkTile = DecodeWorkTile<kConfig, kVariant>;
+  using Requests = DecodeRequests<kConfig.element, kVariant>;
+  using Head = typename WorkTile::Head;
+
+  static __forceinline__ DecodeScheduler of(const DecodeArguments& arguments,
+                                            const Requests& requests, int partition_index) {
+    const ForwardProblem& problem = arguments.problem;
+    const int count = requests.size();
+    float prefill_rows = 0;  // that a forward kernel takes through a step
+    int longest = 0;         // of the lane's requests, in steps
+    const ItemRuns runs(count, [&](int index) -> int {
+      if (index >= count) return 0;
+      const Head request = requests.of_lane(index);
+      const Range blocks = request.template blocks<kConfig.keys()>();
+      const int steps = blocks.end - blocks.begin;
+      if (Head::kPacked && request.tokens(problem) == 0) {
+        prefill_rows += static_cast<float>(request.own_sequence.queries) * kConfig.heads * steps;
+      }
+      const int units = ceil_div<u32>(request.tokens(problem), kTokens);
+      longest = max_of(longest, units > 1 ? StreamKPartition::kMostSteps : units * steps);
+      return units * (kStartingSteps + steps);
+    });
+    const int total = runs.total();
+    if (WorkTile::is_unsplit(arguments)) return {{total, 1, 0}, {0, 0}, 1};
+
+    const bool makes_room = Head::kPacked && ptx::any_lane(prefill_rows > kRowsWorthRoom * total);
+    const bool has_few_steps = total < DecodeArguments::kAmpleSteps * arguments.partitions;
+    const int partitions = has_few_steps ? arguments.partitions_of_few_steps
+                           : makes_room  ? arguments.partitions_beside_prefill
+                                         : arguments.partitions;
+    // With more steps, a warp's restarts matter less than the partitions that would stay idle.
+    if (!kConfig.has_fixed_splits && 1 < count && count <= partitions &&
+        (WorkTile::divides_keys(arguments) || total <= kMostAlignedSteps * partitions)) {
+      const auto aligned = AlignedSplits::of(total, partitions, count, ptx::max_of_lanes(longest));
+      if (aligned.parts > 0) {
+        const int only = static_cast<u32>(partition_index) / aligned.parts;
+        return {{aligned, partition_index},
+                {only, aligned.start_of(only) - kStartingSteps},
+                min_of(only + 1, count)};
+      }
+    }
+    const StreamKPartition partition(total, partitions, partition_index);
+    const Range own = partition.steps();
+    return {partition, count > 1 ? runs.near(own.begin) : Item{0, 0},
+            own.begin < own.end ? count : 0};
+  }
+
+  /// Calls f(work) for each work tile. If that returns false, so does this, at once.
+  template <class F>
+  __forceinline__ bool for_each(const DecodeArguments& arguments, const Requests& requests,
+                                F f) const {
+    const Range own = partition.steps();
+    for (auto [index, start] = first; start < own.end && index < end; ++index) {
+      const Head request = requests.of_warp(index);
+      const Range blocks = request.template blocks<kConfig.keys()>();
+      const int steps = blocks.end - blocks.begin;
+      const int tokens = request.tokens(arguments.problem);
+      for (int tile = 0; tile * kTokens < tokens; ++tile) {
+        start += kStartingSteps + steps;
+        const Range unit{start - steps, start};
+        if (!unit.meets(own)) continue;
+        const int ordinal = arguments.first_unit(request.batch, request.first_query_row()) + tile;
+        const Segment segment =
+            kConfig.has_fixed_splits
+                ? partition.fixed_segment(ordinal, unit, min_of(tokens, kTokens))
+                : partition.balanced_segment(ordinal, unit);
+        if (segment.steps.begin >= segment.steps.end) continue;
+        if (!f(WorkTile{request, tile * kTokens, blocks, ordinal, segment,
+                        own_part(arguments, segment.steps)}))
+          return false;
+      }
+    }
+    return true;
+  }
+
+  StreamKPartition partition;
+  Item first;  ///< a request that begins no later than the partition
+  int end;     ///< of the requests
 
  private:
   /// The first warp's is never empty.
   static __forceinline__ Range own_part(const DecodeArguments& arguments, Range steps) {
-    if (!divides_keys(arguments)) return steps;
+    if (!WorkTile::divides_keys(arguments)) return steps;
     const auto edge = [&](u32 n) {
       return steps.begin +
              static_cast<int>(ceil_div<u32>(n * (steps.end - steps.begin), kConfig.warps()));
     };
-    const u32 own = ptx::thread_index_afresh() / 32;
+    const u32 own = static_cast<u32>(ptx::thread_index_afresh()) / 32;
     return {edge(own), edge(own + 1)};
-  }
-
-  static __forceinline__ Sequence broadcast(Sequence own, int from_lane) {
-    const auto take = [&](auto&... fields) {
-      ((fields = static_cast<int>(ptx::broadcast(fields, from_lane))), ...);
-    };
-    take(own.first_query_row, own.first_key_row, own.queries, own.keys, own.offset,
-         own.seen_by_first.begin, own.seen_by_first.end);
-    return own;
   }
 
   static constexpr int kTokens = kConfig.tokens();
