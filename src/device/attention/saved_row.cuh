@@ -73,6 +73,13 @@ class RowTerms {
     return row_.is_void() ? 0 : -fractions_.of_sink() * ptx::exp2(log2_fraction_) * delta;
   }
 
+  /// The sum of dS over all keys, which without a sink is dLSE. Adding it up would leave the
+  /// rounding error of delta, where all else cancels. NaN after a merge.
+  [[nodiscard]] __forceinline__ float d_s_sum(float product) const {
+    const float sum = fractions_.of_keys() * row_.d_lse + fractions_.of_sink() * product;
+    return row_.is_void() ? 0 : is_merged_ ? as_float(kNanBits) : sum;
+  }
+
  private:
   static __forceinline__ bool is_same_lse(float own, float given) {
     return ptx::abs(own - given) <= 0x1p-14F + kLseRounding * ptx::abs(given);

@@ -36,7 +36,8 @@ struct RowStats {
 /// What few calls need of the same queries. It is never copied to shared memory.
 struct RareRowStats {
   float maxima[RowStats::kRows];
-  float d_sinks[RowStats::kRows];  ///< each row's term
+  float d_sinks[RowStats::kRows];   ///< each row's term
+  float d_s_sums[RowStats::kRows];  ///< over all keys, or NaN if only the keys can tell
 };
 
 /// The RowStats of all heads. Each sequence has whole slots, as a grid of tiles of kSlotRows has.
@@ -65,6 +66,9 @@ struct StatsTable {
   }
   [[nodiscard]] constexpr char* d_sink(u32 record, u32 row) const {
     return maximum(record, row) + sizeof(RareRowStats::maxima);
+  }
+  [[nodiscard]] constexpr char* d_s_sum(u32 record, u32 row) const {
+    return d_sink(record, row) + sizeof(RareRowStats::d_sinks);
   }
 
   char* data;

@@ -26,6 +26,31 @@ def test_four_keys_under_one_huge_bias_share_the_gradient(hardware, fill):
     np.testing.assert_array_equal(gradients["d_v"], 0.25)
 
 
+@pytest.mark.parametrize("shape", [(), (2, 2, 1, 1), (70, 1)], ids=str)
+def test_a_bias_that_all_keys_share_moves_only_the_lse(gpu, family, shape):
+    q, k, v = (made_alike(x, 1 / 16) for x in random_inputs("bf16", seq_k=140))
+    d_out, d_lse = random_upstream(q, v)
+    d_lse = np.rint(d_lse)  # which keeps its sums exact
+    bias = np.full(shape, 0.5, q.dtype)
+    actual = gpu.run_backward(q, k, v, d_out, d_lse=d_lse, bias=bias, config=family)["d_bias"]
+    expected = reference.gradients(q, k, v, d_out, d_lse, bias=bias)["d_bias"]
+    np.testing.assert_allclose(actual.astype(float), expected, atol=1e-4)
+
+
+def test_a_part_of_a_merge_gets_its_own_share_of_such_a_bias(backend):
+    q, k, v = random_inputs("bf16", seq_k=280)
+    d_out, d_lse = random_upstream(q, v)
+    bias = np.zeros((70, 1), q.dtype)
+    out, lse = reference.attention(q, k, v)
+    merged = out.astype(q.dtype, order="C"), lse.astype(np.float32)
+    part = backend.run_backward(
+        q, k[:, :140], v[:, :140], d_out, d_lse=d_lse, bias=bias, results=merged
+    )
+    of_scores = reference.gradients(q, k, v, d_out, d_lse, bias=np.zeros((70, 280)))["d_bias"]
+    expected = {"d_bias": of_scores[:, :140].sum(axis=1, keepdims=True)}
+    assert relative_errors(part, expected)["d_bias"] < 1e-2
+
+
 def test_a_float64_bias_beyond_float32_stays_finite(framework):
     q, k, v = random_inputs("bf16", batch=1, seq_q=2, seq_k=4, heads=1)
     bias = np.repeat([[np.finfo(np.float64).min], [-np.inf]], 4, axis=1)

@@ -50,6 +50,7 @@ class BiasGradient {
       for (int head = heads.begin; head < heads.end; ++head) {
         for (int block = queries.begin; block < queries.end; ++block) {
           const Tile tile(arguments.problem.forward, {batch, head, block}, kTile);
+          if (arguments.keys.is_summed && kernel.add_known_sums(tile, key_split == 0)) continue;
           for (int key_block = keys.begin; key_block < keys.end; ++key_block) {
             kernel.add(tile, key_block * kTile - tile.first_key_row());
           }
@@ -91,6 +92,26 @@ class BiasGradient {
         problem_(arguments.problem),
         warp_row_(static_cast<int>(warp()) * kWarpQueries) {
     sums_.clear();
+  }
+
+  /// In place of add() for all keys, unless a row's sum is not known. One split `counts` them.
+  __forceinline__ bool add_known_sums(const Tile& tile, bool counts) {
+    static_assert(kTile == RowStats::kRows);
+    const u32 record = problem_.stats.first_record(tile, tile.head) + tile.first_query / kTile;
+    float known[Scores::kLaneRows];
+    bool is_unknown = false;
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      const int row = warp_row_ + Scores::row(i, lane_afresh());
+      known[i] = as_float(ptx::load_bits<4>(problem_.stats.d_s_sum(record, row)));
+      is_unknown |= known[i] != known[i];
+    }
+    if (ptx::any_thread(is_unknown)) return false;
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      if (counts && Scores::column(0) == 0) sums_(i, 0) += known[i];
+    }
+    return true;
   }
 
   __forceinline__ void add(const Tile& tile, int first_key) {

@@ -162,7 +162,8 @@ class PrepareBackward {
     const ForwardProblem& forward = problem_.forward;
     const RowTerms terms(own, forward.scalars.unit,
                          read_sink<kElement>(forward, tile_.batch, tile_.head));
-    const float delta = terms.delta(terms.product(own.products));
+    const float product = terms.product(own.products);
+    const float delta = terms.delta(product);
 
     const StatsTable& stats = problem_.stats;
     const u32 record = record_ + row / RowStats::kRows;
@@ -172,6 +173,8 @@ class PrepareBackward {
     if (has_maxima) ptx::store_global(stats.maximum(record, place), terms.max());
     if (forward.sinks.data != nullptr)
       ptx::store_global(stats.d_sink(record, place), terms.d_sink(delta));
+    if (forward.bias.rows.data != nullptr)
+      ptx::store_global(stats.d_s_sum(record, place), terms.d_s_sum(product));
 
     const Range seen = tile_.sequence(forward).template seen_by<kVariant>(first_query_ + row);
     if (!queries_.holds(first_query_ + row) || seen.begin < seen.end) return;
