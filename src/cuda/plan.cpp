@@ -150,7 +150,7 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   }
   const KernelFamily* special = special_family(shape, gpu, preferences.choice);
   if (special != nullptr) plan.shape.max_decode_queries = special->takes_only_up_to(shape);
-  if (special == nullptr || shape.max_decode_queries > 0) {
+  if (special == nullptr || shape.mixed()) {
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
   }
   if (special != nullptr) {

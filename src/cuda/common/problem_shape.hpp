@@ -46,8 +46,8 @@ struct ProblemShape {
   /// Whether the gradient of the bias is summed over batch, heads, queries and keys.
   std::array<bool, 4> d_bias_sums = {};
 
-  /// Set by the plan. The decode kernel takes the requests that have no more queries, and in a
-  /// packed batch the tiled kernels pass over those. It is 0 unless that kernel runs.
+  /// Above 0 in a mixed batch, where the plan gives the decode kernel the requests that have no
+  /// more queries, and a tiled kernel the others.
   int max_decode_queries = 0;
 
   friend bool operator==(const ProblemShape&, const ProblemShape&) = default;
@@ -55,6 +55,7 @@ struct ProblemShape {
 
   [[nodiscard]] bool packed() const { return features.batching == device::Batching::packed; }
   [[nodiscard]] bool ragged() const { return features.batching != device::Batching::dense; }
+  [[nodiscard]] bool mixed() const { return max_decode_queries > 0; }
   [[nodiscard]] bool empty() const { return (batch == 0 && !packed()) || seq_q == 0 || heads == 0; }
 
   /// The size of the tensors' batch axis. Packed tensors count as one entry.

@@ -38,15 +38,13 @@ device::Variant variant_for(const ProblemShape& shape) {
 }
 
 /// In a packed batch that no tiled kernel shares, a request may be longer than expected.
-bool takes_any_length(const ProblemShape& shape) {
-  return shape.packed() && shape.max_decode_queries == 0;
-}
+bool takes_any_length(const ProblemShape& shape) { return shape.packed() && !shape.mixed(); }
 
 /// How much work there can be. The lengths are known only on the GPU.
 struct WorkBounds {
   WorkBounds(const ProblemShape& shape, const DecodeConfig& config)
       : tokens(takes_any_length(shape) ? config.tokens() : most_tokens(shape)),
-        units_per_request(ceil_div<int64_t>(most_tokens(shape), config.tokens())),
+        units_per_request(token_tiles(shape, config)),
         units(takes_any_length(shape) ? shape.batch + shape.seq_q / config.tokens()
                                       : shape.batch * units_per_request),
         unit_steps(device::kStartingSteps +
@@ -105,9 +103,7 @@ int DecodeFamily::takes_only_up_to(const ProblemShape& shape) const {
 }
 
 void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
-  const ProblemShape shape = plan.shape;
-  if (shape.max_decode_queries == 0)
-    plan.shape.max_decode_queries = std::numeric_limits<int>::max();
+  const ProblemShape& shape = plan.shape;
   const DecodeConfig config = config_for(shape);
   const WorkBounds work(shape, config);
   if (!work.fits_32_bits) {
@@ -115,7 +111,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
            " keys, which is too much for one GPU call; split the batch");
   }
 
-  const DecodeSchedule schedule = choose_schedule(shape, gpu);
+  const DecodeSchedule schedule = fastest_schedule(shape, gpu).schedule;
   const bool is_unsplit = schedule == DecodeSchedule::unsplit;
   const int blocks = blocks_per_sm(config, gpu);
   const int block_ranks = schedule == DecodeSchedule::by_warp ? config.warps() : 1;
@@ -167,13 +163,14 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   plan.workspace_bytes = slots_at + slots * sizes.slot_bytes;
 
   const auto on_blocks = [&](int64_t count) {
-    return [=](const runtime::Kernel& kernel, const Call& call) {
+    return [=, takes_all = !shape.mixed()](const runtime::Kernel& kernel, const Call& call) {
       const Problem& problem = call.problem;
       DecodeArguments arguments = sizes;
       arguments.q = in_bytes(problem.q, problem.dtype);
       arguments.k = in_bytes(problem.k, problem.dtype);
       arguments.v = in_bytes(problem.v, problem.dtype);
       arguments.problem = call.arguments;
+      if (takes_all) arguments.problem.pages.most_decoded = std::numeric_limits<int>::max();
       arguments.splits = call.workspace() + splits_at;
       arguments.slots = call.workspace() + slots_at;
       kernel.launch(count, &arguments, call.stream, {.is_dependent = true});

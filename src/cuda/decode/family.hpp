@@ -29,12 +29,19 @@ class DecodeFamily final : public KernelFamily {
 std::int64_t most_tokens(const ProblemShape& shape);
 
 DecodeConfig config_for(const ProblemShape& shape);
-DecodeSchedule choose_schedule(const ProblemShape& shape, const runtime::Gpu& gpu);
+
+struct TimedSchedule {
+  DecodeSchedule schedule;
+  double time;  ///< an estimate, in microseconds
+};
+TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gpu);
 
 /// Of a work tile.
 std::int64_t rows_in_use(const ProblemShape& shape, const DecodeConfig& config);
 /// How many work tiles cover all heads of a token.
 std::int64_t head_tiles(const ProblemShape& shape, const DecodeConfig& config);
+/// And all tokens of a request.
+std::int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config);
 int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda::decode

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <vector>
 
 #include "cuda/common/cost.hpp"
 #include "cuda/decode/family.hpp"
@@ -20,6 +19,10 @@ int most_rows(const ProblemShape& shape) {
   return shape.d_head() <= 128 ? DecodeConfig::kMostRows : DecodeConfig::kMostRows / 2;
 }
 
+int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
+  return gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024);
+}
+
 double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime::Gpu& gpu) {
   constexpr double kLaunch = 2.8;
   constexpr double kCombining = 2.5;
@@ -35,7 +38,7 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
   const DecodeConfig config = config_for(shape);
   const bool divides_keys = schedule != DecodeSchedule::by_warp;
   const int key_warps = divides_keys ? config.warps() : 1;
-  const auto passes = static_cast<double>(ceil_div<int64_t>(most_tokens(shape), config.tokens()));
+  const auto passes = static_cast<double>(token_tiles(shape, config));
   const double request_tiles = passes * static_cast<double>(head_tiles(shape, config));
   const auto rows = static_cast<double>(rows_in_use(shape, config));
   const double band =
@@ -72,7 +75,7 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
 // In a mixed batch the tiled family may take some shorter requests, which must not change the
 // workspace.
 int64_t most_tokens(const ProblemShape& shape) {
-  const int64_t tokens = shape.max_decode_queries > 0 ? kMostQueries : shape.longest_q();
+  const int64_t tokens = shape.mixed() ? kMostQueries : shape.longest_q();
   return std::clamp<int64_t>(tokens, 1, std::max<int64_t>(shape.seq_q, 1));
 }
 
@@ -83,8 +86,7 @@ DecodeConfig config_for(const ProblemShape& shape) {
   const int heads =
       power_of_two(shape.group(), differs_by_head(shape.features) ? 8 : most_rows(shape));
   // A batch-invariant request on a cache may also come in a mixed batch.
-  const bool is_like_mixed =
-      shape.max_decode_queries > 0 || (shape.features.paged && shape.batch_invariant);
+  const bool is_like_mixed = shape.mixed() || (shape.features.paged && shape.batch_invariant);
   const int rows = is_like_mixed
                        ? std::max(heads, DecodeConfig::kWarpRows)
                        : std::max(power_of_two(heads * most_tokens(shape), most_rows(shape)), 8);
@@ -103,25 +105,33 @@ int64_t rows_in_use(const ProblemShape& shape, const DecodeConfig& config) {
 // leave more splits.
 int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu) {
   const int warps = config.tile_warps() > 1 && config.d_head <= 64 ? 8 : 4;
-  return std::clamp(gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024), 1,
-                    warps / config.warps());
+  return std::clamp(blocks_that_fit(config, gpu), 1, warps / config.warps());
 }
 
 int64_t head_tiles(const ProblemShape& shape, const DecodeConfig& config) {
   return shape.kv_heads * ceil_div<int64_t>(shape.group(), config.heads);
 }
 
-DecodeSchedule choose_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
+int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config) {
+  return ceil_div<int64_t>(most_tokens(shape), config.tokens());
+}
+
+TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
+  TimedSchedule best{DecodeSchedule::by_warp, time_of(DecodeSchedule::by_warp, shape, gpu)};
+  const auto consider = [&](DecodeSchedule schedule) {
+    if (const double time = time_of(schedule, shape, gpu); time < best.time)
+      best = {schedule, time};
+  };
   const DecodeConfig config = config_for(shape);
-  if (!config.can_divide_keys() || shape.max_decode_queries > 0) return DecodeSchedule::by_warp;
-  std::vector schedules{DecodeSchedule::by_warp, DecodeSchedule::by_block};
+  if (!config.can_divide_keys() || shape.mixed()) return best;
+  consider(DecodeSchedule::by_block);
   // All blocks must run at once. In a packed batch the combine kernel has other work too.
-  const int blocks = std::min(gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024), 2);
+  const int resident = gpu.sm_count * std::min(blocks_that_fit(config, gpu), 2);
   if (!shape.packed() && shape.seq_q <= config.tokens() &&
-      shape.batch * head_tiles(shape, config) <= int64_t{gpu.sm_count} * blocks) {
-    schedules.push_back(DecodeSchedule::unsplit);
+      shape.batch * head_tiles(shape, config) <= resident) {
+    consider(DecodeSchedule::unsplit);
   }
-  return std::ranges::min(schedules, {}, [&](auto each) { return time_of(each, shape, gpu); });
+  return best;
 }
 
 double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
@@ -129,7 +139,7 @@ double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
   if (shape.batch_invariant) {  // the size of a cache depends on the batch
     return shape.features.paged || shape.seq_k > kFewestInvariantKeys ? 0 : HUGE_VAL;
   }
-  return overlapped(time_of(choose_schedule(shape, gpu), shape, gpu), memory_time(shape));
+  return overlapped(fastest_schedule(shape, gpu).time, memory_time(shape));
 }
 
 }  // namespace tileattn::cuda::decode

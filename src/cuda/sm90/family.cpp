@@ -115,7 +115,7 @@ Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const Ho
     arguments.folding = in_workspace(folding, call);
     kernel.launch(blocks, &arguments, call.stream, {.is_dependent = true});
   };
-  return {spec, enqueue, shape.max_decode_queries > 0};
+  return {spec, enqueue, shape.mixed()};
 }
 
 void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu) {

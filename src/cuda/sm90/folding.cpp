@@ -39,8 +39,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
   const Footprint block = family.footprint(config);
   const int most_slots = shape.has_workspace ? kSlotsPerSm * gpu.sm_count : 0;
   const bool has_known_lengths = !shape.ragged();
-  const double worth_changing =
-      shape.max_decode_queries > 0 ? kWorthChangingBesideDecode : kWorthChanging;
+  const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;
   const auto most_heads =
       std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(shape.group(), block.B_r / 16));
   for (auto heads = static_cast<int>(most_heads); heads > 0; heads /= 2) {

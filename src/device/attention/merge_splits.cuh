@@ -6,20 +6,18 @@
 
 namespace tileattn::device {
 
-/// Each split has `dim` values that are not normalised, their SoftmaxState, and in training its
-/// RowSum::excess.
 struct SplitRows {
   /// Past the end the last split is repeated with a max of -inf: a branch would part the loads.
   [[nodiscard]] __forceinline__ const char* row_of(int split) const {
     return first + static_cast<u32>(min_of(split, count - 1)) * stride;
   }
   [[nodiscard]] __forceinline__ SoftmaxState state_of(int split) const {
-    const u64 pair = ptx::load_bits<8>(row_of(split) + kFloatBytes * dim);
+    const u64 pair = ptx::load_bits<8>(row_of(split) + split_state_at(dim));
     return {split < count ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
             as_float(static_cast<u32>(pair >> 32))};
   }
   [[nodiscard]] __forceinline__ float excess_of(int split) const {
-    return as_float(ptx::load_bits<4>(row_of(split) + kFloatBytes * dim + sizeof(SoftmaxState)));
+    return as_float(ptx::load_bits<4>(row_of(split) + split_excess_at(dim)));
   }
 
   const char* first;

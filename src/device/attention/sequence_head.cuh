@@ -5,13 +5,17 @@
 
 namespace tileattn::device {
 
+template <Element kElement>
+__forceinline__ float read_of_head(const PerHead& numbers, int batch, int head) {
+  const char* address = numbers.data + batch * numbers.batch_stride + head * numbers.head_stride;
+  return load_number<kElement>(address, numbers.is_fp32);
+}
+
 /// For a kernel that serves calls with sinks and without. A head without one has -inf.
 template <Element kElement>
 __forceinline__ float read_sink(const ForwardProblem& problem, int batch, int head) {
-  const PerHead& sinks = problem.sinks;
-  if (sinks.data == nullptr) return -ptx::infinity();
-  return load_number<kElement>(sinks.data + batch * sinks.batch_stride + head * sinks.head_stride,
-                               sinks.is_fp32);
+  if (problem.sinks.data == nullptr) return -ptx::infinity();
+  return read_of_head<kElement>(problem.sinks, batch, head);
 }
 
 template <Element kElement, Variant kVariant>
@@ -46,8 +50,7 @@ struct SequenceHead {
   }
 
   [[nodiscard]] __forceinline__ float read(const PerHead& numbers) const {
-    const char* address = numbers.data + batch * numbers.batch_stride + head * numbers.head_stride;
-    return load_number<kElement>(address, numbers.is_fp32);
+    return read_of_head<kElement>(numbers, batch, head);
   }
 
   /// False for the rows of packed tensors before the first sequence, and after the last.

@@ -48,6 +48,11 @@ struct SoftmaxState {
   float sum = 0;
 };
 
+/// A row of a KV split has `dim` values that are not normalised, their SoftmaxState, and in
+/// training its RowSum::excess.
+constexpr int split_state_at(int dim) { return kFloatBytes * dim; }
+constexpr int split_excess_at(int dim) { return split_state_at(dim) + int{sizeof(SoftmaxState)}; }
+
 /// The states of a warp's rows, with their unnormalised outputs.
 template <class Output, int kLaneRows>
 struct PartialOutput {
@@ -85,7 +90,7 @@ struct PartialOutput {
                            bits_of(values(i, j + 1)));
     }
     if (Output::column(0, own) == 0)
-      ptx::store_global(to + kFloatBytes * dim, states[i].max, states[i].sum);
+      ptx::store_global(to + split_state_at(dim), states[i].max, states[i].sum);
   }
 
   /// With a sum of 1, the values are the output and the max is the LSE.

@@ -295,7 +295,7 @@ class ForwardConsumer {
       char* const to = folding_.slots.row(work_.slot, 16 * warp_ + row, problem_.dim_v);
       split.store_row(i, to, problem_.dim_v, Below{problem_.dim_v}, own);
       if (kVariant.saves && Output::column(0, own) == 0)
-        ptx::store_global(to + kFloatBytes * problem_.dim_v + sizeof(SoftmaxState), excess);
+        ptx::store_global(to + split_excess_at(problem_.dim_v), excess);
     }
   }
 
