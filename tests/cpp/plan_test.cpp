@@ -89,6 +89,14 @@ TEST(Plan, DecodesTheUsualStepsOfServing) {
   }
 }
 
+TEST(Plan, DecodesOneQueryOnManyKeysInAnyBatch) {
+  ProblemShape step = sized(1, 4096);
+  step.heads = 32;
+  for (step.batch = 1; step.batch <= 64; ++step.batch) {
+    EXPECT_EQ(kernels_of(step).front(), "decode") << step.batch;
+  }
+}
+
 TEST(Plan, GivesAWarpToEachHeadWhereATileWouldBeNearlyEmpty) {
   const auto is_short = [](ProblemShape shape, const KernelChoice& choice = {}, int dim = 64) {
     shape.dim = shape.dim_v = dim;

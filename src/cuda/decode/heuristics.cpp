@@ -139,7 +139,11 @@ double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
   if (shape.batch_invariant) {  // the size of a cache depends on the batch
     return shape.features.paged || shape.seq_k > kFewestInvariantKeys ? 0 : HUGE_VAL;
   }
-  return overlapped(fastest_schedule(shape, gpu).time, memory_time(shape));
+  // The estimates are coarse, so a nearly empty tile of 128 rows must promise a clear gain.
+  constexpr double kWorthATile = 0.95;
+  const bool fits_a_warp = shape.group() * most_tokens(shape) <= DecodeConfig::kWarpRows;
+  return (fits_a_warp ? kWorthATile : 1) *
+         overlapped(fastest_schedule(shape, gpu).time, memory_time(shape));
 }
 
 }  // namespace tileattn::cuda::decode
