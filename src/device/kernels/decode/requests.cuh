@@ -15,7 +15,7 @@ constexpr Variant peeking(Variant variant) {
   return variant;
 }
 
-/// In this order, because a forward kernel beside this one does not wait for itself.
+/// In this order, because the forward kernel that runs beside this one relies on its wait.
 __forceinline__ void follow_earlier_kernels() {
   ptx::wait_for_earlier_kernels();
   ptx::let_later_kernels_start();
