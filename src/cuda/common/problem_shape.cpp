@@ -140,8 +140,9 @@ ProblemClass class_of(const ProblemShape& shape) {
   if (shape.features.causal && shape.lookback) {
     length = std::min(length, *shape.lookback + 1 + shape.lookahead);
   }
-  // The sizes of a paged call depend on its batch.
-  if (shape.features.paged && shape.batch_invariant) length = kClassLengths.back();
+  // The sizes of a paged or packed call depend on its batch.
+  if ((shape.features.paged || shape.packed()) && shape.batch_invariant)
+    length = kClassLengths.back();
   const auto lengths = std::ranges::count_if(std::span(kClassLengths).first(2),
                                              [&](int longest) { return length > longest; });
   return {shape.dtype, shape.d_head(), shape.features.causal, static_cast<LengthClass>(lengths)};

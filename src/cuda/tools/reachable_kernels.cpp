@@ -95,11 +95,10 @@ Shapes backward_calls(const ProblemShape& shape) {
 /// The same kind of call with other sizes and, if asked for, in training.
 Shapes calls_like(const ProblemShape& shape, bool backward) {
   Shapes calls{shape};
-  if (shape.features.paged) {  // where batch invariance would take it out of its class
-    ProblemShape& many = calls.emplace_back(shape);
-    many.batch_invariant = false;
-    many.heads = many.kv_heads = kManyGroups;
-  }
+  ProblemShape many = shape;
+  many.batch_invariant = false;  // which takes a paged or packed call out of its class
+  many.heads = many.kv_heads = kManyGroups;
+  if (shape.features.paged || shape.packed()) calls.push_back(many);
   if (shape.features.paged && shape.packed()) {  // the decode kernel's tiles follow the group
     branch(calls, kPowersOfTwo,
            [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
@@ -117,9 +116,10 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   if (backward && !shape.features.paged) {
     calls.push_back(for_training(shape));
     calls.push_back(for_training(folded));
-    ProblemShape many = shape;  // whose later heads are prepared beside the first
-    many.heads = many.kv_heads = 16 * kManyGroups;
-    calls.push_back(backward_of(many));
+    if (shape.packed()) calls.push_back(for_training(many));
+    ProblemShape huge = shape;  // whose later heads are prepared beside the first
+    huge.heads = huge.kv_heads = 16 * kManyGroups;
+    calls.push_back(backward_of(huge));
     std::ranges::copy(backward_calls(shape), std::back_inserter(calls));
     calls.emplace_back(backward_of(shape)).seq_q = 0;  // it still has gradients to zero
   }

@@ -133,6 +133,18 @@ def test_an_unused_tail_after_hundreds_of_sequences(backend):
     backend.check_backward(*inputs, **options, causal=True, deterministic=True)
 
 
+@pytest.mark.parametrize(
+    "hints", [{}, {"max_seqlen_q": 9, "max_seqlen_k": 9}], ids=["none", "wrong"]
+)
+def test_batch_invariance_needs_no_hints(backend, hints):
+    inputs, packing = packed_inputs("bf16", [300] * 4, heads=1)
+    options = {"causal": True, "batch_invariant": True}
+    out, _ = backend.run(*inputs, **packing, **options, **hints)
+    first = {name: offsets[:2] for name, offsets in packing.items()}
+    alone, _ = backend.run(*(x[:300].copy() for x in inputs), **first, **options)
+    np.testing.assert_array_equal(alone, out[:300])
+
+
 @pytest.mark.parametrize("seq_q", [1, 20])
 def test_batch_invariance(backend, seq_q):
     (q, k, v), packing = packed_inputs("bf16", [70, seq_q], [90, 1500], kv_heads=1)
