@@ -66,8 +66,8 @@ struct AttentionOptions {
   /// Makes the backward bitwise repeatable. The forward always is.
   bool deterministic = false;
 
-  /// Makes the forward give a sequence bitwise the same result in any batch and with any number of
-  /// CPU threads. Otherwise its keys may be split to suit the batch and the device.
+  /// Makes the forward give a sequence bitwise the same result in any batch. Otherwise its keys may
+  /// be split to suit the batch and the device.
   bool batch_invariant = false;
 
   /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q) or, packed, (heads, total_q).

@@ -215,5 +215,8 @@ def matching(workloads: list[Workload], patterns: list[str]) -> list[Workload]:
 
     for pattern in patterns:
         if not any(matches(workload, pattern) for workload in workloads):
-            raise ValueError(f"--only {pattern!r} matches no workload; --list shows their names")
+            raise ValueError(
+                f"--only {pattern!r} matches no workload; --list shows their names, "
+                "and with --suite and --seed those of another suite or seed"
+            )
     return [each for each in workloads if any(matches(each, pattern) for pattern in patterns)]

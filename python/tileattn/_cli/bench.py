@@ -49,8 +49,12 @@ _EXCLUDED = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add = parser.add_argument
+    add(
+        "--device",
+        choices=["cpu", "cuda"],
+        help="default: cuda for a GPU suite or if there is a GPU",
+    )
     add("--backward", action="store_true", help="time the gradients instead; needs PyTorch")
     add("--deterministic", action="store_true", help="with the same bits on every run")
     add_shape_options(parser)

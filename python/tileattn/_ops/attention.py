@@ -112,7 +112,7 @@ def attention(
         deterministic: Whether the gradients must have the same bits on every run. None follows
             ``torch.are_deterministic_algorithms_enabled()``.
         batch_invariant: Gives a sequence's output and log-sum-exp the same bits alone as in any
-            batch, and with any number of CPU threads. It can be slower on few, long sequences.
+            batch. It can be slower on few, long sequences.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
