@@ -5,6 +5,7 @@
 
 #include "cuda/common/cost.hpp"
 #include "cuda/decode/family.hpp"
+#include "device/shared/occupancy.hpp"
 
 namespace tileattn::cuda::decode {
 namespace {
@@ -20,7 +21,7 @@ int most_rows(const ProblemShape& shape) {
 }
 
 int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
-  return gpu.shared_bytes_per_sm / (config.shared_bytes() + 1024);
+  return device::blocks_in_shared(gpu.shared_bytes_per_sm, config.shared_bytes());
 }
 
 double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime::Gpu& gpu) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/shared/element.hpp"
+#include "device/shared/occupancy.hpp"
 #include "device/shared/variant.hpp"
 
 namespace tileattn::device::ampere {
@@ -27,7 +28,7 @@ constexpr int shared_bytes(const auto& config) {
 constexpr int ctas_that_fit(int block_threads, int tile_registers, int block_shared_bytes) {
   constexpr int kOtherRegisters = 40;
   const int by_registers = 65536 / (block_threads * (tile_registers + kOtherRegisters));
-  const int by_shared = 228 * 1024 / (block_shared_bytes + 1024);
+  const int by_shared = blocks_in_shared(kMostSharedBytesPerSm, block_shared_bytes);
   return clamp(min_of(by_registers, by_shared), 1, 4);
 }
 
