@@ -86,10 +86,9 @@ double tiled_backward_time(const ProblemShape& shape) {
   const double steps = key_blocks * static_cast<double>(shape.heads) * blocks(shape.seq_q, 64) *
                        std::max(shape.d_head() / 64.0, 1.0);
   const double sms = std::min<double>(std::max(key_tiles, steps / kStepsOfSplit), kTypicalSms);
-  const std::int64_t prepared =
-      shape.dim_v * (2 * size_of(shape.dtype) + 1);  // O, dO, the residual
   return kLaunches +
-         std::max((key_tiles * kKeyTile + steps * kStep) / sms, memory_time(shape, prepared)) +
+         std::max((key_tiles * kKeyTile + steps * kStep) / sms,
+                  memory_time(shape, prepared_bytes(shape))) +
          (shape.wants_d_bias ? steps * kStep / kTypicalSms : 0);
 }
 

@@ -34,6 +34,11 @@ inline double overlapped(double arithmetic, double memory) {
   return std::max(arithmetic, memory) + 0.1 * std::min(arithmetic, memory);
 }
 
+/// What the kernel that prepares a backward pass reads for each query: O, dO and the residual.
+inline std::int64_t prepared_bytes(const ProblemShape& shape) {
+  return shape.dim_v * (2 * size_of(shape.dtype) + 1);
+}
+
 /// Of a tiled family's backward pass, at the speed of the Hopper family.
 double tiled_backward_time(const ProblemShape& shape);
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/common/cost.hpp"
 #include "cuda/sm90/family.hpp"
 #include "device/shared/hopper_backward_rules.hpp"
 
@@ -64,7 +65,7 @@ Overlap choose_overlap(const ProblemShape& shape, const TileGrid& grid, int sect
   if (grid.heads != shape.kv_heads || side_sms == 0) return {};
 
   const auto rows = static_cast<double>(shape.batch_axis() * shape.heads * shape.seq_q);
-  const double bytes = rows * static_cast<double>(shape.dim_v) * (2 * size_of(shape.dtype) + 1);
+  const double bytes = rows * static_cast<double>(prepared_bytes(shape));
   double keys =
       static_cast<double>(shape.seq_k) / (shape.packed() ? static_cast<double>(shape.batch) : 1);
   if (shape.features.causal)
