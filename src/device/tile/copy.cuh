@@ -122,12 +122,12 @@ class TileCopy {
     });
   }
 
+ private:
   /// The thread's, in each pass.
   [[nodiscard]] __forceinline__ int first_row() const {
     return static_cast<int>(rank_ / kThreadsPerRow);
   }
 
- private:
   [[nodiscard]] __forceinline__ int first_column() const {
     return static_cast<int>(rank_ % kThreadsPerRow * (kChunkBytes / kElementBytes));
   }
