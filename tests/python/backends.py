@@ -1,7 +1,9 @@
 """Places to run a case. Cases are NumPy views; a back end rebuilds them, layout and all."""
 
 import copy
+import ctypes
 import dataclasses
+import os
 
 import numpy as np
 import pytest
@@ -78,6 +80,13 @@ def random_upstream(q, v, seed=0):
 def newest_family():
     """Of the present GPU. A call that names it is refused where it would fall back."""
     return "hopper" if _core.Gpu.present(0).architecture == "sm_90a" else "ampere"
+
+
+def last_bank_conflicts():
+    """What the emulator counted in this thread's last launch."""
+    counter = ctypes.CDLL(os.environ["TILEATTN_DRIVER"]).emulator_bank_conflicts
+    counter.restype = ctypes.c_long
+    return counter()
 
 
 def guarded(shape, dtype, shift=0):

@@ -181,6 +181,12 @@ def test_packed_sequences_with_any_hint(hardware, hint):
     hardware.check_backward(*inputs, **offsets, max_seqlen_q=hint, max_seqlen_k=hint)
 
 
+def joined(parts):
+    """The gradients of a call, from those of its two ranges of keys."""
+    whole = {name: np.concatenate([x[name] for x in parts], axis=1) for name in ("d_k", "d_v")}
+    return whole | {"d_q": parts[0]["d_q"] + parts[1]["d_q"]}
+
+
 def test_the_shares_of_merged_parts_sum_to_the_whole(backend, causal):
     q, k, v = random_inputs("bf16", seq_q=150, seq_k=300, kv_heads=1)
     d_out, d_lse = random_upstream(q, v)
@@ -193,9 +199,7 @@ def test_the_shares_of_merged_parts_sum_to_the_whole(backend, causal):
         )
         for keys in (slice(0, 200), slice(200, 300))
     ]  # fmt: skip
-    whole = {name: np.concatenate([x[name] for x in shares], axis=1) for name in ("d_k", "d_v")}
-    whole["d_q"] = shares[0]["d_q"] + shares[1]["d_q"]
-    judge_gradients(q, k, v, d_out, whole, d_lse=d_lse, causal=causal)
+    judge_gradients(q, k, v, d_out, joined(shares), d_lse=d_lse, causal=causal)
 
 
 def test_every_kind_of_array(framework):

@@ -1,12 +1,9 @@
 """What only the emulator can show: bank conflicts, other warp orders and other GPUs."""
 
-import ctypes
-import os
-
 import numpy as np
 import programs
 import pytest
-from backends import DeviceArrayBackend, random_inputs
+from backends import DeviceArrayBackend, last_bank_conflicts, random_inputs
 
 from tileattn import Config
 
@@ -18,9 +15,7 @@ def bank_conflicts(config, key_blocks):
         "fp16", batch=1, heads=1, seq_q=64, seq_k=key_blocks * config.B_c, dim=config.d_head
     )
     DeviceArrayBackend().check(*inputs, config=config)
-    counter = ctypes.CDLL(os.environ["TILEATTN_DRIVER"]).emulator_bank_conflicts
-    counter.restype = ctypes.c_long
-    return counter()
+    return last_bank_conflicts()
 
 
 @pytest.mark.parametrize("d_head", [32, 64, 96, 128, 192, 256])

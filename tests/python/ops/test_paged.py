@@ -149,9 +149,8 @@ def test_groups_with_each_query_shape(hardware, group, seq_q):
 def test_warps_that_share_their_keys(gpu, seq_q, group, page_size, dim):
     cache = random_cache([1300, 0, 33, 5], page_size, kv_heads=1, dim=dim)
     if seq_q <= 8:
-        gpu.of_family(
-            "ampere"
-        )  # which leaves such requests to the decode kernel, whatever the cost
+        # That family leaves such requests to the decode kernel, whatever the cost.
+        gpu.of_family("ampere")
     (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, seq_q, group, window=(900, 0)))
     assert "decode" in plan.kernels[0]
 

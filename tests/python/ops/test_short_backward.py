@@ -3,9 +3,6 @@
 As in test_short_sequences.py, the emulated cases share a few kernels.
 """
 
-import ctypes
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,11 +11,12 @@ from backends import (
     DeviceArrayBackend,
     attention_backward,
     forward_and_save,
+    last_bank_conflicts,
     made_alike,
     random_upstream,
 )
 from features import ALL_TRAINING_FEATURES, draw_options
-from test_backward import FEW_FEATURES, check_with_d_lse
+from test_backward import FEW_FEATURES, check_with_d_lse, joined
 from test_backward_hard_inputs import LAYOUTS, assert_same
 from test_backward_precision import LOWEST, check_no_worse_than_plain_attention, relative_errors
 from test_short_sequences import hiding, short_inputs
@@ -247,11 +245,6 @@ def test_the_output_of_a_call_with_all_keys_is_not_read(gpu, options, size):
     assert np.isfinite(gpu.download(gradients.d_q)).all()
 
 
-def joined(parts):
-    whole = {name: np.concatenate([x[name] for x in parts], axis=1) for name in ("d_k", "d_v")}
-    return whole | {"d_q": parts[0]["d_q"] + parts[1]["d_q"]}
-
-
 def test_the_gradients_of_merged_parts_sum_to_the_whole(gpu, causal):
     q, k, v = short_inputs(seq_k=110)
     d_out, d_lse = random_upstream(q, v)
@@ -294,6 +287,4 @@ def test_parts_that_are_given_the_saved_state_of_the_whole(gpu):
 def test_there_is_no_bank_conflict(dtype, dim, seq_k):
     inputs = short_inputs(dtype, seq_q=seq_k, seq_k=seq_k, dim=dim)
     on_short_kernel(DeviceArrayBackend().check_backward, *inputs)
-    counter = ctypes.CDLL(os.environ["TILEATTN_DRIVER"]).emulator_bank_conflicts
-    counter.restype = ctypes.c_long
-    assert counter() == 0
+    assert last_bank_conflicts() == 0

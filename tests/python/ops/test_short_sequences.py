@@ -4,9 +4,6 @@ A kernel is compiled for each dtype, width, block of keys and set of features. S
 cases share a few, most of them for 49 tokens of 32 columns in bf16.
 """
 
-import ctypes
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,6 +12,7 @@ from backends import (
     attention_backward,
     forward_and_save,
     guarded,
+    last_bank_conflicts,
     random_inputs,
     random_upstream,
 )
@@ -225,6 +223,4 @@ def test_the_backward_with_all_features_and_dropout(gpu):
 def test_there_is_no_bank_conflict(dtype, dim, seq_k):
     inputs = short_inputs(dtype, seq_q=32, seq_k=seq_k, dim=dim)
     on_short_kernel(DeviceArrayBackend().check, *inputs)
-    counter = ctypes.CDLL(os.environ["TILEATTN_DRIVER"]).emulator_bank_conflicts
-    counter.restype = ctypes.c_long
-    assert counter() == 0
+    assert last_bank_conflicts() == 0
