@@ -1,5 +1,6 @@
 """The public signatures, the operators' schemas and the refusals follow the table of options."""
 
+import importlib
 import inspect
 
 import numpy as np
@@ -49,7 +50,7 @@ def test_the_tensors_come_first_and_among_them_those_with_a_gradient():
 
 def test_the_operators_keep_the_arguments_that_exported_programs_pass():
     torch = pytest.importorskip("torch")
-    pytest.importorskip("tileattn._ops.torch.operators")
+    importlib.import_module("tileattn._ops.torch.operators")
     dense = (
         "q k v bias sinks alibi_slopes mask key_range cu_seqlens_q cu_seqlens_k seed q_offsets "
         "q_offset causal window_left window_right scale softcap dropout deterministic config "
