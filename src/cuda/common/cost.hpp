@@ -7,6 +7,7 @@
 #include <functional>
 #include <vector>
 
+#include "core/describe.hpp"
 #include "cuda/common/problem_shape.hpp"
 #include "device/shared/folding.hpp"
 
