@@ -160,6 +160,7 @@ const Probe<> kOverwritesItsPartner("overwrites_its_partner", with_map({.cluster
     const u32 box = ptx::shared_memory(), barrier = box + 1024;
     ptx::init_mbarrier(barrier, 1);
     ptx::store_shared(box, Chunk{});
+    ptx::fence_shared_for_async();
     ptx::sync_cluster();
     if (ptx::block_index() == 0) ptx::multicast_box(box, arguments.map, {}, barrier);
     ptx::sync_cluster();
@@ -249,6 +250,27 @@ TEST(Emulator, ChecksWhatABoxReadsAndNotWhatItsMapSpans) {
   EXPECT_NO_THROW(running(kLoadsABox, {8, 0})());
   EXPECT_THAT(running(kLoadsABox, {8, 1}), ThrowsErrorWith("kernel.cu:", "out of bounds"));
   EXPECT_THAT(running(kLoadsABox, {4, 0}), ThrowsErrorWith("column 4 is not aligned"));
+}
+
+const Probe<> kReusesATile("reuses_a_tile",
+                           {.threads = 32, .shared_bytes = 2048, .tensor = with_map({}).tensor}, R"(
+    const u32 box = ptx::shared_memory(), barrier = box + 1024;
+    u32 matrices[4];
+    ptx::store_shared(box + 16 * thread, Chunk{});
+    if (in[0]) ptx::fence_shared_for_async();
+    if (in[1]) ptx::load_matrices(matrices, box + 16 * thread);
+    ptx::sync_warp();
+    if (thread != 0) return;
+    ptx::init_mbarrier(barrier, 1);
+    ptx::arrive_expecting(barrier, 1024);
+    ptx::load_box(box, arguments.map, {8, 0}, barrier);
+    ptx::wait_for_phase(barrier, 0);
+)");
+
+TEST(Emulator, ABoxMustNotOvertakeAPlainAccess) {
+  EXPECT_NO_THROW(running(kReusesATile, {1, 0})());
+  EXPECT_THAT(running(kReusesATile, {0, 0}), ThrowsErrorWith("without a fence"));
+  EXPECT_THAT(running(kReusesATile, {1, 1}), ThrowsErrorWith("may overtake an ldmatrix"));
 }
 
 const Probe<> kCopiesInBulk("copies_in_bulk", {.threads = 1, .shared_bytes = 1024}, R"(

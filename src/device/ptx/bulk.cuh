@@ -41,7 +41,7 @@ __forceinline__ void wait_for_bulk_writes() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-/// Must follow a thread's plain stores to shared memory, before a copy or a wgmma is told of them.
+/// Must follow a thread's plain stores to shared memory, before a copy or a wgmma may touch it.
 __forceinline__ void fence_shared_for_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

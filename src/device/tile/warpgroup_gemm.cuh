@@ -21,13 +21,13 @@ __forceinline__ void pin(Operand<16, kInner>& operand) {
 }
 
 /// The first 64 rows of a tile as A. With kInRegisters each `warp` of the warpgroup loads its own
-/// rows, and is then done with the tile.
+/// rows. It may release the tile only after a GEMM has taken them: an arrival can overtake the
+/// loads, and TMA fills rows outside the tensor with zeros almost at once.
 template <bool kInRegisters, class Layout>
 __forceinline__ auto left_operand(SharedTile<Layout> tile, int warp) {
   if constexpr (kInRegisters) {
     auto rows = as_left<16>(tile.from_row(16 * warp)).template slice<Layout::kColumns>(0);
     pin(rows);
-    ptx::sync_warp();
     return rows;
   } else {
     return tile;

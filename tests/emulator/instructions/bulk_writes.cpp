@@ -25,7 +25,7 @@ void add_floats(char* to, const std::vector<char>& bytes) {
 
 void write_bulk(char* to, u32 from, int bytes, bool adds, Site site) {
   const char* source = checked_bulk(to, from, bytes, site);
-  check_fenced(from, bytes, site);
+  check_fenced(*current_thread().block, from, bytes, site);
   current_thread().bulk_writes.push_back({to, source, {source, source + bytes}, adds});
 }
 

@@ -34,6 +34,7 @@ void make_progress(Mbarrier& barrier) {
 }
 
 void arrive_in(Block& block, u32 barrier, int bytes, Site site) {
+  if (current_thread().awaits_matrices) fault(site, "the arrival may overtake an ldmatrix");
   Mbarrier& state = mbarrier_at(block, barrier, site);
   if (state.missing_arrivals-- == 0) fault(site, "one arrival too many at mbarrier ", barrier);
   state.missing_bytes += bytes;
@@ -58,6 +59,8 @@ void start_copy(const std::vector<char>& bytes, Block& block, u32 to, u32 barrie
 void start_copy(const Box& box, Block& block, u32 to, u32 barrier, Site site) {
   check_earlier_kernels_ended(site);
   if (to % (8 * box.row_bytes) != 0) fault(site, "the box does not begin a swizzle pattern");
+  checked_shared(block, to + box.bytes.size() - 16, 16, site);
+  check_fenced(block, to, box.bytes.size(), site);
   start_copy(box.bytes, block, to, barrier, site);
 }
 

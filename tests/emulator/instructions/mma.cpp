@@ -27,6 +27,7 @@ struct Multiplication {
 
 void load_matrices(u32 (&matrices)[4], u32 row_address, bool transposed, Site site) {
   MatrixLoad mine{matrices, row_address, checked_shared(row_address, 16, site)};
+  current_thread().awaits_matrices = true;
   as_warp("ldmatrix", site, mine, [transposed](auto of_lane) {
     std::array<u32, 32> addresses{};
     std::uint16_t elements[4][8][8];

@@ -37,7 +37,7 @@ class SharedMatrix {
                         byte / row_bytes_ * leading_ + byte % row_bytes_;
     const u32 place = swizzled(address, row_bytes_);
     std::memcpy(to, checked_shared(place, 16, site_), 16);
-    check_fenced(place, 16, site_);
+    check_fenced(*current_thread().block, place, 16, site_);
   }
 
  private:
@@ -152,6 +152,7 @@ void on_queue(const char* instruction, Site site, F f) {
 }  // namespace
 
 void wgmma(Wgmma mine, Site site) {
+  if (mine.a_registers != nullptr) current_thread().awaits_matrices = false;
   as_warp("wgmma", site, mine, [site](auto of_lane) {
     Lanes lanes{};
     for (int lane = 0; lane < 32; ++lane) lanes[lane] = of_lane(lane);

@@ -24,11 +24,10 @@ void note_async_store(Block& block, u32 address, u32 size) {
   std::ranges::fill(stores_to(block, address, size), PlainStore{});
 }
 
-void check_fenced(u32 address, u32 size, Site site) {
-  Block& block = *current_thread().block;
+void check_fenced(Block& block, u32 address, u32 size, Site site) {
   for (const auto [thread, fences] : stores_to(block, address, size)) {
     if (fences >= 0 && fences == block.warps[thread / 32].lanes[thread % 32].fences) {
-      fault(site, "reads shared memory that thread ", thread,
+      fault(site, "uses shared memory that thread ", thread,
             " has written without a fence_shared_for_async after it");
     }
   }

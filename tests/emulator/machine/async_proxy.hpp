@@ -12,6 +12,6 @@ void note_plain_store(u32 address, u32 size);
 void note_async_store(Block& block, u32 address, u32 size);
 
 /// Faults if any of it was last written by a plain store that no fence has followed.
-void check_fenced(u32 address, u32 size, Site site);
+void check_fenced(Block& block, u32 address, u32 size, Site site);
 
 }  // namespace emulator

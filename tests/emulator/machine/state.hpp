@@ -54,6 +54,7 @@ struct Thread {
   int committed_groups = 0;
   std::vector<BulkWrite> bulk_writes;
   int fences = 0;
+  bool awaits_matrices = false;  ///< no wgmma has taken what it last loaded with ldmatrix
 
   [[nodiscard]] int lane() const { return index % 32; }
 };

@@ -81,6 +81,29 @@ def test_each_block_runs_through_several_tiles(hopper, causal, seq_q, seq_k):
     hopper.check(*inputs, causal=causal, config="hopper")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seq", [2, 66, 130, 146])
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_the_zeros_of_the_next_tile_do_not_overtake_the_loads_of_q(cuda, seq, packed):
+    """TMA fills the rows past a sequence at once, and this config has room for one tile of Q."""
+    if _core.Gpu.present(0).architecture != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+    torch, batch = cuda.torch, 184
+    config = Config.parse(
+        "hopper (BF16, 128, 128, 112): q_in_registers+pingpong+overlap+persistent+3_stages"
+    )
+    qkv = torch.randn(3, batch, seq, 12, 128, dtype=torch.bfloat16, device="cuda")
+    starts = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * seq
+    expected = tileattn.attention(*qkv, config="ampere").float()
+    for _ in range(20):
+        if packed:
+            out = tileattn.attention_varlen(*qkv.flatten(1, 2), starts, starts, config=config)
+        else:
+            out = tileattn.attention(*qkv, config=config)
+        errors = (out.view_as(expected) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert errors.max() < 0.02
+
+
 @pytest.mark.parametrize("config", [None, "hopper"])
 def test_strides_that_tma_cannot_take(hopper, config):
     q, k, v = random_inputs("fp16")

@@ -119,14 +119,13 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
     const auto rows = pipeline.acquire();
     Walk::clear_hidden(rows, 0, warp_ / 4, work_.tile, problem_);
     const auto operand = left_operand<kHoldsKeys>(rows, warp_ % 4);
-    if constexpr (kHoldsKeys) pipeline.release();
+    bool is_first = true;
 #pragma unroll 1
     do {
       const Step next = work_.after(step, problem_);
       shared_.inputs.acquire();
-      f(operand, step, [&] {
-        if constexpr (!kHoldsKeys) pipeline.release(!work_.has(next));
-      });
+      f(operand, step, [&] { pipeline.release(kHoldsKeys ? is_first : !work_.has(next)); });
+      is_first = false;
       shared_.inputs.release_per_thread();
       shared_.inputs.advance();
       step = next;

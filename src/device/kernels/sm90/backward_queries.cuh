@@ -185,6 +185,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     write_gradient(d_q, problem.scale, staging, problem.d_q, tile.batch, tile.head,
                    tile.first_query_row() + first_query,
                    Range{0, sequence.queries}.from(first_query), Below{problem.forward.dim});
+    ptx::fence_shared_for_async();  // or the next Q could land before these rows
     ptx::sync_warp();
     shared.q.release();
     shared.q.advance();

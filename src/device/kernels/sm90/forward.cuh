@@ -64,6 +64,7 @@ class ForwardConsumer {
       acquire_q();
       start_qk(scores);
       pass_turn();
+      release_loaded_q();
       finish_pv<1>();
       write();
       work_ = next;
@@ -88,6 +89,7 @@ class ForwardConsumer {
     acquire_q();
     start_qk(scores);
     pass_turn();
+    release_loaded_q();
     finish_qk<0>(scores, work_.first_block);
   }
 
@@ -225,8 +227,11 @@ class ForwardConsumer {
 
   __forceinline__ void acquire_q() {
     q_shared_ = q_.acquire();
+    if constexpr (kConfig.q_in_registers) q_registers_ = left_operand<true>(q_shared_, warp_ % 4);
+  }
+
+  __forceinline__ void release_loaded_q() {
     if constexpr (kConfig.q_in_registers) {
-      q_registers_ = left_operand<true>(q_shared_, warp_ % 4);
       q_.release();
       q_.advance();
     }
