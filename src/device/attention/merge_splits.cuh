@@ -1,4 +1,4 @@
-// A warp's merge of the KV splits of one row, or of a slice of its columns.
+// The merge of the KV splits of one row, or of a slice of its columns, by a warp or a part of one.
 #pragma once
 
 #include "device/attention/softmax_state.cuh"
@@ -26,30 +26,42 @@ struct SplitRows {
   int dim;
 };
 
-/// A lane's four columns of the merged row, which are not normalised.
-template <bool kHasExcess = false>
+/// The lanes that merge a slice. They lie across its columns first, and then across its splits, so
+/// a narrow slice needs fewer rounds of loads.
+struct SliceLanes {
+  int columns_log2;
+  int all_log2 = 5;
+};
+
+/// A lane's part of the merged row: kChunks times four columns, which are not normalised.
+template <int kChunks = 1, bool kHasExcess = false>
 struct MergedSlice {
-  /// A slice takes 2^lanes_log2 lanes. The other lanes take other splits, so a narrow slice needs
-  /// fewer rounds of loads. `unit` is that of SoftmaxState::merge().
+  /// `unit` is that of SoftmaxState::merge().
   template <int kAtOnce>
-  static __forceinline__ MergedSlice of(const SplitRows& rows, int lanes_log2, int slice,
+  static __forceinline__ MergedSlice of(const SplitRows& rows, SliceLanes lanes, int slice,
                                         float unit = kLog2e) {
-    const int lanes = 1 << lanes_log2;
-    const int first_split = static_cast<int>(lane()) >> lanes_log2;
-    const int stride = 32 >> lanes_log2;
-    MergedSlice all{.column = 4 * (slice * lanes + (static_cast<int>(lane()) & (lanes - 1))),
+    const int across = 1 << lanes.columns_log2;
+    const int rank = static_cast<int>(lane()) & ((1 << lanes.all_log2) - 1);
+    const int first_split = rank >> lanes.columns_log2;
+    const int stride = 1 << (lanes.all_log2 - lanes.columns_log2);
+    MergedSlice all{.first_column = 4 * (slice * kChunks * across + (rank & (across - 1))),
+                    .chunk_columns = 4 * across,
                     .writes = first_split == 0};
 #pragma unroll 1
     for (int split = first_split; split < rows.count; split += kAtOnce * stride) {
       SoftmaxState states[kAtOnce];
-      Chunk values[kAtOnce];
+      Chunk values[kAtOnce][kChunks];
       float excesses[kAtOnce] = {};
       SoftmaxState highest;
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
         states[n] = rows.state_of(split + n * stride);
-        values[n] = ptx::load_global(rows.row_of(split + n * stride) +
-                                     kFloatBytes * min_of(all.column, rows.dim - 4));
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          values[n][chunk] =
+              ptx::load_global(rows.row_of(split + n * stride) +
+                               kFloatBytes * min_of(all.column(chunk), rows.dim - 4));
+        }
         if constexpr (kHasExcess) excesses[n] = rows.excess_of(split + n * stride);
         highest.max = ptx::max(highest.max, states[n].max);
       }
@@ -57,16 +69,22 @@ struct MergedSlice {
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
         all.add(all.state.merge_lower(states[n], unit), excesses[n],
-                [&](int j) { return as_float(values[n].pairs[j]); });
+                [&](int j) { return as_float(values[n][j / 4].pairs[j % 4]); });
       }
     }
-    for (int bit = lanes; bit < 32; bit *= 2) {
+#pragma unroll 1
+    for (int bit = across; bit < 1 << lanes.all_log2; bit *= 2) {
       const auto other = [bit](float own) { return ptx::shuffle_xor(own, bit); };
       const auto rescale = all.state.merge({other(all.state.max), other(all.state.sum)}, unit);
       all.add(rescale, kHasExcess ? other(all.excess) : 0,
               [&](int j) { return other(all.values[j]); });
     }
     return all;
+  }
+
+  /// The first of the chunk's four.
+  [[nodiscard]] __forceinline__ int column(int chunk) const {
+    return first_column + chunk * chunk_columns;
   }
 
   __forceinline__ void scale(float factor) {
@@ -76,22 +94,26 @@ struct MergedSlice {
 
   template <Element kElement>
   __forceinline__ void store(char* row, int dim) const {
-    ptx::store_global_if(writes && column < dim, row + bytes_of(kElement, column),
-                         ptx::pack<kElement>(values[0], values[1]),
-                         ptx::pack<kElement>(values[2], values[3]));
+#pragma unroll
+    for (int j = 0; j < 4 * kChunks; j += 4) {
+      ptx::store_global_if(writes && column(j / 4) < dim, row + bytes_of(kElement, column(j / 4)),
+                           ptx::pack<kElement>(values[j], values[j + 1]),
+                           ptx::pack<kElement>(values[j + 2], values[j + 3]));
+    }
   }
 
   template <class Values>
   __forceinline__ void add(SoftmaxState::Rescale rescale, float more_excess, Values value_of) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values[j] = rescale(values[j], value_of(j));
+    for (int j = 0; j < 4 * kChunks; ++j) values[j] = rescale(values[j], value_of(j));
     if constexpr (kHasExcess) excess = rescale(excess, more_excess);
   }
 
-  int column;   ///< the first
-  bool writes;  ///< of the lanes that have the same columns
+  int first_column;
+  int chunk_columns;  ///< from one chunk to the next
+  bool writes;        ///< of the lanes that have the same columns
   SoftmaxState state = {};
-  float values[4] = {};
+  float values[4 * kChunks] = {};
   float excess = 0;
 };
 

@@ -96,8 +96,8 @@ enum class Multicast { none, heads, blocks };
 
 struct CombineTilesArguments {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerSm = 4;
-  static constexpr int kSlotWarps = 32;
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kSlotWarps = 16;
 
   ForwardProblem problem;
   Folding folding;

@@ -41,7 +41,14 @@ def test_a_group_shares_its_tiles(gpu, sms, seq_q, group):
 
 @pytest.mark.parametrize(
     ("seq_q", "seq_k", "group", "dim_v"),
-    [(9, 4000, 1, 64), (128, 4096, 1, 64), (20, 5001, 3, 40), (16, 6000, 8, 8)],
+    [
+        (9, 4000, 1, 64),
+        (128, 4096, 1, 64),
+        (20, 5001, 3, 40),
+        (16, 6000, 8, 8),
+        (9, 40000, 1, 64),
+        (70, 9000, 2, 256),
+    ],
 )
 def test_few_tiles_split_their_keys(gpu, sms, seq_q, seq_k, group, dim_v):
     inputs = random_inputs(

@@ -74,7 +74,7 @@ class Combine {
   static __forceinline__ SoftmaxState merge_at_once(const Arguments& arguments,
                                                     const SplitRows& rows, int slice, char* out) {
     auto merged =
-        MergedSlice<>::of<Arguments::kSplitsAtOnce>(rows, arguments.slice_lanes_log2, slice);
+        MergedSlice<>::of<Arguments::kSplitsAtOnce>(rows, {arguments.slice_lanes_log2}, slice);
     merged.scale(merged.state.output_factor());
     merged.template store<kElement>(out, rows.dim);
     return merged.state;

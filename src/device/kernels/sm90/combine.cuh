@@ -2,7 +2,8 @@
 // the others: with the sink, the LSE and what the backward pass needs.
 //
 // Roles     Each slot in use gets some warps. Those of all slots of a tile share its rows, so each
-//           warp loads about as much, however many splits there are. There is no shared memory or
+//           warp loads about as much, however many splits there are. Issuing instructions takes as
+//           long as the loads, so a warp takes several rows at once. There is no shared memory or
 //           barrier.
 #pragma once
 
@@ -39,33 +40,48 @@ struct CombineTiles {
 
  private:
   static constexpr int kAtOnce = 4;
-  using Slice = MergedSlice<kVariant.saves>;
+  static constexpr int kChunks = 4;
+  static constexpr int kLaneColumns = 4 * kChunks;
+  using Slice = MergedSlice<kChunks, kVariant.saves>;
+
+  /// Enough to load all splits at once, and then enough for all columns.
+  static __forceinline__ SliceLanes lanes_for(int splits, int columns) {
+    int splits_log2 = 0;
+    while (splits_log2 < 4 && kAtOnce << splits_log2 < splits) ++splits_log2;
+    int columns_log2 = 1;
+    while (splits_log2 + columns_log2 < 5 && kLaneColumns << columns_log2 < columns) ++columns_log2;
+    return {columns_log2, columns_log2 + splits_log2};
+  }
 
   static __forceinline__ void merge(const Arguments& arguments, int slot, int rank,
                                     const SplitRecord& record) {
     if (record.splits == 0) return;
     const ForwardProblem& problem = arguments.problem;
     const Folding& folding = arguments.folding;
-    int lanes_log2 = 5;
-    while (lanes_log2 > 1 && kAtOnce * 32 >> lanes_log2 < record.splits) --lanes_log2;
-    const int slices = (columns(problem) / 4 + (1 << lanes_log2) - 1) >> lanes_log2;
+    const SliceLanes lanes = lanes_for(record.splits, columns(problem));
+    const u32 slices = ((columns(problem) - 1) / kLaneColumns >> lanes.columns_log2) + 1;
+    const u32 warp_rows = 32 >> lanes.all_log2;
 #pragma unroll 1
-    for (u32 task = record.split * Arguments::kSlotWarps + rank; task < SplitSlots::kRows * slices;
-         task += record.splits * Arguments::kSlotWarps) {
-      const auto row = static_cast<int>(task % SplitSlots::kRows);
-      const auto slice = static_cast<int>(task / SplitSlots::kRows);
+    for (u32 first = (record.split * Arguments::kSlotWarps + rank) * warp_rows;
+         first < SplitSlots::kRows * slices;
+         first += record.splits * Arguments::kSlotWarps * warp_rows) {
+      const auto row = static_cast<int>(first % SplitSlots::kRows + (lane() >> lanes.all_log2));
       const int member = folding.head_of(row / 16);
       const int query = row & (folding.queries() - 1);
-      if (member >= record.heads || !record.queries.holds(query)) continue;
-      const SplitRows rows{folding.slots.row(slot - record.split, row, problem.dim_v),
+      const bool exists = member < record.heads && record.queries.holds(query);
+      if (!ptx::any_lane(exists)) continue;
+      // The lanes of a row that does not exist repeat the nearest that does.
+      const int source = row + clamp(query, record.queries.begin, record.queries.end - 1) - query;
+      const SplitRows rows{folding.slots.row(slot - record.split, source, problem.dim_v),
                            SplitSlots::slot_bytes(problem.dim_v), record.splits, problem.dim_v};
       const int head = record.head + member;
       const float sink = read_sink<kElement>(problem, record.batch, head);
-      write(problem,
-            Slice::template of<kAtOnce>(rows, lanes_log2, slice, problem.scalars.unit_log2), sink,
-            [&](const Tensor<char>& tensor) {
-              return tensor.at(record.batch, head, record.first_row + query);
-            });
+      const auto slice = Slice::template of<kAtOnce>(
+          rows, lanes, static_cast<int>(first / SplitSlots::kRows), problem.scalars.unit_log2);
+      if (!exists || !slice.writes) continue;
+      write(problem, slice, sink, [&](const Tensor<char>& tensor) {
+        return tensor.at(record.batch, head, record.first_row + query);
+      });
     }
   }
 
@@ -81,17 +97,16 @@ struct CombineTiles {
     const SinkFractions fractions(keys, problem.scalars.unit, sink);
     slice.scale(slice.state.output_factor() * fractions.of_keys());
     slice.template store<kElement>(row_in(problem.out), problem.dim_v);
-    if (!slice.writes) return;
-    if (kVariant.saves && slice.column < columns(problem)) {
 #pragma unroll
-      for (int j = 0; j < 4; j += 2) {
-        const u32 pair = spaced_residuals<kElement>(slice.values[j], slice.values[j + 1]);
-        ptx::store_global(
-            row_in(problem.saved.residuals) + place_of_residual(slice.column + j),
-            static_cast<u16>(slice.column < problem.dim_v ? ptx::select_bytes(pair, 0U, 0x31) : 0));
-      }
+    for (int j = 0; kVariant.saves && j < kLaneColumns; j += 2) {
+      const int column = slice.column(j / 4) + j % 4;
+      if (column >= columns(problem)) break;
+      const u32 pair = spaced_residuals<kElement>(slice.values[j], slice.values[j + 1]);
+      ptx::store_global(
+          row_in(problem.saved.residuals) + place_of_residual(column),
+          static_cast<u16>(column < problem.dim_v ? ptx::select_bytes(pair, 0U, 0x31) : 0));
     }
-    if (slice.column != 0) return;
+    if (slice.first_column != 0) return;
     if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), keys);
     if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), fractions.lse());
   }
