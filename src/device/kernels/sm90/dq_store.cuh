@@ -121,6 +121,7 @@ class DqStoreWarp {
     if (earlier > 0) wait_for(count, is_last || arguments_.is_ordered ? earlier : 1);
     if (is_last && earlier > 0) {
       ptx::wait_for_phase(dq_buffer_.vacated(), parity_);
+      ptx::fence_shared_for_async();  // the consumer may have staged its last chunk there
       ptx::arrive_expecting(dq_buffer_.fetched(), bytes);
       if (bytes > 0) ptx::load_bulk(first_row, sums, bytes, dq_buffer_.fetched());
     }
