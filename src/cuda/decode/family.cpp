@@ -112,9 +112,9 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   }
 
   const DecodeSchedule schedule = fastest_schedule(shape, gpu).schedule;
-  const bool is_unsplit = schedule == DecodeSchedule::unsplit;
+  const bool is_unsplit = schedule.is_unsplit;
   const int blocks = blocks_per_sm(config, gpu);
-  const int block_ranks = schedule == DecodeSchedule::by_warp ? config.warps() : 1;
+  const int block_ranks = schedule.divides_keys ? 1 : config.warps();
   const int64_t partition_ranks = head_tiles(shape, config) * config.tile_warps();
   const int64_t steps = work.units * work.unit_steps;
   const auto partitions_of = [&](int64_t ranks_per_block, int share = 1) {
@@ -123,7 +123,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   };
   const int64_t ample = is_unsplit ? shape.batch : partitions_of(block_ranks);
   // Where the steps are few, the splits of many rows take longer than half the warps would.
-  const bool has_large_splits = schedule == DecodeSchedule::by_warp && config.tile_warps() == 1 &&
+  const bool has_large_splits = !schedule.divides_keys && !is_unsplit && config.tile_warps() == 1 &&
                                 rows_in_use(shape, config) >= 8;
   const int64_t of_few_steps = has_large_splits ? partitions_of(block_ranks, 2) : ample;
   const int64_t partitions = steps < DecodeArguments::kAmpleSteps * ample ? of_few_steps : ample;
@@ -141,6 +141,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   sizes.units_per_request = static_cast<int>(work.units_per_request);
   sizes.partition_ranks = divisor(partition_ranks);
   sizes.group_tiles = divisor(ceil_div<int64_t>(shape.group(), config.heads));
+  sizes.resident_blocks = gpu.sm_count * (is_unsplit ? blocks_that_fit(config, gpu) : blocks);
   sizes.partitions = static_cast<int>(partitions);
   sizes.partitions_of_few_steps = static_cast<int>(of_few_steps);
   sizes.partitions_beside_prefill =

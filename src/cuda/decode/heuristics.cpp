@@ -20,25 +20,21 @@ int most_rows(const ProblemShape& shape) {
   return shape.d_head() <= 128 ? DecodeConfig::kMostRows : DecodeConfig::kMostRows / 2;
 }
 
-int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
-  return device::blocks_in_shared(gpu.shared_bytes_per_sm, config.shared_bytes());
-}
-
 double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime::Gpu& gpu) {
-  constexpr double kLaunch = 2.8;
-  constexpr double kCombining = 2.5;
-  constexpr double kTile = 2.5;
-  constexpr double kTileRow = 0.07;
-  constexpr double kStep = 0.3;
+  constexpr double kLaunch = 3.1;
+  constexpr double kCombining = 1.2;
+  constexpr double kTile = 3.2;
+  constexpr double kTileRow = 0.04;
+  constexpr double kStep = 0.32;
   constexpr double kStepPerElement = 9e-5;  // of its keys
-  constexpr double kSplitRow = 3e-4;
-  constexpr double kMergingInBlock = 0.4;
+  constexpr double kSplitRow = 3.6e-4;
+  constexpr double kMergingInBlock = 0.33;
   constexpr double kRestartingBlocks = 1.02;  // which leaves an SM without loads
-  constexpr double kSharingAnSm = 1.5;
+  constexpr double kSharingAnSm = 1.7;
+  constexpr double kWave = 0.64;  // of unsplit tiles, to start and to write
 
   const DecodeConfig config = config_for(shape);
-  const bool divides_keys = schedule != DecodeSchedule::by_warp;
-  const int key_warps = divides_keys ? config.warps() : 1;
+  const int key_warps = schedule.divides_keys ? config.warps() : 1;
   const auto passes = static_cast<double>(token_tiles(shape, config));
   const double request_tiles = passes * static_cast<double>(head_tiles(shape, config));
   const auto rows = static_cast<double>(rows_in_use(shape, config));
@@ -47,7 +43,7 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
   const int resident =
       gpu.sm_count * blocks_per_sm(config, gpu) * config.warps() / config.tile_warps() / key_warps;
   const double step = (kStep + kStepPerElement * config.keys() * config.d_head) / key_warps;
-  const double start = kLaunch + (divides_keys ? kMergingInBlock : 0);
+  const double start = kLaunch + (schedule.divides_keys ? kMergingInBlock : 0);
   return expected_time(shape, [&](const Batch& batch) {
     double tiles = 0;
     double steps = 0;
@@ -60,14 +56,17 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
       longest = std::max(longest, std::ceil(keys / config.keys()));
       memory += count * passes * keys * memory_time_of_key(shape);
     }
-    if (schedule == DecodeSchedule::unsplit) {
-      const double walk = longest * step * (tiles > gpu.sm_count ? kSharingAnSm : 1);
-      return start + std::sqrt(std::hypot(walk * walk, memory * memory));  // a soft maximum
+    if (schedule.is_unsplit) {
+      const double shared = tiles > resident ? kSharingAnSm * steps / resident : 0;
+      const double walk = std::max(longest, shared) * step;
+      const double soft_maximum = std::sqrt(std::hypot(walk * walk, memory * memory));
+      return start + soft_maximum + kWave * tiles / resident;
     }
-    if (divides_keys) memory *= kRestartingBlocks;
+    if (schedule.divides_keys) memory *= kRestartingBlocks;
     const double arithmetic = (steps * step + tiles * (kTile + rows * kTileRow)) / resident;
-    const double splits = std::min<double>(steps / device::kFewestSteps, resident);
-    return start + kCombining + std::max(arithmetic, memory) + splits * rows * kSplitRow;
+    const double splits = std::min<double>(steps / device::kFewestSteps, resident) +
+                          std::min<double>(tiles, resident);
+    return start + kCombining + overlapped(arithmetic, memory) + splits * rows * kSplitRow;
   });
 }
 
@@ -102,6 +101,10 @@ int64_t rows_in_use(const ProblemShape& shape, const DecodeConfig& config) {
   return std::min<int64_t>(config.heads * most_tokens(shape), config.rows);
 }
 
+int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
+  return device::blocks_in_shared(gpu.shared_bytes_per_sm, config.shared_bytes());
+}
+
 // Four warps keep an SM's share of the memory busy, unless their stages are small. More would only
 // leave more splits.
 int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu) {
@@ -118,20 +121,20 @@ int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config) {
 }
 
 TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
-  TimedSchedule best{DecodeSchedule::by_warp, time_of(DecodeSchedule::by_warp, shape, gpu)};
+  TimedSchedule best{{}, time_of({}, shape, gpu)};
   const auto consider = [&](DecodeSchedule schedule) {
     if (const double time = time_of(schedule, shape, gpu); time < best.time)
       best = {schedule, time};
   };
   const DecodeConfig config = config_for(shape);
-  if (!config.can_divide_keys() || shape.mixed()) return best;
-  consider(DecodeSchedule::by_block);
-  // All blocks must run at once. In a packed batch the combine kernel has other work too.
-  const int resident = gpu.sm_count * std::min(blocks_that_fit(config, gpu), 2);
-  if (!shape.packed() && shape.seq_q <= config.tokens() &&
-      shape.batch * head_tiles(shape, config) <= resident) {
-    consider(DecodeSchedule::unsplit);
-  }
+  if (config.has_fixed_splits || shape.mixed()) return best;
+  // In a packed batch the combine kernel has other work too.
+  const bool may_be_unsplit = !shape.packed() && shape.seq_q <= config.tokens();
+  if (may_be_unsplit) consider({.is_unsplit = true});
+  if (!config.can_divide_keys()) return best;
+  // An SM has one such tile at a time, so it would stand still at the start of each further one.
+  if (shape.batch * head_tiles(shape, config) <= gpu.sm_count) consider({.divides_keys = true});
+  if (may_be_unsplit) consider({.divides_keys = true, .is_unsplit = true});
   return best;
 }
 

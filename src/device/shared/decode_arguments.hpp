@@ -12,10 +12,13 @@ constexpr bool differs_by_head(Variant variant) {
   return variant.alibi || variant.sinks || variant.bias != Bias::none || variant.mask != Mask::none;
 }
 
-enum class DecodeSchedule {
-  by_warp,   ///< stream-K, in which a work tile has tile_warps()
-  by_block,  ///< the same with a block for each tile, whose warps divide the keys and then merge
-  unsplit,   ///< such a block takes all keys of its request, so no combine kernel follows
+struct DecodeSchedule {
+  /// A work tile has a whole block, whose warps divide the keys and then merge. Otherwise it has
+  /// tile_warps().
+  bool divides_keys = false;
+  /// A work tile takes all keys of its request, so no combine kernel follows. Otherwise it takes
+  /// those of a stream-K partition.
+  bool is_unsplit = false;
 };
 
 struct DecodeConfig {
@@ -35,7 +38,6 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int warps() const {
     return tile_warps() > 1 ? tile_warps() : d_head <= 128 ? 4 : 2;
   }
-  /// Whether it can have any DecodeSchedule.
   [[nodiscard]] constexpr bool can_divide_keys() const {
     return tile_warps() == 1 && !has_fixed_splits;
   }
@@ -78,6 +80,7 @@ struct DecodeArguments {
   bool takes_any_length;    ///< the batch is packed, and no forward kernel runs
   Divisor partition_ranks;  ///< its warps or blocks, for each KV head and each tile of its group
   Divisor group_tiles;
+  int resident_blocks;  ///< that the GPU holds at once
   int partitions;
   int partitions_of_few_steps;    ///< if each would have fewer than kAmpleSteps
   int partitions_beside_prefill;  ///< if a forward kernel has work too

@@ -109,6 +109,14 @@ def test_a_block_takes_a_short_request_whole(gpu, has_features, seq_q, page_size
     assert decode_kernels(gpu, cache, seq_q, 4, **options) == ["decode"]
 
 
+@pytest.mark.parametrize(("seq_q", "group"), [(1, 4), (1, 48), (4, 4), (3, 8)])
+def test_a_large_batch_of_short_requests_is_never_split(gpu, seq_q, group):
+    """They have more tiles than the GPU holds at once."""
+    lengths = np.resize([60, 0, 33, 1, 63, 17, 48], 10 * _core.Gpu.present(0).sm_count + 1)
+    cache = random_cache(lengths.tolist(), kv_heads=1)
+    assert decode_kernels(gpu, cache, seq_q, group) == ["decode"]
+
+
 @pytest.mark.parametrize("lengths", [[30000], [9000, 9100], [20, 25000, 0]])
 def test_few_long_requests_are_split_within_blocks_and_among_them(gpu, lengths):
     cache = random_cache(lengths, kv_heads=1)

@@ -29,10 +29,11 @@ class DecodeRequests {
   using Guess = Request<kElement, peeking(kVariant)>;
   static constexpr int kMostGuessed = 32;
 
-  __forceinline__ DecodeRequests(const ForwardProblem& problem, Range batch)
+  /// A block `is_early` if it may start before earlier kernels end.
+  __forceinline__ DecodeRequests(const ForwardProblem& problem, Range batch, bool is_early)
       : problem_(problem),
         batch_(batch),
-        are_guessed_(ptx::kHasDependentLaunch && size() <= kMostGuessed) {
+        are_guessed_(ptx::kHasDependentLaunch && is_early && size() <= kMostGuessed) {
     if (are_guessed_) {
       guess_ = Guess(problem, own(), used_sequences<peeking(kVariant)>(problem)).own_sequence;
     } else {

@@ -34,9 +34,9 @@ class Decode {
     const ForwardProblem& problem = arguments.problem;
     prefetch_table(problem);
 
-    Requests requests(problem, WorkTile::is_unsplit(arguments)
-                                   ? Range{partition, partition + 1}
-                                   : Range{0, problem.ragged.batch_size});
+    const Range batch = WorkTile::is_unsplit(arguments) ? Range{partition, partition + 1}
+                                                        : Range{0, problem.ragged.batch_size};
+    Requests requests(problem, batch, ptx::block_index() < arguments.resident_blocks);
     Scheduler scheduler = Scheduler::of(arguments, requests, partition);
     if (requests.are_guessed()) prefetch_keys(arguments, requests, scheduler, rows.kv_head());
     // Wide heads have no registers to spare for a guess that lasts into the loop.

@@ -11,10 +11,10 @@ struct DecodeWorkTile {
 
   /// Whether the warps of a block divide the keys of one tile.
   static __forceinline__ bool divides_keys(const DecodeArguments& arguments) {
-    return kConfig.can_divide_keys() && arguments.schedule != DecodeSchedule::by_warp;
+    return kConfig.can_divide_keys() && arguments.schedule.divides_keys;
   }
   static __forceinline__ bool is_unsplit(const DecodeArguments& arguments) {
-    return kConfig.can_divide_keys() && arguments.schedule == DecodeSchedule::unsplit;
+    return !kConfig.has_fixed_splits && arguments.schedule.is_unsplit;
   }
 
   [[nodiscard]] __forceinline__ int first_key(int step) const {
