@@ -109,7 +109,7 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
       return family;
     }
   }
-  plan.config = usual.adapted(usual.default_config(kind, gpu), shape.features);
+  plan.config = usual.config_for(shape, gpu);
   plan.origin = has_measured_defaults(gpu) ? "the defaults measured on an H100" : "a rule of thumb";
   return usual;
 }

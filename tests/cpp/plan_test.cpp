@@ -46,9 +46,36 @@ TEST(Plan, TakesTheCheapestFamilyThatCanRun) {
   reversed.has_tma_strides = false;
   EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
   EXPECT_THROW(kernels_of(reversed, Family::hopper), Error);
-  reversed.seq_q = 16;
-  reversed.seq_k = 128;  // it is not decoded, or it would need a workspace that a copy does not
-  EXPECT_THAT(kernels_of(reversed), ElementsAre("ampere_forward"));
+}
+
+// Otherwise a call could need a workspace that a contiguous copy of it does not.
+TEST(Plan, DecodesOrNotWhateverTheStrides) {
+  for (const int queries : {1, 16, 64}) {
+    for (const int keys : {128, 512, 4096}) {
+      ProblemShape reversed = sized(queries, keys);
+      reversed.has_tma_strides = false;
+      EXPECT_EQ(kernels_of(reversed).front() == "decode",
+                kernels_of(sized(queries, keys)).front() == "decode");
+    }
+  }
+}
+
+TEST(Plan, SplitsNoRequestOfALargeBatchWithASmallCache) {
+  EXPECT_THAT(kernels_of(sized(1, 512, "paged")), ElementsAre("decode"));
+  // One of these requests might have most of the keys.
+  EXPECT_THAT(kernels_of(sized(1, 1 << 15, "paged")), ElementsAre("decode", "combine"));
+}
+
+TEST(Plan, TakesTheTilesOfLongSequencesWhereTheyWasteLess) {
+  const auto rows_of_tile = [](int length, bool batch_invariant) {
+    ProblemShape shape = sized(length, length);
+    shape.dim = shape.dim_v = 64;
+    shape.batch_invariant = batch_invariant;
+    return make_plan(shape, known_gpu("H100")).config.value().get_if<HopperConfig>()->B_r;
+  };
+  EXPECT_EQ(rows_of_tile(150, false), 192);
+  EXPECT_EQ(rows_of_tile(250, false), 128);
+  EXPECT_EQ(rows_of_tile(150, true), 128);
 }
 
 TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {
@@ -165,8 +192,7 @@ TEST(Plan, HasAConfigToTuneEvenWhereNoTiledFamilyRuns) {
 
 TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
   for (const int keys : {0, 16, 4096}) {
-    EXPECT_THAT(kernels_of(sized(1, keys, "paged"), Family::hopper),
-                ElementsAre("decode", "combine"));
+    EXPECT_EQ(kernels_of(sized(1, keys, "paged"), Family::hopper).front(), "decode");
     EXPECT_THAT(kernels_of(sized(999, keys, "paged+varlen")),
                 testing::IsSupersetOf({"decode", "hopper_forward", "combine"}));
   }

@@ -15,15 +15,16 @@ using device::TileWork;
 constexpr double kBytesPerMicrosecond = 3.05e6;
 constexpr double kLaunch = 2.4;
 constexpr double kCheckingPages = 5;
+constexpr float kThirdWarpgroup = 0.5F;  // blocks, by which its tiles start more slowly
 
 /// Of a KV cache the shape tells only the capacity. So one likely batch has equal requests, and
-/// in another a single request has most of the keys.
+/// in another a single request has most of the keys, unless the others would then be very short.
 std::vector<Batch> likely_requests(const ProblemShape& shape, double count) {
   const auto queries = static_cast<double>(shape.seq_q);
   const auto keys = static_cast<double>(shape.seq_k);
   if (!shape.packed() || shape.max_seqlen_q) {
     const auto each = static_cast<double>(shape.longest_q());
-    const double shorter = std::max(keys / (count + 4), each);
+    const double shorter = std::max({keys / (count + 4), std::min(0.4 * keys, 256.0), each});
     return {{{count, each, keys}}, {{1, each, keys}, {count - 1, each, shorter}}};
   }
   // A few queries for each request are likely draft tokens, and more are likely chunks of prefill
@@ -107,15 +108,16 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
   result.time = expected_time(shape_, [&](const Batch& batch) {
     const TileWork work = work_of(batch);
     int best = 1;
-    float least = work.time(best, static_cast<float>(sms), fullness());
+    float least = work.time(best, static_cast<float>(sms), split_size());
     for (int index = 1; index < TileWork::kCandidates && work.slots(2) > 0; ++index) {
       const int splits = TileWork::candidate(index);
       if (work.slots(splits) > static_cast<float>(slots)) break;
-      const float time = work.time(splits, static_cast<float>(sms), fullness());
+      const float time = work.time(splits, static_cast<float>(sms), split_size());
       if (time < least) std::tie(best, least) = std::pair(splits, time);
     }
     result.slots = std::max(result.slots, static_cast<int>(std::ceil(work.slots(best))));
     if (result.split_blocks == 0) result.split_blocks = work.split_blocks(best);
+    if (rows_ > 128) least += kThirdWarpgroup * std::ceil(work.tiles / static_cast<float>(sms));
     return launches + least * block_time();
   });
   return result;
@@ -125,16 +127,25 @@ float Tiling::key_memory() const {
   return static_cast<float>(memory_time_of_key(shape_) / block_time());
 }
 
-float Tiling::fullness() const {
+float Tiling::split_size() const {
+  constexpr double kFullBlock = 1.35;  // of 128 columns
   const auto rows = std::clamp<std::int64_t>(shape_.longest_q(), 1, queries()) *
                     std::min<std::int64_t>(shape_.group(), heads_);
-  return static_cast<float>(rows) / static_cast<float>(rows_);
+  return static_cast<float>(static_cast<double>(rows * shape_.dim_v) / (128 * 128) * kFullBlock /
+                            block_time());
 }
 
-/// A score costs its softmax, and a step of a GEMM for each column of K and V.
+/// A score costs a step of a GEMM for each column of K and V, and its softmax, of which a third
+/// warpgroup hides more.
 double Tiling::block_time() const {
+  constexpr double kCopyingRows = 1.2;
+  constexpr double kUnalignedKey = 9.5e-3;  // for TMA, if rows do not begin with a sector
   const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
-  return rows_ * keys_ * (20e-6 + 0.24e-6 * columns);
+  const double of_gemms = 0.2e-6 * columns;
+  const double of_score = rows_ > 128 ? of_gemms + 25e-6 : std::max(of_gemms + 32e-6, 50e-6);
+  const bool copies_rows = shape_.features.paged && !shape_.has_aligned_pages;
+  const double of_key = rows_ * of_score * (copies_rows ? kCopyingRows : 1);
+  return keys_ * std::max(of_key, shape_.dim % 16 == 0 ? 0 : kUnalignedKey);
 }
 
 TileWork Tiling::work_of(const Batch& batch) const {

@@ -67,7 +67,7 @@ class Tiling {
 
   // As in a Folding.
   [[nodiscard]] float key_memory() const;
-  [[nodiscard]] float fullness() const;
+  [[nodiscard]] float split_size() const;
 
  private:
   [[nodiscard]] int queries() const { return rows_ / heads_; }

@@ -104,6 +104,12 @@ class TiledFamily : public KernelFamily {
   /// The config itself, or one that leaves room for the features.
   [[nodiscard]] virtual Config adapted(const Config& config, device::Variant features) const = 0;
 
+  /// That of a call, unless one is named or tuned. It is the adapted default of some class.
+  [[nodiscard]] virtual Config config_for(const ProblemShape& shape,
+                                          const runtime::Gpu& gpu) const {
+    return adapted(default_config(class_of(shape), gpu), shape.features);
+  }
+
   /// Its valid configs in a space; none if the space is another family's.
   [[nodiscard]] virtual std::vector<Config> space(Space space, DType dtype, int d_head) const = 0;
   [[nodiscard]] virtual Space widest_space() const = 0;

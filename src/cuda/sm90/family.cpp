@@ -86,7 +86,7 @@ device::Folding folding_of(const ProblemShape& shape, const FoldedTiles& folded)
           .group_tiles = device::Divisor(group_tiles),
           .head_tiles = device::Divisor(group_tiles * static_cast<int>(shape.kv_heads)),
           .key_memory = folded.key_memory,
-          .fullness = folded.fullness,
+          .split_size = folded.split_size,
           .split_blocks = folded.split_blocks,
           .slots = {nullptr, folded.slots}};
 }

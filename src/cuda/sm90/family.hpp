@@ -23,6 +23,8 @@ class HopperFamily final : public TiledFamily {
   [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;
   [[nodiscard]] Config default_config(const ProblemClass& kind,
                                       const runtime::Gpu& gpu) const override;
+  [[nodiscard]] Config config_for(const ProblemShape& shape,
+                                  const runtime::Gpu& gpu) const override;
   [[nodiscard]] Config adapted(const Config& config, device::Variant features) const override;
   [[nodiscard]] std::vector<Config> space(Space space, DType dtype, int d_head) const override;
   [[nodiscard]] Space widest_space() const override { return Space::hopper; }
@@ -35,7 +37,7 @@ struct FoldedTiles {
   int slots;         ///< for KV splits, or 0
   int split_blocks;  ///< 0 if only the GPU knows the lengths
   float key_memory;
-  float fullness;
+  float split_size;
 };
 
 struct ForwardTiles {

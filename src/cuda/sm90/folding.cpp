@@ -13,28 +13,20 @@ constexpr double kWorthChangingBesideDecode = 0.8;  // whose loads slow folded t
 constexpr double kWorthFewerHeads = 0.98;           // which waste more on requests that are short
 constexpr int kSlotsPerSm = 6;  // more splits gain little, and this bounds the workspace
 
-/// How much longer a score takes than in the tiles of long sequences. Narrow heads are bound by the
-/// softmax, of which those hide more.
-double slowdown(const Footprint& folded, const Footprint& plain, int d_head) {
-  return plain.B_r == folded.B_r ? 1.02 : d_head < 128 ? 1.15 : 1.04;
-}
+constexpr double kFolding = 1.02;  // how much longer a folded tile takes
 
 }  // namespace
 
 ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                           const runtime::Gpu& gpu) {
   // The tuning table plays no part, so that tuning does not change the size of the workspace.
-  ProblemClass kind = class_of(shape);
-  const auto config_of = [&] {
-    return family.adapted(family.default_config(kind, gpu), shape.features);
-  };
-  const Footprint plain = family.footprint(config_of());
+  const Footprint plain = family.footprint(family.config_for(shape, gpu));
   ForwardTiles best{.time = Tiling(shape, plain.B_r, plain.B_c).estimate(gpu.sm_count).time};
   if (shape.batch_invariant) return best;
 
-  kind.causal = false;
-  kind.lengths = LengthClass::medium;
-  HopperConfig config = *config_of().get_if<HopperConfig>();
+  const ProblemClass kind{shape.dtype, shape.d_head(), false, LengthClass::medium};
+  HopperConfig config =
+      *family.adapted(family.default_config(kind, gpu), shape.features).get_if<HopperConfig>();
   config.cluster = 1;
   const Footprint block = family.footprint(config);
   const int most_slots = shape.has_workspace ? kSlotsPerSm * gpu.sm_count : 0;
@@ -45,7 +37,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
   for (auto heads = static_cast<int>(most_heads); heads > 0; heads /= 2) {
     const Tiling tiling(shape, block.B_r, block.B_c, heads);
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
-    const double time = estimate.time * slowdown(block, plain, kind.d_head);
+    const double time = estimate.time * kFolding;
     if (time >= (best.folded ? kWorthFewerHeads : worth_changing) * best.time) continue;
     // Where only the GPU knows the lengths, it may find a use for more splits.
     const bool may_split_more = !has_known_lengths && estimate.slots > 0;
@@ -54,7 +46,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                               .slots = may_split_more ? most_slots : estimate.slots,
                               .split_blocks = has_known_lengths ? estimate.split_blocks : 0,
                               .key_memory = tiling.key_memory(),
-                              .fullness = tiling.fullness()}};
+                              .split_size = tiling.split_size()}};
   }
   return best;
 }

@@ -34,15 +34,17 @@ struct TileWork {
     return min_of(tiles * static_cast<float>(splits), whole + min_of(whole, tiles));
   }
 
-  /// `fullness` is the fraction of a tile's rows that exist.
-  [[nodiscard]] constexpr float time(int splits, float sms, float fullness) const {
+  /// `split_size` weighs the moving of a split's result against a block. It is 1 for a full tile of
+  /// 128 columns.
+  [[nodiscard]] constexpr float time(int splits, float sms, float split_size) const {
     const auto length = static_cast<float>(min_of(split_blocks(splits), longest));
     const bool is_split = length < static_cast<float>(longest);
     const bool is_even = blocks > kEven * tiles * static_cast<float>(longest);
     const float parts =
         is_even ? tiles * up(static_cast<float>(longest) / length) : blocks / length;
-    const float writing = is_split ? kWritingSplit * fullness : 0;
-    const float combining = is_split ? kCombining + kReadingSplit * parts : 0;
+    const float writing = is_split ? kWritingSplit * split_size : 0;
+    const float reading = kReadingSplit * max_of(parts / 2, parts - kSplitsInL2);
+    const float combining = is_split ? kCombining + reading * split_size : 0;
     if (is_even) {  // whole rounds, each bound by arithmetic or by memory
       const float rounds = up(parts / sms);
       const auto round = [&](float busy) {
@@ -65,6 +67,7 @@ struct TileWork {
   static constexpr float kStart = 0.7F;
   static constexpr float kWritingSplit = 2.0F;
   static constexpr float kReadingSplit = 0.04F;
+  static constexpr float kSplitsInL2 = 150;
   static constexpr float kCombining = 2.2F;
   static constexpr float kEven = 0.85F;
   static constexpr float kTail = 0.22F;  // of a split, for which the last SMs work alone
@@ -116,8 +119,8 @@ struct Folding {
   Divisor group_tiles;  ///< how many tiles cover a group's heads
   Divisor head_tiles;   ///< and all heads
   float key_memory;     ///< TileWork::memory of one key in all KV heads
-  float fullness;
-  int split_blocks;  ///< of a KV split, if the host knows the lengths; otherwise 0
+  float split_size;     ///< as in TileWork::time()
+  int split_blocks;     ///< of a KV split, if the host knows the lengths; otherwise 0
   SplitSlots slots;
 };
 

@@ -112,7 +112,7 @@ class FoldedScheduler {
     static_assert(TileWork::kCandidates == 32);
     const int splits = TileWork::candidate(static_cast<int>(lane()));
     const float time = work.slots(splits) <= static_cast<float>(folding_.slots.capacity)
-                           ? work.time(splits, arguments_.workers, folding_.fullness)
+                           ? work.time(splits, arguments_.workers, folding_.split_size)
                            : ptx::infinity();
     // Positive floats are ordered like their bits, of which the lowest give way to the lane.
     const int best = ptx::min_of_lanes(static_cast<int>((bits_of(time) & ~31U) | lane())) % 32;
