@@ -15,6 +15,8 @@ from tileattn._arrays.torch_tensors import check_storage
 from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+DIM_MULTIPLE = 8
+
 _OPTION_NAMES = {
     "dropout": "dropout_p",
     "page_table": "block_table",
@@ -42,6 +44,20 @@ def attend(
     except (TypeError, ValueError) as error:
         raise renamed(error, names) from None
     return (*result, None) if return_lse else result
+
+
+def on_padded_heads(
+    function: Callable[..., Any], tensors: Sequence[Tensor | None], options: dict[str, Any]
+) -> Any:
+    """Calls function(copies, options), for a head dim that the GPU cannot address in a cache."""
+    q: Any = tensors[0]
+    dim = q.shape[-1]
+    extra = -dim % DIM_MULTIPLE
+    padded = [None if x is None else torch.nn.functional.pad(x, (0, extra)) for x in tensors]
+    scale = dim**-0.5 if options["scale"] is None else options["scale"]
+    out, lse = function(padded, {**options, "scale": scale, "return_lse": True})
+    out = out[..., :dim].contiguous()
+    return (out, lse) if options["return_lse"] else out
 
 
 def _share_a_16_bit_dtype(q: Tensor, *others: object) -> bool:

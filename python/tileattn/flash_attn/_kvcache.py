@@ -12,11 +12,13 @@ from tileattn._arrays.torch_tensors import check_storage
 from tileattn._ops.attention import append_kv, attention_paged
 from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 from tileattn.flash_attn._calls import (
+    DIM_MULTIPLE,
     as_flag,
     as_integer,
     check_axes,
     check_device,
     check_indices,
+    on_padded_heads,
     renamed,
     score_options,
 )
@@ -26,7 +28,6 @@ from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
 _Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, the caches, k and v
 _Paging = tuple[Tensor, Tensor | None, Tensor | None]  # the lengths, the table and the left padding
 
-_DIM_MULTIPLE = 8
 _CACHE_AXES = (
     "batch_cache or num_blocks",
     "seqlen_cache or page_block_size",
@@ -101,7 +102,7 @@ def flash_attn_with_kvcache(
     if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     tensors, paging = (q, k_cache, v_cache, k, v), (lengths, table, cache_leftpad)
-    step = _step_on_padded_copies if dim % _DIM_MULTIPLE else _step
+    step = _step_on_padded_copies if dim % DIM_MULTIPLE else _step
     try:
         if not any_requires_grad((*tensors, rotary_cos, rotary_sin)):
             return step(tensors, paging, rotary, options)
@@ -134,18 +135,16 @@ def _step(
 def _step_on_padded_copies(
     tensors: _Tensors, paging: _Paging, rotary: Rotary | None, options: dict[str, Any]
 ) -> Any:
-    """For a head dim that the GPU cannot address in a cache."""
-    q, k_cache, v_cache, k, _ = tensors
-    extra = -q.shape[-1] % _DIM_MULTIPLE
-    padded: Any = [None if x is None else torch.nn.functional.pad(x, (0, extra)) for x in tensors]
-    if options["scale"] is None:
-        options["scale"] = q.shape[-1] ** -0.5
-    out, lse = _step(padded, paging, rotary, {**options, "return_lse": True})
-    if k is not None:
-        k_cache.copy_(padded[1][..., :-extra])
-        v_cache.copy_(padded[2][..., :-extra])
-    out = out[..., :-extra].contiguous()
-    return (out, lse) if options["return_lse"] else out
+    _, k_cache, v_cache, k, _ = tensors
+
+    def step(padded: Any, padded_options: dict[str, Any]) -> Any:
+        results = _step(padded, paging, rotary, padded_options)
+        if k is not None:
+            for cache, copy in zip((k_cache, v_cache), padded[1:3], strict=True):
+                cache.copy_(copy[..., : cache.shape[-1]])
+        return results
+
+    return on_padded_heads(step, tensors, options)
 
 
 def _check_tensors(

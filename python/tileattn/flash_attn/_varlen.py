@@ -14,11 +14,13 @@ from tileattn._ops.attention import attention_paged, attention_varlen
 from tileattn._ops.torch import operators
 from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
 from tileattn.flash_attn._calls import (
+    DIM_MULTIPLE,
     as_integer,
     as_number,
     attend,
     check_axes,
     check_indices,
+    on_padded_heads,
     score_options,
     unpack,
 )
@@ -158,16 +160,24 @@ def _paging(
 def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """As in flash-attn, only the backward is refused."""
     if not any_requires_grad((q, k, v)):
-        return attention_paged(q, k, v, **options)
+        return _attend_any_width(q, k, v, options)
     record: Callable[..., Any] = _WithoutBackward.apply
     # The compiler takes no tensor twice.
     return record(q, k, v.view_as(v) if v is k else v, options)
 
 
+def _attend_any_width(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+    widths = [getattr(tensor, "shape", ())[-1:] for tensor in (q, k, v)]
+    # Anything but three equal widths is left for the library to take or to refuse.
+    if q.ndim == 0 or widths != [q.shape[-1:]] * 3 or q.shape[-1] % DIM_MULTIPLE == 0:
+        return attention_paged(q, k, v, **options)
+    return on_padded_heads(lambda copies, own: attention_paged(*copies, **own), (q, k, v), options)
+
+
 class _WithoutBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-        results = attention_paged(q, k, v, **options)
+        results = _attend_any_width(q, k, v, options)
         ctx.shapes = q.shape, k.shape, v.shape
         return results
 

@@ -224,7 +224,9 @@ def test_random_training_calls(seed):
         check_varlen(place, form, *lengths, **options)
 
 
-def test_varlen_with_a_block_table(place):
+@pytest.mark.parametrize("is_odd", [False, True])
+def test_varlen_with_a_block_table(place, is_odd):
+    place.dim -= 5 * is_odd
     lengths_q, lengths_k, table = [12, 1, 5], [40, 17, 5], block_table(place)
     q, k, v = place.rows(18, HEADS), place.rows(10, 16, KV_HEADS), place.rows(10, 16, KV_HEADS)
     packing = place.offsets(lengths_q), place.offsets(lengths_k), 12, 40
