@@ -25,12 +25,14 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
   constexpr double kCombining = 1.2;
   constexpr double kTile = 3.2;
   constexpr double kTileRow = 0.04;
-  constexpr double kStep = 0.32;
+  constexpr double kStep = 0.24;
+  constexpr double kStepPerCopiedKey = 5e-3;
   constexpr double kStepPerElement = 9e-5;  // of its keys
   constexpr double kSplitRow = 3.6e-4;
   constexpr double kMergingInBlock = 0.33;
   constexpr double kRestartingBlocks = 1.02;  // which leaves an SM without loads
   constexpr double kSharingAnSm = 1.7;
+  constexpr double kUnevenSms = 0.3;
   constexpr double kWave = 0.64;  // of unsplit tiles, to start and to write
 
   const DecodeConfig config = config_for(shape);
@@ -42,7 +44,10 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
       static_cast<double>(shape.lookback.value_or(shape.seq_k) + most_tokens(shape));
   const int resident =
       gpu.sm_count * blocks_per_sm(config, gpu) * config.warps() / config.tile_warps() / key_warps;
-  const double step = (kStep + kStepPerElement * config.keys() * config.d_head) / key_warps;
+  const double step =
+      (kStep + (kStepPerCopiedKey / config.tile_warps() + kStepPerElement * config.d_head) *
+                   config.keys()) /
+      key_warps;
   const double start = kLaunch + (schedule.divides_keys ? kMergingInBlock : 0);
   return expected_time(shape, [&](const Batch& batch) {
     double tiles = 0;
@@ -56,14 +61,19 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
       longest = std::max(longest, std::ceil(keys / config.keys()));
       memory += count * passes * keys * memory_time_of_key(shape);
     }
+    const double starts = tiles * (kTile + rows * kTileRow) / resident;
     if (schedule.is_unsplit) {
-      const double shared = tiles > resident ? kSharingAnSm * steps / resident : 0;
-      const double walk = std::max(longest, shared) * step;
+      const double waves = tiles / resident;
+      // While the SMs that have one tile more finish it, the others stand still.
+      if (schedule.divides_keys && waves > 1)
+        memory *= 1 + kUnevenSms * (std::ceil(waves) / waves - 1);
+      const double shared = std::max(kSharingAnSm * steps * step / resident, starts / 2);
+      const double walk = std::max(longest * step, waves > 1 ? shared : 0);
       const double soft_maximum = std::sqrt(std::hypot(walk * walk, memory * memory));
-      return start + soft_maximum + kWave * tiles / resident;
+      return start + soft_maximum + kWave * waves;
     }
     if (schedule.divides_keys) memory *= kRestartingBlocks;
-    const double arithmetic = (steps * step + tiles * (kTile + rows * kTileRow)) / resident;
+    const double arithmetic = steps * step / resident + starts;
     const double splits = std::min<double>(steps / device::kFewestSteps, resident) +
                           std::min<double>(tiles, resident);
     return start + kCombining + overlapped(arithmetic, memory) + splits * rows * kSplitRow;
@@ -143,10 +153,11 @@ double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
   if (shape.batch_invariant) {  // the size of a cache depends on the batch
     return shape.features.paged || shape.seq_k > kFewestInvariantKeys ? 0 : HUGE_VAL;
   }
-  // The estimates are coarse, so a nearly empty tile of 128 rows must promise a clear gain.
+  // The estimates are coarse. Where the keys are most of a call's bytes and the estimates are about
+  // equal, this kernel has been the faster.
   constexpr double kWorthATile = 0.95;
-  const bool fits_a_warp = shape.group() * most_tokens(shape) <= DecodeConfig::kWarpRows;
-  return (fits_a_warp ? kWorthATile : 1) *
+  const bool has_many_keys = shape.seq_k >= 16 * shape.group() * most_tokens(shape);
+  return (has_many_keys ? kWorthATile : 1) *
          overlapped(fastest_schedule(shape, gpu).time, memory_time(shape));
 }
 
