@@ -196,13 +196,14 @@ void expect_whole_unit(const std::vector<Segment>& segments, int steps, std::set
   EXPECT_EQ(results, noted.count);
 }
 
-// The scheduler writes to as many slots as this loop counts, and checks only TileWork::slots().
+// The scheduler writes to as many slots as this loop counts, and checks only Splitting::slots.
 TEST(TileWork, BoundsTheSlotsOfAnyBatch) {
   std::mt19937 random(2);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
   for (int trial = 0; trial < 3000; ++trial) {
-    std::vector<std::pair<int, int>> sequences(up_to(40));
+    std::vector<std::pair<int, int>> sequences(up_to(trial % 3 == 0 ? 1 : 40));
     TileWork work{};
+    work.is_one_sequence = sequences.size() == 1;
     for (auto& [tiles, blocks] : sequences) {
       tiles = up_to(1 << up_to(6));
       blocks = up_to(1 << up_to(trial % 20 + 1));
@@ -210,16 +211,30 @@ TEST(TileWork, BoundsTheSlotsOfAnyBatch) {
       work.padded_blocks += static_cast<float>(tiles) * static_cast<float>(blocks);
       work.longest = std::max(work.longest, blocks);
     }
+    work.blocks = work.padded_blocks;
     for (int index = 0; index < TileWork::kCandidates; ++index) {
-      const int splits = TileWork::candidate(index);
+      const Splitting splitting = work.with(TileWork::candidate(index), 132, 1, 792);
       int slots = 0;
       for (const auto& [tiles, blocks] : sequences) {
-        const int own = ceil_div(blocks, work.split_blocks(splits));
+        const int own = ceil_div(blocks, splitting.blocks);
         slots += own > 1 ? tiles * own : 0;
       }
-      ASSERT_LE(slots, work.slots(splits)) << trial;
+      ASSERT_LE(slots, splitting.slots) << trial;
     }
   }
+}
+
+TEST(TileWork, GivesRemaindersToTheSmsThatEqualSplitsLeaveIdle) {
+  TileWork work{.tiles = 24,
+                .blocks = 24 * 256,
+                .padded_blocks = 24 * 256,
+                .longest = 256,
+                .memory = 0,
+                .is_one_sequence = false};
+  EXPECT_EQ(work.with(5, 132, 1, 792).blocks, 52);
+  work.is_one_sequence = true;
+  EXPECT_EQ(work.with(5, 132, 1, 792).blocks, 47);  // 12 SMs take two remainders of 21 each
+  EXPECT_EQ(work.with(5, 132, 1, 120).blocks, 52);
 }
 
 TEST(AlignedSplits, HoldTheLongestUnitUnlessTheUnitsAreUnequal) {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
-#include <utility>
 
 #include "core/describe.hpp"
 
@@ -107,18 +105,20 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
   const double launches = kLaunch + (shape_.features.paged ? kCheckingPages : 0);
   result.time = expected_time(shape_, [&](const Batch& batch) {
     const TileWork work = work_of(batch);
-    int best = 1;
-    float least = work.time(best, static_cast<float>(sms), split_size());
-    for (int index = 1; index < TileWork::kCandidates && work.slots(2) > 0; ++index) {
-      const int splits = TileWork::candidate(index);
-      if (work.slots(splits) > static_cast<float>(slots)) break;
-      const float time = work.time(splits, static_cast<float>(sms), split_size());
-      if (time < least) std::tie(best, least) = std::pair(splits, time);
+    const auto with = [&](int index) {
+      return work.with(TileWork::candidate(index), static_cast<float>(sms), split_size(),
+                       static_cast<float>(slots));
+    };
+    device::Splitting best = with(0);
+    for (int index = 1; index < TileWork::kCandidates && slots > 0; ++index) {
+      const device::Splitting other = with(index);
+      if (other.slots > static_cast<float>(slots)) break;
+      if (other.time < best.time) best = other;
     }
-    result.slots = std::max(result.slots, static_cast<int>(std::ceil(work.slots(best))));
-    if (result.split_blocks == 0) result.split_blocks = work.split_blocks(best);
-    if (rows_ > 128) least += kThirdWarpgroup * std::ceil(work.tiles / static_cast<float>(sms));
-    return launches + least * block_time();
+    result.slots = std::max(result.slots, static_cast<int>(std::ceil(best.slots)));
+    if (result.split_blocks == 0) result.split_blocks = best.blocks;
+    if (rows_ > 128) best.time += kThirdWarpgroup * std::ceil(work.tiles / static_cast<float>(sms));
+    return launches + best.time * block_time();
   });
   return result;
 }
@@ -158,6 +158,7 @@ TileWork Tiling::work_of(const Batch& batch) const {
     return std::ceil(std::max(std::min(keys, band + queries()), 1.0) / keys_);
   };
   TileWork work{};
+  work.is_one_sequence = shape_.batch == 1;
   for (const auto [count, rows, keys] : batch) {
     if (count == 0) continue;
     // Sequences of mixed lengths waste half a tile each.

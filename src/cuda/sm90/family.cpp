@@ -125,8 +125,9 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
   plan.workspace_bytes =
       kLineBytes + device::SplitSlots::bytes(folded.slots, static_cast<int>(shape.dim_v));
   const device::Folding folding = folding_of(shape, folded);
-  const int slots_at_once =
-      std::clamp(gpu.sm_count * Arguments::kBlocksPerSm / kBlocksPerSlot, 1, folded.slots);
+  // Each thread block of the forward kernel makes sure that one of these has a record.
+  static_assert(kBlocksPerSlot == Arguments::kBlocksPerSm);
+  const int slots_at_once = std::min(gpu.sm_count, folded.slots);
   plan.launches.push_back({{.kind = &kCombine,
                             .dtype = shape.dtype,
                             .variant = {.saves = shape.features.saves},

@@ -27,14 +27,12 @@ struct KeyWalk {
             blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key))};
   }
 
-  /// One of `count` nearly equal KV splits, of which none is empty. The first has the last keys.
-  [[nodiscard]] __forceinline__ KeyWalk split(int index, int count) const {
+  /// One of `count` KV splits, of which none is empty. Each but the last has `length` blocks, and
+  /// the first has the last keys.
+  [[nodiscard]] __forceinline__ KeyWalk split(int index, int count, int length) const {
     static_assert(kVariant.windowed, "a split need not begin with block 0");
-    const u32 length = blocks.end - blocks.begin;
-    const auto edge = [&](u32 n) {
-      return blocks.end - static_cast<int>(n * (length / count) + min_of(n, length % count));
-    };
-    const Range part{edge(index + 1), edge(index)};
+    const int end = blocks.end - index * length;
+    const Range part{index == count - 1 ? blocks.begin : end - length, end};
     return {clamp(first_block, part.begin, part.end - 1), part, unmasked};
   }
 

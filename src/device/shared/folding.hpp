@@ -9,6 +9,12 @@ namespace tileattn::device {
 /// A row of a KV split's result: the values in fp32, and a sector for their SoftmaxState or RowSum.
 constexpr int split_row_bytes(int dim_v) { return (dim_v + 8) * kFloatBytes; }
 
+struct Splitting {
+  int blocks;   ///< of each KV split but a tile's last
+  float slots;  ///< at most
+  float time;
+};
+
 /// What the tiles of a call add up to, in blocks of keys. The GPU chooses the number of KV splits
 /// by this from the lengths, and the host chooses the tiles by it from the shape.
 ///
@@ -22,39 +28,18 @@ struct TileWork {
     return index < 16 ? index + 1 : (index % 4 + 5) << (index / 4 - 2);
   }
 
-  /// Of a split, if the longest tile has so many splits. Shorter tiles have fewer.
-  [[nodiscard]] constexpr int split_blocks(int splits) const {
-    return max_of(static_cast<int>(ceil_div<u32>(longest, splits)), kFewestSplitBlocks);
-  }
-
-  /// At most. A sequence has a slot for each split of each tile, unless no tile of it is split.
-  [[nodiscard]] constexpr float slots(int splits) const {
-    if (split_blocks(splits) >= longest) return 0;
-    const float whole = 1.001F * padded_blocks / static_cast<float>(split_blocks(splits));
-    return min_of(tiles * static_cast<float>(splits), whole + min_of(whole, tiles));
-  }
-
-  /// `split_size` weighs the moving of a split's result against a block. It is 1 for a full tile of
-  /// 128 columns.
-  [[nodiscard]] constexpr float time(int splits, float sms, float split_size) const {
-    const auto length = static_cast<float>(min_of(split_blocks(splits), longest));
-    const bool is_split = length < static_cast<float>(longest);
-    const bool is_even = blocks > kEven * tiles * static_cast<float>(longest);
-    const float parts =
-        is_even ? tiles * up(static_cast<float>(longest) / length) : blocks / length;
-    const float writing = is_split ? kWritingSplit * split_size : 0;
-    const float reading = kReadingSplit * max_of(parts / 2, parts - kSplitsInL2);
-    const float combining = is_split ? kCombining + reading * split_size : 0;
-    if (is_even) {  // whole rounds, each bound by arithmetic or by memory
-      const float rounds = up(parts / sms);
-      const auto round = [&](float busy) {
-        return kStart + writing + max_of(length, memory * busy / parts);
-      };
-      return (rounds - 1) * round(sms) + round(parts - (rounds - 1) * sms) + combining;
-    }
-    const float starts = max_of(tiles, parts + tiles / 2) * kStart + parts * writing;
-    const float busy = max_of(blocks / sms, memory) + starts / sms + kTail * length;
-    return max_of(busy, kStart + writing + length) + combining;
+  /// With so many equal splits of the longest tile, or with a short one more if `most_slots` allow.
+  /// Shorter tiles have fewer. `split_size` weighs the moving of a split's result against a block.
+  /// It is 1 for a full tile of 128 columns.
+  [[nodiscard]] constexpr Splitting with(int splits, float sms, float split_size,
+                                         float most_slots) const {
+    const int length = max_of(static_cast<int>(ceil_div<u32>(longest, splits)), kFewestSplitBlocks);
+    const Splitting equal{length, slots(splits, length), time(length, sms, split_size)};
+    const float idle = sms - tiles * static_cast<float>(splits);
+    if (!is_one_sequence || !is_even() || idle < 1) return equal;
+    const Splitting shorter = with_remainders(static_cast<float>(splits), idle, split_size);
+    const bool gains = shorter.blocks < length && shorter.time + kWorthRemainders < equal.time;
+    return gains && shorter.slots <= most_slots ? shorter : equal;
   }
 
   float tiles;
@@ -62,8 +47,60 @@ struct TileWork {
   float padded_blocks;  ///< if each tile had as many as its sequence's longest
   int longest;
   float memory;  ///< the time to read all keys and values once
+  bool is_one_sequence;
 
  private:
+  [[nodiscard]] constexpr bool is_even() const {
+    return blocks > kEven * tiles * static_cast<float>(longest);
+  }
+
+  /// A sequence has a slot for each split of each tile, unless no tile of it is split.
+  [[nodiscard]] constexpr float slots(int splits, int split_blocks) const {
+    if (split_blocks >= longest) return 0;
+    const float whole = 1.001F * padded_blocks / static_cast<float>(split_blocks);
+    return min_of(tiles * static_cast<float>(splits), whole + min_of(whole, tiles));
+  }
+
+  [[nodiscard]] constexpr float time(int split_blocks, float sms, float split_size) const {
+    const auto length = static_cast<float>(min_of(split_blocks, longest));
+    const bool is_split = split_blocks < longest;
+    const float writing = is_split ? kWritingSplit * split_size : 0;
+    if (is_even()) {  // whole rounds, each bound by arithmetic or by memory
+      const float parts = tiles * up(static_cast<float>(longest) / length);
+      const float rounds = up(parts / sms);
+      const float part_memory = memory / parts;
+      const auto round = [&](float busy) {
+        return kStart + writing + max_of(length, part_memory * busy);
+      };
+      return (rounds - 1) * round(sms) + round(parts - (rounds - 1) * sms) +
+             (is_split ? combining(parts, split_size) : 0);
+    }
+    // Here some slots stay empty, and the combine kernel must look at those too.
+    const float parts = blocks / length;
+    const float starts = max_of(tiles, parts + tiles / 2) * kStart + parts * writing;
+    const float busy = max_of(blocks / sms, memory) + starts / sms + kTail * length;
+    return max_of(busy, kStart + writing + length) +
+           (is_split ? kCombining + kReadingSplit * parts : 0);
+  }
+
+  /// Each tile leaves a remainder, and the SMs that would be idle take those in turn. That works
+  /// only in one sequence, whose last splits are scheduled last.
+  [[nodiscard]] constexpr Splitting with_remainders(float splits, float idle,
+                                                    float split_size) const {
+    const float each = up(tiles / idle);
+    const float overhead = kStart + kWritingSplit * split_size;
+    const float length =
+        up((each * static_cast<float>(longest) + (each - 1) * overhead) / (each * splits + 1));
+    const float parts = tiles * (splits + 1);
+    return {max_of(static_cast<int>(length), kFewestSplitBlocks), parts,
+            overhead + max_of(length, memory) + combining(parts, split_size)};
+  }
+
+  static constexpr float combining(float parts, float split_size) {
+    return kCombining + kReadingSplit * max_of(parts / 2, parts - kSplitsInL2) * split_size;
+  }
+
+  static constexpr float kWorthRemainders = 1;
   static constexpr float kStart = 0.7F;
   static constexpr float kWritingSplit = 2.0F;
   static constexpr float kReadingSplit = 0.04F;

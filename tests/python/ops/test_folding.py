@@ -66,6 +66,16 @@ def test_rows_that_see_few_keys_or_none(gpu, sms, q_offset):
     through("split", gpu.check, *long_row(), causal=True, q_offset=q_offset)
 
 
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_idle_sms_take_the_remainders_of_a_long_chunk(gpu, sms, is_paged):
+    seq_q = 16 * (sms * 3 // 4)
+    if is_paged:
+        through("split", check_paged, gpu, random_cache([12000], kv_heads=1), seq_q, 8)
+    else:
+        inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=12000, heads=8, kv_heads=1)
+        through("split", gpu.check, *inputs, causal=True)
+
+
 def test_keys_outside_the_range_are_never_used(gpu, sms):
     q, k, v = long_row()
     options = {"causal": True, "key_range": np.array([[777, 5001]], np.int32)}

@@ -28,14 +28,15 @@ struct CombineTiles {
     ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
     const int used = static_cast<int>(ptx::load_bits<4>(slots.used()));
+    int slot = static_cast<int>(own / Arguments::kSlotWarps);
 #pragma unroll 1
-    for (int slot = static_cast<int>(own / Arguments::kSlotWarps); slot < used;
-         slot += arguments.slots_at_once) {
+    do {  // The first slots all have a record, which is loaded beside their number.
       const MessageChunks<SplitRecord> record{
           .chunks = {ptx::load_global(slots.record(slot)),
                      ptx::load_global(slots.record(slot) + kChunkBytes)}};
       merge(arguments, slot, static_cast<int>(own % Arguments::kSlotWarps), record.message);
-    }
+      slot += arguments.slots_at_once;
+    } while (slot < used);
   }
 
  private:

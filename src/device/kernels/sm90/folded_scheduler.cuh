@@ -37,7 +37,10 @@ class FoldedScheduler {
     // Each block has stopped at one number beyond the work tiles, and the last clears the counter.
     if (index == tiles_.end + arguments_.workers - 1)
       store_word(reinterpret_cast<char*>(arguments_.tiles_taken), 0);
-    if (worker == 0 && folding_.slots.capacity > 0) store_word(folding_.slots.used(), slots_.end);
+    if (worker >= folding_.slots.capacity) return;
+    if (worker == 0) store_word(folding_.slots.used(), slots_.end);
+    // The combine kernel reads its first records without waiting for that number.
+    if (worker >= slots_.end) keep(static_cast<int>(worker), {});
   }
 
  private:
@@ -104,19 +107,19 @@ class FoldedScheduler {
       work.longest = max_of(work.longest, own.longest);
       work.memory += static_cast<float>(own.keys) * folding_.key_memory;
     }
-    work = {sum_of_lanes<32>(work.tiles), sum_of_lanes<32>(work.blocks),
+    work = {sum_of_lanes<32>(work.tiles),         sum_of_lanes<32>(work.blocks),
             sum_of_lanes<32>(work.padded_blocks), ptx::max_of_lanes(work.longest),
-            sum_of_lanes<32>(work.memory)};
+            sum_of_lanes<32>(work.memory),        problem_.ragged.batch_size == 1};
     if (work.longest <= TileWork::kFewestSplitBlocks) return kUnsplit;
 
     static_assert(TileWork::kCandidates == 32);
-    const int splits = TileWork::candidate(static_cast<int>(lane()));
-    const float time = work.slots(splits) <= static_cast<float>(folding_.slots.capacity)
-                           ? work.time(splits, arguments_.workers, folding_.split_size)
-                           : ptx::infinity();
+    const auto capacity = static_cast<float>(folding_.slots.capacity);
+    const Splitting own = work.with(TileWork::candidate(static_cast<int>(lane())),
+                                    arguments_.workers, folding_.split_size, capacity);
+    const float time = own.slots <= capacity ? own.time : ptx::infinity();
     // Positive floats are ordered like their bits, of which the lowest give way to the lane.
     const int best = ptx::min_of_lanes(static_cast<int>((bits_of(time) & ~31U) | lane())) % 32;
-    return best == 0 ? kUnsplit : work.split_blocks(TileWork::candidate(best));
+    return static_cast<int>(ptx::broadcast(own.blocks, best));
   }
 
   /// Moves on until a lane has the sequence of that work tile. False at the end of the batch.
@@ -167,7 +170,7 @@ class FoldedScheduler {
                 tile.first_query_row() + tile.first_query,
                 Range{0, sequence.queries}.from(tile.first_query), split, fills_slot ? splits : 0});
     if (split < splits)
-      producer.start({walk.split(split, splits), tile, 0, fills_slot ? slot : -1});
+      producer.start({walk.split(split, splits, split_blocks_), tile, 0, fills_slot ? slot : -1});
   }
 
   __forceinline__ void keep(int slot, const SplitRecord& record) const {
