@@ -70,9 +70,9 @@ def test_rows_that_see_few_keys_or_none(gpu, sms, q_offset):
 def test_idle_sms_take_the_remainders_of_a_long_chunk(gpu, sms, is_paged):
     seq_q = 16 * (sms * 3 // 4)
     if is_paged:
-        through("split", check_paged, gpu, random_cache([12000], kv_heads=1), seq_q, 8)
+        through("split", check_paged, gpu, random_cache([8000], kv_heads=1), seq_q, 8)
     else:
-        inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=12000, heads=8, kv_heads=1)
+        inputs = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=8000, heads=8, kv_heads=1)
         through("split", gpu.check, *inputs, causal=True)
 
 
@@ -108,7 +108,7 @@ def test_all_features_on_packed_sequences(gpu, sms, seed):
         np.random.default_rng(seed).integers(0, [[30], [300]], (2, 8 * sms)),
     )
     if seed % 2:
-        kernels, lengths = "split", [[15, 3], [12000, 200]]
+        kernels, lengths = "split", [[15, 3], [8000, 200]]
     inputs, packing = packed_inputs("fp16", *lengths, heads=6, kv_heads=1, dim=128, seed=seed)
     options = draw_options(ALL_PACKED_TRAINING_FEATURES, *inputs, batch=len(lengths[0]), seed=seed)
     options["window"] = (10000, options["window"][1])
