@@ -22,7 +22,7 @@ def few_queries(dtype="bf16", **shape):
         ({"seq_q": 8, "seq_k": 257}, {"batch_invariant": True}, True),
         ({"seq_q": 9}, {"batch_invariant": True}, False),
         ({"seq_k": 256}, {"batch_invariant": True}, False),
-        ({"batch": 64, "seq_q": 1, "seq_k": 256}, {}, True),
+        ({"seq_k": 256}, {}, True),
         ({"batch": 64, "seq_k": 20, "heads": 2}, {}, False),
         ({"dim": 264}, {}, False),
         ({}, {"scale": -1, "batch_invariant": True}, False),
