@@ -51,7 +51,7 @@ Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu
 // The tiles of another length class may waste less: 150 tokens fit one of 192 rows, and need two of
 // 128.
 Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& gpu) const {
-  constexpr double kWorthChanging = 0.95;
+  constexpr double kWorthOtherTiles = 0.95;
   const Config usual = TiledFamily::config_for(shape, gpu);
   if (shape.batch_invariant || shape.packed() || shape.features.paged) return usual;
   ProblemClass kind = class_of(shape);
@@ -61,7 +61,7 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
     const Footprint block = footprint(config);
     return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
   };
-  return time_of(other) < kWorthChanging * time_of(usual) ? other : usual;
+  return time_of(other) < kWorthOtherTiles * time_of(usual) ? other : usual;
 }
 
 Config HopperFamily::adapted(const Config& config, device::Variant features) const {
