@@ -192,7 +192,9 @@ TEST(Plan, HasAConfigToTuneEvenWhereNoTiledFamilyRuns) {
 
 TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
   for (const int keys : {0, 16, 4096}) {
-    EXPECT_EQ(kernels_of(sized(1, keys, "paged"), Family::hopper).front(), "decode");
+    std::vector<std::string_view> expected{"decode"};
+    if (keys == 4096) expected.emplace_back("combine");
+    EXPECT_EQ(kernels_of(sized(1, keys, "paged"), Family::hopper), expected) << keys;
     EXPECT_THAT(kernels_of(sized(999, keys, "paged+varlen")),
                 testing::IsSupersetOf({"decode", "hopper_forward", "combine"}));
   }

@@ -108,7 +108,7 @@ def test_all_features_on_packed_sequences(gpu, sms, seed):
         np.random.default_rng(seed).integers(0, [[30], [300]], (2, 8 * sms)),
     )
     if seed % 2:
-        kernels, lengths = "split", [[15, 3], [8000, 200]]
+        kernels, lengths = "split", [[15, 3], [12000, 200]]
     inputs, packing = packed_inputs("fp16", *lengths, heads=6, kv_heads=1, dim=128, seed=seed)
     options = draw_options(ALL_PACKED_TRAINING_FEATURES, *inputs, batch=len(lengths[0]), seed=seed)
     options["window"] = (10000, options["window"][1])
