@@ -167,9 +167,9 @@ def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
 
 def _attend_any_width(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-    widths = [getattr(tensor, "shape", ())[-1:] for tensor in (q, k, v)]
+    is_odd = q.ndim > 0 and q.shape[-1] % DIM_MULTIPLE != 0
     # Anything but three equal widths is left for the library to take or to refuse.
-    if q.ndim == 0 or widths != [q.shape[-1:]] * 3 or q.shape[-1] % DIM_MULTIPLE == 0:
+    if not is_odd or any(getattr(x, "shape", ())[-1:] != q.shape[-1:] for x in (k, v)):
         return attention_paged(q, k, v, **options)
     return on_padded_heads(lambda copies, own: attention_paged(*copies, **own), (q, k, v), options)
 

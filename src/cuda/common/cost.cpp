@@ -103,14 +103,16 @@ double tiled_forward_time(const ProblemShape& shape, int sms) {
 Tiling::Estimate Tiling::estimate(int sms, int slots) const {
   Estimate result{};
   const double launches = kLaunch + (shape_.features.paged ? kCheckingPages : 0);
+  const float size = split_size();
   result.time = expected_time(shape_, [&](const Batch& batch) {
     const TileWork work = work_of(batch);
     const auto with = [&](int index) {
-      return work.with(TileWork::candidate(index), static_cast<float>(sms), split_size(),
+      return work.with(TileWork::candidate(index), static_cast<float>(sms), size,
                        static_cast<float>(slots));
     };
     device::Splitting best = with(0);
-    for (int index = 1; index < TileWork::kCandidates && slots > 0; ++index) {
+    const bool can_split = slots > 0 && work.longest > TileWork::kFewestSplitBlocks;
+    for (int index = 1; index < TileWork::kCandidates && can_split; ++index) {
       const device::Splitting other = with(index);
       if (other.slots > static_cast<float>(slots)) break;
       if (other.time < best.time) best = other;
