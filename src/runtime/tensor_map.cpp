@@ -17,7 +17,7 @@ struct TensorMapDriver {
 
 CUtensorMap ask_driver(const BoxedTensor& tensor) {
   const auto& cuda = imported<TensorMapDriver>();
-  const std::array<cuuint32_t, 5> box{tensor.box_columns, tensor.box_rows, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{tensor.box_columns, tensor.box_rows, 1, tensor.box_heads, 1};
   constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
   CUtensorMap encoded;
   driver().check(

@@ -12,6 +12,7 @@ struct BoxedTensor {
   std::array<std::uint64_t, 4> strides;  ///< of the outer axes: multiples of 16 bytes, below 2^40
   std::uint32_t box_columns;             ///< 32 or 64; they arrive swizzled
   std::uint32_t box_rows;
+  std::uint32_t box_heads = 1;  ///< along the fourth axis; each has all the rows
 
   friend bool operator==(const BoxedTensor&, const BoxedTensor&) = default;
 };

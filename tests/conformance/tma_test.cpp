@@ -127,6 +127,21 @@ TEST(Tma, AStrideOfZeroRepeatsAHead) {
                             [](int row, int word) { return word_of(2, 2 + row, 0, word); });
 }
 
+Launch with_box_of_heads() {
+  Launch launch = with_box(64);
+  launch.tensor.value().box_rows = kBoxRows / 4;
+  launch.tensor.value().box_heads = 4;
+  return launch;
+}
+
+const BoxProbe kBoxOfHeads("box_of_heads", with_box_of_heads());
+
+TEST(Tma, ABoxOfSeveralHeadsHasThemOneAfterAnother) {
+  kBoxOfHeads.expect_box({0, -1, 0, 0, 1}, [](int row, int word) {
+    return row / 4 < 2 ? word_of(1, row % 4 - 1, row / 4, word) : 0;
+  });
+}
+
 // The three sequences as one packed run of rows, along which the origin axis slides the row axis.
 Launch with_sliding_box() {
   Launch launch = with_box(64);

@@ -324,6 +324,23 @@ TEST(Folding, FillsTilesWithAGroupAndTheGpuWithSplits) {
   EXPECT_FALSE(folding_of(shape));
 }
 
+TEST(Folding, LeavesFewRowsEmptyWhateverTheGroup) {
+  for (int group = 1; group <= 128; ++group) {
+    for (const int queries : {17, 65, 147, 541}) {
+      ProblemShape shape = sized(queries, 32768);
+      shape.batch = shape.kv_heads = 1;
+      shape.heads = group;
+      const auto folded = folding_of(shape);
+      if (!folded) continue;
+      const int rows = folded->config.get_if<HopperConfig>()->B_r;
+      const int tiles =
+          device::ceil_div(group, folded->heads) * device::ceil_div(queries, folded->queries);
+      EXPECT_LE(tiles, 1.1 * device::ceil_div(group * queries, rows) + 1)
+          << group << " " << queries;
+    }
+  }
+}
+
 TEST(Folding, TakesDraftTokensForWhichTheDecodeKernelWouldReadTheKeysTwice) {
   ProblemShape shape = sized(8, 8192, "paged");
   shape.heads = 16 * shape.kv_heads;

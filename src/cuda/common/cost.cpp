@@ -125,6 +125,17 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
   return result;
 }
 
+double Tiling::total_time() const {
+  return block_time() *
+         expected_time(shape_, [&](const Batch& batch) { return work_of(batch).total_time(); });
+}
+
+// The score function takes a warp's rows for one head's.
+int Tiling::queries() const {
+  const int step = shape_.features.scores_differ_by_head() ? 16 : 1;
+  return rows_ / heads_ / step * step;
+}
+
 float Tiling::key_memory() const {
   return static_cast<float>(memory_time_of_key(shape_) / block_time());
 }

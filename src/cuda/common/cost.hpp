@@ -65,12 +65,16 @@ class Tiling {
   /// With the best number of KV splits that fits so many slots.
   [[nodiscard]] Estimate estimate(int sms, int slots = 0) const;
 
+  /// Of all tiles together, as if they never left an SM idle.
+  [[nodiscard]] double total_time() const;
+
   // As in a Folding.
+  [[nodiscard]] int heads() const { return heads_; }
+  [[nodiscard]] int queries() const;
   [[nodiscard]] float key_memory() const;
   [[nodiscard]] float split_size() const;
 
  private:
-  [[nodiscard]] int queries() const { return rows_ / heads_; }
   [[nodiscard]] double block_time() const;
   [[nodiscard]] device::TileWork work_of(const Batch& batch) const;
 

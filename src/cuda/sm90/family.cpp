@@ -23,13 +23,24 @@ constexpr KernelTemplate kForward{"hopper_forward", "sm90/forward.cuh",
 constexpr KernelTemplate kCombine{"hopper_combine", "sm90/combine.cuh",
                                   "CombineTiles<$config, $variant>"};
 
+device::Folding in_workspace(device::Folding folding, const Call& call) {
+  if (folding.slots.capacity > 0) folding.slots.data = call.workspace() + kLineBytes;
+  return folding;
+}
+
 ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
-                                   device::Variant variant = {}) {
+                                   device::Variant variant = {},
+                                   const device::Folding& folding = {}) {
   const Problem& problem = call.problem;
   ForwardArguments arguments{};
   arguments.problem = call.arguments;
   const TensorMaps maps{call, config.d_head, variant.batching != device::Batching::dense};
-  maps.like_q(arguments.q, problem.q, problem.dim, variant.folded ? 16 : hopper::kWarpgroupRows);
+  if (variant.folded) {
+    arguments.folding = in_workspace(folding, call);
+    maps.like_q(arguments.q, problem.q, problem.dim, folding.queries.value(), folding.heads);
+  } else {
+    maps.like_q(arguments.q, problem.q, problem.dim, hopper::kWarpgroupRows);
+  }
   if (variant.scattered) {
     arguments.scattered = scattered_cache(problem).value();
   } else {
@@ -81,38 +92,33 @@ Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const Hop
 
 device::Folding folding_of(const ProblemShape& shape, const FoldedTiles& folded) {
   const auto group_tiles = device::ceil_div(static_cast<int>(shape.group()), folded.heads);
-  return {.head_warps_log2 = std::countr_zero(
-              static_cast<unsigned>(device::SplitSlots::kRows / 16 / folded.heads)),
+  return {.heads = folded.heads,
+          .queries = device::Divisor(folded.queries),
           .group_tiles = device::Divisor(group_tiles),
           .head_tiles = device::Divisor(group_tiles * static_cast<int>(shape.kv_heads)),
           .key_memory = folded.key_memory,
           .split_size = folded.split_size,
           .split_blocks = folded.split_blocks,
-          .slots = {nullptr, folded.slots}};
-}
-
-device::Folding in_workspace(device::Folding folding, const Call& call) {
-  if (folding.slots.capacity > 0) folding.slots.data = call.workspace() + kLineBytes;
-  return folding;
+          .slots = {nullptr, folded.slots,
+                    device::Divisor(device::round_up(folded.heads * folded.queries, 16))}};
 }
 
 /// Other batches, and folded tiles, have a dynamic one.
 Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
                      const std::optional<FoldedTiles>& folded, const runtime::Gpu& gpu) {
-  const int heads = folded ? folded->heads : 1;
-  const TileGrid grid = query_grid(shape, config.B_r / heads, heads);
+  const TileGrid grid =
+      folded ? query_grid(shape, folded->queries, folded->heads) : query_grid(shape, config.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);
   const device::Folding folding = folded ? folding_of(shape, *folded) : device::Folding{};
   const int tiles = grid.tiles() + folding.slots.capacity;  // at most
   const int blocks = config.persistent ? std::min(tiles, gpu.sm_count) : tiles;
   const device::Variant variant = spec.variant;
   const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
-    ForwardArguments arguments = forward_arguments(call, config, variant);
+    ForwardArguments arguments = forward_arguments(call, config, variant, folding);
     arguments.order = order;
     arguments.tiles = tiles;
     arguments.workers = blocks;
     arguments.tiles_taken = call.counter;
-    arguments.folding = in_workspace(folding, call);
     kernel.launch(blocks, &arguments, call.stream, {.is_dependent = true});
   };
   return {spec, enqueue, shape.mixed()};
@@ -122,9 +128,8 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
   using Arguments = device::CombineTilesArguments;
   constexpr int kBlocksPerSlot = 32 * Arguments::kSlotWarps / Arguments::kThreads;
   const ProblemShape& shape = plan.shape;
-  plan.workspace_bytes =
-      kLineBytes + device::SplitSlots::bytes(folded.slots, static_cast<int>(shape.dim_v));
   const device::Folding folding = folding_of(shape, folded);
+  plan.workspace_bytes = kLineBytes + folding.slots.bytes(static_cast<int>(shape.dim_v));
   // Each thread block of the forward kernel makes sure that one of these has a record.
   static_assert(kBlocksPerSlot == Arguments::kBlocksPerSm);
   const int slots_at_once = std::min(gpu.sm_count, folded.slots);

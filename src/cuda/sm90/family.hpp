@@ -34,6 +34,7 @@ class HopperFamily final : public TiledFamily {
 struct FoldedTiles {
   Config config;
   int heads;         ///< of a group, in one tile
+  int queries;       ///< of each of them
   int slots;         ///< for KV splits, or 0
   int split_blocks;  ///< 0 if only the GPU knows the lengths
   float key_memory;
@@ -65,8 +66,8 @@ struct TensorMaps {
   bool is_ragged = call.problem.ragged();  ///< the kernel finds each sequence's rows itself
 
   /// For a tensor with the rows and heads of q.
-  void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
-              int box_rows) const;
+  void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim, int box_rows,
+              int box_heads = 1) const;
 
   /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
   void like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,

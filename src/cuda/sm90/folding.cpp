@@ -1,6 +1,7 @@
 // The choice of GQA folding and split-KV for the Hopper forward pass.
 #include <algorithm>
-#include <bit>
+#include <cmath>
+#include <vector>
 
 #include "cuda/common/cost.hpp"
 #include "cuda/sm90/family.hpp"
@@ -15,6 +16,39 @@ constexpr int kSlotsPerSm = 6;  // more splits gain little, and this bounds the 
 
 constexpr double kFolding = 1.02;  // how much longer a folded tile takes
 
+/// With as many heads in a tile as leave the fewest rows empty.
+Tiling fullest_tiling(const ProblemShape& shape, const Footprint& block) {
+  const auto group = static_cast<int>(shape.group());
+  int best = 1;
+  double least = HUGE_VAL;
+  for (int most = std::min(group, block.B_r); most > 0;) {
+    const int heads = device::ceil_div(group, device::ceil_div(group, most));  // as even as can be
+    most = heads - 1;
+    const Tiling tiling(shape, block.B_r, block.B_c, heads);
+    if (tiling.queries() == 0) continue;
+    if (const double time = tiling.total_time(); time < kWorthFewerHeads * least) {
+      best = heads;
+      least = time;
+    }
+  }
+  return {shape, block.B_r, block.B_c, best};
+}
+
+/// The usual config, and that of three warpgroups if there is one.
+std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,
+                                         const runtime::Gpu& gpu) {
+  std::vector<HopperConfig> configs;
+  for (const bool is_long : {false, true}) {
+    const ProblemClass kind{shape.dtype, shape.d_head(), is_long,
+                            is_long ? LengthClass::lengthy : LengthClass::medium};
+    HopperConfig config =
+        *family.adapted(family.default_config(kind, gpu), shape.features).get_if<HopperConfig>();
+    config.cluster = 1;
+    if (configs.empty() || config.B_r != configs.front().B_r) configs.push_back(config);
+  }
+  return configs;
+}
+
 }  // namespace
 
 ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
@@ -24,25 +58,19 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
   ForwardTiles best{.time = Tiling(shape, plain.B_r, plain.B_c).estimate(gpu.sm_count).time};
   if (shape.batch_invariant) return best;
 
-  const ProblemClass kind{shape.dtype, shape.d_head(), false, LengthClass::medium};
-  HopperConfig config =
-      *family.adapted(family.default_config(kind, gpu), shape.features).get_if<HopperConfig>();
-  config.cluster = 1;
-  const Footprint block = family.footprint(config);
   const int most_slots = shape.has_workspace ? kSlotsPerSm * gpu.sm_count : 0;
   const bool has_known_lengths = !shape.ragged();
   const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;
-  const auto most_heads =
-      std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(shape.group(), block.B_r / 16));
-  for (auto heads = static_cast<int>(most_heads); heads > 0; heads /= 2) {
-    const Tiling tiling(shape, block.B_r, block.B_c, heads);
+  for (const HopperConfig& config : folded_configs(family, shape, gpu)) {
+    const Tiling tiling = fullest_tiling(shape, family.footprint(config));
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
     const double time = estimate.time * kFolding;
-    if (time >= (best.folded ? kWorthFewerHeads : worth_changing) * best.time) continue;
+    if (time >= (best.folded ? kWorthChanging : worth_changing) * best.time) continue;
     // Where only the GPU knows the lengths, it may find a use for more splits.
     const bool may_split_more = !has_known_lengths && estimate.slots > 0;
     best = {time, FoldedTiles{.config = config,
-                              .heads = heads,
+                              .heads = tiling.heads(),
+                              .queries = tiling.queries(),
                               .slots = may_split_more ? most_slots : estimate.slots,
                               .split_blocks = has_known_lengths ? estimate.split_blocks : 0,
                               .key_memory = tiling.key_memory(),

@@ -20,7 +20,7 @@ MapSizes sizes_of(const TensorMaps& maps, uint64_t dim, uint64_t seq, uint64_t h
 }
 
 void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const void>& rows,
-            const MapSizes& sizes, int box_rows) {
+            const MapSizes& sizes, int box_rows, int box_heads = 1) {
   const uint64_t bytes = size_of(maps.call.problem.dtype);
   runtime::encode_tensor_map(
       &map, {.data = rows.data,
@@ -29,15 +29,16 @@ void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const voi
                          rows.batch_stride * bytes},
              .box_columns = static_cast<std::uint32_t>(
                  device::panel_columns(device::element_of(maps.call.problem), maps.d_head)),
-             .box_rows = static_cast<std::uint32_t>(box_rows)});
+             .box_rows = static_cast<std::uint32_t>(box_rows),
+             .box_heads = static_cast<std::uint32_t>(box_heads)});
 }
 
 }  // namespace
 
 void TensorMaps::like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
-                        int box_rows) const {
+                        int box_rows, int box_heads) const {
   const Problem& problem = call.problem;
-  encode(map, *this, rows, sizes_of(*this, dim, problem.seq_q, problem.heads), box_rows);
+  encode(map, *this, rows, sizes_of(*this, dim, problem.seq_q, problem.heads), box_rows, box_heads);
 }
 
 void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,

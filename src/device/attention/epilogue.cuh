@@ -10,13 +10,24 @@
 
 namespace tileattn::device {
 
+/// From the first of the `rows` to another, in bytes. Those of a folded tile know their own places.
+template <class Rows>
+__forceinline__ i64 offset_of_row(const Rows& rows, const Tensor<char>& tensor, int row) {
+  if constexpr (requires { rows.offset(tensor, row); }) {
+    return rows.offset(tensor, row);
+  } else {
+    return row * tensor.row_stride;
+  }
+}
+
 /// `corner` is the place of the warp's first residual.
 template <Element kElement, class Output, class Rows, class Columns>
-__forceinline__ void write_residuals(const Output& output, char* corner, i64 row_stride, Rows rows,
-                                     Columns columns, u32 own) {
-  char* to = corner + Output::row(0, own) * row_stride + own % 4 * sizeof(Residuals);
+__forceinline__ void write_residuals(const Output& output, const Tensor<char>& residuals,
+                                     char* corner, Rows rows, Columns columns, u32 own) {
 #pragma unroll
-  for (int i = 0; i < Output::kLaneRows; ++i, to += 8 * row_stride) {
+  for (int i = 0; i < Output::kLaneRows; ++i) {
+    char* const to =
+        corner + offset_of_row(rows, residuals, Output::row(i, own)) + own % 4 * sizeof(Residuals);
 #pragma unroll
     for (int column = 0; column < Output::kColumns; column += kResidualColumns) {
       const auto [words] = residuals_of<kElement>(output, i, column / 4);
@@ -39,12 +50,20 @@ __forceinline__ void write_results(const Output& output,
   const u32 own = lane_afresh();
   if constexpr (kVariant.saves) {
     const Tensor<char>& residuals = problem.saved.residuals;
-    write_residuals<kElement>(output, residuals.at(tile.batch, tile.head, first_row) + first_column,
-                              residuals.row_stride, rows, columns, own);
+    write_residuals<kElement>(output, residuals,
+                              residuals.at(tile.batch, tile.head, first_row) + first_column, rows,
+                              columns, own);
   }
   char* const corner =
       problem.out.at(tile.batch, tile.head, first_row) + bytes_of(kElement, first_column);
-  write_tile(output, staging, corner, problem.out.row_stride, rows, columns, own);
+  if constexpr (kVariant.folded) {
+    const auto find = [&](int row) {
+      return FoundRow{rows.offset(problem.out, row), rows.holds(row)};
+    };
+    write_tile(output, staging, corner, 0, find, columns, own);
+  } else {
+    write_tile(output, staging, corner, problem.out.row_stride, rows, columns, own);
+  }
   if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
 
   // Each lane of a quad takes another of its rows.
@@ -60,12 +79,11 @@ __forceinline__ void write_results(const Output& output,
   }
   const int row = Output::row(0, own) + 8 * static_cast<int>(own % 4);
   if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
-  if constexpr (kVariant.saves) {
-    store_row_sum(problem.saved.row_sums.at(tile.batch, tile.head, first_row + row), result.keys);
-  }
-  if (problem.lse.data != nullptr) {
-    ptx::store_global(problem.lse.at(tile.batch, tile.head, first_row + row), result.lse);
-  }
+  const auto row_in = [&](const Tensor<char>& tensor) {
+    return tensor.at(tile.batch, tile.head, first_row) + offset_of_row(rows, tensor, row);
+  };
+  if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), result.keys);
+  if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), result.lse);
 }
 
 /// Writes `factor` times a warp's accumulator: its `rows`, counted from the tensor's `first_row`,

@@ -93,9 +93,10 @@ class OnlineSoftmax {
     }
   }
 
-  /// Multiplies the output by `gain` over the sums, and describes each row.
-  template <bool kHasSink, class Output>
-  __forceinline__ void finish(Output& output, RowResult (&rows)[kLaneRows], float sink,
+  /// Multiplies the output by `gain` over the sums, and describes each row. sink_of(i) is the
+  /// sink of the lane's row i.
+  template <bool kHasSink, class Output, class SinkOf>
+  __forceinline__ void finish(Output& output, RowResult (&rows)[kLaneRows], SinkOf sink_of,
                               float gain) const {
     bool has_empty_row = false;
 #pragma unroll
@@ -105,7 +106,7 @@ class OnlineSoftmax {
       float factor = gain * ptx::reciprocal(keys.sum);
       rows[i] = {SinkFractions::lse_of(keys, scalars_.unit), keys};
       if constexpr (kHasSink) {
-        const SinkFractions fractions(keys, scalars_.unit, sink);
+        const SinkFractions fractions(keys, scalars_.unit, sink_of(i));
         factor *= fractions.of_keys();
         rows[i].lse = fractions.lse();
       }

@@ -9,7 +9,7 @@ namespace tileattn::device {
 
 /// Whether the heads of a group differ in more than their queries.
 constexpr bool differs_by_head(Variant variant) {
-  return variant.alibi || variant.sinks || variant.bias != Bias::none || variant.mask != Mask::none;
+  return variant.scores_differ_by_head() || variant.sinks;
 }
 
 struct DecodeSchedule {

@@ -42,6 +42,8 @@ struct TileWork {
     return gains && shorter.slots <= most_slots ? shorter : equal;
   }
 
+  [[nodiscard]] constexpr float total_time() const { return blocks + kStart * tiles; }
+
   float tiles;
   float blocks;
   float padded_blocks;  ///< if each tile had as many as its sequence's longest
@@ -127,32 +129,43 @@ struct SplitRecord {
 
 /// The workspace: how many slots the call uses, a record for each, and their rows.
 struct SplitSlots {
-  static constexpr int kRows = 128;
-
-  static constexpr i64 rows_at(int slots) { return (1 + slots) * i64{sizeof(SplitRecord)}; }
-  static constexpr i64 slot_bytes(int dim_v) { return i64{kRows} * split_row_bytes(dim_v); }
-  static constexpr i64 bytes(int slots, int dim_v) {
-    return rows_at(slots) + slots * slot_bytes(dim_v);
+  [[nodiscard]] constexpr i64 slot_bytes(int dim_v) const {
+    return i64{rows.value()} * split_row_bytes(dim_v);
+  }
+  [[nodiscard]] constexpr i64 bytes(int dim_v) const {
+    return record_at(capacity) + capacity * slot_bytes(dim_v);
   }
 
   [[nodiscard]] constexpr char* used() const { return data; }
-  [[nodiscard]] constexpr char* record(int slot) const { return data + rows_at(slot); }
+  [[nodiscard]] constexpr char* record(int slot) const { return data + record_at(slot); }
   [[nodiscard]] constexpr char* row(int slot, int row, int dim_v) const {
-    return data + rows_at(capacity) + i64{slot * kRows + row} * split_row_bytes(dim_v);
+    return record(capacity) + i64{slot * rows.value() + row} * split_row_bytes(dim_v);
   }
 
   char* data;
   int capacity;  ///< 0 if the call does not split
+  Divisor rows;  ///< of a slot: a multiple of 16
+
+ private:
+  static constexpr i64 record_at(int slot) { return (1 + slot) * i64{sizeof(SplitRecord)}; }
 };
 
-/// The warps of a tile take the same queries of several heads of a GQA group.
+/// A tile has the same queries of several heads of a GQA group, head after head. Any rows that are
+/// left over hold zeros.
 struct Folding {
-  /// The warps of a head are adjacent, and each has 16 queries.
-  [[nodiscard]] constexpr int queries() const { return 16 << head_warps_log2; }
-  [[nodiscard]] constexpr int head_of(int warp) const { return warp >> head_warps_log2; }
-  [[nodiscard]] constexpr int query_of(int warp) const { return (16 * warp) & (queries() - 1); }
+  struct Place {
+    int head;
+    int query;
+  };
 
-  int head_warps_log2;
+  [[nodiscard]] constexpr int rows() const { return heads * queries.value(); }
+  [[nodiscard]] constexpr Place place_of(int row) const {
+    const auto [head, query] = queries.divide(row);
+    return {head, query};
+  }
+
+  int heads;
+  Divisor queries;      ///< a multiple of 16, if the variant's scores differ by head
   Divisor group_tiles;  ///< how many tiles cover a group's heads
   Divisor head_tiles;   ///< and all heads
   float key_memory;     ///< TileWork::memory of one key in all KV heads

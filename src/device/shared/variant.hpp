@@ -66,6 +66,11 @@ struct Variant {
     return mask != Mask::none || bias != Bias::none;
   }
 
+  /// Whether the heads of a GQA group differ in more than their queries and sinks.
+  [[nodiscard]] constexpr bool scores_differ_by_head() const {
+    return hides_keys() || alibi || dropout;
+  }
+
   friend constexpr bool operator==(const Variant&, const Variant&) = default;
 };
 

@@ -122,6 +122,19 @@ class TileCopy {
     });
   }
 
+  /// The same for rows that lie anywhere, with a row stride of 0. find(row) gives a FoundRow.
+  template <class Find, class Columns>
+  __forceinline__ void scatter(Find find, Columns columns) const {
+    static_assert(kRowsPerPass <= kRows && Layout::kColumns == Layout::kPanelColumns);
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowsPerPass) {
+      const FoundRow found = find(first_row() + row);
+      const Chunk chunk = ptx::load_shared(shared_.at(row, 0));
+      if (found.exists && columns.holds(first_column()))
+        ptx::store_global(global_ + found.offset, chunk);
+    }
+  }
+
  private:
   /// The thread's, in each pass.
   [[nodiscard]] __forceinline__ int first_row() const {
@@ -156,6 +169,7 @@ class TileCopy {
 
 /// Rounds a warp's accumulator and writes it from `corner` on, within the extents. To leave in
 /// whole lines it passes through `staging`, the warp's own, as many columns at a time as that has.
+/// In place of their extent, `rows` may be a function that finds each, as for scatter().
 template <class Tile, class Layout, class Rows, class Columns>
 __forceinline__ void write_tile(const Tile& tile, SharedTile<Layout> staging, char* corner,
                                 i64 row_stride, Rows rows, Columns columns, u32 own_lane) {
@@ -164,9 +178,13 @@ __forceinline__ void write_tile(const Tile& tile, SharedTile<Layout> staging, ch
     ptx::sync_warp();
     store_rounded(staging, tile, column);
     ptx::sync_warp();
-    TileCopy<Layout, Tile::kRows, 32, char>(staging, corner + column * Layout::kElementBytes,
-                                            row_stride, own_lane)
-        .store(rows, columns.from(column));
+    const TileCopy<Layout, Tile::kRows, 32, char> copy(
+        staging, corner + column * Layout::kElementBytes, row_stride, own_lane);
+    if constexpr (requires { rows(0); }) {
+      copy.scatter(rows, columns.from(column));
+    } else {
+      copy.store(rows, columns.from(column));
+    }
   }
 }
 

@@ -54,10 +54,11 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
  public:
   using Ring<kStages, Layout::kBytes>::Ring;
 
-  /// Producer: waits for a free stage, and starts to fill it.
-  __forceinline__ void load(const TensorMap& map, Corner corner, Fetch fetch = Fetch::alone) {
+  /// Producer: waits for a free stage, and starts to fill as many `bytes` as the map's boxes have.
+  __forceinline__ void load(const TensorMap& map, Corner corner, Fetch fetch = Fetch::alone,
+                            u32 bytes = Layout::kBytes) {
     this->wait_until_empty();
-    ptx::arrive_expecting(this->full(), Layout::kBytes);
+    ptx::arrive_expecting(this->full(), bytes);
     load_tile(SharedTile<Layout>{this->stage()}, map, corner, this->full(), fetch);
     this->advance();
   }

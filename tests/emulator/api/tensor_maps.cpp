@@ -17,15 +17,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                   : swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64
                                                                          : 0;
   if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 5 || 2 * box[0] != row_bytes ||
-      box[2] * box[3] * box[4] != 1) {
+      box[2] * box[4] != 1) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
 
-  emulator::TensorDescription tensor{static_cast<const char*>(data), {}, {}, row_bytes, box[1]};
+  emulator::TensorDescription tensor{
+      static_cast<const char*>(data), {}, {}, row_bytes, box[1], box[3]};
   bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
-               reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && box[1] >= 1 && box[1] <= 256;
+               reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
   for (int axis = 0; axis < 5; ++axis) {
-    valid = valid && sizes[axis] >= 1 && sizes[axis] <= 1UL << 32;
+    valid =
+        valid && sizes[axis] >= 1 && sizes[axis] <= 1UL << 32 && box[axis] >= 1 && box[axis] <= 256;
     tensor.sizes[axis] = static_cast<std::int64_t>(sizes[axis]);
     if (axis == 0) continue;
     valid = valid && strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1UL << 40;

@@ -29,10 +29,12 @@ Box read_box(const TensorMap& map, Corner corner, Site site) {
                   site);  // a GPU needs that even for a box that reads nothing there
   if (corner.column % 8 != 0) fault(site, "column ", corner.column, " is not aligned to 16 bytes");
 
-  Box box{tensor.row_bytes, std::vector<char>(std::size_t{tensor.box_rows} * tensor.row_bytes)};
+  Box box{tensor.row_bytes,
+          std::vector<char>(std::size_t{tensor.box_heads} * tensor.box_rows * tensor.row_bytes)};
   for (u32 offset = 0; offset < box.bytes.size(); offset += sizeof(Chunk)) {
-    const char* row = row_at(tensor, {corner.row + long{offset / box.row_bytes}, corner.origin,
-                                      corner.head, corner.batch});
+    const long index = offset / box.row_bytes;
+    const char* row = row_at(tensor, {corner.row + index % tensor.box_rows, corner.origin,
+                                      corner.head + index / tensor.box_rows, corner.batch});
     const long first = 2L * corner.column + offset % box.row_bytes;
     const long size = std::min<long>(sizeof(Chunk), 2 * tensor.sizes[0] - first);
     if (row == nullptr || first < 0 || size <= 0) continue;

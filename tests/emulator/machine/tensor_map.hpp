@@ -16,6 +16,7 @@ struct TensorDescription {
   std::array<std::int64_t, 4> strides;  ///< in bytes, of the outer axes
   u32 row_bytes;
   u32 box_rows;
+  u32 box_heads;
 };
 
 struct Box {

@@ -57,6 +57,34 @@ def test_few_tiles_split_their_keys(gpu, sms, seq_q, seq_k, group, dim_v):
     through("split", gpu.check, *inputs, causal=True)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_warp_may_have_rows_of_several_heads(gpu, sms, seed):
+    random = np.random.default_rng(seed)
+    group, seq_q = int(random.choice([3, 5, 6, 7, 12, 23, 48, 130])), int(random.integers(9, 45))
+    kernels, sizes = "folded", {"batch": 3 * sms, "seq_k": 270}
+    if seed % 2:
+        kernels, sizes = "split", {"batch": 1, "seq_k": 9000}
+        seq_q = min(seq_q, 256 // group)
+    inputs = random_inputs(
+        "fp16", **sizes, seq_q=seq_q, heads=group, kv_heads=1, dim=(32, 64, 128)[seed % 3]
+    )
+    options = {"window": (sizes["seq_k"] - 20, seed % 3), "sinks": normal(np.float32, group) * 4}
+    through(kernels, gpu.check_backward, *inputs, **options)
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_three_warpgroups_share_a_folded_tile(gpu, sms, is_paged):
+    def check():
+        if is_paged:
+            return check_paged(gpu, random_cache([20_000], kv_heads=1), 37, 5)
+        inputs = random_inputs("bf16", batch=1, seq_q=37, seq_k=20_000, heads=5, kv_heads=1)
+        return gpu.check(*inputs, causal=True)
+
+    plan = _core.logged_plans(check)[0]
+    assert "folded" in plan.kernels[0]
+    assert "_64_192_" in plan.kernels[0]
+
+
 def long_row():
     return random_inputs("bf16", batch=1, seq_q=20, seq_k=6000, heads=4, kv_heads=1)
 

@@ -109,8 +109,8 @@ class ShortForward {
     Gemm<kElement, kKeys, 16, false>::into(output, p, as_right(v_tile()));
 
     RowResult results[Output::kLaneRows];
-    softmax.template finish<kVariant.sinks>(output, results, tile_.sink,
-                                            dropout_gain<kVariant>(problem_));
+    softmax.template finish<kVariant.sinks>(
+        output, results, [&](int /*i*/) { return tile_.sink; }, dropout_gain<kVariant>(problem_));
     write_results(output, results, q_tile(first_query), problem_, tile_, first_query,
                   Below{sequence().queries - first_query}, columns(problem_.dim_v));
   }

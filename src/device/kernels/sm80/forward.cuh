@@ -141,8 +141,9 @@ class AmpereForward {
   /// False if the tile needs a retry.
   __forceinline__ bool write() {
     RowResult results[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, results, tile_.sink,
-                                             dropout_gain<kVariant>(arguments_.problem));
+    softmax_.template finish<kVariant.sinks>(
+        output_, results, [&](int /*i*/) { return tile_.sink; },
+        dropout_gain<kVariant>(arguments_.problem));
     if (kVariant.hides_keys() && !is_retry_ && ptx::any_thread(has_nan(output_))) return false;
     write_results(output_, results, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
                   tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},

@@ -64,21 +64,22 @@ struct CombineTiles {
     const u32 warp_rows = 32 >> lanes.all_log2;
 #pragma unroll 1
     for (u32 first = (record.split * Arguments::kSlotWarps + rank) * warp_rows;
-         first < SplitSlots::kRows * slices;
+         first < folding.slots.rows.value() * slices;
          first += record.splits * Arguments::kSlotWarps * warp_rows) {
-      const auto row = static_cast<int>(first % SplitSlots::kRows + (lane() >> lanes.all_log2));
-      const int member = folding.head_of(row / 16);
-      const int query = row & (folding.queries() - 1);
-      const bool exists = member < record.heads && record.queries.holds(query);
-      if (!ptx::any_lane(exists)) continue;
+      const auto [slice_index, first_row] = folding.slots.rows.divide(static_cast<int>(first));
+      const auto own = folding.place_of(first_row + static_cast<int>(lane() >> lanes.all_log2));
       // The lanes of a row that does not exist repeat the nearest that does.
-      const int source = row + clamp(query, record.queries.begin, record.queries.end - 1) - query;
+      const int member = min_of(own.head, record.heads - 1);
+      const int query = max_of(own.query, record.queries.begin);
+      const bool exists = member == own.head && query == own.query;
+      if (!ptx::any_lane(exists)) continue;
+      const int source = member * folding.queries.value() + query;
       const SplitRows rows{folding.slots.row(slot - record.split, source, problem.dim_v),
-                           SplitSlots::slot_bytes(problem.dim_v), record.splits, problem.dim_v};
+                           folding.slots.slot_bytes(problem.dim_v), record.splits, problem.dim_v};
       const int head = record.head + member;
       const float sink = read_sink<kElement>(problem, record.batch, head);
-      const auto slice = Slice::template of<kAtOnce>(
-          rows, lanes, static_cast<int>(first / SplitSlots::kRows), problem.scalars.unit_log2);
+      const auto slice =
+          Slice::template of<kAtOnce>(rows, lanes, slice_index, problem.scalars.unit_log2);
       if (!exists || !slice.writes) continue;
       write(problem, slice, sink, [&](const Tensor<char>& tensor) {
         return tensor.at(record.batch, head, record.first_row + query);

@@ -81,8 +81,8 @@ class FoldedScheduler {
           sequence.seen_by_any<kVariant>({max_of(begin, 0), min_of(end, sequence.queries)});
       return keys.begin < keys.end ? keys.end - keys.begin : 1;
     };
-    const int first = seen_by(0, folding_.queries());
-    const int last = seen_by(sequence.queries - folding_.queries(), sequence.queries);
+    const int first = seen_by(0, folding_.queries.value());
+    const int last = seen_by(sequence.queries - folding_.queries.value(), sequence.queries);
     return {query_tiles(sequence),
             static_cast<int>(ceil_div<u32>(max_of(first, last), Traits::kKeys)),
             static_cast<int>(ceil_div<u32>(min_of(first, last), Traits::kKeys)),
@@ -90,7 +90,7 @@ class FoldedScheduler {
   }
 
   [[nodiscard]] __forceinline__ int query_tiles(const Sequence& sequence) const {
-    return ((sequence.queries - 1) >> (4 + folding_.head_warps_log2)) + 1;
+    return folding_.queries.divide(sequence.queries - 1).quotient + 1;
   }
 
   /// Each lane tries another number of splits.
@@ -154,23 +154,24 @@ class FoldedScheduler {
     const int number = static_cast<int>(own_index - split * tiles);
     const auto [from_end, head_tile] = folding_.head_tiles.divide(number);
     const auto [kv_head, in_group] = folding_.group_tiles.divide(head_tile);
-    const int member = in_group * folding_.head_of(Traits::kQueries / 16);
+    const int member = in_group * folding_.heads;
+    const int heads = min_of(problem_.group.value() - member, folding_.heads);
     tile.head = kv_head * problem_.group.value() + member;
-    tile.first_query = sequence.queries - (from_end + 1) * folding_.queries();
+    tile.first_query = sequence.queries - (from_end + 1) * folding_.queries.value();
 
-    const Range queries{tile.first_query, tile.first_query + folding_.queries()};
+    const Range queries{tile.first_query, tile.first_query + folding_.queries.value()};
     const auto walk = Traits::Walk::over(sequence, queries, queries, -Traits::spare_keys(sequence));
-    if (most_splits == 1) return producer.start({walk, tile});
+    if (most_splits == 1) return producer.start({walk, tile, heads});
 
     // A tile with few keys has fewer splits than its sequence.
     const int splits = min_of(splits_of(walk.blocks.end - walk.blocks.begin), most_splits);
     const int slot = static_cast<int>(first_slot) + number * most_splits + split;
     const bool fills_slot = splits > 1 && split < splits;
-    keep(slot, {tile.batch, tile.head, problem_.group.value() - member,
-                tile.first_query_row() + tile.first_query,
+    keep(slot, {tile.batch, tile.head, heads, tile.first_query_row() + tile.first_query,
                 Range{0, sequence.queries}.from(tile.first_query), split, fills_slot ? splits : 0});
     if (split < splits)
-      producer.start({walk.split(split, splits, split_blocks_), tile, 0, fills_slot ? slot : -1});
+      producer.start(
+          {walk.split(split, splits, split_blocks_), tile, heads, fills_slot ? slot : -1});
   }
 
   __forceinline__ void keep(int slot, const SplitRecord& record) const {

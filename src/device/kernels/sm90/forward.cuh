@@ -4,7 +4,7 @@
 //           up to three warps that load K and V. Each other warpgroup is a consumer, and owns 64
 //           queries of the tile. Keys are walked backwards. The two blocks of a cluster work on
 //           tiles with the same keys: one multicasts K, the other V. If the variant is folded, the
-//           warps divide among several heads, as its Folding says.
+//           rows divide among several heads, as its Folding says.
 // Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ retry log ]
 //           [ mbarriers ][ mailbox ]
 // Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
@@ -18,6 +18,7 @@
 #include "device/attention/mask.cuh"
 #include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
+#include "device/kernels/sm90/folded_rows.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
 #include "device/kernels/sm90/key_loader.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
@@ -37,7 +38,7 @@ class ForwardConsumer {
         folding_(arguments.folding),
         cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
-        q_(shared_.q(warp / 4)),
+        q_(shared_.q(kVariant.folded ? 0 : warp / 4)),
         softmax_(arguments.problem.scalars) {}
 
   __forceinline__ void run() {
@@ -81,6 +82,23 @@ class ForwardConsumer {
   using Scores = Accumulator<16, kKeys>;
   using Output = Accumulator<16, Traits::kValueDim>;
   using Function = ScoreFunction<kElement, kVariant, Scores>;
+
+  /// Which of the warp's rows exist.
+  [[nodiscard]] __forceinline__ auto own_rows() const {
+    if constexpr (kVariant.folded) {
+      return FoldedRows{folding_, work_.tile.first_query, first_row(), work_.heads};
+    } else {
+      return Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
+    }
+  }
+
+  [[nodiscard]] __forceinline__ auto own_queries() const {
+    if constexpr (kVariant.folded && !kVariant.scores_differ_by_head()) {
+      return own_rows();
+    } else {
+      return ConsecutiveQueries<Scores>{first_query()};
+    }
+  }
 
   /// Makes the first scores of a work tile that follows no other.
   __forceinline__ void begin(Scores& scores) {
@@ -131,15 +149,19 @@ class ForwardConsumer {
     if constexpr (!kConfig.q_in_registers) q_.advance();
   }
 
-  /// If the group's heads do not fill the tile, a warp beyond them works along and writes nothing.
+  /// Moves on to the head of the warp's first row. A warp beyond the heads that exist works along,
+  /// and writes nothing.
   __forceinline__ void take_own_head() {
     auto& tile = work_.tile;
-    const int member = problem_.group.divide(tile.head).remainder + folding_.head_of(warp_);
-    is_idle_ = member >= problem_.group.value();
-    if (is_idle_) return;
-    tile.head += folding_.head_of(warp_);
-    if constexpr (kVariant.sinks) tile.sink = tile.read(problem_.sinks);
+    const int before = folding_.place_of(16 * warp_).head;
+    tile.head += min_of(before, work_.heads - 1);
+    work_.heads -= before;
     if (tile.is_in_batch(problem_)) tile.set_head(problem_, tile.head);
+#pragma unroll
+    for (int i = 0; kVariant.sinks && i < Output::kLaneRows; ++i) {
+      const int later = min_of(own_rows().head_of(Output::row(i)), max_of(work_.heads - 1, 0));
+      sinks_[i] = read_of_head<kElement>(problem_.sinks, tile.batch, tile.head + later);
+    }
   }
 
   /// Within the block.
@@ -206,7 +228,7 @@ class ForwardConsumer {
   }
 
   __forceinline__ void masked_softmax(Scores& scores, int block) {
-    const Range seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), first_query(),
+    const Range seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), own_queries(),
                                             work_.first_key(block));
     if (!seen.meets(kAllColumns)) {
       p_ = {};
@@ -226,7 +248,7 @@ class ForwardConsumer {
   }
 
   __forceinline__ void acquire_q() {
-    q_shared_ = q_.acquire();
+    q_shared_ = q_.acquire().from_row(kVariant.folded ? warp_ / 4 * kWarpgroupRows : 0);
     if constexpr (kConfig.q_in_registers) q_registers_ = left_operand<true>(q_shared_, warp_ % 4);
   }
 
@@ -272,14 +294,15 @@ class ForwardConsumer {
 
   __forceinline__ void write() {
     if constexpr (kVariant.folded) {
-      if (is_idle_ || work_.slot >= 0) {
+      if (const bool is_idle = work_.heads <= 0; is_idle || work_.slot >= 0) {
         if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
-        if (!is_idle_) write_split();
+        if (!is_idle) write_split();
         return;
       }
     }
     RowResult results[Output::kLaneRows];
-    softmax_.template finish<kVariant.sinks>(output_, results, work_.tile.sink,
+    const auto sink_of = [&](int i) { return kVariant.folded ? sinks_[i] : work_.tile.sink; };
+    softmax_.template finish<kVariant.sinks>(output_, results, sink_of,
                                              dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
     write_results(output_, results, shared_.staging(warp_), problem_, work_.tile, first_query(),
@@ -304,10 +327,6 @@ class ForwardConsumer {
     }
   }
 
-  [[nodiscard]] __forceinline__ Range own_rows() const {
-    return Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
-  }
-
   __forceinline__ void take_turn() const {
     if constexpr (kConfig.pingpong) ptx::sync_named(1 + warp_ / 4, 2 * kWarpgroupThreads);
   }
@@ -320,8 +339,12 @@ class ForwardConsumer {
   [[nodiscard]] __forceinline__ Function score_function(int block) const {
     return {problem_, work_.tile, first_query(), work_.first_key(block)};
   }
+  /// The warp's, among those of its head.
+  [[nodiscard]] __forceinline__ int first_row() const {
+    return kVariant.folded ? folding_.place_of(16 * warp_).query : 16 * warp_;
+  }
   [[nodiscard]] __forceinline__ int first_query() const {
-    return work_.tile.first_query + (kVariant.folded ? folding_.query_of(warp_) : 16 * warp_);
+    return work_.tile.first_query + first_row();
   }
 
   const ForwardProblem& problem_;
@@ -336,7 +359,7 @@ class ForwardConsumer {
   Operand<16, kKeys> p_;
   OptimisticSoftmax<kElement, Scores, kVariant.saves> softmax_;
   bool is_seeded_;
-  bool is_idle_;
+  float sinks_[Output::kLaneRows];  // of a folded tile
   Output output_;
 };
 
@@ -354,6 +377,7 @@ struct HopperForward {
     using Traits = hopper::ForwardTraits<kConfig, kVariant>;
     if (ptx::thread_index() == 0)
       typename Traits::Shared().initialise(Traits::cluster_size(arguments));
+    if constexpr (kVariant.folded) typename Traits::Shared().clear_spare_q(arguments.folding);
     if constexpr (Traits::kMayMulticast) {
       ptx::sync_cluster();
     } else {

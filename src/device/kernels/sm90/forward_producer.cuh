@@ -104,24 +104,16 @@ class ForwardProducer {
   }
 
   __forceinline__ void load_q(const Tile& tile) {
+    const u32 bytes = kVariant.folded
+                          ? bytes_of(Traits::kElement, Traits::kDim) * arguments_.folding.rows()
+                          : Traits::QLayout::kBytes;
 #pragma unroll
-    for (int consumer = 0; consumer < Traits::kConsumers; ++consumer) {
-      auto q = shared_.q(consumer).in_step_with(q_);
-      const auto corner = [&](int query, int head) {
-        return Corner{0, tile.first_query + query, tile.first_query_row(), tile.head + head,
-                      tile.batch_entry()};
-      };
-      if constexpr (kVariant.folded) {  // a box for each warp
-        Corner boxes[4];
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          boxes[n] = corner(arguments_.folding.query_of(4 * consumer + n),
-                            arguments_.folding.head_of(4 * consumer + n));
-        }
-        q.template gather<16, 16>(arguments_.q, 0, boxes);
-      } else {
-        q.load(arguments_.q, corner(consumer * kWarpgroupRows, 0), Fetch::once);
-      }
+    for (int ring = 0; ring < Traits::kQRings; ++ring) {
+      const Corner corner{0, tile.first_query + ring * kWarpgroupRows, tile.first_query_row(),
+                          tile.head, tile.batch_entry()};
+      // The KV splits of a tile all want its Q.
+      shared_.q(ring).in_step_with(q_).load(arguments_.q, corner,
+                                            kVariant.folded ? Fetch::alone : Fetch::once, bytes);
     }
     q_.advance();
   }
@@ -137,7 +129,7 @@ class ForwardProducer {
 
   const HopperForwardArguments& arguments_;
   typename Traits::Shared shared_;
-  typename Traits::QPipeline q_;  // the first consumer's; the others' keep step with it
+  typename Traits::QPipeline q_;  // the first ring; any others keep step with it
 };
 
 }  // namespace tileattn::device::hopper

@@ -36,7 +36,11 @@ struct ForwardTraits {
     return kVariant.dropout && !kRetries ? 8 : 16;
   }();
 
-  using QLayout = TileLayout<kElement, kWarpgroupRows, kDim>;
+  /// Each consumer has its own ring of Q, so that the first to finish a tile need not wait for the
+  /// others. But a folded Q is one box, whose heads cross from one consumer's rows to the next's.
+  static constexpr int kQRings = kVariant.folded ? 1 : kConsumers;
+
+  using QLayout = TileLayout<kElement, kQueries / kQRings, kDim>;
   using Staging = StagingLayout<kElement, kDim>;
   using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
 
@@ -53,9 +57,9 @@ struct ForwardTraits {
     }
 
     Tile tile;
+    int heads = 1;  ///< that exist, if it is folded
+    int slot = -1;  ///< for its result, if it is a KV split
     int is_retry = 0;
-    int slot = -1;   ///< for its result, if it is a KV split
-    int filler = 0;  ///< a message is whole chunks
   };
   using Retries = RetryLog<WorkTile, 4 * kConsumers>;
 
@@ -68,7 +72,6 @@ struct ForwardTraits {
     return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
   static_assert(!(kClearsValues && kStartsAtDiagonal) && !(kVariant.paged && kRetries));
-  static_assert(!kVariant.folded || kQueries == SplitSlots::kRows);
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   /// Whether it runs beside the decode kernel, which has waited for the earlier ones.
@@ -91,14 +94,13 @@ struct ForwardTraits {
     /// A loader asks for the next work tile. It has the barriers of the retries.
     Relay<1, 0> demand{0, barriers() + kBarrierBytes - Retries::kBarrierBytes};
 
-    /// One for each consumer, so that the first to finish a tile need not wait for the others.
-    [[nodiscard]] __forceinline__ QPipeline q(int consumer) const {
-      return {v.end() + consumer * QPipeline::kBytes,
-              mailbox.barriers_end() + consumer * QPipeline::kBarrierBytes};
+    [[nodiscard]] __forceinline__ QPipeline q(int ring) const {
+      return {v.end() + ring * QPipeline::kBytes,
+              mailbox.barriers_end() + ring * QPipeline::kBarrierBytes};
     }
 
     [[nodiscard]] __forceinline__ SharedTile<Staging> staging(int consumer_warp) const {
-      return {q(kConsumers - 1).end() + consumer_warp * Staging::kBytes};
+      return {q(kQRings - 1).end() + consumer_warp * Staging::kBytes};
     }
 
     __forceinline__ void initialise(int cluster_size) const {
@@ -108,7 +110,18 @@ struct ForwardTraits {
       if constexpr (kLoaders > 0) demand.initialise(1);
       if constexpr (kRetries) retries.initialise();
 #pragma unroll
-      for (int consumer = 0; consumer < kConsumers; ++consumer) q(consumer).initialise(4);
+      for (int ring = 0; ring < kQRings; ++ring) q(ring).initialise(4 * kConsumers / kQRings);
+    }
+
+    /// For all threads. No copy writes the last rows of a folded Q, but their scores take part in
+    /// the softmax's votes.
+    __forceinline__ void clear_spare_q(const Folding& folding) const {
+      const int row = threads(kConfig) - 1 - static_cast<int>(ptx::thread_index());
+      if (!Range{folding.rows(), kQueries}.holds(row)) return;
+#pragma unroll
+      for (int stage = 0; stage < q_stages(kConfig); ++stage)
+        clear_row(SharedTile<QLayout>{v.end() + stage * QLayout::kBytes}, row);
+      ptx::fence_shared_for_async();
     }
 
     static __forceinline__ u32 barriers() {
