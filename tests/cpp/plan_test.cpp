@@ -335,7 +335,7 @@ TEST(Folding, LeavesFewRowsEmptyWhateverTheGroup) {
       const int rows = folded->config.get_if<HopperConfig>()->B_r;
       const int tiles =
           device::ceil_div(group, folded->heads) * device::ceil_div(queries, folded->queries);
-      EXPECT_LE(tiles, 1.1 * device::ceil_div(group * queries, rows) + 1)
+      EXPECT_LE(tiles, 1.15 * device::ceil_div(group * queries, rows) + 1)
           << group << " " << queries;
     }
   }

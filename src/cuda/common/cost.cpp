@@ -12,7 +12,7 @@ using device::TileWork;
 
 constexpr double kBytesPerMicrosecond = 3.05e6;
 constexpr double kLaunch = 2.4;
-constexpr double kCheckingPages = 5;
+constexpr double kCheckingPages = 3.5;
 constexpr float kThirdWarpgroup = 0.5F;  // blocks, by which its tiles start more slowly
 
 /// Of a KV cache the shape tells only the capacity. So one likely batch has equal requests, and
@@ -119,7 +119,9 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
     }
     result.slots = std::max(result.slots, static_cast<int>(std::ceil(best.slots)));
     if (result.split_blocks == 0) result.split_blocks = best.blocks;
-    if (rows_ > 128) best.time += kThirdWarpgroup * std::ceil(work.tiles / static_cast<float>(sms));
+    const float rounds = std::ceil(work.tiles / static_cast<float>(sms));
+    result.rounds = std::max<double>(result.rounds, rounds);
+    if (rows_ > 128) best.time += kThirdWarpgroup * rounds;
     return launches + best.time * block_time();
   });
   return result;
@@ -156,8 +158,7 @@ double Tiling::block_time() const {
   const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
   const double of_gemms = 0.2e-6 * columns;
   const double of_score = rows_ > 128 ? of_gemms + 25e-6 : std::max(of_gemms + 32e-6, 50e-6);
-  const bool copies_rows = shape_.features.paged && !shape_.has_aligned_pages;
-  const double of_key = rows_ * of_score * (copies_rows ? kCopyingRows : 1);
+  const double of_key = rows_ * of_score * (shape_.needs_row_copies() ? kCopyingRows : 1);
   return keys_ * std::max(of_key, shape_.dim % 16 == 0 ? 0 : kUnalignedKey);
 }
 

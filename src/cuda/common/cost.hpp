@@ -54,6 +54,7 @@ class Tiling {
  public:
   struct Estimate {
     double time;
+    double rounds;     ///< of tiles on each SM
     int slots;         ///< the most that a likely batch uses for its KV splits
     int split_blocks;  ///< of the first such batch
   };

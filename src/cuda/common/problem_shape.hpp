@@ -74,6 +74,13 @@ struct ProblemShape {
   /// For a kernel that must check the columns of a narrow head.
   [[nodiscard]] device::Variant checked_variant() const;
 
+  /// Whether TMA cannot copy a cache in runs of keys that share a page. With runs, the ends of V
+  /// are cleared in a tile's first and last block, which ALiBi's order of blocks would miss.
+  [[nodiscard]] bool needs_row_copies() const {
+    const bool starts_at_end = features.causal || !features.alibi;
+    return features.paged && !(has_aligned_pages && starts_at_end);
+  }
+
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.
   [[nodiscard]] bool is_triangular() const {
     return features.causal && lookback.value_or(seq_k) > seq_k / 2;

@@ -70,6 +70,36 @@ int slice_lanes_log2(const DecodeConfig& config, int64_t partitions, int64_t uni
   return std::max(5 - std::countr_zero(std::bit_ceil(rounds)), 0);
 }
 
+/// If each thread block has so many ranks, and 1 / `share` of the GPU is to be used.
+int64_t partitions_for(const ProblemShape& shape, const DecodeConfig& config,
+                       const runtime::Gpu& gpu, int64_t block_ranks, int share = 1) {
+  const WorkBounds work(shape, config);
+  const int64_t ranks = int64_t{gpu.sm_count} * blocks_per_sm(config, gpu) * block_ranks;
+  return std::clamp<int64_t>(ranks / (head_tiles(shape, config) * config.tile_warps()) / share, 1,
+                             ceil_div<int64_t>(work.units * work.unit_steps, device::kFewestSteps));
+}
+
+/// From `splits_at` on: the KvSplits of each unit, and then enough slots for any schedule.
+struct SplitsWorkspace {
+  SplitsWorkspace(std::size_t splits_at, const ProblemShape& shape, const DecodeConfig& config,
+                  const runtime::Gpu& gpu) {
+    const WorkBounds work(shape, config);
+    const int64_t most = partitions_for(shape, config, gpu, config.warps());
+    const int64_t split_units = std::min(work.units, most);
+    const int64_t slots =
+        config.has_fixed_splits ? split_units * device::kMostFixedSplits : split_units + most;
+    slot_bytes = std::min<int64_t>(work.tokens, config.tokens()) * shape.heads *
+                 device::split_row_bytes(static_cast<int>(shape.dim_v));
+    slots_at = device::round_up<std::size_t>(splits_at + work.units * sizeof(device::KvSplits),
+                                             kLineBytes);
+    end = slots_at + slots * slot_bytes;
+  }
+
+  int64_t slot_bytes;
+  std::size_t slots_at;
+  std::size_t end;
+};
+
 device::Divisor divisor(int64_t value) { return device::Divisor(static_cast<int>(value)); }
 
 }  // namespace
@@ -104,28 +134,26 @@ int DecodeFamily::takes_only_up_to(const ProblemShape& shape) const {
 
 void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const ProblemShape& shape = plan.shape;
-  const DecodeConfig config = config_for(shape);
+  const TimedSchedule fastest = fastest_schedule(shape, gpu);
+  const DecodeConfig& config = fastest.config;
   const WorkBounds work(shape, config);
   if (!work.fits_32_bits) {
     refuse("q has ", shape.batch, " requests of ", shape.heads, " heads and up to ", shape.seq_k,
            " keys, which is too much for one GPU call; split the batch");
   }
 
-  const DecodeSchedule schedule = fastest_schedule(shape, gpu).schedule;
+  const DecodeSchedule schedule = fastest.schedule;
   const bool is_unsplit = schedule.is_unsplit;
   const int blocks = blocks_per_sm(config, gpu);
   const int block_ranks = schedule.divides_keys ? 1 : config.warps();
   const int64_t partition_ranks = head_tiles(shape, config) * config.tile_warps();
   const int64_t steps = work.units * work.unit_steps;
-  const auto partitions_of = [&](int64_t ranks_per_block, int share = 1) {
-    return std::clamp<int64_t>(gpu.sm_count * blocks * ranks_per_block / partition_ranks / share, 1,
-                               ceil_div<int64_t>(steps, device::kFewestSteps));
-  };
-  const int64_t ample = is_unsplit ? shape.batch : partitions_of(block_ranks);
+  const int64_t ample = is_unsplit ? shape.batch : partitions_for(shape, config, gpu, block_ranks);
   // Where the steps are few, the splits of many rows take longer than half the warps would.
   const bool has_large_splits = !schedule.divides_keys && !is_unsplit && config.tile_warps() == 1 &&
                                 rows_in_use(shape, config) >= 8;
-  const int64_t of_few_steps = has_large_splits ? partitions_of(block_ranks, 2) : ample;
+  const int64_t of_few_steps =
+      has_large_splits ? partitions_for(shape, config, gpu, block_ranks, 2) : ample;
   const int64_t partitions = steps < DecodeArguments::kAmpleSteps * ample ? of_few_steps : ample;
   // Decoding is bound by memory and prefill by arithmetic. Five eighths of the SMs still read at
   // nearly full speed.
@@ -146,22 +174,19 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   sizes.partitions_of_few_steps = static_cast<int>(of_few_steps);
   sizes.partitions_beside_prefill =
       shares_gpu ? ceil_div(sizes.partitions * 5, 8) : sizes.partitions;
-  sizes.slot_bytes = std::min<int64_t>(work.tokens, config.tokens()) * shape.heads *
-                     device::split_row_bytes(static_cast<int>(shape.dim_v));
   sizes.slice_lanes_log2 = lanes_log2;
   sizes.takes_any_length = takes_any_length(shape);
   sizes.slices = divisor(slices);
   sizes.combined_tokens = divisor(combined_tokens);
 
-  // A part of the GPU may choose another schedule, so the workspace suits them all.
-  const int64_t most = partitions_of(config.warps());
-  const int64_t slots = config.has_fixed_splits
-                            ? std::min(work.units, most) * device::kMostFixedSplits
-                            : std::min(work.units, most) + most;
   const std::size_t splits_at = std::max(plan.workspace_bytes, kWorkspaceHeaderBytes);
-  const auto slots_at =
-      device::round_up<std::size_t>(splits_at + work.units * sizeof(device::KvSplits), kLineBytes);
-  plan.workspace_bytes = slots_at + slots * sizes.slot_bytes;
+  const SplitsWorkspace workspace(splits_at, shape, config, gpu);
+  sizes.slot_bytes = workspace.slot_bytes;
+  // A part of the GPU may choose other tiles, so the workspace suits them all.
+  for (const DecodeConfig& any : configs_for(shape)) {
+    plan.workspace_bytes =
+        std::max(plan.workspace_bytes, SplitsWorkspace(splits_at, shape, any, gpu).end);
+  }
 
   const auto on_blocks = [&](int64_t count) {
     return [=, takes_all = !shape.mixed()](const runtime::Kernel& kernel, const Call& call) {
@@ -173,7 +198,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
       arguments.problem = call.arguments;
       if (takes_all) arguments.problem.pages.most_decoded = std::numeric_limits<int>::max();
       arguments.splits = call.workspace() + splits_at;
-      arguments.slots = call.workspace() + slots_at;
+      arguments.slots = call.workspace() + workspace.slots_at;
       kernel.launch(count, &arguments, call.stream, {.is_dependent = true});
     };
   };

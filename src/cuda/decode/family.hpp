@@ -2,6 +2,8 @@
 // stream-K partitions of all keys, and a kernel that combines the splits.
 #pragma once
 
+#include <vector>
+
 #include "cuda/common/family.hpp"
 #include "device/shared/decode_arguments.hpp"
 
@@ -28,9 +30,13 @@ class DecodeFamily final : public KernelFamily {
 /// That a request is expected to have.
 std::int64_t most_tokens(const ProblemShape& shape);
 
+/// With the largest tile that the call has a use for.
 DecodeConfig config_for(const ProblemShape& shape);
+/// That one and, for a token or two of a large group, one whose tile is a single warp's.
+std::vector<DecodeConfig> configs_for(const ProblemShape& shape);
 
 struct TimedSchedule {
+  DecodeConfig config;
   DecodeSchedule schedule;
   double time;  ///< an estimate, in microseconds
 };

@@ -20,7 +20,24 @@ int most_rows(const ProblemShape& shape) {
   return shape.d_head() <= 128 ? DecodeConfig::kMostRows : DecodeConfig::kMostRows / 2;
 }
 
-double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime::Gpu& gpu) {
+DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
+  const auto power_of_two = [](int64_t wanted, int most) {
+    return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(wanted, most)));
+  };
+  const int heads = power_of_two(shape.group(), differs_by_head(shape.features) ? 8 : row_limit);
+  // A batch-invariant request on a cache may also come in a mixed batch.
+  const bool is_like_mixed = shape.mixed() || (shape.features.paged && shape.batch_invariant);
+  const int rows = is_like_mixed ? std::max(heads, DecodeConfig::kWarpRows)
+                                 : std::max(power_of_two(heads * most_tokens(shape), row_limit), 8);
+  return {.element = shape.element(),
+          .d_head = shape.d_head(),
+          .rows = rows,
+          .heads = heads,
+          .has_fixed_splits = shape.batch_invariant};
+}
+
+double time_of(const DecodeConfig& config, DecodeSchedule schedule, const ProblemShape& shape,
+               const runtime::Gpu& gpu) {
   constexpr double kLaunch = 3.1;
   constexpr double kCombining = 1.2;
   constexpr double kTile = 3.2;
@@ -32,13 +49,16 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
   constexpr double kMergingInBlock = 0.33;
   constexpr double kRestartingBlocks = 1.02;  // which leaves an SM without loads
   constexpr double kSharingAnSm = 1.7;
+  constexpr double kBarriers = 1.25;  // of warps that share keys, unless another block fills them
+  constexpr double kReadingL2 = 0.7;  // against reading memory
   constexpr double kUnevenSms = 0.3;
   constexpr double kWave = 0.64;  // of unsplit tiles, to start and to write
 
-  const DecodeConfig config = config_for(shape);
   const int key_warps = schedule.divides_keys ? config.warps() : 1;
   const auto passes = static_cast<double>(token_tiles(shape, config));
   const double request_tiles = passes * static_cast<double>(head_tiles(shape, config));
+  const auto group_tiles = static_cast<double>(ceil_div<int64_t>(shape.group(), config.heads));
+  const double barriers = config.tile_warps() > 1 ? kBarriers : 1;
   const auto rows = static_cast<double>(rows_in_use(shape, config));
   const double band =
       static_cast<double>(shape.lookback.value_or(shape.seq_k) + most_tokens(shape));
@@ -61,19 +81,20 @@ double time_of(DecodeSchedule schedule, const ProblemShape& shape, const runtime
       longest = std::max(longest, std::ceil(keys / config.keys()));
       memory += count * passes * keys * memory_time_of_key(shape);
     }
+    memory *= std::max(kReadingL2 * group_tiles, 1.0);
     const double starts = tiles * (kTile + rows * kTileRow) / resident;
     if (schedule.is_unsplit) {
       const double waves = tiles / resident;
       // While the SMs that have one tile more finish it, the others stand still.
       if (schedule.divides_keys && waves > 1)
         memory *= 1 + kUnevenSms * (std::ceil(waves) / waves - 1);
-      const double shared = std::max(kSharingAnSm * steps * step / resident, starts / 2);
+      const double shared = std::max(kSharingAnSm / barriers * steps * step / resident, starts / 2);
       const double walk = std::max(longest * step, waves > 1 ? shared : 0);
       const double soft_maximum = std::sqrt(std::hypot(walk * walk, memory * memory));
       return start + soft_maximum + kWave * waves;
     }
     if (schedule.divides_keys) memory *= kRestartingBlocks;
-    const double arithmetic = steps * step / resident + starts;
+    const double arithmetic = steps * step * barriers / resident + starts;
     const double splits = std::min<double>(steps / device::kFewestSteps, resident) +
                           std::min<double>(tiles, resident);
     return start + kCombining + overlapped(arithmetic, memory) + splits * rows * kSplitRow;
@@ -90,21 +111,17 @@ int64_t most_tokens(const ProblemShape& shape) {
 }
 
 DecodeConfig config_for(const ProblemShape& shape) {
-  const auto power_of_two = [](int64_t wanted, int most) {
-    return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(wanted, most)));
-  };
-  const int heads =
-      power_of_two(shape.group(), differs_by_head(shape.features) ? 8 : most_rows(shape));
-  // A batch-invariant request on a cache may also come in a mixed batch.
-  const bool is_like_mixed = shape.mixed() || (shape.features.paged && shape.batch_invariant);
-  const int rows = is_like_mixed
-                       ? std::max(heads, DecodeConfig::kWarpRows)
-                       : std::max(power_of_two(heads * most_tokens(shape), most_rows(shape)), 8);
-  return {.element = shape.element(),
-          .d_head = shape.d_head(),
-          .rows = rows,
-          .heads = heads,
-          .has_fixed_splits = shape.batch_invariant};
+  return config_within(most_rows(shape), shape);
+}
+
+// One or two large tiles leave each SM's split to the combine kernel. Smaller ones read the keys
+// again, but their warps can merge in the block.
+std::vector<DecodeConfig> configs_for(const ProblemShape& shape) {
+  const DecodeConfig largest = config_for(shape);
+  const bool has_few_tiles =
+      most_tokens(shape) == 1 && shape.batch * head_tiles(shape, largest) <= 2;
+  if (largest.tile_warps() == 1 || !has_few_tiles) return {largest};
+  return {largest, config_within(DecodeConfig::kWarpRows, shape)};
 }
 
 int64_t rows_in_use(const ProblemShape& shape, const DecodeConfig& config) {
@@ -131,20 +148,22 @@ int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config) {
 }
 
 TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
-  TimedSchedule best{{}, time_of({}, shape, gpu)};
-  const auto consider = [&](DecodeSchedule schedule) {
-    if (const double time = time_of(schedule, shape, gpu); time < best.time)
-      best = {schedule, time};
-  };
-  const DecodeConfig config = config_for(shape);
-  if (config.has_fixed_splits || shape.mixed()) return best;
-  // In a packed batch the combine kernel has other work too.
-  const bool may_be_unsplit = !shape.packed() && shape.seq_q <= config.tokens();
-  if (may_be_unsplit) consider({.is_unsplit = true});
-  if (!config.can_divide_keys()) return best;
-  // An SM has one such tile at a time, so it would stand still at the start of each further one.
-  if (shape.batch * head_tiles(shape, config) <= gpu.sm_count) consider({.divides_keys = true});
-  if (may_be_unsplit) consider({.divides_keys = true, .is_unsplit = true});
+  TimedSchedule best{{}, {}, HUGE_VAL};
+  for (const DecodeConfig& config : configs_for(shape)) {
+    const auto consider = [&](DecodeSchedule schedule) {
+      if (const double time = time_of(config, schedule, shape, gpu); time < best.time)
+        best = {config, schedule, time};
+    };
+    consider({});
+    if (config.has_fixed_splits || shape.mixed()) continue;
+    // In a packed batch the combine kernel has other work too.
+    const bool may_be_unsplit = !shape.packed() && shape.seq_q <= config.tokens();
+    if (may_be_unsplit) consider({.is_unsplit = true});
+    if (!config.can_divide_keys()) continue;
+    // An SM has one such tile at a time, so it would stand still at the start of each further one.
+    if (shape.batch * head_tiles(shape, config) <= gpu.sm_count) consider({.divides_keys = true});
+    if (may_be_unsplit) consider({.divides_keys = true, .is_unsplit = true});
+  }
   return best;
 }
 

@@ -145,13 +145,6 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
                            }});
 }
 
-/// TMA copies runs of keys that share a page. The consumers then clear the ends of V in a tile's
-/// first and last block, which must be the keys' own.
-bool needs_row_copies(const ProblemShape& shape) {
-  const bool starts_at_end = shape.features.causal || !shape.features.alibi;
-  return shape.features.paged && !(shape.has_aligned_pages && starts_at_end);
-}
-
 }  // namespace
 
 const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
@@ -165,7 +158,7 @@ const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
 
 bool HopperFamily::reads_cache(const ProblemShape& shape) const {
   return shape.has_tma_strides && shape.batch > 0 &&
-         (shape.has_numbered_rows || !needs_row_copies(shape));
+         (shape.has_numbered_rows || !shape.needs_row_copies());
 }
 
 void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
@@ -180,7 +173,7 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const auto folded =
       plan.is_config_forced ? std::nullopt : choose_tiles(*this, with_folding, gpu).folded;
   device::Variant variant = shape.variant();
-  variant.scattered = needs_row_copies(shape);
+  variant.scattered = shape.needs_row_copies();
   if (folded) {
     shape = with_folding;
     plan.config = folded->config;

@@ -12,9 +12,21 @@ namespace {
 constexpr double kWorthChanging = 0.95;             // the estimates are coarser than that
 constexpr double kWorthChangingBesideDecode = 0.8;  // whose loads slow folded tiles more
 constexpr double kWorthFewerHeads = 0.98;           // which waste more on requests that are short
-constexpr int kSlotsPerSm = 6;  // more splits gain little, and this bounds the workspace
+constexpr int kSplitRowsPerSm = 768;  // more splits gain little, and this bounds the workspace
 
-constexpr double kFolding = 1.02;  // how much longer a folded tile takes
+/// What a folded call takes beyond the estimate for its tiles, in microseconds.
+double overhead(const ProblemShape& shape, const HopperConfig& config,
+                const Tiling::Estimate& estimate) {
+  constexpr double kOfTime = 0.02;
+  constexpr double kDrawingTile = 0.6;      // which the static schedule of a dense batch saves
+  constexpr double kCrampedEpilogue = 1.2;  // of three warpgroups, which have few registers
+  constexpr double kReadingLength = 0.035;  // to balance the KV splits
+  const double of_round =
+      (shape.ragged() ? 0 : kDrawingTile) + (config.B_r > 128 ? kCrampedEpilogue : 0);
+  const bool balances = shape.ragged() && estimate.slots > 0;
+  return kOfTime * estimate.time + of_round * (estimate.rounds - 1) +
+         (balances ? kReadingLength * static_cast<double>(shape.batch) : 0);
+}
 
 /// With as many heads in a tile as leave the fewest rows empty.
 Tiling fullest_tiling(const ProblemShape& shape, const Footprint& block) {
@@ -55,17 +67,25 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                           const runtime::Gpu& gpu) {
   // The tuning table plays no part, so that tuning does not change the size of the workspace.
   const Footprint plain = family.footprint(family.config_for(shape, gpu));
-  ForwardTiles best{.time = Tiling(shape, plain.B_r, plain.B_c).estimate(gpu.sm_count).time};
+  const auto plain_time = [&](const Footprint& block) {
+    return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
+  };
+  ForwardTiles best{.time = plain_time(plain)};
   if (shape.batch_invariant) return best;
 
-  const int most_slots = shape.has_workspace ? kSlotsPerSm * gpu.sm_count : 0;
   const bool has_known_lengths = !shape.ragged();
   const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;
   for (const HopperConfig& config : folded_configs(family, shape, gpu)) {
     const Tiling tiling = fullest_tiling(shape, family.footprint(config));
+    const int most_slots = shape.has_workspace ? kSplitRowsPerSm / config.B_r * gpu.sm_count : 0;
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
-    const double time = estimate.time * kFolding;
-    if (time >= (best.folded ? kWorthChanging : worth_changing) * best.time) continue;
+    if (tiling.heads() == 1 && estimate.slots == 0) continue;
+    const double time = estimate.time + overhead(shape, config, estimate);
+    if (time >= (best.folded ? 1 : worth_changing) * best.time) continue;
+    // What a third warpgroup gains by itself, the plain tiles' config has gained in its own way.
+    if (has_known_lengths && config.B_r > plain.B_r &&
+        time >= worth_changing * plain_time(family.footprint(config)))
+      continue;
     // Where only the GPU knows the lengths, it may find a use for more splits.
     const bool may_split_more = !has_known_lengths && estimate.slots > 0;
     best = {time, FoldedTiles{.config = config,

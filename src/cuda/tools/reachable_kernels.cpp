@@ -110,12 +110,19 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   folded.seq_k = 1 << 16;
   folded.lookback = shape.lookback ? std::optional(folded.seq_k) : std::nullopt;
   calls.push_back(folded);
+  ProblemShape folded_thrice = folded;  // which fill the rows of three warpgroups
+  folded_thrice.heads = 12;
+  folded_thrice.seq_q = 48;
+  folded_thrice.seq_k *= 16;
+  if (shape.lookback) folded_thrice.lookback = folded_thrice.seq_k;
+  calls.push_back(folded_thrice);
   if (shape.features.paged)
     branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
   if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
   if (backward && !shape.features.paged) {
     calls.push_back(for_training(shape));
     calls.push_back(for_training(folded));
+    calls.push_back(for_training(folded_thrice));
     if (shape.packed()) calls.push_back(for_training(many));
     ProblemShape huge = shape;  // whose later heads are prepared beside the first
     huge.heads = huge.kv_heads = 16 * kManyGroups;

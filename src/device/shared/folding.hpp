@@ -72,7 +72,7 @@ struct TileWork {
       const float rounds = up(parts / sms);
       const float part_memory = memory / parts;
       const auto round = [&](float busy) {
-        return kStart + writing + max_of(length, part_memory * busy);
+        return kStart + writing + overlapped(length, part_memory * busy);
       };
       return (rounds - 1) * round(sms) + round(parts - (rounds - 1) * sms) +
              (is_split ? combining(parts, split_size) : 0);
@@ -80,7 +80,8 @@ struct TileWork {
     // Here some slots stay empty, and the combine kernel must look at those too.
     const float parts = blocks / length;
     const float starts = max_of(tiles, parts + tiles / 2) * kStart + parts * writing;
-    const float busy = max_of(blocks / sms, memory) + starts / sms + kTail * length;
+    const float last = is_split ? length : blocks / tiles;
+    const float busy = max_of(blocks / sms, memory) + starts / sms + kTail * last;
     return max_of(busy, kStart + writing + length) +
            (is_split ? kCombining + kReadingSplit * parts : 0);
   }
@@ -95,7 +96,14 @@ struct TileWork {
         up((each * static_cast<float>(longest) + (each - 1) * overhead) / (each * splits + 1));
     const float parts = tiles * (splits + 1);
     return {max_of(static_cast<int>(length), kFewestSplitBlocks), parts,
-            overhead + max_of(length, memory) + combining(parts, split_size)};
+            overhead + overlapped(length, memory) + combining(parts, split_size)};
+  }
+
+  /// A ring of a few stages hides the shorter of the two only if it is much the shorter.
+  static constexpr float overlapped(float arithmetic, float loads) {
+    const float longer = max_of(arithmetic, loads);
+    const float ratio = min_of(arithmetic, loads) / longer;
+    return longer * (1 + kUnhidden * ratio * ratio * ratio);
   }
 
   static constexpr float combining(float parts, float split_size) {
@@ -104,12 +112,14 @@ struct TileWork {
 
   static constexpr float kWorthRemainders = 1;
   static constexpr float kStart = 0.7F;
-  static constexpr float kWritingSplit = 2.0F;
+  static constexpr float kWritingSplit = 1.2F;
+  static constexpr float kUnhidden = 0.25F;
   static constexpr float kReadingSplit = 0.04F;
   static constexpr float kSplitsInL2 = 150;
   static constexpr float kCombining = 2.2F;
   static constexpr float kEven = 0.85F;
-  static constexpr float kTail = 0.22F;  // of a split, for which the last SMs work alone
+  static constexpr float kTail =
+      0.22F;  // of a split or a mean tile, for which the last SMs work alone
 
   static constexpr float up(float x) {
     return x < 1e6F ? static_cast<float>(static_cast<int>(x + 0.999F)) : x;

@@ -74,10 +74,12 @@ def test_a_warp_may_have_rows_of_several_heads(gpu, sms, seed):
 
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_three_warpgroups_share_a_folded_tile(gpu, sms, is_paged):
+    keys = 10_000 + 600 * sms
+
     def check():
         if is_paged:
-            return check_paged(gpu, random_cache([20_000], kv_heads=1), 37, 5)
-        inputs = random_inputs("bf16", batch=1, seq_q=37, seq_k=20_000, heads=5, kv_heads=1)
+            return check_paged(gpu, random_cache([keys], kv_heads=1), 37, 5)
+        inputs = random_inputs("bf16", batch=1, seq_q=37, seq_k=keys, heads=5, kv_heads=1)
         return gpu.check(*inputs, causal=True)
 
     plan = _core.logged_plans(check)[0]

@@ -30,13 +30,7 @@ class ForwardProducer {
       ptx::prefetch_map(arguments_.k);
       ptx::prefetch_map(arguments_.v);
     }
-    // The other warps touch global memory only for a work tile, so this holds them back too.
-    if (Traits::joins_decode(arguments_.problem)) {
-      ptx::fence_between_kernels();
-    } else {
-      ptx::wait_for_earlier_kernels();
-    }
-    ptx::let_later_kernels_start();
+    if (!schedules_early()) follow_earlier_kernels();
 
     if constexpr (Traits::kIsDense) {
       Scheduler::dense(arguments_, *this);
@@ -69,6 +63,28 @@ class ForwardProducer {
   static constexpr int kQueries = Traits::kQueries;
   /// Whether the next Q has room while the consumers are still at the tile before.
   static constexpr bool kPrefetchesQ = q_stages(kConfig) > 1 || kConfig.q_in_registers;
+
+  /// Whether the first folded tile is found while earlier kernels still run: it needs no lengths.
+  [[nodiscard]] __forceinline__ bool schedules_early() const {
+    const Raggedness& ragged = arguments_.problem.ragged;
+    return kVariant.folded && !Tile::kPacked && !kVariant.paged &&
+           ragged.key_starts.data == nullptr && ragged.offsets.data == nullptr;
+  }
+
+  /// The other warps touch global memory only for a work tile, so this holds them back too.
+  __forceinline__ void follow_earlier_kernels() const {
+    if (Traits::joins_decode(arguments_.problem)) {
+      ptx::fence_between_kernels();
+    } else {
+      ptx::wait_for_earlier_kernels();
+    }
+    ptx::let_later_kernels_start();
+  }
+
+  /// The folded scheduler calls this before it touches global memory.
+  __forceinline__ void end_early_scheduling() const {
+    if (schedules_early()) follow_earlier_kernels();
+  }
 
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     const Sequence& sequence = tile.sequence(arguments_.problem);
