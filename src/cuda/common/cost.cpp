@@ -118,7 +118,10 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
       if (other.time < best.time) best = other;
     }
     result.slots = std::max(result.slots, static_cast<int>(std::ceil(best.slots)));
-    if (result.split_blocks == 0) result.split_blocks = best.blocks;
+    if (result.split_blocks == 0) {
+      result.split_blocks = best.blocks;
+      result.is_even = work.is_even();
+    }
     const float rounds = std::ceil(work.tiles / static_cast<float>(sms));
     result.rounds = std::max<double>(result.rounds, rounds);
     if (rows_ > 128) best.time += kThirdWarpgroup * rounds;

@@ -57,6 +57,7 @@ class Tiling {
     double rounds;     ///< of tiles on each SM
     int slots;         ///< the most that a likely batch uses for its KV splits
     int split_blocks;  ///< of the first such batch
+    bool is_even;      ///< the tiles of that batch are about equally long
   };
 
   /// A tile's `rows` divide among so many `heads` of a group, and walk so many `keys` at a time.

@@ -172,7 +172,7 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
       std::min(shape.max_decode_queries, std::max(static_cast<int>(one_pass), 1));
   const auto folded =
       plan.is_config_forced ? std::nullopt : choose_tiles(*this, with_folding, gpu).folded;
-  device::Variant variant = shape.variant();
+  device::Variant variant = shape.needs_row_copies() ? shape.checked_variant() : shape.variant();
   variant.scattered = shape.needs_row_copies();
   if (folded) {
     shape = with_folding;

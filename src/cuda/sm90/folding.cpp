@@ -80,6 +80,8 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
     const int most_slots = shape.has_workspace ? kSplitRowsPerSm / config.B_r * gpu.sm_count : 0;
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
     if (tiling.heads() == 1 && estimate.slots == 0) continue;
+    // Large tiles are too coarse to even out the load by splits.
+    if (config.B_r > 128 && estimate.slots > 0 && !estimate.is_even) continue;
     const double time = estimate.time + overhead(shape, config, estimate);
     if (time >= (best.folded ? 1 : worth_changing) * best.time) continue;
     // What a third warpgroup gains by itself, the plain tiles' config has gained in its own way.

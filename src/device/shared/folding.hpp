@@ -42,6 +42,9 @@ struct TileWork {
     return gains && shorter.slots <= most_slots ? shorter : equal;
   }
 
+  [[nodiscard]] constexpr bool is_even() const {
+    return blocks > kEven * tiles * static_cast<float>(longest);
+  }
   [[nodiscard]] constexpr float total_time() const { return blocks + kStart * tiles; }
 
   float tiles;
@@ -52,10 +55,6 @@ struct TileWork {
   bool is_one_sequence;
 
  private:
-  [[nodiscard]] constexpr bool is_even() const {
-    return blocks > kEven * tiles * static_cast<float>(longest);
-  }
-
   /// A sequence has a slot for each split of each tile, unless no tile of it is split.
   [[nodiscard]] constexpr float slots(int splits, int split_blocks) const {
     if (split_blocks >= longest) return 0;
@@ -66,19 +65,20 @@ struct TileWork {
   [[nodiscard]] constexpr float time(int split_blocks, float sms, float split_size) const {
     const auto length = static_cast<float>(min_of(split_blocks, longest));
     const bool is_split = split_blocks < longest;
-    const float writing = is_split ? kWritingSplit * split_size : 0;
+    const float written = is_split ? split_size : 0;
     if (is_even()) {  // whole rounds, each bound by arithmetic or by memory
       const float parts = tiles * up(static_cast<float>(longest) / length);
       const float rounds = up(parts / sms);
       const float part_memory = memory / parts;
       const auto round = [&](float busy) {
-        return kStart + writing + overlapped(length, part_memory * busy);
+        return kStart + kWritingSplit * written + overlapped(length, part_memory * busy);
       };
       return (rounds - 1) * round(sms) + round(parts - (rounds - 1) * sms) +
              (is_split ? combining(parts, split_size) : 0);
     }
     // Here some slots stay empty, and the combine kernel must look at those too.
     const float parts = blocks / length;
+    const float writing = kWritingBesideLoads * written;
     const float starts = max_of(tiles, parts + tiles / 2) * kStart + parts * writing;
     const float last = is_split ? length : blocks / tiles;
     const float busy = max_of(blocks / sms, memory) + starts / sms + kTail * last;
@@ -113,6 +113,7 @@ struct TileWork {
   static constexpr float kWorthRemainders = 1;
   static constexpr float kStart = 0.7F;
   static constexpr float kWritingSplit = 1.2F;
+  static constexpr float kWritingBesideLoads = 2.0F;  // of the SMs that are in mid-tile
   static constexpr float kUnhidden = 0.25F;
   static constexpr float kReadingSplit = 0.04F;
   static constexpr float kSplitsInL2 = 150;

@@ -61,6 +61,9 @@ class TileCopy {
   __forceinline__ void move(int rows) { global_ += rows * row_stride_; }
   __forceinline__ void move_bytes(i64 bytes) { global_ += bytes; }
 
+  /// Or the compiler may add the address's terms to each gathered row's offset one by one.
+  __forceinline__ void keep_address() { global_ = ptx::opaque(global_); }
+
   /// Moves the shared side to another tile.
   __forceinline__ void set_tile(SharedTile<Layout> tile) { shared_.tile = tile.address; }
 

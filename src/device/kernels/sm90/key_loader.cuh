@@ -47,6 +47,7 @@ class KeyLoader {
   static constexpr int kRowStep = Traits::kLoaders * kPageRun;
   static constexpr int kRuns = ceil_div(kKeys, kRowStep);  // of a warp, at most
   static constexpr int kLookups = ceil_div(kRuns, 2);
+  static constexpr int kNoRow = -1;
   template <class Layout>
   using RunCopy = TileCopy<Layout, kPageRun, 32, const char>;
   static constexpr int kPassRows = RunCopy<typename Traits::QLayout>::kRowsPerPass;
@@ -94,16 +95,20 @@ class KeyLoader {
     };
     look_up(0);
     for_each_step(work, [&](int step) {
+      const ScatteredCache& cache = arguments_.scattered;
+      int found[kLookups];
+#pragma unroll
+      for (int n = 0; n < kLookups; ++n) {
+        const auto [page, row] = lookups[n].place(problem_.pages);
+        found[n] = page < 0 ? kNoRow : page * cache.page_step + row * cache.row_step;
+      }
       // A shuffle waits behind the consumers' wgmmas, so all are made at once, for K and V
       // together.
-      const ScatteredCache& cache = arguments_.scattered;
       int numbers[kOwnRows];
 #pragma unroll
       for (int n = 0; n < kOwnRows; ++n) {
-        const auto [page, row] = lookups[n * kPassRows / 32].place(problem_.pages);
-        const int own = page < 0 ? -1 : page * cache.page_step + row * cache.row_step;
-        numbers[n] =
-            static_cast<int>(ptx::broadcast(own, n * kPassRows % 32 + lane() / (32 / kPassRows)));
+        numbers[n] = static_cast<int>(ptx::broadcast(
+            found[n * kPassRows / 32], n * kPassRows % 32 + lane() / (32 / kPassRows)));
       }
       look_up(step + 1);
       copy_tile(shared_.k, cache.k, kv_head, numbers, problem_.dim);
@@ -117,6 +122,7 @@ class KeyLoader {
     static_assert(RunCopy<Layout>::kRowsPerPass == kPassRows);
     tiles.fill([&](SharedTile<Layout> tile) {
       RunCopy<Layout> copy(tile, rows.data + kv_head * rows.head_stride, 0);
+      copy.keep_address();
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         if ((run + 1) * kRowStep > kKeys && first_row_ + run * kRowStep >= kKeys) break;
@@ -125,9 +131,9 @@ class KeyLoader {
             [&](int pass, int /*rest*/) {
               const int number = numbers[(run * kPageRun + pass) / kPassRows];
               return FoundRow{static_cast<i64>(u64{static_cast<u32>(number)} * rows.unit),
-                              number >= 0};
+                              number != kNoRow};
             },
-            Below{dim});
+            columns_of<kVariant.narrow>(dim));
       }
     });
   }
