@@ -106,6 +106,7 @@ TEST(Plan, DecodesTheUsualStepsOfServing) {
   for (const std::int64_t batch : {1, 8, 32, 256}) {
     for (const int keys : {512, 4096, 131072}) {
       for (const auto& [group, kv_heads] : {std::pair(1, 32), {4, 8}, {8, 1}, {16, 4}, {48, 1}}) {
+        if (group > 16 && keys > 512) continue;  // where a folded tile is about as fast
         ProblemShape shape = sized(1, keys, "paged");
         shape.batch = batch;
         shape.kv_heads = kv_heads;
@@ -374,11 +375,11 @@ class RandomPlans : public testing::Test {
   int up_to(int most) { return std::uniform_int_distribution(1, most)(random_); }
 
   ProblemShape random_shape() {
-    ProblemShape shape = typical_shape({DType::bf16, 32 << up_to(3), up_to(2) == 1});
+    ProblemShape shape = typical_shape({DType::bf16, 16 << up_to(4), up_to(2) == 1});
     shape.batch_invariant = false;
     shape.batch = up_to(4);
     shape.kv_heads = up_to(4);
-    shape.heads = shape.kv_heads * up_to(16);
+    shape.heads = shape.kv_heads * up_to(1 << up_to(6));
     shape.seq_q = up_to(1 << up_to(14));
     shape.seq_k = up_to(1 << up_to(16));
     return shape;

@@ -22,7 +22,7 @@ std::vector<Batch> likely_requests(const ProblemShape& shape, double count) {
   const auto keys = static_cast<double>(shape.seq_k);
   if (!shape.packed() || shape.max_seqlen_q) {
     const auto each = static_cast<double>(shape.longest_q());
-    const double shorter = std::max({keys / (count + 4), std::min(0.4 * keys, 256.0), each});
+    const double shorter = std::max({keys / (count + 4), std::min(0.4 * keys, 800.0), each});
     return {{{count, each, keys}}, {{1, each, keys}, {count - 1, each, shorter}}};
   }
   // A few queries for each request are likely draft tokens, and more are likely chunks of prefill

@@ -119,6 +119,12 @@ class TiledFamily : public KernelFamily {
                                                 const runtime::Gpu& gpu) const = 0;
   [[nodiscard]] virtual Footprint footprint(const Config& config) const = 0;
 
+  /// The forward kernels that only their costs have kept out of the plan, for precompiling.
+  [[nodiscard]] virtual std::vector<KernelSpec> alternatives(const Plan& /*plan*/,
+                                                             const runtime::Gpu& /*gpu*/) const {
+    return {};
+  }
+
  protected:
   [[nodiscard]] KernelSpec forward_kernel(const KernelTemplate& kind, const Config& config,
                                           device::Variant variant) const {

@@ -32,7 +32,7 @@ std::int64_t most_tokens(const ProblemShape& shape);
 
 /// With the largest tile that the call has a use for.
 DecodeConfig config_for(const ProblemShape& shape);
-/// That one and, for a token or two of a large group, one whose tile is a single warp's.
+/// That one and, if it leaves only a tile or two of single tokens, one whose tile is a warp's.
 std::vector<DecodeConfig> configs_for(const ProblemShape& shape);
 
 struct TimedSchedule {

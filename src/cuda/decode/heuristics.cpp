@@ -38,15 +38,16 @@ DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
 
 double time_of(const DecodeConfig& config, DecodeSchedule schedule, const ProblemShape& shape,
                const runtime::Gpu& gpu) {
-  constexpr double kLaunch = 3.1;
-  constexpr double kCombining = 1.2;
+  constexpr double kLaunch = 2.5;
+  constexpr double kCombining = 2.4;
   constexpr double kTile = 3.2;
   constexpr double kTileRow = 0.04;
   constexpr double kStep = 0.24;
   constexpr double kStepPerCopiedKey = 5e-3;
   constexpr double kStepPerElement = 9e-5;  // of its keys
   constexpr double kSplitRow = 3.6e-4;
-  constexpr double kMergingInBlock = 0.33;
+  constexpr double kFewSplits = 64;  // with more, a tile is combined in narrow slices
+  constexpr double kMergingInBlock = 0.4;
   constexpr double kRestartingBlocks = 1.02;  // which leaves an SM without loads
   constexpr double kSharingAnSm = 1.7;
   constexpr double kBarriers = 1.25;  // of warps that share keys, unless another block fills them
@@ -85,9 +86,11 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
     const double starts = tiles * (kTile + rows * kTileRow) / resident;
     if (schedule.is_unsplit) {
       const double waves = tiles / resident;
-      // While the SMs that have one tile more finish it, the others stand still.
+      // While the SMs that have one tile more finish it, the others stand still. A third tile
+      // cannot even start before another has ended.
       if (schedule.divides_keys && waves > 1)
-        memory *= 1 + kUnevenSms * (std::ceil(waves) / waves - 1);
+        memory *= 1 + kUnevenSms * (waves > 2 ? 2 : 1) * (std::ceil(waves) / waves - 1);
+      if (schedule.divides_keys && waves > 3) memory *= kRestartingBlocks;
       const double shared = std::max(kSharingAnSm / barriers * steps * step / resident, starts / 2);
       const double walk = std::max(longest * step, waves > 1 ? shared : 0);
       const double soft_maximum = std::sqrt(std::hypot(walk * walk, memory * memory));
@@ -97,7 +100,8 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
     const double arithmetic = steps * step * barriers / resident + starts;
     const double splits = std::min<double>(steps / device::kFewestSteps, resident) +
                           std::min<double>(tiles, resident);
-    return start + kCombining + overlapped(arithmetic, memory) + splits * rows * kSplitRow;
+    return start + kCombining + overlapped(arithmetic, memory) +
+           splits * rows * kSplitRow * std::max(splits / tiles / kFewSplits, 1.0);
   });
 }
 

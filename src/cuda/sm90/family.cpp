@@ -164,7 +164,7 @@ bool HopperFamily::reads_cache(const ProblemShape& shape) const {
 void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   if (!plan.config) return add_backward_launches(plan, gpu);
   ProblemShape& shape = plan.shape;
-  // The decode kernel reads the keys again for every 16 rows, and a folded tile only for every 128.
+  // The decode kernel reads the keys again for every 16 rows, and a folded tile for 128 or more.
   ProblemShape with_folding = shape;
   const auto one_pass =
       device::DecodeConfig::kWarpRows / std::bit_ceil<std::uint64_t>(shape.group());
@@ -189,6 +189,17 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                             : ragged_launch(spec, shape, config, folded, gpu)};
   plan.needs_counter = !is_dense;
   if (folded && folded->slots > 0) add_combine(plan, *folded, gpu);
+}
+
+std::vector<KernelSpec> HopperFamily::alternatives(const Plan& plan,
+                                                   const runtime::Gpu& gpu) const {
+  std::vector<KernelSpec> kernels;
+  for (const Launch& launch : plan.launches) {
+    if (!launch.kernel.variant.folded) continue;
+    for (const HopperConfig& config : folded_configs(*this, plan.shape, gpu))
+      kernels.push_back(forward_kernel(kForward, config, launch.kernel.variant));
+  }
+  return kernels;
 }
 
 std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::Gpu& gpu) const {

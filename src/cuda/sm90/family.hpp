@@ -18,6 +18,8 @@ class HopperFamily final : public TiledFamily {
   [[nodiscard]] std::string broken_rule(const Config& config,
                                         const runtime::Gpu& gpu) const override;
   [[nodiscard]] Footprint footprint(const Config& config) const override;
+  [[nodiscard]] std::vector<KernelSpec> alternatives(const Plan& plan,
+                                                     const runtime::Gpu& gpu) const override;
 
   // heuristics.cpp
   [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;
@@ -45,6 +47,10 @@ struct ForwardTiles {
   double time = 0;                                   ///< an estimate, in microseconds
   std::optional<FoldedTiles> folded = std::nullopt;  ///< unless plain tiles are about as fast
 };
+
+/// The usual config, and that of three warpgroups if there is one.
+std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,
+                                         const runtime::Gpu& gpu);
 
 ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                           const runtime::Gpu& gpu);

@@ -28,7 +28,7 @@ double overhead(const ProblemShape& shape, const HopperConfig& config,
          (balances ? kReadingLength * static_cast<double>(shape.batch) : 0);
 }
 
-/// With as many heads in a tile as leave the fewest rows empty.
+/// With the number of heads in a tile that takes least time, which mostly means fewest empty rows.
 Tiling fullest_tiling(const ProblemShape& shape, const Footprint& block) {
   const auto group = static_cast<int>(shape.group());
   int best = 1;
@@ -46,7 +46,8 @@ Tiling fullest_tiling(const ProblemShape& shape, const Footprint& block) {
   return {shape, block.B_r, block.B_c, best};
 }
 
-/// The usual config, and that of three warpgroups if there is one.
+}  // namespace
+
 std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,
                                          const runtime::Gpu& gpu) {
   std::vector<HopperConfig> configs;
@@ -60,8 +61,6 @@ std::vector<HopperConfig> folded_configs(const HopperFamily& family, const Probl
   }
   return configs;
 }
-
-}  // namespace
 
 ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                           const runtime::Gpu& gpu) {
@@ -84,7 +83,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
     if (config.B_r > 128 && estimate.slots > 0 && !estimate.is_even) continue;
     const double time = estimate.time + overhead(shape, config, estimate);
     if (time >= (best.folded ? 1 : worth_changing) * best.time) continue;
-    // What a third warpgroup gains by itself, the plain tiles' config has gained in its own way.
+    // The estimate does not know a tuned plain config, so folding itself must be the gain.
     if (has_known_lengths && config.B_r > plain.B_r &&
         time >= worth_changing * plain_time(family.footprint(config)))
       continue;

@@ -110,19 +110,12 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   folded.seq_k = 1 << 16;
   folded.lookback = shape.lookback ? std::optional(folded.seq_k) : std::nullopt;
   calls.push_back(folded);
-  ProblemShape folded_thrice = folded;  // which fill the rows of three warpgroups
-  folded_thrice.heads = 12;
-  folded_thrice.seq_q = 48;
-  folded_thrice.seq_k *= 16;
-  if (shape.lookback) folded_thrice.lookback = folded_thrice.seq_k;
-  calls.push_back(folded_thrice);
   if (shape.features.paged)
     branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
   if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
   if (backward && !shape.features.paged) {
     calls.push_back(for_training(shape));
     calls.push_back(for_training(folded));
-    calls.push_back(for_training(folded_thrice));
     if (shape.packed()) calls.push_back(for_training(many));
     ProblemShape huge = shape;  // whose later heads are prepared beside the first
     huge.heads = huge.kv_heads = 16 * kManyGroups;
@@ -137,6 +130,7 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
 /// calls they win depends on other sizes, so their costs are not asked.
 Shapes small_calls_like(ProblemShape shape, bool backward) {
   using device::ShortConfig;
+  shape.batch = std::max<std::int64_t>(shape.batch, 3);  // fewer tiles may give way to smaller ones
   shape.seq_q = 1;
   if (shape.packed()) shape.max_seqlen_q = 1;
   Shapes calls{shape};
@@ -238,8 +232,11 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
   if (filters.configs.empty()) kernels = merges_and_appends(filters.dtype);
   std::unordered_set<KernelSpec, decltype([](const KernelSpec& spec) { return spec.hash(); })> seen;
   const auto add = [&](const Plan& plan) {
-    for (const Launch& launch : plan.launches) {
-      if (seen.insert(launch.kernel).second) kernels.push_back(launch.kernel);
+    std::vector<KernelSpec> found;
+    if (plan.config) found = family_named(plan.config->family()).alternatives(plan, gpu);
+    for (const Launch& launch : plan.launches) found.push_back(launch.kernel);
+    for (const KernelSpec& kernel : found) {
+      if (seen.insert(kernel).second) kernels.push_back(kernel);
     }
   };
   for (const Preferences& preferences : possible_preferences(filters)) {

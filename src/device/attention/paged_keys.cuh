@@ -80,6 +80,13 @@ __forceinline__ PlaceInCache find_keys(const PageTable& table, const Head& head,
   return PageLookup<Head>(table, head, key, count).place(table);
 }
 
+/// Counted from the first row of page 0.
+__forceinline__ FoundRow row_in(const Tensor<const char>& cache, PlaceInCache place) {
+  return {static_cast<u32>(place.page) * cache.batch_stride +
+              static_cast<u32>(place.row) * cache.row_stride,
+          place.page >= 0};
+}
+
 /// Gives a warp the places of a sequence's runs of keys in turn. Its lanes look up 32 runs at a
 /// time or, where a run may span pages, 32 keys. They do that one turn before it is needed.
 /// A run begins every kStride keys.
@@ -97,10 +104,20 @@ class RunFinder {
     return of_lane(take_lanes(1));
   }
 
-  /// Otherwise this moves on to the next run, and place_in_run() finds its keys.
+  /// Otherwise this moves on to the next run, and rows_in() finds its keys.
   __forceinline__ void next_keys() { first_lane_ = take_lanes(kPageRun); }
-  [[nodiscard]] __forceinline__ PlaceInCache place_in_run(int key) const {
-    return of_lane(first_lane_ + key);
+
+  /// A function from a key of that run to its FoundRow. Each lane multiplies out its own key's.
+  [[nodiscard]] __forceinline__ auto rows_in(const Tensor<const char>& cache) const {
+    constexpr u32 kNowhere = 1 << 14;  // the high word of an offset that no memory has
+    const FoundRow own = row_in(cache, own_);
+    const u32 low = static_cast<u32>(own.offset);
+    const u32 high = own.exists ? static_cast<u32>(own.offset >> 32) : kNowhere;
+    return [low, high, first = first_lane_](int key) {
+      const u32 its_high = ptx::broadcast(high, first + key);
+      const u64 offset = u64{its_high} << 32 | ptx::broadcast(low, first + key);
+      return FoundRow{static_cast<i64>(offset), its_high != kNowhere};
+    };
   }
 
   /// A length beyond the cache counts as a missing page.
@@ -149,13 +166,6 @@ class RunFinder {
   PlaceInCache own_{};
   PageLookup<Head> ahead_;
 };
-
-/// Counted from the first row of page 0.
-__forceinline__ FoundRow row_in(const Tensor<const char>& cache, PlaceInCache place) {
-  return {static_cast<u32>(place.page) * cache.batch_stride +
-              static_cast<u32>(place.row) * cache.row_stride,
-          place.page >= 0};
-}
 
 /// Starts the copy of a tile of a sequence's keys or values from `first_key` on, which kThreads
 /// share.

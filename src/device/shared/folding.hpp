@@ -91,7 +91,7 @@ struct TileWork {
   [[nodiscard]] constexpr Splitting with_remainders(float splits, float idle,
                                                     float split_size) const {
     const float each = up(tiles / idle);
-    const float overhead = kStart + kWritingSplit * split_size;
+    const float overhead = kStart + kWritingBesideLoads * split_size;
     const float length =
         up((each * static_cast<float>(longest) + (each - 1) * overhead) / (each * splits + 1));
     const float parts = tiles * (splits + 1);
@@ -119,8 +119,7 @@ struct TileWork {
   static constexpr float kSplitsInL2 = 150;
   static constexpr float kCombining = 2.2F;
   static constexpr float kEven = 0.85F;
-  static constexpr float kTail =
-      0.22F;  // of a split or a mean tile, for which the last SMs work alone
+  static constexpr float kTail = 0.22F;  // of the last tile, for which its SM works alone
 
   static constexpr float up(float x) {
     return x < 1e6F ? static_cast<float>(static_cast<int>(x + 0.999F)) : x;
@@ -161,8 +160,9 @@ struct SplitSlots {
   static constexpr i64 record_at(int slot) { return (1 + slot) * i64{sizeof(SplitRecord)}; }
 };
 
-/// A tile has the same queries of several heads of a GQA group, head after head. Any rows that are
-/// left over hold zeros.
+/// A tile has the same queries of several heads of a GQA group, head after head. The rows after
+/// those hold zeros. A group's last tile may reach into the next group, whose rows it does not
+/// write.
 struct Folding {
   struct Place {
     int head;

@@ -139,10 +139,10 @@ class DecodeStages {
   template <class Layout>
   __forceinline__ void gather(SharedTile<Layout> to, const Tensor<const char>& cache,
                               int dim) const {
+    const auto row_of = runs_.rows_in(cache);
     TileCopy<Layout, kPageRun, 32, const char>(to, cache.at(0, kv_head_, 0), 0)
-        .template gather<true, true>(
-            [&](int pass, int rest) { return row_in(cache, runs_.place_in_run(pass + rest)); },
-            Rows::columns(dim));
+        .template gather<true, true>([&](int pass, int rest) { return row_of(pass + rest); },
+                                     Rows::columns(dim));
   }
 
   [[nodiscard]] __forceinline__ auto visible_rows(PlaceInCache run, int first_key) const {

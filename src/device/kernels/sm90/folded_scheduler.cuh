@@ -34,7 +34,7 @@ class FoldedScheduler {
     u32 index = assigned == 0 ? draw() : worker;
     for (; reach(index); index = draw()) start(index, producer);
     if (lane() != 0) return;
-    producer.end_early_scheduling();
+    producer.wait_if_early();
     // Each block has stopped at one number beyond the work tiles, and the last clears the counter.
     if (index == tiles_.end + arguments_.workers - 1)
       store_word(reinterpret_cast<char*>(arguments_.tiles_taken), 0);
@@ -162,7 +162,7 @@ class FoldedScheduler {
 
     const Range queries{tile.first_query, tile.first_query + folding_.queries.value()};
     const auto walk = Traits::Walk::over(sequence, queries, queries, -Traits::spare_keys(sequence));
-    producer.end_early_scheduling();
+    producer.wait_if_early();
     if (most_splits == 1) return producer.start({walk, tile, heads});
 
     // A tile with few keys has fewer splits than its sequence.

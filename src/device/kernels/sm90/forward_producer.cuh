@@ -81,8 +81,8 @@ class ForwardProducer {
     ptx::let_later_kernels_start();
   }
 
-  /// The folded scheduler calls this before it touches global memory.
-  __forceinline__ void end_early_scheduling() const {
+  /// The folded scheduler calls this each time that it is about to touch global memory.
+  __forceinline__ void wait_if_early() const {
     if (schedules_early()) follow_earlier_kernels();
   }
 
