@@ -230,7 +230,7 @@ def test_a_chunk_on_a_cache(gpu, sms, page_size):
 @pytest.mark.parametrize("place", [0, 33, 69])
 def test_one_long_request_is_split_among_more_short_ones_than_a_warp_has_lanes(gpu, sms, place):
     lengths = [request % 5 * 9 for request in range(70)]
-    lengths[place] = 20_000
+    lengths[place] = 32_000
     for _ in range(2):  # the second call needs the counter that the first has cleared
         through("split", check_paged, gpu, random_cache(lengths, kv_heads=1), 9, 4)
 
