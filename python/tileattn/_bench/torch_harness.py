@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tileattn._bench.harness import Attend, Harness, Inputs, Reader, Trial
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "bool": torch.bool}
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "bool": torch.bool}
 
 
 class TorchHarness(Harness):
@@ -22,7 +22,7 @@ class TorchHarness(Harness):
         self._generator = torch.Generator(self._device).manual_seed(0)
 
     def random(self, sizes: tuple[int, ...], dtype: str) -> torch.Tensor:
-        array = torch.empty(sizes, dtype=_DTYPES[dtype], device=self._device)
+        array = torch.empty(sizes, dtype=DTYPES[dtype], device=self._device)
         draw = array.bernoulli_ if dtype == "bool" else array.normal_
         return draw(generator=self._generator)
 

@@ -40,7 +40,9 @@ _CACHELESS_OPTIONS = ("backward", "ladder", "sweep", "overheads", "ncu")
 _FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks")
 _SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
 # The options that would have no effect beside each of these.
+_TIMING_OPTIONS = ("shape", "suite", "only", "list", "peers", "plot", "saved", "backward")
 _EXCLUDED = {
+    "accuracy": (*_TIMING_OPTIONS, *_SHAPE_OPTIONS, "ladder", "sweep", "overheads", "ncu"),
     "overheads": ("ncu", "config", "peers", "plot"),
     "saved": ("shape", "suite", "only", "list", "peers", "format", "output", *_GPU_OPTIONS),
     "backward": ("ladder", "sweep", "overheads", "ncu", "saved"),
@@ -79,6 +81,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--config", type=_parse_config, action="append", help="add a config or a family")
     add("--batch-invariant", action="store_true", help="add tileattn with batch_invariant=True")
 
+    add = parser.add_argument_group("accuracy").add_argument
+    add("--accuracy", action="store_true", help="errors on hard inputs, beside PyTorch's")
+    add("--model", metavar="NAME", help="also on the q, k and v of this model of transformers")
+
     studies = parser.add_argument_group("studies of the GPU kernels")
     add = studies.add_mutually_exclusive_group().add_argument
     add("--ladder", action="store_true", help="what each optimisation buys")
@@ -105,6 +111,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     device = _device_from(arguments)
+    if arguments.accuracy:
+        return _run_accuracy(arguments, device)
     workloads = _workloads_from(arguments, device)
     if arguments.list:
         width = max(len(workload.name) for workload in workloads)
@@ -136,6 +144,20 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _run_accuracy(arguments: argparse.Namespace, device: str) -> int:
+    if not machine.torch_runs_on(device):
+        raise RuntimeError(f"--accuracy needs a PyTorch that can use the device {device}")
+    if len(configs := arguments.config or [None]) > 1:
+        raise ValueError("--accuracy takes one --config")
+    from tileattn._bench.accuracy import report_accuracy
+
+    options = {"config": configs[0], "batch_invariant": arguments.batch_invariant}
+    dtypes = [arguments.dtype] if arguments.dtype else ["bf16", "fp16"]
+    with contextlib.closing(Report(device, arguments.format, arguments.output)) as report:
+        report_accuracy(report, device, dtypes, arguments.model, options)
+    return 0
+
+
 def _lineup(arguments: argparse.Namespace, workloads: list[Workload], device: str) -> Lineup:
     usual = ["torch-fa2"] if arguments.ladder or arguments.sweep else list(PEERS)
     configs = contenders.chosen(arguments.config or [])
@@ -163,6 +185,8 @@ def _refuse_conflicts(arguments: argparse.Namespace) -> None:
         raise ValueError("--saved needs --plot FILE, to say where the picture goes")
     if arguments.deterministic and not arguments.backward:
         raise ValueError("--deterministic needs --backward; the forward always is")
+    if arguments.model and not arguments.accuracy:
+        raise ValueError("--model needs --accuracy; no timing uses a model")
     if arguments.seed is not None and "random" not in (arguments.suite or []):
         raise ValueError("--seed needs --suite random; no other workload depends on it")
 
