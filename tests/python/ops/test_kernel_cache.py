@@ -43,7 +43,7 @@ def test_many_threads_make_their_first_calls_at_once(gpu):
         list(pool.map(check, range(16)))
 
 
-def test_all_lengths_share_three_tiled_kernels_and_those_for_few_tokens(tmp_path):
+def test_all_lengths_share_four_tiled_kernels_and_those_for_few_tokens(tmp_path):
     program = """
 lengths = [1, 64, 65, 333, 1025]
 for n, seq_q in enumerate(lengths):
@@ -55,7 +55,7 @@ for n, seq_q in enumerate(lengths):
     short = len(list(tmp_path.glob("*_short_forward_*")))
     tiled = len(list(tmp_path.glob("*_forward_*"))) - short
     assert short == 2, "for 1 key and for 64"
-    assert 1 <= tiled <= 3
+    assert 1 <= tiled <= 4, "plain and folded, with two warpgroups and with three"
     of_split_tiles = len(list(tmp_path.glob("*_hopper_combine_*")))
     assert of_split_tiles <= 1
     decode = len(list(tmp_path.glob("*_decode_*")))
