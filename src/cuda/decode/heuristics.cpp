@@ -38,7 +38,7 @@ DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
 
 double time_of(const DecodeConfig& config, DecodeSchedule schedule, const ProblemShape& shape,
                const runtime::Gpu& gpu) {
-  constexpr double kLaunch = 2.5;
+  constexpr double kLaunch = 3.1;
   constexpr double kCombining = 2.4;
   constexpr double kTile = 3.2;
   constexpr double kTileRow = 0.04;
