@@ -207,8 +207,9 @@ void add_folded_kernels(std::vector<GatedKernel>& kernels) {
     shape.heads = 8;
     shape.seq_q = 128;
     if (saves) shape = cuda::for_training(shape);
-    const cuda::KernelSpec spec = forward_kernel(cuda::make_plan(shape, gpu));
-    kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
+    const cuda::Plan plan = cuda::make_plan(shape, gpu);
+    for (const cuda::KernelSpec& spec : cuda::family_named(Family::hopper).alternatives(plan, gpu))
+      kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
     add_planned(kernels, shape, "sm_90a");
   }
 }
