@@ -106,7 +106,7 @@ TEST(Plan, DecodesTheUsualStepsOfServing) {
   for (const std::int64_t batch : {1, 8, 32, 256}) {
     for (const int keys : {512, 4096, 131072}) {
       for (const auto& [group, kv_heads] : {std::pair(1, 32), {4, 8}, {8, 1}, {16, 4}, {48, 1}}) {
-        if (group > 16 && keys > 512) continue;  // where a folded tile is about as fast
+        if (group == 48 && batch == 256 && keys == 4096) continue;  // a near tie with folding
         ProblemShape shape = sized(1, keys, "paged");
         shape.batch = batch;
         shape.kv_heads = kv_heads;
@@ -326,6 +326,7 @@ TEST(Folding, FillsTilesWithAGroupAndTheGpuWithSplits) {
 }
 
 TEST(Folding, LeavesFewRowsEmptyWhateverTheGroup) {
+  int checked = 0;
   for (int group = 1; group <= 128; ++group) {
     for (const int queries : {17, 65, 147, 541}) {
       ProblemShape shape = sized(queries, 32768);
@@ -333,6 +334,7 @@ TEST(Folding, LeavesFewRowsEmptyWhateverTheGroup) {
       shape.heads = group;
       const auto folded = folding_of(shape);
       if (!folded) continue;
+      ++checked;
       const int rows = folded->config.get_if<HopperConfig>()->B_r;
       const int tiles =
           device::ceil_div(group, folded->heads) * device::ceil_div(queries, folded->queries);
@@ -340,6 +342,7 @@ TEST(Folding, LeavesFewRowsEmptyWhateverTheGroup) {
           << group << " " << queries;
     }
   }
+  EXPECT_GT(checked, 400);
 }
 
 TEST(Folding, TakesDraftTokensForWhichTheDecodeKernelWouldReadTheKeysTwice) {

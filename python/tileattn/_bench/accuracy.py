@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -30,7 +31,7 @@ def report_accuracy(
     report.add([f"Relative RMS error against float64, and in brackets over {_PEERS[device]}'s"])
     for dtype in dtypes:
         report.add(["", _row(dtype, RESULTS)])
-        for case in [*synthetic_cases(DTYPES[dtype], device), *of_model]:
+        for case in itertools.chain(synthetic_cases(DTYPES[dtype], device), of_model):
             q, k, v = (each.to(device, DTYPES[dtype]) for each in (case.q, case.k, case.v))
             pairs = errors(replace(case, q=q, k=k, v=v), options)
             records: list[Record] = [

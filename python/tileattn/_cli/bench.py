@@ -39,8 +39,8 @@ _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
 _CACHELESS_OPTIONS = ("backward", "ladder", "sweep", "overheads", "ncu")
 _FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks")
 _SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
-# The options that would have no effect beside each of these.
 _TIMING_OPTIONS = ("shape", "suite", "only", "list", "peers", "plot", "saved", "backward")
+# The options that would have no effect beside each of these.
 _EXCLUDED = {
     "accuracy": (*_TIMING_OPTIONS, *_SHAPE_OPTIONS, "ladder", "sweep", "overheads", "ncu"),
     "overheads": ("ncu", "config", "peers", "plot"),
