@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/config/fields.hpp"
+#include "cuda/common/arguments.hpp"
 #include "cuda/common/backward.hpp"
 #include "cuda/families.hpp"
 #include "util/text.hpp"
@@ -119,11 +120,11 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
 Launch spoil_bad_requests(const ProblemShape& shape) {
   return {{.kind = &kSpoilBadRequests,
            .variant = {.batching = shape.features.batching, .paged = true},
-           .threads = device::SpoilArguments::kThreads},
+           .threads = device::PageCheck::kThreads},
           [](const runtime::Kernel& kernel, const Call& call) {
             const device::SpoilArguments arguments{call.arguments,
-                                                   static_cast<int>(call.problem.heads)};
-            kernel.launch(call.problem.batch, &arguments, call.stream, {.is_dependent = true});
+                                                   page_check(call.problem, call.arguments.pages)};
+            kernel.launch(arguments.check.blocks, &arguments, call.stream, {.is_dependent = true});
           }};
 }
 

@@ -66,6 +66,30 @@ TEST(Plan, SplitsNoRequestOfALargeBatchWithASmallCache) {
   EXPECT_THAT(kernels_of(sized(1, 1 << 15, "paged")), ElementsAre("decode", "combine"));
 }
 
+TEST(Plan, TakesSmallTilesForVeryShortPackedSequencesThatCannotBeFolded) {
+  const auto kernel_of = [](int length, int kv_heads) {
+    ProblemShape shape = sized(400 * length, 400 * length, "varlen");
+    shape.batch = 400;
+    shape.kv_heads = kv_heads;
+    return kernels_of(shape).front();
+  };
+  EXPECT_EQ(kernel_of(16, 8), "ampere_forward");
+  EXPECT_EQ(kernel_of(16, 2), "hopper_forward");
+  EXPECT_EQ(kernel_of(200, 8), "hopper_forward");
+}
+
+TEST(Plan, DecodesDraftTokensInTwoPassesOnlyOverFewKeys) {
+  const auto kernel_of = [](int keys) {
+    ProblemShape shape = sized(13, keys, "paged");
+    shape.batch = 1;
+    shape.heads = 32;
+    shape.kv_heads = 4;
+    return kernels_of(shape).front();
+  };
+  EXPECT_EQ(kernel_of(2048), "decode");
+  EXPECT_EQ(kernel_of(65536), "hopper_forward");
+}
+
 TEST(Plan, TakesTheTilesOfLongSequencesWhereTheyWasteLess) {
   const auto rows_of_tile = [](int length, bool batch_invariant) {
     ProblemShape shape = sized(length, length);

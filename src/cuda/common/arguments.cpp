@@ -138,4 +138,16 @@ device::ForwardProblem forward_arguments(const Problem& problem, const ProblemSh
   };
 }
 
+device::PageCheck page_check(const Problem& problem, const device::PageTable& table) {
+  using device::PageCheck;
+  constexpr std::int64_t kMostBlocks = 2048;  // about what a GPU holds at once
+  const std::int64_t entries = table.data == nullptr ? 0 : problem.seq_k / table.page_size.value();
+  const std::int64_t wanted =
+      device::ceil_div(entries, std::int64_t{PageCheck::kThreads} * PageCheck::kLoadsAtOnce);
+  const auto each =
+      static_cast<int>(std::max<std::int64_t>(std::min(wanted, kMostBlocks / problem.batch), 1));
+  return {static_cast<int>(problem.batch) * each, device::Divisor(each),
+          static_cast<int>(problem.heads)};
+}
+
 }  // namespace tileattn::cuda

@@ -53,4 +53,6 @@ inline device::Tensor<char> in_bytes(const Rows<void>& rows, DType dtype) {
 
 device::ForwardProblem forward_arguments(const Problem& problem, const ProblemShape& shape);
 
+device::PageCheck page_check(const Problem& problem, const device::PageTable& table);
+
 }  // namespace tileattn::cuda

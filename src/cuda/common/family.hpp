@@ -104,7 +104,7 @@ class TiledFamily : public KernelFamily {
   /// The config itself, or one that leaves room for the features.
   [[nodiscard]] virtual Config adapted(const Config& config, device::Variant features) const = 0;
 
-  /// That of a call, unless one is named or tuned. It is the adapted default of some class.
+  /// That of a call, unless one is named or tuned.
   [[nodiscard]] virtual Config config_for(const ProblemShape& shape,
                                           const runtime::Gpu& gpu) const {
     return adapted(default_config(class_of(shape), gpu), shape.features);

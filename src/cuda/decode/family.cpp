@@ -111,8 +111,8 @@ const char* DecodeFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
   // A warp's registers hold no wider output.
   if (shape.batch == 0 || shape.d_head() > 256) return "takes head dims up to 256";
   if (!shape.packed() && shape.seq_q > kMostQueries &&
-      (shape.batch_invariant || shape.seq_q > config_for(shape).tokens())) {
-    return "takes requests of up to 8 queries, or of as many as fit one tile";
+      (shape.batch_invariant || token_tiles(shape, config_for(shape)) > 2)) {
+    return "takes requests of up to 8 queries, or of as many as fit two tiles";
   }
   if (overrides_choice(shape)) return nullptr;
   if (!features.paged && (shape.packed() || features.scales_first))
@@ -155,9 +155,6 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const int64_t of_few_steps =
       has_large_splits ? partitions_for(shape, config, gpu, block_ranks, 2) : ample;
   const int64_t partitions = steps < DecodeArguments::kAmpleSteps * ample ? of_few_steps : ample;
-  // Decoding is bound by memory and prefill by arithmetic. Five eighths of the SMs still read at
-  // nearly full speed.
-  const bool shares_gpu = !plan.launches.empty() && plan.launches.front().overlaps_previous;
   const int lanes_log2 = slice_lanes_log2(config, partitions, shape.batch * work.units_per_request);
   const int64_t slices = ceil_div(shape.dim_v, int64_t{4} << lanes_log2);
   const int64_t combined_tokens = shape.packed() ? 1 : work.tokens;
@@ -172,8 +169,9 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   sizes.resident_blocks = gpu.sm_count * (is_unsplit ? blocks_that_fit(config, gpu) : blocks);
   sizes.partitions = static_cast<int>(partitions);
   sizes.partitions_of_few_steps = static_cast<int>(of_few_steps);
-  sizes.partitions_beside_prefill =
-      shares_gpu ? ceil_div(sizes.partitions * 5, 8) : sizes.partitions;
+  sizes.shares_gpu = !plan.launches.empty() && plan.launches.front().overlaps_previous;
+  // Such warps are bound by their instructions, and a prefetch only delays those that start late.
+  sizes.prefetches = !is_unsplit || config.rows < DecodeConfig::kWarpRows;
   sizes.slice_lanes_log2 = lanes_log2;
   sizes.takes_any_length = takes_any_length(shape);
   sizes.slices = divisor(slices);
@@ -188,7 +186,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
         std::max(plan.workspace_bytes, SplitsWorkspace(splits_at, shape, any, gpu).end);
   }
 
-  const auto on_blocks = [&](int64_t count) {
+  const auto on_blocks = [&](int64_t count, bool checks_pages = false) {
     return [=, takes_all = !shape.mixed()](const runtime::Kernel& kernel, const Call& call) {
       const Problem& problem = call.problem;
       DecodeArguments arguments = sizes;
@@ -199,7 +197,9 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
       if (takes_all) arguments.problem.pages.most_decoded = std::numeric_limits<int>::max();
       arguments.splits = call.workspace() + splits_at;
       arguments.slots = call.workspace() + workspace.slots_at;
-      kernel.launch(count, &arguments, call.stream, {.is_dependent = true});
+      if (checks_pages) arguments.check = page_check(problem, call.arguments.pages);
+      kernel.launch(count + arguments.check.blocks, &arguments, call.stream,
+                    {.is_dependent = true});
     };
   };
   const int64_t grid = ceil_div<int64_t>(partitions * partition_ranks, block_ranks);
@@ -223,7 +223,8 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   if (is_unsplit) return;
   plan.launches.push_back(
       {combine, on_blocks(ceil_div<int64_t>(shape.batch * combined_tokens * shape.heads * slices,
-                                            combine.threads / 32))});
+                                            combine.threads / 32),
+                          shape.mixed())});
 }
 
 }  // namespace tileattn::cuda::decode

@@ -12,7 +12,7 @@ namespace tileattn::cuda::decode {
 using device::DecodeConfig;
 using device::DecodeSchedule;
 
-/// It also takes longer requests, if their queries and heads fit one tile.
+/// It also takes longer requests, if their queries and heads fit two tiles.
 inline constexpr int kMostQueries = 8;
 
 class DecodeFamily final : public KernelFamily {

@@ -52,7 +52,7 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
   constexpr double kSharingAnSm = 1.7;
   constexpr double kBarriers = 1.25;  // of warps that share keys, unless another block fills them
   constexpr double kReadingL2 = 0.7;  // against reading memory
-  constexpr double kUnevenSms = 0.3;
+  constexpr double kUnevenSms = 0.5;
   constexpr double kWave = 0.64;  // of unsplit tiles, to start and to write
 
   const int key_warps = schedule.divides_keys ? config.warps() : 1;
@@ -86,10 +86,9 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
     const double starts = tiles * (kTile + rows * kTileRow) / resident;
     if (schedule.is_unsplit) {
       const double waves = tiles / resident;
-      // While the SMs that have one tile more finish it, the others stand still. A third tile
-      // cannot even start before another has ended.
+      // While the SMs that have one tile more finish it, the others stand still.
       if (schedule.divides_keys && waves > 1)
-        memory *= 1 + kUnevenSms * (waves > 2 ? 2 : 1) * (std::ceil(waves) / waves - 1);
+        memory *= 1 + kUnevenSms * (std::ceil(waves) / waves - 1);
       if (schedule.divides_keys && waves > 3) memory *= kRestartingBlocks;
       const double shared = std::max(kSharingAnSm / barriers * steps * step / resident, starts / 2);
       const double walk = std::max(longest * step, waves > 1 ? shared : 0);
@@ -176,12 +175,13 @@ double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
   if (shape.batch_invariant) {  // the size of a cache depends on the batch
     return shape.features.paged || shape.seq_k > kFewestInvariantKeys ? 0 : HUGE_VAL;
   }
-  // The estimates are coarse. Where the keys are most of a call's bytes and the estimates are about
-  // equal, this kernel has been the faster.
+  // The estimates are coarse. Where the keys are most of a call's bytes, are read once, and the
+  // estimates are about equal, this kernel has been the faster.
   constexpr double kWorthATile = 0.95;
+  const TimedSchedule fastest = fastest_schedule(shape, gpu);
   const bool has_many_keys = shape.seq_k >= 16 * shape.group() * most_tokens(shape);
-  return (has_many_keys ? kWorthATile : 1) *
-         overlapped(fastest_schedule(shape, gpu).time, memory_time(shape));
+  const bool is_favoured = has_many_keys && token_tiles(shape, fastest.config) == 1;
+  return (is_favoured ? kWorthATile : 1) * overlapped(fastest.time, memory_time(shape));
 }
 
 }  // namespace tileattn::cuda::decode

@@ -1,5 +1,6 @@
 // The Ampere family's costs, default tiles and search spaces.
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "cuda/common/cost.hpp"
@@ -83,6 +84,18 @@ AmpereConfig by_rule_of_thumb(const ProblemClass& kind, const runtime::Gpu& gpu)
 AmpereConfig default_tiles(const ProblemClass& kind, const runtime::Gpu& gpu) {
   if (kind.d_head > 256) return smallest(kind.dtype, kind.d_head);
   return has_measured_defaults(gpu) ? measured(kind) : by_rule_of_thumb(kind, gpu);
+}
+
+/// In the smallest tiles, which waste least of short packed sequences. Several such blocks share an
+/// SM, and so hide each other's search for their sequence. Other calls have no use for them.
+double time_in_smallest_tiles(const ProblemShape& shape, const runtime::Gpu& gpu) {
+  constexpr double kOfHopperTiles = 2.3;
+  constexpr double kOfMemory = 1.4;
+  if (!shape.packed() || shape.features.paged || shape.batch_invariant || shape.d_head() > 128)
+    return HUGE_VAL;
+  const AmpereConfig tiles = smallest(shape.dtype, shape.d_head());
+  const double arithmetic = Tiling(shape, tiles.B_r, tiles.B_c).estimate(gpu.sm_count).time;
+  return std::max(kOfHopperTiles * arithmetic, kOfMemory * memory_time(shape));
 }
 
 struct BackwardTiles {
@@ -187,8 +200,15 @@ std::vector<Config> ladder(DType dtype, int d_head) {
 }  // namespace
 
 double AmpereFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
-  return kCostOnHopper *
-         (shape.is_backward ? tiled_backward_time(shape) : tiled_forward_time(shape, gpu.sm_count));
+  if (shape.is_backward) return kCostOnHopper * tiled_backward_time(shape);
+  return std::min(kCostOnHopper * tiled_forward_time(shape, gpu.sm_count),
+                  time_in_smallest_tiles(shape, gpu));
+}
+
+Config AmpereFamily::config_for(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  const bool is_short =
+      time_in_smallest_tiles(shape, gpu) < kCostOnHopper * tiled_forward_time(shape, gpu.sm_count);
+  return is_short ? smallest(shape.dtype, shape.d_head()) : TiledFamily::config_for(shape, gpu);
 }
 
 Config AmpereFamily::default_config(const ProblemClass& kind, const runtime::Gpu& gpu) const {

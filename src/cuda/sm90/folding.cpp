@@ -20,11 +20,14 @@ double overhead(const ProblemShape& shape, const HopperConfig& config,
   constexpr double kOfTime = 0.02;
   constexpr double kDrawingTile = 0.6;      // which the static schedule of a dense batch saves
   constexpr double kCrampedEpilogue = 1.2;  // of three warpgroups, which have few registers
+  constexpr double kCrampedSplit = 0.015;   // the same for each column of a KV split
   constexpr double kReadingLength = 0.035;  // to balance the KV splits
   const double of_round =
       (shape.ragged() ? 0 : kDrawingTile) + (config.B_r > 128 ? kCrampedEpilogue : 0);
   const bool balances = shape.ragged() && estimate.slots > 0;
+  const bool writes_cramped = config.B_r > 128 && estimate.slots > 0;
   return kOfTime * estimate.time + of_round * (estimate.rounds - 1) +
+         (writes_cramped ? kCrampedSplit * config.d_head : 0) +
          (balances ? kReadingLength * static_cast<double>(shape.batch) : 0);
 }
 

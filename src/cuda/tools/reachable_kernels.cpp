@@ -112,11 +112,16 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   calls.push_back(folded);
   if (shape.features.paged)
     branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
-  if (shape.packed()) calls.emplace_back(shape).batch = 1 << 16;
+  ProblemShape tiny = many;  // many sequences of a few tokens
+  tiny.batch = 1 << 16;
+  tiny.seq_q = 4 * tiny.batch;
+  if (!shape.features.paged) tiny.seq_k = tiny.seq_q;
+  tiny.heads = tiny.kv_heads = 1;
+  if (shape.packed()) calls.push_back(tiny);
   if (backward && !shape.features.paged) {
     calls.push_back(for_training(shape));
     calls.push_back(for_training(folded));
-    if (shape.packed()) calls.push_back(for_training(many));
+    if (shape.packed()) calls.insert(calls.end(), {for_training(many), for_training(tiny)});
     ProblemShape huge = shape;  // whose later heads are prepared beside the first
     huge.heads = huge.kv_heads = 16 * kManyGroups;
     calls.push_back(backward_of(huge));

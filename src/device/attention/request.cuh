@@ -74,15 +74,19 @@ __forceinline__ void fill_rows(const ForwardProblem& problem, int batch, Range r
   }
 }
 
-/// For a request that a forward kernel takes. Several `warps` share its table, and any that finds a
-/// fault waits for that kernel and then writes all its rows.
+/// For the requests that a forward kernel takes, which may still run. Several warps share a
+/// request's table, and any that finds a fault waits for that kernel and then writes all its rows.
 template <Element kElement, Variant kVariant>
-__forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int index, int used,
-                                  int own_warp, int warps) {
+__forceinline__ void spoil_if_bad(const ForwardProblem& problem, const PageCheck& check) {
   constexpr Variant kAnyWindow = with_any_window(kVariant);
-  const Request<kElement, kAnyWindow> request(problem, index, used);
+  constexpr int kWarps = PageCheck::kThreads / 32;
+  ptx::fence_between_kernels();
+  const auto [index, part] = check.request_blocks.divide(ptx::block_index());
+  const int own_warp = part * kWarps + static_cast<int>(warp());
+  const int warps = check.request_blocks.value() * kWarps;
+  const Request<kElement, kAnyWindow> request(problem, index, used_sequences<kVariant>(problem));
   const int queries = request.own_sequence.queries;
-  if (queries == 0) return;
+  if (queries <= problem.pages.most_decoded) return;
 
   bool is_bad = own_warp == 0 && exceeds_cache(problem, index);
   const PageTable& table = problem.pages;
@@ -90,7 +94,7 @@ __forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int 
   if (table.data != nullptr && visible.begin < visible.end) {
     const i64 first = table.page_size.divide(visible.begin).quotient + i64{32} * own_warp + lane();
     const int last = table.page_size.divide(visible.end - 1).quotient;
-#pragma unroll 4
+#pragma unroll PageCheck::kLoadsAtOnce
     for (i64 column = first; column <= last; column += i64{32} * warps) {
       const auto entry = PageEntry::read(table, index, static_cast<int>(column));
       is_bad |= entry.page(table) == PlaceInCache::kMissing;
@@ -99,7 +103,7 @@ __forceinline__ void spoil_if_bad(const ForwardProblem& problem, int heads, int 
   if (!ptx::any_lane(is_bad)) return;
   ptx::wait_for_earlier_kernels();
   const int first_row = request.first_query_row();
-  fill_rows<kElement>(problem, index, {first_row, first_row + queries}, heads, kNanBits,
+  fill_rows<kElement>(problem, index, {first_row, first_row + queries}, check.heads, kNanBits,
                       [](int) { return as_float(kNanBits); });
 }
 

@@ -82,8 +82,9 @@ struct DecodeArguments {
   Divisor group_tiles;
   int resident_blocks;  ///< that the GPU holds at once
   int partitions;
-  int partitions_of_few_steps;    ///< if each would have fewer than kAmpleSteps
-  int partitions_beside_prefill;  ///< if a forward kernel has work too
+  int partitions_of_few_steps;  ///< if each would have fewer than kAmpleSteps
+  bool shares_gpu;              ///< with a forward kernel, as their MixedLoad says
+  bool prefetches;              ///< its first keys, while earlier kernels still run
 
   char* splits;  ///< of each unit
   char* slots;
@@ -93,6 +94,7 @@ struct DecodeArguments {
   int slice_lanes_log2;  ///< each lane has four of the slice's columns
   Divisor slices;
   Divisor combined_tokens;
+  PageCheck check;
 };
 
 }  // namespace tileattn::device

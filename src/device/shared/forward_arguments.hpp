@@ -78,11 +78,20 @@ struct ForwardProblem {
   Saved saved;
 };
 
-struct SpoilArguments {
-  static constexpr int kThreads = 512;
+/// The thread blocks that look for bad requests after a forward kernel. They are so many that each
+/// makes about one round of loads, since they seldom get an SM before that kernel ends.
+struct PageCheck {
+  static constexpr int kThreads = 128;
+  static constexpr int kLoadsAtOnce = 4;
 
-  ForwardProblem problem;
+  int blocks;
+  Divisor request_blocks;
   int heads;
+};
+
+struct SpoilArguments {
+  ForwardProblem problem;
+  PageCheck check;
 };
 
 struct AmpereForwardArguments {

@@ -244,6 +244,12 @@ def test_chunks_beside_decodes_are_folded_and_split(gpu, sms, page_size):
     judge_paged(q, cache, *through("split", run_paged, gpu, q, cache, **options), **options)
 
 
+@pytest.mark.parametrize("decoded_keys", [1, 900, 5000, 40000])
+def test_a_chunk_and_decodes_share_the_gpu_in_any_ratio(gpu, decoded_keys):
+    cache = random_cache([decoded_keys, 6000, decoded_keys // 3], kv_heads=1)
+    through("split", check_paged, gpu, cache, [1, 24, 1], 4)
+
+
 def test_packed_draft_tokens_of_a_large_group_are_folded(gpu, sms):
     cache = random_cache([5, 0, 700, 16000], kv_heads=1)
     through("split", check_paged, gpu, cache, [8, 1, 3, 8], 8)

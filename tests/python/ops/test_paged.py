@@ -171,6 +171,19 @@ def test_a_missing_page_reaches_all_warps_that_share_it(gpu):
     assert np.isfinite(out[1].astype(np.float32)).all()
 
 
+@pytest.mark.parametrize("seq_q", [70, [1, 70, 70]], ids=["chunks", "mixed"])
+@pytest.mark.parametrize("column", [0, 130, 700, 1499])
+def test_a_missing_page_is_found_anywhere_in_a_long_table(gpu, seq_q, column):
+    """Several thread blocks share that search."""
+    cache = random_cache([80, 1500, 90], page_size=1, kv_heads=1)
+    cache.page_table[1, column] = -1
+    q, packing = random_queries(cache, seq_q, 1)
+    out, _ = run_paged(gpu, q, cache, causal=True, **packing)
+    rows = out.astype(np.float32).reshape(-1, out.shape[-1])
+    assert np.isnan(rows[-140:-70]).all()
+    assert np.isfinite(np.delete(rows, np.s_[-140:-70], 0)).all()
+
+
 def test_very_uneven_lengths(backend):
     check_paged(backend, random_cache([0, 1, 2500, 2, 0, 15, 16, 17, 700, 0], kv_heads=1), 1)
 

@@ -1,7 +1,8 @@
 // Merges the KV splits that the decode kernel left, and spoils a forward kernel's bad requests.
 //
 // Roles     Each warp works alone, on a slice of the columns of one head. Its time is that of its
-//           loads, so it starts as many at once as it can. There is no shared memory or barrier.
+//           loads, so it starts as many at once as it can. In a mixed batch the first blocks check
+//           the page table instead. There is no shared memory or barrier.
 #pragma once
 
 #include "device/attention/merge_splits.cuh"
@@ -15,28 +16,25 @@ class Combine {
  public:
   using Arguments = DecodeArguments;
   static constexpr int kThreads = Arguments::kCombiningThreads;
+  static_assert(kThreads == PageCheck::kThreads);
   static constexpr int kCtasPerSm = kHasFixedSplits ? 6 : 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
     const ForwardProblem& problem = arguments.problem;
-    const auto [row, slice] =
-        arguments.slices.divide(ptx::block_index() * (kThreads / 32) + warp());
+    ptx::let_later_kernels_start();
+    const int block = ptx::block_index() - (kVariant.paged ? arguments.check.blocks : 0);
+    if (kVariant.paged && block < 0)
+      return spoil_if_bad<kElement, kVariant>(problem, arguments.check);
+    const auto [row, slice] = arguments.slices.divide(block * (kThreads / 32) + warp());
     const auto [tokens, head] = arguments.heads.divide(row);
     const auto [index, first_token] = arguments.combined_tokens.divide(tokens);
-    ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
     if (index >= problem.ragged.batch_size) return;
 
     const int used = used_sequences<kVariant>(problem);
     const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index, used);
-    const int slices = arguments.slices.value();
-    const int heads = arguments.heads.value();
     if (kVariant.paged && arguments.takes_any_length && slice == 0)
-      clear_other_rows(arguments, used, row, problem.ragged.batch_size * heads);
-    if (kVariant.paged && rows.begin == rows.end) {
-      return spoil_if_bad<kElement, kVariant>(problem, heads, index, used, head * slices + slice,
-                                              heads * slices);
-    }
+      clear_other_rows(arguments, used, row, problem.ragged.batch_size * arguments.heads.value());
 #pragma unroll 1
     for (int token = first_token; token < rows.end - rows.begin;
          token += arguments.combined_tokens.value()) {

@@ -6,7 +6,8 @@
 //           pages together. Each warp adds up the lengths to find its steps. If the tiles are
 //           few, the warps of a block instead divide the keys of one, and the first writes it.
 // Shared    [ stages of K and V ] for each warp, or for the warps that share keys
-// Barriers  One for each step, of the warp or of the block. Two of the block around a merge.
+// Barriers  One for each step, of the warp or of the block. One of the block for each
+//           round of a merge, and one after it.
 #pragma once
 
 #include "device/attention/mask.cuh"
@@ -38,7 +39,8 @@ class Decode {
                                                         : Range{0, problem.ragged.batch_size};
     Requests requests(problem, batch, ptx::block_index() < arguments.resident_blocks);
     Scheduler scheduler = Scheduler::of(arguments, requests, partition);
-    if (requests.are_guessed()) prefetch_keys(arguments, requests, scheduler, rows.kv_head());
+    if (requests.are_guessed() && arguments.prefetches)
+      prefetch_keys(arguments, requests, scheduler, rows.kv_head());
     // Wide heads have no registers to spare for a guess that lasts into the loop.
     if (kDim > 128 && !requests.confirm()) [[unlikely]] {
       scheduler = Scheduler::of(arguments, requests, partition);

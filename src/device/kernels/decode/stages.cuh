@@ -70,7 +70,7 @@ class DecodeStages {
   }
 
   /// After finish(): gives the block's first warp the merge of all warps' results, which pass
-  /// through their stages.
+  /// through their stages in pairs.
   __forceinline__ void merge_in_first_warp(typename Rows::Result& result) const {
     constexpr u32 kPairBytes = 2 * kFloatBytes;
     const auto for_each_pair = [](typename Rows::Result& of, u32 stages, auto f) {
@@ -85,19 +85,21 @@ class DecodeStages {
       }
     };
     static_assert(32 * sizeof(result) <= kConfig.tile_bytes());
-    const bool is_first = stages_ == ptx::shared_memory();
-    if (!is_first) {
-      for_each_pair(result, stages_, [](u32 to, float a, float b) { ptx::store_shared(to, a, b); });
-    }
-    ptx::sync_block();
+    const int own = ptx::thread_index_afresh() / 32;
 #pragma unroll 1
-    for (int other = 1; is_first && other < kConfig.warps(); ++other) {
+    for (int distance = 1; distance < kConfig.warps(); distance *= 2) {
+      const int place = own & (2 * distance - 1);
+      if (place == distance)
+        for_each_pair(result, stages_,
+                      [](u32 to, float a, float b) { ptx::store_shared(to, a, b); });
+      ptx::sync_block();
+      if (place != 0) continue;
       typename Rows::Result more;
-      for_each_pair(more, stages_ + other * kConfig.tile_bytes(),
+      for_each_pair(more, stages_ + distance * kConfig.tile_bytes(),
                     [](u32 from, float& a, float& b) { ptx::load_shared(from, a, b); });
       result.merge(more);
     }
-    ptx::sync_block();
+    if (!WorkTile::is_unsplit(arguments_)) ptx::sync_block();  // another tile may follow
   }
 
  private:

@@ -1,6 +1,7 @@
 // How a warp of the decode kernel finds its partition's work tiles, from nothing but the lengths.
 #pragma once
 
+#include "device/attention/mixed_load.cuh"
 #include "device/kernels/decode/requests.cuh"
 
 namespace tileattn::device {
@@ -40,16 +41,14 @@ struct DecodeScheduler {
                                             const Requests& requests, int partition_index) {
     const ForwardProblem& problem = arguments.problem;
     const int count = requests.size();
-    float prefill_rows = 0;  // that a forward kernel takes through a step
-    int longest = 0;         // of the lane's requests, in steps
+    MixedLoad<kVariant> load;
+    int longest = 0;  // of the lane's requests, in steps
     const ItemRuns runs(count, [&](int index) -> int {
       if (index >= count) return 0;
       const Head request = requests.of_lane(index);
       const Range blocks = request.template blocks<kConfig.keys()>();
       const int steps = blocks.end - blocks.begin;
-      if (Head::kPacked && request.tokens(problem) == 0) {
-        prefill_rows += static_cast<float>(request.own_sequence.queries) * kConfig.heads * steps;
-      }
+      if constexpr (Head::kPacked) load.add(problem, request.own_sequence);
       const int units = ceil_div<u32>(request.tokens(problem), kTokens);
       longest = max_of(longest, units > 1 ? StreamKPartition::kMostSteps : units * steps);
       return units * (kStartingSteps + steps);
@@ -57,11 +56,12 @@ struct DecodeScheduler {
     const int total = runs.total();
     if (WorkTile::is_unsplit(arguments)) return {{total, 1, 0}, {0, 0}, 1};
 
-    const bool makes_room = Head::kPacked && ptx::any_lane(prefill_rows > kRowsWorthRoom * total);
     const bool has_few_steps = total < DecodeArguments::kAmpleSteps * arguments.partitions;
-    const int partitions = has_few_steps ? arguments.partitions_of_few_steps
-                           : makes_room  ? arguments.partitions_beside_prefill
-                                         : arguments.partitions;
+    int partitions = has_few_steps ? arguments.partitions_of_few_steps : arguments.partitions;
+    if (Head::kPacked && arguments.shares_gpu) {
+      const float own = load.fractions().decode * static_cast<float>(arguments.partitions);
+      partitions = clamp(static_cast<int>(own), 1, partitions);
+    }
     // With more steps, a warp's restarts matter less than the partitions that would stay idle.
     if (!kConfig.has_fixed_splits && 1 < count && count <= partitions &&
         (WorkTile::divides_keys(arguments) || total <= kMostAlignedSteps * partitions)) {
@@ -125,8 +125,6 @@ struct DecodeScheduler {
 
   static constexpr int kTokens = kConfig.tokens();
   static constexpr int kMostAlignedSteps = 20;
-  /// A step of decoding takes as long as about 250 rows of prefill. A tenth of that is worth SMs.
-  static constexpr float kRowsWorthRoom = 25;
 };
 
 }  // namespace tileattn::device

@@ -5,6 +5,7 @@
 // so that tiles which read the same keys run together, and then from the last queries to the first.
 #pragma once
 
+#include "device/attention/mixed_load.cuh"
 #include "device/attention/query_tile.cuh"
 #include "device/tile/ring.cuh"
 
@@ -72,10 +73,13 @@ class FoldedScheduler {
     return problem_.ragged.batch_size + kOutside;
   }
 
-  [[nodiscard]] __forceinline__ Extent extent_of(int batch) const {
+  /// In a mixed batch it also calls visit(sequence), if that is a request.
+  template <class Visit>
+  [[nodiscard]] __forceinline__ Extent extent_of(int batch, Visit visit) const {
     if (batch >= end_of_batch()) return {};
     const Tile tile = Tile::of_sequence(problem_, batch, used_);
     const Sequence& sequence = tile.own_sequence;
+    if (Traits::kIsMixed && tile.is_in_batch(problem_)) visit(sequence);
     if (sequence.queries == 0 || (Traits::kIsMixed && tile.is_decoded(problem_))) return {};
     const auto seen_by = [&](int begin, int end) {
       const Range keys =
@@ -98,9 +102,11 @@ class FoldedScheduler {
   [[nodiscard]] __forceinline__ int choose_split_blocks() const {
     if (folding_.split_blocks > 0) return folding_.split_blocks;
     TileWork work{};
+    MixedLoad<kVariant> load;
 #pragma unroll 1
     for (int batch = static_cast<int>(lane()) - kOutside; batch < end_of_batch(); batch += 32) {
-      const Extent own = extent_of(batch);
+      const Extent own =
+          extent_of(batch, [&](const Sequence& request) { load.add(problem_, request); });
       const auto tiles = static_cast<float>(own.tiles * folding_.head_tiles.value());
       work.tiles += tiles;
       work.blocks += tiles * static_cast<float>(own.longest + own.shortest) / 2;
@@ -115,8 +121,10 @@ class FoldedScheduler {
 
     static_assert(TileWork::kCandidates == 32);
     const auto capacity = static_cast<float>(folding_.slots.capacity);
+    const float fraction = Traits::kIsMixed ? load.fractions().prefill : 1;
+    const int sms = max_of(static_cast<int>(fraction * static_cast<float>(arguments_.workers)), 1);
     const Splitting own = work.with(TileWork::candidate(static_cast<int>(lane())),
-                                    arguments_.workers, folding_.split_size, capacity);
+                                    static_cast<float>(sms), folding_.split_size, capacity);
     const float time = own.slots <= capacity ? own.time : ptx::infinity();
     // Positive floats are ordered like their bits, of which the lowest give way to the lane.
     const int best = ptx::min_of_lanes(static_cast<int>((bits_of(time) & ~31U) | lane())) % 32;
@@ -128,7 +136,7 @@ class FoldedScheduler {
     while (index >= tiles_.end) {
       if (first_batch_ + 32 >= end_of_batch()) return false;
       first_batch_ += 32;
-      const Extent own = extent_of(first_batch_ + static_cast<int>(lane()));
+      const Extent own = extent_of(first_batch_ + static_cast<int>(lane()), [](const Sequence&) {});
       splits_ = splits_of(own.longest);
       const int tiles = own.tiles * folding_.head_tiles.value() * splits_;
       tiles_.add(tiles);
