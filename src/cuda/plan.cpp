@@ -153,6 +153,7 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   if (special != nullptr) plan.shape.max_decode_queries = special->takes_only_up_to(shape);
   if (special == nullptr || shape.mixed()) {
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
+    if (!shape.mixed()) special = nullptr;  // that family may have taken all requests
   }
   if (special != nullptr) {
     special->add_launches(plan, gpu);

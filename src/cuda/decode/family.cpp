@@ -170,8 +170,6 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   sizes.partitions = static_cast<int>(partitions);
   sizes.partitions_of_few_steps = static_cast<int>(of_few_steps);
   sizes.shares_gpu = !plan.launches.empty() && plan.launches.front().overlaps_previous;
-  // Such warps are bound by their instructions, and a prefetch only delays those that start late.
-  sizes.prefetches = !is_unsplit || config.rows < DecodeConfig::kWarpRows;
   sizes.slice_lanes_log2 = lanes_log2;
   sizes.takes_any_length = takes_any_length(shape);
   sizes.slices = divisor(slices);
@@ -204,16 +202,17 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   };
   const int64_t grid = ceil_div<int64_t>(partitions * partition_ranks, block_ranks);
   const bool shares_sms = is_unsplit && grid > gpu.sm_count;
+  const int warps = config.warps() - (schedule.is_thin ? 1 : 0);
   const device::Variant variant = variant_for(shape);
   const KernelSpec split_kv{
       .kind = &kSplitKv.at(config.has_fixed_splits ? 1 : 0),
       .dtype = shape.dtype,
       .tiles = {config.d_head, config.rows, config.heads},
       .variant = variant,
-      .threads = 32 * config.warps(),
+      .threads = 32 * warps,
       // With room for one block more, some SMs would get it while others are still busy.
-      .shared_bytes =
-          std::max(config.shared_bytes(), shares_sms ? 0 : gpu.shared_bytes_per_sm / (blocks + 1))};
+      .shared_bytes = std::max(config.shared_bytes() / config.warps() * warps,
+                               shares_sms ? 0 : gpu.shared_bytes_per_sm / (blocks + 1))};
   // Splits look alike, whatever the tiles and the masks that made them.
   const KernelSpec combine{.kind = &kCombine.at(config.has_fixed_splits ? 1 : 0),
                            .dtype = shape.dtype,

@@ -52,7 +52,7 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
   constexpr double kSharingAnSm = 1.7;
   constexpr double kBarriers = 1.25;  // of warps that share keys, unless another block fills them
   constexpr double kReadingL2 = 0.7;  // against reading memory
-  constexpr double kUnevenSms = 0.5;
+  constexpr double kUnevenSms = 0.3;
   constexpr double kWave = 0.64;  // of unsplit tiles, to start and to write
 
   const int key_warps = schedule.divides_keys ? config.warps() : 1;
@@ -86,9 +86,10 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
     const double starts = tiles * (kTile + rows * kTileRow) / resident;
     if (schedule.is_unsplit) {
       const double waves = tiles / resident;
-      // While the SMs that have one tile more finish it, the others stand still.
+      // While the SMs that have one tile more finish it, the others stand still. A third tile
+      // cannot even start before another has ended.
       if (schedule.divides_keys && waves > 1)
-        memory *= 1 + kUnevenSms * (std::ceil(waves) / waves - 1);
+        memory *= 1 + kUnevenSms * (waves > 2 ? 2 : 1) * (std::ceil(waves) / waves - 1);
       if (schedule.divides_keys && waves > 3) memory *= kRestartingBlocks;
       const double shared = std::max(kSharingAnSm / barriers * steps * step / resident, starts / 2);
       const double walk = std::max(longest * step, waves > 1 ? shared : 0);
@@ -102,6 +103,20 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
     return start + kCombining + overlapped(arithmetic, memory) +
            splits * rows * kSplitRow * std::max(splits / tiles / kFewSplits, 1.0);
   });
+}
+
+/// A small unsplit call is bound by its instructions rather than by memory. A prefetch of a tile
+/// with many rows then only delays the blocks that start late, and so does a fourth warp where
+/// blocks share an SM.
+DecodeSchedule trimmed(DecodeSchedule schedule, const DecodeConfig& config,
+                       const ProblemShape& shape, const runtime::Gpu& gpu) {
+  constexpr double kSmall = 15;
+  const double memory = static_cast<double>(shape.batch * shape.seq_k) * memory_time_of_key(shape);
+  if (!schedule.is_unsplit || memory > kSmall) return schedule;
+  schedule.prefetches = config.rows < DecodeConfig::kWarpRows;
+  schedule.is_thin = schedule.divides_keys && config.warps() == 4 &&
+                     shape.batch * head_tiles(shape, config) > gpu.sm_count;
+  return schedule;
 }
 
 }  // namespace
@@ -155,7 +170,7 @@ TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gp
   for (const DecodeConfig& config : configs_for(shape)) {
     const auto consider = [&](DecodeSchedule schedule) {
       if (const double time = time_of(config, schedule, shape, gpu); time < best.time)
-        best = {config, schedule, time};
+        best = {config, trimmed(schedule, config, shape, gpu), time};
     };
     consider({});
     if (config.has_fixed_splits || shape.mixed()) continue;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cuda/common/arguments.hpp"
+#include "cuda/common/cost.hpp"
 #include "device/shared/decode_arguments.hpp"
 #include "device/shared/hopper_rules.hpp"
 
@@ -145,6 +146,16 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
                            }});
 }
 
+/// Whether a mixed batch surely has prefill, and likely too little decoding to be worth two more
+/// launches. Folded tiles with KV splits then take the decodes too.
+bool has_few_decodes(const ProblemShape& shape) {
+  constexpr double kLikelyKeys = 4096;
+  constexpr double kWorthLaunches = 30;  // microseconds
+  return shape.seq_q > shape.batch * device::DecodeConfig::kWarpRows &&
+         static_cast<double>(shape.batch - 1) * kLikelyKeys * memory_time_of_key(shape) <
+             kWorthLaunches;
+}
+
 }  // namespace
 
 const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
@@ -176,6 +187,7 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   variant.scattered = shape.needs_row_copies();
   if (folded) {
     shape = with_folding;
+    if (folded->slots > 0 && has_few_decodes(shape)) shape.max_decode_queries = 0;
     plan.config = folded->config;
     plan.origin = "the cost of its tiles";
     variant.folded = true;

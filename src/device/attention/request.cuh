@@ -80,6 +80,7 @@ template <Element kElement, Variant kVariant>
 __forceinline__ void spoil_if_bad(const ForwardProblem& problem, const PageCheck& check) {
   constexpr Variant kAnyWindow = with_any_window(kVariant);
   constexpr int kWarps = PageCheck::kThreads / 32;
+  ptx::let_later_kernels_start();
   ptx::fence_between_kernels();
   const auto [index, part] = check.request_blocks.divide(ptx::block_index());
   const int own_warp = part * kWarps + static_cast<int>(warp());

@@ -19,6 +19,10 @@ struct DecodeSchedule {
   /// A work tile takes all keys of its request, so no combine kernel follows. Otherwise it takes
   /// those of a stream-K partition.
   bool is_unsplit = false;
+  /// It brings its first keys into the L2 while earlier kernels still run.
+  bool prefetches = true;
+  /// A block whose warps divide the keys has one warp fewer.
+  bool is_thin = false;
 };
 
 struct DecodeConfig {
@@ -84,7 +88,6 @@ struct DecodeArguments {
   int partitions;
   int partitions_of_few_steps;  ///< if each would have fewer than kAmpleSteps
   bool shares_gpu;              ///< with a forward kernel, as their MixedLoad says
-  bool prefetches;              ///< its first keys, while earlier kernels still run
 
   char* splits;  ///< of each unit
   char* slots;

@@ -74,7 +74,7 @@ def test_a_warp_may_have_rows_of_several_heads(gpu, sms, seed):
 
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_three_warpgroups_share_a_folded_tile(gpu, sms, is_paged):
-    keys = 10_000 + 600 * sms
+    keys = 10_000 + 1200 * sms
 
     def check():
         if is_paged:
@@ -246,8 +246,16 @@ def test_chunks_beside_decodes_are_folded_and_split(gpu, sms, page_size):
 
 @pytest.mark.parametrize("decoded_keys", [1, 900, 5000, 40000])
 def test_a_chunk_and_decodes_share_the_gpu_in_any_ratio(gpu, decoded_keys):
-    cache = random_cache([decoded_keys, 6000, decoded_keys // 3], kv_heads=1)
-    through("split", check_paged, gpu, cache, [1, 24, 1], 4)
+    cache = random_cache([decoded_keys, 6000, decoded_keys // 3, *[2] * 20], kv_heads=1)
+    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 24, *[1] * 21], 4))
+    assert "decode" in plan.kernels[0]
+    assert "hopper_combine" in plan.kernels[2]
+
+
+def test_folded_tiles_take_a_few_decodes_too(gpu):
+    cache = random_cache([9000, 6000, 3], kv_heads=1)
+    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 70, 1], 4))
+    assert not any("decode" in kernel for kernel in plan.kernels)
 
 
 def test_packed_draft_tokens_of_a_large_group_are_folded(gpu, sms):

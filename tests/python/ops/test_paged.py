@@ -109,6 +109,12 @@ def test_a_block_takes_a_short_request_whole(gpu, has_features, seq_q, page_size
     assert decode_kernels(gpu, cache, seq_q, 4, **options) == ["decode"]
 
 
+def test_short_requests_whose_blocks_share_an_sm(gpu):
+    """Those blocks have three warps."""
+    lengths = np.resize([500, 0, 33, 1, 290, 64], _core.Gpu.present(0).sm_count * 3 // 2)
+    assert decode_kernels(gpu, random_cache(lengths.tolist(), kv_heads=1), 1, 4) == ["decode"]
+
+
 @pytest.mark.parametrize(("seq_q", "group"), [(1, 4), (1, 48), (4, 4), (3, 8)])
 def test_a_large_batch_of_short_requests_is_never_split(gpu, seq_q, group):
     """They have more tiles than the GPU holds at once."""
@@ -171,12 +177,15 @@ def test_a_missing_page_reaches_all_warps_that_share_it(gpu):
     assert np.isfinite(out[1].astype(np.float32)).all()
 
 
-@pytest.mark.parametrize("seq_q", [70, [1, 70, 70]], ids=["chunks", "mixed"])
+@pytest.mark.parametrize(
+    "seq_q", [70, [1, 70, 70], [*[1] * 20, 70, 70]], ids=["chunks", "packed", "mixed"]
+)
 @pytest.mark.parametrize("column", [0, 130, 700, 1499])
 def test_a_missing_page_is_found_anywhere_in_a_long_table(gpu, seq_q, column):
     """Several thread blocks share that search."""
-    cache = random_cache([80, 1500, 90], page_size=1, kv_heads=1)
-    cache.page_table[1, column] = -1
+    others = len(seq_q) - 2 if isinstance(seq_q, list) else 1
+    cache = random_cache([*[80] * others, 1500, 90], page_size=1, kv_heads=1)
+    cache.page_table[-2, column] = -1
     q, packing = random_queries(cache, seq_q, 1)
     out, _ = run_paged(gpu, q, cache, causal=True, **packing)
     rows = out.astype(np.float32).reshape(-1, out.shape[-1])

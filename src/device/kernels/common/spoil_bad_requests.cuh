@@ -14,7 +14,6 @@ struct SpoilBadRequests {
   static constexpr int kCtasPerSm = 1;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    ptx::let_later_kernels_start();
     spoil_if_bad<Element::bf16, kVariant>(arguments.problem, arguments.check);
     if (ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
   }

@@ -21,13 +21,14 @@ class Combine {
 
   static __forceinline__ void run(const Arguments& arguments) {
     const ForwardProblem& problem = arguments.problem;
-    ptx::let_later_kernels_start();
     const int block = ptx::block_index() - (kVariant.paged ? arguments.check.blocks : 0);
     if (kVariant.paged && block < 0)
       return spoil_if_bad<kElement, kVariant>(problem, arguments.check);
     const auto [row, slice] = arguments.slices.divide(block * (kThreads / 32) + warp());
     const auto [tokens, head] = arguments.heads.divide(row);
     const auto [index, first_token] = arguments.combined_tokens.divide(tokens);
+    // The wait comes after those lines, whose first reads of the arguments are slow.
+    ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
     if (index >= problem.ragged.batch_size) return;
 

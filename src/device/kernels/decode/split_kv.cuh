@@ -39,7 +39,7 @@ class Decode {
                                                         : Range{0, problem.ragged.batch_size};
     Requests requests(problem, batch, ptx::block_index() < arguments.resident_blocks);
     Scheduler scheduler = Scheduler::of(arguments, requests, partition);
-    if (requests.are_guessed() && arguments.prefetches)
+    if (requests.are_guessed() && arguments.schedule.prefetches)
       prefetch_keys(arguments, requests, scheduler, rows.kv_head());
     // Wide heads have no registers to spare for a guess that lasts into the loop.
     if (kDim > 128 && !requests.confirm()) [[unlikely]] {

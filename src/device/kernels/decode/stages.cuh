@@ -93,7 +93,7 @@ class DecodeStages {
         for_each_pair(result, stages_,
                       [](u32 to, float a, float b) { ptx::store_shared(to, a, b); });
       ptx::sync_block();
-      if (place != 0) continue;
+      if (place != 0 || own + distance >= kConfig.warps() - arguments_.schedule.is_thin) continue;
       typename Rows::Result more;
       for_each_pair(more, stages_ + distance * kConfig.tile_bytes(),
                     [](u32 from, float& a, float& b) { ptx::load_shared(from, a, b); });

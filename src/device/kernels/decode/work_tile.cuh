@@ -116,8 +116,10 @@ struct DecodeScheduler {
   static __forceinline__ Range own_part(const DecodeArguments& arguments, Range steps) {
     if (!WorkTile::divides_keys(arguments)) return steps;
     const auto edge = [&](u32 n) {
-      return steps.begin +
-             static_cast<int>(ceil_div<u32>(n * (steps.end - steps.begin), kConfig.warps()));
+      const u32 scaled = n * (steps.end - steps.begin);
+      return steps.begin + static_cast<int>(arguments.schedule.is_thin
+                                                ? ceil_div<u32>(scaled, kConfig.warps() - 1)
+                                                : ceil_div<u32>(scaled, kConfig.warps()));
     };
     const u32 own = static_cast<u32>(ptx::thread_index_afresh()) / 32;
     return {edge(own), edge(own + 1)};
