@@ -66,8 +66,8 @@ struct AttentionOptions {
   /// Makes the backward bitwise repeatable. The forward always is.
   bool deterministic = false;
 
-  /// Makes the forward give a sequence bitwise the same result in any batch. Otherwise its keys may
-  /// be split to suit the batch and the device.
+  /// Gives a query row bitwise the same output and log-sum-exp in any batch, chunk or decode step.
+  /// With `deterministic`, a sequence's gradients do not depend on its batch either.
   bool batch_invariant = false;
 
   /// Receives each row's log-sum-exp: fp32, (batch, heads, seq_q) or, packed, (heads, total_q).

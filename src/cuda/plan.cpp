@@ -102,7 +102,10 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
     plan.is_config_forced = true;
     return usual;
   }
-  if (const Config* tuned = tuned_config(kind, gpu, preferences.table)) {
+  // A class depends on the batch, so its tuned config must not change a batch-invariant call's
+  // bits.
+  const TuningTable* table = shape.features.invariant ? nullptr : preferences.table;
+  if (const Config* tuned = tuned_config(kind, gpu, table)) {
     const TiledFamily& family = family_named(tuned->family());
     if (named != nullptr ? named == &family : takes(family, shape, gpu)) {
       plan.config = family.adapted(*tuned, shape.features);
@@ -153,7 +156,6 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   if (special != nullptr) plan.shape.max_decode_queries = special->takes_only_up_to(shape);
   if (special == nullptr || shape.mixed()) {
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
-    if (!shape.mixed()) special = nullptr;  // that family may have taken all requests
   }
   if (special != nullptr) {
     special->add_launches(plan, gpu);

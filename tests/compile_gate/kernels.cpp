@@ -152,7 +152,7 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
     shape.heads = 4;
     for (const bool is_invariant : {false, true}) {
       for (const int queries : {8, dim == 128 ? 1 : 8}) {
-        shape.batch_invariant = is_invariant;
+        shape.features.invariant = is_invariant;
         shape.seq_q = queries;
         add_planned(kernels, shape, architecture);
       }
@@ -167,7 +167,7 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
 void add_short_kernels(std::vector<GatedKernel>& kernels) {
   const auto sample = [](int dim, int keys) {
     auto shape = cuda::typical_shape({DType::bf16, dim});
-    shape.batch_invariant = false;
+    shape.is_typical = false;
     shape.seq_q = 16;
     shape.seq_k = keys;
     return shape;
@@ -203,7 +203,7 @@ void add_folded_kernels(std::vector<GatedKernel>& kernels) {
                                              {128, "varlen", true}}) {
     auto shape = cuda::with_features(
         cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy}), features);
-    shape.batch_invariant = false;
+    shape.is_typical = false;
     shape.heads = 8;
     shape.seq_q = 128;
     if (saves) shape = cuda::for_training(shape);

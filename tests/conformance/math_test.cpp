@@ -372,6 +372,7 @@ const Probe<float> kMaxOfPositive("max_of_positive", {.threads = 4}, R"(
 
 TEST(MaxOfPositive, TakesAnyOfTheThree) {
   kMaxOfPositive.expect({-0.0F, 0x1p-140F, 0, 3e38F, 0.5F, 2}, {0x1p-140F, 3e38F, 3e38F, 3e38F});
+  kMaxOfPositive.expect({-9, -1, 0, -3e38F, -2, 5}, {0, 0, 0, 5});
 }
 
 const Probe<> kSelectBytes("select_bytes", {.threads = 4}, R"(

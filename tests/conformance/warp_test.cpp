@@ -87,6 +87,18 @@ TEST(Warp, AnyLaneTellsAllLanesOfOneVote) {
 
 constexpr int kGroup = 4 * kLanes;
 
+const Probe<> kAnyNamed("any_named", {.threads = 2 * kGroup}, R"(
+    out[thread] = ptx::any_named(5 + thread / 128, 128, thread == in[0]);
+)");
+
+TEST(Warpgroup, AVoteAtANamedBarrierReachesItsOwnThreadsOnly) {
+  for (const unsigned voter : {0U, 97U, 200U, 999U}) {
+    kAnyNamed.expect(Words{voter}, tabulate(2 * kGroup, [&](unsigned i) {
+                       return i / kGroup == voter / kGroup;
+                     }));
+  }
+}
+
 // 384 threads start with 168 registers each. The third group takes no part in the barrier.
 const Probe<> kRoles("roles",
                      {.threads = 3 * kGroup, .shared_bytes = kGroup * 16, .needs_hopper = true}, R"(

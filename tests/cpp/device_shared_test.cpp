@@ -176,20 +176,20 @@ TEST(Sequence, QueriesSeeTheKeysThatAreSeenByThem) {
   }
 }
 
-/// Checks that the segments cover each step of a unit once, and fill its noted slots in order.
-void expect_whole_unit(const std::vector<Segment>& segments, int steps, std::set<int>& slots) {
-  const KvSplits noted = segments.front().splits(steps);
+/// Checks that the parts cover each step of a unit once, and fill its noted slots in order.
+void expect_whole_unit(const std::vector<UnitPart>& parts, int steps, std::set<int>& slots) {
+  const KvSplits noted = parts.front().splits(steps);
   int next_step = 0;
   int results = 0;
-  for (const Segment& segment : segments) {
-    ASSERT_EQ(segment.steps.begin, next_step);
-    ASSERT_EQ(segment.is_whole, segments.size() == 1);
-    next_step = segment.steps.end;
+  for (const UnitPart& part : parts) {
+    ASSERT_EQ(part.steps.begin, next_step);
+    ASSERT_EQ(part.is_whole, parts.size() == 1);
+    next_step = part.steps.end;
     const int own =
-        results == 0 ? 1 : ceil_div(segment.steps.end - segment.steps.begin, segment.split_steps);
-    for (int slot = segment.slot; slot < segment.slot + own; ++slot) {
+        results == 0 ? 1 : ceil_div(part.steps.end - part.steps.begin, part.split_steps);
+    for (int slot = part.slot; slot < part.slot + own; ++slot) {
       ASSERT_EQ(slot, noted.first_slot + results++);
-      ASSERT_TRUE(segment.is_whole || slots.insert(slot).second);
+      ASSERT_TRUE(part.is_whole || slots.insert(slot).second);
     }
   }
   EXPECT_EQ(next_step, steps);
@@ -260,22 +260,24 @@ TEST(StreamKSegments, CoverEachUnitAndShareNoSlot) {
     }
     const bool is_fixed = trial % 4 < 2;
     const int partitions = up_to(40);
-    const int tokens = up_to(8);
+    const int missing = up_to(16) - 1;
+    constexpr int kUnitSlots = 900 / 16 + 2;
     const int count = static_cast<int>(units.size());
     std::set<int> slots;
     for (int ordinal = 0; const Range unit : units) {
-      std::vector<Segment> segments;
+      std::vector<UnitPart> parts;
       for (int index = 0; index < partitions; ++index) {
         const StreamKPartition partition(units.back().end, partitions, index);
         if (!unit.meets(partition.steps())) continue;
-        const Segment segment = is_fixed ? partition.fixed_segment(ordinal, unit, tokens)
-                                         : partition.balanced_segment(ordinal, unit);
-        if (segment.steps.begin < segment.steps.end) segments.push_back(segment);
+        const UnitPart part = is_fixed
+                                  ? partition.whole_segments(ordinal, unit, 16, missing, kUnitSlots)
+                                  : partition.balanced_part(ordinal, unit);
+        if (part.steps.begin < part.steps.end) parts.push_back(part);
       }
-      expect_whole_unit(segments, unit.end - unit.begin, slots);
+      expect_whole_unit(parts, unit.end - unit.begin, slots);
       ++ordinal;
     }
-    const int room = is_fixed ? std::min(count, partitions) * kMostFixedSplits
+    const int room = is_fixed ? std::min(count, partitions) * kUnitSlots
                               : std::min(count, partitions) + partitions;
     ASSERT_TRUE(slots.empty() || *slots.rbegin() < room);
   }

@@ -8,10 +8,12 @@
 #include <set>
 #include <thread>
 
+#include "cuda/families.hpp"
 #include "cuda/sm90/family.hpp"
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/reachable_kernels.hpp"
 #include "cuda/tools/typical_shapes.hpp"
+#include "device/shared/invariance.hpp"
 #include "runtime_support.hpp"
 
 namespace tileattn::cuda {
@@ -88,18 +90,20 @@ TEST(Plan, DecodesDraftTokensInTwoPassesOnlyOverFewKeys) {
   };
   EXPECT_EQ(kernel_of(2048), "decode");
   EXPECT_EQ(kernel_of(65536), "hopper_forward");
+
+  ProblemShape prompt = sized(72, 72);
+  prompt.batch = 1;
+  EXPECT_THAT(kernels_of(prompt, {}, "RTX 4090"), ElementsAre("ampere_forward"));
 }
 
 TEST(Plan, TakesTheTilesOfLongSequencesWhereTheyWasteLess) {
-  const auto rows_of_tile = [](int length, bool batch_invariant) {
+  const auto rows_of_tile = [](int length) {
     ProblemShape shape = sized(length, length);
     shape.dim = shape.dim_v = 64;
-    shape.batch_invariant = batch_invariant;
     return make_plan(shape, known_gpu("H100")).config.value().get_if<HopperConfig>()->B_r;
   };
-  EXPECT_EQ(rows_of_tile(150, false), 192);
-  EXPECT_EQ(rows_of_tile(250, false), 128);
-  EXPECT_EQ(rows_of_tile(150, true), 128);
+  EXPECT_EQ(rows_of_tile(150), 192);
+  EXPECT_EQ(rows_of_tile(250), 128);
 }
 
 TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {
@@ -113,17 +117,6 @@ TEST(Plan, DecodesFewQueriesOnceTheKeysPayForASecondLaunch) {
   }
   EXPECT_THAT(kernels_of(sized(1, 4096), Family::hopper), ElementsAre("hopper_forward"));
   EXPECT_THAT(kernels_of(for_training(sized(1, 4096))), ElementsAre("hopper_forward"));
-}
-
-TEST(Plan, DecodesABatchInvariantCallByItsOwnLengthsAlone) {
-  for (const std::int64_t batch : {1, 7, 4096}) {
-    for (const auto& [queries, keys] : {std::pair(8, 256), {8, 257}, {9, 4096}}) {
-      ProblemShape shape = sized(queries, keys);
-      shape.batch = batch;
-      shape.batch_invariant = true;
-      EXPECT_EQ(kernels_of(shape).front(), keys == 257 ? "decode" : "hopper_forward");
-    }
-  }
 }
 
 TEST(Plan, DecodesTheUsualStepsOfServing) {
@@ -162,8 +155,7 @@ TEST(Plan, GivesAWarpToEachHeadWhereATileWouldBeNearlyEmpty) {
     EXPECT_FALSE(is_short(sized(length, 65)));
   }
 
-  ProblemShape invariant = sized(16, 16);
-  invariant.batch_invariant = true;
+  const ProblemShape invariant = sized(16, 16, "batch_invariant+bias");
   for (const ProblemShape& shape :
        {invariant, sized(16, 0), sized(16, 16, "varlen"), sized(16, 16, "paged")}) {
     EXPECT_FALSE(is_short(shape));
@@ -345,8 +337,8 @@ TEST(Folding, FillsTilesWithAGroupAndTheGpuWithSplits) {
   shape.has_workspace = false;
   EXPECT_EQ(make_plan(shape, known_gpu("H100")).workspace_bytes, 0);
   EXPECT_THAT(kernels_of(shape), ElementsAre("hopper_forward"));
-  shape.has_workspace = shape.batch_invariant = true;
-  EXPECT_FALSE(folding_of(shape));
+  shape.has_workspace = shape.features.invariant = true;
+  EXPECT_EQ(folding_of(shape).value().split_blocks, device::segment_blocks(128));
 }
 
 TEST(Folding, LeavesFewRowsEmptyWhateverTheGroup) {
@@ -403,7 +395,7 @@ class RandomPlans : public testing::Test {
 
   ProblemShape random_shape() {
     ProblemShape shape = typical_shape({DType::bf16, 16 << up_to(4), up_to(2) == 1});
-    shape.batch_invariant = false;
+    shape.is_typical = false;
     shape.batch = up_to(4);
     shape.kv_heads = up_to(4);
     shape.heads = shape.kv_heads * up_to(1 << up_to(6));
@@ -416,6 +408,21 @@ class RandomPlans : public testing::Test {
   std::mt19937 random_{0};  // NOLINT(bugprone-random-generator-seed)
 };
 
+TEST_F(RandomPlans, WalkTheSameBlocksOfKeysIfTheyAreBatchInvariant) {
+  for (int trial = 0; trial < 3000; ++trial) {
+    constexpr std::array kFeatures{"sinks", "paged", "varlen", "paged+varlen", "softcap+window"};
+    ProblemShape shape = with_features(random_shape(), kFeatures.at(up_to(5) - 1));
+    shape.features.invariant = true;
+    const runtime::Gpu& gpu = known_gpu(std::array{"H100", "A100", "sm_89"}.at(up_to(3) - 1));
+    const Plan plan = make_plan(shape, gpu);
+    for (const Launch& launch : plan.launches)
+      ASSERT_LE(launch.kernel.shared_bytes, gpu.shared_bytes_per_cta);
+    if (!plan.config) continue;
+    ASSERT_EQ(family_named(plan.config->family()).footprint(*plan.config).B_c,
+              device::invariant_block_keys(shape.d_head()));
+  }
+}
+
 // A workspace's size is asked for the whole GPU, and a call lays it out for its context's SMs.
 TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
   const runtime::Gpu& whole = known_gpu("H100");
@@ -425,7 +432,7 @@ TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
     part.sm_count = up_to(whole.sm_count);
     ProblemShape decode = with_features(random_shape(), "paged");
     decode.seq_q = up_to(4);
-    decode.batch_invariant = up_to(2) == 1;
+    decode.features.invariant = up_to(2) == 1;
     for (const ProblemShape& shape :
          {backward_of(random_shape()), with_shared_bias(random_shape()), decode}) {
       const Plan on_part = make_plan(shape, part);
@@ -477,8 +484,9 @@ TEST_F(RandomPlans, KeepTheirKvSplitsWithinTheDocumentedSize) {
 }
 
 TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
-  const std::vector<std::string> features{"window", "varlen+sinks", "bias+key_mask", "paged",
-                                          "paged+varlen+softcap"};
+  const std::vector<std::string> features{
+      "window",          "varlen+sinks",         "bias+key_mask", "paged", "paged+varlen+softcap",
+      "batch_invariant", "batch_invariant+paged"};
   for (const char* name : {"H100", "RTX 4090"}) {
     const runtime::Gpu& gpu = known_gpu(name);
     std::set<std::string> reached;
@@ -487,7 +495,7 @@ TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
       reached.insert(kernel.name());
     }
     for (int trial = 0; trial < 3000; ++trial) {
-      ProblemShape shape = with_features(random_shape(), features[up_to(5) - 1]);
+      ProblemShape shape = with_features(random_shape(), features[up_to(7) - 1]);
       if (up_to(2) == 1) shape.dim_v = std::int64_t{8} * up_to(static_cast<int>(shape.dim / 8));
       if (up_to(4) == 1) shape.batch = 1000;
       shape.has_tma_strides = up_to(8) > 1;
@@ -497,7 +505,6 @@ TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
         shape.seq_q = shape.batch;
         shape.max_seqlen_q = 1;
       }
-      shape.batch_invariant = up_to(2) == 1;
       if (!shape.features.paged && up_to(2) == 1)
         shape = (up_to(2) == 1 ? for_training : backward_of)(shape);
       if (shape.wants_d_bias && up_to(2) == 1) shape = with_shared_bias(shape);

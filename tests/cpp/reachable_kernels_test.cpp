@@ -48,7 +48,8 @@ TEST(ReachableKernels, HaveTheConfigThatReplacesTheDefault) {
 
 TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
   EXPECT_FALSE(reaches("H100", {.head_dims = {128}}, "paged"));
-  const PrecompileOptions options{.head_dims = {128}, .features = {"paged"}};
+  const PrecompileOptions options{.head_dims = {128},
+                                  .features = {"paged", "paged+batch_invariant"}};
   for (const char* name :
        {"decode_causal_ranged_paged_bf16_128_8_4", "decode_causal_ranged_paged_bf16_128_16_4",
         "decode_causal_ranged_paged_invariant_bf16_128_16_4", "combine_ranged_bf16",
@@ -58,10 +59,10 @@ TEST(ReachableKernels, HaveThoseOfACacheOnRequest) {
 }
 
 TEST(ReachableKernels, HaveThoseForFewQueries) {
-  const PrecompileOptions options{.head_dims = {128}, .causal = false, .features = {"key_mask"}};
-  for (const char* name :
-       {"decode_causal_ranged_invariant_bf16_128_16_16",
-        "decode_causal_ranged_mask_invariant_bf16_128_16_8", "combine_ranged_invariant"}) {
+  const PrecompileOptions options{
+      .head_dims = {128}, .causal = false, .features = {"key_mask", "batch_invariant"}};
+  for (const char* name : {"decode_causal_ranged_invariant_bf16_128_16_16",
+                           "decode_causal_ranged_mask_bf16_128_16_8", "combine_ranged_invariant"}) {
     EXPECT_TRUE(reaches("sm_80", options, name)) << name;
   }
 }

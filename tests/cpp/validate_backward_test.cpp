@@ -71,9 +71,9 @@ TEST_F(BackwardValidation, RefusesSavedMemoryThatIsUnfit) {
     return std::span(static_cast<std::byte*>(const_cast<void*>(view.data)), bytes);
   };
   const std::size_t bytes = saved_bytes(tensors.q, tensors.v);
-  EXPECT_EQ(bytes, 2 * 3 * 4 * 16);
+  EXPECT_EQ(bytes, 2 * 3 * 4 * 8);
   EXPECT_THAT(call_with(options.saved, memory(fresh({64}), bytes - 1)),
-              Refuses("saved has 383 bytes, but this call needs 384; see saved_bytes()"));
+              Refuses("saved has 191 bytes, but this call needs 192; see saved_bytes()"));
   EXPECT_THAT(call_with(options.saved, memory(tensors.d_q, bytes)), Refuses("d_q overlaps saved"));
 
   const View out = fresh(tensors.out.shape);

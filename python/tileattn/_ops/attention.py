@@ -111,8 +111,8 @@ def attention(
         key_range: int32 or int64, (batch, 2). Keeps ``start <= j < end`` and moves no position.
         deterministic: Whether the gradients must have the same bits on every run. None follows
             ``torch.are_deterministic_algorithms_enabled()``.
-        batch_invariant: Gives a sequence's output and log-sum-exp the same bits alone as in any
-            batch. It can be slower on few, long sequences.
+        batch_invariant: Gives a query row's output and log-sum-exp the same bits in training, in
+            any batch, in any chunk of a prefill and in decoding. It is somewhat slower.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
@@ -251,7 +251,7 @@ def attention_paged(
             are never followed, and a page that does not exist reads as zeros.
         cu_seqlens_q: int32 or int64, (batch + 1,). Request ``r`` has the queries from entry ``r``
             up to entry ``r + 1``.
-        batch_invariant: Gives a request's results the same bits alone as in any batch.
+        batch_invariant: As in ``attention``, whose bits it then gives.
         check: Waits for the stream, and refuses a length, page or offset that is out of range.
 
     Returns:

@@ -37,9 +37,8 @@ class Partial(NamedTuple):
     @staticmethod
     def of_forward(out: Tensor, lse: Tensor, saved: Tensor) -> Partial:
         residuals, row_sums = split_saved(saved, lse.shape)
-        max_score, total, excess, _ = row_sums.view(torch.float32).unbind(-1)
+        max_score, total = row_sums.view(torch.float32).unbind(-1)
         out = _unrounded(out.transpose(1, 2), residuals)
-        out *= torch.where(excess == 0, 1, total / (total + excess)).unsqueeze(-1)
         total = total.double()
         max_logit = torch.where(total == 0, -math.inf, lse - total.log())
         return Partial(out, max_score, max_logit, total)
@@ -67,8 +66,7 @@ class Partial(NamedTuple):
                 self.sum == 0, 0, (self.max_logit - sink + self.sum.log()).sigmoid()
             )
             out, lse = out * fraction.float().unsqueeze(-1), lse.logaddexp(sink)
-        zeros = torch.zeros_like(self.max_score)
-        fields = [self.max_score, self.sum.float(), zeros, zeros]
+        fields = [self.max_score, self.sum.float()]
         saved = join_saved(_residuals_of(out, dtype), torch.stack(fields, dim=-1).view(torch.int32))
         rounded = out.transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)
         return rounded, lse.float(), saved

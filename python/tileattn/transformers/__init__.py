@@ -1,12 +1,16 @@
 """tileattn as an attention implementation of Hugging Face transformers."""
 
-from tileattn import _optional
+from tileattn import _arguments, _optional
 
 __all__ = ["register"]
 
 
-def register() -> None:
+def register(*, batch_invariant: bool | None = None) -> None:
     """Lets models be loaded with, or switched to, ``attn_implementation="tileattn"``.
+
+    Args:
+        batch_invariant: What all models pass to ``tileattn.attention`` under that name, unless
+            their forward call has that keyword. None leaves it as it is, which at first is False.
 
     Raises:
         ImportError: torch or transformers 5 is not installed.
@@ -20,6 +24,8 @@ def register() -> None:
         )
     from tileattn.transformers import _attention, _hooks, _loading, _masks
 
+    if batch_invariant is not None:
+        _attention.is_batch_invariant = _arguments.as_bool("batch_invariant", batch_invariant)
     transformers.AttentionInterface.register("tileattn", _attention.attend)
     transformers.AttentionInterface.register(
         "paged|tileattn", _attention.attend_in_continuous_batch

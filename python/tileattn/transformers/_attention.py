@@ -21,6 +21,8 @@ _KNOWN_KEYWORDS = {"scaling", "dropout", "softcap", "position_bias", "sinks", "s
 # For each class of module: the keywords that change its attention in a way unknown here.
 _UNKNOWN_KEYWORDS: dict[type, tuple[str, ...]] = {}
 
+is_batch_invariant = False  # as register() was told
+
 # Offsets and options for `attention_varlen`, or None and options for `attention`.
 _Masking = tuple[tuple[Tensor, Tensor] | None, dict[str, Any]]
 
@@ -203,6 +205,7 @@ def _options_of(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, 
         "sinks": keywords.get("s_aux"),
         "dropout": dropout if dropout and getattr(module, "training", True) else 0.0,
         "deterministic": keywords.get("deterministic") or None,
+        "batch_invariant": keywords.get("batch_invariant", is_batch_invariant),
     }
 
 

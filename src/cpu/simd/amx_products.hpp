@@ -16,6 +16,7 @@ namespace tileattn::cpu::TILEATTN_ISA {
 inline constexpr Index kMaxSingleQueries = 0;
 
 inline constexpr int kKeyGroup = kStepDepth;
+inline constexpr int kInvariantKeyGroup = kKeyGroup;
 inline constexpr int kMaxTaskRows = 1024;
 inline constexpr int kMaxBackwardTaskRows = 384;
 inline constexpr bool kRoundsProbabilities = true;

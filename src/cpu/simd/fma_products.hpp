@@ -15,6 +15,7 @@ inline constexpr Index kMaxSingleQueries = kLanes / 2;
 
 /// Sums over keys go in groups of this many, which count from a tile's first key.
 inline constexpr int kKeyGroup = 1;
+inline constexpr int kInvariantKeyGroup = kMaxChain;
 
 /// Enough rows that fetching a tile of keys costs little, and few enough to stay in the L2 cache.
 inline constexpr int kMaxTaskRows = 480;

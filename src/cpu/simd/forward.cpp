@@ -51,7 +51,8 @@ class Panels {
     const Index end = min(seen.end, split.keys.end);
     for (Index key = max(seen.begin, split.keys.begin); key < end;) {
       const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
-      tile.pack(operands, (key - tile_origin) % kKeyGroup, {.begin = key, .end = tile_end}, end);
+      tile.pack(operands, (key - tile_origin) % operands.key_group(),
+                {.begin = key, .end = tile_end}, end);
       products.begin_forward(tile.keys(), tile.values());
       for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
       key = tile_end;
@@ -97,7 +98,7 @@ void forward_as(const Problem& problem, Schedule& schedule) {
   while (schedule.next(task, split)) {
     const Operands<Element> operands(problem, task);
     if constexpr (kMaxSingleQueries > 0) {
-      if (operands.rows_of_sequence() <= kMaxSingleQueries) {
+      if (operands.has_single_queries()) {
         single_queries.run(operands, split, tile, products);
         continue;
       }

@@ -257,7 +257,7 @@ class GradientPanel : public ScorePanel {
   template <class Keys>
   void score(const Keys& k, TilePart keys, Scores& scores) const {
     if constexpr (kMaxSingleQueries > 0) {
-      if (task_->rows_of_sequence() <= kMaxSingleQueries) return score_row_by_row(k, keys, scores);
+      if (task_->has_single_queries()) return score_row_by_row(k, keys, scores);
     }
     Products::score(k, keys.skipped, keys.count, queries_, &scores[0], width_);
   }

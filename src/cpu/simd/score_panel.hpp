@@ -45,7 +45,7 @@ class ScorePanel {
   [[nodiscard]] TilePart part_seen(const KeyTile& tile) const {
     const int begin = tile.keys_before(seen_[0].begin);
     const int end = tile.keys_before(seen_[rows_ - 1].end);
-    const int skipped = begin == end ? end : begin - begin % kKeyGroup;
+    const int skipped = begin == end ? end : begin - begin % task_->key_group();
     return {.first_key = tile.first_key() + skipped, .skipped = skipped, .count = end - skipped};
   }
 

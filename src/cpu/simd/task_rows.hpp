@@ -3,6 +3,7 @@
 #include "core/problem.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/sequences.hpp"
+#include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
@@ -21,8 +22,16 @@ class TaskRows {
   [[nodiscard]] Index dim() const { return problem_->dim; }
   [[nodiscard]] Index dim_v() const { return problem_->dim_v; }
 
-  /// All that read the task's KV head.
-  [[nodiscard]] Index rows_of_sequence() const { return task_.sequence.queries * group_; }
+  /// Whether its rows go one by one, which sums in another order than a panel does.
+  [[nodiscard]] bool has_single_queries() const {
+    return !problem_->batch_invariant && task_.sequence.queries * group_ <= kMaxSingleQueries;
+  }
+
+  /// A panel's keys begin at a multiple of this within their tile. Batch invariance needs that of
+  /// the chains of sums too.
+  [[nodiscard]] int key_group() const {
+    return problem_->batch_invariant ? kInvariantKeyGroup : kKeyGroup;
+  }
 
   [[nodiscard]] Index tensor_row(Index row) const {
     return query_index(row) + task_.sequence.first_query;

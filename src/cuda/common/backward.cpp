@@ -40,17 +40,21 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
   if (shape.empty() || shape.seq_k == 0) return {};
 
   const int64_t group = shape.group();
-  const int64_t most =
-      std::clamp<int64_t>(group * shape.longest_q() / kFewestRows, 1, wanted_splits(shape, gpu));
+  // Their number depends on the batch, and shows in the bits.
+  const int wanted = shape.features.invariant ? 1 : wanted_splits(shape, gpu);
+  const int64_t most = std::clamp<int64_t>(group * shape.longest_q() / kFewestRows, 1, wanted);
   int64_t of_heads = std::min(most, group);
   while (group % of_heads != 0) --of_heads;
   const int64_t of_queries = most / of_heads;
   const auto rows =
       device::round_up<int64_t>(ceil_div(shape.longest_q(), of_queries), StatsTable::kSlotRows);
+  // In fp32 their sum is rounded only once, which takes up to a third more time. With GQA they are
+  // rounded, as FlashAttention-2 rounds the gradients of each query head.
   return {.count = static_cast<int>(of_heads * of_queries),
           .query_heads = static_cast<int>(group / of_heads),
           .query_parts = device::Divisor(static_cast<int>(of_queries)),
-          .part_rows = static_cast<int>(rows)};
+          .part_rows = static_cast<int>(rows),
+          .are_fp32 = most > 1 && group == 1};
 }
 
 /// Without `sms`, each slot has a block. With them, so many blocks each fill an SM.
@@ -174,8 +178,9 @@ BackwardWorkspace::BackwardWorkspace(const ProblemShape& shape, const runtime::G
                       ? 0
                       : shape.batch_axis() * shape.seq_k * shape.kv_heads * splits.count) {
   const int64_t records = int64_t{slots_.tiles()} * StatsTable::kSlotRecords;
-  aligned_at_ = int64_t{kWorkspaceHeaderBytes} +
-                split_rows_ * (shape.dim + shape.dim_v) * size_of(shape.dtype);
+  aligned_at_ =
+      int64_t{kWorkspaceHeaderBytes} + split_rows_ * (shape.dim + shape.dim_v) *
+                                           size_of(splits.are_fp32 ? DType::fp32 : shape.dtype);
   stats_at_ = device::round_up<int64_t>((1 + records) * int64_t{sizeof(std::uint32_t)}, kLineBytes);
   rare_stats_at_ = stats_at_ + records * int64_t{sizeof(device::RowStats)};
   scratch_at_ = device::round_up<int64_t>(
@@ -195,7 +200,7 @@ std::uint32_t* BackwardWorkspace::counters(const Call& call) const {
 
 device::BackwardProblem BackwardWorkspace::arguments(const Call& call) const {
   const BackwardProblem& problem = call.backward();
-  const DType dtype = problem.dtype;
+  const DType dtype = splits.are_fp32 ? DType::fp32 : problem.dtype;
   const auto of_splits = [&](int64_t columns_before, int64_t dim) {
     const int64_t row = problem.kv_heads * splits.count * dim;
     return Rows<void>{

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/describe.hpp"
+#include "device/shared/invariance.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -107,6 +108,10 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
   result.time = expected_time(shape_, [&](const Batch& batch) {
     const TileWork work = work_of(batch);
     const auto with = [&](int index) {
+      if (shape_.features.invariant) {
+        return work.with_segments(index > 0, device::segment_blocks(keys_), static_cast<float>(sms),
+                                  size);
+      }
       return work.with(TileWork::candidate(index), static_cast<float>(sms), size,
                        static_cast<float>(slots));
     };

@@ -72,8 +72,8 @@ class KernelFamily {
   /// Whether it may run although the caller has named a tiled family or a config.
   [[nodiscard]] virtual bool overrides_choice(const ProblemShape& /*shape*/) const { return false; }
 
-  /// The estimated time of the call on an H100, in microseconds. With batch_invariant, the order of
-  /// the families' costs must not depend on the batch.
+  /// The estimated time of the call on an H100, in microseconds. Where batch-invariant
+  /// families differ in their bits, the order of their costs must not depend on the batch.
   [[nodiscard]] virtual double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const = 0;
 
   /// Above 0 if it is to take only the requests of up to so many queries, and a tiled family the
@@ -101,7 +101,7 @@ class TiledFamily : public KernelFamily {
   [[nodiscard]] virtual Config default_config(const ProblemClass& kind,
                                               const runtime::Gpu& gpu) const = 0;
 
-  /// The config itself, or one that leaves room for the features.
+  /// The config itself, or one that leaves room for the features and suits batch invariance.
   [[nodiscard]] virtual Config adapted(const Config& config, device::Variant features) const = 0;
 
   /// That of a call, unless one is named or tuned.

@@ -35,7 +35,8 @@ device::Variant features_of(const Problem& problem) {
           .mask = problem.mask ? mask : Mask::none,
           .sinks = static_cast<bool>(problem.sinks),
           .dropout = problem.seed != nullptr,
-          .saves = problem.saves};
+          .saves = problem.saves,
+          .invariant = problem.batch_invariant};
 }
 
 }  // namespace
@@ -44,7 +45,8 @@ std::size_t ProblemShape::hash() const {
   std::size_t hash = 0;
   for (const std::int64_t field :
        {batch, seq_q, seq_k, heads, dim, longest_q(), lookback.value_or(-1),
-        std::int64_t{features.causal}, std::int64_t{has_workspace}, std::int64_t{is_backward}}) {
+        std::int64_t{features.causal}, std::int64_t{features.invariant},
+        std::int64_t{has_workspace}, std::int64_t{is_backward}}) {
     hash = (hash + field) * 0x9e3779b97f4a7c15;
   }
   return hash >> 32;
@@ -56,6 +58,7 @@ device::Variant ProblemShape::variant() const {
   device::Variant variant = features;
   variant.windowed = lookback.has_value();
   variant.slim_values = d_head() == 192 && dim_v <= device::kSlimValueColumns;
+  variant.invariant &= !is_backward;
   variant.sinks &= !is_backward;  // they are in the LSE
   return variant;
 }
@@ -84,7 +87,6 @@ ProblemShape shape_of(const Problem& problem) {
           .features = features_of(problem),
           .is_top_left = problem.q_offset == 0,
           .has_key_range = static_cast<bool>(problem.key_range),
-          .batch_invariant = problem.batch_invariant,
           .has_workspace = problem.workspace != nullptr,
           .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
           .has_numbered_rows = !problem.paged() || scattered_cache(problem).has_value(),
@@ -140,9 +142,6 @@ ProblemClass class_of(const ProblemShape& shape) {
   if (shape.features.causal && shape.lookback) {
     length = std::min(length, *shape.lookback + 1 + shape.lookahead);
   }
-  // The sizes of a paged or packed call depend on its batch.
-  if ((shape.features.paged || shape.packed()) && shape.batch_invariant)
-    length = kClassLengths.back();
   const auto lengths = std::ranges::count_if(std::span(kClassLengths).first(2),
                                              [&](int longest) { return length > longest; });
   return {shape.dtype, shape.d_head(), shape.features.causal, static_cast<LengthClass>(lengths)};
@@ -156,7 +155,7 @@ ProblemShape typical_shape(const ProblemClass& kind) {
           .dim = kind.d_head,
           .dim_v = kind.d_head,
           .features = {.causal = kind.causal},
-          .batch_invariant = true};
+          .is_typical = true};
 }
 
 }  // namespace tileattn::cuda

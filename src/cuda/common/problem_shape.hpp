@@ -33,7 +33,8 @@ struct ProblemShape {
 
   bool is_top_left = false;  ///< the first query has the first key's position
   bool has_key_range = false;
-  bool batch_invariant = false;
+  /// It stands for its class, and so gets the class's plain tiles whatever the costs.
+  bool is_typical = false;
   bool has_workspace = true;
   bool has_tma_strides = true;    ///< no stride of an input is negative, or 2^39 or more
   bool has_numbered_rows = true;  ///< a cache can be a ScatteredCache
@@ -74,12 +75,8 @@ struct ProblemShape {
   /// For a kernel that must check the columns of a narrow head.
   [[nodiscard]] device::Variant checked_variant() const;
 
-  /// Whether TMA cannot copy a cache in runs of keys that share a page. With runs, the ends of V
-  /// are cleared in a tile's first and last block, which ALiBi's order of blocks would miss.
-  [[nodiscard]] bool needs_row_copies() const {
-    const bool starts_at_end = features.causal || !features.alibi;
-    return features.paged && !(has_aligned_pages && starts_at_end);
-  }
+  /// Whether TMA cannot copy a cache in runs of keys that share a page.
+  [[nodiscard]] bool needs_row_copies() const { return features.paged && !has_aligned_pages; }
 
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.
   [[nodiscard]] bool is_triangular() const {
@@ -115,8 +112,7 @@ struct ProblemClass {
 
 ProblemClass class_of(const ProblemShape& shape);
 
-/// A plain problem of the class, with one head as wide as the tile. It is batch-invariant, so that
-/// it gets the config of its class whatever the GPU.
+/// A plain problem of the class, with one head as wide as the tile.
 ProblemShape typical_shape(const ProblemClass& kind);
 
 }  // namespace tileattn::cuda

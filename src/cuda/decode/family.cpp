@@ -18,14 +18,9 @@ using device::ceil_div;
 using device::DecodeArguments;
 using std::int64_t;
 
-// The second of each has fixed splits.
-constexpr std::array<KernelTemplate, 2> kSplitKv{
-    {{"decode", "decode/split_kv.cuh", "Decode<DecodeConfig{$config, false}, $variant>"},
-     {"decode", "decode/split_kv.cuh", "Decode<DecodeConfig{$config, true}, $variant>",
-      "invariant_"}}};
-constexpr std::array<KernelTemplate, 2> kCombine{
-    {{"combine", "decode/combine.cuh", "Combine<$config, false, $variant>"},
-     {"combine", "decode/combine.cuh", "Combine<$config, true, $variant>", "invariant_"}}};
+constexpr KernelTemplate kSplitKv{"decode", "decode/split_kv.cuh",
+                                  "Decode<DecodeConfig{$config}, $variant>"};
+constexpr KernelTemplate kCombine{"combine", "decode/combine.cuh", "Combine<$config, $variant>"};
 
 device::Variant variant_for(const ProblemShape& shape) {
   device::Variant variant = shape.checked_variant();
@@ -49,8 +44,7 @@ struct WorkBounds {
                                       : shape.batch * units_per_request),
         unit_steps(device::kStartingSteps +
                    std::max<int64_t>(ceil_div<int64_t>(shape.seq_k, config.keys()), 1)) {
-    const int64_t per_unit =
-        std::max({unit_steps, shape.heads * tokens, int64_t{device::kMostFixedSplits}});
+    const int64_t per_unit = std::max(unit_steps, shape.heads * tokens);
     fits_32_bits = static_cast<double>(units) * static_cast<double>(per_unit) < 0x1p30;
   }
 
@@ -61,10 +55,10 @@ struct WorkBounds {
   bool fits_32_bits;  ///< in which the kernels count steps, rows and slots
 };
 
-/// Narrow enough to load a unit's splits at once, if all units are alike. Of fixed splits a slice
-/// has 32 columns.
+/// Narrow enough to load a unit's splits at once, if all units are alike.
+/// Segments are merged in order, by one lane for each column.
 int slice_lanes_log2(const DecodeConfig& config, int64_t partitions, int64_t units) {
-  if (config.has_fixed_splits) return 3;
+  if (config.is_invariant()) return 5;
   const auto rounds =
       ceil_div<std::uint64_t>(partitions / units + 1, DecodeArguments::kSplitsAtOnce);
   return std::max(5 - std::countr_zero(std::bit_ceil(rounds)), 0);
@@ -74,7 +68,7 @@ int slice_lanes_log2(const DecodeConfig& config, int64_t partitions, int64_t uni
 int64_t partitions_for(const ProblemShape& shape, const DecodeConfig& config,
                        const runtime::Gpu& gpu, int64_t block_ranks, int share = 1) {
   const WorkBounds work(shape, config);
-  const int64_t ranks = int64_t{gpu.sm_count} * blocks_per_sm(config, gpu) * block_ranks;
+  const int64_t ranks = int64_t{gpu.sm_count} * blocks_per_sm(shape, config, gpu) * block_ranks;
   return std::clamp<int64_t>(ranks / (head_tiles(shape, config) * config.tile_warps()) / share, 1,
                              ceil_div<int64_t>(work.units * work.unit_steps, device::kFewestSteps));
 }
@@ -86,8 +80,12 @@ struct SplitsWorkspace {
     const WorkBounds work(shape, config);
     const int64_t most = partitions_for(shape, config, gpu, config.warps());
     const int64_t split_units = std::min(work.units, most);
-    const int64_t slots =
-        config.has_fixed_splits ? split_units * device::kMostFixedSplits : split_units + most;
+    const int64_t segment = int64_t{device::segment_blocks(config.keys())} * config.keys();
+    const int64_t band = shape.features.causal && shape.lookback
+                             ? *shape.lookback + shape.lookahead + shape.seq_q + segment
+                             : shape.seq_k;
+    unit_slots = static_cast<int>(ceil_div<int64_t>(std::min(band, shape.seq_k), segment));
+    const int64_t slots = config.is_invariant() ? split_units * unit_slots : split_units + most;
     slot_bytes = std::min<int64_t>(work.tokens, config.tokens()) * shape.heads *
                  device::split_row_bytes(static_cast<int>(shape.dim_v));
     slots_at = device::round_up<std::size_t>(splits_at + work.units * sizeof(device::KvSplits),
@@ -95,6 +93,7 @@ struct SplitsWorkspace {
     end = slots_at + slots * slot_bytes;
   }
 
+  int unit_slots;
   int64_t slot_bytes;
   std::size_t slots_at;
   std::size_t end;
@@ -107,12 +106,15 @@ device::Divisor divisor(int64_t value) { return device::Divisor(static_cast<int>
 const char* DecodeFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& /*gpu*/) const {
   const device::Variant& features = shape.features;
   if (shape.is_backward || features.saves || features.dropout) return "is for inference";
+  if (features.invariant && features.hides_keys())
+    return "has other blocks than a mask or a bias leaves room for";
   if (!shape.has_workspace) return "needs a workspace";
   // A warp's registers hold no wider output.
   if (shape.batch == 0 || shape.d_head() > 256) return "takes head dims up to 256";
+  const int most_passes = shape.seq_k >= 16 * shape.seq_q ? 2 : 1;
   if (!shape.packed() && shape.seq_q > kMostQueries &&
-      (shape.batch_invariant || token_tiles(shape, config_for(shape)) > 2)) {
-    return "takes requests of up to 8 queries, or of as many as fit two tiles";
+      token_tiles(shape, config_for(shape)) > most_passes) {
+    return "takes requests of up to 8 queries, or of as many as fit one tile, or two on a context";
   }
   if (overrides_choice(shape)) return nullptr;
   if (!features.paged && (shape.packed() || features.scales_first))
@@ -124,10 +126,10 @@ bool DecodeFamily::overrides_choice(const ProblemShape& shape) const {
   return shape.features.paged && (shape.packed() || shape.seq_q <= kMostQueries);
 }
 
-// Only the GPU knows which requests of a packed batch are short. The batch's size must not change
-// the kernel of a batch-invariant request.
+// Only the GPU knows which requests of a packed batch are short. The batch's size must not take
+// a batch-invariant request from a named config, which may have other bits.
 int DecodeFamily::takes_only_up_to(const ProblemShape& shape) const {
-  const bool takes_all = !shape.packed() || (shape.max_seqlen_q == 1 && !shape.batch_invariant &&
+  const bool takes_all = !shape.packed() || (shape.max_seqlen_q == 1 && !shape.features.invariant &&
                                              WorkBounds(shape, config_for(shape)).fits_32_bits);
   return takes_all ? 0 : kMostQueries;
 }
@@ -144,7 +146,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
 
   const DecodeSchedule schedule = fastest.schedule;
   const bool is_unsplit = schedule.is_unsplit;
-  const int blocks = blocks_per_sm(config, gpu);
+  const int blocks = blocks_per_sm(shape, config, gpu);
   const int block_ranks = schedule.divides_keys ? 1 : config.warps();
   const int64_t partition_ranks = head_tiles(shape, config) * config.tile_warps();
   const int64_t steps = work.units * work.unit_steps;
@@ -178,6 +180,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const std::size_t splits_at = std::max(plan.workspace_bytes, kWorkspaceHeaderBytes);
   const SplitsWorkspace workspace(splits_at, shape, config, gpu);
   sizes.slot_bytes = workspace.slot_bytes;
+  sizes.unit_slots = workspace.unit_slots;
   // A part of the GPU may choose other tiles, so the workspace suits them all.
   for (const DecodeConfig& any : configs_for(shape)) {
     plan.workspace_bytes =
@@ -205,18 +208,20 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const int warps = config.warps() - (schedule.is_thin ? 1 : 0);
   const device::Variant variant = variant_for(shape);
   const KernelSpec split_kv{
-      .kind = &kSplitKv.at(config.has_fixed_splits ? 1 : 0),
+      .kind = &kSplitKv,
       .dtype = shape.dtype,
-      .tiles = {config.d_head, config.rows, config.heads},
+      .tiles = {config.d_head, config.rows, config.heads, config.ring},
       .variant = variant,
       .threads = 32 * warps,
       // With room for one block more, some SMs would get it while others are still busy.
       .shared_bytes = std::max(config.shared_bytes() / config.warps() * warps,
                                shares_sms ? 0 : gpu.shared_bytes_per_sm / (blocks + 1))};
   // Splits look alike, whatever the tiles and the masks that made them.
-  const KernelSpec combine{.kind = &kCombine.at(config.has_fixed_splits ? 1 : 0),
+  const KernelSpec combine{.kind = &kCombine,
                            .dtype = shape.dtype,
-                           .variant = {.batching = variant.batching, .paged = shape.packed()},
+                           .variant = {.batching = variant.batching,
+                                       .paged = shape.packed(),
+                                       .invariant = variant.invariant},
                            .threads = DecodeArguments::kCombiningThreads};
   plan.launches.insert(plan.launches.begin(), {split_kv, on_blocks(grid)});
   if (is_unsplit) return;

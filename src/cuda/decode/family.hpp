@@ -50,6 +50,6 @@ std::int64_t head_tiles(const ProblemShape& shape, const DecodeConfig& config);
 std::int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config);
 /// In an SM's shared memory, and how many of those a stream-K launch gives it.
 int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu);
-int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu);
+int blocks_per_sm(const ProblemShape& shape, const DecodeConfig& config, const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda::decode

@@ -13,10 +13,9 @@ namespace {
 using device::ceil_div;
 using std::int64_t;
 
-/// Of a work tile. Warps cannot share keys if a mask has them cleared, or beyond 96 KiB. They
-/// decide together when to rescale, so the size of a tile shows in the bits.
+/// Of a work tile. Warps cannot share keys if a mask has them cleared, or beyond 96 KiB.
 int most_rows(const ProblemShape& shape) {
-  if (shape.batch_invariant || shape.features.hides_keys()) return DecodeConfig::kWarpRows;
+  if (shape.features.hides_keys()) return DecodeConfig::kWarpRows;
   return shape.d_head() <= 128 ? DecodeConfig::kMostRows : DecodeConfig::kMostRows / 2;
 }
 
@@ -25,15 +24,16 @@ DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
     return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(wanted, most)));
   };
   const int heads = power_of_two(shape.group(), differs_by_head(shape.features) ? 8 : row_limit);
-  // A batch-invariant request on a cache may also come in a mixed batch.
-  const bool is_like_mixed = shape.mixed() || (shape.features.paged && shape.batch_invariant);
-  const int rows = is_like_mixed ? std::max(heads, DecodeConfig::kWarpRows)
+  const int rows = shape.mixed() ? std::max(heads, DecodeConfig::kWarpRows)
                                  : std::max(power_of_two(heads * most_tokens(shape), row_limit), 8);
-  return {.element = shape.element(),
-          .d_head = shape.d_head(),
-          .rows = rows,
-          .heads = heads,
-          .has_fixed_splits = shape.batch_invariant};
+  DecodeConfig config{
+      .element = shape.element(), .d_head = shape.d_head(), .rows = rows, .heads = heads};
+  if (shape.features.invariant) {
+    constexpr int kRingBytes = 96 * 1024;
+    config.ring = 2 * DecodeConfig::kStages;
+    config.ring = std::min(config.ring, kRingBytes / config.key_bytes());
+  }
+  return config;
 }
 
 double time_of(const DecodeConfig& config, DecodeSchedule schedule, const ProblemShape& shape,
@@ -63,10 +63,11 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
   const auto rows = static_cast<double>(rows_in_use(shape, config));
   const double band =
       static_cast<double>(shape.lookback.value_or(shape.seq_k) + most_tokens(shape));
-  const int resident =
-      gpu.sm_count * blocks_per_sm(config, gpu) * config.warps() / config.tile_warps() / key_warps;
+  const int resident = gpu.sm_count * blocks_per_sm(shape, config, gpu) * config.warps() /
+                       config.tile_warps() / key_warps;
   const double step =
-      (kStep + (kStepPerCopiedKey / config.tile_warps() + kStepPerElement * config.d_head) *
+      (kStep + (kStepPerCopiedKey / config.tile_warps() +
+                kStepPerElement * config.d_head / std::sqrt(config.column_warps())) *
                    config.keys()) /
       key_warps;
   const double start = kLaunch + (schedule.divides_keys ? kMergingInBlock : 0);
@@ -97,9 +98,14 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
       return start + soft_maximum + kWave * waves;
     }
     if (schedule.divides_keys) memory *= kRestartingBlocks;
-    const double arithmetic = steps * step * barriers / resident + starts;
-    const double splits = std::min<double>(steps / device::kFewestSteps, resident) +
-                          std::min<double>(tiles, resident);
+    // A batch-invariant split is a whole segment.
+    const double segment = device::segment_blocks(config.keys());
+    const double chain = config.is_invariant() ? std::min(longest, segment) * step : 0;
+    const double arithmetic = std::max(steps * step * barriers / resident + starts, chain);
+    const double splits = config.is_invariant()
+                              ? std::min<double>(tiles, resident) * std::ceil(longest / segment)
+                              : std::min<double>(steps / device::kFewestSteps, resident) +
+                                    std::min<double>(tiles, resident);
     return start + kCombining + overlapped(arithmetic, memory) +
            splits * rows * kSplitRow * std::max(splits / tiles / kFewSplits, 1.0);
   });
@@ -138,7 +144,7 @@ std::vector<DecodeConfig> configs_for(const ProblemShape& shape) {
   const DecodeConfig largest = config_for(shape);
   const bool has_few_tiles =
       most_tokens(shape) == 1 && shape.batch * head_tiles(shape, largest) <= 2;
-  if (largest.tile_warps() == 1 || !has_few_tiles) return {largest};
+  if (largest.row_warps() == 1 || !has_few_tiles) return {largest};
   return {largest, config_within(DecodeConfig::kWarpRows, shape)};
 }
 
@@ -152,7 +158,13 @@ int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
 
 // Four warps keep an SM's share of the memory busy, unless their stages are small. More would only
 // leave more splits.
-int blocks_per_sm(const DecodeConfig& config, const runtime::Gpu& gpu) {
+int blocks_per_sm(const ProblemShape& shape, const DecodeConfig& config, const runtime::Gpu& gpu) {
+  if (config.is_invariant()) {  // if the segments are few, two of them might share an SM in vain
+    const auto segments = ceil_div<int64_t>(
+        shape.seq_k, int64_t{device::segment_blocks(config.keys())} * config.keys());
+    const bool are_few = shape.batch * head_tiles(shape, config) * segments <= gpu.sm_count;
+    return std::clamp(blocks_that_fit(config, gpu), 1, are_few ? 1 : 2);
+  }
   const int warps = config.tile_warps() > 1 && config.d_head <= 64 ? 8 : 4;
   return std::clamp(blocks_that_fit(config, gpu), 1, warps / config.warps());
 }
@@ -167,13 +179,14 @@ int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config) {
 
 TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
   TimedSchedule best{{}, {}, HUGE_VAL};
-  for (const DecodeConfig& config : configs_for(shape)) {
+  for (DecodeConfig config : configs_for(shape)) {
+    if (config.is_invariant() && config.shared_bytes() > gpu.shared_bytes_per_cta) --config.ring;
     const auto consider = [&](DecodeSchedule schedule) {
       if (const double time = time_of(config, schedule, shape, gpu); time < best.time)
         best = {config, trimmed(schedule, config, shape, gpu), time};
     };
     consider({});
-    if (config.has_fixed_splits || shape.mixed()) continue;
+    if (shape.mixed()) continue;
     // In a packed batch the combine kernel has other work too.
     const bool may_be_unsplit = !shape.packed() && shape.seq_q <= config.tokens();
     if (may_be_unsplit) consider({.is_unsplit = true});
@@ -186,17 +199,14 @@ TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gp
 }
 
 double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
-  constexpr int64_t kFewestInvariantKeys = 256;
-  if (shape.batch_invariant) {  // the size of a cache depends on the batch
-    return shape.features.paged || shape.seq_k > kFewestInvariantKeys ? 0 : HUGE_VAL;
-  }
-  // The estimates are coarse. Where the keys are most of a call's bytes, are read once, and the
-  // estimates are about equal, this kernel has been the faster.
-  constexpr double kWorthATile = 0.95;
+  // The estimates are coarse. Where they are about equal, this kernel has been the faster if the
+  // keys are most of a call's bytes, and the slower if it reads them twice.
+  constexpr double kDoubt = 0.05;
   const TimedSchedule fastest = fastest_schedule(shape, gpu);
   const bool has_many_keys = shape.seq_k >= 16 * shape.group() * most_tokens(shape);
-  const bool is_favoured = has_many_keys && token_tiles(shape, fastest.config) == 1;
-  return (is_favoured ? kWorthATile : 1) * overlapped(fastest.time, memory_time(shape));
+  const bool reads_twice = token_tiles(shape, fastest.config) > 1;
+  const double bias = reads_twice ? 1 + kDoubt : has_many_keys ? 1 - kDoubt : 1;
+  return bias * overlapped(fastest.time, memory_time(shape));
 }
 
 }  // namespace tileattn::cuda::decode

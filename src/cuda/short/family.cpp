@@ -50,13 +50,17 @@ device::Variant variant_for(const ProblemShape& shape) {
   device::Variant variant = shape.variant();
   // These cost next to nothing here, so fewer kernels serve all calls.
   variant.causal = variant.narrow = true;
+  variant.invariant = false;
   return variant;
 }
 
 const char* ShortFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   static_assert(ShortConfig::kMostKeys == 64 && ShortConfig::kLargestHeadDim == 128);
   if (shape.packed() || shape.features.paged) return "takes no packed batch and no KV cache";
-  if (shape.batch_invariant) return "leaves batch invariance to the other families";
+  // Its one block gives the bits of any other family's first.
+  if (shape.is_typical ||
+      (shape.features.invariant && (shape.is_backward || shape.features.hides_keys())))
+    return "leaves this to the tiled families";
   if (shape.empty() || shape.seq_k == 0) return "needs a query and a key";
   if (shape.seq_k > ShortConfig::kMostKeys || shape.d_head() > ShortConfig::kLargestHeadDim) {
     return "takes up to 64 keys, and head dims up to 128";

@@ -6,6 +6,7 @@
 #include "cuda/common/cost.hpp"
 #include "cuda/sm80/family.hpp"
 #include "device/shared/ampere_rules.hpp"
+#include "device/shared/invariance.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda::sm80 {
@@ -91,7 +92,8 @@ AmpereConfig default_tiles(const ProblemClass& kind, const runtime::Gpu& gpu) {
 double time_in_smallest_tiles(const ProblemShape& shape, const runtime::Gpu& gpu) {
   constexpr double kOfHopperTiles = 2.3;
   constexpr double kOfMemory = 1.4;
-  if (!shape.packed() || shape.features.paged || shape.batch_invariant || shape.d_head() > 128)
+  if (!shape.packed() || shape.features.paged || shape.features.invariant || shape.is_typical ||
+      shape.d_head() > 128)
     return HUGE_VAL;
   const AmpereConfig tiles = smallest(shape.dtype, shape.d_head());
   const double arithmetic = Tiling(shape, tiles.B_r, tiles.B_c).estimate(gpu.sm_count).time;
@@ -216,8 +218,11 @@ Config AmpereFamily::default_config(const ProblemClass& kind, const runtime::Gpu
 }
 
 Config AmpereFamily::adapted(const Config& config, device::Variant features) const {
-  return operand_bytes_per_score(features) == 0 ? config
-                                                : smallest(config.dtype(), config.d_head());
+  AmpereConfig small = smallest(config.dtype(), config.d_head());
+  if (operand_bytes_per_score(features) > 0) return small;
+  if (!features.invariant) return config;
+  small.B_c = device::invariant_block_keys(small.d_head);
+  return small;
 }
 
 std::vector<Config> AmpereFamily::space(Space space, DType dtype, int d_head) const {

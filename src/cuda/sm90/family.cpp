@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "cuda/common/arguments.hpp"
-#include "cuda/common/cost.hpp"
 #include "device/shared/decode_arguments.hpp"
 #include "device/shared/hopper_rules.hpp"
 
@@ -134,26 +133,16 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
   // Each thread block of the forward kernel makes sure that one of these has a record.
   static_assert(kBlocksPerSlot == Arguments::kBlocksPerSm);
   const int slots_at_once = std::min(gpu.sm_count, folded.slots);
-  plan.launches.push_back({{.kind = &kCombine,
-                            .dtype = shape.dtype,
-                            .variant = {.saves = shape.features.saves},
-                            .threads = Arguments::kThreads},
-                           [=](const runtime::Kernel& kernel, const Call& call) {
-                             const Arguments arguments{call.arguments, in_workspace(folding, call),
-                                                       slots_at_once};
-                             kernel.launch(slots_at_once * kBlocksPerSlot, &arguments, call.stream,
-                                           {.is_dependent = true});
-                           }});
-}
-
-/// Whether a mixed batch surely has prefill, and likely too little decoding to be worth two more
-/// launches. Folded tiles with KV splits then take the decodes too.
-bool has_few_decodes(const ProblemShape& shape) {
-  constexpr double kLikelyKeys = 4096;
-  constexpr double kWorthLaunches = 30;  // microseconds
-  return shape.seq_q > shape.batch * device::DecodeConfig::kWarpRows &&
-         static_cast<double>(shape.batch - 1) * kLikelyKeys * memory_time_of_key(shape) <
-             kWorthLaunches;
+  plan.launches.push_back(
+      {{.kind = &kCombine,
+        .dtype = shape.dtype,
+        .variant = {.saves = shape.features.saves, .invariant = shape.features.invariant},
+        .threads = Arguments::kThreads},
+       [=](const runtime::Kernel& kernel, const Call& call) {
+         const Arguments arguments{call.arguments, in_workspace(folding, call), slots_at_once};
+         kernel.launch(slots_at_once * kBlocksPerSlot, &arguments, call.stream,
+                       {.is_dependent = true});
+       }});
 }
 
 }  // namespace
@@ -187,7 +176,6 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   variant.scattered = shape.needs_row_copies();
   if (folded) {
     shape = with_folding;
-    if (folded->slots > 0 && has_few_decodes(shape)) shape.max_decode_queries = 0;
     plan.config = folded->config;
     plan.origin = "the cost of its tiles";
     variant.folded = true;

@@ -12,7 +12,16 @@ namespace {
 constexpr double kWorthChanging = 0.95;             // the estimates are coarser than that
 constexpr double kWorthChangingBesideDecode = 0.8;  // whose loads slow folded tiles more
 constexpr double kWorthFewerHeads = 0.98;           // which waste more on requests that are short
-constexpr int kSplitRowsPerSm = 768;  // more splits gain little, and this bounds the workspace
+
+/// Of the workspace's slots.
+int split_rows_per_sm(const ProblemShape& shape) {
+  constexpr int kUsual = 768;  // more splits gain little
+  if (!shape.has_workspace) return 0;
+  if (!shape.features.invariant) return kUsual;
+  // Each segment needs a slot. Under a window the scheduler's count of them would be too rough, and
+  // a split takes dropout's gain before its merge.
+  return shape.lookback || shape.features.dropout ? 0 : 2 * kUsual;
+}
 
 /// What a folded call takes beyond the estimate for its tiles, in microseconds.
 double overhead(const ProblemShape& shape, const HopperConfig& config,
@@ -54,11 +63,13 @@ Tiling fullest_tiling(const ProblemShape& shape, const Footprint& block) {
 std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,
                                          const runtime::Gpu& gpu) {
   std::vector<HopperConfig> configs;
+  device::Variant features = shape.features;
+  features.folded = true;
   for (const bool is_long : {false, true}) {
     const ProblemClass kind{shape.dtype, shape.d_head(), is_long,
                             is_long ? LengthClass::lengthy : LengthClass::medium};
     HopperConfig config =
-        *family.adapted(family.default_config(kind, gpu), shape.features).get_if<HopperConfig>();
+        *family.adapted(family.default_config(kind, gpu), features).get_if<HopperConfig>();
     config.cluster = 1;
     if (configs.empty() || config.B_r != configs.front().B_r) configs.push_back(config);
   }
@@ -73,13 +84,13 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
     return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
   };
   ForwardTiles best{.time = plain_time(plain)};
-  if (shape.batch_invariant) return best;
+  if (shape.is_typical) return best;
 
   const bool has_known_lengths = !shape.ragged();
   const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;
   for (const HopperConfig& config : folded_configs(family, shape, gpu)) {
     const Tiling tiling = fullest_tiling(shape, family.footprint(config));
-    const int most_slots = shape.has_workspace ? kSplitRowsPerSm / config.B_r * gpu.sm_count : 0;
+    const int most_slots = split_rows_per_sm(shape) / config.B_r * gpu.sm_count;
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
     if (tiling.heads() == 1 && estimate.slots == 0) continue;
     // Large tiles are too coarse to even out the load by splits.

@@ -5,19 +5,42 @@
 #include "cuda/common/cost.hpp"
 #include "cuda/sm90/family.hpp"
 #include "device/shared/hopper_backward_rules.hpp"
+#include "device/shared/invariance.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda::sm90 {
 namespace {
 
 /// A third warpgroup hides more of the softmax, but its tile wastes much of a short sequence.
-HopperConfig with_three_warpgroups(DType dtype, int d_head) {
+/// Narrow heads leave it room for larger blocks, unless features need the registers.
+HopperConfig with_three_warpgroups(DType dtype, int d_head, bool is_plain) {
+  const bool has_room = is_plain && d_head <= 64;
   return {.dtype = dtype,
           .d_head = d_head,
           .B_r = 192,
-          .B_c = d_head == 128 ? 80 : 96,
+          .B_c = has_room        ? 128
+                 : d_head == 128 ? 80
+                                 : 96,
           .stages = 3,
-          .q_in_registers = d_head <= 64};
+          .q_in_registers = d_head <= 64 && !has_room};
+}
+
+bool needs_registers(device::Variant features) {
+  return features.softcap || features.alibi || features.dropout || features.paged ||
+         features.folded;
+}
+
+/// The nearest config whose blocks are those of batch invariance.
+HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features) {
+  const int keys = device::invariant_block_keys(config.d_head);
+  if (config.B_c == keys && (config.B_r == 128 || !needs_registers(features))) return config;
+  config.B_r = 128;
+  config.B_c = keys;
+  config.q_in_registers = config.d_head <= 128;
+  config.overlap = config.d_head == 128;
+  config.stages = config.d_head == 128 ? 2 : 3;
+  if (config.d_head == 96) config.cluster = 2;
+  return config;
 }
 
 }  // namespace
@@ -37,12 +60,12 @@ Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu
     return config;
   }
   if (is_long && (kind.causal || kind.d_head < 128)) {
-    return with_three_warpgroups(kind.dtype, kind.d_head);
+    return with_three_warpgroups(kind.dtype, kind.d_head, true);
   }
-  config.q_in_registers = true;
   config.overlap = is_long;
-  config.B_c = is_long ? 112 : 128;  // the overlap needs registers
-  config.stages = kind.d_head == 128 && !is_long ? 2 : 3;
+  config.q_in_registers = !is_long;  // the overlap needs those registers
+  config.B_c = 128;
+  config.stages = kind.d_head == 128 ? 2 : 3;
   // At 96 columns TMA copies half lines, and too slowly for a block to fetch its own keys.
   config.cluster = kind.d_head == 96 || (kind.d_head == 128 && kind.causal) ? 2 : 1;
   return config;
@@ -53,7 +76,7 @@ Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu
 Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   constexpr double kWorthOtherTiles = 0.95;
   const Config usual = TiledFamily::config_for(shape, gpu);
-  if (shape.batch_invariant || shape.packed() || shape.features.paged) return usual;
+  if (shape.is_typical || shape.packed() || shape.features.paged) return usual;
   ProblemClass kind = class_of(shape);
   kind.lengths = kind.lengths == LengthClass::lengthy ? LengthClass::medium : LengthClass::lengthy;
   const Config other = adapted(default_config(kind, gpu), shape.features);
@@ -68,10 +91,14 @@ Config HopperFamily::adapted(const Config& config, device::Variant features) con
   const auto& fields = *config.get_if<HopperConfig>();
   // A mask of keys is free here: most of its blocks cost one vote.
   const int bytes_per_score = operand_bytes_per_score(features);
+  if (bytes_per_score == 0 && features.invariant) return with_invariant_blocks(fields, features);
   if (bytes_per_score == 0) {
     const bool outlasts_overlap =
         (features.softcap || features.alibi) && fields.overlap && fields.d_head <= 128;
-    return outlasts_overlap ? with_three_warpgroups(fields.dtype, fields.d_head) : config;
+    const bool is_cramped = needs_registers(features) && fields.B_r == 192 && fields.B_c == 128;
+    return outlasts_overlap || is_cramped
+               ? with_three_warpgroups(fields.dtype, fields.d_head, false)
+               : config;
   }
   constexpr int kMostTileRegisters = 192;
   HopperConfig roomy{.dtype = fields.dtype, .d_head = fields.d_head};
@@ -127,7 +154,7 @@ device::BackwardConfig fused_config(const ProblemShape& shape) {
   config.stages = config.d_head == 128 ? 2 : 3;
   if (config.d_head > 64 || device::hopper::needs_room(shape.features)) return config;
   // A third warpgroup saves a third of the traffic in dQ, but wastes much of a short sequence.
-  if (shape.longest_k() >= (shape.features.causal ? 384 : 1024)) {
+  if (shape.features.invariant || shape.longest_k() >= (shape.features.causal ? 384 : 1024)) {
     config.B_c = 192;
     config.stages = 4;
   } else {

@@ -96,7 +96,7 @@ Shapes backward_calls(const ProblemShape& shape) {
 Shapes calls_like(const ProblemShape& shape, bool backward) {
   Shapes calls{shape};
   ProblemShape many = shape;
-  many.batch_invariant = false;  // which takes a paged or packed call out of its class
+  many.is_typical = false;
   many.heads = many.kv_heads = kManyGroups;
   if (shape.features.paged || shape.packed()) calls.push_back(many);
   if (shape.features.paged && shape.packed()) {  // the decode kernel's tiles follow the group
@@ -104,7 +104,7 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
            [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
   }
   ProblemShape folded = shape;  // a few tiles of a whole group, on many keys
-  folded.batch_invariant = false;
+  folded.is_typical = false;
   folded.heads = 8;
   folded.seq_q = 2 * device::DecodeConfig::kMostRows;
   folded.seq_k = 1 << 16;
@@ -142,10 +142,9 @@ Shapes small_calls_like(ProblemShape shape, bool backward) {
   if (!shape.packed())
     branch(calls, kPowersOfTwo, [](ProblemShape& call, int queries) { call.seq_q = queries; });
   branch(calls, kPowersOfTwo, [](ProblemShape& call, int group) { call.heads = group; });
-  branch(calls, {false}, [](ProblemShape& call, bool on) { call.batch_invariant = on; });
   if (shape.seq_k > ShortConfig::kMostKeys) return calls;
 
-  shape.batch_invariant = false;
+  shape.is_typical = false;
   for (shape.seq_k = ShortConfig::kStep; shape.seq_k <= ShortConfig::kMostKeys;
        shape.seq_k += ShortConfig::kStep) {
     calls.push_back(shape);

@@ -33,6 +33,7 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"varlen", "", [](ProblemShape& s) { s.features.batching = device::Batching::packed; }},
     {"dropout", "dropout", [](ProblemShape& s) { s.features.dropout = true; }},
     {"paged", "", [](ProblemShape& s) { s.features.paged = true; }},
+    {"batch_invariant", "batch_invariant", [](ProblemShape& s) { s.features.invariant = true; }},
 });
 
 std::string all_features() {

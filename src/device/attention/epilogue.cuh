@@ -75,7 +75,6 @@ __forceinline__ void write_results(const Output& output,
     pick(result.lse, results[i].lse);
     pick(result.keys.max, results[i].keys.max);
     pick(result.keys.sum, results[i].keys.sum);
-    pick(result.keys.excess, results[i].keys.excess);
   }
   const int row = Output::row(0, own) + 8 * static_cast<int>(own % 4);
   if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
@@ -98,6 +97,31 @@ __forceinline__ void write_gradient(Gradient& gradient, float factor, SharedTile
   write_tile(gradient, staging,
              to.at(batch, head, first_row) + first_column * Layout::kElementBytes, to.row_stride,
              rows, columns, own);
+}
+
+/// The same for dK or dV. Those of a dK/dV split may stay in fp32.
+template <class Gradient, class Layout, class Rows, class Columns>
+__forceinline__ void write_key_gradient(bool is_fp32, Gradient& gradient, float factor,
+                                        SharedTile<Layout> staging, const Tensor<char>& to,
+                                        int batch, int head, int first_row, Rows rows,
+                                        Columns columns, int first_column = 0) {
+  if (!is_fp32) {
+    return write_gradient(gradient, factor, staging, to, batch, head, first_row, rows, columns,
+                          first_column);
+  }
+  const u32 own = lane_afresh();
+#pragma unroll
+  for (int i = 0; i < Gradient::kLaneRows; ++i) {
+    const int row = Gradient::row(i, own);
+    char* const first = to.at(batch, head, first_row + row) +
+                        kFloatBytes * (first_column + Gradient::column(0, own));
+#pragma unroll
+    for (int j = 0; j < Gradient::kLaneColumns; j += 2) {
+      const int column = Gradient::column(j, 0);
+      ptx::store_global_if(rows.holds(row) && columns.holds(column), first + kFloatBytes * column,
+                           bits_of(gradient(i, j) * factor), bits_of(gradient(i, j + 1) * factor));
+    }
+  }
 }
 
 }  // namespace tileattn::device

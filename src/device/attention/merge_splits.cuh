@@ -16,9 +16,6 @@ struct SplitRows {
     return {split < count ? as_float(static_cast<u32>(pair)) : -ptx::infinity(),
             as_float(static_cast<u32>(pair >> 32))};
   }
-  [[nodiscard]] __forceinline__ float excess_of(int split) const {
-    return as_float(ptx::load_bits<4>(row_of(split) + split_excess_at(dim)));
-  }
 
   const char* first;
   i64 stride;
@@ -34,12 +31,14 @@ struct SliceLanes {
 };
 
 /// A lane's part of the merged row: kChunks times four columns, which are not normalised.
-template <int kChunks = 1, bool kHasExcess = false>
+///
+/// kInOrder merges the splits one by one, as batch invariance asks. The lanes then lie across the
+/// columns only.
+template <int kChunks, bool kInOrder>
 struct MergedSlice {
-  /// `unit` is that of SoftmaxState::merge().
   template <int kAtOnce>
   static __forceinline__ MergedSlice of(const SplitRows& rows, SliceLanes lanes, int slice,
-                                        float unit = kLog2e) {
+                                        float unit) {
     const int across = 1 << lanes.columns_log2;
     const int rank = static_cast<int>(lane()) & ((1 << lanes.all_log2) - 1);
     const int first_split = rank >> lanes.columns_log2;
@@ -51,7 +50,6 @@ struct MergedSlice {
     for (int split = first_split; split < rows.count; split += kAtOnce * stride) {
       SoftmaxState states[kAtOnce];
       Chunk values[kAtOnce][kChunks];
-      float excesses[kAtOnce] = {};
       SoftmaxState highest;
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
@@ -62,22 +60,21 @@ struct MergedSlice {
               ptx::load_global(rows.row_of(split + n * stride) +
                                kFloatBytes * min_of(all.column(chunk), rows.dim - 4));
         }
-        if constexpr (kHasExcess) excesses[n] = rows.excess_of(split + n * stride);
         highest.max = ptx::max(highest.max, states[n].max);
       }
-      all.add(all.state.merge(highest, unit), 0, [](int) { return 0.0F; });
+      if constexpr (!kInOrder) all.add(all.state.merge(highest, unit), [](int) { return 0.0F; });
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        all.add(all.state.merge_lower(states[n], unit), excesses[n],
-                [&](int j) { return as_float(values[n][j / 4].pairs[j % 4]); });
+        all.add(
+            kInOrder ? all.state.merge(states[n], unit) : all.state.merge_lower(states[n], unit),
+            [&](int j) { return as_float(values[n][j / 4].pairs[j % 4]); });
       }
     }
 #pragma unroll 1
-    for (int bit = across; bit < 1 << lanes.all_log2; bit *= 2) {
+    for (int bit = across; !kInOrder && bit < 1 << lanes.all_log2; bit *= 2) {
       const auto other = [bit](float own) { return ptx::shuffle_xor(own, bit); };
       const auto rescale = all.state.merge({other(all.state.max), other(all.state.sum)}, unit);
-      all.add(rescale, kHasExcess ? other(all.excess) : 0,
-              [&](int j) { return other(all.values[j]); });
+      all.add(rescale, [&](int j) { return other(all.values[j]); });
     }
     return all;
   }
@@ -87,9 +84,12 @@ struct MergedSlice {
     return first_column + chunk * chunk_columns;
   }
 
-  __forceinline__ void scale(float factor) {
+  /// Normalises the values.
+  __forceinline__ RowResult finish(float unit, float sink) {
+    const RowResult row = RowResult::of<true>(state, unit, sink);
 #pragma unroll
-    for (float& value : values) value *= factor;
+    for (float& value : values) value = ptx::multiply(value, row.factor);
+    return row;
   }
 
   template <Element kElement>
@@ -103,10 +103,9 @@ struct MergedSlice {
   }
 
   template <class Values>
-  __forceinline__ void add(SoftmaxState::Rescale rescale, float more_excess, Values value_of) {
+  __forceinline__ void add(SoftmaxState::Rescale rescale, Values value_of) {
 #pragma unroll
     for (int j = 0; j < 4 * kChunks; ++j) values[j] = rescale(values[j], value_of(j));
-    if constexpr (kHasExcess) excess = rescale(excess, more_excess);
   }
 
   int first_column;
@@ -114,7 +113,6 @@ struct MergedSlice {
   bool writes;        ///< of the lanes that have the same columns
   SoftmaxState state = {};
   float values[4 * kChunks] = {};
-  float excess = 0;
 };
 
 }  // namespace tileattn::device

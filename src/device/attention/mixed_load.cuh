@@ -44,7 +44,7 @@ class MixedLoad {
  private:
   static constexpr float kRowsOfDecode = 140;  // of prefill, that take as long over a key
   static constexpr float kStartingKeys = 100;
-  static constexpr float kLeastOfDecode = 0.025F;
+  static constexpr float kLeastOfDecode = 0.05F;
   static constexpr float kLeastOfPrefill = 0.15F;
   static constexpr float kSaturating = 0.5F;  // more SMs read no faster, and slow the prefill
 

@@ -9,8 +9,7 @@
 namespace tileattn::device {
 
 __forceinline__ void store_row_sum(char* to, const RowSum& keys) {
-  ptx::store_global(
-      to, Chunk{bits_of(keys.max), bits_of(keys.sum), bits_of(keys.excess), bits_of(keys.filler)});
+  ptx::store_global(to, keys.max, keys.sum);
 }
 
 /// A lane's eight of kResidualColumns residuals.

@@ -1,7 +1,7 @@
 // From what the forward pass left of one query to what the backward pass needs of it.
 #pragma once
 
-#include "device/attention/softmax.cuh"
+#include "device/attention/softmax_state.cuh"
 
 namespace tileattn::device {
 
@@ -45,10 +45,7 @@ class RowTerms {
 
   /// dO · O. After a merge the call's residuals are not the output's.
   [[nodiscard]] __forceinline__ float product(OutputProducts products) const {
-    const auto [max, sum, excess, filler] = row_.keys;
-    const float too_much = excess == 0 ? 0 : excess * ptx::reciprocal(sum + excess);
-    return is_merged_ ? products.rounded
-                      : ptx::fma(-too_much, products.unrounded, products.unrounded);
+    return is_merged_ ? products.rounded : products.unrounded;
   }
 
   /// Whether probabilities that add up to `sum` are those of all keys that made the output. The LSE

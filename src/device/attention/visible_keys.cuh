@@ -27,10 +27,13 @@ class VisibleKeys {
 };
 
 /// Where TMA finds the keys from `first_key` on. Those before the visible ones have negative rows,
-/// and so arrive as zeros.
+/// and so arrive as zeros. But in a ragged batch, a batch-invariant block may end past its
+/// sequence. Its rows are the tensor's own, so that TMA stops at the tensor's end.
 template <Element kElement, Variant kVariant>
 __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
                                       const SequenceHead<kElement, kVariant>& head, int first_key) {
+  if constexpr (kVariant.invariant && kVariant.batching != Batching::dense)
+    return {0, head.first_key_row() + first_key, 0, head.kv_head(problem), head.batch_entry()};
   const int hidden = head.sequence(problem).template visible<kVariant>().begin;
   return {0, first_key - hidden, head.first_key_row() + hidden, head.kv_head(problem),
           head.batch_entry()};

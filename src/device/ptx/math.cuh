@@ -22,8 +22,10 @@ __forceinline__ float multiply(float a, float b) { return __fmul_rn(a, b); }
 /// Ignores a NaN on either side.
 __forceinline__ float max(float a, float b) { return fmaxf(a, b); }
 
-/// Of numbers that are -0 or more, which compare like integers. From Hopper on it is one
-/// instruction.
+inline constexpr bool kHasMaxOfThree = __CUDA_ARCH__ >= 900;
+
+/// Compares them like signed integers, which is right if one is +0 or more. With kHasMaxOfThree it
+/// is one instruction.
 __forceinline__ float max_of_positive(float a, float b, float c) {
   float result;
   asm("{\n.reg .b32 x, y, z;\nmov.b32 x, %1;\nmov.b32 y, %2;\nmov.b32 z, %3;\n"

@@ -29,6 +29,18 @@ __forceinline__ void sync_named(int id, int threads) {
 }
 
 /// Counts as having come, but goes on at once.
+/// The same, and whether any of those threads voted yes.
+__forceinline__ bool any_named(int id, int threads, bool vote) {
+  int any;
+  asm volatile(
+      "{\n.reg .pred own, any;\nsetp.ne.b32 own, %3, 0;\nbar.red.or.pred any, %1, %2, own;\n"
+      "selp.b32 %0, 1, 0, any;\n}"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(int{vote})
+      : "memory");
+  return any != 0;
+}
+
 __forceinline__ void arrive_named(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -95,7 +95,8 @@ struct DkvSplits {
   int count = 1;
   int query_heads = 1;  ///< of each split
   Divisor query_parts{1};
-  int part_rows = 0;  ///< whole slots; the last part has all that remain
+  int part_rows = 0;      ///< whole slots; the last part has all that remain
+  bool are_fp32 = false;  ///< or else like q
 };
 
 /// What every backward kernel needs to know.

@@ -3,6 +3,7 @@
 
 #include "device/shared/element.hpp"
 #include "device/shared/forward_arguments.hpp"
+#include "device/shared/invariance.hpp"
 #include "device/shared/tile_scheduler.hpp"
 
 namespace tileattn::device {
@@ -31,30 +32,42 @@ struct DecodeConfig {
   static constexpr int kStages = 3;
 
   [[nodiscard]] constexpr int tokens() const { return rows / heads; }
+  [[nodiscard]] constexpr bool is_invariant() const { return ring > 0; }
 
-  /// The warps that divide a work tile's rows, and share its keys and values.
-  [[nodiscard]] constexpr int tile_warps() const { return ceil_div(rows, kWarpRows); }
+  /// The warps that divide a work tile's rows.
+  [[nodiscard]] constexpr int row_warps() const { return ceil_div(rows, kWarpRows); }
+  /// Those that have the same rows. They divide the keys of Q Kᵀ and the columns of P V.
+  [[nodiscard]] constexpr int column_warps() const {
+    return is_invariant() ? min_of(4 / row_warps(), d_head % 64 == 0 ? 4 : 2) : 1;
+  }
+  /// They all share the tile's keys and values.
+  [[nodiscard]] constexpr int tile_warps() const { return row_warps() * column_warps(); }
 
-  /// Of a step. Warps that share them each copy one run.
+  /// Of a step.
   [[nodiscard]] constexpr int keys() const {
+    if (is_invariant()) return invariant_block_keys(d_head);
     return tile_warps() == 1 && d_head <= 64 ? 2048 / d_head : kPageRun * tile_warps();
   }
   [[nodiscard]] constexpr int warps() const {
     return tile_warps() > 1 ? tile_warps() : d_head <= 128 ? 4 : 2;
   }
-  [[nodiscard]] constexpr bool can_divide_keys() const {
-    return tile_warps() == 1 && !has_fixed_splits;
+  [[nodiscard]] constexpr bool can_divide_keys() const { return tile_warps() == 1; }
+
+  /// Of a step's K, and of the scores that column warps exchange.
+  [[nodiscard]] constexpr int key_bytes() const { return bytes_of(element, keys() * d_head); }
+  [[nodiscard]] constexpr int score_bytes() const {
+    return column_warps() > 1 ? rows * keys() * kFloatBytes : 0;
   }
   [[nodiscard]] constexpr int tile_bytes() const {
-    return kStages * 2 * bytes_of(element, keys() * d_head);
+    return (is_invariant() ? ring : 2 * kStages) * key_bytes() + score_bytes();
   }
   [[nodiscard]] constexpr int shared_bytes() const { return warps() / tile_warps() * tile_bytes(); }
 
   Element element;
   int d_head = 0;
-  int rows = 0;           ///< of a work tile: 8, 16, 32 or 64
-  int heads = 0;          ///< of a group, folded into those rows: a power of two
-  bool has_fixed_splits;  ///< that follow from a unit's length alone, whatever the batch
+  int rows = 0;   ///< of a work tile: 8, 16, 32 or 64
+  int heads = 0;  ///< of a group, folded into those rows: a power of two
+  int ring = 0;   ///< the blocks of K or V that shared memory holds, if it is batch-invariant
 
   friend constexpr bool operator==(const DecodeConfig&, const DecodeConfig&) = default;
 };
@@ -92,6 +105,7 @@ struct DecodeArguments {
   char* splits;  ///< of each unit
   char* slots;
   i64 slot_bytes;
+  int unit_slots;  ///< of a batch-invariant unit that is split: one for each segment
 
   // A warp combines a slice of the columns of one head, for every `combined_tokens`-th token.
   int slice_lanes_log2;  ///< each lane has four of the slice's columns

@@ -6,7 +6,7 @@
 
 namespace tileattn::device {
 
-/// A row of a KV split's result: the values in fp32, and a sector for their SoftmaxState or RowSum.
+/// A row of a KV split's result: the values in fp32, and a sector for their SoftmaxState.
 constexpr int split_row_bytes(int dim_v) { return (dim_v + 8) * kFloatBytes; }
 
 struct Splitting {
@@ -40,6 +40,13 @@ struct TileWork {
     const Splitting shorter = with_remainders(static_cast<float>(splits), idle, split_size);
     const bool gains = shorter.blocks < length && shorter.time + kWorthRemainders < equal.time;
     return gains && shorter.slots <= most_slots ? shorter : equal;
+  }
+
+  /// The only two ways for batch-invariant tiles: whole, or split into all their segments.
+  [[nodiscard]] constexpr Splitting with_segments(bool splits, int segment, float sms,
+                                                  float split_size) const {
+    const int length = splits ? segment : round_up(longest, segment);
+    return {length, slots(ceil_div(longest, length), length), time(length, sms, split_size)};
   }
 
   [[nodiscard]] constexpr bool is_even() const {

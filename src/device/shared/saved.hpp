@@ -11,11 +11,8 @@ namespace tileattn::device {
 
 /// The exponentials of a row's logits add up to sum · exp(max · unit). A sink is not among them.
 struct RowSum {
-  float max;  ///< a score, which may lag behind the highest
+  float max;  ///< a score, which in a flat row may lag behind the highest
   float sum;
-  /// What rounding P to 16 bits added to the sum. The output is 1 + excess / sum times too large.
-  float excess = 0;
-  float filler = 0;  ///< so that a row takes one store
 };
 
 /// An output's residual is a byte of its fp32 value, rounded to this bit. That byte ends with the

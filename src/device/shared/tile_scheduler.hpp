@@ -143,8 +143,8 @@ struct KvSplits {
 };
 
 /// The part of a unit that one partition computes.
-struct Segment {
-  /// For the first segment of a unit of `unit_steps`.
+struct UnitPart {
+  /// For the first part of a unit of `unit_steps`.
   [[nodiscard]] constexpr KvSplits splits(int unit_steps) const {
     return {slot, 1 + ceil_div(unit_steps - steps.end, split_steps)};
   }
@@ -152,14 +152,13 @@ struct Segment {
   Range steps;
   int split_steps;
   int slot;       ///< of its first result; any others follow
-  bool is_whole;  ///< the unit has no other segment
+  bool is_whole;  ///< the unit has no other part
 };
 
 /// Fewer are not worth a result of their own.
 inline constexpr int kFewestSteps = 2;
 /// What starting a unit costs, in steps. So many lie idle before each.
 inline constexpr int kStartingSteps = 2;
-inline constexpr int kMostFixedSplits = 32;
 
 /// A few units of about one length each get the same number of whole partitions. None then starts a
 /// second unit, and there are fewer splits.
@@ -196,21 +195,24 @@ class StreamKPartition {
   [[nodiscard]] constexpr Range steps() const { return own_; }
 
   /// The unit is split where partitions end. `unit` is its place among all steps.
-  [[nodiscard]] constexpr Segment balanced_segment(int ordinal, Range unit) const {
+  [[nodiscard]] constexpr UnitPart balanced_part(int ordinal, Range unit) const {
     return {part_of(unit), length_, split_units_before(ordinal, unit) + index_, own_.covers(unit)};
   }
 
-  /// The unit is split by its own length alone. A split belongs to the partition in which it
-  /// begins. The first partition merges its splits itself, into the slot of the last, so only a
-  /// unit in which a partition ends needs slots.
-  [[nodiscard]] constexpr Segment fixed_segment(int ordinal, Range unit, int tokens) const {
+  /// The unit is split only between its segments, of `length` steps each. The first lacks `missing`
+  /// of those. A segment belongs to the partition in which it begins. The first partition merges
+  /// its segments itself, into the slot of the last, so only a unit in which a partition ends needs
+  /// slots.
+  [[nodiscard]] constexpr UnitPart whole_segments(int ordinal, Range unit, int length, int missing,
+                                                  int unit_slots) const {
     const int steps = unit.end - unit.begin;
-    const int split_steps = max_of(ceil_div(steps, kMostFixedSplits / tokens), kFewestSteps);
     const Range part = part_of(unit);
-    const Range splits{ceil_div(part.begin, split_steps), ceil_div(part.end, split_steps)};
-    const Range own{splits.begin * split_steps, min_of(splits.end * split_steps, steps)};
-    const int first_slot = split_units_before(ordinal, unit) * kMostFixedSplits;
-    return {own, split_steps, first_slot + (splits.begin == 0 ? splits.end - 1 : splits.begin),
+    const Range segments{part.begin == 0 ? 0 : ceil_div(part.begin + missing, length),
+                         ceil_div(part.end + missing, length)};
+    const Range own{max_of(segments.begin * length - missing, 0),
+                    min_of(segments.end * length - missing, steps)};
+    const int first_slot = split_units_before(ordinal, unit) * unit_slots;
+    return {own, length, first_slot + (part.begin == 0 ? segments.end - 1 : segments.begin),
             own.covers({0, steps})};
   }
 

@@ -31,6 +31,15 @@ constexpr T clamp(T value, T least, T most) {
   return max_of(least, min_of(value, most));
 }
 
+template <bool kIsFirst, class First, class Second>
+struct OneOf {
+  using Type = First;
+};
+template <class First, class Second>
+struct OneOf<false, First, Second> {
+  using Type = Second;
+};
+
 /// Older releases of NVRTC have no __builtin_bit_cast.
 template <class To, class From>
 To bit_cast(From from) {

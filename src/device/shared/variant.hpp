@@ -56,6 +56,7 @@ struct Variant {
   bool sinks = false;
   bool dropout = false;
   bool saves = false;      ///< a forward kernel also writes what the backward pass needs
+  bool invariant = false;  ///< a forward kernel follows invariance.hpp
   bool folded = false;     ///< a Hopper forward kernel takes a Folding; the batching is not dense
   bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
   /// For code that reads lengths and pages while earlier kernels may still be writing them.

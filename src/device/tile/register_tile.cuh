@@ -58,7 +58,7 @@ struct Accumulator {
   }
 
   __forceinline__ void scale_row(int i, float factor) {
-    map_row(i, [&](float value) { return value * factor; });
+    map_row(i, [&](float value) { return ptx::multiply(value, factor); });
   }
 
   /// Folds the lane's part of row i into `result`; pairs first, which halves the chain of waits.
@@ -111,6 +111,9 @@ __forceinline__ float reduce_quad(float value, F f) {
 template <int kOuter, int kInner>
 struct Operand {
   u32 blocks[kOuter / 16][kInner / 16][4];
+
+  /// What an Accumulator of the same shape has at (i, j) and (i, j + 1).
+  __forceinline__ u32& pair(int i, int j) { return blocks[i / 2][j / 4][i % 2 + j % 4]; }
 
   template <int kWidth>
   [[nodiscard]] __forceinline__ Operand<kOuter, kWidth> slice(int start) const {

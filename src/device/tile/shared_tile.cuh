@@ -42,9 +42,11 @@ enum class Role {
 };
 
 /// A GEMM operand that stays in shared memory and is loaded a slice of the inner axis at a time.
-template <Role kRole, int kOuter, class Layout>
+/// B may be only every kSpacing-th group of 16 columns, from `first_column` on.
+template <Role kRole, int kOuter, class Layout, int kSpacing = 1>
 struct SharedOperand {
   SharedTile<Layout> tile;
+  u32 first_column = 0;
 
   template <int kWidth>
   [[nodiscard]] __forceinline__ Operand<kOuter, kWidth> slice(int start) const {
@@ -54,11 +56,11 @@ struct SharedOperand {
     constexpr bool kIsTransposed =
         kRole == Role::left_transposed || kRole == Role::right_transposed;
     const auto cursor = kIsTransposed ? tile.cursor(lane() % 8 + third, second)
-                                      : tile.cursor(lane() % 8 + second, third);
+                                      : tile.cursor(lane() % 8 + second, first_column + third);
     Operand<kOuter, kWidth> part;
     part.fill([&](u32(&block)[4], int outer, int inner) {
       if constexpr (kRole == Role::right || kRole == Role::left_transposed) {
-        ptx::load_matrices_transposed(block, cursor.at(start + inner, outer));
+        ptx::load_matrices_transposed(block, cursor.at(start + inner, kSpacing * outer));
       } else {
         ptx::load_matrices(block, cursor.at(outer, start + inner));
       }

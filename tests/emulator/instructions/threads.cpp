@@ -1,10 +1,23 @@
 // Indices, barriers and exchanges between lanes.
 #include <algorithm>
+#include <vector>
 
 #include "machine/cluster.hpp"
 #include "machine/rendezvous.hpp"
 
 namespace emulator {
+namespace {
+
+/// Each thread's operand is its vote, and becomes whether any voted yes.
+void count_votes(const std::vector<Thread*>& threads) {
+  const auto vote_of = [](Thread* thread) -> bool& {
+    return *static_cast<bool*>(thread->operands);
+  };
+  const bool any = std::ranges::any_of(threads, vote_of);
+  for (Thread* thread : threads) vote_of(thread) = any;
+}
+
+}  // namespace
 
 int thread_index() { return current_thread().index; }
 int block_index() { return current_thread().block->index; }
@@ -17,13 +30,8 @@ void sync_block(Site site) {
 bool any_thread(bool vote, Site site) {
   Block& block = *current_thread().block;
   current_thread().operands = &vote;
-  meet(block.barrier, block.threads, "the block's barrier", site, [&] {
-    const auto vote_of = [](Thread* thread) -> bool& {
-      return *static_cast<bool*>(thread->operands);
-    };
-    const bool any = std::ranges::any_of(block.barrier.arrived, vote_of);
-    for (Thread* thread : block.barrier.arrived) vote_of(thread) = any;
-  });
+  meet(block.barrier, block.threads, "the block's barrier", site,
+       [&] { count_votes(block.barrier.arrived); });
   return vote;
 }
 
@@ -48,19 +56,22 @@ void sync_cluster(Site site) {
 
 void wait_for_earlier_kernels() { current_thread().block->earlier_kernels_may_run = false; }
 
-void come_to_named_barrier(int id, int threads, bool waits, Site site) {
+bool come_to_named_barrier(int id, int threads, bool waits, Site site, bool vote) {
   if (id < 1 || id > 15 || threads % 32 != 0) {
     fault(site, "no barrier ", id, " of ", threads, " threads");
   }
   sync_warp(site);  // a GPU counts whole warps
   Thread& thread = current_thread();
   NamedBarrier& barrier = thread.block->named_barriers[id];
+  thread.operands = &vote;
   if (waits) barrier.waiting.push_back(&thread);
   if (++barrier.arrived == threads) {
+    count_votes(barrier.waiting);
     for (Thread* waiting : barrier.waiting) Scheduler::resume(*waiting);
     barrier = {};
   }
   if (waits) Scheduler::active().suspend("a named barrier", site);
+  return vote;
 }
 
 u32 shuffle(u32 value, int from_lane, Site site) {

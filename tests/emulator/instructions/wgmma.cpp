@@ -92,12 +92,15 @@ void multiply_into(std::vector<float>& c, const std::vector<std::uint16_t>& oper
   std::vector<float> values(operands.size());
   std::ranges::transform(operands, values.begin(), [&](std::uint16_t bits) { return table[bits]; });
   const int columns = common.columns;
+  // As in mma.sync, the products are summed before they meet C. The two agree on a GPU too.
   for (int row = 0; row < 16; ++row) {
+    float product[256] = {};
     for (int k = 0; k < kInner; ++k) {
       const float a = values[row * kInner + k];
       const float* b = &values[16 * kInner + k * columns];
-      for (int column = 0; column < columns; ++column) c[row * columns + column] += a * b[column];
+      for (int column = 0; column < columns; ++column) product[column] += a * b[column];
     }
+    for (int column = 0; column < columns; ++column) c[row * columns + column] += product[column];
   }
 }
 

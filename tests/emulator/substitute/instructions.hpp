@@ -37,7 +37,8 @@ void sync_block(Site site);
 void sync_warp(Site site);
 void sync_cluster(Site site);
 void wait_for_earlier_kernels();
-void come_to_named_barrier(int id, int threads, bool waits, Site site);
+/// Returns whether any thread that waited voted yes.
+bool come_to_named_barrier(int id, int threads, bool waits, Site site, bool vote = false);
 u32 shuffle(u32 value, int from_lane, Site site);
 int reduce_lanes(int own, int (*combine)(int, int), Site site);
 bool any_lane(bool vote, Site site);

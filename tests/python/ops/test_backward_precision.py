@@ -193,7 +193,7 @@ def test_autograd_keeps_less_than_one_more_output(place):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes), lambda x: x):
         out, lse = tileattn.attention(*inputs, return_lse=True)
-    assert sum(kept) - sum(x.nbytes for x in (*inputs, out, lse)) == out.numel() + 16 * lse.numel()
+    assert sum(kept) - sum(x.nbytes for x in (*inputs, out, lse)) == out.numel() + 8 * lse.numel()
 
 
 @pytest.mark.parametrize("key", [3, 200, 399])

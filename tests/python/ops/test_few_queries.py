@@ -19,9 +19,7 @@ def few_queries(dtype="bf16", **shape):
     ("shape", "options", "is_decoded"),
     [
         ({"seq_q": 8, "seq_k": 5000}, {}, True),
-        ({"seq_q": 8, "seq_k": 257}, {"batch_invariant": True}, True),
-        ({"seq_q": 9}, {"batch_invariant": True}, False),
-        ({"seq_k": 256}, {"batch_invariant": True}, False),
+        ({"seq_k": 5000}, {"batch_invariant": True}, True),
         ({"seq_k": 256}, {}, True),
         ({"batch": 64, "seq_k": 20, "heads": 2}, {}, False),
         ({"dim": 264}, {}, False),

@@ -126,11 +126,6 @@ def test_sharp_rows(gpu, sms):
     through("split", gpu.check, (q * 20).astype(q.dtype), k, v, causal=True, gaussian=False)
 
 
-def test_batch_invariance_keeps_plain_tiles(gpu, sms):
-    (plan,) = _core.logged_plans(lambda: gpu.check(*long_row(), causal=True, batch_invariant=True))
-    assert "folded" not in " ".join(plan.kernels)
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_all_features_on_packed_sequences(gpu, sms, seed):
     kernels, lengths = (
@@ -146,7 +141,7 @@ def test_all_features_on_packed_sequences(gpu, sms, seed):
     through(kernels, gpu.check, *inputs, **packing, **options)
 
 
-def test_alibi_without_a_causal_mask_starts_each_split_near_the_diagonal(gpu, sms):
+def test_alibi_without_a_causal_mask(gpu, sms):
     slopes = np.float32([0.5, 0.01, 0.001, 0])
     through("split", gpu.check, *long_row(), alibi_slopes=slopes, q_offset=2500)
 
@@ -173,7 +168,7 @@ def test_a_split_forward_saves_what_rounding_drops(gpu, sms, sharpness):
     q, v = (q * sharpness).astype(q.dtype), (v + 30).astype(v.dtype)
     inputs = (q, k, v, random_upstream(q, v)[0])
     split = through("split", gpu.run_backward, *inputs, causal=True)
-    whole = gpu.run_backward(*inputs, causal=True, batch_invariant=True)
+    whole = gpu.run_backward(*inputs, causal=True, config="ampere")
     exact = reference.gradients(*inputs, causal=True)
     for name in ("d_q", "d_k"):
         errors = [np.linalg.norm(each[name].astype(float) - exact[name]) for each in (split, whole)]
@@ -250,12 +245,6 @@ def test_a_chunk_and_decodes_share_the_gpu_in_any_ratio(gpu, decoded_keys):
     (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 24, *[1] * 21], 4))
     assert "decode" in plan.kernels[0]
     assert "hopper_combine" in plan.kernels[2]
-
-
-def test_folded_tiles_take_a_few_decodes_too(gpu):
-    cache = random_cache([9000, 6000, 3], kv_heads=1)
-    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 70, 1], 4))
-    assert not any("decode" in kernel for kernel in plan.kernels)
 
 
 def test_packed_draft_tokens_of_a_large_group_are_folded(gpu, sms):

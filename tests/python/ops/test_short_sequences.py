@@ -51,7 +51,7 @@ def on_short_kernel(function, *arguments, **options):
     [
         ({"seq_k": 65}, {}),
         ({}, {"config": "ampere"}),
-        ({}, {"batch_invariant": True}),
+        ({}, {"batch_invariant": True, "bias": np.zeros((1, 1, 1, 1), np.float32)}),
     ],
 )
 def test_other_calls_stay_with_the_tiled_families(gpu, shape, options):

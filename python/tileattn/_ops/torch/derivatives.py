@@ -18,7 +18,7 @@ Backward = Callable[[Call, Results, bool, bool], TensorGradients]
 
 # As src/core/saved_layout.hpp lays out what the forward saves.
 RESIDUAL_COLUMNS = 32
-ROW_SUM_WORDS = 4
+ROW_SUM_WORDS = 2
 
 
 def forward_and_save(call: Call) -> tuple[Tensor, Tensor, Tensor]:

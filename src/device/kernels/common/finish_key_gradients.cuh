@@ -28,8 +28,10 @@ class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
     if (row >= problem.forward.whole.keys || splits == 1) return;
 
     const auto finish = [&](const Tensor<char>& sum, const Tensor<char>& parts, int dim) {
-      add_up(sum.at(index.batch, index.head, row), parts.at(index.batch, index.head * splits, row),
-             parts.head_stride, splits, dim);
+      char* const to = sum.at(index.batch, index.head, row);
+      const char* const first = parts.at(index.batch, index.head * splits, row);
+      if (problem.splits.are_fp32) return add_up<true>(to, first, parts.head_stride, splits, dim);
+      add_up<false>(to, first, parts.head_stride, splits, dim);
     };
     finish(arguments.d_k, problem.d_k, problem.forward.dim);
     finish(arguments.d_v, problem.d_v, problem.forward.dim_v);
@@ -51,16 +53,23 @@ class FinishKeyGradients : SequenceHead<kConfig.element, kVariant> {
     return this->read_key_rows(problem, used);
   }
 
+  template <bool kAreFp32>
   static __forceinline__ void add_up(char* to, const char* first, i64 stride, int splits, int dim) {
     for (int column = ptx::thread_index() % kRowLanes * kChunkElements; column < dim;
          column += kRowLanes * kChunkElements) {
       float sums[kChunkElements] = {};
 #pragma unroll 4
       for (int split = 0; split < splits; ++split) {
-        const Chunk part = ptx::load_global(first + split * stride + bytes_of(kElement, column));
+        constexpr int kBytes = kAreFp32 ? kFloatBytes : bytes_of(kElement);
+        constexpr int kAtOnce = kChunkBytes / kBytes;
 #pragma unroll
-        for (int n = 0; n < kChunkElements; ++n) {
-          sums[n] += ptx::unpack<kElement>(part.pairs[n / 2], n % 2);
+        for (int n = 0; n < kChunkElements; n += kAtOnce) {
+          const Chunk part = ptx::load_global(first + split * stride + kBytes * (column + n));
+#pragma unroll
+          for (int m = 0; m < kAtOnce; ++m) {
+            sums[n + m] += kAreFp32 ? as_float(part.pairs[m % 4])
+                                    : ptx::unpack<kElement>(part.pairs[m / 2], m % 2);
+          }
         }
       }
       Chunk rounded;

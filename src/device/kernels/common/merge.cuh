@@ -69,12 +69,13 @@ struct MergedVector : SoftmaxState {
     SoftmaxState highest;
 #pragma unroll
     for (const float lse : lses) highest.max = ptx::max(highest.max, lse);
-    merge(highest);
+    merge(highest, kLog2e);
 
     const float kept = sum;
     float factors[kCount];
 #pragma unroll
-    for (int part = 0; part < kCount; ++part) factors[part] = merge_lower({lses[part], 1}).of_new;
+    for (int part = 0; part < kCount; ++part)
+      factors[part] = merge_lower({lses[part], 1}, kLog2e).of_new;
 
     // The mean stays normalised, so that it cannot overflow. Adding nothing changes no bit.
     const float inverse = ptx::reciprocal(sum);
@@ -159,7 +160,9 @@ struct Merge {
       });
     } else {
       Vector::store(arguments.result.out.at(row, column), state.mean);
-      if (vector == 0) ptx::store_global(arguments.result.lse.at(row), state.lse());
+      if (vector == 0)
+        ptx::store_global(arguments.result.lse.at(row),
+                          SinkFractions::lse_of({state.max, state.sum}, 1));
     }
   }
 };

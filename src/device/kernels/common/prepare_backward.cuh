@@ -152,10 +152,10 @@ class PrepareBackward {
 
   [[nodiscard]] __forceinline__ Row read_row(int row) const {
     if (!queries_.holds(first_query_ + row)) return {{.lse = -ptx::infinity()}};
-    const auto [sums] = ptx::load_global(at(problem_.forward.saved.row_sums, row));
+    const u64 keys = ptx::load_bits<sizeof(RowSum)>(at(problem_.forward.saved.row_sums, row));
     return {{.lse = read(problem_.forward.lse, row),
              .d_lse = arguments_.d_lse.data != nullptr ? read(arguments_.d_lse, row) : 0,
-             .keys = {as_float(sums[0]), as_float(sums[1]), as_float(sums[2])}}};
+             .keys = bit_cast<RowSum>(keys)}};
   }
 
   __forceinline__ void write_row(int row, const Row& own, bool has_maxima) const {

@@ -11,13 +11,13 @@
 
 namespace tileattn::device {
 
-template <Element kElement, bool kHasFixedSplits, Variant kVariant>
+template <Element kElement, Variant kVariant>
 class Combine {
  public:
   using Arguments = DecodeArguments;
   static constexpr int kThreads = Arguments::kCombiningThreads;
   static_assert(kThreads == PageCheck::kThreads);
-  static constexpr int kCtasPerSm = kHasFixedSplits ? 6 : 4;
+  static constexpr int kCtasPerSm = 4;
 
   static __forceinline__ void run(const Arguments& arguments) {
     const ForwardProblem& problem = arguments.problem;
@@ -32,6 +32,7 @@ class Combine {
     ptx::wait_for_earlier_kernels();
     if (index >= problem.ragged.batch_size) return;
 
+    const float sink = read_sink<kElement>(problem, index, head);
     const int used = used_sequences<kVariant>(problem);
     const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index, used);
     if (kVariant.paged && arguments.takes_any_length && slice == 0)
@@ -47,12 +48,13 @@ class Combine {
 
       const SplitRows parts{arguments.row_in(splits.first_slot, in_unit, head),
                             arguments.slot_bytes, splits.count, problem.dim_v};
-      char* const out = problem.out.at(index, head, rows.begin + token);
-      const SoftmaxState all = kHasFixedSplits ? merge_in_order(parts, slice, out)
-                                               : merge_at_once(arguments, parts, slice, out);
-      if (slice == 0 && lane() == 0 && problem.lse.data != nullptr) {
-        ptx::store_global(problem.lse.at(index, head, rows.begin + token), all.lse());
-      }
+      auto merged = MergedSlice<1, kVariant.invariant>::template of<Arguments::kSplitsAtOnce>(
+          parts, {arguments.slice_lanes_log2}, slice, problem.scalars.unit_log2);
+      const float lse = merged.finish(problem.scalars.unit, sink).lse;
+      merged.template store<kElement>(problem.out.at(index, head, rows.begin + token),
+                                      problem.dim_v);
+      if (slice == 0 && lane() == 0 && problem.lse.data != nullptr)
+        ptx::store_global(problem.lse.at(index, head, rows.begin + token), lse);
     }
   }
 
@@ -67,61 +69,6 @@ class Combine {
       const int row = static_cast<int>(other) + (other < inside.begin ? 0 : count);
       fill_rows<kElement>(problem, 0, {row, row + 1}, arguments.heads.value(), 0,
                           [&](int head) { return read_sink<kElement>(problem, 0, head); });
-    }
-  }
-
-  static __forceinline__ SoftmaxState merge_at_once(const Arguments& arguments,
-                                                    const SplitRows& rows, int slice, char* out) {
-    auto merged =
-        MergedSlice<>::of<Arguments::kSplitsAtOnce>(rows, {arguments.slice_lanes_log2}, slice);
-    merged.scale(merged.state.output_factor());
-    merged.template store<kElement>(out, rows.dim);
-    return merged.state;
-  }
-
-  /// Goes on from the decode kernel's sum, split by split as that does. A lane has one column, and
-  /// works out one split's Rescale for all.
-  static __forceinline__ SoftmaxState merge_in_order(const SplitRows& rows, int slice, char* out) {
-    static_assert(kMostFixedSplits == 32);
-    const int column = 32 * slice + static_cast<int>(lane());
-    float values[kMostFixedSplits];
-    for_each_eight(rows.count, [&](int split) {
-      values[split] = as_float(
-          ptx::load_bits<4>(rows.row_of(split) + kFloatBytes * min_of(column, rows.dim - 1)));
-    });
-    const SoftmaxState own = rows.state_of(static_cast<int>(lane()));
-
-    SoftmaxState before;
-    SoftmaxState all{ptx::max(kLowestFloat, own.max)};
-#pragma unroll
-    for (int bit = 1; bit < 32; bit *= 2) {
-      const float other = ptx::shuffle_xor(all.max, bit);
-      if ((lane() & bit) != 0) before.max = ptx::max(before.max, other);
-      all.max = ptx::max(all.max, other);
-    }
-    const auto [of_old, of_new] = before.merge(own);
-
-    float sum = 0;
-    for_each_eight(rows.count, [&](int split) {
-      const auto of_split = [&](float number) {
-        return as_float(ptx::broadcast(bits_of(number), split));
-      };
-      const SoftmaxState::Rescale rescale{of_split(of_old), of_split(of_new)};
-      all.sum = rescale(all.sum, of_split(own.sum));
-      sum = rescale(sum, values[split]);
-    });
-    if (column < rows.dim) {
-      store_number<kElement>(out + bytes_of(kElement, column), sum * all.output_factor(), false);
-    }
-    return all;
-  }
-
-  template <class F>
-  static __forceinline__ void for_each_eight(int count, F f) {
-#pragma unroll
-    for (int split = 0; split < kMostFixedSplits; ++split) {
-      if (split % 8 == 0 && split >= count) break;
-      f(split);
     }
   }
 };

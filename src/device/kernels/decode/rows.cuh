@@ -17,19 +17,26 @@ class DecodeRows {
   static constexpr int kLaneRows = min_of(kConfig.rows, DecodeConfig::kWarpRows) / 8;
   static constexpr int kValueDim = value_width(kConfig.d_head, kVariant);
   using Queries = Operand<16, kConfig.d_head>;
-  using Output = Accumulator<16, kValueDim>;
+  /// Column warps take turns at groups of 16 columns, which count from the warp's first_column().
+  struct Output : Accumulator<16, kValueDim / kConfig.column_warps()> {
+    static __forceinline__ int column(int j, u32 own = lane()) {
+      return j / 4 * 16 * kConfig.column_warps() + Accumulator<16, 16>::column(j % 4, own);
+    }
+  };
   using Result = PartialOutput<Output, kLaneRows>;
 
   /// `rank` is the warp's place among those of its partition.
   __forceinline__ DecodeRows(const DecodeArguments& arguments, u32 rank)
       : arguments_(arguments), problem_(arguments.problem) {
     const auto [kv_head, tile] = arguments.group_tiles.divide(rank / kConfig.tile_warps());
-    const int first_row = rank % kConfig.tile_warps() * DecodeConfig::kWarpRows;
+    const int first_row =
+        rank % kConfig.tile_warps() / kConfig.column_warps() * DecodeConfig::kWarpRows;
     const int group = problem_.group.value();
     kv_head_ = kv_head;
     heads_ = {kv_head * group + tile * kConfig.heads + first_row % kConfig.heads,
               (kv_head + 1) * group};
     tokens_before_ = first_row / kConfig.heads;
+    first_column_ = 16 * static_cast<int>(rank % kConfig.column_warps());
   }
 
   static __forceinline__ auto columns(int dim) { return columns_of<kVariant.narrow>(dim); }
@@ -49,8 +56,9 @@ class DecodeRows {
     return {heads_.begin, min_of(heads_.begin + kConfig.heads, heads_.end)};
   }
   [[nodiscard]] __forceinline__ int kv_head() const { return kv_head_; }
+  [[nodiscard]] __forceinline__ int first_column() const { return first_column_; }
   [[nodiscard]] __forceinline__ bool has_first_row() const {
-    return heads_.begin == 0 && tokens_before_ == 0;
+    return heads_.begin == 0 && tokens_before_ == 0 && first_column_ == 0;
   }
 
   [[nodiscard]] __forceinline__ Queries load_queries(const WorkTile& work) const {
@@ -62,29 +70,31 @@ class DecodeRows {
     }
     Queries queries;
     queries.fill_pairs({0, kConfig.d_head}, [&](int i, int j) {
-      const int column = Output::column(j, 0);
+      const int column = Accumulator<16, kConfig.d_head>::column(j, 0);
       const bool is_used = i < kLaneRows && columns(problem_.dim).holds(column);
       return is_used ? ptx::load_bits<4>(rows[i] + bytes_of(kElement, column)) : 0U;
     });
     return queries;
   }
 
-  /// `result` is normalised.
   __forceinline__ void write(const Result& result, const WorkTile& work) const {
+    const float sink = kVariant.sinks ? work.request.read(problem_.sinks) : 0;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       if (!exists(work, i)) continue;
-      char* const out = problem_.out.at(work.request.batch, head_of(i), row_of(work, i));
+      const auto row = RowResult::of<kVariant.sinks>(result.states[i], problem_.scalars.unit, sink);
+      char* const out = problem_.out.at(work.request.batch, head_of(i), row_of(work, i)) +
+                        bytes_of(kElement, first_column_);
 #pragma unroll
       for (int j = 0; j < Output::kLaneColumns; j += 2) {
-        if (!columns(problem_.dim_v).holds(Output::column(j, 0))) continue;
+        if (!columns(problem_.dim_v).holds(first_column_ + Output::column(j, 0))) continue;
         store_word(out + bytes_of(kElement, Output::column(j)),
-                   ptx::pack<kElement>(result.values(i, j), result.values(i, j + 1)));
+                   ptx::pack<kElement>(result.values(i, j) * row.factor,
+                                       result.values(i, j + 1) * row.factor));
       }
-      if (Output::column(0) == 0 && problem_.lse.data != nullptr) {
+      if (first_column_ + Output::column(0) == 0 && problem_.lse.data != nullptr)
         ptx::store_global(problem_.lse.at(work.request.batch, head_of(i), row_of(work, i)),
-                          result.states[i].max);
-      }
+                          row.lse);
     }
   }
 
@@ -93,7 +103,7 @@ class DecodeRows {
     for (int i = 0; i < kLaneRows; ++i) {
       if (!exists(work, i)) continue;
       result.store_row(i, arguments_.row_in(slot, tokens_before_ + token_of(i), head_of(i)),
-                       problem_.dim_v, columns(problem_.dim_v), lane());
+                       problem_.dim_v, columns(problem_.dim_v), lane(), first_column_);
     }
   }
 
@@ -114,7 +124,8 @@ class DecodeRows {
   const ForwardProblem& problem_;
   int kv_head_;
   int tokens_before_;  // those of the work tile's earlier warps
-  Range heads_;        // from the warp's first to the end of its group
+  int first_column_;
+  Range heads_;  // from the warp's first to the end of its group
 };
 
 }  // namespace tileattn::device

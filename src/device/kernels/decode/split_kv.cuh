@@ -5,14 +5,18 @@
 //           The tiles of a stream-K partition have the same keys of all KV heads, and so read whole
 //           pages together. Each warp adds up the lengths to find its steps. If the tiles are
 //           few, the warps of a block instead divide the keys of one, and the first writes it.
+//           A batch-invariant tile always takes a block. It must go through its keys in one order,
+//           so warps with the same rows divide the keys of Q Kᵀ and the columns of P V.
 // Shared    [ stages of K and V ] for each warp, or for the warps that share keys
-// Barriers  One for each step, of the warp or of the block. One of the block for each
-//           round of a merge, and one after it.
+//           [ ring of K and V ][ scores ] if it is batch-invariant
+// Barriers  One for each step, of the warp or of the block, or two with the ring. One of the block
+//           for each round of a merge, and one after it.
 #pragma once
 
 #include "device/attention/mask.cuh"
 #include "device/attention/score_function.cuh"
 #include "device/attention/softmax.cuh"
+#include "device/kernels/decode/ring.cuh"
 #include "device/kernels/decode/stages.cuh"
 #include "device/tile/gemm.cuh"
 
@@ -68,8 +72,9 @@ class Decode {
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kDim = kConfig.d_head;
   static constexpr int kTileThreads = 32 * kConfig.tile_warps();
-  static constexpr int kStepsAhead = 4;
+  static constexpr int kStepsAhead = kConfig.is_invariant() ? 2 : 4;
   static_assert(kConfig.heads <= 8 || !differs_by_head(kVariant), "a lane then has one head");
+  static_assert(!kConfig.is_invariant() || !kVariant.hides_keys());
   static_assert(kVariant.mask != Mask::per_key, "the lanes' heads differ, so they share no flags");
 
   using WorkTile = DecodeWorkTile<kConfig, kVariant>;
@@ -78,8 +83,12 @@ class Decode {
   using Rows = DecodeRows<kConfig, kVariant>;
   using Result = typename Rows::Result;
 
-  /// To the masks and the score function, a row is its token.
-  struct Scores : Accumulator<16, kKeys> {
+  using Softmax = OnlineSoftmax<kElement, Rows::kLaneRows>;
+  using Stages = typename OneOf<kConfig.is_invariant(), DecodeRing<kConfig, kVariant>,
+                                DecodeStages<kConfig, kVariant>>::Type;
+
+  /// The warp's own. To the masks and the score function, a row is its token.
+  struct Scores : Accumulator<16, kKeys / kConfig.column_warps()> {
     static __forceinline__ int row(int i, u32 own = lane()) { return Rows::token_of(i, own); }
   };
 
@@ -92,10 +101,11 @@ class Decode {
     scheduler.for_each(arguments, requests, [&](const WorkTile& work) {
       const typename Requests::Guess request(work.request.batch, work.request.own_sequence);
       const Range steps = work.steps;
-      const int end = work.first_key(min_of(steps.begin + steps_left, steps.end));
+      const int count = min_of(steps_left, steps.end - steps.begin);
+      const int first = work.first_key(steps.begin + (kConfig.is_invariant() ? count - 1 : 0));
 #pragma unroll 1
-      for (int key = work.first_key(steps.begin) + ptx::thread_index() % kTileThreads; key < end;
-           key += kTileThreads) {
+      for (int n = ptx::thread_index() % kTileThreads; n < count * kKeys; n += kTileThreads) {
+        const int key = first + n;
         const auto [page, row] = find_keys(problem.pages, request, key);
         if (page < 0) continue;
         const char* const k = ptx::opaque(arguments.k.at(page, kv_head, row));
@@ -135,9 +145,9 @@ class Decode {
   }
 
   __forceinline__ void compute() {
-    const Segment& segment = work_.segment;
-    if constexpr (kConfig.has_fixed_splits) {
-      compute_fixed_splits();
+    const UnitPart& part = work_.part;
+    if constexpr (kConfig.is_invariant()) {
+      compute_segments();
       stages_.finish();
     } else {
       Result result = attend(work_.steps);
@@ -148,72 +158,96 @@ class Decode {
           if (ptx::thread_index_afresh() >= 32) return;
         }
       }
-      if (segment.is_whole) {
-        rows_.write(result.normalised(), work_);
-      } else {
-        rows_.leave_in_slot(result, work_, segment.slot);
-      }
+      deliver(result);
     }
     if (WorkTile::is_unsplit(arguments_)) return;
-    if (segment.steps.begin == 0 && rows_.has_first_row() && lane() == 0) {
-      const KvSplits splits = segment.splits(work_.blocks.end - work_.blocks.begin);
+    if (part.steps.begin == 0 && rows_.has_first_row() && lane() == 0) {
+      const KvSplits splits = part.splits(work_.blocks.end - work_.blocks.begin);
       ptx::store_global(arguments_.splits + work_.ordinal * sizeof(KvSplits),
                         as_float(splits.first_slot), as_float(splits.count));
     }
   }
 
-  __forceinline__ void compute_fixed_splits() {
-    const Segment& segment = work_.segment;
-    const bool adds_up = segment.steps.begin == 0;
-    // Behind an opaque address a wide sum stays in local memory, and leaves the loop its registers.
-    Result storage;
-    Result& sum = kDim > 128 ? *ptx::opaque(&storage) : storage;
-    sum.values.clear();
-    int slot = segment.slot;
-#pragma unroll 1
-    for (int step = segment.steps.begin; step < segment.steps.end; step += segment.split_steps) {
-      const Result split = attend({step, min_of(step + segment.split_steps, segment.steps.end)});
-      if (adds_up) {
-        sum.merge(split);
-      } else {
-        rows_.leave_in_slot(split, work_, slot++);
-      }
-    }
-    if (segment.is_whole) {
-      rows_.write(sum.normalised(), work_);
-    } else if (adds_up) {
-      rows_.leave_in_slot(sum, work_, slot);
+  __forceinline__ void deliver(const Result& result) const {
+    if (work_.part.is_whole) {
+      rows_.write(result, work_);
+    } else {
+      rows_.leave_in_slot(result, work_, work_.part.slot);
     }
   }
 
+  /// The part that has a unit's first segments merges them itself.
+  __forceinline__ void compute_segments() {
+    const Range steps = work_.steps;
+    // Behind an opaque address a wide sum stays in local memory, and leaves the loop its registers.
+    Result storage;
+    Result& sum = Rows::Output::kColumns > 64 ? *ptx::opaque(&storage) : storage;
+    int slot = work_.part.slot;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end;) {
+      const int later = static_cast<u32>(work_.first_key(step)) / kKeys % segment_blocks(kKeys);
+      const int end = min_of(step + 1 + later, steps.end);
+      const Result segment = attend({step, end});
+      if (steps.begin > 0) {
+        rows_.leave_in_slot(segment, work_, slot++);
+      } else if (step == 0) {
+        sum = segment;
+      } else {
+        sum.merge(segment, arguments_.problem.scalars.unit_log2);
+      }
+      step = end;
+    }
+    if (steps.begin == 0) deliver(sum);
+  }
+
   __forceinline__ Result attend(Range steps) {
-    const ForwardProblem& problem = arguments_.problem;
+    Softmax softmax(arguments_.problem.scalars);
+    Result result;
+    result.values.clear();
+    const auto add = [&](auto& scores, const auto& v) {
+      const auto p = softmax.template update<false>(scores, result.values);
+      Gemm<kElement, kKeys, 16, false>::into(result.values, p, v);
+    };
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step) {
+      if constexpr (kConfig.is_invariant()) {
+        const int key = work_.first_key(step) + stages_.first_own_key();
+        const Scores own = score(score_function(key), stages_.acquire_k(step), key);
+        Accumulator<16, kKeys> scores;
+        const auto v = stages_.acquire_v(step, own, scores);
+        add(scores, v);
+      } else {
+        const int key = work_.first_key(step);
+        const auto function = score_function(key);
+        const auto [k, v] = acquire(step);
+        Scores scores = score(function, as_right_transposed(k), key);
+        add(scores, as_right(v));
+      }
+    }
+    softmax.finish_split(result);
+    if (kVariant.paged && stages_.has_met_missing_page()) result.spoil();
+    return result;
+  }
+
+  [[nodiscard]] __forceinline__ auto score_function(int key) const {
+    return ScoreFunction<kElement, kVariant, Scores>(arguments_.problem, work_.request,
+                                                     rows_.first_token(work_), key);
+  }
+
+  template <class Function, class Keys>
+  [[nodiscard]] __forceinline__ Scores score(const Function& function, const Keys& k,
+                                             int key) const {
     const Sequence& sequence = work_.request.own_sequence;
     const int token = rows_.first_token(work_);
     const Range unmasked = sequence.seen_by_all<kVariant>(
-        {token, token + ceil_div(kConfig.tokens(), kConfig.tile_warps())});
-    OnlineSoftmax<kElement, Rows::kLaneRows, true> softmax(problem.scalars);
-    Result result;
-    result.values.clear();
-#pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step) {
-      const int key = work_.first_key(step);
-      const ScoreFunction<kElement, kVariant, Scores> score_function(problem, work_.request, token,
-                                                                     key);
-      const auto [k, v] = acquire(step);
-      Scores scores;
-      scores.clear();
-      Gemm<kElement, kDim, 32, false>::into(scores, queries_, as_right_transposed(k));
-      score_function.apply_to(scores);
-      if (!unmasked.covers({key, key + kKeys})) mask<kVariant>(scores, sequence, token, key);
-      softmax.template update<false>(scores, result.values);
-      Gemm<kElement, kKeys, 16, false>::into(result.values, to_operand<kElement>(scores),
-                                             as_right(v));
-    }
-    softmax.finish_split(result, problem.scalars.unit);
-    if (kVariant.paged && stages_.has_met_missing_page()) result.spoil();
-    if (kVariant.sinks && steps.begin == 0) result.add_sink(work_.request.read(problem.sinks));
-    return result;
+        {token, token + ceil_div(kConfig.tokens(), kConfig.row_warps())});
+    Scores scores;
+    scores.clear();
+    Gemm<kElement, kDim, 32, false>::into(scores, queries_, k);
+    function.apply_to(scores);
+    if (!unmasked.covers({key, key + Scores::kColumns}))
+      mask<kVariant>(scores, sequence, token, key);
+    return scores;
   }
 
   /// A step's K and V. The rows that a mask hides from all of the warp's heads are cleared.
@@ -234,7 +268,7 @@ class Decode {
   const Arguments& arguments_;
   const Rows& rows_;
   const WorkTile& work_;
-  DecodeStages<kConfig, kVariant> stages_;
+  Stages stages_;
   typename Rows::Queries queries_;
 };
 

@@ -1,9 +1,7 @@
 // The keys and values of one decode work tile, on their way through the stages of its warps.
 #pragma once
 
-#include "device/attention/paged_keys.cuh"
-#include "device/attention/request.cuh"
-#include "device/kernels/decode/rows.cuh"
+#include "device/kernels/decode/cache_runs.cuh"
 
 namespace tileattn::device {
 
@@ -29,19 +27,15 @@ class DecodeStages {
                                u32 own_warp)
       : arguments_(arguments),
         work_(work),
-        kv_head_(kv_head),
         first_row_(own_warp % kWarps * kPageRun),
         stages_(ptx::shared_memory() + own_warp / kWarps * kConfig.tile_bytes()),
-        runs_(arguments.problem.pages, work.request,
-              work.first_key(work.steps.begin) + first_row_) {}
+        runs_(arguments.problem, work, kv_head, work.first_key(work.steps.begin) + first_row_) {}
 
   /// Starts the first copies.
   __forceinline__ void start() {
 #pragma unroll 1
     for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(work_.steps.begin + ahead);
-    // Here this load waits in the shadow of those copies.
-    if constexpr (kVariant.paged)
-      runs_.miss_if(exceeds_cache(arguments_.problem, work_.request.batch));
+    runs_.check_length();
   }
 
   /// In place of the first acquire(). The warp has copied only to its own rows, so it needs no
@@ -60,8 +54,7 @@ class DecodeStages {
   }
 
   [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
-    const bool own = runs_.has_met_missing_page();
-    return kWarps > 1 ? ptx::any_thread(own) : ptx::any_lane(own);
+    return runs_.has_met_missing_page();
   }
 
   __forceinline__ void finish() const {
@@ -97,7 +90,7 @@ class DecodeStages {
       typename Rows::Result more;
       for_each_pair(more, stages_ + distance * kConfig.tile_bytes(),
                     [](u32 from, float& a, float& b) { ptx::load_shared(from, a, b); });
-      result.merge(more);
+      result.merge(more, arguments_.problem.scalars.unit_log2);
     }
     if (!WorkTile::is_unsplit(arguments_)) ptx::sync_block();  // another tile may follow
   }
@@ -122,47 +115,11 @@ class DecodeStages {
         ptx::commit_copies();
         continue;
       }
-      const auto k = stage.k.from_row(row);
-      const auto v = stage.v.from_row(row);
-      const ForwardProblem& problem = arguments_.problem;
-      if (!kVariant.paged || problem.pages.has_whole_runs) [[likely]] {
-        const PlaceInCache run = runs_.next_run();
-        const auto rows = visible_rows(run, work_.first_key(step) + row);
-        run_copy(k, arguments_.k, run).load_once(rows, Rows::columns(problem.dim));
-        run_copy(v, arguments_.v, run).load_once(rows, Rows::columns(problem.dim_v));
-      } else {
-        runs_.next_keys();
-        gather(k, arguments_.k, problem.dim);
-        gather(v, arguments_.v, problem.dim_v);
-      }
+      runs_.next(work_.first_key(step) + row, [&](auto copy_run) {
+        copy_run(stage.k.from_row(row), arguments_.k, arguments_.problem.dim);
+        copy_run(stage.v.from_row(row), arguments_.v, arguments_.problem.dim_v);
+      });
     }
-  }
-
-  template <class Layout>
-  __forceinline__ void gather(SharedTile<Layout> to, const Tensor<const char>& cache,
-                              int dim) const {
-    const auto row_of = runs_.rows_in(cache);
-    TileCopy<Layout, kPageRun, 32, const char>(to, cache.at(0, kv_head_, 0), 0)
-        .template gather<true, true>([&](int pass, int rest) { return row_of(pass + rest); },
-                                     Rows::columns(dim));
-  }
-
-  [[nodiscard]] __forceinline__ auto visible_rows(PlaceInCache run, int first_key) const {
-    const Range keys = work_.request.own_sequence.template visible<kVariant>().from(first_key);
-    const int end = run.page < 0 ? 0 : keys.end;
-    if constexpr (kVariant.windowed) {
-      return Range{keys.begin, end};
-    } else {
-      return Below{end};
-    }
-  }
-
-  template <class Layout>
-  __forceinline__ auto run_copy(SharedTile<Layout> to, const Tensor<const char>& cache,
-                                PlaceInCache run) const {
-    TileCopy<Layout, kPageRun, 32, const char> copy(to, cache.at(0, kv_head_, 0), cache.row_stride);
-    copy.move_bytes(row_in(cache, run).offset);
-    return copy;
   }
 
   [[nodiscard]] __forceinline__ Stage stage_of(u32 step) const {
@@ -172,10 +129,9 @@ class DecodeStages {
 
   const DecodeArguments& arguments_;
   const WorkTile& work_;
-  int kv_head_;
   int first_row_;
   u32 stages_;
-  RunFinder<typename WorkTile::Head, kWarps * kPageRun> runs_;
+  CacheRuns<kConfig, kVariant, kWarps * kPageRun> runs_;
 };
 
 }  // namespace tileattn::device

@@ -15,19 +15,20 @@ struct DecodeWorkTile {
     return kConfig.can_divide_keys() && arguments.schedule.divides_keys;
   }
   static __forceinline__ bool is_unsplit(const DecodeArguments& arguments) {
-    return !kConfig.has_fixed_splits && arguments.schedule.is_unsplit;
+    return arguments.schedule.is_unsplit;
   }
 
+  /// A batch-invariant tile walks backwards, as the tiled kernels do.
   [[nodiscard]] __forceinline__ int first_key(int step) const {
-    return (blocks.begin + step) * kConfig.keys();
+    return (kConfig.is_invariant() ? blocks.end - 1 - step : blocks.begin + step) * kConfig.keys();
   }
 
   Head request;
   int first_token;
   Range blocks;  ///< of keys: the whole unit's steps
   int ordinal;   ///< of the unit
-  Segment segment;
-  Range steps;  ///< the warp's part of the segment, which may be empty
+  UnitPart part;
+  Range steps;  ///< the warp's own among those of the part, which may be empty
 };
 
 /// A partition, and the requests that it may meet. For a whole warp.
@@ -63,7 +64,7 @@ struct DecodeScheduler {
       partitions = clamp(static_cast<int>(own), 1, partitions);
     }
     // With more steps, a warp's restarts matter less than the partitions that would stay idle.
-    if (!kConfig.has_fixed_splits && 1 < count && count <= partitions &&
+    if (!kConfig.is_invariant() && 1 < count && count <= partitions &&
         (WorkTile::divides_keys(arguments) || total <= kMostAlignedSteps * partitions)) {
       const auto aligned = AlignedSplits::of(total, partitions, count, ptx::max_of_lanes(longest));
       if (aligned.parts > 0) {
@@ -94,13 +95,14 @@ struct DecodeScheduler {
         const Range unit{start - steps, start};
         if (!unit.meets(own)) continue;
         const int ordinal = arguments.first_unit(request.batch, request.first_query_row()) + tile;
-        const Segment segment =
-            kConfig.has_fixed_splits
-                ? partition.fixed_segment(ordinal, unit, min_of(tokens, kTokens))
-                : partition.balanced_segment(ordinal, unit);
-        if (segment.steps.begin >= segment.steps.end) continue;
-        if (!f(WorkTile{request, tile * kTokens, blocks, ordinal, segment,
-                        own_part(arguments, segment.steps)}))
+        const UnitPart part =
+            kConfig.is_invariant()
+                ? partition.whole_segments(ordinal, unit, kSegment, -blocks.end & (kSegment - 1),
+                                           arguments.unit_slots)
+                : partition.balanced_part(ordinal, unit);
+        if (part.steps.begin >= part.steps.end) continue;
+        if (!f(WorkTile{request, tile * kTokens, blocks, ordinal, part,
+                        own_steps(arguments, part.steps)}))
           return false;
       }
     }
@@ -113,7 +115,7 @@ struct DecodeScheduler {
 
  private:
   /// The first warp's is never empty.
-  static __forceinline__ Range own_part(const DecodeArguments& arguments, Range steps) {
+  static __forceinline__ Range own_steps(const DecodeArguments& arguments, Range steps) {
     if (!WorkTile::divides_keys(arguments)) return steps;
     const auto edge = [&](u32 n) {
       const u32 scaled = n * (steps.end - steps.begin);
@@ -126,6 +128,7 @@ struct DecodeScheduler {
   }
 
   static constexpr int kTokens = kConfig.tokens();
+  static constexpr int kSegment = segment_blocks(kConfig.keys());
   static constexpr int kMostAlignedSteps = 20;
 };
 

@@ -101,9 +101,8 @@ class ShortForward {
 
     Output output;
     output.clear();
-    OnlineSoftmax<kElement, Output::kLaneRows, true, kVariant.saves> softmax(problem_.scalars);
-    softmax.template update<true>(scores, output);
-    auto p = to_operand<kElement>(scores);
+    OnlineSoftmax<kElement, Output::kLaneRows> softmax(problem_.scalars);
+    auto p = softmax.template update<true>(scores, output);
     if constexpr (kVariant.dropout)
       DropoutMask<Scores>(problem_, tile_, first_query, 0).apply_to(p);
     Gemm<kElement, kKeys, 16, false>::into(output, p, as_right(v_tile()));

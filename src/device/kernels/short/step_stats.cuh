@@ -22,8 +22,10 @@ struct RowStage {
   /// Once the lane has read the row before.
   __forceinline__ void copy(const ForwardProblem& problem, int batch, int head, int query) const {
     const bool exists = query < problem.whole.queries;
-    ptx::copy_async_or_zero(sum_at(), problem.saved.row_sums.at(batch, head, query), exists);
-    ptx::copy_word_or_zero(lse_at(), problem.lse.at(batch, head, query), exists);
+    const char* const keys = problem.saved.row_sums.at(batch, head, query);
+    ptx::copy_word_or_zero(word_at(0), keys, exists);
+    ptx::copy_word_or_zero(word_at(1), keys + kFloatBytes, exists);
+    ptx::copy_word_or_zero(word_at(2), problem.lse.at(batch, head, query), exists);
     ptx::commit_copies();
   }
 
@@ -31,11 +33,10 @@ struct RowStage {
   [[nodiscard]] __forceinline__ SavedRow read(const ForwardProblem& problem,
                                               const Tensor<const char>& d_lse, int batch, int head,
                                               int query) const {
-    const auto [sums] = ptx::load_shared(sum_at());
-    const float lse = load_shared_number(lse_at());
+    const RowSum keys{load_shared_number(word_at(0)), load_shared_number(word_at(1))};
+    const float lse = load_shared_number(word_at(2));
     const bool exists = query < problem.whole.queries;
-    SavedRow row{.lse = exists ? lse : -ptx::infinity(),
-                 .keys = {as_float(sums[0]), as_float(sums[1]), as_float(sums[2])}};
+    SavedRow row{.lse = exists ? lse : -ptx::infinity(), .keys = keys};
     if (d_lse.data != nullptr && exists) {
       row.d_lse = as_float(ptx::load_bits<kFloatBytes>(d_lse.at(batch, head, query)));
     }
@@ -43,9 +44,8 @@ struct RowStage {
   }
 
  private:
-  [[nodiscard]] __forceinline__ u32 sum_at() const { return address + lane() * sizeof(RowSum); }
-  [[nodiscard]] __forceinline__ u32 lse_at() const {
-    return address + 32 * sizeof(RowSum) + lane() * kFloatBytes;
+  [[nodiscard]] __forceinline__ u32 word_at(int word) const {
+    return address + (32 * word + lane()) * kFloatBytes;
   }
 };
 

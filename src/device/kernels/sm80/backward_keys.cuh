@@ -159,8 +159,10 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
     rows.head = tile_.split;
     const float gain = dropout_gain<kVariant>(forward);
-    if constexpr (kMakesDv) this->write(d_v, gain, problem_.d_v, rows, forward.dim_v);
-    if constexpr (kMakesDk) this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim);
+    const bool is_fp32 = problem_.splits.are_fp32;
+    if constexpr (kMakesDv) this->write(d_v, gain, problem_.d_v, rows, forward.dim_v, is_fp32);
+    if constexpr (kMakesDk)
+      this->write(d_k, problem_.scale, problem_.d_k, rows, forward.dim, is_fp32);
   }
 
   [[nodiscard]] __forceinline__ i64 stride_of_step(const Tensor<const char>& tensor,

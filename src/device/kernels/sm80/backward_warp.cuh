@@ -198,14 +198,15 @@ class BackwardWarp {
   /// After the walk. `rows` are the block's.
   template <class Gradient>
   __forceinline__ void write(Gradient& sums, float factor, const Tensor<char>& to, Rows rows,
-                             int dim) const {
+                             int dim, bool is_fp32 = false) const {
     constexpr int kStagingBytes = StagingLayout<kElement, kDim, kWarpRows>::kBytes;
     static_assert(kConfig.warps * kStagingBytes <= kLayout.shared_bytes);
     const SharedTile<StagingLayout<kElement, Gradient::kColumns, kWarpRows>> staging{
         ptx::shared_memory() + warp_ * kStagingBytes};
     const int first_column = part() * Gradient::kColumns;
-    write_gradient(sums, factor, staging, to, rows.batch, rows.head, rows.first + own_row(),
-                   Below{rows.count - own_row()}, columns(dim).from(first_column), first_column);
+    write_key_gradient(is_fp32, sums, factor, staging, to, rows.batch, rows.head,
+                       rows.first + own_row(), Below{rows.count - own_row()},
+                       columns(dim).from(first_column), first_column);
   }
 
   const BackwardProblem& problem_;

@@ -16,7 +16,7 @@
 #include "device/attention/mask.cuh"
 #include "device/attention/paged_keys.cuh"
 #include "device/attention/score_function.cuh"
-#include "device/attention/softmax.cuh"
+#include "device/attention/segments.cuh"
 #include "device/attention/visible_keys.cuh"
 #include "device/shared/ampere_rules.hpp"
 #include "device/tile/copy.cuh"
@@ -46,10 +46,10 @@ class AmpereForward {
     // Hidden keys are taken to be clean, unless the result has a NaN.
 #pragma unroll 1
     for (bool is_retry = false;; is_retry = true) {
-      AmpereForward kernel(arguments, tile, blocks, is_retry);
+      typename Segments::Storage storage;
+      AmpereForward kernel(arguments, tile, blocks, is_retry, storage);
       if (blocks.end > blocks.begin) {
-        kernel.attend({blocks.end - 1, blocks,
-                       blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
+        kernel.attend({blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
       }
       if (kernel.write()) return;
     }
@@ -75,6 +75,7 @@ class AmpereForward {
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<kWarpQueries, kKeys>;
   using Output = Accumulator<kWarpQueries, kValueDim>;
+  using Segments = FinishedSegments<kVariant.invariant, kKeys, Output>;
 
   template <int kInner, int kFragments>
   using SlicedGemm = Gemm<kElement, kInner, kFragments == 0 ? kInner : 8 * kFragments,
@@ -86,7 +87,7 @@ class AmpereForward {
   enum class Block { first, masked, plain };
 
   __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
-                                bool is_retry)
+                                bool is_retry, typename Segments::Storage& storage)
       : arguments_(arguments),
         tile_(tile),
         warp_row_(static_cast<int>(warp()) * kWarpQueries),
@@ -94,12 +95,13 @@ class AmpereForward {
         is_retry_(is_retry),
         k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
         v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
-        softmax_(arguments.problem.scalars) {
+        softmax_(arguments.problem.scalars),
+        segments_(storage) {
     output_.clear();
   }
 
   __forceinline__ void attend(KeyWalk<kVariant, kKeys> walk) {
-    const int block = walk.first_block;
+    const int block = walk.first_block();
     copy_q();
     copy_k<Block::first>(block);
     await_copies();
@@ -129,8 +131,10 @@ class AmpereForward {
     await_copies();
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
-    softmax_.template update<kBlock == Block::first>(scores, output_);
-    auto p = to_operand<kElement>(scores);
+    if (kBlock != Block::first && Segments::begin_with(block)) [[unlikely]] {
+      segments_.add(softmax_, output_);
+    }
+    auto p = softmax_.template update<kBlock == Block::first>(scores, output_);
     if constexpr (kVariant.dropout) {
       DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys).apply_to(p);
     }
@@ -140,6 +144,7 @@ class AmpereForward {
 
   /// False if the tile needs a retry.
   __forceinline__ bool write() {
+    segments_.hand_back(softmax_, output_);
     RowResult results[Output::kLaneRows];
     softmax_.template finish<kVariant.sinks>(
         output_, results, [&](int /*i*/) { return tile_.sink; },
@@ -261,7 +266,8 @@ class AmpereForward {
   bool is_retry_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
-  OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax, kVariant.saves> softmax_;
+  OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax> softmax_;
+  Segments segments_;
   Output output_;
 };
 

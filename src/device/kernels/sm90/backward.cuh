@@ -161,10 +161,12 @@ class BackwardConsumer {
     const auto& tile = work_.tile;
     const int first_row = tile.first_key_row() + first_key();
     const Range rows = Range{0, sequence().keys}.from(first_key());
-    write_gradient(d_v_, dropout_gain<kVariant>(problem_.forward), staging, problem_.d_v,
-                   tile.batch, tile.split, first_row, rows, Below{problem_.forward.dim_v});
-    write_gradient(d_k_, problem_.scale, staging, problem_.d_k, tile.batch, tile.split, first_row,
-                   rows, Below{problem_.forward.dim});
+    const bool is_fp32 = problem_.splits.are_fp32;
+    write_key_gradient(is_fp32, d_v_, dropout_gain<kVariant>(problem_.forward), staging,
+                       problem_.d_v, tile.batch, tile.split, first_row, rows,
+                       Below{problem_.forward.dim_v});
+    write_key_gradient(is_fp32, d_k_, problem_.scale, staging, problem_.d_k, tile.batch, tile.split,
+                       first_row, rows, Below{problem_.forward.dim});
     ptx::sync_warp();
   }
 

@@ -139,9 +139,9 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
     const SharedTile<StagingLayout<kElement, Walk::kDim>> staging{shared_.p.end() +
                                                                   warp_ * hopper::kStagingBytes};
     const auto& tile = work_.tile;
-    write_gradient(gradient, factor, staging, to, tile.batch, tile.split,
-                   tile.first_key_row() + first_key(), Range{0, sequence().keys}.from(first_key()),
-                   Below{columns});
+    write_key_gradient(problem_.splits.are_fp32, gradient, factor, staging, to, tile.batch,
+                       tile.split, tile.first_key_row() + first_key(),
+                       Range{0, sequence().keys}.from(first_key()), Below{columns});
   }
 
   [[nodiscard]] __forceinline__ Passed own_rows(u32 stage) const {

@@ -10,7 +10,6 @@
 #include "device/attention/merge_splits.cuh"
 #include "device/attention/residual.cuh"
 #include "device/attention/sequence_head.cuh"
-#include "device/attention/softmax.cuh"
 #include "device/shared/forward_arguments.hpp"
 #include "device/tile/ring.cuh"
 
@@ -40,15 +39,15 @@ struct CombineTiles {
   }
 
  private:
-  static constexpr int kAtOnce = 4;
-  static constexpr int kChunks = 4;
+  static constexpr int kAtOnce = kVariant.invariant ? 16 : 4;
+  static constexpr int kChunks = 16 / kAtOnce;
   static constexpr int kLaneColumns = 4 * kChunks;
-  using Slice = MergedSlice<kChunks, kVariant.saves>;
+  using Slice = MergedSlice<kChunks, kVariant.invariant>;
 
   /// Enough to load all splits at once, and then enough for all columns.
   static __forceinline__ SliceLanes lanes_for(int splits, int columns) {
     int splits_log2 = 0;
-    while (splits_log2 < 4 && kAtOnce << splits_log2 < splits) ++splits_log2;
+    while (!kVariant.invariant && splits_log2 < 4 && kAtOnce << splits_log2 < splits) ++splits_log2;
     int columns_log2 = 1;
     while (splits_log2 + columns_log2 < 5 && kLaneColumns << columns_log2 < columns) ++columns_log2;
     return {columns_log2, columns_log2 + splits_log2};
@@ -95,9 +94,7 @@ struct CombineTiles {
   template <class RowIn>
   static __forceinline__ void write(const ForwardProblem& problem, Slice slice, float sink,
                                     RowIn row_in) {
-    const RowSum keys{slice.state.max, slice.state.sum, slice.excess};
-    const SinkFractions fractions(keys, problem.scalars.unit, sink);
-    slice.scale(slice.state.output_factor() * fractions.of_keys());
+    const RowResult row = slice.finish(problem.scalars.unit, sink);
     slice.template store<kElement>(row_in(problem.out), problem.dim_v);
 #pragma unroll
     for (int j = 0; kVariant.saves && j < kLaneColumns; j += 2) {
@@ -109,8 +106,8 @@ struct CombineTiles {
           static_cast<u16>(column < problem.dim_v ? ptx::select_bytes(pair, 0U, 0x31) : 0));
     }
     if (slice.first_column != 0) return;
-    if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), keys);
-    if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), fractions.lse());
+    if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), row.keys);
+    if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), row.lse);
   }
 };
 

@@ -123,8 +123,11 @@ class FoldedScheduler {
     const auto capacity = static_cast<float>(folding_.slots.capacity);
     const float fraction = Traits::kIsMixed ? load.fractions().prefill : 1;
     const int sms = max_of(static_cast<int>(fraction * static_cast<float>(arguments_.workers)), 1);
-    const Splitting own = work.with(TileWork::candidate(static_cast<int>(lane())),
-                                    static_cast<float>(sms), folding_.split_size, capacity);
+    const Splitting own = kVariant.invariant
+                              ? work.with_segments(lane() % 2 != 0, segment_blocks(Traits::kKeys),
+                                                   static_cast<float>(sms), folding_.split_size)
+                              : work.with(TileWork::candidate(static_cast<int>(lane())),
+                                          static_cast<float>(sms), folding_.split_size, capacity);
     const float time = own.slots <= capacity ? own.time : ptx::infinity();
     // Positive floats are ordered like their bits, of which the lowest give way to the lane.
     const int best = ptx::min_of_lanes(static_cast<int>((bits_of(time) & ~31U) | lane())) % 32;
@@ -174,7 +177,7 @@ class FoldedScheduler {
     if (most_splits == 1) return producer.start({walk, tile, heads});
 
     // A tile with few keys has fewer splits than its sequence.
-    const int splits = min_of(splits_of(walk.blocks.end - walk.blocks.begin), most_splits);
+    const int splits = min_of(splits_of(walk.end_of_splits() - walk.blocks.begin), most_splits);
     const int slot = static_cast<int>(first_slot) + number * most_splits + split;
     const bool fills_slot = splits > 1 && split < splits;
     keep(slot, {tile.batch, tile.head, heads, tile.first_query_row() + tile.first_query,

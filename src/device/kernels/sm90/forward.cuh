@@ -9,6 +9,7 @@
 //           [ mbarriers ][ mailbox ]
 // Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
 //           barrier i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
+//           Each consumer has one more barrier, for its vote on whether its rows are flat.
 // A step    runs O += P V for the block before and S = Q Kᵀ for this one, then turns S into P. That
 //           goes on across tiles: a tile is written while the next one's first S is made.
 #pragma once
@@ -17,7 +18,8 @@
 #include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/score_function.cuh"
-#include "device/attention/softmax.cuh"
+#include "device/attention/segments.cuh"
+#include "device/kernels/sm90/flat_softmax.cuh"
 #include "device/kernels/sm90/folded_rows.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
 #include "device/kernels/sm90/key_loader.cuh"
@@ -30,16 +32,21 @@ template <auto kConfig, Variant kVariant>
 class ForwardConsumer {
   using Traits = ForwardTraits<kConfig, kVariant>;
   using WorkTile = typename Traits::WorkTile;
+  using Output = Accumulator<16, Traits::kValueDim>;
 
  public:
+  using Segments = FinishedSegments<kVariant.invariant, Traits::kKeys, Output>;
+
   /// `warp` counts among the consumers.
-  __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp)
+  __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp,
+                                  typename Segments::Storage& storage)
       : problem_(arguments.problem),
         folding_(arguments.folding),
         cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
         q_(shared_.q(kVariant.folded ? 0 : warp / 4)),
-        softmax_(arguments.problem.scalars) {}
+        softmax_(arguments.problem.scalars),
+        segments_(storage) {}
 
   __forceinline__ void run() {
     work_ = shared_.mailbox.receive();
@@ -59,7 +66,7 @@ class ForwardConsumer {
         begin(scores);
         continue;
       }
-      clear_hidden_k(next, next.first_block);
+      clear_hidden_k(next, next.first_block());
       take_turn();
       start_pv();
       acquire_q();
@@ -69,19 +76,28 @@ class ForwardConsumer {
       finish_pv<1>();
       write();
       work_ = next;
-      finish_qk<0>(scores, work_.first_block);
+      finish_qk<0>(scores, work_.first_block());
     }
   }
 
  private:
   static constexpr Element kElement = Traits::kElement;
   static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kBoxKeys = kVariant.paged ? kPageRun : kKeys;
   static constexpr Range kAllColumns{0, kKeys};
 
   using Gemm = WarpgroupGemm<kElement>;
   using Scores = Accumulator<16, kKeys>;
-  using Output = Accumulator<16, Traits::kValueDim>;
   using Function = ScoreFunction<kElement, kVariant, Scores>;
+  using Softmax = FlatSoftmax<kElement, Scores>;
+
+  /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
+  static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
+                                     kVariant.bias == Bias::none &&
+                                     kVariant.mask != Mask::per_score;
+  /// Otherwise the softmax has no time to spare for branches.
+  static constexpr bool kSkipsRescaling =
+      kConfig.overlap || Traits::kConsumers > 2 || Traits::kValueDim > kKeys;
 
   /// Which of the warp's rows exist.
   [[nodiscard]] __forceinline__ auto own_rows() const {
@@ -102,51 +118,117 @@ class ForwardConsumer {
 
   /// Makes the first scores of a work tile that follows no other.
   __forceinline__ void begin(Scores& scores) {
-    clear_hidden_k(work_, work_.first_block);
+    clear_hidden_k(work_, work_.first_block());
     take_turn();
     acquire_q();
     start_qk(scores);
     pass_turn();
     release_loaded_q();
-    finish_qk<0>(scores, work_.first_block);
+    finish_qk<0>(scores, work_.first_block());
   }
 
   /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
     if constexpr (kVariant.folded) take_own_head();
     if constexpr (Traits::kClearsValues) {
-      const int end = visible_in(work_.first_block).end;
-      clear_values({end, round_up(end, kPageRun)});
+      const int end = visible_in(work_.first_block()).end;
+      clear_values({end, round_up(end, kBoxKeys)});
     }
     output_.clear();
     softmax_.restart();
-    score_function(work_.first_block).apply_to(scores);
-    is_seeded_ = !kVariant.causal && work_.unmasked.holds(work_.first_block);
-    if (is_seeded_) {
-      softmax_.seed(scores, kAllColumns);
-      softmax<true>(scores, kAllColumns, work_.first_block);
+    score_function(work_.first_block()).apply_to(scores);
+    if (!kVariant.causal && work_.unmasked.holds(work_.first_block())) {
+      p_ = softmax_.template update<true>(scores, output_);
     } else {
-      masked_softmax(scores, work_.first_block);
+      masked_softmax<true>(scores, work_.first_block());
     }
-    clear_hidden_v(work_.first_block);
+    end_step(work_.first_block());
 
-    work_.for_each_later_block(
+    work_.for_each_later_run(
         [&](int block) {
           multiply(scores, block);
-          masked_softmax(scores, block);
-          clear_hidden_v(block);
+          await_pv(scores);
+          masked_softmax<false>(scores, block);
+          end_step(block);
         },
-        [&](int block) {
-          multiply(scores, block);
-          softmax<false>(scores, kAllColumns, block);
-          clear_hidden_v(block);
-          is_seeded_ = true;
-        });
+        [&](Range blocks) { attend_unmasked(scores, blocks); });
     if constexpr (Traits::kClearsValues) {
-      const int begin = visible_in(work_.lowest_block()).begin;
-      clear_values({begin / kPageRun * kPageRun, begin});
+      const int begin = visible_in(work_.last_block()).begin;
+      clear_values({begin / kBoxKeys * kBoxKeys, begin});
     }
     if constexpr (!kConfig.q_in_registers) q_.advance();
+  }
+
+  /// Exact maxima come first, and stay unless the warpgroup finds its rows flat. They return for
+  /// key 0, which is often a sink.
+  __forceinline__ void attend_unmasked(Scores& scores, Range blocks) {
+    const int last_flat = max_of(blocks.begin, 1);
+    int run = first_exact_run();
+#pragma unroll 1
+    for (int block = blocks.end;; run *= 4) {
+      const bool votes = kMayBeFlat && block - run > last_flat;
+      const int last_exact = votes ? block - run : blocks.begin;
+      attend_exactly(scores, {last_exact, block});
+      if (!votes) return;
+      block = last_exact;
+      const bool is_sharp = !softmax_.is_flat(keys_from(block));
+      if (ptx::any_named(2 + Traits::kConsumers + warp_ / 4, kWarpgroupThreads, is_sharp)) continue;
+      softmax_.set_limits(keys_from(block));
+#pragma unroll 1
+      do {
+        multiply(scores, --block);
+        await_pv(scores);
+        softmax_.update_flat(scores, output_, p_, [&] { return keys_from(block); });
+        end_step(block);
+      } while (block > last_flat);
+      if (block == blocks.begin) return;
+    }
+  }
+
+  /// The unmasked blocks that even flat rows take exactly, which keeps their error within 3% of
+  /// what exact maxima give. Long rows need none but for the vote. Nor do the rows of a causal
+  /// triangle, whose short rows have most of its error.
+  [[nodiscard]] __forceinline__ int first_exact_run() const {
+    const int keys = (work_.unmasked.end - work_.unmasked.begin) * kKeys;
+    const bool is_triangle = kVariant.causal && work_.tile.sequence(problem_).offset <= 0;
+    if (is_triangle || keys > 6000) return ceil_div(128, kKeys);
+    return Range{1400, 3600}.holds(keys) ? ceil_div(512, kKeys) : ceil_div(256, kKeys);
+  }
+
+  __forceinline__ void attend_exactly(Scores& scores, Range blocks) {
+    typename Softmax::Factors owed{};  // with `overlap`, to an output that P V was still adding to
+    int block = blocks.end;
+#pragma unroll 1
+    do {
+      multiply(scores, --block, owed);
+      owed = {};
+      softmax_.template raise_max<kSkipsRescaling>(scores, kAllColumns, [&](const auto& factors) {
+        if constexpr (kSkipsRescaling && !kConfig.overlap) {
+          factors.apply_where_due(output_);
+        } else {
+          owed = factors;
+        }
+      });
+      if constexpr (kConfig.overlap) {
+        softmax_.exponentiate_in_place(scores);
+        await_pv(scores);
+        p_ = to_operand<kElement>(scores);
+      } else {
+        p_ = softmax_.probabilities(scores, kAllColumns);
+        if constexpr (!kSkipsRescaling) owed.apply(output_);
+      }
+      end_step(block);
+    } while (block > blocks.begin);
+    if constexpr (kConfig.overlap) owed.apply_where_due(output_);
+  }
+
+  /// About how many keys the warp's rows have seen once they are through a block.
+  [[nodiscard]] __forceinline__ float keys_from(int block) const {
+    const auto [first, end] = own_queries().queries();
+    const int last =
+        work_.tile.sequence(problem_).template seen_by<kVariant>((first + end) / 2).end;
+    const int keys = min_of(last, work_.first_key(work_.blocks.end)) - work_.first_key(block);
+    return static_cast<float>(max_of(keys, kKeys));
   }
 
   /// Moves on to the head of the warp's first row. A warp beyond the heads that exist works along,
@@ -171,8 +253,8 @@ class ForwardConsumer {
     return {clamp(keys.begin, 0, kKeys), clamp(keys.end, 0, kKeys)};
   }
 
-  /// A cache's first and last box of V may hold anything beside the visible keys, and P = 0 would
-  /// not cancel a NaN.
+  /// A sequence's first and last box of V may hold anything beside the visible keys, and P = 0
+  /// would not cancel a NaN.
   __forceinline__ void clear_values(Range rows) const {
     if (rows.begin == rows.end) return;
     constexpr int kThreads = Traits::kConsumers * kWarpgroupThreads;
@@ -192,59 +274,63 @@ class ForwardConsumer {
   __forceinline__ void clear_hidden_k(const WorkTile& work, int block) const {
     if constexpr (kVariant.bias != Bias::none) clear_hidden(work, shared_.k, block);
   }
-  __forceinline__ void clear_hidden_v(int block) const {
-    if constexpr (Traits::kRetries) clear_hidden(work_, shared_.v, block);
-  }
   template <class Tiles>
   __forceinline__ void clear_hidden(const WorkTile& work, const Tiles& tiles, int block) const {
     Traits::Retries::template clear_hidden<kElement, kVariant>(work, problem_, tiles,
                                                                work.first_key(block));
   }
 
-  /// Makes this block's scores, and adds the last block's P V to the output.
-  __forceinline__ void multiply(Scores& scores, int block) {
+  /// Makes this block's scores, and adds the last block's P V to the output. With `overlap` that
+  /// goes on until await_pv(), and the output first gets what it is `owed`.
+  __forceinline__ void multiply(Scores& scores, int block,
+                                const typename Softmax::Factors& owed = {}) {
     clear_hidden_k(work_, block);
     const Function function = score_function(block);
     take_turn();
     if constexpr (kConfig.overlap) {
       start_qk(scores);
+      owed.apply_where_due(output_);
       start_pv();
       pass_turn();
       finish_qk<1>(scores, block);
-      function.apply_to(scores);
-      // This wait is long over. But ptxas fills its latency with the first exponentials, as many as
-      // it has registers for, where it would otherwise leave them all until after P V.
-      pin(scores);
-      static_cast<void>(shared_.v.acquire());
-      finish_pv<0>();
     } else {
       start_pv();
       start_qk(scores);
       pass_turn();
       finish_pv<1>();
       finish_qk<0>(scores, block);
-      function.apply_to(scores);
+    }
+    if (Segments::begin_with(block)) [[unlikely]] {
+      Gemm::template finish<0>(output_);
+      segments_.add(softmax_, output_);
+    }
+    function.apply_to(scores);
+  }
+
+  __forceinline__ void await_pv(Scores& scores) {
+    if constexpr (kConfig.overlap) {
+      // This wait is long over. But ptxas fills its latency with exponentials, as many as it has
+      // registers for, where it would otherwise leave them all until after P V.
+      pin(scores);
+      static_cast<void>(shared_.v.acquire());
+      finish_pv<0>();
     }
   }
 
+  template <bool kFirstBlock>
   __forceinline__ void masked_softmax(Scores& scores, int block) {
     const Range seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), own_queries(),
                                             work_.first_key(block));
-    if (!seen.meets(kAllColumns)) {
-      p_ = {};
-      return;
-    }
-    if (!is_seeded_) softmax_.seed(scores, seen);
-    is_seeded_ = true;
-    softmax<true>(scores, seen, block);
+    p_ = {};
+    if (seen.meets(kAllColumns)) p_ = softmax_.template update<kFirstBlock>(scores, output_, seen);
   }
 
-  template <bool kIsEarly>
-  __forceinline__ void softmax(Scores& scores, Range live, int block) {
-    softmax_.template update<kIsEarly>(scores, live, p_, output_);
+  /// Once a block's P is made.
+  __forceinline__ void end_step(int block) {
     if constexpr (kVariant.dropout) {
       DropoutMask<Scores>(problem_, work_.tile, first_query(), work_.first_key(block)).apply_to(p_);
     }
+    if constexpr (Traits::kRetries) clear_hidden(work_, shared_.v, block);
   }
 
   __forceinline__ void acquire_q() {
@@ -293,6 +379,7 @@ class ForwardConsumer {
   }
 
   __forceinline__ void write() {
+    segments_.hand_back(softmax_, output_);
     if constexpr (kVariant.folded) {
       if (const bool is_idle = work_.heads <= 0; is_idle || work_.slot >= 0) {
         if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
@@ -309,21 +396,17 @@ class ForwardConsumer {
                   own_rows(), Below{problem_.dim_v});
   }
 
-  /// The maxima stay scores, which the backward pass needs exactly.
   __forceinline__ void write_split() const {
     PartialOutput<Output, Output::kLaneRows> split{output_};
-    softmax_.finish_split(split, 1);
+    softmax_.finish_split(split);
     const u32 own = lane_afresh();
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {
       if constexpr (kVariant.dropout) split.values.scale_row(i, problem_.dropout.gain);
-      const float excess = softmax_.excess(i);
       const int row = Output::row(i, own);
       if (!own_rows().holds(row)) continue;
       char* const to = folding_.slots.row(work_.slot, 16 * warp_ + row, problem_.dim_v);
       split.store_row(i, to, problem_.dim_v, Below{problem_.dim_v}, own);
-      if (kVariant.saves && Output::column(0, own) == 0)
-        ptx::store_global(to + split_excess_at(problem_.dim_v), excess);
     }
   }
 
@@ -357,8 +440,8 @@ class ForwardConsumer {
   SharedTile<typename Traits::QLayout> q_shared_;
   Operand<16, Traits::kDim> q_registers_;
   Operand<16, kKeys> p_;
-  OptimisticSoftmax<kElement, Scores, kVariant.saves> softmax_;
-  bool is_seeded_;
+  Softmax softmax_;
+  Segments segments_;
   float sinks_[Output::kLaneRows];  // of a folded tile
   Output output_;
 };
@@ -395,7 +478,9 @@ struct HopperForward {
           }
         },
         [&](int warp) __attribute__((always_inline)) {
-          hopper::ForwardConsumer<kConfig, kVariant>(arguments, warp).run();
+          using Consumer = hopper::ForwardConsumer<kConfig, kVariant>;
+          typename Consumer::Segments::Storage storage;
+          Consumer(arguments, warp, storage).run();
         });
   }
 };

@@ -114,7 +114,7 @@ class ForwardProducer {
     work.for_each_block([&](int block) {
       const Corner keys = corner_of_keys(arguments_.problem, tile, work.first_key(block));
       shared_.k.load(arguments_.k, keys, fetched_by(0));
-      if (!kPrefetchesQ && block == work.first_block) load_q(tile);
+      if (!kPrefetchesQ && block == work.first_block()) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
     });
   }

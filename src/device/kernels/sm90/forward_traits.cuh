@@ -24,8 +24,10 @@ struct ForwardTraits {
   /// are none, it loads them itself.
   static constexpr int kLoaders = kVariant.paged ? 3 : kIsDense || kRetries ? 0 : 1;
   static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
-  /// TMA copies whole runs of a cache, of which the first and the last may hold hidden keys.
-  static constexpr bool kClearsValues = kVariant.paged && !kVariant.scattered;
+  /// TMA copies whole runs of a cache, and whole invariant blocks of a ragged batch. The first and
+  /// the last may hold hidden keys.
+  static constexpr bool kClearsValues =
+      kVariant.paged ? !kVariant.scattered : kVariant.invariant && !kIsDense;
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
   /// Folded tiles have more coordinates than the producer has registers, most of all if it also
   /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
@@ -44,11 +46,8 @@ struct ForwardTraits {
   using Staging = StagingLayout<kElement, kDim>;
   using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
 
-  /// On the way to the diagonal, ALiBi would make each block's scores outgrow the running max.
-  static constexpr bool kStartsAtDiagonal = kVariant.alibi && !kVariant.causal;
-
   using Tile = QueryTile<kElement, kVariant>;
-  using Walk = KeyWalk<kVariant, kKeys, kStartsAtDiagonal>;
+  using Walk = KeyWalk<kVariant, kKeys>;
 
   struct WorkTile : Walk {
     [[nodiscard]] __forceinline__ bool exists() const { return this->blocks.end > 0; }
@@ -60,6 +59,7 @@ struct ForwardTraits {
     int heads = 1;  ///< that exist, if it is folded
     int slot = -1;  ///< for its result, if it is a KV split
     int is_retry = 0;
+    int filler = 0;  ///< so that it is whole chunks
   };
   using Retries = RetryLog<WorkTile, 4 * kConsumers>;
 
@@ -67,11 +67,13 @@ struct ForwardTraits {
   static __forceinline__ int spare_rows(int length) {
     return kIsDense ? 0 : rows_before<kRows>(length);
   }
-  /// Runs in a cache must begin with their page.
+  /// Runs in a cache must begin with their page, and invariant blocks with their sequence.
   static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kVariant.paged ? 0 : spare_rows<kKeys>(sequence.visible<kVariant>().end);
+    return kVariant.paged || kVariant.invariant
+               ? 0
+               : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
-  static_assert(!(kClearsValues && kStartsAtDiagonal) && !(kVariant.paged && kRetries));
+  static_assert(!(kVariant.paged && kRetries));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   /// Whether it runs beside the decode kernel, which has waited for the earlier ones.

@@ -4,7 +4,18 @@ import operator
 import warnings
 
 import pytest
-from models import kernel_calls, relative_error, torch, transformers
+from models import (
+    adapter,
+    kernel_calls,
+    random_model,
+    random_tokens,
+    relative_error,
+    torch,
+    transformers,
+    with_tileattn,
+)
+
+import tileattn
 
 masking = transformers.masking_utils
 attend = transformers.AttentionInterface()["tileattn"]
@@ -178,3 +189,24 @@ def test_sam_loads_and_says_what_it_keeps():
             outputs.append(model.eval()(torch.rand(1, 3, 64, 64)).pred_masks)
     assert any("keeps its own attention in SamVisionAttention" in str(x.message) for x in caught)
     assert relative_error(*outputs) < 1e-4
+
+
+def test_batch_invariance_follows_register_unless_a_call_says_otherwise(monkeypatch):
+    asked = []
+
+    def spy(*arguments, **options):
+        asked.append(options["batch_invariant"])
+        return tileattn.attention(*arguments, **options)
+
+    monkeypatch.setattr(adapter, "attention", spy)
+    monkeypatch.setattr(adapter, "is_batch_invariant", False)
+    model, tokens = with_tileattn(random_model("llama", num_hidden_layers=1)), random_tokens(2, 5)
+    model(tokens)
+    model(tokens, batch_invariant=True)
+    tileattn.transformers.register(batch_invariant=True)
+    tileattn.transformers.register()
+    model.generate(tokens, max_new_tokens=2)
+    model(tokens, batch_invariant=False)
+    assert asked == [False, True, True, True, False]
+    with pytest.raises(TypeError, match="batch_invariant"):
+        tileattn.transformers.register(batch_invariant="yes")

@@ -16,6 +16,7 @@ inline float infinity() { return __builtin_inff(); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float multiply(float a, float b) { return a * b; }
 inline float max(float a, float b) { return a > b || b != b ? a : b; }
+inline constexpr bool kHasMaxOfThree = __CUDA_ARCH__ >= 900;
 inline float max_of_positive(float a, float b, float c) {
   return bit_cast<float>(max_of(bit_cast<int>(a), max_of(bit_cast<int>(b), bit_cast<int>(c))));
 }

@@ -35,6 +35,10 @@ inline void sync_named(int id, int threads, emulator::Site site = {}) {
   emulator::come_to_named_barrier(id, threads, true, site);
 }
 
+inline bool any_named(int id, int threads, bool vote, emulator::Site site = {}) {
+  return emulator::come_to_named_barrier(id, threads, true, site, vote);
+}
+
 inline void arrive_named(int id, int threads, emulator::Site site = {}) {
   emulator::come_to_named_barrier(id, threads, false, site);
 }

@@ -1,0 +1,54 @@
+"""The error beside FlashAttention-2's, and the exactness of a dominant key that it rests on."""
+
+import math
+
+import numpy as np
+import pytest
+from backends import random_inputs, random_upstream
+
+KEYS = 3000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [None, "ampere"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_no_error_is_more_than_3_percent_above_flash_attention_2s(cuda, dtype, config):
+    from tileattn._bench import accuracy, accuracy_cases
+
+    for case in accuracy_cases.synthetic_cases(getattr(cuda.torch, dtype), "cuda"):
+        for name, (own, peer) in accuracy.errors(case, {"config": config}).items():
+            assert own <= 1.03 * peer or not math.isfinite(peer), f"{name} of {case.name}"
+
+
+@pytest.mark.parametrize("seq_q", [1, 130])
+@pytest.mark.parametrize("key", [0, 1111, KEYS - 1])
+@pytest.mark.parametrize("level", [0, -40], ids=["positive", "negative"])
+@pytest.mark.parametrize("family", [None, "ampere"])
+def test_a_dominant_key_among_flat_ones_gives_its_value_exactly(gpu, family, seq_q, key, level):
+    """A P that was not 1 would round, and move some entries by a last place."""
+    q, k, v = random_inputs("bf16", batch=1, seq_q=seq_q, seq_k=KEYS, heads=4, kv_heads=4)
+    q[..., 0], k[..., 0] = 8, level
+    k[:, key, :, 0] += 25
+    v[:, key] = np.resize(np.linspace(1.5, 2, 64), v[:, key].shape)
+    out, _ = gpu.of_family(family).run(q, k, v)
+    np.testing.assert_array_equal(out, np.broadcast_to(v[:, key : key + 1], out.shape))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_rows_that_grow_sharp_after_a_flat_start(gpu, dtype):
+    """Keys are walked backwards."""
+    q, k, v = random_inputs(dtype, batch=1, seq_q=130, seq_k=KEYS)
+    growth = np.clip((1500 - np.arange(KEYS, dtype=np.float32)) / 50, 1, None)
+    gpu.check(q, (k * growth[:, None, None]).astype(k.dtype), v, gaussian=False)
+
+
+def test_the_splits_of_d_v_are_rounded_once(gpu):
+    """Queries whose terms nearly cancel would magnify the rounding of each split."""
+    q, k, v = random_inputs("bf16", batch=1, seq_q=2048, seq_k=128, heads=1)
+    q[:] = 0  # so that P is exactly 1/128
+    d_out, _ = random_upstream(q, v)
+    d_out[:, 1024:] = -d_out[:, 1023::-1]
+    d_out[:, 0] = 0
+    expected = d_out.astype(np.float64).sum(axis=1, keepdims=True) / 128
+    d_v = gpu.run_backward(q, k, v, d_out)["d_v"].astype(np.float64)
+    np.testing.assert_allclose(d_v, np.broadcast_to(expected, d_v.shape), rtol=2**-8, atol=1e-6)
