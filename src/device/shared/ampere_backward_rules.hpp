@@ -24,7 +24,8 @@ struct BackwardLayout {
     const int score_bytes = bytes_of(config.element, kept_rows * step_rows);
     stages_at = kept_rows * row_bytes;
     handover_at = stages_at + config.stages * step_rows * row_bytes;
-    pools_at = handover_at + (roles > 1 ? score_bytes : 0);
+    const int handover_bytes = round_up(3 * config.warp_rows * step_rows / parts, 32 * kChunkBytes);
+    pools_at = handover_at + (roles > 1 ? config.warps / roles * handover_bytes : 0);
     stats_at = pools_at + (parts > 1 ? roles * score_bytes : 0);
     shared_bytes = stats_at + config.stages * records * static_cast<int>(sizeof(RowStats));
 

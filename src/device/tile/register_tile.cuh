@@ -166,18 +166,4 @@ __forceinline__ Operand<kRows, kColumns> to_operand(const Accumulator<kRows, kCo
   return operand;
 }
 
-/// The way back.
-template <Element kElement, int kRows, int kColumns>
-__forceinline__ Accumulator<kRows, kColumns> to_accumulator(Operand<kRows, kColumns> operand) {
-  Accumulator<kRows, kColumns> tile;
-  operand.fill([&](u32(&block)[4], int outer, int inner) {
-#pragma unroll
-    for (int n = 0; n < 8; ++n) {
-      tile.fragments[outer / 16][inner / 8 + n / 4][n % 4] =
-          ptx::unpack<kElement>(block[n / 2], n % 2);
-    }
-  });
-  return tile;
-}
-
 }  // namespace tileattn::device

@@ -212,4 +212,55 @@ struct ParkedOperand {
   }
 };
 
+/// The same for an Accumulator, cut to the upper 24 bits of each number. A fragment takes three
+/// words, whose low bytes hold its fourth number.
+template <class Tile>
+struct ParkedAccumulator {
+  static constexpr int kFragments = Tile::kLaneRows * Tile::kLaneColumns / 4;
+  static constexpr int kChunks = ceil_div(3 * kFragments, 4);
+  static constexpr int kBytes = 32 * kChunks * kChunkBytes;
+
+  u32 address;
+
+  __forceinline__ void store(const Tile& tile) const {
+    Chunk chunks[kChunks]{};
+#pragma unroll
+    for (int n = 0; n < kFragments; ++n) {
+      const auto& own = tile.fragments[n / kAcross][n % kAcross];
+#pragma unroll
+      for (int r = 0; r < 3; ++r)
+        word(chunks, n, r) = ptx::select_bytes(own[r], own[3], 0x3215 + r);
+    }
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) ptx::store_shared(own_chunk(c), chunks[c]);
+  }
+
+  [[nodiscard]] __forceinline__ Tile load() const {
+    Chunk chunks[kChunks];
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) chunks[c] = ptx::load_shared(own_chunk(c));
+    Tile tile;
+#pragma unroll
+    for (int n = 0; n < kFragments; ++n) {
+      auto& own = tile.fragments[n / kAcross][n % kAcross];
+#pragma unroll
+      for (int r = 0; r < 3; ++r) own[r] = as_float(word(chunks, n, r) & ~0xFFU);
+      const u32 lower = ptx::select_bytes(word(chunks, n, 0), word(chunks, n, 1), 0x0400);
+      own[3] = as_float(ptx::select_bytes(lower, word(chunks, n, 2), 0x4210));
+    }
+    return tile;
+  }
+
+ private:
+  static constexpr int kAcross = Tile::kColumns / 8;
+
+  static __forceinline__ u32& word(Chunk (&chunks)[kChunks], int fragment, int r) {
+    return chunks[(3 * fragment + r) / 4].pairs[(3 * fragment + r) % 4];
+  }
+
+  [[nodiscard]] __forceinline__ u32 own_chunk(int index) const {
+    return address + (32 * index + lane()) * kChunkBytes;
+  }
+};
+
 }  // namespace tileattn::device

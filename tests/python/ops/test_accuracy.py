@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import reference
 from backends import random_inputs, random_upstream
 
 KEYS = 3000
@@ -18,6 +19,22 @@ def test_no_error_is_more_than_3_percent_above_flash_attention_2s(cuda, dtype, c
     for case in accuracy_cases.synthetic_cases(getattr(cuda.torch, dtype), "cuda"):
         for name, (own, peer) in accuracy.errors(case, {"config": config}).items():
             assert own <= 1.03 * peer or not math.isfinite(peer), f"{name} of {case.name}"
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256, 512])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_gradients_are_as_if_each_operand_were_rounded_once(gpu, family, dtype, dim):
+    """One more rounding would add a fifth to the error."""
+    q, k, v = random_inputs(dtype, batch=1, seq_q=128, seq_k=128, heads=1, dim=dim)
+    d_out, _ = random_upstream(q, v)
+    exact = reference.gradients(q, k, v, d_out)
+    ideal = reference.gradients(q, k, v, d_out, round_results=q.dtype.type)
+    for name, own in gpu.of_family(family).run_backward(q, k, v, d_out).items():
+        own_error, ideal_error = (
+            np.linalg.norm(each.astype(q.dtype).astype(float) - exact[name])
+            for each in (own, ideal[name])
+        )
+        assert own_error <= 1.03 * ideal_error, name
 
 
 @pytest.mark.parametrize("seq_q", [1, 130])

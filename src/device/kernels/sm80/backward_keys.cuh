@@ -194,25 +194,13 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
                                  Scores::kRows < RowStats::kRows ? query % RowStats::kRows : 0);
   }
 
-  /// Times the slope of a saturated softcap, P would vanish in fp16.
-  static constexpr float kHandoverScale =
-      kVariant.softcap && kElement == Element::fp16 ? 0x1p15F : 1;
-
-  static __forceinline__ auto scaled(typename Base::Products tile, float factor) {
-#pragma unroll
-    for (int i = 0; i < Base::Products::kLaneRows; ++i) {
-      if constexpr (kHandoverScale != 1) tile.scale_row(i, factor);
-    }
-    return tile;
-  }
   __forceinline__ void hand_over(const Scores& saved_p) const {
-    this->handover().store(to_operand<kElement>(scaled(saved_p.held, kHandoverScale)));
+    this->handover().store(saved_p.held);
     this->sync();
   }
   [[nodiscard]] __forceinline__ Scores take_over() const {
     this->sync();
-    const auto rounded = this->handover().template slice<Scores::kRows>(0);
-    return {scaled(to_accumulator<kElement>(rounded), 1 / kHandoverScale)};
+    return {this->handover().load()};
   }
 
   template <bool kNeeded, class Layout>

@@ -190,9 +190,12 @@ class BackwardWarp {
                                                columns);
   }
 
-  /// Where the warp of the first role leaves its products for its partner in the second.
-  [[nodiscard]] __forceinline__ ParkedOperand<kElement, kWarpRows> handover() const {
-    return {ptx::shared_memory() + kLayout.handover_at + warp_ % kRoleWarps * kProductBytes};
+  /// Where the warp of the first role leaves P for its partner in the second. In 16 bits dS would
+  /// be rounded twice, and 32 would leave an SM only one block at head dim 128.
+  [[nodiscard]] __forceinline__ auto handover() const {
+    using Parked = ParkedAccumulator<Products>;
+    static_assert(kRoleWarps * Parked::kBytes == kLayout.pools_at - kLayout.handover_at);
+    return Parked{ptx::shared_memory() + kLayout.handover_at + warp_ % kRoleWarps * Parked::kBytes};
   }
 
   /// After the walk. `rows` are the block's.
