@@ -89,7 +89,7 @@ __forceinline__ FoundRow row_in(const Tensor<const char>& cache, PlaceInCache pl
 
 /// Gives a warp the places of a sequence's runs of keys in turn. Its lanes look up 32 runs at a
 /// time or, where a run may span pages, 32 keys. They do that one turn before it is needed.
-/// A run begins every kStride keys.
+/// A run begins every kStride keys, which may be negative.
 template <class Head, int kStride>
 class RunFinder {
  public:
@@ -100,7 +100,7 @@ class RunFinder {
 
   /// Of the next run, if the table has whole runs.
   __forceinline__ PlaceInCache next_run() {
-    if constexpr (!Head::kPaged) return find_keys(table_, head_, take_keys(kStride), kPageRun);
+    if constexpr (!Head::kPaged) return find_keys(table_, head_, take_keys(kStep), kPageRun);
     return of_lane(take_lanes(1));
   }
 
@@ -127,7 +127,9 @@ class RunFinder {
   [[nodiscard]] __forceinline__ bool has_met_missing_page() const { return has_met_missing_; }
 
  private:
-  /// Keys beyond the last may pass 2^31, and are never visible.
+  static constexpr u32 kStep = static_cast<u32>(kStride);
+
+  /// Keys count modulo 2^32. Those that pass 2^31, or fall below 0, are never visible.
   __forceinline__ int take_keys(u32 count, u32 skipped = 0) {
     const u32 first = key_ + skipped;
     key_ += count;
@@ -141,8 +143,8 @@ class RunFinder {
 
   __forceinline__ void look_up() {
     const bool is_whole = table_.has_whole_runs;
-    const u32 own = is_whole ? lane() * kStride : lane() / kPageRun * kStride + lane() % kPageRun;
-    ahead_ = {table_, head_, take_keys((is_whole ? 32 : 32 / kPageRun) * kStride, own),
+    const u32 own = is_whole ? lane() * kStep : lane() / kPageRun * kStep + lane() % kPageRun;
+    ahead_ = {table_, head_, take_keys((is_whole ? 32 : 32 / kPageRun) * kStep, own),
               is_whole ? kPageRun : 1};
   }
 
