@@ -2,15 +2,18 @@
 
 import contextlib
 import datetime
+import gc
 import io
 import itertools
 import runpy
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # imported after the group exists, it would hold on to it
 import torch.distributed as dist
 
 import tileattn
@@ -361,4 +364,7 @@ if __name__ == "__main__":
         dist.barrier()
         if dist.get_rank() == 0:
             print("passed", check, flush=True)
+    world = weakref.ref(dist.group.WORLD)
     dist.destroy_process_group()
+    gc.collect()
+    assert world() is None, "the group lives on, and its threads can abort the process at exit"
