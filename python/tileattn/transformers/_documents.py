@@ -34,7 +34,9 @@ class Packing:
         """It does not if the positions are, say, the coordinates of an image's patches."""
         if self.positions is None:
             return seq > 1
-        return self.positions.shape[2] == seq and self.positions.shape[1] in (1, batch)
+        _, rows, length = self.positions.shape
+        # To torch.compile, a static size is never `in` a tuple of dynamic ones.
+        return length == seq and (rows == 1 or rows == batch)
 
     def documents(self, batch: int, seq: int, kept: Tensor | None) -> Tensor | None:
         """None where it is known that each row is one document."""

@@ -99,6 +99,18 @@ def test_a_compiled_model_keeps_documents_apart(name, announcement):
 
 
 @torch.no_grad()
+def test_positions_that_first_appear_when_the_batch_size_has_become_dynamic():
+    torch.compiler.reset()
+    eager, tokens = random_model("llama").eval(), random_tokens(2, SEQ)
+    model = torch.compile(with_tileattn(eager), fullgraph=True, backend="eager")
+    model(tokens[:1], use_cache=False)
+    positions = positions_of(LENGTHS, [0, 0, 0])
+    ids = torch.cat(positions, dim=1).repeat(2, 1)
+    logits = model(tokens, position_ids=ids, attention_mask=torch.ones_like(ids)).logits
+    assert relative_error(logits, each_alone(eager, tokens, positions)) < ROUNDING
+
+
+@torch.no_grad()
 def test_the_graph_may_break_where_documents_are_counted():
     torch.compiler.reset()
     eager, tokens = random_model("llama").eval(), random_tokens(1, SEQ)
