@@ -52,20 +52,35 @@ def test_after_the_last_query_of_a_top_left_causal_mask(backend):
 
 
 @pytest.mark.parametrize("dim", [64, 256])
-def test_with_an_offset_for_each_sequence(backend, dim):
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_with_an_offset_for_each_sequence(backend, dim, is_invariant):
     random = np.random.default_rng(dim)
     for seq_q in random.integers(1, 200, 4):
         offsets, (left, right) = random.integers(-20, 400, 2, np.int32), random.integers(90, size=2)
         inputs = random_inputs("bf16", seq_q=seq_q, seq_k=400, heads=1, dim=dim)
         is_visible = between(offsets - left, offsets + seq_q + right)
-        check_hidden(backend, inputs, is_visible, window=(left, right), q_offset=offsets)
+        options = {"window": (left, right), "q_offset": offsets, "batch_invariant": is_invariant}
+        check_hidden(backend, inputs, is_visible, **options)
 
 
 @pytest.mark.parametrize("dim", [64, 256])
-def test_in_packed_sequences(backend, dim):
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_in_packed_sequences(backend, dim, is_invariant):
     inputs, packing = packed_inputs("bf16", [70, 10], [250, 150], dim=dim)
     is_visible = between([50, 300], [170, 360]).any(axis=0)
-    check_hidden(backend, inputs, is_visible, window=(50, 0), q_offset=100, **packing)
+    options = {"window": (50, 0), "q_offset": 100, "batch_invariant": is_invariant}
+    check_hidden(backend, inputs, is_visible, **options, **packing)
+
+
+@pytest.mark.parametrize("seq_q", [1, 40, 130])
+@pytest.mark.parametrize("ranged", [False, True])
+def test_a_whole_batch_invariant_block_before_the_window(backend, seq_q, ranged):
+    """A ragged tile ends with the last query, so its first rows would see keys of that block."""
+    inputs = random_inputs("bf16", seq_q=seq_q, seq_k=400, heads=4, kv_heads=1)
+    options = {"window": (267 - seq_q, 0), "batch_invariant": True}
+    if ranged:
+        options["key_range"] = np.int32([[0, 400]] * 2)
+    check_hidden(backend, inputs, between(133, 400), **options)
 
 
 @pytest.mark.parametrize("dim", [64, 256])

@@ -111,7 +111,8 @@ class Kind:
         self.redistribute(*inputs)
         if "bias" in options and self.one_of(False, True):
             options["bias"], self.gaussian = self.with_finite_mask(options["bias"]), False
-        return [*map(self.laid_out, inputs)], options | {"scale": self.scale}
+        options |= {"scale": self.scale, "batch_invariant": self.is_invariant}
+        return [*map(self.laid_out, inputs)], options
 
     def redistribute(self, q, k, v):
         """Turns unit-normal values into those of the problem's distribution, in place."""
