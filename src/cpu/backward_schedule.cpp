@@ -25,7 +25,8 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const InstructionSet&
       sums_per_key_(problem.dim + problem.dim_v),
       panel_rows_(kernels.panel_rows),
       max_task_panels_(kernels.max_backward_task_rows / kernels.panel_rows),
-      shares_bias_(shares_bias) {
+      shares_bias_(shares_bias),
+      is_batch_invariant_(problem.batch_invariant) {
   std::int64_t tasks = 0;
   for (const Sequence& sequence : sequences_) {
     const Partition partition = partition_of(sequence);
@@ -42,7 +43,10 @@ int BackwardSchedule::threads() const { return threads_; }
 Partition BackwardSchedule::partition_of(const Sequence& sequence) const {
   const std::int64_t rows = sequence.queries * group_;
   if (rows == 0) return {.tasks = 1, .task_rows = 0};
-  return partition_evenly(rows, panel_rows_, max_task_panels_);
+  if (!is_batch_invariant_) return partition_evenly(rows, panel_rows_, max_task_panels_);
+  // Padding at the end must not move the rows at which dK and dV are summed.
+  const std::int64_t task_rows = std::min(panel_rows_ * max_task_panels_, rows);
+  return {.tasks = device::ceil_div(rows, task_rows), .task_rows = task_rows};
 }
 
 // Threads on one head wait for each other at every tile, so each gets its own while any is left.

@@ -67,6 +67,7 @@ class BackwardSchedule {
   std::int64_t panel_rows_;
   std::int64_t max_task_panels_;
   bool shares_bias_;
+  bool is_batch_invariant_;
   std::int64_t task_rows_ = 0;
   int threads_ = 1;
 

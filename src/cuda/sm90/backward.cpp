@@ -23,6 +23,14 @@ constexpr KernelTemplate kKeys{"hopper_backward_keys", "sm90/backward_keys.cuh",
 constexpr KernelTemplate kQueries{"hopper_backward_queries", "sm90/backward_queries.cuh",
                                   "HopperBackwardQueries<BackwardConfig{$config}, $variant>"};
 
+/// Ragged blocks of keys end with their sequence, and dense ones begin with it. A neighbour's
+/// padding must not change the blocks in which a batch-invariant dQ is summed.
+device::Variant variant_for(const ProblemShape& shape) {
+  device::Variant variant = shape.variant();
+  if (shape.features.invariant && !shape.ragged()) variant.batching = device::Batching::ranged;
+  return variant;
+}
+
 /// So many run at once in any order. Under a causal mask their long tiles had better all go first.
 int heads_in_a_round(const ProblemShape& shape, const TileGrid& grid, int sms) {
   return shape.features.causal ? std::clamp(sms / grid.blocks, 1, grid.batch * grid.heads) : 1;
@@ -90,10 +98,11 @@ Overlap choose_overlap(const ProblemShape& shape, const TileGrid& grid, int sect
 Launch persistent_launch(const KernelSpec& spec, const BackwardConfig& config,
                          const BackwardWorkspace& workspace, int tiles, device::TileOrder order,
                          int counter, int early_tiles) {
+  const bool is_ragged = spec.variant.batching != device::Batching::dense;
   return {spec, [=](const runtime::Kernel& kernel, const Call& call) {
             const BackwardProblem& problem = call.backward();
             BackwardArguments arguments{};
-            const TensorMaps maps{call, config.d_head};
+            const TensorMaps maps{call, config.d_head, is_ragged};
             maps.like_q(arguments.q, problem.q, problem.dim, config.B_r);
             maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
             maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
@@ -126,7 +135,7 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   const TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
   const int heads = heads_side_by_side(shape, workspace.splits.count, grid, gpu.sm_count);
   const KernelSpec spec =
-      backward_kernel(kFused, config, shape.variant(),
+      backward_kernel(kFused, config, variant_for(shape),
                       (config.B_c / hopper::kWarpgroupRows + 1) * hopper::kWarpgroupThreads,
                       hopper::fused_shared_bytes(config, hopper::fused_kv_stages(config)));
   const Overlap overlap = choose_overlap(shape, grid, heads, gpu);
@@ -139,7 +148,7 @@ void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
   constexpr int kThreads = 3 * hopper::kWarpgroupThreads;
   const ProblemShape& shape = plan.shape;
   const BackwardWorkspace workspace(shape, gpu, shape.packed());
-  device::Variant variant = shape.variant();
+  device::Variant variant = variant_for(shape);
 
   BackwardConfig config = keys_config(shape);
   TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
@@ -150,7 +159,8 @@ void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
       config, workspace, grid.tiles(), grid.order(heads, heads), 0, overlap.early_tiles));
 
   // It needs nothing of the first kernel, and so fills the SMs as that one ends.
-  variant.windowed |= shape.ragged();  // it walks the keys as the forward does
+  // And it walks the keys as the forward does.
+  variant.windowed |= variant.batching != device::Batching::dense;
   config = queries_config(shape);
   grid = query_grid(shape, config.B_r);
   plan.launches.push_back(

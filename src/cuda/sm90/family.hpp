@@ -69,7 +69,7 @@ void add_backward_launches(Plan& plan, const runtime::Gpu& gpu);
 struct TensorMaps {
   const Call& call;
   int d_head;
-  bool is_ragged = call.problem.ragged();  ///< the kernel finds each sequence's rows itself
+  bool is_ragged;  ///< the kernel finds each sequence's rows itself
 
   /// For a tensor with the rows and heads of q.
   void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim, int box_rows,

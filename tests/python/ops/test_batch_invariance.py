@@ -196,6 +196,24 @@ def test_the_families_agree_on_a_long_context(gpu):
         assert "hopper_combine" in kernels_of("hopper", slice(100, 132))
 
 
+@pytest.mark.parametrize("rows", [slice(70, 71), slice(100, 140)], ids=["decode", "chunk"])
+@pytest.mark.parametrize("family", [None, "ampere"])
+def test_keys_behind_a_window_may_be_dropped_2048_at_a_time(gpu, family, rows):
+    """The keys that are left before the window may hold anything, or be masked."""
+    shape = {"batch": 1, "seq_q": QUERIES, "seq_k": 4096 + QUERIES, "heads": 4, "kv_heads": 1}
+    options = {"causal": True, "window": (300, 0), "batch_invariant": True}
+    whole = Sequence(
+        gpu.of_family(family), *(x[0] for x in random_inputs("bf16", **shape)), options
+    )
+    k, v = (x[None, 2048 - 9 : whole.length_at(rows.stop)].copy() for x in (whole.k, whole.v))
+    hidden = k.shape[1] - (rows.stop - rows.start) - 300
+    k[:, :hidden] = v[:, :hidden] = np.nan
+    key_range = np.int32([[9, k.shape[1]]])
+    for mask in {}, {"mask": np.arange(k.shape[1]) >= hidden}:
+        out, lse = gpu.run(whole.q[None, rows], k, v, key_range=key_range, **options, **mask)
+        whole.check(f"a sliding cache with {list(mask)}", rows, out[0], lse[0])
+
+
 def test_the_example(place, monkeypatch, capsys):
     example = Path(__file__).parents[3] / "examples" / "same_bits.py"
     small = ["--prompt", "750", "--steps", "9"] if place.device == "cpu" else []
@@ -211,6 +229,24 @@ def test_a_sequences_gradients_do_not_depend_on_its_batch(hardware, dim):
 
 def test_gradients_in_the_family_that_the_library_chooses(gpu):
     check_gradients(gpu, 64)
+
+
+@pytest.mark.parametrize(
+    ("dim", "options"), [(64, {}), (128, {"window": (127, 0)}), (256, {})], ids=str
+)
+def test_nor_on_the_padding_at_its_end(backend, dim, options):
+    """Only a padded batch has a key_range."""
+    options = options | {"causal": True, "batch_invariant": True, "deterministic": True}
+    dtype = backend.dtypes[-1]
+    padded = random_inputs(dtype, batch=1, seq_q=530, seq_k=530, heads=2, kv_heads=1, dim=dim)
+    padded.append(random_upstream(padded[0], padded[2])[0])
+    for length in 390, 200, 20:
+        padded[3][:, length:] = 0
+        together = backend.run_backward(*padded, key_range=np.int32([[0, length]]), **options)
+        for name, alone in backend.check_backward(
+            *(x[:, :length] for x in padded), **options
+        ).items():
+            np.testing.assert_array_equal(alone, together[name][:, :length], err_msg=name)
 
 
 def check_gradients(backend, dim):
