@@ -22,10 +22,10 @@ def register(*, batch_invariant: bool | None = None) -> None:
             f"transformers is {transformers.__version__}, but tileattn needs version 5 or later; "
             "run `pip install --upgrade transformers`"
         )
-    from tileattn.transformers import _attention, _hooks, _loading, _masks
+    from tileattn.transformers import _attention, _hooks, _invariance, _loading, _masks
 
     if batch_invariant is not None:
-        _attention.is_batch_invariant = _arguments.as_bool("batch_invariant", batch_invariant)
+        _invariance.by_default = _arguments.as_bool("batch_invariant", batch_invariant)
     transformers.AttentionInterface.register("tileattn", _attention.attend)
     transformers.AttentionInterface.register(
         "paged|tileattn", _attention.attend_in_continuous_batch

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tileattn._ops.attention import attention, attention_varlen
-from tileattn.transformers import _calls, _documents
+from tileattn._ops.attention import attention, attention_paged, attention_varlen
+from tileattn.transformers import _calls, _documents, _invariance
 from tileattn.transformers._layouts import with_packing
 from tileattn.transformers._masks import Mask
 
@@ -20,8 +20,6 @@ from tileattn.transformers._masks import Mask
 _KNOWN_KEYWORDS = {"scaling", "dropout", "softcap", "position_bias", "sinks", "sliding_window"}
 # For each class of module: the keywords that change its attention in a way unknown here.
 _UNKNOWN_KEYWORDS: dict[type, tuple[str, ...]] = {}
-
-is_batch_invariant = False  # as register() was told
 
 # Offsets and options for `attention_varlen`, or None and options for `attention`.
 _Masking = tuple[tuple[Tensor, Tensor] | None, dict[str, Any]]
@@ -40,6 +38,9 @@ def attend(
     may_pack = bias is None and indices is None
     offsets, options = _masking(module, attention_mask, q, k, keywords, may_pack)
     options |= _options_of(module, keywords)
+    must_align = options["batch_invariant"] and may_pack and offsets is None
+    if must_align and isinstance(attention_mask, Mask) and attention_mask.edited() is None:
+        k, v, options = _invariance.aligned(attention_mask.described, k, v, options)
     if bias is not None:
         options["bias"] = options["bias"] + bias if "bias" in options else bias
     if indices is not None:
@@ -73,17 +74,25 @@ def attend_in_continuous_batch(
     offsets_k = keywords["cu_seq_lens_k"]
     if isinstance(offsets_k, dict):
         offsets_k = offsets_k["full_attention" if width == 1 else "sliding_attention"]
-    out = attention_varlen(
-        query[0].transpose(0, 1),
-        k,
-        v,
-        keywords["cu_seq_lens_q"],
-        offsets_k,
-        causal=True,
-        window=None if width == 1 else (width - 1, None),
-        **_options_of(module, keywords),
+    q, offsets_q = query[0].transpose(0, 1), keywords["cu_seq_lens_q"]
+    options = _options_of(module, keywords)
+    options["causal"] = True
+    if width > 1:
+        options["window"] = (width - 1, None)
+    if width == 1 or not options["batch_invariant"]:
+        return attention_varlen(q, k, v, offsets_q, offsets_k, **options)[None], None
+    if keywords.get("position_ids") is None:
+        raise ValueError(
+            f"{type(module).__name__} hands on no position_ids, which batch_invariant needs to "
+            "place the keys of a sliding window in continuous batching; use generate"
+        )
+    del options["dropout"], options["deterministic"]
+    most_keys = min(len(k), width + len(q))
+    options |= _invariance.aligned_pages(
+        offsets_q, offsets_k, keywords["position_ids"][0], most_keys
     )
-    return out[None], None
+    k, v = (each.contiguous()[:, None] for each in (k, v))
+    return attention_paged(q, k, v, **options)[None], None
 
 
 def _packed(
@@ -205,7 +214,7 @@ def _options_of(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, 
         "sinks": keywords.get("s_aux"),
         "dropout": dropout if dropout and getattr(module, "training", True) else 0.0,
         "deterministic": keywords.get("deterministic") or None,
-        "batch_invariant": keywords.get("batch_invariant", is_batch_invariant),
+        "batch_invariant": _invariance.is_wanted(keywords),
     }
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from tileattn.transformers import _calls
+from tileattn.transformers import _calls, _invariance
+from tileattn.transformers._documents import Packing
 from tileattn.transformers._layouts import Layout, lay_out
 from tileattn.transformers._patterns import MaskFunction
 
@@ -39,7 +40,23 @@ def describe_mask(
         packing, call.for_next_mask = call.for_next_mask, None
         call.has_told_a_mask = call.has_told_a_mask or packing is not None
     layout = Layout(*sizes, mask_function, attention_mask, use_vmap, device)
-    return Mask(lay_out(layout, packing), dtype, device, knows_packing=packing is not None)
+    return Mask(_lay_out(layout, packing, call), dtype, device, knows_packing=packing is not None)
+
+
+def _lay_out(layout: Layout, packing: Packing | None, call: _calls.Call | None) -> Layout:
+    """A trace cannot look for documents. It would take a full mask, which has other bits."""
+    if packing is None or call is None or not _invariance.is_wanted(call.given):
+        return lay_out(layout, packing)
+    if packing.is_agreed or (packing.offsets and layout.attention_mask is None):
+        return lay_out(layout, packing)
+    laid_out: Layout = _count_documents_for_batch_invariance(layout, packing)
+    return laid_out
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _count_documents_for_batch_invariance(layout: Layout, packing: Packing) -> Layout:
+    """With fullgraph=True, the error shows this name."""
+    return lay_out(layout, packing)
 
 
 class Mask:
@@ -65,7 +82,9 @@ class Mask:
         if self.knows_packing or self.edited() is not None:
             return self
         layout = self.described.described_by(self.described.mask_function)
-        return Mask(lay_out(layout, call.packing), self.dtype, self.device, knows_packing=True)
+        return Mask(
+            _lay_out(layout, call.packing, call), self.dtype, self.device, knows_packing=True
+        )
 
     def tensor(self) -> Tensor:
         if self._tensor is None:

@@ -219,8 +219,11 @@ def test_generation_on_a_gpu(padding, cache):
     assert error <= 2 * relative_error(yardstick, expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_continuous_batching(name):
+@pytest.mark.parametrize(
+    ("name", "is_invariant"), [("llama", False), ("gemma2", False), ("gemma2", True)]
+)
+def test_continuous_batching(name, is_invariant, monkeypatch):
+    monkeypatch.setattr("tileattn.transformers._invariance.by_default", is_invariant)
     if "paged|sdpa" not in transformers.AttentionInterface():
         pytest.skip("this version of transformers batches only with its own implementations")
     model, tokens = random_model(name).eval(), random_tokens(3, 20)

@@ -199,7 +199,7 @@ def test_batch_invariance_follows_register_unless_a_call_says_otherwise(monkeypa
         return tileattn.attention(*arguments, **options)
 
     monkeypatch.setattr(adapter, "attention", spy)
-    monkeypatch.setattr(adapter, "is_batch_invariant", False)
+    monkeypatch.setattr("tileattn.transformers._invariance.by_default", False)
     model, tokens = with_tileattn(random_model("llama", num_hidden_layers=1)), random_tokens(2, 5)
     model(tokens)
     model(tokens, batch_invariant=True)
