@@ -80,11 +80,12 @@ struct SplitsWorkspace {
     const WorkBounds work(shape, config);
     const int64_t most = partitions_for(shape, config, gpu, config.warps());
     const int64_t split_units = std::min(work.units, most);
-    const int64_t segment = int64_t{device::segment_blocks(config.keys())} * config.keys();
-    const int64_t band = shape.features.causal && shape.lookback
-                             ? *shape.lookback + shape.lookahead + shape.seq_q + segment
-                             : shape.seq_k;
-    unit_slots = static_cast<int>(ceil_div<int64_t>(std::min(band, shape.seq_k), segment));
+    const int64_t band =
+        shape.features.causal && shape.lookback
+            ? *shape.lookback + shape.lookahead + shape.seq_q + device::kSegmentKeys
+            : shape.seq_k;
+    unit_slots =
+        static_cast<int>(ceil_div<int64_t>(std::min(band, shape.seq_k), device::kSegmentKeys));
     const int64_t slots = config.is_invariant() ? split_units * unit_slots : split_units + most;
     slot_bytes = std::min<int64_t>(work.tokens, config.tokens()) * shape.heads *
                  device::split_row_bytes(static_cast<int>(shape.dim_v));

@@ -30,7 +30,7 @@ DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
       .element = shape.element(), .d_head = shape.d_head(), .rows = rows, .heads = heads};
   if (shape.features.invariant) {
     constexpr int kRingBytes = 96 * 1024;
-    config.ring = 2 * DecodeConfig::kStages;
+    config.ring = 2 * DecodeConfig::kStages;  // first, because key_bytes() depends on having one
     config.ring = std::min(config.ring, kRingBytes / config.key_bytes());
   }
   return config;
@@ -160,8 +160,7 @@ int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
 // leave more splits.
 int blocks_per_sm(const ProblemShape& shape, const DecodeConfig& config, const runtime::Gpu& gpu) {
   if (config.is_invariant()) {  // if the segments are few, two of them might share an SM in vain
-    const auto segments = ceil_div<int64_t>(
-        shape.seq_k, int64_t{device::segment_blocks(config.keys())} * config.keys());
+    const auto segments = ceil_div<int64_t>(shape.seq_k, device::kSegmentKeys);
     const bool are_few = shape.batch * head_tiles(shape, config) * segments <= gpu.sm_count;
     return std::clamp(blocks_that_fit(config, gpu), 1, are_few ? 1 : 2);
   }

@@ -35,7 +35,7 @@ class DropoutMask {
   /// Zeroes the others, once they are rounded.
   __forceinline__ void apply_to(Operand<Scores::kRows, Scores::kColumns>& p) const {
     Operand<Scores::kRows, Scores::kColumns> kept_bits;
-    kept_bits.fill_pairs({0, Scores::kColumns}, [&](int i, int j) {
+    kept_bits.fill_pairs([&](int i, int j) {
       return (keeps(i, j) ? 0xffffU : 0) | (keeps(i, j + 1) ? 0xffff0000U : 0);
     });
     p.fill([&](u32(&block)[4], int outer, int inner) {

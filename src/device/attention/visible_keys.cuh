@@ -32,7 +32,7 @@ class VisibleKeys {
 template <Element kElement, Variant kVariant>
 __forceinline__ Corner corner_of_keys(const ForwardProblem& problem,
                                       const SequenceHead<kElement, kVariant>& head, int first_key) {
-  if constexpr (kVariant.invariant && kVariant.batching != Batching::dense)
+  if constexpr (kVariant.has_uncut_blocks())
     return {0, head.first_key_row() + first_key, 0, head.kv_head(problem), head.batch_entry()};
   const int hidden = head.sequence(problem).template visible<kVariant>().begin;
   return {0, first_key - hidden, head.first_key_row() + hidden, head.kv_head(problem),

@@ -28,7 +28,6 @@ __forceinline__ void sync_named(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Counts as having come, but goes on at once.
 /// The same, and whether any of those threads voted yes.
 __forceinline__ bool any_named(int id, int threads, bool vote) {
   int any;
@@ -41,6 +40,7 @@ __forceinline__ bool any_named(int id, int threads, bool vote) {
   return any != 0;
 }
 
+/// Counts as having come, but goes on at once.
 __forceinline__ void arrive_named(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -17,6 +17,8 @@ constexpr int invariant_block_keys(int d_head) {
 }
 
 /// Longer segments would cost the forward fewer merges, and leave a decode fewer thread blocks.
-constexpr int segment_blocks(int block_keys) { return 2048 / block_keys; }
+inline constexpr int kSegmentKeys = 2048;
+
+constexpr int segment_blocks(int block_keys) { return kSegmentKeys / block_keys; }
 
 }  // namespace tileattn::device

@@ -29,11 +29,8 @@ struct Sequence {
   template <Variant kVariant>
   [[nodiscard]] constexpr Range seen_by(int query) const {
     const int end = seen_by_first.end;
-    // A ragged tile may begin before query 0, and TMA cannot cut a page or a batch-invariant block
-    // at the first visible key.
-    constexpr bool kIsUncut =
-        kVariant.paged || (kVariant.invariant && kVariant.batching != Batching::dense);
-    const int lowest = kIsUncut ? max_of(seen_by_first.begin, 0) : 0;
+    // A ragged tile may begin before query 0.
+    const int lowest = kVariant.has_uncut_blocks() ? max_of(seen_by_first.begin, 0) : 0;
     return {kVariant.windowed ? max_of(query + seen_by_first.begin, lowest) : 0,
             kVariant.causal ? min_of(query, keys - end) + end : keys};
   }

@@ -67,6 +67,12 @@ struct Variant {
     return mask != Mask::none || bias != Bias::none;
   }
 
+  /// Whether blocks of keys lie at fixed places of a page or of a ragged sequence, so that TMA
+  /// cannot cut them at the first and the last visible key.
+  [[nodiscard]] constexpr bool has_uncut_blocks() const {
+    return paged || (invariant && batching != Batching::dense);
+  }
+
   /// Whether the heads of a GQA group differ in more than their queries and sinks.
   [[nodiscard]] constexpr bool scores_differ_by_head() const {
     return hides_keys() || alibi || dropout;

@@ -145,12 +145,11 @@ struct Operand {
     }
   }
 
-  /// Fills part of the inner axis. f(i, j) gives the pair that an Accumulator of the same shape has
-  /// at (i, j) and (i, j + 1): the layouts agree, so no data changes lanes.
+  /// f(i, j) gives the pair that an Accumulator of the same shape has at (i, j) and (i, j + 1): the
+  /// layouts agree, so no data changes lanes.
   template <class F>
-  __forceinline__ void fill_pairs(Range part, F f) {
+  __forceinline__ void fill_pairs(F f) {
     fill([&](u32(&block)[4], int outer, int inner) {
-      if (!part.holds(inner)) return;
 #pragma unroll
       for (int r = 0; r < 4; ++r) block[r] = f(outer / 8 + r % 2, inner / 4 + r / 2 * 2);
     });
@@ -161,8 +160,7 @@ struct Operand {
 template <Element kElement, int kRows, int kColumns>
 __forceinline__ Operand<kRows, kColumns> to_operand(const Accumulator<kRows, kColumns>& tile) {
   Operand<kRows, kColumns> operand;
-  operand.fill_pairs({0, kColumns},
-                     [&](int i, int j) { return ptx::pack<kElement>(tile(i, j), tile(i, j + 1)); });
+  operand.fill_pairs([&](int i, int j) { return ptx::pack<kElement>(tile(i, j), tile(i, j + 1)); });
   return operand;
 }
 

@@ -69,7 +69,7 @@ class DecodeRows {
                 bytes_of(kElement, Output::column(0));
     }
     Queries queries;
-    queries.fill_pairs({0, kConfig.d_head}, [&](int i, int j) {
+    queries.fill_pairs([&](int i, int j) {
       const int column = Accumulator<16, kConfig.d_head>::column(j, 0);
       const bool is_used = i < kLaneRows && columns(problem_.dim).holds(column);
       return is_used ? ptx::load_bits<4>(rows[i] + bytes_of(kElement, column)) : 0U;

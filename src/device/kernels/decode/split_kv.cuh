@@ -39,8 +39,8 @@ class Decode {
     const ForwardProblem& problem = arguments.problem;
     prefetch_table(problem);
 
-    const Range batch = WorkTile::is_unsplit(arguments) ? Range{partition, partition + 1}
-                                                        : Range{0, problem.ragged.batch_size};
+    const Range batch = arguments.schedule.is_unsplit ? Range{partition, partition + 1}
+                                                      : Range{0, problem.ragged.batch_size};
     Requests requests(problem, batch, ptx::block_index() < arguments.resident_blocks);
     Scheduler scheduler = Scheduler::of(arguments, requests, partition);
     if (requests.are_guessed() && arguments.schedule.prefetches)
@@ -160,7 +160,7 @@ class Decode {
       }
       deliver(result);
     }
-    if (WorkTile::is_unsplit(arguments_)) return;
+    if (arguments_.schedule.is_unsplit) return;
     if (part.steps.begin == 0 && rows_.has_first_row() && lane() == 0) {
       const KvSplits splits = part.splits(work_.blocks.end - work_.blocks.begin);
       ptx::store_global(arguments_.splits + work_.ordinal * sizeof(KvSplits),

@@ -92,7 +92,7 @@ class DecodeStages {
                     [](u32 from, float& a, float& b) { ptx::load_shared(from, a, b); });
       result.merge(more, arguments_.problem.scalars.unit_log2);
     }
-    if (!WorkTile::is_unsplit(arguments_)) ptx::sync_block();  // another tile may follow
+    if (!arguments_.schedule.is_unsplit) ptx::sync_block();  // another tile may follow
   }
 
  private:

@@ -14,9 +14,6 @@ struct DecodeWorkTile {
   static __forceinline__ bool divides_keys(const DecodeArguments& arguments) {
     return kConfig.can_divide_keys() && arguments.schedule.divides_keys;
   }
-  static __forceinline__ bool is_unsplit(const DecodeArguments& arguments) {
-    return arguments.schedule.is_unsplit;
-  }
 
   /// A batch-invariant tile walks backwards, as the tiled kernels do.
   [[nodiscard]] __forceinline__ int first_key(int step) const {
@@ -55,7 +52,7 @@ struct DecodeScheduler {
       return units * (kStartingSteps + steps);
     });
     const int total = runs.total();
-    if (WorkTile::is_unsplit(arguments)) return {{total, 1, 0}, {0, 0}, 1};
+    if (arguments.schedule.is_unsplit) return {{total, 1, 0}, {0, 0}, 1};
 
     const bool has_few_steps = total < DecodeArguments::kAmpleSteps * arguments.partitions;
     int partitions = has_few_steps ? arguments.partitions_of_few_steps : arguments.partitions;

@@ -24,10 +24,8 @@ struct ForwardTraits {
   /// are none, it loads them itself.
   static constexpr int kLoaders = kVariant.paged ? 3 : kIsDense || kRetries ? 0 : 1;
   static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
-  /// TMA copies whole runs of a cache, and whole invariant blocks of a ragged batch. The first and
-  /// the last may hold hidden keys.
-  static constexpr bool kClearsValues =
-      kVariant.paged ? !kVariant.scattered : kVariant.invariant && !kIsDense;
+  /// The first and the last box that TMA copies may hold hidden keys.
+  static constexpr bool kClearsValues = kVariant.has_uncut_blocks() && !kVariant.scattered;
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
   /// Folded tiles have more coordinates than the producer has registers, most of all if it also
   /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
