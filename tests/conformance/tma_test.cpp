@@ -113,6 +113,42 @@ TEST(Tma, ABoxWhollyOutsideIsZerosAndStillCountsItsBytes) {
   }
 }
 
+// Stores a box of the tensor's own first words into it, and then copies the tensor out.
+constexpr std::string_view kStoringBody = R"(
+    const u32 box = ptx::shared_memory();
+    for (int byte = 16 * thread; byte < 2048; byte += 16 * kThreads)
+      ptx::store_shared(box + byte, ptx::load_global(in_bytes + byte));
+    ptx::fence_shared_for_async();
+    ptx::sync_block();
+    if (thread == 0) {
+      ptx::store_box(arguments.map, {48, 2, 0, 1, 1}, box);
+      ptx::commit_box_stores();
+      ptx::wait_for_bulk_writes();
+      ptx::fence_global_for_async();
+    }
+    ptx::sync_block();
+    for (int byte = 16 * thread; byte < 4 * out_count; byte += 16 * kThreads)
+      ptx::store_global(out_bytes + byte, ptx::load_global(in_bytes + byte));
+)";
+const Probe<> kStoresWideBox("stores_wide_box", with_box(64), kStoringBody);
+const Probe<> kStoresNarrowBox("stores_narrow_box", with_box(32), kStoringBody);
+
+TEST(Tma, AStoreUndoesTheSwizzleAndDropsWhatLiesOutside) {
+  if (!kStoresWideBox.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
+  for (const int box_words : {32, 16}) {
+    // Swizzling twice changes nothing.
+    const Words box =
+        swizzled_box(box_words, [&](int row, int word) { return kData[row * box_words + word]; });
+    Words expected = kData;
+    for (int row = 2; row < kRows; ++row) {
+      for (int word = 24; word < kRowWords; ++word)
+        expected[((kRows + row) * 2 + 1) * kRowWords + word] =
+            box[(row - 2) * box_words + word - 24];
+    }
+    (box_words == 32 ? kStoresWideBox : kStoresNarrowBox).expect(kData, expected);
+  }
+}
+
 const BoxProbe kRepeatedRows("repeated_rows", with_box(64, {0, 0, kHeadBytes, kSampleBytes}));
 const BoxProbe kRepeatedHeads("repeated_heads", with_box(64, {kRowBytes, 0, 0, kSampleBytes}));
 

@@ -120,5 +120,18 @@ TEST(Wgmma, ReadsBothOperandsAcrossTheirRows) {
   expect_product(kAcrossNarrow, bf16_of, kTransposeTimesReversedSlices);
 }
 
+const Probe<float> kHoldsAWait("holds_a_wait", {.shared_bytes = 16, .needs_hopper = true}, R"(
+    const float sum = ptx::exp2(in[thread]);
+    ptx::wait_no_sooner_than(sum);
+    out[thread] = ptx::after_wait_for(-1, in[thread], sum);
+)");
+
+// The exact exp2 of -149 is the subnormal number that would give them an effect.
+TEST(Wgmma, WhatHoldsAWaitInPlaceChangesNoValue) {
+  if (!kHoldsAWait.fits_the_gpu()) GTEST_SKIP() << "needs a Hopper GPU";
+  const auto in = tabulate<float>(kLanes, [](int i) { return static_cast<float>(10 * i - 159); });
+  kHoldsAWait.expect(in, in);
+}
+
 }  // namespace
 }  // namespace tileattn::conformance

@@ -312,6 +312,20 @@ TEST(Emulator, ABulkWriteNeedsItsFenceAndItsSourceAndLandsAtItsWait) {
   EXPECT_THAT(running(kWritesInBulk, {1, 0, 0}), ThrowsErrorWith("still in flight"));
 }
 
+const Probe<> kStoresABox("stores_a_box", with_map({}, 1), R"(
+    const bool commits = in[1];
+    ptx::store_box(arguments.map, {0, static_cast<int>(in[0]), 0, 0, 0}, ptx::shared_memory());
+    if (commits) ptx::commit_box_stores();
+    ptx::wait_for_bulk_writes();
+)");
+
+TEST(Emulator, AStoredBoxNeedsItsCommitAndACornerThatIsNotNegative) {
+  EXPECT_NO_THROW(running(kStoresABox, {0, 1})());
+  EXPECT_THAT(running(kStoresABox, {0, 0}), ThrowsErrorWith("still in flight"));
+  EXPECT_THAT(running(kStoresABox, {~0U, 1}), ThrowsErrorWith("negative"));
+  EXPECT_THAT(running(kStoresABox, {4, 1}), ThrowsErrorWith("out of bounds"));
+}
+
 const Probe<> kMultipliesStores("multiplies_stores", {.threads = 128, .shared_bytes = 8192}, R"(
     const u32 tile = ptx::shared_memory();
     for (int at = 16 * thread; at < 8192; at += 2048) ptx::store_matrices(tile + at, {0, 0, 0, 0});

@@ -39,6 +39,20 @@ __forceinline__ void multicast_box(u32 to, const TensorMap& map, Corner corner, 
       : "memory");
 }
 
+/// The other way, as one of the thread's bulk stores once commit_box_stores() has followed. What
+/// lies past the tensor's end is dropped. No coordinate may be negative.
+__forceinline__ void store_box(const TensorMap& map, Corner corner, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
+          TILEATTN_BOX(map, corner),
+      "r"(from)
+      : "memory");
+}
+
+__forceinline__ void commit_box_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
 /// Starts to bring the box into the L2.
 __forceinline__ void prefetch_box(const TensorMap& map, Corner corner) {
   asm volatile(

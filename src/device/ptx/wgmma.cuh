@@ -69,4 +69,24 @@ __forceinline__ void wgmma(float (&c)[kFragments][4], const u32 (&a)[4], u64 b, 
   }
 }
 
+// ptxas puts a wait for a GEMM where it likes among the arithmetic. The next two functions hold it
+// in place, by instructions that never have an effect: a `sum` of results of exp2() is never
+// subnormal.
+
+/// The next wait comes after the instruction that makes `sum`.
+__forceinline__ void wait_no_sooner_than(float sum) {
+  asm volatile(
+      "{\n.reg .pred never;\n.reg .b32 nowhere;\nsetp.eq.f32 never, %0, 0f00000001;\n"
+      "mov.b32 nowhere, 0;\n@never st.shared.f32 [nowhere], %0;\n}" ::"f"(sum)
+      : "memory");
+}
+
+/// Gives `value`, but only after the wait for the GEMM that makes `result`.
+__forceinline__ float after_wait_for(float result, float value, float sum) {
+  asm("{\n.reg .pred never;\nsetp.eq.f32 never, %2, 0f00000001;\nselp.f32 %0, %1, %0, never;\n}"
+      : "+f"(value)
+      : "f"(result), "f"(sum));
+  return value;
+}
+
 }  // namespace tileattn::device::ptx

@@ -54,7 +54,8 @@ void Scheduler::run_thread() {
   self.kernel_.run(self.arguments_);
   Thread& thread = self.current();
   if (!thread.copies.empty()) self.fault({"its exit", 0}, "copies are still in flight");
-  if (!thread.bulk_writes.empty()) self.fault({"its exit", 0}, "bulk writes are still in flight");
+  if (!thread.bulk_writes.empty() || !thread.uncommitted_writes.empty())
+    self.fault({"its exit", 0}, "bulk writes are still in flight");
   thread.exited = true;
   ++thread.block->exited_threads;
   open_barrier_if_all_came(*thread.block->cluster);

@@ -53,6 +53,7 @@ struct Thread {
   std::deque<PendingCopy> copies;
   int committed_groups = 0;
   std::vector<BulkWrite> bulk_writes;
+  std::vector<BulkWrite> uncommitted_writes;
   int fences = 0;
   bool awaits_matrices = false;  ///< no wgmma has taken what it last loaded with ldmatrix
 

@@ -21,7 +21,7 @@ const char* row_at(const TensorDescription& tensor, const std::array<long, 4>& i
 
 }  // namespace
 
-Box read_box(const TensorMap& map, Corner corner, Site site) {
+BoxParts parts_of_box(const TensorMap& map, Corner corner, Site site) {
   TensorDescription tensor{};
   std::memcpy(&tensor, &map, sizeof tensor);
   if (tensor.row_bytes == 0) fault(site, "the tensor map was never encoded");
@@ -29,9 +29,8 @@ Box read_box(const TensorMap& map, Corner corner, Site site) {
                   site);  // a GPU needs that even for a box that reads nothing there
   if (corner.column % 8 != 0) fault(site, "column ", corner.column, " is not aligned to 16 bytes");
 
-  Box box{tensor.row_bytes,
-          std::vector<char>(std::size_t{tensor.box_heads} * tensor.box_rows * tensor.row_bytes)};
-  for (u32 offset = 0; offset < box.bytes.size(); offset += sizeof(Chunk)) {
+  BoxParts box{tensor.row_bytes, tensor.box_heads * tensor.box_rows * tensor.row_bytes};
+  for (u32 offset = 0; offset < box.bytes; offset += sizeof(Chunk)) {
     const long index = offset / box.row_bytes;
     const char* row = row_at(tensor, {corner.row + index % tensor.box_rows, corner.origin,
                                       corner.head + index / tensor.box_rows, corner.batch});
@@ -39,8 +38,16 @@ Box read_box(const TensorMap& map, Corner corner, Site site) {
     const long size = std::min<long>(sizeof(Chunk), 2 * tensor.sizes[0] - first);
     if (row == nullptr || first < 0 || size <= 0) continue;
     check_allocated(row + first, size, site);
-    std::memcpy(&box.bytes[swizzled(offset, box.row_bytes)], row + first, size);
+    box.parts.push_back({row + first, swizzled(offset, box.row_bytes), static_cast<int>(size)});
   }
+  return box;
+}
+
+Box read_box(const TensorMap& map, Corner corner, Site site) {
+  const BoxParts found = parts_of_box(map, corner, site);
+  Box box{found.row_bytes, std::vector<char>(found.bytes)};
+  for (const auto& [global, offset, size] : found.parts)
+    std::memcpy(&box.bytes[offset], global, size);
   return box;
 }
 

@@ -24,7 +24,21 @@ struct Box {
   std::vector<char> bytes;  ///< swizzled, with zeros for what lies outside the tensor
 };
 
-/// Faults if a part inside the tensor is not allocated.
+/// The chunks of a box that lie inside the tensor.
+struct BoxParts {
+  struct Part {
+    const char* global;
+    u32 offset;  ///< in the swizzled box
+    int size;
+  };
+
+  u32 row_bytes;
+  u32 bytes;
+  std::vector<Part> parts = {};
+};
+
+/// Both fault if a part inside the tensor is not allocated.
+BoxParts parts_of_box(const TensorMap& map, Corner corner, Site site);
 Box read_box(const TensorMap& map, Corner corner, Site site);
 
 /// With rows of 128 bytes, bits 4 to 6 of an address are XORed with bits 7 to 9; with rows of 64,

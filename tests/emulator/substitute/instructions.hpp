@@ -71,6 +71,8 @@ void prefetch_box(const TensorMap& map, Corner corner, Site site);
 void load_bulk(u32 to, const char* from, int bytes, u32 barrier, Site site);
 
 void write_bulk(char* to, u32 from, int bytes, bool adds, Site site);
+void store_box(const TensorMap& map, Corner corner, u32 from, Site site);
+void commit_box_stores();
 void wait_for_bulk_reads(Site site);
 void wait_for_bulk_writes(Site site);
 void fence_shared_for_async();

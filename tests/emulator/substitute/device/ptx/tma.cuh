@@ -19,6 +19,12 @@ inline void load_box_once(u32 to, const TensorMap& map, Corner corner, u32 barri
   emulator::load_box(to, map, corner, barrier, site);
 }
 
+inline void store_box(const TensorMap& map, Corner corner, u32 from, emulator::Site site = {}) {
+  emulator::store_box(map, corner, from, site);
+}
+
+using emulator::commit_box_stores;
+
 inline void prefetch_box(const TensorMap& map, Corner corner, emulator::Site site = {}) {
   emulator::prefetch_box(map, corner, site);
 }
