@@ -14,7 +14,7 @@ using device::TileWork;
 constexpr double kBytesPerMicrosecond = 3.05e6;
 constexpr double kLaunch = 2.4;
 constexpr double kCheckingPages = 3.5;
-constexpr float kThirdWarpgroup = 0.5F;  // blocks, by which its tiles start more slowly
+constexpr float kThirdWarpgroup = 0.5F;  // blocks, by which a tile of few registers starts later
 
 /// Of a KV cache the shape tells only the capacity. So one likely batch has equal requests, and
 /// in another a single request has most of the keys, unless the others would then be very short.
@@ -129,7 +129,8 @@ Tiling::Estimate Tiling::estimate(int sms, int slots) const {
     }
     const float rounds = std::ceil(work.tiles / static_cast<float>(sms));
     result.rounds = std::max<double>(result.rounds, rounds);
-    if (rows_ > 128) best.time += kThirdWarpgroup * rounds;
+    const bool is_cramped = shape_.d_head() > 64 || heads_ > 1 || slots > 0;
+    if (rows_ > 128 && is_cramped) best.time += kThirdWarpgroup * rounds;
     return launches + best.time * block_time();
   });
   return result;
@@ -166,7 +167,8 @@ double Tiling::block_time() const {
   constexpr double kUnalignedKey = 9.5e-3;  // for TMA, if rows do not begin with a sector
   const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
   const double of_gemms = 0.2e-6 * columns;
-  const double of_score = rows_ > 128 ? of_gemms + 25e-6 : std::max(of_gemms + 32e-6, 50e-6);
+  const double of_score =
+      rows_ > 128 ? std::max(of_gemms + 25e-6, 43e-6) : std::max(of_gemms + 32e-6, 50e-6);
   const double of_key = rows_ * of_score;
   if (shape_.needs_row_copies()) return keys_ * std::max(of_key * kCopyingRows, kCopiedKey);
   return keys_ * std::max(of_key, shape_.dim % 16 == 0 ? 0 : kUnalignedKey);

@@ -80,6 +80,13 @@ class KernelFamily {
   /// others. That family's launches are then in the plan when add_launches() is called.
   [[nodiscard]] virtual int takes_only_up_to(const ProblemShape& /*shape*/) const { return 0; }
 
+  /// Whether taking those pays for its launches, if a tiled family could take them as well and
+  /// needs `tiled_time` for the others.
+  [[nodiscard]] virtual bool gains_beside(double /*tiled_time*/,
+                                          const ProblemShape& /*shape*/) const {
+    return true;
+  }
+
   virtual void add_launches(Plan& plan, const runtime::Gpu& gpu) const = 0;
 };
 
@@ -110,6 +117,13 @@ class TiledFamily : public KernelFamily {
     return adapted(default_config(class_of(shape), gpu), shape.features);
   }
 
+  /// Whether its tiles for a packed batch also suit any decodes in it: they would read K and V
+  /// once, and split long requests.
+  [[nodiscard]] virtual bool suits_decodes(const ProblemShape& /*shape*/,
+                                           const runtime::Gpu& /*gpu*/) const {
+    return false;
+  }
+
   /// Its valid configs in a space; none if the space is another family's.
   [[nodiscard]] virtual std::vector<Config> space(Space space, DType dtype, int d_head) const = 0;
   [[nodiscard]] virtual Space widest_space() const = 0;
@@ -123,17 +137,6 @@ class TiledFamily : public KernelFamily {
   [[nodiscard]] virtual std::vector<KernelSpec> alternatives(const Plan& /*plan*/,
                                                              const runtime::Gpu& /*gpu*/) const {
     return {};
-  }
-
- protected:
-  [[nodiscard]] KernelSpec forward_kernel(const KernelTemplate& kind, const Config& config,
-                                          device::Variant variant) const {
-    const Footprint block = footprint(config);
-    return {.kind = &kind,
-            .config = config,
-            .variant = variant,
-            .threads = block.threads,
-            .shared_bytes = block.shared_bytes};
   }
 };
 

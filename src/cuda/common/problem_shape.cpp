@@ -15,11 +15,6 @@ namespace {
 /// The longest of the first two classes, and a typical one of the last.
 constexpr std::array kClassLengths = {64, 1024, 8192};
 
-bool suits_tma(const Rows<const void>& rows) {
-  return static_cast<std::uint64_t>(rows.batch_stride | rows.row_stride | rows.head_stride) >> 39 ==
-         0;
-}
-
 device::Variant features_of(const Problem& problem) {
   using device::Batching, device::Bias, device::Mask;
   const Batching unpacked = problem.ragged() ? Batching::ranged : Batching::dense;

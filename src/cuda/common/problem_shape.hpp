@@ -36,7 +36,7 @@ struct ProblemShape {
   /// It stands for its class, and so gets the class's plain tiles whatever the costs.
   bool is_typical = false;
   bool has_workspace = true;
-  bool has_tma_strides = true;    ///< no stride of an input is negative, or 2^39 or more
+  bool has_tma_strides = true;    ///< all inputs suit TMA
   bool has_numbered_rows = true;  ///< a cache can be a ScatteredCache
   bool has_aligned_pages = true;  ///< there are pages, and each holds whole runs of kPageRun keys
 
@@ -77,6 +77,8 @@ struct ProblemShape {
 
   /// Whether TMA cannot copy a cache in runs of keys that share a page.
   [[nodiscard]] bool needs_row_copies() const { return features.paged && !has_aligned_pages; }
+  /// Whether it can, and so takes a box for each.
+  [[nodiscard]] bool loads_small_boxes() const { return features.paged && has_aligned_pages; }
 
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.
   [[nodiscard]] bool is_triangular() const {
@@ -86,6 +88,13 @@ struct ProblemShape {
 
 ProblemShape shape_of(const Problem& problem);
 ProblemShape shape_of(const BackwardProblem& problem);
+
+/// Whether no stride is negative, or 2^39 or more.
+template <class Void>
+bool suits_tma(const Rows<Void>& rows) {
+  return static_cast<std::uint64_t>(rows.batch_stride | rows.row_stride | rows.head_stride) >> 39 ==
+         0;
+}
 
 /// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
 bool has_whole_runs(const Cache& cache);

@@ -62,8 +62,12 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const Footprint block = footprint(*plan.config);
   const TileGrid grid = query_grid(shape, block.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);
-  plan.launches = {{forward_kernel(kForward, *plan.config, shape.checked_variant()),
-                    [=](const runtime::Kernel& kernel, const Call& call) {
+  const KernelSpec spec{.kind = &kForward,
+                        .config = plan.config,
+                        .variant = shape.checked_variant(),
+                        .threads = block.threads,
+                        .shared_bytes = block.shared_bytes};
+  plan.launches = {{spec, [=](const runtime::Kernel& kernel, const Call& call) {
                       const Problem& problem = call.problem;
                       const device::AmpereForwardArguments arguments{
                           .q = in_bytes(problem.q, problem.dtype),

@@ -29,8 +29,7 @@ device::Folding in_workspace(device::Folding folding, const Call& call) {
 }
 
 ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
-                                   device::Variant variant = {},
-                                   const device::Folding& folding = {}) {
+                                   device::Variant variant, const device::Folding& folding = {}) {
   const Problem& problem = call.problem;
   ForwardArguments arguments{};
   arguments.problem = call.arguments;
@@ -41,6 +40,10 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
   } else {
     maps.like_q(arguments.q, problem.q, problem.dim, hopper::kWarpgroupRows);
   }
+  const Rows<const void> out{problem.out.data, problem.out.batch_stride, problem.out.row_stride,
+                             problem.out.head_stride};
+  arguments.has_out_map = hopper::stores_by_tma(config, variant) && suits_tma(out);
+  if (arguments.has_out_map) maps.like_q(arguments.out, out, problem.dim_v, 16);
   if (variant.scattered) {
     arguments.scattered = scattered_cache(problem).value();
   } else {
@@ -48,6 +51,14 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
     maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   }
   return arguments;
+}
+
+KernelSpec forward_kernel(const HopperConfig& config, device::Variant variant) {
+  return {.kind = &kForward,
+          .config = config,
+          .variant = variant,
+          .threads = hopper::threads(config),
+          .shared_bytes = hopper::shared_plan(config, variant.invariant).bytes};
 }
 
 /// A cluster of two heads costs nothing. One of two blocks wastes a tile if their number is odd,
@@ -65,12 +76,13 @@ Launch dense_launch(const KernelSpec& spec, const ProblemShape& shape, const Hop
                     const runtime::Gpu& gpu) {
   const TileGrid tiles = query_grid(shape, config.B_r);
   const Multicast wanted = choose_multicast(shape, config, tiles.blocks);
+  const device::Variant variant = spec.variant;
   const Pairing pairing = choose_pairing(shape, tiles.tiles(), gpu);
   return {
       spec, [=](const runtime::Kernel& kernel, const Call& call) {
         // Only the driver knows how many clusters fit, and only once the kernel is loaded.
         const int clusters = wanted == Multicast::none ? 0 : kernel.resident_pairs(call.stream);
-        ForwardArguments arguments = forward_arguments(call, config);
+        ForwardArguments arguments = forward_arguments(call, config, variant);
         arguments.multicast = clusters > 0 ? wanted : Multicast::none;
         const int heads = tiles.heads / (arguments.multicast == Multicast::heads ? 2 : 1);
         const int blocks_per_tile = arguments.multicast == Multicast::blocks ? 2 : 1;
@@ -183,8 +195,8 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   }
   const bool is_dense = variant.batching == device::Batching::dense;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
-  const KernelSpec spec = forward_kernel(kForward, *plan.config, variant);
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
+  const KernelSpec spec = forward_kernel(config, variant);
   plan.launches = {is_dense ? dense_launch(spec, shape, config, gpu)
                             : ragged_launch(spec, shape, config, folded, gpu)};
   plan.needs_counter = !is_dense;
@@ -194,10 +206,17 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
 std::vector<KernelSpec> HopperFamily::alternatives(const Plan& plan,
                                                    const runtime::Gpu& gpu) const {
   std::vector<KernelSpec> kernels;
+  const ProblemShape& shape = plan.shape;
   for (const Launch& launch : plan.launches) {
-    if (!launch.kernel.variant.folded) continue;
-    for (const HopperConfig& config : folded_configs(*this, plan.shape, gpu))
-      kernels.push_back(forward_kernel(kForward, config, launch.kernel.variant));
+    const device::Variant variant = launch.kernel.variant;
+    if (launch.kernel.kind != &kForward || plan.is_config_forced) continue;
+    if (variant.folded) {
+      for (const HopperConfig& config : folded_configs(*this, shape, gpu))
+        kernels.push_back(forward_kernel(config, variant));
+    } else if (shape.d_head() <= 128 && !shape.packed() && !shape.features.paged) {
+      const Config tallest = adapted(tallest_config(shape.dtype, shape.d_head()), shape.features);
+      kernels.push_back(forward_kernel(*tallest.get_if<HopperConfig>(), variant));
+    }
   }
   return kernels;
 }
@@ -208,7 +227,7 @@ std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::G
 
 Footprint HopperFamily::footprint(const Config& config) const {
   const HopperConfig& fields = *config.get_if<HopperConfig>();
-  return {fields.B_r, fields.B_c,       hopper::threads(fields), hopper::shared_bytes(fields),
+  return {fields.B_r, fields.B_c,       hopper::threads(fields), hopper::shared_plan(fields).bytes,
           1,          fields.persistent};
 }
 

@@ -28,6 +28,8 @@ class HopperFamily final : public TiledFamily {
   [[nodiscard]] Config config_for(const ProblemShape& shape,
                                   const runtime::Gpu& gpu) const override;
   [[nodiscard]] Config adapted(const Config& config, device::Variant features) const override;
+  [[nodiscard]] bool suits_decodes(const ProblemShape& shape,
+                                   const runtime::Gpu& gpu) const override;
   [[nodiscard]] std::vector<Config> space(Space space, DType dtype, int d_head) const override;
   [[nodiscard]] Space widest_space() const override { return Space::hopper; }
 };
@@ -47,6 +49,9 @@ struct ForwardTiles {
   double time = 0;                                   ///< an estimate, in microseconds
   std::optional<FoldedTiles> folded = std::nullopt;  ///< unless plain tiles are about as fast
 };
+
+/// That of three warpgroups, for head dims up to 128.
+HopperConfig tallest_config(DType dtype, int d_head);
 
 /// The usual config, and that of three warpgroups if there is one.
 std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,

@@ -62,14 +62,19 @@ Tiling fullest_tiling(const ProblemShape& shape, const Footprint& block) {
 
 std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,
                                          const runtime::Gpu& gpu) {
-  std::vector<HopperConfig> configs;
   device::Variant features = shape.features;
   features.folded = true;
-  for (const bool is_long : {false, true}) {
-    const ProblemClass kind{shape.dtype, shape.d_head(), is_long,
-                            is_long ? LengthClass::lengthy : LengthClass::medium};
-    HopperConfig config =
-        *family.adapted(family.default_config(kind, gpu), features).get_if<HopperConfig>();
+  const bool has_plain_scores =
+      !features.softcap && !features.scores_differ_by_head() && !features.invariant;
+  // That of long sequences has the overlap, for which small boxes would come too late.
+  const bool overlaps = shape.d_head() == 128 && has_plain_scores && !shape.loads_small_boxes();
+  const LengthClass lengths = overlaps ? LengthClass::lengthy : LengthClass::medium;
+  std::vector plain{family.default_config({shape.dtype, shape.d_head(), false, lengths}, gpu)};
+  if (shape.d_head() <= 128) plain.emplace_back(tallest_config(shape.dtype, shape.d_head()));
+
+  std::vector<HopperConfig> configs;
+  for (const Config& each : plain) {
+    HopperConfig config = *family.adapted(each, features).get_if<HopperConfig>();
     config.cluster = 1;
     if (configs.empty() || config.B_r != configs.front().B_r) configs.push_back(config);
   }
@@ -112,6 +117,11 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                               .split_size = tiling.split_size()}};
   }
   return best;
+}
+
+bool HopperFamily::suits_decodes(const ProblemShape& shape, const runtime::Gpu& gpu) const {
+  const std::optional<FoldedTiles> folded = choose_tiles(*this, shape, gpu).folded;
+  return folded && folded->slots > 0 && folded->heads == shape.group();
 }
 
 }  // namespace tileattn::cuda::sm90

@@ -11,6 +11,9 @@
 namespace tileattn::cuda::sm90 {
 namespace {
 
+/// With fewer, a call whose heads are wider than 64 is bound by memory.
+constexpr int kMemoryBoundKeys = 768;
+
 /// A third warpgroup hides more of the softmax, but its tile wastes much of a short sequence.
 /// Narrow heads leave it room for larger blocks, unless features need the registers.
 HopperConfig with_three_warpgroups(DType dtype, int d_head, bool is_plain) {
@@ -22,7 +25,8 @@ HopperConfig with_three_warpgroups(DType dtype, int d_head, bool is_plain) {
                  : d_head == 128 ? 80
                                  : 96,
           .stages = 3,
-          .q_in_registers = d_head <= 64 && !has_room};
+          .q_in_registers = d_head <= 64 && !has_room,
+          .overlap = has_room};
 }
 
 bool needs_registers(device::Variant features) {
@@ -45,6 +49,10 @@ HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features
 
 }  // namespace
 
+HopperConfig tallest_config(DType dtype, int d_head) {
+  return with_three_warpgroups(dtype, d_head, true);
+}
+
 double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   if (shape.is_backward) return tiled_backward_time(shape);
   return std::min(overlapped(choose_tiles(*this, shape, gpu).time, memory_time(shape)),
@@ -59,27 +67,35 @@ Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu
     config.cluster = is_long ? 2 : 1;
     return config;
   }
-  if (is_long && (kind.causal || kind.d_head < 128)) {
-    return with_three_warpgroups(kind.dtype, kind.d_head, true);
-  }
-  config.overlap = is_long;
-  config.q_in_registers = !is_long;  // the overlap needs those registers
+  if (is_long && kind.d_head < 128) return tallest_config(kind.dtype, kind.d_head);
+  config.overlap = is_long || kind.d_head <= 64;
+  config.q_in_registers = !is_long;
   config.B_c = 128;
   config.stages = kind.d_head == 128 ? 2 : 3;
   // At 96 columns TMA copies half lines, and too slowly for a block to fetch its own keys.
-  config.cluster = kind.d_head == 96 || (kind.d_head == 128 && kind.causal) ? 2 : 1;
+  config.cluster = kind.d_head == 96 || (kind.d_head == 128 && kind.causal && !is_long) ? 2 : 1;
   return config;
 }
 
-// The tiles of another length class may waste less: 150 tokens fit one of 192 rows, and need two of
-// 128.
 Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   constexpr double kWorthOtherTiles = 0.95;
-  const Config usual = TiledFamily::config_for(shape, gpu);
-  if (shape.is_typical || shape.packed() || shape.features.paged) return usual;
   ProblemClass kind = class_of(shape);
-  kind.lengths = kind.lengths == LengthClass::lengthy ? LengthClass::medium : LengthClass::lengthy;
-  const Config other = adapted(default_config(kind, gpu), shape.features);
+  if (kind.d_head > 128) return TiledFamily::config_for(shape, gpu);
+  // The overlap holds each stage for longer, which costs nothing once arithmetic sets the pace.
+  const bool has_one_length = !shape.is_typical && !shape.ragged() && !shape.lookback;
+  if (kind.d_head == 128 && has_one_length &&
+      std::min(shape.seq_q, shape.seq_k) >= kMemoryBoundKeys)
+    kind.lengths = LengthClass::lengthy;
+  const bool is_long = kind.lengths == LengthClass::lengthy;
+  const Config tallest = adapted(tallest_config(kind.dtype, kind.d_head), shape.features);
+  // Many small boxes come late, and need the third stage that shorter blocks leave room for.
+  if (is_long && shape.loads_small_boxes()) return tallest;
+  const Config usual = adapted(default_config(kind, gpu), shape.features);
+  if (shape.is_typical || shape.packed() || shape.features.paged) return usual;
+
+  // Other tiles may waste less: 150 tokens fit one of 192 rows, and need two of 128.
+  kind.lengths = LengthClass::medium;
+  const Config other = is_long ? adapted(default_config(kind, gpu), shape.features) : tallest;
   const auto time_of = [&](const Config& config) {
     const Footprint block = footprint(config);
     return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
@@ -88,17 +104,19 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
 }
 
 Config HopperFamily::adapted(const Config& config, device::Variant features) const {
-  const auto& fields = *config.get_if<HopperConfig>();
-  // A mask of keys is free here: most of its blocks cost one vote.
+  HopperConfig fields = *config.get_if<HopperConfig>();
+  // A mask of keys is free here: most of its blocks cost one vote. But in a narrow head it takes
+  // the registers that the overlap needs.
+  if (fields.d_head <= 64 && features.mask != device::Mask::none) fields.overlap = false;
   const int bytes_per_score = operand_bytes_per_score(features);
   if (bytes_per_score == 0 && features.invariant) return with_invariant_blocks(fields, features);
   if (bytes_per_score == 0) {
     const bool outlasts_overlap =
-        (features.softcap || features.alibi) && fields.overlap && fields.d_head <= 128;
+        (features.softcap || features.alibi) && fields.overlap && fields.d_head == 128;
     const bool is_cramped = needs_registers(features) && fields.B_r == 192 && fields.B_c == 128;
     return outlasts_overlap || is_cramped
                ? with_three_warpgroups(fields.dtype, fields.d_head, false)
-               : config;
+               : fields;
   }
   constexpr int kMostTileRegisters = 192;
   HopperConfig roomy{.dtype = fields.dtype, .d_head = fields.d_head};
@@ -143,7 +161,7 @@ device::Pairing choose_pairing(const ProblemShape& shape, int tiles, const runti
   if (!shape.is_triangular() || keys > 3 * shape.seq_q) return singly;
   // A ramp fetches its keys twice. That costs more than it saves where memory sets the pace, unless
   // the last round of pairs would leave many SMs idle.
-  const bool is_memory_bound = keys < 768 && shape.dim > 64;
+  const bool is_memory_bound = keys < kMemoryBoundKeys && shape.dim > 64;
   const double rounds = tiles / (2.0 * gpu.sm_count);
   return is_memory_bound && std::ceil(rounds) < 1.1 * rounds ? pairs : pairs_then_ramp;
 }

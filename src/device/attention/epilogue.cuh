@@ -38,12 +38,32 @@ __forceinline__ void write_residuals(const Output& output, const Tensor<char>& r
 }
 
 /// Writes `rows`, counted from `first_query`, and `columns`, counted from `first_column`.
+template <Element kElement, Variant kVariant, class Output, class Layout, class Rows, class Columns>
+__forceinline__ void write_output(const Output& output, SharedTile<Layout> staging,
+                                  const ForwardProblem& problem,
+                                  const QueryTile<kElement, kVariant>& tile, int first_query,
+                                  Rows rows, Columns columns, int first_column, u32 own) {
+  char* const corner = problem.out.at(tile.batch, tile.head, tile.first_query_row() + first_query) +
+                       bytes_of(kElement, first_column);
+  if constexpr (kVariant.folded) {
+    const auto find = [&](int row) {
+      return FoundRow{rows.offset(problem.out, row), rows.holds(row)};
+    };
+    write_tile(output, staging, corner, 0, find, columns, own);
+  } else {
+    write_tile(output, staging, corner, problem.out.row_stride, rows, columns, own);
+  }
+}
+
+/// The same with the LSE and what the backward pass needs. `staging` is the warp's own SharedTile,
+/// or has a write() in place of write_output().
 ///
 /// The caller finishes the softmax: with that in here, the Ampere kernel spills more.
-template <Element kElement, Variant kVariant, class Output, class Layout, class Rows, class Columns>
+template <Element kElement, Variant kVariant, class Output, class Staging, class Rows,
+          class Columns>
 __forceinline__ void write_results(const Output& output,
-                                   const RowResult (&results)[Output::kLaneRows],
-                                   SharedTile<Layout> staging, const ForwardProblem& problem,
+                                   const RowResult (&results)[Output::kLaneRows], Staging staging,
+                                   const ForwardProblem& problem,
                                    const QueryTile<kElement, kVariant>& tile, int first_query,
                                    Rows rows, Columns columns, int first_column = 0) {
   const int first_row = tile.first_query_row() + first_query;
@@ -54,15 +74,10 @@ __forceinline__ void write_results(const Output& output,
                               residuals.at(tile.batch, tile.head, first_row) + first_column, rows,
                               columns, own);
   }
-  char* const corner =
-      problem.out.at(tile.batch, tile.head, first_row) + bytes_of(kElement, first_column);
-  if constexpr (kVariant.folded) {
-    const auto find = [&](int row) {
-      return FoundRow{rows.offset(problem.out, row), rows.holds(row)};
-    };
-    write_tile(output, staging, corner, 0, find, columns, own);
+  if constexpr (requires { staging.address; }) {
+    write_output(output, staging, problem, tile, first_query, rows, columns, first_column, own);
   } else {
-    write_tile(output, staging, corner, problem.out.row_stride, rows, columns, own);
+    staging.write(output, tile, first_query, rows, columns, own);
   }
   if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
 

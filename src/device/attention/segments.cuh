@@ -6,46 +6,90 @@
 
 namespace tileattn::device {
 
+/// A place for a warp's merge of segments, in local memory. Fragments move in one instruction each.
+template <class Output>
+class LocalSegments {
+ public:
+  struct Storage {
+    Chunk fragments[Output::kRows / 16 * Output::kColumns / 8];
+    SoftmaxState states[Output::kLaneRows];
+  };
+
+  /// Behind an opaque address `storage` stays in memory, and leaves the loop its registers.
+  explicit __forceinline__ LocalSegments(Storage& storage) : storage_(ptx::opaque(&storage)) {}
+
+  [[nodiscard]] __forceinline__ Chunk fragment(int n) const { return storage_->fragments[n]; }
+  [[nodiscard]] __forceinline__ SoftmaxState state(int i) const { return storage_->states[i]; }
+  __forceinline__ void set_fragment(int n, Chunk chunk) const { storage_->fragments[n] = chunk; }
+  __forceinline__ void set_states(const SoftmaxState (&states)[Output::kLaneRows]) const {
+#pragma unroll
+    for (int i = 0; i < Output::kLaneRows; ++i) storage_->states[i] = states[i];
+  }
+
+ private:
+  Storage* storage_;
+};
+
+/// The same in shared memory. Keys flush local memory out of the L2, so a merge there waits long.
+template <class Output>
+struct SharedSegments {
+  [[nodiscard]] __forceinline__ Chunk fragment(int n) const { return ptx::load_shared(at(n)); }
+  [[nodiscard]] __forceinline__ SoftmaxState state(int i) const {
+    SoftmaxState loaded;
+    ptx::load_shared(state_at(i), loaded.max, loaded.sum);
+    return loaded;
+  }
+  __forceinline__ void set_fragment(int n, Chunk chunk) const { ptx::store_shared(at(n), chunk); }
+  __forceinline__ void set_states(const SoftmaxState (&all)[Output::kLaneRows]) const {
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < Output::kLaneRows; ++i) {
+      if (own % 4 == 0) ptx::store_shared(state_at(i), all[i].max, all[i].sum);
+    }
+    ptx::sync_warp();
+  }
+
+  [[nodiscard]] __forceinline__ u32 at(int n) const {
+    return fragments + (32 * n + own) * kChunkBytes;
+  }
+  [[nodiscard]] __forceinline__ u32 state_at(int i) const {
+    return states + Output::row(i, own) * sizeof(SoftmaxState);
+  }
+
+  u32 fragments;
+  u32 states;
+  u32 own = lane_afresh();
+};
+
 /// The merge of the segments that a warp has finished. Unless kIsUsed it does nothing.
 template <bool kIsUsed, int kKeys, class Output>
 class FinishedSegments {
  public:
-  /// In chunks, which move in one instruction each.
-  struct Storage {
-    Chunk fragments[Output::kRows / 16][Output::kColumns / 8];
-    SoftmaxState states[Output::kLaneRows];
-  };
-
-  /// Behind an opaque address `storage` stays in local memory, and leaves the loop its registers.
-  explicit __forceinline__ FinishedSegments(Storage& storage)
-      : merged_(kIsUsed ? ptx::opaque(&storage) : nullptr) {}
-
   /// Whether a walk backwards enters a segment with this block.
   static __forceinline__ bool begin_with(int block) {
     return kIsUsed && static_cast<u32>(block + 1) % segment_blocks(kKeys) == 0;
   }
 
   /// Takes over the segment that has ended, and starts the softmax and the output afresh.
-  template <class Softmax>
-  __forceinline__ void add(Softmax& softmax, Output& output) {
-    const Partial all = with_last(softmax, output);
-    for_each_fragment([&](int m, int n) {
+  template <class Softmax, class Place>
+  __forceinline__ void add(Softmax& softmax, Output& output, const Place& place) {
+    const Partial all = with_last(softmax, output, place);
+    for_each_fragment([&](int index, int m, int n) {
       const auto& own = all.values.fragments[m][n];
-      merged_->fragments[m][n] = {bits_of(own[0]), bits_of(own[1]), bits_of(own[2]),
-                                  bits_of(own[3])};
+      place.set_fragment(index,
+                         {bits_of(own[0]), bits_of(own[1]), bits_of(own[2]), bits_of(own[3])});
     });
-#pragma unroll
-    for (int i = 0; i < Output::kLaneRows; ++i) merged_->states[i] = all.states[i];
+    place.set_states(all.states);
     has_any_ = true;
     softmax.restart();
     output.clear();
   }
 
   /// After the last block: gives the softmax and the output the merge of all segments.
-  template <class Softmax>
-  __forceinline__ void hand_back(Softmax& softmax, Output& output) {
+  template <class Softmax, class Place>
+  __forceinline__ void hand_back(Softmax& softmax, Output& output, const Place& place) {
     if (!kIsUsed || !has_any_) return;
-    const Partial all = with_last(softmax, output);
+    const Partial all = with_last(softmax, output, place);
     softmax.resume(all.states);
     output = all.values;
     has_any_ = false;
@@ -54,21 +98,21 @@ class FinishedSegments {
  private:
   using Partial = PartialOutput<Output, Output::kLaneRows>;
 
-  template <class Softmax>
-  [[nodiscard]] __forceinline__ Partial with_last(const Softmax& softmax,
-                                                  const Output& output) const {
+  template <class Softmax, class Place>
+  [[nodiscard]] __forceinline__ Partial with_last(const Softmax& softmax, const Output& output,
+                                                  const Place& place) const {
     Partial all{output};
     softmax.finish_split(all);
     if (!has_any_) return all;
     SoftmaxState::Rescale rescales[Output::kLaneRows];
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {
-      SoftmaxState state = merged_->states[i];
+      SoftmaxState state = place.state(i);
       rescales[i] = state.merge(all.states[i], softmax.unit());
       all.states[i] = state;
     }
-    for_each_fragment([&](int m, int n) {
-      const Chunk earlier = merged_->fragments[m][n];
+    for_each_fragment([&](int index, int m, int n) {
+      const Chunk earlier = place.fragment(index);
       auto& own = all.values.fragments[m][n];
 #pragma unroll
       for (int r = 0; r < 4; ++r)
@@ -82,11 +126,10 @@ class FinishedSegments {
 #pragma unroll
     for (int m = 0; m < Output::kRows / 16; ++m) {
 #pragma unroll
-      for (int n = 0; n < Output::kColumns / 8; ++n) f(m, n);
+      for (int n = 0; n < Output::kColumns / 8; ++n) f(m * (Output::kColumns / 8) + n, m, n);
     }
   }
 
-  Storage* merged_;
   bool has_any_ = false;
 };
 

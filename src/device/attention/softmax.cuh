@@ -59,52 +59,8 @@ class OnlineSoftmax {
   /// meet `live` get P = 0.
   template <bool kFirstBlock, class Scores, class Output>
   __forceinline__ auto update(Scores& scores, Output& output, Range live = {0, Scores::kColumns}) {
-    raise_max<(kOptimized && !kFirstBlock)>(scores, live, [&](const Factors& factors) {
-      if constexpr (!kOptimized) factors.apply(output);
-      if constexpr (kOptimized && !kFirstBlock) factors.apply_where_due(output);
-    });
+    raise_max<kFirstBlock>(scores, output, live);
     return probabilities(scores, live);
-  }
-
-  /// The first half of update(). It calls rescale(Factors), with kSkips only if a max has risen.
-  template <bool kSkips, class Scores, class Rescale>
-  __forceinline__ void raise_max(Scores& scores, Range live, Rescale rescale) {
-    float highest[kLaneRows];
-    // Comparing scores as integers takes half the instructions, and is right unless all are
-    // negative.
-    if constexpr (kOptimized && ptx::kHasMaxOfThree && Scores::kColumns >= 64) {
-      find_maxima(highest, scores, live,
-                  [](float a, float b, float c) { return ptx::max_of_positive(a, b, c); });
-      u32 oddest = 0;  // as unsigned numbers, negative floats are the largest
-#pragma unroll
-      for (const float own : highest) oddest = max_of(oddest, bits_of(own));
-      if (!ptx::any_lane(bits_of(as_float(oddest) * unit()) > bits_of(kLargestShift))) [[likely]] {
-        return follow<kSkips>(highest, false, scores, rescale);
-      }
-    }
-    find_maxima(highest, scores, live,
-                [](float a, float b, float c) { return kMax(a, kMax(b, c)); });
-    bool is_large = !kOptimized;
-#pragma unroll
-    for (const float own : highest) is_large |= ptx::abs(own * unit()) > kLargestShift;
-    follow<kSkips>(highest, ptx::any_lane(is_large), scores, rescale);
-  }
-
-  /// The second half.
-  template <class Scores>
-  __forceinline__ auto probabilities(const Scores& scores, Range live) {
-    Probabilities<Scores> p{};
-    add(exponentiate(scores, live, rounding_into(p)));
-    return p;
-  }
-
-  /// The same in place and unrounded, for when the last P is still in use.
-  template <class Scores>
-  __forceinline__ void exponentiate_in_place(Scores& scores) {
-    add(exponentiate(scores, {0, Scores::kColumns}, [&](int i, int j, float first, float second) {
-      scores(i, j) = first;
-      scores(i, j + 1) = second;
-    }));
   }
 
   /// Multiplies the output by `gain` over the sums, and describes each row. sink_of(i) is the
@@ -153,7 +109,10 @@ class OnlineSoftmax {
   [[nodiscard]] __forceinline__ float unit() const { return scalars_.unit_log2; }
 
  protected:
-  struct LaneSums {
+  struct PerRow {
+    __forceinline__ float& operator[](int i) { return of_row[i]; }
+    __forceinline__ float operator[](int i) const { return of_row[i]; }
+
     float of_row[kLaneRows];
   };
 
@@ -162,31 +121,83 @@ class OnlineSoftmax {
     return {max_[i], reduce_quad(sum_[i], [](float a, float b) { return a + b; })};
   }
 
-  /// Calls keep(i, j, first, second) with each live pair of P.
-  template <class Scores, class Keep>
-  __forceinline__ LaneSums exponentiate(const Scores& scores, Range live, Keep keep) const {
-    LaneSums sums;
+  /// Of the lane's scores and the running max. Comparing them as integers takes half the
+  /// instructions, and is right unless are_odd().
+  template <bool kAsIntegers, class Scores>
+  [[nodiscard]] __forceinline__ PerRow own_maxima(const Scores& scores, Range live) const {
+    const auto max_of_three = [](float a, float b, float c) {
+      return kAsIntegers ? ptx::max_of_positive(a, b, c) : kMax(a, kMax(b, c));
+    };
+    PerRow chains[2]{max_, max_};  // two halve the waits
+    for_each_live_pair<Scores>(live, [&](int i, int j) {
+      float& chain = chains[j / 2 % 2][i];
+      chain = max_of_three(chain, scores(i, j), scores(i, j + 1));
+    });
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i)
+      chains[0][i] = max_of_three(chains[0][i], chains[1][i], chains[1][i]);
+    return chains[0];
+  }
+
+  template <class Scores>
+  static constexpr bool kTriesIntegers =
+      kOptimized && ptx::kHasMaxOfThree && Scores::kColumns >= 64;
+
+  /// Whether any lane has a max that is negative or huge.
+  [[nodiscard]] __forceinline__ bool are_odd(const PerRow& maxima) const {
+    u32 oddest = 0;  // as unsigned numbers, negative floats are the largest
+#pragma unroll
+    for (const float own : maxima.of_row) oddest = max_of(oddest, bits_of(own));
+    return ptx::any_lane(bits_of(as_float(oddest) * unit()) > bits_of(kLargestShift));
+  }
+
+  [[nodiscard]] __forceinline__ bool may_be_huge(const PerRow& maxima) const {
+    bool is_large = !kOptimized;
+#pragma unroll
+    for (const float own : maxima.of_row) is_large |= ptx::abs(own * unit()) > kLargestShift;
+    return ptx::any_lane(is_large);
+  }
+
+  /// Brings row i's sum from the `old` max to the present one, and gives the factor.
+  __forceinline__ float rescale_sum(int i, float old) {
+    const float factor = ptx::exp2((old - max_[i]) * unit());
+    sum_[i] = ptx::multiply(sum_[i], factor);
+    return factor;
+  }
+
+  static __forceinline__ PerRow empty_sums() {
+    PerRow sums;
 #pragma unroll
     for (float& sum : sums.of_row) sum = -0.0F;
-    for_each_live_pair<Scores>(live, [&](int i, int j) {
-      const float first = ptx::exp2(ptx::fma(scores(i, j), unit(), shift_[i]));
-      const float second = ptx::exp2(ptx::fma(scores(i, j + 1), unit(), shift_[i]));
-      sums.of_row[i] += first + second;
-      keep(i, j, first, second);
-    });
     return sums;
   }
 
-  template <class P>
-  static __forceinline__ auto rounding_into(P& p) {
-    return [&p](int i, int j, float first, float second) {
-      p.pair(i, j) = ptx::pack<kElement>(first, second);
-    };
+  /// Calls keep(i, j, first, second) with each live pair of P, and adds it to the lane's `sums`.
+  template <class Scores, class Keep>
+  __forceinline__ void exponentiate(const Scores& scores, Range live, PerRow& sums,
+                                    Keep keep) const {
+    for_each_live_pair<Scores>(live, [&](int i, int j) {
+      const float first = ptx::exp2(ptx::fma(scores(i, j), unit(), shift_[i]));
+      const float second = ptx::exp2(ptx::fma(scores(i, j + 1), unit(), shift_[i]));
+      sums[i] += first + second;
+      keep(i, j, first, second);
+    });
   }
 
-  __forceinline__ void add(const LaneSums& sums) {
+  template <class Scores>
+  __forceinline__ auto probabilities(const Scores& scores, Range live) {
+    Probabilities<Scores> p{};
+    PerRow sums = empty_sums();
+    exponentiate(scores, live, sums, [&](int i, int j, float first, float second) {
+      p.pair(i, j) = ptx::pack<kElement>(first, second);
+    });
+    add(sums);
+    return p;
+  }
+
+  __forceinline__ void add(const PerRow& sums) {
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) sum_[i] += sums.of_row[i];
+    for (int i = 0; i < kLaneRows; ++i) sum_[i] += sums[i];
   }
 
   /// What the FMA adds to each row's scaled scores.
@@ -198,62 +209,6 @@ class OnlineSoftmax {
   /// Whether rounding max · scale would show in P, and at last overflow it.
   [[nodiscard]] __forceinline__ bool is_huge(int i) const {
     return !kOptimized || ptx::abs(shift_[i]) > kLargestShift;
-  }
-
- private:
-  static constexpr float kLargestShift = 1024;
-  static constexpr auto kMax = [](float a, float b) { return ptx::max(a, b); };
-
-  template <class Scores, class F>
-  static __forceinline__ void for_each_live_pair(Range live, F f) {
-    Scores::for_each_slice([&](Range slice) {
-      if (!live.meets(slice)) return;
-#pragma unroll
-      for (int j = slice.begin / 4; j < slice.end / 4; j += 2) {
-#pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) f(i, j);
-      }
-    });
-  }
-
-  /// Of the lane's scores and the running max.
-  template <class Scores, class MaxOfThree>
-  __forceinline__ void find_maxima(float (&highest)[kLaneRows], const Scores& scores, Range live,
-                                   MaxOfThree max_of_three) const {
-    float chains[2][kLaneRows];  // two halve the waits
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) chains[0][i] = chains[1][i] = max_[i];
-    for_each_live_pair<Scores>(live, [&](int i, int j) {
-      float& chain = chains[j / 2 % 2][i];
-      chain = max_of_three(chain, scores(i, j), scores(i, j + 1));
-    });
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i)
-      highest[i] = max_of_three(chains[0][i], chains[1][i], chains[1][i]);
-  }
-
-  /// Makes the `highest` of a quad its running max.
-  template <bool kSkips, class Scores, class Rescale>
-  __forceinline__ void follow(const float (&highest)[kLaneRows], bool may_be_huge, Scores& scores,
-                              Rescale rescale) {
-    Factors factors;
-    bool has_risen = false;
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i)
-      has_risen |= factors.is_due[i] = !kSkips || ptx::any_lane(highest[i] > max_[i]);
-    if (!has_risen && !may_be_huge) return find_shifts();
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      const float raised = reduce_quad(highest[i], kMax);
-      factors.factors[i] = ptx::exp2((max_[i] - raised) * unit());
-      sum_[i] = ptx::multiply(sum_[i], factors.factors[i]);
-      max_[i] = raised;
-    }
-    rescale(factors);
-    find_shifts();
-    if (may_be_huge) [[unlikely]] {
-      subtract_huge_maxima(scores);
-    }
   }
 
   /// The slower way to shift, which is exact at any magnitude.
@@ -268,9 +223,63 @@ class OnlineSoftmax {
     }
   }
 
+  static constexpr auto kMax = [](float a, float b) { return ptx::max(a, b); };
+
+  PerRow max_;
+  PerRow shift_;
+
+ private:
+  static constexpr float kLargestShift = 1024;
+
+  template <class Scores, class F>
+  static __forceinline__ void for_each_live_pair(Range live, F f) {
+    Scores::for_each_slice([&](Range slice) {
+      if (!live.meets(slice)) return;
+#pragma unroll
+      for (int j = slice.begin / 4; j < slice.end / 4; j += 2) {
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) f(i, j);
+      }
+    });
+  }
+
+  template <bool kFirstBlock, class Scores, class Output>
+  __forceinline__ void raise_max(Scores& scores, Output& output, Range live) {
+    if constexpr (kTriesIntegers<Scores>) {
+      const PerRow own = own_maxima<true>(scores, live);
+      if (!are_odd(own)) [[likely]] {
+        return follow<kFirstBlock>(own, false, scores, output);
+      }
+    }
+    const PerRow own = own_maxima<false>(scores, live);
+    follow<kFirstBlock>(own, may_be_huge(own), scores, output);
+  }
+
+  /// Makes the highest of a quad's `own` its running max.
+  template <bool kFirstBlock, class Scores, class Output>
+  __forceinline__ void follow(const PerRow& own, bool checks_size, Scores& scores, Output& output) {
+    constexpr bool kSkips = kOptimized && !kFirstBlock;
+    Factors factors;
+    bool has_risen = false;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i)
+      has_risen |= factors.is_due[i] = !kSkips || ptx::any_lane(own[i] > max_[i]);
+    if (!has_risen && !checks_size) return find_shifts();
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float old = max_[i];
+      max_[i] = reduce_quad(own[i], kMax);
+      factors.factors[i] = rescale_sum(i, old);
+    }
+    if constexpr (!kOptimized) factors.apply(output);
+    if constexpr (kSkips) factors.apply_where_due(output);
+    find_shifts();
+    if (checks_size) [[unlikely]] {
+      subtract_huge_maxima(scores);
+    }
+  }
+
   const Scalars& scalars_;
-  float max_[kLaneRows];
-  float shift_[kLaneRows];
   float sum_[kLaneRows];  // of this lane's columns only, until the end
 };
 

@@ -127,13 +127,14 @@ struct ScatteredCache {
 };
 
 struct HopperForwardArguments {
-  TensorMap q, k, v;
+  TensorMap q, k, v, out;
   ForwardProblem problem;
 
   // For a dense batch.
   PersistentScheduler schedule;
   Multicast multicast;
-  int spare_rows;  ///< of a head's first tile, before its first query
+  int spare_rows;    ///< of a head's first tile, before its first query
+  bool has_out_map;  ///< otherwise plain stores write the output
 
   // For the others.
   TileOrder order;

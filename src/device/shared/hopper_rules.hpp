@@ -28,20 +28,51 @@ constexpr int tile_registers(const auto& config) {
   return config.B_c * 3 / 4 + config.d_head / 2 + (config.q_in_registers ? config.d_head / 4 : 0);
 }
 
-constexpr int shared_bytes_with(const auto& config, int q_stages) {
-  const int rows = q_stages * config.B_r + 2 * config.stages * config.B_c;
-  const int output_panel = config.B_r * panel_columns(element_of(config), config.d_head);
-  return bytes_of(element_of(config), rows * config.d_head + output_panel) + kRetryLogBytes +
-         kBarrierBytes + kMailboxBytes;
+/// What a kernel does with the shared memory that K and V leave.
+struct SharedPlan {
+  /// What each row of O has there.
+  enum Output {
+    segments,  ///< the fp32 merge of batch invariance, whose space then stages the row
+    row,       ///< all of it, so that TMA can store it
+    panel,
+  };
+
+  int q_stages;  ///< with a second, the next Q arrives while this one is in use
+  Output output;
+  int output_bytes;  ///< of a row
+  int bytes;
+};
+
+/// The first that fits, or else the smallest.
+constexpr SharedPlan shared_plan(const auto& config, bool is_invariant = false) {
+  constexpr int kStateBytes = 2 * kFloatBytes;
+  const Element element = element_of(config);
+  const auto with = [&](int q_stages, SharedPlan::Output output) {
+    const bool keeps_segments = output == SharedPlan::segments;
+    const int columns =
+        output == SharedPlan::panel ? panel_columns(element, config.d_head) : config.d_head;
+    const int row = keeps_segments ? kFloatBytes * columns : bytes_of(element, columns);
+    const int inputs = q_stages * config.B_r + 2 * config.stages * config.B_c;
+    return SharedPlan{q_stages, output, row,
+                      bytes_of(element, inputs * config.d_head) +
+                          config.B_r * (row + (keeps_segments ? kStateBytes : 0)) + kRetryLogBytes +
+                          kBarrierBytes + kMailboxBytes};
+  };
+  const SharedPlan plans[] = {with(2, SharedPlan::segments), with(1, SharedPlan::segments),
+                              with(2, SharedPlan::row), with(2, SharedPlan::panel),
+                              with(1, SharedPlan::row)};
+  for (const SharedPlan& plan : plans) {
+    if (plan.bytes <= kSharedLimit && (is_invariant || plan.output != SharedPlan::segments))
+      return plan;
+  }
+  return with(1, SharedPlan::panel);
 }
 
-/// With a second tile of Q, the next one arrives while this one is in use.
-constexpr int q_stages(const auto& config) {
-  return shared_bytes_with(config, 2) <= kSharedLimit ? 2 : 1;
-}
-
-constexpr int shared_bytes(const auto& config) {
-  return shared_bytes_with(config, q_stages(config));
+/// A ragged tile may begin at a negative row, where TMA cannot store. A bias or a mask leaves no
+/// registers for that beside the plain stores, which an output of other strides needs.
+constexpr bool stores_by_tma(const auto& config, Variant variant) {
+  return variant.batching == Batching::dense && !variant.hides_keys() &&
+         shared_plan(config, variant.invariant).output != SharedPlan::panel;
 }
 
 /// The first rule that the config breaks, or null if it is valid.
@@ -58,7 +89,8 @@ constexpr const char* broken_rule(const auto& config) {
     return "its tiles must fit a thread's registers: 3 * B_c / 4 + d_head / 2, plus d_head / 4 "
            "with q_in_registers, must be at most 208, or 128 if B_r is 192";
   }
-  if (shared_bytes(config) > kSharedLimit) return "its tiles must fit 227 KiB of shared memory";
+  if (shared_plan(config).bytes > kSharedLimit)
+    return "its tiles must fit 227 KiB of shared memory";
   return nullptr;
 }
 

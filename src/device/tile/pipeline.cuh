@@ -29,6 +29,17 @@ __forceinline__ void load_tile(SharedTile<Layout> tile, const TensorMap& map, Co
   }
 }
 
+/// For one thread: starts the copy the other way.
+template <class Layout>
+__forceinline__ void store_tile(const TensorMap& map, Corner corner, SharedTile<Layout> tile) {
+#pragma unroll
+  for (corner.column = 0; corner.column < Layout::kColumns;
+       corner.column += Layout::kPanelColumns) {
+    ptx::store_box(map, corner, tile.address + Layout::offset(0, corner.column));
+  }
+  ptx::commit_box_stores();
+}
+
 template <class Layout>
 __forceinline__ void prefetch_tile(const TensorMap& map, Corner corner) {
 #pragma unroll

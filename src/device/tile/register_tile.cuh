@@ -14,6 +14,7 @@ struct Accumulator {
   static constexpr int kColumns = kColumnCount;
   static constexpr int kLaneRows = kRows / 8;
   static constexpr int kLaneColumns = kColumns / 4;
+  static constexpr int kSliceColumns = 32;
 
   float fragments[kRows / 16][kColumns / 8][4];
 
@@ -35,10 +36,9 @@ struct Accumulator {
   /// Calls f(Range) for slices of the columns: the steps in which work on a tile can be skipped.
   template <class F>
   static __forceinline__ void for_each_slice(F f) {
-    constexpr int kWidth = 32;
 #pragma unroll
-    for (int first = 0; first < kColumns; first += kWidth) {
-      f(Range{first, min_of(first + kWidth, kColumns)});
+    for (int first = 0; first < kColumns; first += kSliceColumns) {
+      f(Range{first, min_of(first + kSliceColumns, kColumns)});
     }
   }
 

@@ -71,15 +71,17 @@ struct WarpgroupGemm {
     ptx::commit_wgmma();
   }
 
-  /// C += A B.
+  /// C += A B, or C = A B if it `is_first`.
   template <class C, class A, class Layout>
-  static __forceinline__ void start_adding(C& c, A& a, SharedTile<Layout> b) {
+  static __forceinline__ void start_adding(C& c, A& a, SharedTile<Layout> b,
+                                           bool is_first = false) {
     pin(c);
     pin(a);
     ptx::fence_wgmma();
 #pragma unroll
     for (int k = 0; k < Layout::kRows; k += 16) {
-      ptx::wgmma<kElement, false>(c.fragments[0], a.blocks[0][k / 16], descriptor(b, k, 0), 1);
+      ptx::wgmma<kElement, false>(c.fragments[0], a.blocks[0][k / 16], descriptor(b, k, 0),
+                                  k > 0 || !is_first);
     }
     ptx::commit_wgmma();
   }

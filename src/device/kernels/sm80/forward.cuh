@@ -46,7 +46,7 @@ class AmpereForward {
     // Hidden keys are taken to be clean, unless the result has a NaN.
 #pragma unroll 1
     for (bool is_retry = false;; is_retry = true) {
-      typename Segments::Storage storage;
+      SegmentStorage storage;
       AmpereForward kernel(arguments, tile, blocks, is_retry, storage);
       if (blocks.end > blocks.begin) {
         kernel.attend({blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
@@ -76,6 +76,7 @@ class AmpereForward {
   using Scores = Accumulator<kWarpQueries, kKeys>;
   using Output = Accumulator<kWarpQueries, kValueDim>;
   using Segments = FinishedSegments<kVariant.invariant, kKeys, Output>;
+  using SegmentStorage = typename LocalSegments<Output>::Storage;
 
   template <int kInner, int kFragments>
   using SlicedGemm = Gemm<kElement, kInner, kFragments == 0 ? kInner : 8 * kFragments,
@@ -87,7 +88,7 @@ class AmpereForward {
   enum class Block { first, masked, plain };
 
   __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
-                                bool is_retry, typename Segments::Storage& storage)
+                                bool is_retry, SegmentStorage& storage)
       : arguments_(arguments),
         tile_(tile),
         warp_row_(static_cast<int>(warp()) * kWarpQueries),
@@ -96,7 +97,7 @@ class AmpereForward {
         k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
         v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
         softmax_(arguments.problem.scalars),
-        segments_(storage) {
+        storage_(storage) {
     output_.clear();
   }
 
@@ -132,7 +133,7 @@ class AmpereForward {
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     if (kBlock != Block::first && Segments::begin_with(block)) [[unlikely]] {
-      segments_.add(softmax_, output_);
+      segments_.add(softmax_, output_, LocalSegments<Output>(storage_));
     }
     auto p = softmax_.template update<kBlock == Block::first>(scores, output_);
     if constexpr (kVariant.dropout) {
@@ -144,7 +145,7 @@ class AmpereForward {
 
   /// False if the tile needs a retry.
   __forceinline__ bool write() {
-    segments_.hand_back(softmax_, output_);
+    segments_.hand_back(softmax_, output_, LocalSegments<Output>(storage_));
     RowResult results[Output::kLaneRows];
     softmax_.template finish<kVariant.sinks>(
         output_, results, [&](int /*i*/) { return tile_.sink; },
@@ -267,6 +268,7 @@ class AmpereForward {
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
   OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax> softmax_;
+  SegmentStorage& storage_;
   Segments segments_;
   Output output_;
 };

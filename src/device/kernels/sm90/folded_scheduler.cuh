@@ -7,6 +7,7 @@
 
 #include "device/attention/mixed_load.cuh"
 #include "device/attention/query_tile.cuh"
+#include "device/shared/invariance.hpp"
 #include "device/tile/ring.cuh"
 
 namespace tileattn::device::hopper {
@@ -33,7 +34,10 @@ class FoldedScheduler {
       return assigned + ptx::broadcast(lane() == 0 ? ptx::increment(arguments_.tiles_taken) : 0);
     };
     u32 index = assigned == 0 ? draw() : worker;
-    for (; reach(index); index = draw()) start(index, producer);
+    for (; reach(index); index = draw()) {
+      start(index, producer);
+      producer.await_demand();
+    }
     if (lane() != 0) return;
     producer.wait_if_early();
     // Each block has stopped at one number beyond the work tiles, and the last clears the counter.

@@ -5,8 +5,8 @@
 //           queries of the tile. Keys are walked backwards. The two blocks of a cluster work on
 //           tiles with the same keys: one multicasts K, the other V. If the variant is folded, the
 //           rows divide among several heads, as its Folding says.
-// Shared    [ K stages ][ V stages ][ Q stages ][ a panel of O for each warp ][ retry log ]
-//           [ mbarriers ][ mailbox ]
+// Shared    [ K stages ][ V stages ][ Q stages ][ staging for each warp's O ][ retry log ]
+//           [ mbarriers ][ mailbox ], as its SharedPlan says
 // Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
 //           barrier i + 1 for its turn to start GEMMs, so that the others' softmax runs meanwhile.
 //           Each consumer has one more barrier, for its vote on whether its rows are flat.
@@ -15,14 +15,13 @@
 #pragma once
 
 #include "device/attention/dropout.cuh"
-#include "device/attention/epilogue.cuh"
 #include "device/attention/mask.cuh"
 #include "device/attention/score_function.cuh"
-#include "device/attention/segments.cuh"
-#include "device/kernels/sm90/flat_softmax.cuh"
 #include "device/kernels/sm90/folded_rows.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
 #include "device/kernels/sm90/key_loader.cuh"
+#include "device/kernels/sm90/output_staging.cuh"
+#include "device/kernels/sm90/softmax.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -32,21 +31,23 @@ template <auto kConfig, Variant kVariant>
 class ForwardConsumer {
   using Traits = ForwardTraits<kConfig, kVariant>;
   using WorkTile = typename Traits::WorkTile;
-  using Output = Accumulator<16, Traits::kValueDim>;
+  using Staging = OutputStaging<kConfig, kVariant>;
+  using Output = typename Staging::Output;
 
  public:
-  using Segments = FinishedSegments<kVariant.invariant, Traits::kKeys, Output>;
+  using SegmentStorage = typename Staging::SegmentStorage;
 
   /// `warp` counts among the consumers.
   __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp,
-                                  typename Segments::Storage& storage)
-      : problem_(arguments.problem),
+                                  SegmentStorage& storage)
+      : arguments_(arguments),
+        problem_(arguments.problem),
         folding_(arguments.folding),
         cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
         q_(shared_.q(kVariant.folded ? 0 : warp / 4)),
         softmax_(arguments.problem.scalars),
-        segments_(storage) {}
+        storage_(storage) {}
 
   __forceinline__ void run() {
     work_ = shared_.mailbox.receive();
@@ -89,15 +90,17 @@ class ForwardConsumer {
   using Gemm = WarpgroupGemm<kElement>;
   using Scores = Accumulator<16, kKeys>;
   using Function = ScoreFunction<kElement, kVariant, Scores>;
-  using Softmax = FlatSoftmax<kElement, Scores>;
+  using Segments = FinishedSegments<kVariant.invariant, kKeys, Output>;
+  using Softmax = ForwardSoftmax<kElement, Scores>;
 
   /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
   static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
                                      kVariant.bias == Bias::none &&
                                      kVariant.mask != Mask::per_score;
-  /// Otherwise the softmax has no time to spare for branches.
-  static constexpr bool kSkipsRescaling =
-      kConfig.overlap || Traits::kConsumers > 2 || Traits::kValueDim > kKeys;
+  /// Three warpgroups hide a flat softmax anyway.
+  static constexpr bool kOverlapsFlat = kConfig.overlap && Traits::kConsumers == 2;
+  /// Without `overlap`. A narrower output's products all hide among the exponentials.
+  static constexpr bool kSkipsRescaling = Traits::kValueDim > kKeys;
 
   /// Which of the warp's rows exist.
   [[nodiscard]] __forceinline__ auto own_rows() const {
@@ -134,7 +137,7 @@ class ForwardConsumer {
       const int end = visible_in(work_.first_block()).end;
       clear_values({end, round_up(end, kBoxKeys)});
     }
-    output_.clear();
+    overwrites_output_ = true;
     softmax_.restart();
     score_function(work_.first_block()).apply_to(scores);
     if (!kVariant.causal && work_.unmasked.holds(work_.first_block())) {
@@ -146,8 +149,7 @@ class ForwardConsumer {
 
     work_.for_each_later_run(
         [&](int block) {
-          multiply(scores, block);
-          await_pv(scores);
+          multiply<false>(scores, block);
           masked_softmax<false>(scores, block);
           end_step(block);
         },
@@ -176,9 +178,9 @@ class ForwardConsumer {
       softmax_.set_limits(keys_from(block));
 #pragma unroll 1
       do {
-        multiply(scores, --block);
-        await_pv(scores);
-        softmax_.update_flat(scores, output_, p_, [&] { return keys_from(block); });
+        multiply<kOverlapsFlat>(scores, --block);
+        p_ = softmax_.update_flat(scores, output_, await_pv<kOverlapsFlat>(),
+                                  [&] { return keys_from(block); });
         end_step(block);
       } while (block > last_flat);
       if (block == blocks.begin) return;
@@ -200,23 +202,11 @@ class ForwardConsumer {
     int block = blocks.end;
 #pragma unroll 1
     do {
-      multiply(scores, --block, owed);
-      owed = {};
-      softmax_.template raise_max<kSkipsRescaling>(scores, kAllColumns, [&](const auto& factors) {
-        if constexpr (kSkipsRescaling && !kConfig.overlap) {
-          factors.apply_where_due(output_);
-        } else {
-          owed = factors;
-        }
-      });
-      if constexpr (kConfig.overlap) {
-        softmax_.exponentiate_in_place(scores);
-        await_pv(scores);
-        p_ = to_operand<kElement>(scores);
-      } else {
-        p_ = softmax_.probabilities(scores, kAllColumns);
-        if constexpr (!kSkipsRescaling) owed.apply(output_);
-      }
+      multiply<kConfig.overlap>(scores, --block, owed);
+      owed = softmax_.raise_max(scores);
+      if constexpr (!kConfig.overlap && kSkipsRescaling) owed.apply_where_due(output_);
+      p_ = softmax_.probabilities(scores, output_, await_pv<kConfig.overlap>());
+      if constexpr (!kConfig.overlap && !kSkipsRescaling) owed.apply(output_);
       end_step(block);
     } while (block > blocks.begin);
     if constexpr (kConfig.overlap) owed.apply_where_due(output_);
@@ -280,14 +270,15 @@ class ForwardConsumer {
                                                                work.first_key(block));
   }
 
-  /// Makes this block's scores, and adds the last block's P V to the output. With `overlap` that
-  /// goes on until await_pv(), and the output first gets what it is `owed`.
+  /// Makes this block's scores, and adds the last block's P V to the output. With kOverlaps that
+  /// goes on until await_pv() is called, and the output first gets what it is `owed`.
+  template <bool kOverlaps>
   __forceinline__ void multiply(Scores& scores, int block,
                                 const typename Softmax::Factors& owed = {}) {
     clear_hidden_k(work_, block);
     const Function function = score_function(block);
     take_turn();
-    if constexpr (kConfig.overlap) {
+    if constexpr (kOverlaps) {
       start_qk(scores);
       owed.apply_where_due(output_);
       start_pv();
@@ -302,18 +293,19 @@ class ForwardConsumer {
     }
     if (Segments::begin_with(block)) [[unlikely]] {
       Gemm::template finish<0>(output_);
-      segments_.add(softmax_, output_);
+      Staging::reclaim();
+      segments_.add(softmax_, output_, staging().place_of_segments(storage_));
     }
     function.apply_to(scores);
   }
 
-  __forceinline__ void await_pv(Scores& scores) {
-    if constexpr (kConfig.overlap) {
-      // This wait is long over. But ptxas fills its latency with exponentials, as many as it has
-      // registers for, where it would otherwise leave them all until after P V.
-      pin(scores);
-      static_cast<void>(shared_.v.acquire());
-      finish_pv<0>();
+  /// What the softmax takes after such a step.
+  template <bool kOverlaps>
+  __forceinline__ auto await_pv() {
+    if constexpr (kOverlaps) {
+      return [this] { finish_pv<0>(); };
+    } else {
+      return PvHasEnded{};
     }
   }
 
@@ -346,14 +338,20 @@ class ForwardConsumer {
   }
 
   __forceinline__ void start_qk(Scores& scores) {
+    const auto k = shared_.k.acquire();
     if constexpr (kConfig.q_in_registers) {
-      Gemm::start_product(scores, q_registers_, shared_.k.acquire());
+      Gemm::start_product(scores, q_registers_, k);
     } else {
-      Gemm::start_product(scores, q_shared_, shared_.k.acquire());
+      // Or the descriptors of Q would each take registers through the loop.
+      q_shared_.address = ptx::afresh(q_shared_.address);
+      Gemm::start_product(scores, q_shared_, k);
     }
   }
 
-  __forceinline__ void start_pv() { Gemm::start_adding(output_, p_, shared_.v.acquire()); }
+  __forceinline__ void start_pv() {
+    Gemm::start_adding(output_, p_, shared_.v.acquire(), overwrites_output_);
+    overwrites_output_ = false;
+  }
 
   template <int kLaterGemms>
   __forceinline__ void finish_qk(Scores& scores, int block) {
@@ -379,7 +377,7 @@ class ForwardConsumer {
   }
 
   __forceinline__ void write() {
-    segments_.hand_back(softmax_, output_);
+    segments_.hand_back(softmax_, output_, staging().place_of_segments(storage_));
     if constexpr (kVariant.folded) {
       if (const bool is_idle = work_.heads <= 0; is_idle || work_.slot >= 0) {
         if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
@@ -392,11 +390,11 @@ class ForwardConsumer {
     softmax_.template finish<kVariant.sinks>(output_, results, sink_of,
                                              dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
-    write_results(output_, results, shared_.staging(warp_), problem_, work_.tile, first_query(),
-                  own_rows(), Below{problem_.dim_v});
+    write_results(output_, results, staging(), problem_, work_.tile, first_query(), own_rows(),
+                  Below{problem_.dim_v});
   }
 
-  __forceinline__ void write_split() const {
+  __forceinline__ void write_split() {
     PartialOutput<Output, Output::kLaneRows> split{output_};
     softmax_.finish_split(split);
     const u32 own = lane_afresh();
@@ -408,6 +406,7 @@ class ForwardConsumer {
       char* const to = folding_.slots.row(work_.slot, 16 * warp_ + row, problem_.dim_v);
       split.store_row(i, to, problem_.dim_v, Below{problem_.dim_v}, own);
     }
+    output_ = split.values;  // or both would take registers
   }
 
   __forceinline__ void take_turn() const {
@@ -419,6 +418,7 @@ class ForwardConsumer {
     if constexpr (kConfig.pingpong) ptx::arrive_named(1 + next, 2 * kWarpgroupThreads);
   }
 
+  [[nodiscard]] __forceinline__ Staging staging() const { return {arguments_, shared_, warp_}; }
   [[nodiscard]] __forceinline__ Function score_function(int block) const {
     return {problem_, work_.tile, first_query(), work_.first_key(block)};
   }
@@ -430,6 +430,7 @@ class ForwardConsumer {
     return work_.tile.first_query + first_row();
   }
 
+  const HopperForwardArguments& arguments_;
   const ForwardProblem& problem_;
   const Folding& folding_;
   u32 cluster_size_;
@@ -441,9 +442,11 @@ class ForwardConsumer {
   Operand<16, Traits::kDim> q_registers_;
   Operand<16, kKeys> p_;
   Softmax softmax_;
+  SegmentStorage& storage_;
   Segments segments_;
   float sinks_[Output::kLaneRows];  // of a folded tile
-  Output output_;
+  Output output_{};
+  bool overwrites_output_ = false;  // the next P V does
 };
 
 }  // namespace hopper
@@ -479,8 +482,9 @@ struct HopperForward {
         },
         [&](int warp) __attribute__((always_inline)) {
           using Consumer = hopper::ForwardConsumer<kConfig, kVariant>;
-          typename Consumer::Segments::Storage storage;
+          typename Consumer::SegmentStorage storage;
           Consumer(arguments, warp, storage).run();
+          hopper::OutputStaging<kConfig, kVariant>::finish();
         });
   }
 };

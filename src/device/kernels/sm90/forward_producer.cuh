@@ -61,8 +61,9 @@ class ForwardProducer {
 
  private:
   static constexpr int kQueries = Traits::kQueries;
+  static constexpr bool kSchedulesByWarp = kVariant.folded || Traits::kIsMixed;
   /// Whether the next Q has room while the consumers are still at the tile before.
-  static constexpr bool kPrefetchesQ = q_stages(kConfig) > 1 || kConfig.q_in_registers;
+  static constexpr bool kPrefetchesQ = Traits::kShared.q_stages > 1 || kConfig.q_in_registers;
 
   /// Whether the first folded tile is found while earlier kernels still run: it needs no lengths.
   [[nodiscard]] __forceinline__ bool schedules_early() const {
@@ -105,8 +106,8 @@ class ForwardProducer {
     const Tile& tile = work.tile;
     if constexpr (Traits::kLoaders > 0) {
       load_q(tile);
-      static_cast<void>(shared_.demand.acquire());
-      shared_.demand.advance();
+      has_started_ = true;
+      if constexpr (!kSchedulesByWarp) await_demand();
       return;
     }
 
@@ -117,6 +118,18 @@ class ForwardProducer {
       if (!kPrefetchesQ && block == work.first_block()) load_q(tile);
       shared_.v.load(arguments_.v, keys, fetched_by(1));
     });
+  }
+
+  /// After start(): waits until the loaders want the next work tile. A scheduler that keeps its
+  /// whole warp calls this itself, since a lone lane would spin and take issue slots from
+  /// consumers.
+  __forceinline__ void await_demand() {
+    if constexpr (Traits::kLoaders > 0) {
+      if (kSchedulesByWarp ? !ptx::any_lane(has_started_) : !has_started_) return;
+      static_cast<void>(shared_.demand.acquire());
+      shared_.demand.advance();
+      has_started_ = false;
+    }
   }
 
   __forceinline__ void load_q(const Tile& tile) {
@@ -146,6 +159,7 @@ class ForwardProducer {
   const HopperForwardArguments& arguments_;
   typename Traits::Shared shared_;
   typename Traits::QPipeline q_;  // the first ring; any others keep step with it
+  bool has_started_ = false;
 };
 
 }  // namespace tileattn::device::hopper

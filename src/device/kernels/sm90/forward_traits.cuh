@@ -3,6 +3,7 @@
 
 #include "device/attention/key_walk.cuh"
 #include "device/attention/query_tile.cuh"
+#include "device/attention/softmax_state.cuh"
 #include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/roles.cuh"
 
@@ -19,6 +20,8 @@ struct ForwardTraits {
   static constexpr bool kIsDense = kVariant.batching == Batching::dense;
   /// Such a batch may mix prefill and decoding. The producer's whole warp finds each tile.
   static constexpr bool kIsMixed = kVariant.paged && kVariant.batching == Batching::packed;
+  static constexpr SharedPlan kShared = shared_plan(kConfig, kVariant.invariant);
+  static constexpr bool kStoresByTma = stores_by_tma(kConfig, kVariant);
   static constexpr bool kRetries = kVariant.hides_keys();
   /// The warps that load K and V, so that the scheduler can find the next tile meanwhile. If there
   /// are none, it loads them itself.
@@ -41,8 +44,9 @@ struct ForwardTraits {
   static constexpr int kQRings = kVariant.folded ? 1 : kConsumers;
 
   using QLayout = TileLayout<kElement, kQueries / kQRings, kDim>;
-  using Staging = StagingLayout<kElement, kDim>;
-  using QPipeline = Pipeline<QLayout, q_stages(kConfig)>;
+  using Staging = typename OneOf<kStoresByTma, TileLayout<kElement, 16, kValueDim>,
+                                 StagingLayout<kElement, kDim>>::Type;
+  using QPipeline = Pipeline<QLayout, kShared.q_stages>;
 
   using Tile = QueryTile<kElement, kVariant>;
   using Walk = KeyWalk<kVariant, kKeys>;
@@ -100,7 +104,12 @@ struct ForwardTraits {
     }
 
     [[nodiscard]] __forceinline__ SharedTile<Staging> staging(int consumer_warp) const {
-      return {q(kQRings - 1).end() + consumer_warp * Staging::kBytes};
+      return {q(kQRings - 1).end() + consumer_warp * 16 * kShared.output_bytes};
+    }
+
+    /// Those of the warp's finished segments, which follow the rows of all warps.
+    [[nodiscard]] __forceinline__ u32 segment_states(int consumer_warp) const {
+      return staging(4 * kConsumers).address + consumer_warp * 16 * sizeof(SoftmaxState);
     }
 
     __forceinline__ void initialise(int cluster_size) const {
@@ -119,13 +128,13 @@ struct ForwardTraits {
       const int row = threads(kConfig) - 1 - static_cast<int>(ptx::thread_index());
       if (!Range{folding.rows(), kQueries}.holds(row)) return;
 #pragma unroll
-      for (int stage = 0; stage < q_stages(kConfig); ++stage)
+      for (int stage = 0; stage < kShared.q_stages; ++stage)
         clear_row(SharedTile<QLayout>{v.end() + stage * QLayout::kBytes}, row);
       ptx::fence_shared_for_async();
     }
 
     static __forceinline__ u32 barriers() {
-      return ptx::shared_memory() + shared_bytes(kConfig) - kMailboxBytes - kBarrierBytes;
+      return ptx::shared_memory() + kShared.bytes - kMailboxBytes - kBarrierBytes;
     }
   };
 };

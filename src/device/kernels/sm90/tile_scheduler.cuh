@@ -56,6 +56,7 @@ struct ForwardScheduler {
       const Tile tile(arguments.problem, order.among_first(slots, static_cast<int>(index)),
                       kQueries, used);
       if (lane() == 0) start(tile, producer);
+      producer.await_demand();
     }
   }
 
