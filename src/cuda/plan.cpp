@@ -48,12 +48,17 @@ const TiledFamily& cheapest_tiled(const ProblemShape& shape, const runtime::Gpu&
 const KernelFamily* special_family(const ProblemShape& shape, const runtime::Gpu& gpu,
                                    const KernelChoice& choice) {
   const auto [family, cost] = cheapest(false, shape, gpu);
-  if (family == nullptr || family->takes_only_up_to(shape) > 0) return family;
+  if (family == nullptr) return nullptr;
+  const bool takes_some = family->takes_only_up_to(shape) > 0;
   if (!std::holds_alternative<std::monostate>(choice))
-    return family->overrides_choice(shape) ? family : nullptr;
+    return takes_some || family->overrides_choice(shape) ? family : nullptr;
   ProblemShape contiguous = shape;  // the layout must not change the workspace
   contiguous.has_tma_strides = contiguous.has_numbered_rows = true;
-  return cost < cheapest(true, contiguous, gpu).cost ? family : nullptr;
+  const auto [tiled, tiled_cost] = cheapest(true, contiguous, gpu);
+  if (!takes_some) return cost < tiled_cost ? family : nullptr;
+  const bool is_needed = family->gains_beside(tiled_cost, shape) || !takes(*tiled, shape, gpu) ||
+                         !dynamic_cast<const TiledFamily&>(*tiled).suits_decodes(contiguous, gpu);
+  return is_needed ? family : nullptr;
 }
 
 /// Null if none is named, or if it has to give way.

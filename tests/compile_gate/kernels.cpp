@@ -145,6 +145,7 @@ void add_backward_kernels(std::vector<GatedKernel>& kernels) {
 }
 
 /// With and without batch invariance, for 8 queries of a group of 4 heads and, at 128, for one too.
+/// A small batch-invariant batch has loader warps, and a large one has none.
 void add_decode_kernels(std::vector<GatedKernel>& kernels) {
   const auto add = [&](int dim, std::string_view features, const char* architecture) {
     auto shape = cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy});
@@ -157,6 +158,9 @@ void add_decode_kernels(std::vector<GatedKernel>& kernels) {
         add_planned(kernels, shape, architecture);
       }
     }
+    shape.batch = 1024;
+    shape.seq_q = 1;
+    add_planned(kernels, shape, architecture);
   };
   for (std::size_t turn = 0; const int dim : {32, 64, 96, 128, 192, 256})
     add(dim, "paged", kArchitectures[turn++]);

@@ -249,6 +249,20 @@ TEST(AlignedSplits, HoldTheLongestUnitUnlessTheUnitsAreUnequal) {
   }
 }
 
+TEST(AlignedSplits, GiveEachSegmentAPartitionIfThereAreEnough) {
+  constexpr int kSegment = 16;
+  for (int units = 1; units <= 66; ++units) {
+    for (int segments = 1; units * segments <= 66; ++segments) {
+      const int steps = segments * kSegment;
+      const auto aligned = AlignedSplits::in_segments(units * steps, 66, units, steps, kSegment);
+      EXPECT_EQ(aligned.length, kSegment);
+      EXPECT_GE(aligned.parts, segments);
+      EXPECT_LE(aligned.parts * units, 66);
+    }
+  }
+  EXPECT_EQ(AlignedSplits::in_segments(9999, 66, 30, 9000, kSegment).parts, 0);
+}
+
 TEST(StreamKSegments, CoverEachUnitAndShareNoSlot) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };

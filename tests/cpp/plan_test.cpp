@@ -217,6 +217,28 @@ TEST(Plan, AlwaysDecodesTheShortRequestsOfACache) {
   }
 }
 
+TEST(Plan, LeavesASmallMixedBatchToFoldedTiles) {
+  const auto first_kernel = [](int requests, int chunk, int kv_heads, std::string_view gpu) {
+    ProblemShape shape = sized(chunk + requests, 1 << 15, "paged+varlen");
+    shape.batch = 1 + requests;
+    shape.kv_heads = kv_heads;
+    shape.heads = 4 * kv_heads;
+    return kernels_of(shape, {}, gpu).front();
+  };
+  EXPECT_EQ(first_kernel(5, 64, 1, "H100"), "hopper_forward");
+  EXPECT_EQ(first_kernel(5, 64, 1, "A100"), "decode");
+  EXPECT_EQ(first_kernel(64, 1024, 8, "H100"), "decode");
+}
+
+TEST(Plan, GivesLoaderWarpsToABatchInvariantDecodeThatLeavesSmsIdle) {
+  const auto threads_for = [](int batch) {
+    ProblemShape shape = sized(1, 4096, "paged+batch_invariant");
+    shape.batch = batch;
+    return make_plan(shape, known_gpu("H100")).launches.front().kernel.threads;
+  };
+  EXPECT_EQ(threads_for(2), 2 * threads_for(64));
+}
+
 TEST(Plan, SpreadsCausalTilesEvenlyOverTheSms) {
   const runtime::Gpu& gpu = known_gpu("H100");
   std::mt19937 random(0);
@@ -436,9 +458,10 @@ TEST_F(RandomPlans, NeedNoMoreWorkspaceOnAPartOfTheGpu) {
     for (const ProblemShape& shape :
          {backward_of(random_shape()), with_shared_bias(random_shape()), decode}) {
       const Plan on_part = make_plan(shape, part);
-      if (on_part.config) continue;  // a forward kernel, which can do without
+      const Plan on_whole = make_plan(shape, whole);
+      if (on_part.config || on_whole.config) continue;  // a forward kernel, which can do without
       const std::size_t of_part = on_part.workspace_bytes;
-      const std::size_t of_whole = make_plan(shape, whole).workspace_bytes;
+      const std::size_t of_whole = on_whole.workspace_bytes;
       EXPECT_LE(of_part, of_whole) << "trial " << trial;
       smaller += of_part < of_whole ? 1 : 0;
     }

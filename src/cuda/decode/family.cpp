@@ -211,9 +211,9 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const KernelSpec split_kv{
       .kind = &kSplitKv,
       .dtype = shape.dtype,
-      .tiles = {config.d_head, config.rows, config.heads, config.ring},
+      .tiles = {config.d_head, config.rows, config.heads, config.ring, config.loaders},
       .variant = variant,
-      .threads = 32 * warps,
+      .threads = 32 * (warps + config.loaders),
       // With room for one block more, some SMs would get it while others are still busy.
       .shared_bytes = std::max(config.shared_bytes() / config.warps() * warps,
                                shares_sms ? 0 : gpu.shared_bytes_per_sm / (blocks + 1))};

@@ -22,6 +22,7 @@ class DecodeFamily final : public KernelFamily {
   [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;
   [[nodiscard]] bool overrides_choice(const ProblemShape& shape) const override;
   [[nodiscard]] int takes_only_up_to(const ProblemShape& shape) const override;
+  [[nodiscard]] bool gains_beside(double tiled_time, const ProblemShape& shape) const override;
   void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
 };
 

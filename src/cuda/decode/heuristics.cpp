@@ -36,6 +36,24 @@ DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
   return config;
 }
 
+/// Whether each segment of a batch-invariant call can have an SM to itself.
+bool has_few_segments(const ProblemShape& shape, const DecodeConfig& config,
+                      const runtime::Gpu& gpu) {
+  const auto segments = ceil_div<int64_t>(shape.seq_k, device::kSegmentKeys);
+  return shape.batch * head_tiles(shape, config) * segments <= gpu.sm_count;
+}
+
+/// A block that has its SM to itself is bound by its instructions, so other warps make its copies.
+DecodeConfig fitted_to(const runtime::Gpu& gpu, DecodeConfig config, const ProblemShape& shape) {
+  if (!config.is_invariant()) return config;
+  if (has_few_segments(shape, config, gpu)) {
+    config.loaders = config.warps();
+    config.ring = 4;
+  }
+  while (config.shared_bytes() > gpu.shared_bytes_per_cta && config.ring > 2) --config.ring;
+  return config;
+}
+
 double time_of(const DecodeConfig& config, DecodeSchedule schedule, const ProblemShape& shape,
                const runtime::Gpu& gpu) {
   constexpr double kLaunch = 3.1;
@@ -48,6 +66,7 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
   constexpr double kSplitRow = 3.6e-4;
   constexpr double kFewSplits = 64;  // with more, a tile is combined in narrow slices
   constexpr double kMergingInBlock = 0.4;
+  constexpr double kMergingInMemory = 1.15;   // all SMs wait for that at once
   constexpr double kRestartingBlocks = 1.02;  // which leaves an SM without loads
   constexpr double kSharingAnSm = 1.7;
   constexpr double kBarriers = 1.25;  // of warps that share keys, unless another block fills them
@@ -59,15 +78,16 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
   const auto passes = static_cast<double>(token_tiles(shape, config));
   const double request_tiles = passes * static_cast<double>(head_tiles(shape, config));
   const auto group_tiles = static_cast<double>(ceil_div<int64_t>(shape.group(), config.heads));
+  const double segment = device::segment_blocks(config.keys());
   const double barriers = config.tile_warps() > 1 ? kBarriers : 1;
   const auto rows = static_cast<double>(rows_in_use(shape, config));
   const double band =
       static_cast<double>(shape.lookback.value_or(shape.seq_k) + most_tokens(shape));
   const int resident = gpu.sm_count * blocks_per_sm(shape, config, gpu) * config.warps() /
                        config.tile_warps() / key_warps;
+  const double copying = config.loaders > 0 ? 0 : kStepPerCopiedKey / config.tile_warps();
   const double step =
-      (kStep + (kStepPerCopiedKey / config.tile_warps() +
-                kStepPerElement * config.d_head / std::sqrt(config.column_warps())) *
+      (kStep + (copying + kStepPerElement * config.d_head / std::sqrt(config.column_warps())) *
                    config.keys()) /
       key_warps;
   const double start = kLaunch + (schedule.divides_keys ? kMergingInBlock : 0);
@@ -84,6 +104,8 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
       memory += count * passes * keys * memory_time_of_key(shape);
     }
     memory *= std::max(kReadingL2 * group_tiles, 1.0);
+    if (config.is_invariant() && !config.merges_in_registers() && longest > segment)
+      memory *= kMergingInMemory;
     const double starts = tiles * (kTile + rows * kTileRow) / resident;
     if (schedule.is_unsplit) {
       const double waves = tiles / resident;
@@ -99,7 +121,6 @@ double time_of(const DecodeConfig& config, DecodeSchedule schedule, const Proble
     }
     if (schedule.divides_keys) memory *= kRestartingBlocks;
     // A batch-invariant split is a whole segment.
-    const double segment = device::segment_blocks(config.keys());
     const double chain = config.is_invariant() ? std::min(longest, segment) * step : 0;
     const double arithmetic = std::max(steps * step * barriers / resident + starts, chain);
     const double splits = config.is_invariant()
@@ -159,11 +180,9 @@ int blocks_that_fit(const DecodeConfig& config, const runtime::Gpu& gpu) {
 // Four warps keep an SM's share of the memory busy, unless their stages are small. More would only
 // leave more splits.
 int blocks_per_sm(const ProblemShape& shape, const DecodeConfig& config, const runtime::Gpu& gpu) {
-  if (config.is_invariant()) {  // if the segments are few, two of them might share an SM in vain
-    const auto segments = ceil_div<int64_t>(shape.seq_k, device::kSegmentKeys);
-    const bool are_few = shape.batch * head_tiles(shape, config) * segments <= gpu.sm_count;
-    return std::clamp(blocks_that_fit(config, gpu), 1, are_few ? 1 : 2);
-  }
+  if (config.is_invariant())
+    return std::clamp(blocks_that_fit(config, gpu), 1,
+                      has_few_segments(shape, config, gpu) ? 1 : 2);
   const int warps = config.tile_warps() > 1 && config.d_head <= 64 ? 8 : 4;
   return std::clamp(blocks_that_fit(config, gpu), 1, warps / config.warps());
 }
@@ -179,7 +198,7 @@ int64_t token_tiles(const ProblemShape& shape, const DecodeConfig& config) {
 TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gpu) {
   TimedSchedule best{{}, {}, HUGE_VAL};
   for (DecodeConfig config : configs_for(shape)) {
-    if (config.is_invariant() && config.shared_bytes() > gpu.shared_bytes_per_cta) --config.ring;
+    config = fitted_to(gpu, config, shape);
     const auto consider = [&](DecodeSchedule schedule) {
       if (const double time = time_of(config, schedule, shape, gpu); time < best.time)
         best = {config, trimmed(schedule, config, shape, gpu), time};
@@ -195,6 +214,14 @@ TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gp
     if (may_be_unsplit) consider({.divides_keys = true, .is_unsplit = true});
   }
   return best;
+}
+
+// In a short call, two more launches and their uneven ends cost more than the overlap saves.
+bool DecodeFamily::gains_beside(double tiled_time, const ProblemShape& shape) const {
+  constexpr double kShortCall = 75;
+  constexpr double kFilled = 0.5;  // of the requests' room in the cache
+  const double keys = kFilled * static_cast<double>(shape.batch) * static_cast<double>(shape.seq_k);
+  return std::max(tiled_time, keys * memory_time_of_key(shape)) > kShortCall;
 }
 
 double DecodeFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {

@@ -142,6 +142,8 @@ Shapes small_calls_like(ProblemShape shape, bool backward) {
   if (!shape.packed())
     branch(calls, kPowersOfTwo, [](ProblemShape& call, int queries) { call.seq_q = queries; });
   branch(calls, kPowersOfTwo, [](ProblemShape& call, int group) { call.heads = group; });
+  if (shape.features.invariant)  // a large batch has no loader warps
+    branch(calls, {kManyGroups}, [](ProblemShape& call, int batch) { call.batch = batch; });
   if (shape.seq_k > ShortConfig::kMostKeys) return calls;
 
   shape.is_typical = false;

@@ -40,6 +40,8 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int column_warps() const {
     return is_invariant() ? min_of(4 / row_warps(), d_head % 64 == 0 ? 4 : 2) : 1;
   }
+  /// A wider merge of segments stays in local memory, and leaves the loop its registers.
+  [[nodiscard]] constexpr bool merges_in_registers() const { return d_head / column_warps() <= 64; }
   /// They all share the tile's keys and values.
   [[nodiscard]] constexpr int tile_warps() const { return row_warps() * column_warps(); }
 
@@ -51,6 +53,7 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int warps() const {
     return tile_warps() > 1 ? tile_warps() : d_head <= 128 ? 4 : 2;
   }
+  [[nodiscard]] constexpr int threads() const { return 32 * (warps() + loaders); }
   [[nodiscard]] constexpr bool can_divide_keys() const { return tile_warps() == 1; }
 
   /// Of a step's K, and of the scores that column warps exchange.
@@ -65,9 +68,10 @@ struct DecodeConfig {
 
   Element element;
   int d_head = 0;
-  int rows = 0;   ///< of a work tile: 8, 16, 32 or 64
-  int heads = 0;  ///< of a group, folded into those rows: a power of two
-  int ring = 0;   ///< the blocks of K or V that shared memory holds, if it is batch-invariant
+  int rows = 0;     ///< of a work tile: 8, 16, 32 or 64
+  int heads = 0;    ///< of a group, folded into those rows: a power of two
+  int ring = 0;     ///< the blocks of K or V that shared memory holds, if it is batch-invariant
+  int loaders = 0;  ///< further warps that fill the ring: none, or as many as warps()
 
   friend constexpr bool operator==(const DecodeConfig&, const DecodeConfig&) = default;
 };

@@ -171,6 +171,15 @@ struct AlignedSplits {
     return {is_as_short ? static_cast<int>(parts) : 0, static_cast<int>(length)};
   }
 
+  /// The same in whole segments. A stream-K partition may have a `segment` more than its share.
+  static constexpr AlignedSplits in_segments(int all_steps, u32 partitions, u32 units, u32 longest,
+                                             u32 segment) {
+    const u32 parts = partitions / units;
+    const u32 length = max_of(round_up(ceil_div(longest, parts), segment), segment);
+    const bool is_as_short = i64{length - segment} * partitions <= all_steps;
+    return {is_as_short ? static_cast<int>(parts) : 0, static_cast<int>(length)};
+  }
+
   [[nodiscard]] constexpr int start_of(int unit) const { return unit * parts * length; }
 
   int parts;

@@ -230,8 +230,11 @@ def test_one_long_request_is_split_among_more_short_ones_than_a_warp_has_lanes(g
         through("split", check_paged, gpu, random_cache(lengths, kv_heads=1), 9, 4)
 
 
+# Naming the family keeps the decode kernel in a batch that is too small to need it.
+@pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("page_size", [16, 3])
-def test_chunks_beside_decodes_are_folded_and_split(gpu, sms, page_size):
+def test_chunks_beside_decodes_are_folded_and_split(gpu, sms, page_size, is_named):
+    gpu = gpu.of_family("hopper") if is_named else gpu
     cache = random_cache([70, 9001, 0, 300, 5000, 20, 41], page_size, kv_heads=1)
     offsets = np.cumsum([3, 1, 20, 0, 4, 5, 1, 8], dtype=np.int32)
     q = normal(cache.k.dtype, offsets[-1] + 2, 4, 64)
@@ -242,9 +245,17 @@ def test_chunks_beside_decodes_are_folded_and_split(gpu, sms, page_size):
 @pytest.mark.parametrize("decoded_keys", [1, 900, 5000, 40000])
 def test_a_chunk_and_decodes_share_the_gpu_in_any_ratio(gpu, decoded_keys):
     cache = random_cache([decoded_keys, 6000, decoded_keys // 3, *[2] * 20], kv_heads=1)
-    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 24, *[1] * 21], 4))
+    named = gpu.of_family("hopper")
+    (plan,) = _core.logged_plans(lambda: check_paged(named, cache, [1, 24, *[1] * 21], 4))
     assert "decode" in plan.kernels[0]
     assert "hopper_combine" in plan.kernels[2]
+
+
+@pytest.mark.parametrize("decoded_keys", [0, 1, 5000])
+def test_folded_tiles_take_the_decodes_of_a_small_batch(gpu, decoded_keys):
+    cache = random_cache([decoded_keys, 6000, decoded_keys // 3, *[2] * 20], kv_heads=1)
+    (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 24, *[1] * 21], 4))
+    assert "folded" in plan.kernels[0]
 
 
 def test_packed_draft_tokens_of_a_large_group_are_folded(gpu, sms):

@@ -6,12 +6,13 @@
 
 namespace tileattn::device {
 
-/// Its first members are those of DecodeStages.
+/// start(), abandon(), finish() and has_met_missing_page() are as in DecodeStages.
 template <DecodeConfig kConfig, Variant kVariant>
 class DecodeRing {
   using WorkTile = DecodeWorkTile<kConfig, kVariant>;
   using Rows = DecodeRows<kConfig, kVariant>;
   static constexpr int kKeys = kConfig.keys();
+  static constexpr bool kHasLoaders = kConfig.loaders > 0;
   static constexpr int kParts = kConfig.column_warps();
   static constexpr int kPassRows = kConfig.warps() * kPageRun;  // that the warps copy together
   using KLayout = TileLayout<kConfig.element, kKeys, kConfig.d_head>;
@@ -28,7 +29,11 @@ class DecodeRing {
         k_runs_(arguments.problem, work, kv_head, work.first_key(work.steps.begin) + first_row()),
         v_runs_(k_runs_) {}
 
+  /// Whether the warp only copies.
+  static __forceinline__ bool is_loader() { return kHasLoaders && warp() >= kConfig.warps(); }
+
   __forceinline__ void start() {
+    if (kHasLoaders && !is_loader()) return;
 #pragma unroll 1
     for (int ahead = 0; ahead < kConfig.ring - 1; ++ahead) {
       if (ahead % 2 == 0) {
@@ -52,6 +57,15 @@ class DecodeRing {
 
   [[nodiscard]] __forceinline__ bool has_met_missing_page() const {
     return k_runs_.has_met_missing_page();
+  }
+
+  /// A loader's part in some steps.
+  __forceinline__ void load(Range steps) {
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step) {
+      refill<false>(step);
+      refill<true>(step);
+    }
   }
 
   /// Of the warp's keys, within a block.
@@ -89,14 +103,24 @@ class DecodeRing {
     return kKeys - kPassRows + static_cast<int>(warp_) * kPageRun;
   }
 
-  /// It gives up the block before, and starts the copy that takes its place.
+  /// It gives up the block before.
   template <bool kIsV>
   __forceinline__ u32 acquire(int step) {
+    if constexpr (kHasLoaders) {
+      ptx::sync_roles();
+    } else {
+      refill<kIsV>(step);
+    }
+    return place_of(step, kIsV);
+  }
+
+  /// Waits for a block, and starts the copy that takes the place of the one before.
+  template <bool kIsV>
+  __forceinline__ void refill(int step) {
     constexpr int kAhead = int{kIsV} + kConfig.ring - 1;
     ptx::wait_for_copies<kKeys / kPassRows*(kConfig.ring - 2)>();
-    ptx::sync_block();
+    ptx::sync_roles();
     copy<kAhead % 2 != 0>(step + kAhead / 2);
-    return place_of(step, kIsV);
   }
 
   /// Each run is a group of copies.

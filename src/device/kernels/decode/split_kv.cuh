@@ -6,7 +6,8 @@
 //           pages together. Each warp adds up the lengths to find its steps. If the tiles are
 //           few, the warps of a block instead divide the keys of one, and the first writes it.
 //           A batch-invariant tile always takes a block. It must go through its keys in one order,
-//           so warps with the same rows divide the keys of Q Kᵀ and the columns of P V.
+//           so warps with the same rows divide the keys of Q Kᵀ and the columns of P V. If
+//           the block has its SM to itself, as many warps again make the copies.
 // Shared    [ stages of K and V ] for each warp, or for the warps that share keys
 //           [ ring of K and V ][ scores ] if it is batch-invariant
 // Barriers  One for each step, of the warp or of the block, or two with the ring. One of the block
@@ -26,11 +27,11 @@ template <DecodeConfig kConfig, Variant kVariant>
 class Decode {
  public:
   using Arguments = DecodeArguments;
-  static constexpr int kThreads = 32 * kConfig.warps();
-  static constexpr int kCtasPerSm = 2;
+  static constexpr int kThreads = kConfig.threads();
+  static constexpr int kCtasPerSm = kConfig.loaders > 0 ? 1 : 2;
 
   static __forceinline__ void run(const Arguments& arguments) {
-    const u32 own_warp = warp();
+    const u32 own_warp = kConfig.loaders > 0 ? warp() % kConfig.warps() : warp();
     const auto [partition, rank] = arguments.partition_ranks.divide(
         WorkTile::divides_keys(arguments) ? ptx::block_index()
                                           : ptx::block_index() * kConfig.warps() + own_warp);
@@ -71,7 +72,7 @@ class Decode {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kDim = kConfig.d_head;
-  static constexpr int kTileThreads = 32 * kConfig.tile_warps();
+  static constexpr int kTileThreads = 32 * (kConfig.tile_warps() + kConfig.loaders);
   static constexpr int kStepsAhead = kConfig.is_invariant() ? 2 : 4;
   static_assert(kConfig.heads <= 8 || !differs_by_head(kVariant), "a lane then has one head");
   static_assert(!kConfig.is_invariant() || !kVariant.hides_keys());
@@ -149,6 +150,7 @@ class Decode {
     if constexpr (kConfig.is_invariant()) {
       compute_segments();
       stages_.finish();
+      if (Stages::is_loader()) return;
     } else {
       Result result = attend(work_.steps);
       stages_.finish();
@@ -179,25 +181,26 @@ class Decode {
   /// The part that has a unit's first segments merges them itself.
   __forceinline__ void compute_segments() {
     const Range steps = work_.steps;
-    // Behind an opaque address a wide sum stays in local memory, and leaves the loop its registers.
     Result storage;
-    Result& sum = Rows::Output::kColumns > 64 ? *ptx::opaque(&storage) : storage;
+    Result& sum = kConfig.merges_in_registers() ? storage : *ptx::opaque(&storage);
     int slot = work_.part.slot;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end;) {
       const int later = static_cast<u32>(work_.first_key(step)) / kKeys % segment_blocks(kKeys);
       const int end = min_of(step + 1 + later, steps.end);
       const Result segment = attend({step, end});
+      const bool is_first = step == 0;
+      step = end;
+      if (Stages::is_loader()) continue;
       if (steps.begin > 0) {
         rows_.leave_in_slot(segment, work_, slot++);
-      } else if (step == 0) {
+      } else if (is_first) {
         sum = segment;
       } else {
         sum.merge(segment, arguments_.problem.scalars.unit_log2);
       }
-      step = end;
     }
-    if (steps.begin == 0) deliver(sum);
+    if (steps.begin == 0 && !Stages::is_loader()) deliver(sum);
   }
 
   __forceinline__ Result attend(Range steps) {
@@ -208,6 +211,12 @@ class Decode {
       const auto p = softmax.template update<false>(scores, result.values);
       Gemm<kElement, kKeys, 16, false>::into(result.values, p, v);
     };
+    if constexpr (kConfig.loaders > 0) {
+      if (Stages::is_loader()) {
+        stages_.load(steps);
+        steps = {};
+      }
+    }
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
       if constexpr (kConfig.is_invariant()) {

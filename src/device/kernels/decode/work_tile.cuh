@@ -48,7 +48,8 @@ struct DecodeScheduler {
       const int steps = blocks.end - blocks.begin;
       if constexpr (Head::kPacked) load.add(problem, request.own_sequence);
       const int units = ceil_div<u32>(request.tokens(problem), kTokens);
-      longest = max_of(longest, units > 1 ? StreamKPartition::kMostSteps : units * steps);
+      longest = max_of(longest, units > 1 ? StreamKPartition::kMostSteps
+                                          : units * (missing_steps(blocks) + steps));
       return units * (kStartingSteps + steps);
     });
     const int total = runs.total();
@@ -61,14 +62,21 @@ struct DecodeScheduler {
       partitions = clamp(static_cast<int>(own), 1, partitions);
     }
     // With more steps, a warp's restarts matter less than the partitions that would stay idle.
-    if (!kConfig.is_invariant() && 1 < count && count <= partitions &&
-        (WorkTile::divides_keys(arguments) || total <= kMostAlignedSteps * partitions)) {
-      const auto aligned = AlignedSplits::of(total, partitions, count, ptx::max_of_lanes(longest));
+    const bool gains_by_aligning =
+        kConfig.is_invariant() || (count > 1 && (WorkTile::divides_keys(arguments) ||
+                                                 total <= kMostAlignedSteps * partitions));
+    if (gains_by_aligning && count <= partitions) {
+      longest = ptx::max_of_lanes(longest);
+      const auto aligned =
+          kConfig.is_invariant()
+              ? AlignedSplits::in_segments(total, partitions, count, longest, kSegment)
+              : AlignedSplits::of(total, partitions, count, longest);
       if (aligned.parts > 0) {
         const int only = static_cast<u32>(partition_index) / aligned.parts;
-        return {{aligned, partition_index},
-                {only, aligned.start_of(only) - kStartingSteps},
-                min_of(only + 1, count)};
+        int start = aligned.start_of(only) - kStartingSteps;
+        if (kConfig.is_invariant() && only < count)
+          start += missing_steps(requests.of_warp(only).template blocks<kConfig.keys()>());
+        return {{aligned, partition_index}, {only, start}, min_of(only + 1, count)};
       }
     }
     const StreamKPartition partition(total, partitions, partition_index);
@@ -94,7 +102,7 @@ struct DecodeScheduler {
         const int ordinal = arguments.first_unit(request.batch, request.first_query_row()) + tile;
         const UnitPart part =
             kConfig.is_invariant()
-                ? partition.whole_segments(ordinal, unit, kSegment, -blocks.end & (kSegment - 1),
+                ? partition.whole_segments(ordinal, unit, kSegment, missing_steps(blocks),
                                            arguments.unit_slots)
                 : partition.balanced_part(ordinal, unit);
         if (part.steps.begin >= part.steps.end) continue;
@@ -111,6 +119,11 @@ struct DecodeScheduler {
   int end;     ///< of the requests
 
  private:
+  /// From the first segment of a batch-invariant unit, which has its last keys.
+  static __forceinline__ int missing_steps(Range blocks) {
+    return kConfig.is_invariant() ? -blocks.end & (kSegment - 1) : 0;
+  }
+
   /// The first warp's is never empty.
   static __forceinline__ Range own_steps(const DecodeArguments& arguments, Range steps) {
     if (!WorkTile::divides_keys(arguments)) return steps;
