@@ -9,8 +9,8 @@ def register(*, batch_invariant: bool | None = None) -> None:
     """Lets models be loaded with, or switched to, ``attn_implementation="tileattn"``.
 
     Args:
-        batch_invariant: What all models pass to ``tileattn.attention`` under that name, unless
-            their forward call has that keyword. None leaves it as it is, which at first is False.
+        batch_invariant: What all models pass to ``tileattn.attention`` under that name. None
+            leaves it as it is, which at first is False.
 
     Raises:
         ImportError: torch or transformers 5 is not installed.
@@ -25,7 +25,7 @@ def register(*, batch_invariant: bool | None = None) -> None:
     from tileattn.transformers import _attention, _hooks, _invariance, _loading, _masks
 
     if batch_invariant is not None:
-        _invariance.by_default = _arguments.as_bool("batch_invariant", batch_invariant)
+        _invariance.is_on = _arguments.as_bool("batch_invariant", batch_invariant)
     transformers.AttentionInterface.register("tileattn", _attention.attend)
     transformers.AttentionInterface.register(
         "paged|tileattn", _attention.attend_in_continuous_batch

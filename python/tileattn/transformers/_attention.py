@@ -214,7 +214,7 @@ def _options_of(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, 
         "sinks": keywords.get("s_aux"),
         "dropout": dropout if dropout and getattr(module, "training", True) else 0.0,
         "deterministic": keywords.get("deterministic") or None,
-        "batch_invariant": _invariance.is_wanted(keywords),
+        "batch_invariant": _invariance.is_on,
     }
 
 

@@ -85,6 +85,11 @@ def _enter(
     outer: Call | None,
 ) -> tuple[Call | None, tuple[Any, ...], dict[str, Any]]:
     """A call, if it has anything to tell, and the arguments to go on with."""
+    if "batch_invariant" in keywords:  # some models would drop it before their layers
+        raise TypeError(
+            "batch_invariant is not an argument of a model; "
+            "call tileattn.transformers.register(batch_invariant=...)"
+        )
     if (
         outer is not None
         and not outer.is_for_text(config)

@@ -16,11 +16,7 @@ from tileattn.transformers._layouts import Layout
 # Every back end's arithmetic repeats after so many keys.
 _PERIOD = 2048
 
-by_default = False  # as register() was told
-
-
-def is_wanted(keywords: dict[str, Any]) -> Any:
-    return keywords.get("batch_invariant", by_default)
+is_on = False  # as register() was told
 
 
 def aligned(

@@ -40,12 +40,12 @@ def describe_mask(
         packing, call.for_next_mask = call.for_next_mask, None
         call.has_told_a_mask = call.has_told_a_mask or packing is not None
     layout = Layout(*sizes, mask_function, attention_mask, use_vmap, device)
-    return Mask(_lay_out(layout, packing, call), dtype, device, knows_packing=packing is not None)
+    return Mask(_lay_out(layout, packing), dtype, device, knows_packing=packing is not None)
 
 
-def _lay_out(layout: Layout, packing: Packing | None, call: _calls.Call | None) -> Layout:
+def _lay_out(layout: Layout, packing: Packing | None) -> Layout:
     """A trace cannot look for documents. It would take a full mask, which has other bits."""
-    if packing is None or call is None or not _invariance.is_wanted(call.given):
+    if packing is None or not _invariance.is_on:
         return lay_out(layout, packing)
     if packing.is_agreed or (packing.offsets and layout.attention_mask is None):
         return lay_out(layout, packing)
@@ -82,9 +82,7 @@ class Mask:
         if self.knows_packing or self.edited() is not None:
             return self
         layout = self.described.described_by(self.described.mask_function)
-        return Mask(
-            _lay_out(layout, call.packing, call), self.dtype, self.device, knows_packing=True
-        )
+        return Mask(_lay_out(layout, call.packing), self.dtype, self.device, knows_packing=True)
 
     def tensor(self) -> Tensor:
         if self._tensor is None:

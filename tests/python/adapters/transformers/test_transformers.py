@@ -223,7 +223,7 @@ def test_generation_on_a_gpu(padding, cache):
     ("name", "is_invariant"), [("llama", False), ("gemma2", False), ("gemma2", True)]
 )
 def test_continuous_batching(name, is_invariant, monkeypatch):
-    monkeypatch.setattr("tileattn.transformers._invariance.by_default", is_invariant)
+    monkeypatch.setattr("tileattn.transformers._invariance.is_on", is_invariant)
     if "paged|sdpa" not in transformers.AttentionInterface():
         pytest.skip("this version of transformers batches only with its own implementations")
     model, tokens = random_model(name).eval(), random_tokens(3, 20)

@@ -191,7 +191,7 @@ def test_sam_loads_and_says_what_it_keeps():
     assert relative_error(*outputs) < 1e-4
 
 
-def test_batch_invariance_follows_register_unless_a_call_says_otherwise(monkeypatch):
+def test_batch_invariance_follows_register_alone(monkeypatch):
     asked = []
 
     def spy(*arguments, **options):
@@ -199,14 +199,16 @@ def test_batch_invariance_follows_register_unless_a_call_says_otherwise(monkeypa
         return tileattn.attention(*arguments, **options)
 
     monkeypatch.setattr(adapter, "attention", spy)
-    monkeypatch.setattr("tileattn.transformers._invariance.by_default", False)
+    monkeypatch.setattr("tileattn.transformers._invariance.is_on", False)
     model, tokens = with_tileattn(random_model("llama", num_hidden_layers=1)), random_tokens(2, 5)
     model(tokens)
-    model(tokens, batch_invariant=True)
     tileattn.transformers.register(batch_invariant=True)
     tileattn.transformers.register()
     model.generate(tokens, max_new_tokens=2)
-    model(tokens, batch_invariant=False)
-    assert asked == [False, True, True, True, False]
+    tileattn.transformers.register(batch_invariant=False)
+    model(tokens)
+    assert asked == [False, True, True, False]
+    with pytest.raises(TypeError, match=r"register\(batch_invariant"):
+        model(tokens, batch_invariant=True)
     with pytest.raises(TypeError, match="batch_invariant"):
         tileattn.transformers.register(batch_invariant="yes")

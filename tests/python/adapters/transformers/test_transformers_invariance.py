@@ -43,7 +43,7 @@ class Probe:
 
 @pytest.fixture(autouse=True)
 def _invariant(monkeypatch):
-    monkeypatch.setattr("tileattn.transformers._invariance.by_default", True)
+    monkeypatch.setattr("tileattn.transformers._invariance.is_on", True)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])
