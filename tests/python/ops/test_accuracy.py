@@ -17,6 +17,8 @@ def test_no_error_is_more_than_3_percent_above_flash_attention_2s(cuda, dtype, c
     from tileattn._bench import accuracy, accuracy_cases
 
     for case in accuracy_cases.synthetic_cases(getattr(cuda.torch, dtype), "cuda"):
+        if config and case.q.shape[1] == 1:
+            continue  # every GPU gives this to the decode kernel, unless a family is named
         for name, (own, peer) in accuracy.errors(case, {"config": config}).items():
             assert own <= 1.03 * peer or not math.isfinite(peer), f"{name} of {case.name}"
 

@@ -9,7 +9,8 @@ from tileattn import _core
 
 pytestmark = pytest.mark.gpu
 
-# Each tensor is an allocation of exactly its size, so a read one row too far is seen.
+# Each tensor is an allocation of exactly its size, so a read one row too far is seen. initcheck
+# does not see what TMA stores, so the outputs of dense calls are filled beforehand.
 FORWARD = """
 from concurrent.futures import ThreadPoolExecutor
 import features, numpy, test_hopper, test_kernel_configs
@@ -22,8 +23,9 @@ def call(*inputs, **options):
     calls.append(pool.submit(gpu.run, *inputs, **options))
 
 def run(dtype, config, causal=True, **shape):
-    inputs = map(gpu.place, random_inputs(dtype, batch=1, **shape))
-    options = {"causal": causal, "return_lse": True, "config": config}
+    q, k, v = random_inputs(dtype, batch=1, **shape)
+    *inputs, out = map(gpu.place, (q, k, v, numpy.zeros_like(q)))
+    options = {"causal": causal, "return_lse": True, "config": config, "out": out}
     calls.append(pool.submit(lambda: [*map(gpu.download, tileattn.attention(*inputs, **options))]))
 
 for config in test_kernel_configs.CONFIGS + test_hopper.CONFIGS:
@@ -62,9 +64,10 @@ import features, numpy
 from backends import attention_backward, forward_and_save, packed_inputs, random_upstream
 
 def differentiate(inputs, options):
-    d_out, d_lse = map(gpu.place, random_upstream(inputs[0], inputs[2]))
+    upstream = random_upstream(inputs[0], inputs[2])
+    d_out, d_lse, out = map(gpu.place, (*upstream, numpy.zeros_like(upstream[0])))
     inputs, options = [*map(gpu.place, inputs)], gpu.place_options({"config": FAMILY} | options)
-    *results, saved = forward_and_save(*inputs, **options)
+    *results, saved = forward_and_save(*inputs, out=out, **options)
     gradients = attention_backward(*inputs, *results, d_out, saved=saved, d_lse=d_lse, **options)
     return [gpu.download(gradient) for gradient in gradients if gradient is not None]
 
