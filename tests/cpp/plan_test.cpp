@@ -510,15 +510,17 @@ TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
   const std::vector<std::string> features{
       "window",          "varlen+sinks",         "bias+key_mask", "paged", "paged+varlen+softcap",
       "batch_invariant", "batch_invariant+paged"};
-  for (const char* name : {"H100", "RTX 4090"}) {
+  for (const auto& [name, dtype] :
+       {std::pair{"H100", DType::bf16}, {"RTX 4090", DType::bf16}, {"A100", DType::fp16}}) {
     const runtime::Gpu& gpu = known_gpu(name);
     std::set<std::string> reached;
     for (const KernelSpec& kernel :
-         reachable_kernels(gpu, {.dtype = DType::bf16, .features = features, .backward = true})) {
+         reachable_kernels(gpu, {.dtype = dtype, .features = features, .backward = true})) {
       reached.insert(kernel.name());
     }
     for (int trial = 0; trial < 3000; ++trial) {
       ProblemShape shape = with_features(random_shape(), features[up_to(7) - 1]);
+      shape.dtype = dtype;
       if (up_to(2) == 1) shape.dim_v = std::int64_t{8} * up_to(static_cast<int>(shape.dim / 8));
       if (up_to(4) == 1) shape.batch = 1000;
       shape.has_tma_strides = up_to(8) > 1;

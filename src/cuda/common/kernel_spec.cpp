@@ -46,6 +46,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.invariant, "invariant", ".invariant = true"},
       {variant.folded, "folded", ".folded = true"},
       {variant.scattered, "scattered", ".scattered = true"},
+      {variant.long_rows, "long", ".long_rows = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });
   return settings;

@@ -32,10 +32,18 @@ device::TileOrder key_order(const ProblemShape& shape, const TileGrid& grid,
   return grid.order(device::ceil_div(all, sections));
 }
 
+/// The longest row of a batch must not change the bits of a batch-invariant one.
+bool has_long_rows(const ProblemShape& shape) {
+  constexpr std::int64_t kMostKeys = 16384;
+  return shape.dtype == DType::fp16 && !shape.features.invariant && shape.longest_k() > kMostKeys &&
+         (!shape.features.causal || shape.lookback.value_or(shape.seq_k) > kMostKeys);
+}
+
 Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorkspace& workspace,
                        const runtime::Gpu& gpu) {
   const bool by_keys = kept == Kept::keys;
-  const device::Variant variant = shape.checked_variant();
+  device::Variant variant = shape.checked_variant();
+  variant.long_rows = !by_keys && has_long_rows(shape);
   const device::BackwardConfig config = backward_config(shape, kept, gpu);
   const TileGrid grid =
       by_keys ? key_grid(shape, config.B_c, workspace.splits.count) : query_grid(shape, config.B_r);
@@ -62,9 +70,12 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const Footprint block = footprint(*plan.config);
   const TileGrid grid = query_grid(shape, block.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);
+  // Segments cost a GPU that is full several percent. Elsewhere they stand in for KV splits.
+  device::Variant variant = shape.checked_variant();
+  variant.long_rows = has_long_rows(shape) && grid.tiles() < 2 * gpu.sm_count;
   const KernelSpec spec{.kind = &kForward,
                         .config = plan.config,
-                        .variant = shape.checked_variant(),
+                        .variant = variant,
                         .threads = block.threads,
                         .shared_bytes = block.shared_bytes};
   plan.launches = {{spec, [=](const runtime::Kernel& kernel, const Call& call) {

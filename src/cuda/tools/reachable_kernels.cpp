@@ -110,6 +110,11 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   folded.seq_k = 1 << 16;
   folded.lookback = shape.lookback ? std::optional(folded.seq_k) : std::nullopt;
   calls.push_back(folded);
+  ProblemShape long_rows = shape;  // of the same class, for the sums of the Ampere family in fp16
+  long_rows.seq_k = folded.seq_k;
+  long_rows.lookback = folded.lookback;
+  const bool is_fp16 = shape.dtype == DType::fp16;
+  if (is_fp16) calls.push_back(long_rows);
   if (shape.features.paged)
     branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
   ProblemShape tiny = many;  // many sequences of a few tokens
@@ -121,6 +126,7 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   if (backward && !shape.features.paged) {
     calls.push_back(for_training(shape));
     calls.push_back(for_training(folded));
+    if (is_fp16) calls.insert(calls.end(), {for_training(long_rows), backward_of(long_rows)});
     if (shape.packed()) calls.insert(calls.end(), {for_training(many), for_training(tiny)});
     ProblemShape huge = shape;  // whose later heads are prepared beside the first
     huge.heads = huge.kv_heads = 16 * kManyGroups;

@@ -59,6 +59,9 @@ struct Variant {
   bool invariant = false;  ///< a forward kernel follows invariance.hpp
   bool folded = false;     ///< a Hopper forward kernel takes a Folding; the batching is not dense
   bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
+  /// Tensor cores truncate their sums, which shows in fp16 after tens of thousands of keys. So an
+  /// Ampere kernel starts its sums afresh in each segment of invariance.hpp.
+  bool long_rows = false;
   /// For code that reads lengths and pages while earlier kernels may still be writing them.
   bool peeks = false;
 

@@ -7,6 +7,8 @@ import pytest
 import reference
 from backends import random_inputs, random_upstream
 
+from tileattn import _core
+
 KEYS = 3000
 
 
@@ -59,6 +61,15 @@ def test_rows_that_grow_sharp_after_a_flat_start(gpu, dtype):
     q, k, v = random_inputs(dtype, batch=1, seq_q=130, seq_k=KEYS)
     growth = np.clip((1500 - np.arange(KEYS, dtype=np.float32)) / 50, 1, None)
     gpu.check(q, (k * growth[:, None, None]).astype(k.dtype), v, gaussian=False)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_ampere_family_adds_long_fp16_rows_in_segments(gpu, causal):
+    inputs = random_inputs("fp16", batch=1, seq_q=20, seq_k=17000, heads=1, dim=32)
+    gpu.of_family("ampere")
+    plans = _core.logged_plans(lambda: gpu.check_backward(*inputs, causal=causal))
+    assert [sum("_long_" in name for name in plan.kernels) for plan in plans] == [1, 1]
+    gpu.check(*inputs, causal=causal)
 
 
 def test_the_splits_of_d_v_are_rounded_once(gpu):

@@ -12,6 +12,7 @@
 #include "device/attention/query_tile.cuh"
 #include "device/attention/softmax_backward.cuh"
 #include "device/kernels/sm80/backward_warp.cuh"
+#include "device/shared/invariance.hpp"
 
 namespace tileattn::device {
 
@@ -44,6 +45,7 @@ class AmpereBackwardQueries
 
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = typename Base::Products;
+  using Gradient = typename Base::template Sums<kDim>;
 
   __forceinline__ AmpereBackwardQueries(const BackwardProblem& problem, const Tile& tile)
       : Base(problem, warp()), tile_(tile) {}
@@ -80,10 +82,18 @@ class AmpereBackwardQueries
     const Range unmasked = sequence().template seen_by_all<kVariant>(own);
     const auto q = this->own_rows_of(this->kept_pair().first);
     const auto d_out = this->own_rows_of(this->kept_pair().second);
-    typename Base::template Sums<kDim> d_q;
+    Gradient d_q;
     d_q.clear();
+    // Behind an opaque address the sum of earlier segments stays in local memory.
+    Gradient storage;
+    Gradient& earlier = kVariant.long_rows ? *ptx::opaque(&storage) : storage;
+    earlier.clear();
 
     this->template walk<true>(steps, copy_step, [&](int step, int stage) {
+      if (kVariant.long_rows && (step + 1) % segment_blocks(kKeys) == 0) [[unlikely]] {
+        add(earlier, d_q);
+        d_q.clear();
+      }
       const auto [k, v] = this->pair_in(stage);
       const MaskedKeys<kElement, kVariant, kKeys, Base::kThreads> hidden(
           forward, tile_, first_key(step), {tile_.first_query, tile_.first_query + kConfig.B_r});
@@ -107,7 +117,12 @@ class AmpereBackwardQueries
       differentiate<kVariant>(gradients, scores, stats, forward);
       this->accumulate(d_q, gradients, k);  // dQ += dS K
     });
+    if constexpr (kVariant.long_rows) add(d_q, earlier);
     this->write(d_q, problem_.scale, problem_.d_q, query_rows(), forward.dim);
+  }
+
+  static __forceinline__ void add(Gradient& to, const Gradient& more) {
+    for_each_entry<Gradient>([&](int i, int j) { to(i, j) += more(i, j); });
   }
 
   [[nodiscard]] __forceinline__ ampere::Rows query_rows() const {
