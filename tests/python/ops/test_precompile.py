@@ -4,6 +4,7 @@ import pytest
 from tileattn import Config, _core, precompile
 from tileattn._cli.main import main
 
+# It is for fp16, so each of its kernels has a twin for long rows.
 SMALL = Config(d_head=32, B_c=32, optimized_softmax=False)
 
 
@@ -34,7 +35,7 @@ gpu.check(*random_inputs("fp16", seq_q=2, seq_k=300, heads=3, kv_heads=1, dim=24
 
 @pytest.mark.usefixtures("gpu")
 def test_every_mask_and_width_of_a_config_runs_without_a_compiler(tmp_path):
-    assert precompile(_core.Gpu.present(0).architecture, tmp_path, configs=SMALL).kernels == 8
+    assert precompile(_core.Gpu.present(0).architecture, tmp_path, configs=SMALL).kernels == 16
     program = f"""
 for causal in (False, True):
     for dim in (16, 32):
@@ -81,21 +82,21 @@ def test_a_combination_is_the_same_however_it_is_spelled(tmp_path):
     spellings = ["key_mask+softcap", " SoftCap, Key-Mask ", "KeyMask|softcap|softcap"]
     filters = {"head_dims": 20, "causal": False, "configs": SMALL}
     result = precompile("sm_80", tmp_path, features=spellings, **filters)
-    assert result.kernels == 3, "the plain kernel for both signs of the scale, and the combination"
-    assert len(list(tmp_path.glob("*softcap_keymask*"))) == 1
+    assert result.kernels == 6, "the plain pair for both signs of the scale, and the combination"
+    assert len(list(tmp_path.glob("*softcap_keymask*"))) == 2
 
 
 def test_only_what_is_missing_or_damaged_is_compiled(tmp_path, capsys):
     folder = tmp_path / "new/cache"
     filters = {"head_dims": 20, "causal": False, "configs": str(SMALL)}
     result = precompile(["A100", "sm_80", "8.9"], folder, **filters)
-    assert (result.folder, result.kernels, result.compiled) == (folder, 4, 4)
+    assert (result.folder, result.kernels, result.compiled) == (folder, 8, 8)
     (entry,) = folder.glob("*narrow_FP16*sm_89*")
     entry.write_bytes(entry.read_bytes()[:-1])
 
     options = ["--folder", str(folder), "--head-dims", "20", "--no-causal", "--config", str(SMALL)]
     assert main(["precompile", "sm_80,sm_89", *options]) == 0
-    assert capsys.readouterr() == (f"4 kernels in {folder}: 1 compiled, 3 already there\n", "")
+    assert capsys.readouterr() == (f"8 kernels in {folder}: 1 compiled, 7 already there\n", "")
 
 
 def test_a_folder_that_cannot_be_written(tmp_path):
