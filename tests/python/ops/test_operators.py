@@ -132,6 +132,11 @@ def exported(model, q, path):
     return torch.export.load(path).module()
 
 
+needs_jit_trace = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace"
+)
+
+
 def jit_traced(model, q, path):
     torch.jit.trace(model, (q,)).save(path)
     return torch.jit.load(path)
@@ -141,7 +146,9 @@ def compiled_whole(model, *_):
     return torch.compile(model, backend="aot_eager", fullgraph=True)
 
 
-@pytest.mark.parametrize("record", [exported, jit_traced, compiled_whole])
+@pytest.mark.parametrize(
+    "record", [exported, pytest.param(jit_traced, marks=needs_jit_trace), compiled_whole]
+)
 @pytest.mark.parametrize("model", [FirstRelease, BatchInvariant])
 def test_a_later_option_is_recorded_or_takes_its_default(monkeypatch, tmp_path, model, record):
     q, is_invariant = torch.randn(1, 5, 2, 8, requires_grad=True), model is BatchInvariant
@@ -252,7 +259,7 @@ def test_inductor_with_cuda_graphs():
         assert all(map(torch.equal, results_and_gradients(compiled, inputs, 0.0), expected))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_jit_trace_computes_with_new_inputs():
     def attend(q, k, v):
