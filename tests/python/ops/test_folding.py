@@ -253,7 +253,9 @@ def test_a_chunk_and_decodes_share_the_gpu_in_any_ratio(gpu, decoded_keys):
 
 @pytest.mark.parametrize("decoded_keys", [0, 1, 5000])
 def test_folded_tiles_take_the_decodes_of_a_small_batch(gpu, decoded_keys):
-    cache = random_cache([decoded_keys, 6000, decoded_keys // 3, *[2] * 20], kv_heads=1)
+    context = min(6000, 250 * _core.Gpu.present(0).sm_count)  # small for the GPU at hand
+    decoded_keys = min(decoded_keys, context)
+    cache = random_cache([decoded_keys, context, decoded_keys // 3, *[2] * 20], kv_heads=1)
     (plan,) = _core.logged_plans(lambda: check_paged(gpu, cache, [1, 24, *[1] * 21], 4))
     assert "folded" in plan.kernels[0]
 
