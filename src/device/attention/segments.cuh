@@ -86,10 +86,11 @@ class FinishedSegments {
   }
 
   /// After the last block: gives the softmax and the output the merge of all segments.
-  template <class Softmax, class Place>
-  __forceinline__ void hand_back(Softmax& softmax, Output& output, const Place& place) {
+  /// A place that was made in vain would keep its storage on the stack with NVRTC 12.1.
+  template <class Softmax, class MakePlace>
+  __forceinline__ void hand_back(Softmax& softmax, Output& output, MakePlace make_place) {
     if (!kIsUsed || !has_any_) return;
-    const Partial all = with_last(softmax, output, place);
+    const Partial all = with_last(softmax, output, make_place());
     softmax.resume(all.states);
     output = all.values;
     has_any_ = false;

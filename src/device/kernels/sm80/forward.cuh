@@ -145,7 +145,7 @@ class AmpereForward {
 
   /// False if the tile needs a retry.
   __forceinline__ bool write() {
-    segments_.hand_back(softmax_, output_, LocalSegments<Output>(storage_));
+    segments_.hand_back(softmax_, output_, [&] { return LocalSegments<Output>(storage_); });
     RowResult results[Output::kLaneRows];
     softmax_.template finish<kVariant.sinks>(
         output_, results, [&](int /*i*/) { return tile_.sink; },

@@ -377,8 +377,7 @@ class ForwardConsumer {
   }
 
   __forceinline__ void write() {
-    if constexpr (kVariant.invariant)  // or NVRTC 12.1 keeps the unused storage on the stack
-      segments_.hand_back(softmax_, output_, staging().place_of_segments(storage_));
+    segments_.hand_back(softmax_, output_, [&] { return staging().place_of_segments(storage_); });
     if constexpr (kVariant.folded) {
       if (const bool is_idle = work_.heads <= 0; is_idle || work_.slot >= 0) {
         if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
