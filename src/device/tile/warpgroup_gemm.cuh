@@ -20,17 +20,30 @@ __forceinline__ void pin(Operand<16, kInner>& operand) {
   });
 }
 
-/// The first 64 rows of a tile as A. With kInRegisters each `warp` of the warpgroup loads its own
+/// A tile whose first columns are also in registers.
+template <int kHeld, class Layout>
+struct PartlyHeld {
+  static constexpr int kHeldColumns = kHeld;
+
+  Operand<16, kHeld> held;
+  SharedTile<Layout> tile;
+};
+
+/// The first 64 rows of a tile as A. Each `warp` of the warpgroup loads kHeld columns of its own
 /// rows. It may release the tile only after a GEMM has taken them: an arrival can overtake the
 /// loads, and TMA fills rows outside the tensor with zeros almost at once.
-template <bool kInRegisters, class Layout>
+template <int kHeld, class Layout>
 __forceinline__ auto left_operand(SharedTile<Layout> tile, int warp) {
-  if constexpr (kInRegisters) {
-    auto rows = as_left<16>(tile.from_row(16 * warp)).template slice<Layout::kColumns>(0);
-    pin(rows);
-    return rows;
-  } else {
+  if constexpr (kHeld == 0) {
     return tile;
+  } else {
+    auto held = as_left<16>(tile.from_row(16 * warp)).template slice<kHeld>(0);
+    pin(held);
+    if constexpr (kHeld == Layout::kColumns) {
+      return held;
+    } else {
+      return PartlyHeld<kHeld, Layout>{held, tile};
+    }
   }
 }
 
@@ -43,18 +56,12 @@ __forceinline__ u64 descriptor(SharedTile<Layout> tile, int row, int column) {
 
 template <Element kElement>
 struct WarpgroupGemm {
-  /// C = A Bᵀ. A is the first 64 rows of a shared tile, or is in registers.
+  /// C = A Bᵀ. A is a left_operand().
   template <class C, class A, class Layout>
   static __forceinline__ void start_product(C& c, const A& a, SharedTile<Layout> b) {
     ptx::fence_wgmma();
 #pragma unroll
-    for (int k = 0; k < Layout::kColumns; k += 16) {
-      if constexpr (requires { a.address; }) {
-        ptx::wgmma<kElement>(c.fragments[0], descriptor(a, 0, k), descriptor(b, 0, k), k > 0);
-      } else {
-        ptx::wgmma<kElement, true>(c.fragments[0], a.blocks[0][k / 16], descriptor(b, 0, k), k > 0);
-      }
-    }
+    for (int k = 0; k < Layout::kColumns; k += 16) multiply(c, a, descriptor(b, 0, k), k);
     ptx::commit_wgmma();
   }
 
@@ -91,6 +98,21 @@ struct WarpgroupGemm {
   static __forceinline__ void finish(C& c) {
     ptx::wait_for_wgmma<kLater>();
     pin(c);
+  }
+
+ private:
+  /// One step along the inner axis.
+  template <class C, class A>
+  static __forceinline__ void multiply(C& c, const A& a, u64 b, int k) {
+    if constexpr (requires { a.address; }) {
+      ptx::wgmma<kElement>(c.fragments[0], descriptor(a, 0, k), b, k > 0);
+    } else if constexpr (requires { a.blocks; }) {
+      ptx::wgmma<kElement, true>(c.fragments[0], a.blocks[0][k / 16], b, k > 0);
+    } else if (k < A::kHeldColumns) {
+      multiply(c, a.held, b, k);
+    } else {
+      multiply(c, a.tile, b, k);
+    }
   }
 };
 

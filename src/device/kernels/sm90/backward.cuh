@@ -46,6 +46,9 @@ class BackwardConsumer {
   /// way.
   static constexpr bool kInterleaves = kDim > 64;
   static constexpr int kPrefetchedShifts = kInterleaves && !needs_room(kVariant) ? 16 : 0;
+  /// Of V, in the registers that are left: shared memory is what limits the GEMMs for S and dP.
+  static constexpr int kHeldColumns =
+      kInterleaves && !needs_room(kVariant) ? (kDim == 128 ? 64 : kDim) : 0;
 
   using Gemm = WarpgroupGemm<kElement>;
   using Scores = typename Traits::Scores;
@@ -59,6 +62,7 @@ class BackwardConsumer {
     k_ = shared_.k.acquire();
     Traits::clear_hidden(v_, warp_ / 4 * kWarpgroupRows, warp_ / 4, work_.tile, problem_);
     Traits::clear_hidden(k_, warp_ / 4 * kWarpgroupRows, warp_ / 4, work_.tile, problem_);
+    const auto v = left_operand<kHeldColumns>(own_rows(v_), warp_ % 4);
     const Range unmasked =
         sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
     Step step = work_.first_step();
@@ -67,7 +71,7 @@ class BackwardConsumer {
 #pragma unroll 1
     do {
       const Step next = work_.after(step, problem_);
-      differentiate_step(step, !unmasked.covers(Traits::queries_of(step, sequence())),
+      differentiate_step(v, step, !unmasked.covers(Traits::queries_of(step, sequence())),
                          !work_.has(next));
       if (!is_first) contribute_to_dq(earlier, false);
       is_first = false;
@@ -79,7 +83,9 @@ class BackwardConsumer {
     shared_.v.advance();
   }
 
-  __forceinline__ void differentiate_step(Step step, bool needs_mask, bool is_last) {
+  template <class Values>
+  __forceinline__ void differentiate_step(const Values& v, Step step, bool needs_mask,
+                                          bool is_last) {
     const auto head = work_.tile.for_head(problem_.forward, step.head);
     const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head, step.first_query,
                                                                 first_key());
@@ -90,7 +96,7 @@ class BackwardConsumer {
     Scores scores;
     Scores gradients;
     Gemm::start_product(scores.held, own_rows(k_), inputs.q());
-    Gemm::start_product(gradients.held, own_rows(v_), inputs.d_out());
+    Gemm::start_product(gradients.held, v, inputs.d_out());
     Gemm::template finish<1>(scores.held);
     auto p = to_operand<kElement>(softmax.apply_to(scores, stats, needs_mask).held);
     if constexpr (kInterleaves) Gemm::start_adding(d_v_, p, inputs.d_out());
@@ -99,9 +105,12 @@ class BackwardConsumer {
 
     differentiate<kVariant>(gradients, scores, stats, problem_.forward);
     auto d_scores = to_operand<kElement>(gradients.held);
-    if constexpr (!kInterleaves) Gemm::start_adding(d_v_, p, inputs.d_out());
-    Gemm::start_adding(d_k_, d_scores, inputs.q());
+    if constexpr (kInterleaves) Gemm::start_adding(d_k_, d_scores, inputs.q());
     store(DScores{shared_.d_scores.reserve()}.from_row(16 * warp_), d_scores);
+    if constexpr (!kInterleaves) {  // a store would wait behind these, and outlast them
+      Gemm::start_adding(d_v_, p, inputs.d_out());
+      Gemm::start_adding(d_k_, d_scores, inputs.q());
+    }
     ptx::fence_shared_for_async();
     shared_.d_scores.publish();
     Gemm::template finish<0>(d_k_);

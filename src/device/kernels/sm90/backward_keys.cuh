@@ -118,7 +118,7 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
     if (!work_.has(step)) return;
     const auto rows = pipeline.acquire();
     Walk::clear_hidden(rows, 0, warp_ / 4, work_.tile, problem_);
-    const auto operand = left_operand<kHoldsKeys>(rows, warp_ % 4);
+    const auto operand = left_operand<kHoldsKeys ? Layout::kColumns : 0>(rows, warp_ % 4);
     bool is_first = true;
 #pragma unroll 1
     do {

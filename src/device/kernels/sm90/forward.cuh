@@ -327,7 +327,8 @@ class ForwardConsumer {
 
   __forceinline__ void acquire_q() {
     q_shared_ = q_.acquire().from_row(kVariant.folded ? warp_ / 4 * kWarpgroupRows : 0);
-    if constexpr (kConfig.q_in_registers) q_registers_ = left_operand<true>(q_shared_, warp_ % 4);
+    if constexpr (kConfig.q_in_registers)
+      q_registers_ = left_operand<Traits::kDim>(q_shared_, warp_ % 4);
   }
 
   __forceinline__ void release_loaded_q() {
