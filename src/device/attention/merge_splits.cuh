@@ -36,6 +36,8 @@ struct SliceLanes {
 /// columns only.
 template <int kChunks, bool kInOrder>
 struct MergedSlice {
+  static constexpr int kColumns = 4 * kChunks;
+
   template <int kAtOnce>
   static __forceinline__ MergedSlice of(const SplitRows& rows, SliceLanes lanes, int slice,
                                         float unit) {
@@ -95,7 +97,7 @@ struct MergedSlice {
   template <Element kElement>
   __forceinline__ void store(char* row, int dim) const {
 #pragma unroll
-    for (int j = 0; j < 4 * kChunks; j += 4) {
+    for (int j = 0; j < kColumns; j += 4) {
       ptx::store_global_if(writes && column(j / 4) < dim, row + bytes_of(kElement, column(j / 4)),
                            ptx::pack<kElement>(values[j], values[j + 1]),
                            ptx::pack<kElement>(values[j + 2], values[j + 3]));
@@ -105,14 +107,14 @@ struct MergedSlice {
   template <class Values>
   __forceinline__ void add(SoftmaxState::Rescale rescale, Values value_of) {
 #pragma unroll
-    for (int j = 0; j < 4 * kChunks; ++j) values[j] = rescale(values[j], value_of(j));
+    for (int j = 0; j < kColumns; ++j) values[j] = rescale(values[j], value_of(j));
   }
 
   int first_column;
   int chunk_columns;  ///< from one chunk to the next
   bool writes;        ///< of the lanes that have the same columns
   SoftmaxState state = {};
-  float values[4 * kChunks] = {};
+  float values[kColumns] = {};
 };
 
 }  // namespace tileattn::device

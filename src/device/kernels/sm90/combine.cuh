@@ -33,18 +33,24 @@ struct CombineTiles {
       const MessageChunks<SplitRecord> record{
           .chunks = {ptx::load_global(slots.record(slot)),
                      ptx::load_global(slots.record(slot) + kChunkBytes)}};
-      merge(arguments, slot, static_cast<int>(own % Arguments::kSlotWarps), record.message);
+      const int rank = static_cast<int>(own % Arguments::kSlotWarps);
+      if constexpr (kVariant.invariant) {
+        merge<16>(arguments, slot, rank, record.message);
+      } else if (record.message.splits > kManySplits) {
+        merge<8>(arguments, slot, rank, record.message);
+      } else {
+        merge<4>(arguments, slot, rank, record.message);
+      }
       slot += arguments.slots_at_once;
     } while (slot < used);
   }
 
  private:
-  static constexpr int kAtOnce = kVariant.invariant ? 16 : 4;
-  static constexpr int kChunks = 16 / kAtOnce;
-  static constexpr int kLaneColumns = 4 * kChunks;
-  using Slice = MergedSlice<kChunks, kVariant.invariant>;
+  static constexpr int kLoads = 16;  // that a lane starts at once
+  static constexpr int kManySplits = 16;
 
   /// Enough to load all splits at once, and then enough for all columns.
+  template <int kAtOnce, int kLaneColumns>
   static __forceinline__ SliceLanes lanes_for(int splits, int columns) {
     int splits_log2 = 0;
     while (!kVariant.invariant && splits_log2 < 4 && kAtOnce << splits_log2 < splits) ++splits_log2;
@@ -53,16 +59,21 @@ struct CombineTiles {
     return {columns_log2, columns_log2 + splits_log2};
   }
 
+  /// A lane takes kAtOnce splits at a time.
+  template <int kAtOnce>
   static __forceinline__ void merge(const Arguments& arguments, int slot, int rank,
                                     const SplitRecord& record) {
+    using Slice = MergedSlice<kLoads / kAtOnce, kVariant.invariant>;
+    constexpr int kLaneColumns = Slice::kColumns;
     if (record.splits == 0) return;
     const ForwardProblem& problem = arguments.problem;
     const Folding& folding = arguments.folding;
-    const SliceLanes lanes = lanes_for(record.splits, columns(problem));
+    const SliceLanes lanes = lanes_for<kAtOnce, kLaneColumns>(record.splits, columns(problem));
     const u32 slices = ((columns(problem) - 1) / kLaneColumns >> lanes.columns_log2) + 1;
     const u32 warp_rows = 32 >> lanes.all_log2;
+    // If there are more warps than slices, those that work are spread over all SMs.
 #pragma unroll 1
-    for (u32 first = (record.split * Arguments::kSlotWarps + rank) * warp_rows;
+    for (u32 first = (rank * record.splits + record.split) * warp_rows;
          first < folding.slots.rows.value() * slices;
          first += record.splits * Arguments::kSlotWarps * warp_rows) {
       const auto [slice_index, first_row] = folding.slots.rows.divide(static_cast<int>(first));
@@ -91,13 +102,13 @@ struct CombineTiles {
     return kVariant.saves ? round_up(problem.dim_v, kResidualColumns) : problem.dim_v;
   }
 
-  template <class RowIn>
+  template <class Slice, class RowIn>
   static __forceinline__ void write(const ForwardProblem& problem, Slice slice, float sink,
                                     RowIn row_in) {
     const RowResult row = slice.finish(problem.scalars.unit, sink);
     slice.template store<kElement>(row_in(problem.out), problem.dim_v);
 #pragma unroll
-    for (int j = 0; kVariant.saves && j < kLaneColumns; j += 2) {
+    for (int j = 0; kVariant.saves && j < Slice::kColumns; j += 2) {
       const int column = slice.column(j / 4) + j % 4;
       if (column >= columns(problem)) break;
       const u32 pair = spaced_residuals<kElement>(slice.values[j], slice.values[j + 1]);
