@@ -35,6 +35,17 @@ int wanted_splits(const ProblemShape& shape, const runtime::Gpu& gpu) {
   return splits > 2 ? splits : 1;
 }
 
+/// How many query heads can add to one dK and dV before the tensor cores' truncation outweighs a
+/// rounding. The longest sequence of a batch must not change the bits of a batch-invariant one.
+int64_t most_summed_heads(const ProblemShape& shape) {
+  if (shape.features.invariant) return shape.group();
+  const int64_t most_rows = shape.dtype == DType::fp16 ? 1 << 17 : 1 << 20;
+  const int64_t band = shape.features.causal ? shape.lookback.value_or(shape.seq_q) : shape.seq_q;
+  // In a causal triangle a few near queries make up most of a key's gradient.
+  const int64_t rows = std::min(shape.longest_q(), band) / (shape.is_triangular() ? 4 : 1);
+  return std::max<int64_t>(most_rows / std::max<int64_t>(rows, 1), 1);
+}
+
 device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu) {
   constexpr int64_t kFewestRows = 512;  // of Q, to be worth a split's own K, V, dK and dV
   if (shape.empty() || shape.seq_k == 0) return {};
@@ -46,6 +57,8 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
   int64_t of_heads = std::min(most, group);
   while (group % of_heads != 0) --of_heads;
   const int64_t of_queries = most / of_heads;
+  const int64_t most_heads = most_summed_heads(shape);
+  while (group % of_heads != 0 || group / of_heads > most_heads) ++of_heads;
   const auto rows =
       device::round_up<int64_t>(ceil_div(shape.longest_q(), of_queries), StatsTable::kSlotRows);
   // In fp32 their sum is rounded only once, which takes up to a third more time. With GQA they are
@@ -54,7 +67,7 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
           .query_heads = static_cast<int>(group / of_heads),
           .query_parts = device::Divisor(static_cast<int>(of_queries)),
           .part_rows = static_cast<int>(rows),
-          .are_fp32 = most > 1 && group == 1};
+          .are_fp32 = (most > 1 && group == 1) || group > most_heads};
 }
 
 /// Without `sms`, each slot has a block. With them, so many blocks each fill an SM.

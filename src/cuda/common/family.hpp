@@ -131,12 +131,24 @@ class TiledFamily : public KernelFamily {
   /// What keeps a config off the GPU; empty if nothing does.
   [[nodiscard]] virtual std::string broken_rule(const Config& config,
                                                 const runtime::Gpu& gpu) const = 0;
-  [[nodiscard]] virtual Footprint footprint(const Config& config) const = 0;
+  [[nodiscard]] virtual Footprint footprint(const Config& config,
+                                            device::Variant variant) const = 0;
 
   /// The forward kernels that only their costs have kept out of the plan, for precompiling.
   [[nodiscard]] virtual std::vector<KernelSpec> alternatives(const Plan& /*plan*/,
                                                              const runtime::Gpu& /*gpu*/) const {
     return {};
+  }
+
+ protected:
+  [[nodiscard]] KernelSpec forward_kernel(const KernelTemplate& kind, const Config& config,
+                                          device::Variant variant) const {
+    const Footprint block = footprint(config, variant);
+    return {.kind = &kind,
+            .config = config,
+            .variant = variant,
+            .threads = block.threads,
+            .shared_bytes = block.shared_bytes};
   }
 };
 

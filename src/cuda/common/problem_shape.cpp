@@ -103,6 +103,11 @@ ProblemShape shape_of(const BackwardProblem& problem) {
   return shape;
 }
 
+bool suits_tma(const Rows<const void>& rows) {
+  const std::int64_t strides = rows.batch_stride | rows.row_stride | rows.head_stride;
+  return static_cast<std::uint64_t>(strides) >> 39 == 0;
+}
+
 bool has_whole_runs(const Cache& cache) {
   return !cache.table || cache.page_size % device::kPageRun == 0;
 }

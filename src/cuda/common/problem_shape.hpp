@@ -1,6 +1,7 @@
 // All that the choice of kernels may depend on. None of it is an address or a tensor's contents.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <compare>
 #include <cstddef>
@@ -84,17 +85,19 @@ struct ProblemShape {
   [[nodiscard]] bool is_triangular() const {
     return features.causal && lookback.value_or(seq_k) > seq_k / 2;
   }
+
+  /// Whether a query may see so many keys that the truncation of its sums shows.
+  [[nodiscard]] bool has_long_rows() const {
+    const std::int64_t band = features.causal ? lookback.value_or(seq_k) : seq_k;
+    return dtype == DType::fp16 && std::min(longest_k(), band) > device::kLongRowKeys;
+  }
 };
 
 ProblemShape shape_of(const Problem& problem);
 ProblemShape shape_of(const BackwardProblem& problem);
 
 /// Whether no stride is negative, or 2^39 or more.
-template <class Void>
-bool suits_tma(const Rows<Void>& rows) {
-  return static_cast<std::uint64_t>(rows.batch_stride | rows.row_stride | rows.head_stride) >> 39 ==
-         0;
-}
+bool suits_tma(const Rows<const void>& rows);
 
 /// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
 bool has_whole_runs(const Cache& cache);

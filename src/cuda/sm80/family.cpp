@@ -32,18 +32,11 @@ device::TileOrder key_order(const ProblemShape& shape, const TileGrid& grid,
   return grid.order(device::ceil_div(all, sections));
 }
 
-/// The longest row of a batch must not change the bits of a batch-invariant one.
-bool has_long_rows(const ProblemShape& shape) {
-  constexpr std::int64_t kMostKeys = 16384;
-  return shape.dtype == DType::fp16 && !shape.features.invariant && shape.longest_k() > kMostKeys &&
-         (!shape.features.causal || shape.lookback.value_or(shape.seq_k) > kMostKeys);
-}
-
 Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorkspace& workspace,
                        const runtime::Gpu& gpu) {
   const bool by_keys = kept == Kept::keys;
   device::Variant variant = shape.checked_variant();
-  variant.long_rows = !by_keys && has_long_rows(shape);
+  variant.long_rows = !by_keys && shape.has_long_rows();
   const device::BackwardConfig config = backward_config(shape, kept, gpu);
   const TileGrid grid =
       by_keys ? key_grid(shape, config.B_c, workspace.splits.count) : query_grid(shape, config.B_r);
@@ -67,17 +60,14 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                      backward_launch(Kept::queries, shape, workspace, gpu)};
     return workspace.complete(plan);
   }
-  const Footprint block = footprint(*plan.config);
+  const Footprint block = footprint(*plan.config, shape.features);
   const TileGrid grid = query_grid(shape, block.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);
   // Segments cost a GPU that is full several percent. Elsewhere they stand in for KV splits.
   device::Variant variant = shape.checked_variant();
-  variant.long_rows = has_long_rows(shape) && grid.tiles() < 2 * gpu.sm_count;
-  const KernelSpec spec{.kind = &kForward,
-                        .config = plan.config,
-                        .variant = variant,
-                        .threads = block.threads,
-                        .shared_bytes = block.shared_bytes};
+  variant.long_rows =
+      shape.has_long_rows() && !variant.invariant && grid.tiles() < 2 * gpu.sm_count;
+  const KernelSpec spec = forward_kernel(kForward, *plan.config, variant);
   plan.launches = {{spec, [=](const runtime::Kernel& kernel, const Call& call) {
                       const Problem& problem = call.problem;
                       const device::AmpereForwardArguments arguments{
@@ -94,11 +84,11 @@ std::string AmpereFamily::broken_rule(const Config& config, const runtime::Gpu& 
   const char* rule = ampere::broken_rule(*config.get_if<AmpereConfig>(), gpu.shared_bytes_per_cta);
   if (rule == nullptr) return {};
   return concat(rule, ", but at d_head ", config.d_head(), " they take ",
-                footprint(config).shared_bytes / 1024, " KiB, and it gives a block ",
+                footprint(config, {}).shared_bytes / 1024, " KiB, and it gives a block ",
                 gpu.shared_bytes_per_cta / 1024, " KiB");
 }
 
-Footprint AmpereFamily::footprint(const Config& config) const {
+Footprint AmpereFamily::footprint(const Config& config, device::Variant /*variant*/) const {
   const AmpereConfig& fields = *config.get_if<AmpereConfig>();
   return {fields.B_r, fields.B_c, ampere::threads(fields), ampere::shared_bytes(fields),
           ampere::blocks_per_tile(fields)};

@@ -18,7 +18,7 @@ class AmpereFamily final : public TiledFamily {
   void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
   [[nodiscard]] std::string broken_rule(const Config& config,
                                         const runtime::Gpu& gpu) const override;
-  [[nodiscard]] Footprint footprint(const Config& config) const override;
+  [[nodiscard]] Footprint footprint(const Config& config, device::Variant variant) const override;
 
   // heuristics.cpp
   [[nodiscard]] double cost(const ProblemShape& shape, const runtime::Gpu& gpu) const override;

@@ -161,6 +161,7 @@ void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
   // It needs nothing of the first kernel, and so fills the SMs as that one ends.
   // And it walks the keys as the forward does.
   variant.windowed |= variant.batching != device::Batching::dense;
+  variant.long_rows = shape.has_long_rows();
   config = queries_config(shape);
   grid = query_grid(shape, config.B_r);
   plan.launches.push_back(

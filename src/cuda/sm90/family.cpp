@@ -53,14 +53,6 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
   return arguments;
 }
 
-KernelSpec forward_kernel(const HopperConfig& config, device::Variant variant) {
-  return {.kind = &kForward,
-          .config = config,
-          .variant = variant,
-          .threads = hopper::threads(config),
-          .shared_bytes = hopper::shared_plan(config, variant.invariant).bytes};
-}
-
 /// A cluster of two heads costs nothing. One of two blocks wastes a tile if their number is odd,
 /// and both visit the keys of either. The batch plays no part, so a sequence's bits do not depend
 /// on it. Under a mask or a bias, each block retries tiles by itself.
@@ -196,7 +188,7 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const bool is_dense = variant.batching == device::Batching::dense;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
-  const KernelSpec spec = forward_kernel(config, variant);
+  const KernelSpec spec = forward_kernel(kForward, config, variant);
   plan.launches = {is_dense ? dense_launch(spec, shape, config, gpu)
                             : ragged_launch(spec, shape, config, folded, gpu)};
   plan.needs_counter = !is_dense;
@@ -212,10 +204,10 @@ std::vector<KernelSpec> HopperFamily::alternatives(const Plan& plan,
     if (launch.kernel.kind != &kForward || plan.is_config_forced) continue;
     if (variant.folded) {
       for (const HopperConfig& config : folded_configs(*this, shape, gpu))
-        kernels.push_back(forward_kernel(config, variant));
+        kernels.push_back(forward_kernel(kForward, config, variant));
     } else if (shape.d_head() <= 128 && !shape.packed() && !shape.features.paged) {
       const Config tallest = adapted(tallest_config(shape.dtype, shape.d_head()), shape.features);
-      kernels.push_back(forward_kernel(*tallest.get_if<HopperConfig>(), variant));
+      kernels.push_back(forward_kernel(kForward, tallest, variant));
     }
   }
   return kernels;
@@ -225,10 +217,14 @@ std::string HopperFamily::broken_rule(const Config& /*config*/, const runtime::G
   return gpu.capability == 90 ? "" : "the hopper family needs compute capability 9.0";
 }
 
-Footprint HopperFamily::footprint(const Config& config) const {
+Footprint HopperFamily::footprint(const Config& config, device::Variant variant) const {
   const HopperConfig& fields = *config.get_if<HopperConfig>();
-  return {fields.B_r, fields.B_c,       hopper::threads(fields), hopper::shared_plan(fields).bytes,
-          1,          fields.persistent};
+  return {fields.B_r,
+          fields.B_c,
+          hopper::threads(fields),
+          hopper::shared_plan(fields, variant.invariant).bytes,
+          1,
+          fields.persistent};
 }
 
 }  // namespace tileattn::cuda::sm90

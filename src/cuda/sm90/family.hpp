@@ -17,7 +17,7 @@ class HopperFamily final : public TiledFamily {
   void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
   [[nodiscard]] std::string broken_rule(const Config& config,
                                         const runtime::Gpu& gpu) const override;
-  [[nodiscard]] Footprint footprint(const Config& config) const override;
+  [[nodiscard]] Footprint footprint(const Config& config, device::Variant variant) const override;
   [[nodiscard]] std::vector<KernelSpec> alternatives(const Plan& plan,
                                                      const runtime::Gpu& gpu) const override;
 

@@ -84,7 +84,7 @@ std::vector<HopperConfig> folded_configs(const HopperFamily& family, const Probl
 ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
                           const runtime::Gpu& gpu) {
   // The tuning table plays no part, so that tuning does not change the size of the workspace.
-  const Footprint plain = family.footprint(family.config_for(shape, gpu));
+  const Footprint plain = family.footprint(family.config_for(shape, gpu), shape.features);
   const auto plain_time = [&](const Footprint& block) {
     return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
   };
@@ -94,7 +94,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
   const bool has_known_lengths = !shape.ragged();
   const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;
   for (const HopperConfig& config : folded_configs(family, shape, gpu)) {
-    const Tiling tiling = fullest_tiling(shape, family.footprint(config));
+    const Tiling tiling = fullest_tiling(shape, family.footprint(config, shape.features));
     const int most_slots = split_rows_per_sm(shape) / config.B_r * gpu.sm_count;
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
     if (tiling.heads() == 1 && estimate.slots == 0) continue;
@@ -104,7 +104,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
     if (time >= (best.folded ? 1 : worth_changing) * best.time) continue;
     // The estimate does not know a tuned plain config, so folding itself must be the gain.
     if (has_known_lengths && config.B_r > plain.B_r &&
-        time >= worth_changing * plain_time(family.footprint(config)))
+        time >= worth_changing * plain_time(family.footprint(config, shape.features)))
       continue;
     // Where only the GPU knows the lengths, it may find a use for more splits.
     const bool may_split_more = !has_known_lengths && estimate.slots > 0;

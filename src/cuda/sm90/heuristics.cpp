@@ -97,7 +97,7 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
   kind.lengths = LengthClass::medium;
   const Config other = is_long ? adapted(default_config(kind, gpu), shape.features) : tallest;
   const auto time_of = [&](const Config& config) {
-    const Footprint block = footprint(config);
+    const Footprint block = footprint(config, shape.features);
     return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
   };
   return time_of(other) < kWorthOtherTiles * time_of(usual) ? other : usual;

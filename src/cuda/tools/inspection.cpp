@@ -69,7 +69,7 @@ Occupancy occupancy_of(int threads, int registers_per_thread, int shared_bytes,
 }
 
 Cost cost_of(const ProblemShape& shape, const Config& config, const runtime::Gpu& gpu) {
-  const Footprint block = family_named(config.family()).footprint(config);
+  const Footprint block = family_named(config.family()).footprint(config, {});
   const int64_t tiles = query_grid(shape, block.B_r).tiles();
   // Each block of a split tile works out all the scores, for its own columns of the output.
   const int splits = block.blocks_per_tile;

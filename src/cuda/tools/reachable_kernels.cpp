@@ -110,7 +110,7 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   folded.seq_k = 1 << 16;
   folded.lookback = shape.lookback ? std::optional(folded.seq_k) : std::nullopt;
   calls.push_back(folded);
-  ProblemShape long_rows = shape;  // of the same class, for the sums of the Ampere family in fp16
+  ProblemShape long_rows = shape;  // of the same class, for the sums in fp16
   long_rows.seq_k = folded.seq_k;
   long_rows.lookback = folded.lookback;
   const bool is_fp16 = shape.dtype == DType::fp16;

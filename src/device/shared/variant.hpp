@@ -8,6 +8,9 @@ namespace tileattn::device {
 inline constexpr int kLargestHeadDim = 512;
 inline constexpr int kHeadDimStep = 8;  // other head dims are padded before they reach a kernel
 
+/// Tensor cores truncate their sums, which shows in fp16 once they have more terms than this.
+inline constexpr int kLongRowKeys = 16384;
+
 /// The narrowest tile that holds a head dim: 32, 64, 96, 128, 192, 256 or 512. 0 if none does.
 constexpr int native_head_dim(long long dim) {
   if (dim < 1 || dim > kLargestHeadDim) return 0;
@@ -59,9 +62,7 @@ struct Variant {
   bool invariant = false;  ///< a forward kernel follows invariance.hpp
   bool folded = false;     ///< a Hopper forward kernel takes a Folding; the batching is not dense
   bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
-  /// Tensor cores truncate their sums, which shows in fp16 after tens of thousands of keys. So an
-  /// Ampere kernel starts its sums afresh in each segment of invariance.hpp.
-  bool long_rows = false;
+  bool long_rows = false;  ///< the sums over more than kLongRowKeys keys are added up in parts
   /// For code that reads lengths and pages while earlier kernels may still be writing them.
   bool peeks = false;
 

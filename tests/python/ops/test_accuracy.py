@@ -7,6 +7,7 @@ import pytest
 import reference
 from backends import random_inputs, random_upstream
 
+import tileattn
 from tileattn import _core
 
 KEYS = 3000
@@ -70,6 +71,33 @@ def test_the_ampere_family_adds_long_fp16_rows_in_segments(gpu, causal):
     plans = _core.logged_plans(lambda: gpu.check_backward(*inputs, causal=causal))
     assert [sum("_long_" in name for name in plan.kernels) for plan in plans] == [1, 1]
     gpu.check(*inputs, causal=causal)
+
+
+def test_the_hopper_family_adds_a_long_fp16_d_q_of_wide_heads_in_parts(gpu):
+    inputs = random_inputs("fp16", batch=1, seq_q=4, seq_k=16500, heads=1, dim=192)
+    gpu.of_family("hopper")
+    plans = _core.logged_plans(lambda: gpu.check_backward(*inputs))
+    assert any("queries_long_" in name for name in plans[-1].kernels)
+
+
+@pytest.mark.gpu
+def test_a_large_group_does_not_lengthen_the_sums_of_d_k_and_d_v(cuda):
+    """Its 262,144 queries would cost them a third more error than a single head's."""
+    torch = cuda.torch
+    generator = torch.Generator("cuda").manual_seed(0)
+    q, d_out, k, v = (
+        torch.randn(1, 16384, heads, 64, device="cuda", generator=generator).half()
+        for heads in (16, 16, 1, 1)
+    )
+
+    def gradients(heads):
+        leaves = [each.detach().requires_grad_() for each in (k, v)]
+        out = tileattn.attention(q[:, :, heads], *leaves)
+        return torch.stack(torch.autograd.grad(out, leaves, d_out[:, :, heads])).double()
+
+    by_head = sum(gradients(slice(head, head + 1)) for head in range(16))
+    two_roundings_and_a_little = 3.6e-4
+    assert (gradients(slice(None)) - by_head).norm() < two_roundings_and_a_little * by_head.norm()
 
 
 def test_the_splits_of_d_v_are_rounded_once(gpu):

@@ -9,10 +9,10 @@
 //             K has arrived, V is free  ->  copy next V  while S = Q Kᵀ and dQ += dS K
 #pragma once
 
+#include "device/attention/long_sum.cuh"
 #include "device/attention/query_tile.cuh"
 #include "device/attention/softmax_backward.cuh"
 #include "device/kernels/sm80/backward_warp.cuh"
-#include "device/shared/invariance.hpp"
 
 namespace tileattn::device {
 
@@ -84,16 +84,11 @@ class AmpereBackwardQueries
     const auto d_out = this->own_rows_of(this->kept_pair().second);
     Gradient d_q;
     d_q.clear();
-    // Behind an opaque address the sum of earlier segments stays in local memory.
     Gradient storage;
-    Gradient& earlier = kVariant.long_rows ? *ptx::opaque(&storage) : storage;
-    earlier.clear();
+    LongSum<kVariant, kKeys, Gradient> long_sum(storage);
 
     this->template walk<true>(steps, copy_step, [&](int step, int stage) {
-      if (kVariant.long_rows && (step + 1) % segment_blocks(kKeys) == 0) [[unlikely]] {
-        add(earlier, d_q);
-        d_q.clear();
-      }
+      long_sum.next_block(d_q);
       const auto [k, v] = this->pair_in(stage);
       const MaskedKeys<kElement, kVariant, kKeys, Base::kThreads> hidden(
           forward, tile_, first_key(step), {tile_.first_query, tile_.first_query + kConfig.B_r});
@@ -117,12 +112,8 @@ class AmpereBackwardQueries
       differentiate<kVariant>(gradients, scores, stats, forward);
       this->accumulate(d_q, gradients, k);  // dQ += dS K
     });
-    if constexpr (kVariant.long_rows) add(d_q, earlier);
+    long_sum.complete(d_q);
     this->write(d_q, problem_.scale, problem_.d_q, query_rows(), forward.dim);
-  }
-
-  static __forceinline__ void add(Gradient& to, const Gradient& more) {
-    for_each_entry<Gradient>([&](int i, int j) { to(i, j) += more(i, j); });
   }
 
   [[nodiscard]] __forceinline__ ampere::Rows query_rows() const {

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "device/attention/epilogue.cuh"
+#include "device/attention/long_sum.cuh"
 #include "device/attention/query_tile.cuh"
 #include "device/attention/softmax_backward.cuh"
 #include "device/kernels/sm90/retry.cuh"
@@ -47,6 +48,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<16, kKeys>;
+  using Gradient = Accumulator<16, kDim>;
   using Gemm = WarpgroupGemm<kElement>;
   using QLayout = TileLayout<kElement, kQueries, kDim>;
   using DOutLayout = TileLayout<kElement, kQueries, kValueDim>;
@@ -142,8 +144,10 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     const int first_query = tile.first_query + 16 * warp;
     const Range unmasked = sequence.seen_by_all<kVariant>({first_query, first_query + 16});
     const StatsInRegisters<Scores> stats(problem.stats, work.record, 16 * warp);
-    Accumulator<16, kDim> d_q;
+    Gradient d_q;
     d_q.clear();
+    Gradient storage;
+    LongSum<kVariant, kKeys, Gradient> long_sum(storage);
 
     const auto d_out = shared.d_out.acquire().from_row(warp / 4 * hopper::kWarpgroupRows);
     const auto q = shared.q.acquire();
@@ -151,6 +155,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 #pragma unroll 1
     do {
       first_key -= kKeys;
+      long_sum.next_block(d_q);
       if constexpr (kRetries) {
         Retries::template clear_hidden<kElement, kVariant>(work, problem.forward, shared.v,
                                                            first_key);
@@ -178,6 +183,7 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
       shared.k.release();
       shared.k.advance();
     } while (first_key > work.keys.begin);
+    long_sum.complete(d_q);
     if constexpr (kRetries) shared.retries.report(work, d_q, warp);
 
     // Only this warp's part of a wgmma reads these rows of Q.
