@@ -27,6 +27,7 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::int32, "int32", "int32", 4, 0},
     {DType::int64, "int64", "int64", 8, 0},
     {DType::boolean, "bool", "bool", 1, 6},
+    {DType::e4m3, "e4m3", "float8_e4m3fn", 1, 10},
 });
 
 /// A caller can cast any number to a DType, and messages must still name it.

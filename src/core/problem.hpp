@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "device/shared/element.hpp"
 #include "device/shared/saved.hpp"
 #include "device/shared/scalars.hpp"
 #include "tileattn/dtype.hpp"
@@ -38,6 +39,12 @@ using Strided = Broadcast<const void>;
 /// The gradient of a bias or of sinks, which is summed over each axis of stride zero.
 using SummedGradient = Broadcast<void>;
 
+/// What an e4m3 tensor's stored numbers are to be multiplied by: the `tensor` if it is given.
+struct Scale {
+  float number = 1;     ///< finite, and 0 or more
+  Strided tensor = {};  ///< fp32, by sequence and by KV head; its entries are unchecked on a GPU
+};
+
 /// Offsets are within ±kLargestOffset: a number beyond is refused, a tensor's entry is clamped.
 inline constexpr std::int64_t kLargestOffset = std::int64_t{1} << 30;
 
@@ -51,8 +58,10 @@ struct Cache {
 
 /// An attention call that has been validated: back ends check none of it again.
 struct Problem {
-  DType dtype = DType::fp32;
+  DType dtype = DType::fp32;  ///< of out, and of each of q, k and v that is not e4m3
   Device device;
+  device::Fp8 fp8 = device::Fp8::none;
+  Scale q_scale = {}, k_scale = {}, v_scale = {};  ///< 1 unless that tensor is e4m3
 
   // seq_q, heads and kv_heads are at least 1 when a back end runs, and so is batch unless packed.
   // Packed tensors have the total numbers of rows as seq_q and seq_k, and batch strides of zero.
@@ -76,8 +85,8 @@ struct Problem {
   Rows<void> out = {};
   Rows<float> lse = {};  ///< one number a row; data is null when it is not wanted
 
-  double softcap = 0;  ///< 0 is none; else from 1e-12 to 1e12
-  device::Scalars scalars = {};
+  double softcap = 0;            ///< 0 is none; else from 1e-12 to 1e12
+  device::Scalars scalars = {};  ///< without q_scale and k_scale
   Strided alibi_slopes = {}, sinks = {}, bias = {}, mask = {};
 
   // A query's number counts from its sequence's first. So does a key's, whatever the key_range.
@@ -109,6 +118,9 @@ struct Problem {
   /// Whether the scale is applied before the softmax, and not by it. ALiBi's slopes are divided by
   /// a scale that is left to the softmax, and must not overflow.
   [[nodiscard]] bool scales_first() const { return scale < 1e-12 && softcap == 0 && !bias; }
+
+  [[nodiscard]] DType q_dtype() const { return fp8 == device::Fp8::qkv ? DType::e4m3 : dtype; }
+  [[nodiscard]] DType kv_dtype() const { return fp8 == device::Fp8::none ? dtype : DType::e4m3; }
 
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 

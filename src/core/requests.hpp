@@ -77,9 +77,14 @@ struct RotaryTables {
 
 /// A call of append_kv() that has been validated.
 struct AppendProblem {
-  DType dtype = DType::fp32;
+  DType dtype = DType::fp32;        ///< of k and v
+  DType cache_dtype = DType::fp32;  ///< the same, or e4m3
   Device device;
+  Scale k_scale = {}, v_scale = {};  ///< by which new tokens are divided, if only the cache is e4m3
+
+  /// With `slots`, the tokens count as one packed request, and the cache has no lengths or table.
   Requests requests = {};
+  Strided slots = {};  ///< one for each token, batch_stride apart
   std::int64_t kv_heads = 0;
   std::int64_t dim = 0;
   std::int64_t dim_v = 0;

@@ -125,6 +125,12 @@ inline u32 fp16_of(int small_integer) {
   return (bits >> 31) << 15 | exponent << 10 | (bits >> 13 & 0x3ff);
 }
 
+inline u32 e4m3_of(int small_integer) {
+  if (small_integer == 0) return 0;
+  const u32 bits = std::bit_cast<u32>(static_cast<float>(small_integer));
+  return (bits >> 31) << 7 | ((bits >> 23 & 0xff) - 127 + 7) << 3 | (bits >> 20 & 7);
+}
+
 /// None is zero and no two are equal, so a word that lands in the wrong place shows.
 inline Words distinct_words(int count) {
   return tabulate(count, [](u32 i) { return (i + 1) * 0x01030507U; });

@@ -103,6 +103,7 @@ AppendProblem check_append(const AppendCall& call) {
   check_new_tokens("k", k, k_cache, call);
   check_new_tokens("v", v, v_cache, call);
   AppendProblem problem{.dtype = k_cache.dtype,
+                        .cache_dtype = k_cache.dtype,
                         .device = k_cache.device,
                         .requests = check_paging(paging, k, k_cache, kNewKeyNames),
                         .kv_heads = k_cache.shape[2],

@@ -100,6 +100,22 @@ __forceinline__ u32 pack(float first, float second) {
   return pair;
 }
 
+inline constexpr bool kHasFp8Conversions = __CUDA_ARCH__ >= 890;
+
+/// With kHasFp8Conversions: rounds both to the nearest e4m3, and saturates. They fill the low half.
+__forceinline__ u32 pack_e4m3(float first, float second) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+/// With kHasFp8Conversions: the two e4m3 in one `half` of the bytes, as fp16.
+__forceinline__ u32 unpack_e4m3(u32 bytes, int half) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(bytes >> 16 * half)));
+  return pair;
+}
+
 /// a · b + c in each half of the words.
 template <Element kElement>
 __forceinline__ u32 fma_pairs(u32 a, u32 b, u32 c) {

@@ -10,7 +10,7 @@ namespace emulator {
 constexpr int row_of(int lane) { return lane / 4; }
 constexpr int column_of(int lane) { return lane % 4 * 2; }
 
-/// The value of each 16-bit pattern.
+/// The value of each pattern of bits.
 const std::array<float, 1 << 16>& values_of(Element element);
 
 }  // namespace emulator

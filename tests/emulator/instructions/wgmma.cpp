@@ -2,7 +2,9 @@
 // wait; until then the accumulator's registers hold poison and must keep it.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "instructions/numbers.hpp"
@@ -45,7 +47,7 @@ class SharedMatrix {
   Site site_;
 };
 
-/// A as 16 rows of 16, then B as 16 rows of N.
+/// A as 16 rows of 16, then B as 16 rows of N. Two e4m3 along the inner axis count as one.
 std::vector<std::uint16_t> read_operands(const Lanes& lanes, Site site) {
   const Wgmma& common = lanes[0];
   std::vector<std::uint16_t> operands((16 + common.columns) * kInner);
@@ -86,8 +88,39 @@ std::vector<std::uint16_t> read_operands(const Lanes& lanes, Site site) {
   return operands;
 }
 
+/// The terms lose what lies more than 13 bits below the largest, and so does their sum.
+float truncated_sum(const std::array<float, 2 * kInner + 1>& terms) {
+  const auto unit_below = [](float number) {
+    const auto leading = std::bit_cast<float>(std::bit_cast<u32>(number) & 0x7f800000);
+    return std::max(leading * 0x1p-13F, std::numeric_limits<float>::min());
+  };
+  float largest = 0;
+  for (const float term : terms) largest = std::max(largest, std::abs(term));
+  const float unit = unit_below(largest);
+  float sum = 0;
+  for (const float term : terms) sum += std::trunc(term / unit) * unit;
+  return std::trunc(sum / unit_below(sum)) * unit_below(sum);
+}
+
+void multiply_fp8_into(std::vector<float>& c, const std::vector<std::uint16_t>& pairs,
+                       int columns) {
+  const auto& table = values_of(Element::e4m3);
+  for (int index = 0; index < 16 * columns; ++index) {
+    std::array<float, 2 * kInner + 1> terms{};
+    for (int k = 0; k < kInner; ++k) {
+      const u32 a = pairs[index / columns * kInner + k];
+      const u32 b = pairs[16 * kInner + k * columns + index % columns];
+      terms[2 * k] = table[a & 0xff] * table[b & 0xff];
+      terms[2 * k + 1] = table[a >> 8] * table[b >> 8];
+    }
+    terms.back() = c[index];
+    c[index] = truncated_sum(terms);
+  }
+}
+
 void multiply_into(std::vector<float>& c, const std::vector<std::uint16_t>& operands,
                    const Wgmma& common) {
+  if (common.element == Element::e4m3) return multiply_fp8_into(c, operands, common.columns);
   const auto& table = values_of(common.element);
   std::vector<float> values(operands.size());
   std::ranges::transform(operands, values.begin(), [&](std::uint16_t bits) { return table[bits]; });

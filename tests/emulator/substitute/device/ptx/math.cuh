@@ -60,6 +60,17 @@ u32 pack(float first, float second) {
   return emulator::pack(kElement, first, second);
 }
 
+inline constexpr bool kHasFp8Conversions = __CUDA_ARCH__ >= 890;
+
+inline u32 pack_e4m3(float first, float second) {
+  return emulator::pack(Element::e4m3, first, second);
+}
+
+inline u32 unpack_e4m3(u32 bytes, int half) {
+  const auto number = [&](int n) { return emulator::unpack(Element::e4m3, bytes >> 8 * n & 0xff); };
+  return pack<Element::fp16>(number(2 * half), number(2 * half + 1));
+}
+
 template <Element kElement>
 u32 fma_pairs(u32 a, u32 b, u32 c) {
   const auto half = [&](int n) {
