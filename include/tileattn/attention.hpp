@@ -27,6 +27,11 @@ struct Dropout {
   ConstView seed;
 };
 
+/// What the numbers of an e4m3 tensor are multiplied by to give its values; the default is 1. It is
+/// a number, or fp32 of shape (), (kv_heads) or (batch, kv_heads) that is read when the call runs.
+/// It must be finite and 0 or more. An entry that is not throws on the CPU, and gives NaN on a GPU.
+using Fp8Scale = std::variant<std::monostate, double, ConstView>;
+
 /// Query i has the position p = i + q_offset. Its score for key j is scale · q·k, then
 /// softcap · tanh(score / softcap), then minus slope · |p - j|, then plus the bias, then masked.
 /// All tensors are on the device of q, are aligned to their elements and may have any strides.
@@ -42,13 +47,13 @@ struct AttentionOptions {
   /// From 1e-12 to 1e12.
   std::optional<double> softcap = std::nullopt;
 
-  /// (heads) or (batch, heads), in fp32 or the dtype of q.
+  /// (heads) or (batch, heads), in fp32 or the dtype of out.
   std::optional<ConstView> alibi_slopes = std::nullopt;
 
-  /// Attention sinks, (heads) in fp32 or the dtype of q: extra logits in the softmax's denominator.
+  /// Attention sinks, (heads) in fp32 or the dtype of out: more logits in the softmax's sum.
   std::optional<ConstView> sinks = std::nullopt;
 
-  /// In fp32 or the dtype of q. It broadcasts to (batch, heads, seq_q, seq_k).
+  /// In fp32 or the dtype of out. It broadcasts to (batch, heads, seq_q, seq_k).
   std::optional<ConstView> bias = std::nullopt;
 
   /// Boolean; true keeps a score. It broadcasts like the bias.
@@ -87,6 +92,11 @@ struct AttentionOptions {
   /// rounding drops from `out` and `lse`, and the backward reads it. Without it, the backward
   /// first runs the forward again.
   std::span<std::byte> saved = {};
+
+  /// Each is only for an e4m3 tensor. Query heads take the entry of their KV head.
+  Fp8Scale q_scale = {};
+  Fp8Scale k_scale = {};
+  Fp8Scale v_scale = {};
 };
 
 /// Writes softmax(scale · q kᵀ) v to `out`. On a GPU the work is queued and the call returns.
@@ -96,6 +106,9 @@ struct AttentionOptions {
 ///
 /// The last axis of each must be contiguous. On a GPU each row must also start on a 16-byte
 /// boundary, and dim and dim_v must be multiples of 8 up to 512.
+///
+/// All four have one dtype, or else k and v are e4m3. If q is e4m3 too, `out` is fp16 or bf16. A
+/// call with e4m3 takes no dropout or `saved`, and on a GPU its head dims are multiples of 16.
 void attention(const ConstView& q, const ConstView& k, const ConstView& v, const View& out,
                const AttentionOptions& options = {});
 

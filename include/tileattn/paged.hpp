@@ -38,18 +38,39 @@ std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
 
 /// RoPE, which rotates the first 2 n elements of each key. Apply it to q yourself.
 struct Rotary {
-  ConstView cos, sin;        ///< (positions, n), in fp32 or the dtype of the cache
+  ConstView cos, sin;        ///< (positions, n), in fp32 or the dtype of k
   bool interleaved = false;  ///< pairs are neighbours, not n apart
 };
 
 struct AppendOptions {
   std::optional<Rotary> rotary = std::nullopt;
   void* stream = nullptr;
+
+  /// An e4m3 cache stores tokens of another dtype divided by these, rounded to nearest and
+  /// saturated at ±448. RoPE comes first. Tokens that are e4m3 are copied, and take neither.
+  Fp8Scale k_scale = {};
+  Fp8Scale v_scale = {};
 };
 
 /// Writes k and v to each request's last positions. A position beyond the RoPE tables throws on the
 /// CPU. On a GPU it makes that request's new keys NaN.
 void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, const ConstView& v,
                const Paging& paging, const AppendOptions& options = {});
+
+/// Gives each new token its place in a cache directly.
+struct Slots {
+  /// (tokens) in int32 or int64, on the cache's device. Slot s is row s % page_size of page
+  /// s / page_size. A negative slot is skipped. One beyond the cache throws on the CPU, and is
+  /// skipped on a GPU.
+  ConstView indices;
+
+  /// Waits for the stream first, and throws for a slot that is beyond the cache or given twice.
+  bool check = false;
+};
+
+/// append_kv() for k and v of (tokens, kv_heads, dim). It takes no RoPE, and no scale for each
+/// sequence.
+void append_kv_to_slots(const View& k_cache, const View& v_cache, const ConstView& k,
+                        const ConstView& v, const Slots& slots, const AppendOptions& options = {});
 
 }  // namespace tileattn

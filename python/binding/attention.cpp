@@ -226,8 +226,14 @@ struct Append : ViewReader {
         v_cache(read(fields[1])),
         k(read(fields[2])),
         v(read(fields[3])),
-        paging{read(fields[7]), read_optional(fields[8]), read_optional(fields[9]),
-               fields[10].is(Py_True)} {
+        paging{.seqlens_k = {},
+               .page_table = read_optional(fields[8]),
+               .cu_seqlens = read_optional(fields[9]),
+               .check = fields[10].is(Py_True)},
+        slots(read_optional(fields[11])) {
+    if (!slots) paging.seqlens_k = read(fields[7]);
+    options.k_scale = read_scale("k_scale", fields[12], k_cache.device);
+    options.v_scale = read_scale("v_scale", fields[13], k_cache.device);
     if (fields[4].is_none()) return;
     options.rotary = Rotary{read(fields[4]), read(fields[5]), fields[6].is(Py_True)};
   }
@@ -235,12 +241,17 @@ struct Append : ViewReader {
   void run(void* stream) {
     options.stream = stream;
     const nb::gil_scoped_release unlocked;
-    append_kv(k_cache, v_cache, k, v, paging, options);
+    if (slots) {
+      append_kv_to_slots(k_cache, v_cache, k, v, {*slots, paging.check}, options);
+    } else {
+      append_kv(k_cache, v_cache, k, v, paging, options);
+    }
   }
 
   View k_cache, v_cache;
   ConstView k, v;
   Paging paging;
+  std::optional<ConstView> slots;
   AppendOptions options;
 };
 

@@ -35,9 +35,10 @@ bool is_number(nb::handle value, const char* kind) {
          nb::isinstance(value, nb::module_::import_("numbers").attr(kind));
 }
 
-double to_real(Argument name, nb::handle value) {
+double to_real(Argument name, nb::handle value,
+               std::string_view accepted = "a real number or None") {
   if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real")) {
-    refuse_kind(name, value, "a real number or None");
+    refuse_kind(name, value, accepted);
   }
   const double real = PyFloat_AsDouble(value.ptr());
   if (real == -1 && PyErr_Occurred() != nullptr) {
@@ -73,6 +74,12 @@ bool takes_none(Option::Kind kind) {
          kind != Option::Kind::required_tensor;
 }
 
+/// As in torch's own operations, a 0-d tensor on the CPU may stand for a number on a GPU.
+bool stands_for_a_number(const ConstView& view, Device device) {
+  return view.shape.rank() == 0 && view.data != nullptr && !on_gpu(view) &&
+         device.kind == Device::Kind::cuda;
+}
+
 }  // namespace
 
 View ViewReader::read(nb::handle array) {
@@ -89,6 +96,20 @@ View ViewReader::read(nb::handle array) {
 std::optional<View> ViewReader::read_optional(nb::handle array) {
   if (array.is_none()) return std::nullopt;
   return read(array);
+}
+
+bool ViewReader::is_array(nb::handle value) const {
+  return exchange_ != nullptr ? exchange_->is_tensor(value) : nb::isinstance<View>(value);
+}
+
+Fp8Scale ViewReader::read_scale(Argument name, nb::handle value, Device device) {
+  if (value.is_none()) return {};
+  if (!is_array(value)) return to_real(name, value, "a real number, a float32 array or None");
+  const ConstView scales = read(value);
+  if (is_described_ && scales.dtype == DType::fp32 && stands_for_a_number(scales, device)) {
+    return double{*static_cast<const float*>(scales.data)};
+  }
+  return scales;
 }
 
 Signature::Signature(const std::vector<std::string_view>& names) : size(names.size()) {
@@ -177,19 +198,17 @@ void Call::read_option(const Option& /*option*/, nb::handle value, ConstView& te
 void Call::read_option(const Option& option, nb::handle value, std::optional<ConstView>& tensor) {
   tensor = read(value);
   // Python converts the other 16-bit float to fp32.
-  const bool is_readable = tensor->dtype == q_.dtype || tensor->dtype == DType::fp32;
+  const bool is_readable = tensor->dtype == inputs().out_dtype() || tensor->dtype == DType::fp32;
   if (option.elements == Option::Elements::logits && !is_readable) is_described_ = false;
 }
 
 void Call::read_option(const Option& option, nb::handle value, Offset& offset) {
-  if (exchange_ != nullptr ? !exchange_->is_tensor(value) : !nb::isinstance<View>(value)) {
+  if (!is_array(value)) {
     offset = to_integer(option.name, value, "an integer, an array like q or None");
     return;
   }
   const ConstView offsets = read(value);
-  // As in torch's own operations, a 0-d tensor on the CPU may stand for a number on a GPU.
-  const bool is_scalar =
-      offsets.shape.rank() == 0 && offsets.data != nullptr && !on_gpu(offsets) && on_gpu(q_);
+  const bool is_scalar = stands_for_a_number(offsets, q_.device);
   if (is_scalar && offsets.dtype == DType::int64) {
     offset = *static_cast<const std::int64_t*>(offsets.data);
   } else if (is_scalar && offsets.dtype == DType::int32) {
@@ -214,11 +233,15 @@ void Call::read_option(const Option& /*option*/, nb::handle value, KernelChoice&
   config = to_kernel_choice(value);
 }
 
+void Call::read_option(const Option& option, nb::handle value, Fp8Scale& scale) {
+  scale = read_scale(option.name, value, q_.device);
+}
+
 void bind_options(nb::module_& module) {
   static constexpr std::array kKinds{"tensor",        "required_tensor", "offset", "flag",
                                      "optional_flag", "integer",         "real",   "probability",
-                                     "window",        "config"};
-  static constexpr std::array kElements{"", "logits", "indices", "booleans", "int64"};
+                                     "window",        "config",          "scale"};
+  static constexpr std::array kElements{"", "logits", "indices", "booleans", "int64", "fp32"};
   nb::class_<Option>(module, "Option")
       .def_ro("name", &Option::name)
       .def_prop_ro("kind", [](const Option& row) { return kKinds.at(static_cast<int>(row.kind)); })

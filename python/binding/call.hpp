@@ -23,6 +23,12 @@ class ViewReader {
   View read(nb::handle array);
   std::optional<View> read_optional(nb::handle array);
 
+  /// Whether the value is of the kind that read() takes.
+  [[nodiscard]] bool is_array(nb::handle value) const;
+
+  /// `device` is that of the tensor that it scales.
+  Fp8Scale read_scale(Argument name, nb::handle value, Device device);
+
   /// False if Python must prepare the call first, as when a tensor has no usable view. Nothing that
   /// was read may then be relied on.
   [[nodiscard]] bool is_described() const { return is_described_; }
@@ -61,7 +67,8 @@ class Call : public ViewReader {
             v_,
             options,
             kind_ == kPackedCall ? &packing_ : nullptr,
-            kind_ == kPagedCall ? &paging_ : nullptr};
+            kind_ == kPagedCall ? &paging_ : nullptr,
+            out ? out->dtype : DType::bf16};
   }
 
   AttentionOptions options;
@@ -79,6 +86,7 @@ class Call : public ViewReader {
   void read_option(const Option& option, nb::handle value, Offset& offset);
   void read_option(const Option& option, nb::handle value, Window& window);
   void read_option(const Option& option, nb::handle value, KernelChoice& config);
+  void read_option(const Option& option, nb::handle value, Fp8Scale& scale);
 
   CallKind kind_;
   ConstView q_, k_, v_;

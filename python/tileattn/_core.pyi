@@ -95,6 +95,7 @@ class DType(enum.Enum):
     int32 = 3
     int64 = 4
     bool = 5
+    e4m3 = 6
     @property
     def framework_name(self) -> str: ...
 

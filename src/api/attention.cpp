@@ -1,7 +1,7 @@
 // The public functions that run forward: each checks its arguments and picks the back end.
 #include "api/attention.hpp"
 
-#include <array>
+#include <algorithm>
 #include <variant>
 #include <vector>
 
@@ -13,50 +13,99 @@
 namespace tileattn {
 namespace {
 
-/// Copies all the bytes that the view spans, and points `tensor` into the copy.
-std::vector<std::byte> move_to_host(const std::optional<ConstView>& view, Strided& tensor) {
-  if (!view || view->empty()) return {};
-  const ByteRange range = byte_range(*view);
-  const std::int64_t begin = range.first - reinterpret_cast<std::intptr_t>(view->data);
-  std::vector<std::byte> bytes(range.last - range.first + 1);
-  runtime::read_back(runtime::gpu(view->device.index),
-                     static_cast<const std::byte*>(view->data) + begin, bytes);
-  tensor.data = bytes.data() - begin;
-  return bytes;
-}
-
-/// Returns the copies, which `cache` and `cu_seqlens` then point into.
-auto move_to_host(const Paging& paging, Cache& cache, Strided& cu_seqlens, void* stream) {
-  if (!runtime::wait_for_stream(runtime::gpu(paging.seqlens_k.device.index), stream)) {
-    refuse("check is true, but the stream is recording a graph, which cannot be waited for; ",
-           "check outside the capture");
+/// Copies of a GPU's tensors, whose entries the host can then check.
+class HostCopies {
+ public:
+  HostCopies(Device device, void* stream) : gpu_(device.index) {
+    if (!runtime::wait_for_stream(runtime::gpu(gpu_), stream)) {
+      refuse("check is true, but the stream is recording a graph, which cannot be waited for; ",
+             "check outside the capture");
+    }
   }
-  return std::array{move_to_host(paging.seqlens_k, cache.lengths),
-                    move_to_host(paging.page_table, cache.table),
-                    move_to_host(paging.cu_seqlens, cu_seqlens)};
-}
 
-/// The CPU always checks lengths and pages. A GPU does so on request, because it must wait.
-void check_paging_entries(const Problem& problem, const Paging& paging,
-                          const AttentionOptions& options) {
-  if (!on_gpu(paging.seqlens_k)) return check_entries(problem, paging.check);
-  if (!paging.check) return;
+  /// Copies all the bytes that the view spans, and points `tensor` into the copy.
+  void add(const std::optional<ConstView>& view, Strided& tensor) {
+    if (!view || view->empty()) return;
+    const ByteRange range = byte_range(*view);
+    const std::int64_t begin = range.first - reinterpret_cast<std::intptr_t>(view->data);
+    std::vector<std::byte>& bytes = copies_.emplace_back(range.last - range.first + 1);
+    runtime::read_back(runtime::gpu(gpu_), static_cast<const std::byte*>(view->data) + begin,
+                       bytes);
+    tensor.data = bytes.data() - begin;
+  }
+
+  template <class... Kinds>
+  void add(const std::variant<Kinds...>& option, Strided& tensor) {
+    if (const auto* view = std::get_if<ConstView>(&option)) add(*view, tensor);
+  }
+
+  void add(const Paging& paging, Cache& cache, Strided& cu_seqlens) {
+    add(paging.seqlens_k, cache.lengths);
+    add(paging.page_table, cache.table);
+    add(paging.cu_seqlens, cu_seqlens);
+  }
+
+ private:
+  int gpu_;
+  std::vector<std::vector<std::byte>> copies_;
+};
+
+/// The CPU always checks lengths, pages and scales. A GPU does so on request, because it must wait.
+void check_entries_if_possible(const Problem& problem, const Paging* paging,
+                               const AttentionOptions& options) {
+  const bool is_asked = paging != nullptr && paging->check;
+  if (problem.device.kind == Device::Kind::cpu) return check_entries(problem, is_asked);
+  if (!is_asked) return;
   Problem on_host = problem;
-  const auto copies = move_to_host(paging, on_host.cache, on_host.cu_seqlens_q, options.stream);
-  std::vector<std::byte> offsets;
-  if (on_host.q_offsets) {
-    offsets = move_to_host(std::get<ConstView>(options.q_offset), on_host.q_offsets);
-  }
+  HostCopies copies(problem.device, options.stream);
+  copies.add(*paging, on_host.cache, on_host.cu_seqlens_q);
+  copies.add(options.q_offset, on_host.q_offsets);
+  copies.add(options.q_scale, on_host.q_scale.tensor);
+  copies.add(options.k_scale, on_host.k_scale.tensor);
+  copies.add(options.v_scale, on_host.v_scale.tensor);
   check_entries(on_host, /*is_strict=*/true);
 }
 
-void check_paging_entries(const AppendProblem& problem, const Paging& paging, void* stream) {
-  if (!on_gpu(paging.seqlens_k)) return check_entries(problem, paging.check);
-  if (!paging.check) return;
+void check_entries_if_possible(const AppendProblem& problem, const AppendCall& call) {
+  const bool is_asked = call.paging != nullptr ? call.paging->check : call.slots->check;
+  if (problem.device.kind == Device::Kind::cpu) return check_entries(problem, is_asked);
+  if (!is_asked) return;
   AppendProblem on_host = problem;
-  Requests& requests = on_host.requests;
-  const auto copies = move_to_host(paging, requests.cache, requests.cu_seqlens, stream);
+  HostCopies copies(problem.device, call.options.stream);
+  if (call.paging != nullptr) {
+    copies.add(*call.paging, on_host.requests.cache, on_host.requests.cu_seqlens);
+  } else {
+    copies.add(call.slots->indices, on_host.slots);
+  }
+  copies.add(call.options.k_scale, on_host.k_scale.tensor);
+  copies.add(call.options.v_scale, on_host.v_scale.tensor);
   check_entries(on_host, /*is_strict=*/true);
+}
+
+void check_and_append(const AppendCall& call) {
+  const AppendProblem problem = check_append(call);
+  require_addressable("k", call.k);
+  require_addressable("v", call.v);
+  check_entries_if_possible(problem, call);
+  if (problem.empty()) return;
+  if (problem.device.kind == Device::Kind::cpu) {
+    cpu::append(problem);
+  } else {
+    cuda::append(problem, call.options.stream);
+  }
+}
+
+/// With e4m3 queries `out` may have either 16-bit dtype, so the size must do for both.
+std::size_t workspace_bytes_for_any_out(Inputs inputs) {
+  const AttentionOptions& options = inputs.options;
+  inputs.fp8_out = fp8_out_implied_by(options);
+  Problem problem = check_inputs(inputs);
+  const std::size_t bytes = workspace_bytes(problem, options);
+  if (problem.fp8 != device::Fp8::qkv || std::holds_alternative<Config>(options.config)) {
+    return bytes;
+  }
+  problem.dtype = DType::fp16;
+  return std::max(bytes, workspace_bytes(problem, options));
 }
 
 }  // namespace
@@ -67,7 +116,7 @@ std::size_t workspace_bytes(const Problem& problem, const AttentionOptions& opti
 }
 
 void run_checked(const Problem& problem, const AttentionOptions& options, const Paging* paging) {
-  if (paging != nullptr) check_paging_entries(problem, *paging, options);
+  check_entries_if_possible(problem, paging, options);
   if (problem.empty()) return;
   if (problem.device.kind == Device::Kind::cpu) {
     cpu::attention(problem);
@@ -76,7 +125,8 @@ void run_checked(const Problem& problem, const AttentionOptions& options, const 
   }
 }
 
-void check_and_run(const Inputs& inputs, const View& out) {
+void check_and_run(Inputs inputs, const View& out) {
+  inputs.fp8_out = out.dtype;
   Problem problem = check_inputs(inputs);
   check_outputs(problem, inputs, out);
   if (!problem.empty()) {
@@ -106,32 +156,28 @@ void attention_paged(const ConstView& q, const ConstView& k_cache, const ConstVi
 
 std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
                                       const AttentionOptions& options) {
-  return workspace_bytes(check_inputs({q, k, v, options}), options);
+  return workspace_bytes_for_any_out({q, k, v, options});
 }
 
 std::size_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
                                       const Packing& packing, const AttentionOptions& options) {
-  return workspace_bytes(check_inputs({q, k, v, options, &packing}), options);
+  return workspace_bytes_for_any_out({q, k, v, options, &packing});
 }
 
 std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
                                   const ConstView& v_cache, const Paging& paging,
                                   const AttentionOptions& options) {
-  return workspace_bytes(check_inputs({q, k_cache, v_cache, options, nullptr, &paging}), options);
+  return workspace_bytes_for_any_out({q, k_cache, v_cache, options, nullptr, &paging});
 }
 
 void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, const ConstView& v,
                const Paging& paging, const AppendOptions& options) {
-  const AppendProblem problem = check_append({k_cache, v_cache, k, v, paging, options});
-  require_addressable("k", k);
-  require_addressable("v", v);
-  check_paging_entries(problem, paging, options.stream);
-  if (problem.empty()) return;
-  if (problem.device.kind == Device::Kind::cpu) {
-    cpu::append(problem);
-  } else {
-    cuda::append(problem, options.stream);
-  }
+  check_and_append({k_cache, v_cache, k, v, options, &paging});
+}
+
+void append_kv_to_slots(const View& k_cache, const View& v_cache, const ConstView& k,
+                        const ConstView& v, const Slots& slots, const AppendOptions& options) {
+  check_and_append({k_cache, v_cache, k, v, options, nullptr, &slots});
 }
 
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs,

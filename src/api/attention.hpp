@@ -22,7 +22,7 @@ void run_checked(const Problem& problem, const AttentionOptions& options,
 void run_checked(BackwardProblem problem, const AttentionOptions& options);
 
 /// All the steps.
-void check_and_run(const Inputs& inputs, const View& out);
+void check_and_run(Inputs inputs, const View& out);
 void check_and_run(const BackwardCall& call);
 
 }  // namespace tileattn

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "core/describe.hpp"
+#include "core/validate/scales.hpp"
 #include "core/views.hpp"
 #include "device/shared/variant.hpp"
 
@@ -18,8 +19,8 @@ namespace {
 using device::native_head_dim;
 using Elements = Option::Elements;
 
-/// Those with a gradient come first, then the other tensors, and then q_offset. A new scalar goes
-/// last, because the torch operators append new options in this order.
+/// Those with a gradient come first, then the other tensors that a backward may need, and then
+/// q_offset. Any other new option goes last, because the torch operators append them in this order.
 constexpr auto kOptions = [] {
   using enum Option::Kind;
   using enum Elements;
@@ -50,6 +51,9 @@ constexpr auto kOptions = [] {
       {"max_seqlen_k", integer, kPackedCall, &Packing::max_seqlen_k},
       {"check", flag, kPagedCall, &Paging::check},
       {"batch_invariant", flag, kAll, &Options::batch_invariant},
+      {"q_scale", scale, kAll, &Options::q_scale, fp32},
+      {"k_scale", scale, kAll, &Options::k_scale, fp32},
+      {"v_scale", scale, kAll, &Options::v_scale, fp32},
   });
 }();
 
@@ -129,9 +133,10 @@ std::optional<std::int64_t> checked_hint(Argument name, std::optional<std::int64
 }
 
 void check_config_fits(const Config& config, const Problem& problem) {
-  if (config.dtype() != problem.dtype) {
+  if (config.dtype() != problem.dtype && config.dtype() != problem.q_dtype()) {
     refuse("config"_arg, " ", config.str(), " is for dtype ", config.dtype(), ", but q has ",
-           problem.dtype);
+           problem.q_dtype(),
+           problem.q_dtype() == problem.dtype ? "" : concat(" and out has ", problem.dtype));
   }
   const std::int64_t dim = std::max(problem.dim, problem.dim_v);
   if (config.d_head() != native_head_dim(dim)) {
@@ -148,8 +153,8 @@ Strided checked_operand(Argument name, const ConstView& view, const Problem& pro
   check_same_device(name, view, problem.device);
   const DType dtype = view.dtype;
   if (elements == Elements::logits && dtype != DType::fp32 && dtype != problem.dtype) {
-    refuse_type(name, " has dtype ", dtype, ", but it must be fp32 or the dtype of q, ",
-                problem.dtype);
+    refuse_type(name, " has dtype ", dtype, ", but it must be fp32 or the dtype of ",
+                problem.q_dtype() == problem.dtype ? "q, " : "out, ", problem.dtype);
   }
   if (elements == Elements::indices) check_index_dtype(name, view);
   if (elements == Elements::booleans && dtype != DType::boolean) {
@@ -258,6 +263,24 @@ void check_dropout(Problem& problem, const Dropout& dropout) {
   problem.seed = static_cast<const std::uint64_t*>(seed.data);
 }
 
+void check_fp8_options(Problem& problem, const Inputs& inputs) {
+  const AttentionOptions& options = inputs.options;
+  const Argument k_name = inputs.paging != nullptr ? "k_cache" : "k";
+  const Argument v_name = inputs.paging != nullptr ? "v_cache" : "v";
+  const auto scaled = [&](Argument name, DType dtype) {
+    return Scaled{name, dtype, problem.device, problem.batch, problem.kv_heads};
+  };
+  problem.q_scale = checked_fp8_scale("q_scale", options.q_scale, scaled("q", problem.q_dtype()));
+  problem.k_scale =
+      checked_fp8_scale("k_scale", options.k_scale, scaled(k_name, problem.kv_dtype()));
+  problem.v_scale =
+      checked_fp8_scale("v_scale", options.v_scale, scaled(v_name, problem.kv_dtype()));
+  if (problem.fp8 != device::Fp8::none && (drops(options) || problem.saves)) {
+    refuse(drops(options) ? "dropout"_arg : "saved"_arg, " is given, but ", k_name,
+           " has dtype e4m3, which is for inference only");
+  }
+}
+
 device::Scalars scalars_of(const Problem& problem) {
   constexpr double kLargest = std::numeric_limits<float>::max();
   const bool is_capped = problem.softcap != 0;
@@ -294,6 +317,7 @@ void check_packing(Problem& problem, const Packing& packing) {
 void check_options(Problem& problem, const Inputs& inputs) {
   refuse_options_not_taken(inputs);
   const AttentionOptions& options = inputs.options;
+  check_fp8_options(problem, inputs);
   fold_window(problem, options.causal, options.window);
   problem.scale = checked_scale(options.scale, problem.dim);
   if (options.softcap) problem.softcap = checked_softcap(*options.softcap);
@@ -315,6 +339,15 @@ void check_options(Problem& problem, const Inputs& inputs) {
   }
 }
 
+DType fp8_out_implied_by(const AttentionOptions& options) {
+  const auto* config = std::get_if<Config>(&options.config);
+  bool has_fp16 = config != nullptr && config->dtype() == DType::fp16;
+  for_each_option<std::optional<ConstView>>(options, [&](const Option&, const auto& tensor) {
+    has_fp16 = has_fp16 || (tensor && tensor->dtype == DType::fp16);
+  });
+  return has_fp16 ? DType::fp16 : DType::bf16;
+}
+
 void check_apart_from_options(Argument name, const ConstView& view, const Inputs& inputs) {
   const auto check = [&](const Option& option, const ConstView& tensor) {
     check_apart(name, view, option.name, tensor);
@@ -323,9 +356,11 @@ void check_apart_from_options(Argument name, const ConstView& view, const Inputs
   for_each_option<std::optional<ConstView>>(options, [&](const Option& option, const auto& tensor) {
     if (tensor) check(option, *tensor);
   });
-  for_each_option<Offset>(options, [&](const Option& option, const Offset& offset) {
-    if (const auto* tensor = std::get_if<ConstView>(&offset)) check(option, *tensor);
-  });
+  const auto check_if_tensor = [&](const Option& option, const auto& value) {
+    if (const auto* tensor = std::get_if<ConstView>(&value)) check(option, *tensor);
+  };
+  for_each_option<Offset>(options, check_if_tensor);
+  for_each_option<Fp8Scale>(options, check_if_tensor);
   if (drops(options)) check_apart(name, view, kSeed, options.dropout->seed);
   if (inputs.packing != nullptr) for_each_option<ConstView>(*inputs.packing, check);
 }

@@ -26,6 +26,9 @@ struct Inputs {
   const AttentionOptions& options;
   const Packing* packing = nullptr;
   const Paging* paging = nullptr;  ///< k and v are then caches
+  DType fp8_out = DType::bf16;     ///< the dtype of out if q is e4m3
+
+  [[nodiscard]] DType out_dtype() const { return q.dtype == DType::e4m3 ? fp8_out : q.dtype; }
 
   [[nodiscard]] CallKind kind() const {
     if (paging != nullptr) return kPagedCall;
@@ -48,15 +51,17 @@ struct Option {
     probability,
     window,
     config,
+    scale,  ///< a tensor or a real number
   };
 
   /// What the elements of a tensor may be.
   enum class Elements : std::uint8_t {
     none,
-    logits,   ///< fp32 or the dtype of q
+    logits,   ///< fp32 or the dtype of out
     indices,  ///< int32 or int64
     booleans,
     int64,
+    fp32,
   };
 
   /// Where its value lies.
@@ -66,7 +71,7 @@ struct Option {
                    Offset AttentionOptions::*, KernelChoice AttentionOptions::*, double Dropout::*,
                    ConstView Dropout::*, ConstView Packing::*,
                    std::optional<std::int64_t> Packing::*, bool Paging::*, ConstView Paging::*,
-                   std::optional<ConstView> Paging::*>;
+                   std::optional<ConstView> Paging::*, Fp8Scale AttentionOptions::*>;
 
   std::string_view name;
   Kind kind;
@@ -87,6 +92,9 @@ void check_packing(Problem& problem, const Packing& packing);
 /// Checks all options that are only read, and enters them in a problem whose dtype, device and
 /// sizes are known.
 void check_options(Problem& problem, const Inputs& inputs);
+
+/// The dtype of `out` that the options suit if q is e4m3, for a caller who has no `out` yet.
+DType fp8_out_implied_by(const AttentionOptions& options);
 
 /// Refuses a view that is to be written if it overlaps a tensor of the options or the packing.
 void check_apart_from_options(Argument name, const ConstView& view, const Inputs& inputs);

@@ -15,21 +15,27 @@ constexpr double kLargestExtent = 0x1p56;
 
 /// Why the kernels cannot use the view in place, or null if they can.
 const char* addressing_fault(const ConstView& view) {
-  if (view.empty()) return nullptr;
   const int last = view.shape.rank() - 1;
+  const bool is_fp8 = view.dtype == DType::e4m3;
+  // Even without any keys, because q and out share their head dims.
+  if (is_fp8 && on_gpu(view) && last >= 0 && view.shape[last] % kGpuRowAlignment != 0) {
+    return "on a GPU the head dim of an e4m3 tensor must be a multiple of 16";
+  }
+  if (view.empty()) return nullptr;
   if (last < 0) return "it must have a head dim";
   if (view.shape[last] > 1 && view.strides[last] != 1) return "its last axis must have stride 1";
   if (!is_aligned(view)) return "its data must be aligned to its element type";
   if (!on_gpu(view)) return nullptr;
 
-  constexpr std::int64_t kElements = kGpuRowAlignment / 2;
-  if (view.shape[last] % kElements != 0) return "on a GPU its head dim must be a multiple of 8";
+  const std::int64_t elements = is_fp8 ? kGpuRowAlignment : kGpuRowAlignment / 2;
+  if (view.shape[last] % elements != 0) return "on a GPU its head dim must be a multiple of 8";
   if (reinterpret_cast<std::uintptr_t>(view.data) % kGpuRowAlignment != 0) {
     return "on a GPU its data must be aligned to 16 bytes";
   }
   for (int axis = 0; axis < last; ++axis) {
-    if (stride_of(view, axis) % kElements != 0) {
-      return "on a GPU its strides must be multiples of 8 elements";
+    if (stride_of(view, axis) % elements != 0) {
+      return is_fp8 ? "on a GPU its strides must be multiples of 16 elements"
+                    : "on a GPU its strides must be multiples of 8 elements";
     }
   }
   return nullptr;

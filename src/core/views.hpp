@@ -14,6 +14,7 @@ namespace tileattn {
 
 inline bool on_gpu(const ConstView& view) { return view.device.kind == Device::Kind::cuda; }
 
+/// e4m3 does not count, because it is only ever an input.
 constexpr bool is_floating_point(DType dtype) {
   return dtype == DType::fp16 || dtype == DType::bf16 || dtype == DType::fp32;
 }
@@ -53,7 +54,7 @@ ConstView used_memory(Argument name, std::span<std::byte> memory, std::size_t by
                       std::string_view sizer);
 
 /// Whether the kernels of the view's device can use it in place as q, k, v or out.
-/// If not, a fresh contiguous copy will do, on a GPU with dim padded to a multiple of 8.
+/// If not, a fresh contiguous copy will do, on a GPU with dim padded to a multiple of 16 bytes.
 bool is_addressable(const ConstView& view);
 
 /// Throws unless is_addressable(view), and says why.

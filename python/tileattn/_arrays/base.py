@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, Protocol, TypeVar
 
 from tileattn import _core
-from tileattn._arrays.dtypes import dtype_named, name_of
+from tileattn._arrays.dtypes import FP8, dtype_named, name_of
 
 
 class Shaped(Protocol):
@@ -59,7 +59,7 @@ class Framework(ABC, Generic[Array]):
 
     @abstractmethod
     def empty(self, like: Array, shape: tuple[int, ...], *, fp32: bool = False) -> Array:
-        """A contiguous array, with the dtype of `like` unless `fp32`."""
+        """A contiguous array, float32 if `fp32` and else of the `result_dtype` of `like`."""
 
     @abstractmethod
     def padded_copy(self, array: Array, width: int) -> Array:
@@ -84,6 +84,13 @@ def ndarray_view(name: str, array: Any, address: int, gpu: int | None) -> _core.
     dtype = dtype_named(name, name_of(array.dtype))
     strides = tuple(stride // array.itemsize for stride in array.strides)
     return _core.View(name, address, dtype, array.shape, strides, gpu)
+
+
+def ndarray_result_dtype(like: Any, fp32: bool) -> Any:
+    """For `Framework.empty`. NumPy knows bfloat16 by name once ml_dtypes has made an FP8 array."""
+    if fp32:
+        return "float32"
+    return "bfloat16" if name_of(like.dtype) == FP8 else like.dtype.type
 
 
 def within_fp32(array: Any, library: Any) -> Any:

@@ -1,4 +1,4 @@
-"""CuPy arrays. Copies move bits, so CuPy compiles no kernel for a 16-bit float type."""
+"""CuPy arrays. Copies move bits, so CuPy compiles no kernel for a narrow float type."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ from typing import Any
 import cupy
 
 from tileattn import _core
-from tileattn._arrays.base import Framework, ndarray_view, within_fp32, without_repeats
+from tileattn._arrays.base import (
+    Framework,
+    ndarray_result_dtype,
+    ndarray_view,
+    within_fp32,
+    without_repeats,
+)
 
 
 class CuPy(Framework[Any]):
@@ -28,7 +34,7 @@ class CuPy(Framework[Any]):
 
     def empty(self, like: Any, shape: tuple[int, ...], *, fp32: bool = False) -> Any:
         with _device_of(like):
-            return cupy.empty(shape, cupy.float32 if fp32 else like.dtype)
+            return cupy.empty(shape, ndarray_result_dtype(like, fp32))
 
     def padded_copy(self, array: Any, width: int) -> Any:
         with _device_of(array):
@@ -55,7 +61,7 @@ def _device_of(array: Any) -> Any:
 
 
 def _bits(array: Any) -> Any:
-    return array.view(cupy.uint16)
+    return array.view(cupy.uint8 if array.itemsize == 1 else cupy.uint16)
 
 
 FRAMEWORK = CuPy()

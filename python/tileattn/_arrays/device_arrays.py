@@ -8,7 +8,7 @@ import numpy as np
 
 from tileattn import _core
 from tileattn._arrays import numpy_arrays
-from tileattn._arrays.base import Framework, ndarray_view
+from tileattn._arrays.base import Framework, ndarray_result_dtype, ndarray_view
 from tileattn._arrays.device_array import DeviceArray
 
 
@@ -28,7 +28,7 @@ class DeviceArrays(Framework[DeviceArray]):
     def empty(
         self, like: DeviceArray, shape: tuple[int, ...], *, fp32: bool = False
     ) -> DeviceArray:
-        return DeviceArray.empty(shape, np.float32 if fp32 else like.dtype, like.gpu)
+        return DeviceArray.empty(shape, ndarray_result_dtype(like, fp32), like.gpu)
 
     def padded_copy(self, array: DeviceArray, width: int) -> DeviceArray:
         padded = numpy_arrays.FRAMEWORK.padded_copy(array.to_numpy(), width)

@@ -1,4 +1,4 @@
-"""NumPy arrays, with bfloat16 from ml_dtypes."""
+"""NumPy arrays, with bfloat16 and FP8 from ml_dtypes."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tileattn import _core
 from tileattn._arrays.base import (
     SEED_LIMIT,
     Framework,
+    ndarray_result_dtype,
     ndarray_view,
     within_fp32,
     without_repeats,
@@ -43,7 +44,7 @@ class NumPy(Framework[NDArray[Any]]):
     def empty(
         self, like: NDArray[Any], shape: tuple[int, ...], *, fp32: bool = False
     ) -> NDArray[Any]:
-        return np.empty(shape, np.float32 if fp32 else like.dtype.type)
+        return np.empty(shape, ndarray_result_dtype(like, fp32))
 
     def padded_copy(self, array: NDArray[Any], width: int) -> NDArray[Any]:
         copy = np.zeros((*array.shape[:-1], width), array.dtype.type)

@@ -69,7 +69,7 @@ class Torch(Framework[Tensor]):
         return torch.randint(SEED_LIMIT, (1,), dtype=torch.int64, device=like.device)
 
     def empty(self, like: Tensor, shape: tuple[int, ...], *, fp32: bool = False) -> Tensor:
-        return like.new_empty(shape, dtype=torch.float32 if fp32 else like.dtype)
+        return like.new_empty(shape, dtype=torch.float32 if fp32 else result_dtype_of(like))
 
     def padded_copy(self, array: Tensor, width: int) -> Tensor:
         *rows, dim = array.shape
@@ -86,6 +86,14 @@ class Torch(Framework[Tensor]):
 
     def copy_unpadded(self, destination: Tensor, source: Tensor) -> None:
         destination.copy_(source[..., : destination.shape[-1]])
+
+
+def is_fp8(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float8_e4m3fn
+
+
+def result_dtype_of(like: Tensor) -> torch.dtype:
+    return torch.bfloat16 if is_fp8(like) else like.dtype
 
 
 def _locate(name: str, tensor: Tensor) -> tuple[int | None, int]:

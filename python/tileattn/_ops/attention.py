@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsIndex, overload
 
 from tileattn import _core
-from tileattn._arguments import as_bool
+from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.base import Array
 from tileattn._core import Config
 from tileattn._ops.call import DENSE, PACKED, PAGED, PAGED_NAMES, Append, Call, Signature
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
         sinks: Array | None
         q_offset: SupportsIndex | Array | None
         batch_invariant: bool
+        q_scale: float | Array | None
+        k_scale: float | Array | None
+        v_scale: float | Array | None
         out: Array | None
         config: Config | str | None
 
@@ -77,6 +80,9 @@ def attention(
     key_range: Array | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    q_scale: float | Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -87,6 +93,9 @@ def attention(
     share a dtype: float16 or bfloat16, or on the CPU also float32. Any strides will do. On a GPU
     head dims go up to 512, and the work is queued on the current stream. With torch tensors,
     gradients flow from the output and the log-sum-exp to q, k, v, the bias and the sinks.
+
+    For inference, k and v may both be float8_e4m3fn. If q is too, the output is bfloat16, or has
+    the 16-bit dtype of ``out``. Such a call takes no dropout and has no gradients.
 
     Query ``i`` stands at position ``p = i + q_offset``. Its score for key ``j`` is scaled, capped,
     lowered by ALiBi, biased and masked, in that order.
@@ -113,6 +122,11 @@ def attention(
             ``torch.are_deterministic_algorithms_enabled()``.
         batch_invariant: Gives a query row's output and log-sum-exp the same bits in training, in
             any batch, in any chunk of a prefill and in decoding. It is somewhat slower.
+        q_scale: For a float8_e4m3fn q, whose values are the stored ones times this. It is a number,
+            or float32 of shape (), (kv_heads,) or (batch, kv_heads), and is finite and 0 or more.
+            The default is 1.
+        k_scale: The same for k.
+        v_scale: The same for v.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
@@ -127,7 +141,8 @@ def attention(
     """
     values = (
         DENSE, q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, dropout,
-        q_offset, key_range, deterministic, batch_invariant, return_lse, out, config,
+        q_offset, key_range, deterministic, batch_invariant, q_scale, k_scale, v_scale, return_lse,
+        out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_ATTENTION, q, values)
     return result
@@ -167,6 +182,9 @@ def attention_varlen(
     q_offset: SupportsIndex | Array | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    q_scale: float | Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -192,7 +210,7 @@ def attention_varlen(
     values = (
         PACKED, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window,
         scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, batch_invariant,
-        return_lse, out, config,
+        q_scale, k_scale, v_scale, return_lse, out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_VARLEN, q, values)
     return result
@@ -229,6 +247,9 @@ def attention_paged(
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     q_offset: SupportsIndex | Array | None = None,
+    q_scale: float | Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -238,7 +259,8 @@ def attention_paged(
 
     The other options are those of ``attention``. Lengths and page numbers are read on the device,
     so one CUDA graph serves as they change. A cache is never copied: its last axis must be
-    contiguous; on a GPU its rows must start on 16-byte boundaries, with a head dim divisible by 8.
+    contiguous; on a GPU its rows must start on 16-byte boundaries, with a head dim divisible by 8,
+    or by 16 for float8_e4m3fn.
 
     Args:
         q: Queries, (batch, seq_q, heads, dim) or, with ``cu_seqlens_q``, (total_q, heads, dim).
@@ -252,7 +274,8 @@ def attention_paged(
         cu_seqlens_q: int32 or int64, (batch + 1,). Request ``r`` has the queries from entry ``r``
             up to entry ``r + 1``.
         batch_invariant: As in ``attention``, whose bits it then gives.
-        check: Waits for the stream, and refuses a length, page or offset that is out of range.
+        check: Waits for the stream, and refuses a length, page, offset or scale that is out of
+            range.
 
     Returns:
         The output, shaped as q but with dim_v; with ``return_lse`` also the log-sum-exp,
@@ -264,7 +287,8 @@ def attention_paged(
     """
     values = (
         PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
-        window, scale, softcap, alibi_slopes, sinks, q_offset, return_lse, out, config, check,
+        window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale, k_scale, v_scale,
+        return_lse, out, config, check,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_PAGED, q, values)
     return result
@@ -276,32 +300,43 @@ def append_kv(
     k: Array,
     v: Array,
     *,
-    seqlens_k: Array,
+    seqlens_k: Array | None = None,
     page_table: Array | None = None,
     cu_seqlens: Array | None = None,
+    slots: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     rotary_cos: Array | None = None,
     rotary_sin: Array | None = None,
     rotary_interleaved: bool = False,
     check: bool = False,
 ) -> None:
-    """Writes k and v to each request's last positions in the caches, for inference only.
+    """Writes k and v to each request's last positions in the caches, or to ``slots``.
 
-    It changes no length, and leaves out a token that has no place in the caches.
+    It is for inference only. It changes no length, and leaves out a token that has no place in the
+    caches. k and v have the dtype of the caches, unless those are float8_e4m3fn: tokens of another
+    dtype are then divided by their scale, rounded to nearest and saturated at 448.
 
     Args:
         k_cache: As in ``attention_paged``.
         v_cache: As in ``attention_paged``.
-        k: New keys, (batch, seq, kv_heads, dim) or, with ``cu_seqlens``, (total, kv_heads, dim).
+        k: New keys, (batch, seq, kv_heads, dim) or, with ``cu_seqlens`` or ``slots``,
+            (total, kv_heads, dim).
         v: New values, likewise with dim_v.
         seqlens_k: int32 or int64, (batch,): each request's keys, the new ones included.
         page_table: As in ``attention_paged``.
         cu_seqlens: int32 or int64, (batch + 1,). Request ``r`` has the tokens from entry ``r`` up
             to entry ``r + 1``.
-        rotary_cos: (positions, n), in float32 or the dtype of the cache. RoPE rotates the
-            first ``2 * n`` elements of a key by the angles of its position.
+        slots: int32 or int64, (total,), in place of the three above and without RoPE. A token goes
+            to row ``slot % page_size`` of page ``slot // page_size``. A negative slot is skipped.
+        k_scale: As in ``attention``, for keys that are quantised. With ``slots`` it has no batch.
+        v_scale: The same for values.
+        rotary_cos: (positions, n), in float32 or the dtype of k. RoPE rotates the first ``2 * n``
+            elements of a key by the angles of its position, before any quantising.
         rotary_sin: Likewise. Give both or neither.
         rotary_interleaved: Whether the rotated pairs are neighbours, not ``n`` apart.
-        check: Waits for the stream, and refuses a length, page or offset that is out of range.
+        check: Waits for the stream, and refuses a length, page, offset, slot or scale that is out
+            of range.
 
     Raises:
         TypeError, ValueError: An argument is not accepted. Nothing has been written.
@@ -312,9 +347,16 @@ def append_kv(
         check = as_bool("check", check)
     if (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("only one of rotary_cos and rotary_sin is given, but it must be both")
+    if slots is None:
+        if seqlens_k is None:
+            raise refusal(TypeError, "seqlens_k", " is None, but it or ", "slots", " must be given")
+    elif seqlens_k is not None or page_table is not None or cu_seqlens is not None:
+        others = {"seqlens_k": seqlens_k, "page_table": page_table, "cu_seqlens": cu_seqlens}
+        name = next(name for name, value in others.items() if value is not None)
+        raise refusal(ValueError, name, " is given, but ", "slots", " alone place the tokens")
     values = (
         k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, seqlens_k, page_table,
-        cu_seqlens, check,
+        cu_seqlens, check, slots, k_scale, v_scale,
     )  # fmt: skip
     dispatch(_APPEND, k_cache, values)
 

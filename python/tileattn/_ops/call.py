@@ -96,6 +96,9 @@ class Append(NamedTuple):
     page_table: Any
     cu_seqlens: Any
     check: bool
+    slots: Any
+    k_scale: Any
+    v_scale: Any
 
 
 class Merge(NamedTuple):

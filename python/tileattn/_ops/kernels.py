@@ -38,7 +38,8 @@ def staged_forward(framework: Framework[Any], call: Call, saves: bool) -> Any:
     if out is not None and staged.is_usable(out, staged.call.out):
         target, target_view = out, staged.call.out
     else:
-        target = framework.empty(q, (*batch, seq_q, heads, staged.arrays["v"].shape[-1]))
+        shape = (*batch, seq_q, heads, staged.arrays["v"].shape[-1])
+        target = framework.empty(q if out is None else out, shape)
         target_view = framework.view("out", target)
     lse_view = staged.add_floats("lse", *batch, heads, seq_q) if call.return_lse or saves else None
     floats = staged.requirements.workspace_floats
@@ -136,8 +137,11 @@ def append_kv(framework: Framework[Any], append: Append) -> None:
         fits = tokens.shape[-1:] == getattr(append, f"{name}_cache").shape[-1:]
         if tokens.shape and fits and views[f"{name}_cache"].addressable:
             views[name] = stage.add_rows(name, tokens, views[name])
-    for name in ("rotary_cos", "rotary_sin", "seqlens_k", "page_table", "cu_seqlens"):
-        if getattr(append, name) is not None or name == "seqlens_k":
+    for name in ("rotary_cos", "rotary_sin", "seqlens_k", "page_table", "cu_seqlens", "slots"):
+        if getattr(append, name) is not None:
+            views[name] = stage.add_operand(name, getattr(append, name))
+    for name in ("k_scale", "v_scale"):
+        if isinstance(getattr(append, name), framework.array_type):
             views[name] = stage.add_operand(name, getattr(append, name))
 
     _core.append_kv(append._replace(**views), framework.current_stream(append.k_cache))

@@ -7,10 +7,12 @@ from typing import Any, Generic
 from tileattn import _core
 from tileattn._arguments import kind_of, refusal
 from tileattn._arrays.base import Array, Framework
-from tileattn._arrays.dtypes import LOGITS
+from tileattn._arrays.dtypes import FP8, LOGITS, result_dtype
 from tileattn._ops.call import PAGED, Call, name_in
 
 _GPU_DIM_MULTIPLE = 8
+_GPU_FP8_DIM_MULTIPLE = 16
+_NUMBER_KINDS = ("offset", "scale")  # of the options that are an array or a number
 # For each kind of call, the options that may be arrays, and their kinds.
 _OPERANDS = {
     kind: [(row.name, row.kind) for row in _core.OPTIONS if row.elements and row.calls & kind]
@@ -22,6 +24,8 @@ class Stage(Generic[Array]):
     """Describes arrays of the kind of `model`, and keeps its copies of them alive."""
 
     needs_forward_strides = False
+    gpu_dim_multiple = _GPU_DIM_MULTIPLE
+    logits_dtype = "float32"  # which the kernels read besides float32
 
     def __init__(self, framework: Framework[Array], model_name: str, model: Array) -> None:
         self.framework, self._model_name, self._model = framework, model_name, model
@@ -46,7 +50,7 @@ class Stage(Generic[Array]):
         """For an input with a head dim: its `view`, or that of a padded copy."""
         is_reversed = self.needs_forward_strides and view.runs_backwards
         if is_reversed or not self.is_usable(array, view):
-            array = self.framework.padded_copy(array, _width(array, view))
+            array = self.framework.padded_copy(array, self._width(array, view))
             view = self.framework.view(name, array)
         self.arrays[name] = array
         return view
@@ -56,7 +60,7 @@ class Stage(Generic[Array]):
         framework = self.framework
         self._check_type(name, array)
         dtype = framework.dtype_name(array)
-        readable = ("float32", framework.dtype_name(self._model))
+        readable = ("float32", self.logits_dtype)
         to_fp32 = name in LOGITS and "float" in dtype and dtype not in readable
         if to_fp32:
             framework.check_readable(name, array)
@@ -75,7 +79,7 @@ class Stage(Generic[Array]):
 
     def is_usable(self, array: Array, view: _core.View) -> bool:
         # An empty array is addressable at any width, but its width must still match the others'.
-        is_padded = _width(array, view) == array.shape[-1]
+        is_padded = self._width(array, view) == array.shape[-1]
         return view.addressable and self.framework.is_plain(array) and is_padded
 
     def unpadded(self, result: Array, dim: int) -> Array:
@@ -85,6 +89,11 @@ class Stage(Generic[Array]):
         copy = self.framework.empty(self._model, (*result.shape[:-1], dim))
         self.framework.copy_unpadded(copy, result)
         return copy
+
+    def _width(self, array: Array, view: _core.View) -> int:
+        """The head dim that the kernel sees."""
+        dim = array.shape[-1]
+        return dim + -dim % self.gpu_dim_multiple if view.on_gpu else dim
 
     def _check_type(self, name: str, array: Array) -> None:
         if not isinstance(array, self.framework.array_type):
@@ -108,11 +117,16 @@ class StagedCall(Stage[Array]):
         if call.out is not None:
             views["out"] = self.view("out", call.out)
             framework.check_writable("out", call.out)
+        if framework.dtype_name(call.k) == FP8:
+            self.gpu_dim_multiple = _GPU_FP8_DIM_MULTIPLE
+        self.logits_dtype = result_dtype(
+            framework.dtype_name(call.q if call.out is None else call.out)
+        )
         for field, kind in _OPERANDS[call.kind]:
             value = getattr(call, field)
             if value is None and kind != "required_tensor":
                 continue
-            if kind != "offset" or isinstance(value, framework.array_type):
+            if kind not in _NUMBER_KINDS or isinstance(value, framework.array_type):
                 views[field] = self.add_operand(name_in(call, field), value)
         self.call = call._replace(**views)
         self.requirements = _core.requirements_of(self.call, saves)
@@ -123,9 +137,3 @@ class StagedCall(Stage[Array]):
             if view is not views[name]:
                 # The default scale was fixed before padding changed the head dim.
                 self.call = self.call._replace(**{name: view}, scale=self.requirements.scale)
-
-
-def _width(array: Array, view: _core.View) -> int:
-    """The head dim that the kernel sees."""
-    dim = array.shape[-1]
-    return dim + -dim % _GPU_DIM_MULTIPLE if view.on_gpu else dim

@@ -92,6 +92,29 @@ void check_sizes_agree(const Inputs& inputs) {
   }
 }
 
+/// Also checks that q, k and v share a device.
+device::Fp8 check_dtypes(const Inputs& inputs) {
+  const KeyLayout& keys = key_layout_of(inputs);
+  const ConstView& q = inputs.q;
+  if (!is_floating_point(q.dtype) && q.dtype != DType::e4m3) {
+    refuse_type("q"_arg, " has dtype ", q.dtype,
+                ", but it must be fp16, bf16, e4m3 or, on the CPU, fp32");
+  }
+  if (inputs.k.dtype != DType::e4m3 && inputs.v.dtype != DType::e4m3) {
+    check_alike(keys.k_name, inputs.k, "q", q);
+    check_alike(keys.v_name, inputs.v, "q", q);
+    return device::Fp8::none;
+  }
+  check_same_device(keys.k_name, inputs.k, q.device);
+  check_alike(keys.v_name, inputs.v, keys.k_name, inputs.k);
+  if (q.dtype != DType::e4m3) return device::Fp8::kv;
+  if (inputs.fp8_out != DType::fp16 && inputs.fp8_out != DType::bf16) {
+    refuse_type("out"_arg, " has dtype ", inputs.fp8_out, ", but it must be fp16 or bf16, since ",
+                "q"_arg, " has e4m3");
+  }
+  return device::Fp8::qkv;
+}
+
 void check_gpu_limits(Argument name, const ConstView& view) {
   if (view.dtype == DType::fp32) {
     refuse_type(name, " has dtype fp32, but the GPU takes fp16 and bf16; convert the inputs");
@@ -125,18 +148,13 @@ void adopt_requests(Problem& problem, const Requests& requests) {
 }  // namespace
 
 Problem check_inputs(const Inputs& inputs) {
-  const auto& [q, k, v, options, packing, paging] = inputs;
+  const auto& [q, k, v, options, packing, paging, fp8_out] = inputs;
   const KeyLayout& keys = key_layout_of(inputs);
   const Layout& layout = layout_of(inputs);
   check_view("q", q, layout.rank, layout.q);
   check_view(keys.k_name, k, keys.rank, keys.k);
   check_view(keys.v_name, v, keys.rank, keys.v);
-  if (!is_floating_point(q.dtype)) {
-    refuse_type("q"_arg, " has dtype ", q.dtype,
-                ", but it must be fp16, bf16 or, on the CPU, fp32");
-  }
-  check_alike(keys.k_name, k, "q", q);
-  check_alike(keys.v_name, v, "q", q);
+  const device::Fp8 fp8 = check_dtypes(inputs);
   check_sizes_agree(inputs);
   if (on_gpu(q)) {
     check_gpu_limits("q", q);
@@ -146,8 +164,9 @@ Problem check_inputs(const Inputs& inputs) {
   const Sizes queries = sizes_of(q);
   const Sizes values = sizes_of(v);
   Problem problem{
-      .dtype = q.dtype,
+      .dtype = inputs.out_dtype(),
       .device = q.device,
+      .fp8 = fp8,
       .batch = queries.batch,
       .seq_q = queries.seq,
       .seq_k = values.seq,
@@ -174,7 +193,12 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
   const Axes shape = out_shape(problem);
   const ConstView written = out;
   check_view("out", written, shape.rank(), layout_of(inputs).out);
-  check_alike("out", written, "q", inputs.q);
+  if (problem.fp8 == device::Fp8::qkv) {
+    check_same_device("out", written, problem.device);
+    check_dtype("out", written, problem.dtype);
+  } else {
+    check_alike("out", written, "q", inputs.q);
+  }
   check_shape("out", written, shape);
   check_writable("out", written, inputs);
   if (const std::optional<View>& lse = inputs.options.lse) {

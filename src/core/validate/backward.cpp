@@ -108,6 +108,9 @@ View as_result(const ConstView& view) {
 
 BackwardProblem check_backward(const BackwardCall& call) {
   const BackwardTensors& tensors = call.tensors;
+  if (tensors.k.dtype == DType::e4m3) {
+    refuse_type("k"_arg, " has dtype e4m3, which is for inference only and has no backward");
+  }
   BackwardProblem problem{check_inputs(inputs_of(call))};
   check_tensors(problem, call);
   const auto gradients = gradients_of(tensors);

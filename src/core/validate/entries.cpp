@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "core/describe.hpp"
 #include "core/validate/paging.hpp"
+#include "core/validate/scales.hpp"
 
 namespace tileattn {
 namespace {
@@ -79,9 +81,44 @@ void check_rows_apart(std::vector<WrittenRows> writes) {
          ", but a row takes one token; copy a shared page first");
 }
 
+void check_slot_entries(const AppendProblem& problem, bool is_strict) {
+  std::vector<std::pair<int64_t, int64_t>> writes;
+  for (int64_t token = 0; token < problem.requests.new_tokens; ++token) {
+    const int64_t slot = read_index(problem.slots, token);
+    if (slot >= problem.requests.capacity) {
+      refuse("slots"_arg, "[", token, "] is ", slot, ", but ", "k_cache"_arg, " has only ",
+             problem.requests.capacity, " slots");
+    }
+    if (is_strict && slot >= 0) writes.emplace_back(slot, token);
+  }
+  std::ranges::sort(writes);
+  const auto clash = std::ranges::adjacent_find(writes, {}, &std::pair<int64_t, int64_t>::first);
+  if (clash == writes.end()) return;
+  refuse("slots"_arg, " gives tokens ", clash[0].second, " and ", clash[1].second,
+         " both the slot ", clash->first, ", but a slot takes one token");
+}
+
+/// Calls f(sequence) for each one that has rows. The scales of the others are never read.
+template <class F>
+void for_each_sequence(const Requests& requests, const Strided& cu_seqlens_k, F f) {
+  const int64_t used = used_sequences(requests.batch, requests.cu_seqlens, cu_seqlens_k);
+  for (int64_t sequence = 0; sequence < used; ++sequence) {
+    const Span rows = token_rows(requests.cu_seqlens, sequence, used, requests.new_tokens);
+    if (rows.begin < rows.end) f(sequence);
+  }
+}
+
 }  // namespace
 
 void check_entries(const Problem& problem, bool is_strict) {
+  if (problem.q_scale.tensor || problem.k_scale.tensor || problem.v_scale.tensor) {
+    for_each_sequence(requests_of(problem), problem.cu_seqlens_k, [&](int64_t sequence) {
+      check_scale_entries("q_scale", problem.q_scale, sequence, problem.kv_heads);
+      check_scale_entries("k_scale", problem.k_scale, sequence, problem.kv_heads);
+      check_scale_entries("v_scale", problem.v_scale, sequence, problem.kv_heads);
+    });
+  }
+  if (!problem.paged()) return;
   for_each_request(
       requests_of(problem), kQueryNames, is_strict,
       [&](int64_t request, int64_t length, int64_t queries) {
@@ -94,6 +131,13 @@ void check_entries(const Problem& problem, bool is_strict) {
 }
 
 void check_entries(const AppendProblem& problem, bool is_strict) {
+  if (problem.k_scale.tensor || problem.v_scale.tensor) {
+    for_each_sequence(problem.requests, {}, [&](int64_t sequence) {
+      check_scale_entries("k_scale", problem.k_scale, sequence, problem.kv_heads);
+      check_scale_entries("v_scale", problem.v_scale, sequence, problem.kv_heads);
+    });
+  }
+  if (problem.slots) return check_slot_entries(problem, is_strict);
   std::vector<WrittenRows> writes;
   for_each_request(problem.requests, kNewKeyNames, is_strict,
                    [&](int64_t request, int64_t length, int64_t tokens) {

@@ -35,14 +35,18 @@ Strided checked_page_table(const ConstView& table, std::int64_t batch, const Con
   return entries;
 }
 
+void check_page_count(const ConstView& k_cache) {
+  if (on_gpu(k_cache) && k_cache.shape[0] > kGpuMostPages) {
+    refuse("k_cache"_arg, " has ", k_cache.shape[0], " pages, but the GPU takes fewer than 2^31");
+  }
+}
+
 std::int64_t checked_capacity(const Paging& paging, const ConstView& k_cache) {
   const std::int64_t pages = k_cache.shape[0];
   const std::int64_t page_size = k_cache.shape[1];
   const std::int64_t pages_of_request = paging.page_table ? paging.page_table->shape[1] : 1;
   if (pages == 0 || page_size == 0) return 0;
-  if (on_gpu(k_cache) && pages > kGpuMostPages) {
-    refuse("k_cache"_arg, " has ", pages, " pages, but the GPU takes fewer than 2^31");
-  }
+  check_page_count(k_cache);
   const int bits = on_gpu(k_cache) ? kGpuCapacityBits : kCpuCapacityBits;
   if (pages_of_request > (std::int64_t{1} << bits) / page_size) {
     refuse(paging.page_table ? "page_table"_arg : "k_cache"_arg, " gives a request ",
@@ -84,6 +88,22 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
   }
   requests.capacity = checked_capacity(paging, k_cache);
   return requests;
+}
+
+std::pair<Requests, Strided> check_slots(const Slots& slots, const ConstView& tokens,
+                                         const ConstView& k_cache) {
+  const Strided indices = checked_indices("slots", slots.indices, 1, "(tokens,)", k_cache);
+  const Axes shape{tokens.shape[0]};
+  if (slots.indices.shape != shape) {
+    refuse("slots"_arg, " has shape ", slots.indices.shape, ", but it must be (tokens,) = ", shape,
+           ", the tokens of ", "k"_arg);
+  }
+  check_page_count(k_cache);
+  const Cache cache{.pages = k_cache.shape[0], .page_size = k_cache.shape[1]};
+  // The sizes of a view without elements are unbounded, and their product could overflow.
+  const std::int64_t capacity = k_cache.empty() ? 0 : cache.pages * cache.page_size;
+  return {{.batch = 1, .new_tokens = tokens.shape[0], .capacity = capacity, .cache = cache},
+          indices};
 }
 
 void check_apart_from_paging(Argument name, const ConstView& view, const Paging& paging,

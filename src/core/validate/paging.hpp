@@ -1,6 +1,8 @@
 // The checks of calls on a KV cache. Each throws an Error that names the argument.
 #pragma once
 
+#include <utility>
+
 #include "core/refusal.hpp"
 #include "core/requests.hpp"
 #include "tileattn/paged.hpp"
@@ -20,6 +22,10 @@ inline constexpr TokenNames kNewKeyNames{"k", "cu_seqlens"};
 Requests check_paging(const Paging& paging, const ConstView& tokens, const ConstView& k_cache,
                       TokenNames names);
 
+/// The same for slots, whose tokens count as one request. Also returns the slots themselves.
+std::pair<Requests, Strided> check_slots(const Slots& slots, const ConstView& tokens,
+                                         const ConstView& k_cache);
+
 /// Refuses a view that is to be written if it overlaps a tensor of the paging.
 void check_apart_from_paging(Argument name, const ConstView& view, const Paging& paging,
                              TokenNames names);
@@ -29,16 +35,17 @@ struct AppendCall {
   const View& v_cache;
   const ConstView& k;
   const ConstView& v;
-  const Paging& paging;
   const AppendOptions& options;
+  const Paging* paging = nullptr;  ///< either this or `slots` is given
+  const Slots* slots = nullptr;
 };
 
 /// Any layout of k and v passes, so that the Python layer can refuse bad input before it copies.
 AppendProblem check_append(const AppendCall& call);
 
-/// Refuses the first length, page or offset that would make a result wrong. They must be in host
-/// memory. With `is_strict` it also refuses those that have a meaning but are seldom meant, such as
-/// a length below the request's new tokens.
+/// Refuses the first length, page, offset, slot or scale that would make a result wrong. They must
+/// be in host memory. With `is_strict` it also refuses those that have a meaning but are seldom
+/// meant, such as a length below the request's new tokens.
 void check_entries(const Problem& problem, bool is_strict);
 void check_entries(const AppendProblem& problem, bool is_strict);
 

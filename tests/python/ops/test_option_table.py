@@ -43,7 +43,8 @@ def test_each_argument_arrives_under_its_own_name(monkeypatch, function, kind):
 
 def test_the_tensors_come_first_and_among_them_those_with_a_gradient():
     def rank(option):
-        return not option.has_gradient, not option.elements, option.name == "q_offset"
+        is_saved = option.elements and option.kind != "scale"  # FP8 has no backward
+        return not option.has_gradient, not is_saved, option.name == "q_offset"
 
     assert sorted(_core.OPTIONS, key=rank) == _core.OPTIONS
 
@@ -57,9 +58,15 @@ def test_the_operators_keep_the_arguments_that_exported_programs_pass():
         "max_seqlen_q max_seqlen_k "
     )
     paged = f"seqlens_k page_table cu_seqlens check batch_invariant {dense}"
+    fp8 = "q_scales q_scale k_scales k_scale v_scales v_scale out_dtype "
+    append = (
+        "k_cache v_cache k v rotary_cos rotary_sin rotary_interleaved seqlens_k page_table "
+        "cu_seqlens check "
+    )
     for name, required, optional in [
-        ("attention", dense, "batch_invariant "),
-        ("attention_paged", paged, ""),
+        ("attention", dense, f"batch_invariant {fp8}"),
+        ("attention_paged", paged, fp8),
+        ("append_kv", append, "slots k_scales k_scale v_scales v_scale "),
     ]:
         arguments = getattr(torch.ops.tileattn, name).default._schema.arguments
         names = "".join(f"{argument.name} " for argument in arguments)

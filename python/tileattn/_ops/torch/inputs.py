@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from tileattn._arguments import refusal, wrong_type
-from tileattn._arrays.torch_tensors import check_storage
+from tileattn._arrays.torch_tensors import check_storage, is_fp8
 from tileattn._ops.call import DIFFERENTIABLE_COUNT, PAGED, Call, named_arguments
+
+# FP8 keeps its dtype, because it comes with scales.
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -45,6 +48,8 @@ def refuse_missing_gradients(call: Call) -> None:
     """Refuses a call that would cut a tensor off from its gradient."""
     if call.kind == PAGED:
         refuse_gradients("attention_paged", named_arguments(call))
+    elif is_fp8(call.k):
+        refuse_gradients("attention on float8_e4m3fn", named_arguments(call))
     if call.alibi_slopes is not None and any_requires_grad([call.alibi_slopes]):
         raise ValueError(
             "alibi_slopes requires grad, but the slopes get no gradient; "
@@ -69,4 +74,4 @@ def refuse_gradients(function: str, arguments: Iterable[tuple[str, object]]) -> 
 
 
 def _is_castable(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return isinstance(value, Tensor) and value.dtype in _CASTABLE

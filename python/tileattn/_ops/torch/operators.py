@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from tileattn import _core
 from tileattn._arguments import as_bool, refusal
-from tileattn._arrays.torch_tensors import FRAMEWORK
+from tileattn._arrays.torch_tensors import FRAMEWORK, is_fp8, result_dtype_of
 from tileattn._core import Config
 from tileattn._ops import kernels
 from tileattn._ops.call import DENSE, PACKED, PAGED, Append, Call, Merge, Results, Signature
@@ -39,6 +39,8 @@ _SCHEMA_OF_KIND = {
     "probability": ["float {0}"],
     "window": ["SymInt? {0}_left", "SymInt? {0}_right"],
     "config": ["str? {0}"],
+    "scale": ["Tensor? {0}s", "float? {0}"],
+    "dtype": ["ScalarType? {0}"],
 }
 # Saved programs pass these by position, so they never move. Every other option follows them with a
 # default, in the order of the table.
@@ -48,6 +50,7 @@ _REQUIRED = (
     "deterministic", "config", "max_seqlen_q", "max_seqlen_k",
 )  # fmt: skip
 _REQUIRED_PAGED = ("seqlens_k", "page_table", "cu_seqlens", "check", "batch_invariant", *_REQUIRED)
+_SCALES = ("q_scale", "k_scale", "v_scale")
 _SMALLEST_BUDGET = 1e-9
 
 
@@ -55,7 +58,10 @@ def _options_of(required: Sequence[str], calls: int) -> tuple[tuple[str, str], .
     """The names and kinds of the options of the operator for these kinds of call, in order."""
     kinds = dict.fromkeys("qkv", "input") | {option.name: option.kind for option in _core.OPTIONS}
     taken = [option.name for option in _core.OPTIONS if option.calls & calls]
-    return tuple((name, kinds[name]) for name in dict.fromkeys([*required, *taken]))
+    options = [(name, kinds[name]) for name in dict.fromkeys([*required, *taken])]
+    # With FP8 queries `out` decides the result's dtype. This is no option, and keeps its place.
+    options.insert(options.index(("v_scale", "scale")) + 1, ("out_dtype", "dtype"))
+    return tuple(options)
 
 
 _UNPAGED, _PAGED = _options_of(_REQUIRED, DENSE | PACKED), _options_of(_REQUIRED_PAGED, PAGED)
@@ -63,7 +69,7 @@ _UNPAGED, _PAGED = _options_of(_REQUIRED, DENSE | PACKED), _options_of(_REQUIRED
 
 def _schema_of(options: Sequence[tuple[str, str]], required: Sequence[str]) -> str:
     return ", ".join(
-        argument.format(name) + ("" if name in required else f"={Call._field_defaults[name]}")
+        argument.format(name) + ("" if name in required else f"={Call._field_defaults.get(name)}")
         for name, kind in options
         for argument in _SCHEMA_OF_KIND[kind]
     )
@@ -73,9 +79,11 @@ def arguments_of(call: Call) -> tuple[Any, ...]:
     """As the schema of the call's operator has them. Refuses what that would convert silently."""
     arguments: list[Any] = []
     for name, kind in _PAGED if call.kind == PAGED else _UNPAGED:
-        value = getattr(call, name)
-        if kind == "offset":
-            arguments += [value, None] if isinstance(value, Tensor) else [None, value]
+        value = getattr(call, "out" if kind == "dtype" else name)
+        if kind in ("offset", "scale"):
+            arguments += _tensor_and_number(value)
+        elif kind == "dtype":
+            arguments.append(value.dtype if value is not None and is_fp8(call.q) else None)
         elif kind == "window":
             arguments += [None, None] if value is None else _sides_of(value)
         elif kind == "flag" or (kind == "optional_flag" and value is not None):
@@ -83,6 +91,26 @@ def arguments_of(call: Call) -> tuple[Any, ...]:
         else:
             arguments.append(value._short_form if isinstance(value, Config) else value)
     return tuple(arguments)
+
+
+def append_arguments_of(append: Append) -> tuple[Any, ...]:
+    *others, k_scale, v_scale = append
+    return (*others, *_tensor_and_number(k_scale), *_tensor_and_number(v_scale))
+
+
+def _append_of(arguments: Sequence[Any]) -> Append:
+    """The reverse of `append_arguments_of`. The dispatcher drops last arguments that are None."""
+    dropped = [None] * (len(Append._fields) + 2 - len(arguments))
+    *others, k_scales, k_scale, v_scales, v_scale = *arguments, *dropped
+    return Append._make((*others, _either(k_scales, k_scale), _either(v_scales, v_scale)))
+
+
+def _tensor_and_number(value: object) -> list[Any]:
+    return [value, None] if isinstance(value, Tensor) else [None, value]
+
+
+def _either(tensor: Tensor | None, number: object) -> object:
+    return number if tensor is None else tensor
 
 
 def _sides_of(window: object) -> list[Any]:
@@ -100,16 +128,23 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
     split_ones = operator.itemgetter(
         *map(names.index, ("q_offsets", "q_offset", "window_left", "window_right", "cu_seqlens_q"))
     )
-    signature = Signature(Call, [*names, "q_offset", "window", "kind", "return_lse"])
+    signature = Signature(Call, [*names, "q_offset", "window", "kind", "return_lse", *_SCALES])
+    scale_places = [names.index(f"{name}s") for name in _SCALES]
+    dtype_place = names.index("out_dtype")
     is_paged = "seqlens_k" in names
 
     def call_of(arguments: Sequence[Any]) -> Call:
         offsets, offset, left, right, starts = split_ones(arguments)
         kind = PAGED if is_paged else DENSE if starts is None else PACKED
-        joined = (offset if offsets is None else offsets, (left, right), kind, True)
         # The dispatcher drops the last arguments where they equal their defaults.
-        call: Call = signature.bind((*arguments, *defaults[len(arguments) :], *joined))
-        return call
+        values = (*arguments, *defaults[len(arguments) :])
+        scales = [_either(values[place], values[place + 1]) for place in scale_places]
+        joined = (_either(offsets, offset), (left, right), kind, True, *scales)
+        call: Call = signature.bind((*values, *joined))
+        if values[dtype_place] is None:
+            return call
+        shape = (*call.q.shape[:-1], call.v.shape[-1])
+        return call._replace(out=call.q.new_empty(shape, dtype=values[dtype_place]))
 
     return call_of
 
@@ -129,7 +164,8 @@ def _fake_results(call: Call) -> tuple[Tensor, Tensor]:
             text = f" must have {rank} axes, but its shape is {tuple(tensor.shape)}"
             raise refusal(ValueError, name, text)
     *batch, seq_q, heads, _ = call.q.shape
-    out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]))
+    dtype = result_dtype_of(call.q) if call.out is None else call.out.dtype
+    out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]), dtype=dtype)
     return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
 
 
@@ -250,9 +286,10 @@ def _register() -> None:
     define(
         "append_kv",
         "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
-        "Tensor? rotary_sin, bool rotary_interleaved, Tensor seqlens_k, Tensor? page_table, "
-        "Tensor? cu_seqlens, bool check) -> ()",
-        lambda *arguments: kernels.append_kv(FRAMEWORK, Append(*arguments)),
+        "Tensor? rotary_sin, bool rotary_interleaved, Tensor? seqlens_k, Tensor? page_table, "
+        "Tensor? cu_seqlens, bool check, Tensor? slots=None, Tensor? k_scales=None, "
+        "float? k_scale=None, Tensor? v_scales=None, float? v_scale=None) -> ()",
+        lambda *arguments: kernels.append_kv(FRAMEWORK, _append_of(arguments)),
         lambda *_: None,
     )
     define(

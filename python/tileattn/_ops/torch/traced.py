@@ -40,7 +40,7 @@ def attention(call: Call) -> Any:
         out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
     else:
         out, lse = torch.ops.tileattn.attention.default(*arguments)
-    # An operator knows neither `out` nor `return_lse`.
+    # An operator knows neither the memory of `out` nor `return_lse`.
     if call.out is not None:
         out = _copy_into(call.out, out)
     return (out, lse) if returns_lse else out
@@ -48,7 +48,7 @@ def attention(call: Call) -> Any:
 
 def append_kv(append: Append) -> None:
     inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
-    torch.ops.tileattn.append_kv.default(*append)
+    torch.ops.tileattn.append_kv.default(*operators.append_arguments_of(append))
 
 
 def merge(arguments: Merge) -> Any:
