@@ -45,7 +45,8 @@ target_compile_definitions(tileattn_tests PRIVATE
 target_precompile_headers(tileattn_tests PRIVATE <gmock/gmock.h> <filesystem> <future> <random>)
 # The float64 reference is the exception: it does real work.
 set_source_files_properties(
-  cpp/cpu_amx_test.cpp cpp/cpu_backward_test.cpp cpp/cpu_kernel_test.cpp cpp/cpu_kv_splits_test.cpp
+  cpp/cpu_amx_test.cpp cpp/cpu_backward_test.cpp cpp/cpu_fp8_test.cpp cpp/cpu_kernel_test.cpp
+  cpp/cpu_kv_splits_test.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 # The AMX kernels once more, on a model of the tile instructions and without AVX-512.

@@ -23,7 +23,7 @@ struct InstructionSet {
   int max_task_rows;
   int max_backward_task_rows;
 
-  /// If this is set, `forward` and `backward` take only bf16.
+  /// If this is set, `forward` and `backward` take only problems whose `dtype` is bf16.
   const InstructionSet* for_other_dtypes = nullptr;
 
   /// Computes tasks until the schedule has none left. Threads may share the schedule.

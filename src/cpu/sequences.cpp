@@ -80,6 +80,13 @@ std::vector<Sequence> sequences_of(const Problem& problem) {
   return sequences;
 }
 
+float read_scale(const Scale& scale, std::int64_t batch, std::int64_t kv_head) {
+  const Strided& tensor = scale.tensor;
+  if (!tensor) return scale.number;
+  const std::int64_t at = batch * tensor.batch_stride + kv_head * tensor.head_stride;
+  return static_cast<const float*>(tensor.data)[at];
+}
+
 float kept_dropout_gain(const Problem& problem) {
   return device::DropoutRate::of(problem.dropout).gain;
 }

@@ -1,4 +1,4 @@
-// What varies by sequence: its bounds, its pages and its dropout mask. The kernels call these out
+// What varies by sequence: its bounds, pages, scales and dropout mask. The kernels call these out
 // of line, because they may not call inline functions from elsewhere: see simd/vector.hpp.
 #pragma once
 
@@ -42,6 +42,8 @@ KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row);
 /// They cover every row of q and of k: packed rows outside all sequences form sequences in which no
 /// key may be read.
 std::vector<Sequence> sequences_of(const Problem& problem);
+
+float read_scale(const Scale& scale, std::int64_t batch, std::int64_t kv_head);
 
 /// The factor by which dropout multiplies a probability that it keeps.
 float kept_dropout_gain(const Problem& problem);

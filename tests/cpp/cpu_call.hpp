@@ -118,6 +118,19 @@ inline testing::AssertionResult matches(const Tensor& tensor, const std::vector<
   return testing::AssertionSuccess();
 }
 
+/// Takes a view of (batch, kv_heads).
+inline Scale scale_of(const View& view) {
+  return {.tensor = {
+              .data = view.data, .batch_stride = view.strides[0], .head_stride = view.strides[1]}};
+}
+
+inline float scale_at(const Scale& scale, std::int64_t batch, std::int64_t kv_head) {
+  const Strided& tensor = scale.tensor;
+  if (!tensor) return scale.number;
+  return static_cast<const float*>(
+      tensor.data)[reference::offset({tensor.batch_stride, tensor.head_stride}, {batch, kv_head})];
+}
+
 struct Spec {
   DType dtype = DType::fp32;
   std::int64_t batch = 1;
@@ -131,15 +144,18 @@ struct Spec {
   double scale = 1 / std::sqrt(static_cast<double>(dim));
   Layout layout = {};
   unsigned seed = 0;
+  device::Fp8 fp8 = device::Fp8::none;
 };
 
 /// The inputs start unit-normal.
 struct Call {
   explicit Call(const Spec& s)
       : spec(s),
-        q(s.dtype, {s.batch, s.seq_q, s.heads, s.dim}, s.layout),
-        k(s.dtype, {s.batch, s.seq_k, s.kv_heads, s.dim}, s.layout),
-        v(s.dtype, {s.batch, s.seq_k, s.kv_heads, s.dim_v}, s.layout),
+        q(s.fp8 == device::Fp8::qkv ? DType::e4m3 : s.dtype, {s.batch, s.seq_q, s.heads, s.dim},
+          s.layout),
+        k(s.fp8 == device::Fp8::none ? s.dtype : DType::e4m3, {s.batch, s.seq_k, s.kv_heads, s.dim},
+          s.layout),
+        v(k.view().dtype, {s.batch, s.seq_k, s.kv_heads, s.dim_v}, s.layout),
         out(s.dtype, {s.batch, s.seq_q, s.heads, s.dim_v}, s.layout),
         lse(DType::fp32, {s.batch, s.heads, s.seq_q}, s.layout),
         options{.causal = s.causal, .scale = s.scale} {
@@ -164,6 +180,10 @@ struct Call {
     const auto* offsets = std::get_if<ConstView>(&options.q_offset);
     return {.dtype = spec.dtype,
             .device = {},
+            .fp8 = spec.fp8,
+            .q_scale = q_scale,
+            .k_scale = k_scale,
+            .v_scale = v_scale,
             .batch = spec.batch,
             .seq_q = spec.seq_q,
             .seq_k = spec.seq_k,
@@ -197,7 +217,13 @@ struct Call {
   void run(const InstructionSet& isa, int threads = 1) const { attention(problem(), isa, threads); }
 
   [[nodiscard]] reference::Result expected() const {
-    return reference::attention(q.view(), k.view(), v.view(), options);
+    reference::Inputs inputs(q.view(), k.view(), v.view(), options);
+    if (spec.fp8 != device::Fp8::none) {
+      dequantise(inputs.q, q.view().shape, q_scale);
+      dequantise(inputs.k, k.view().shape, k_scale);
+      dequantise(inputs.v, v.view().shape, v_scale);
+    }
+    return reference::attention(inputs, options);
   }
 
   void expect_results(const InstructionSet& isa, const reference::Result& result) const {
@@ -212,6 +238,7 @@ struct Call {
   Spec spec;
   Tensor q, k, v, out, lse;
   AttentionOptions options;
+  Scale q_scale, k_scale, v_scale;
 
  private:
   using Stride = std::int64_t Strided::*;
@@ -219,6 +246,13 @@ struct Call {
   static constexpr Stride kHead = &Strided::head_stride;
   static constexpr Stride kRow = &Strided::row_stride;
   static constexpr Stride kKey = &Strided::key_stride;
+
+  void dequantise(std::vector<double>& values, const Axes& shape, const Scale& scale) const {
+    auto value = values.begin();
+    reference::for_each_index(shape, [&](const Axes& at) {
+      *value++ *= scale_at(scale, at[0], at[2] * spec.kv_heads / shape[2]);
+    });
+  }
 
   static Strided strided(const std::optional<ConstView>& view, std::initializer_list<Stride> axes) {
     if (!view) return {};

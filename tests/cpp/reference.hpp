@@ -25,6 +25,7 @@ struct Format {
   int mantissa_bits;
 
   static constexpr Format of(DType dtype) {
+    if (dtype == DType::e4m3) return {.exponent_bits = 4, .mantissa_bits = 3};
     if (dtype == DType::fp16) return {.exponent_bits = 5, .mantissa_bits = 10};
     return {.exponent_bits = 8, .mantissa_bits = dtype == DType::bf16 ? 7 : 23};
   }
@@ -38,6 +39,9 @@ struct Format {
     return sign_bit() - (1U << mantissa_bits);
   }
 
+  /// e4m3 has no infinity: its last binade holds numbers and one NaN, and rounding saturates.
+  [[nodiscard]] constexpr bool saturates() const { return bytes() == 1; }
+
   /// The distance between the format's numbers around a finite x.
   [[nodiscard]] double step(double x) const {
     return std::ldexp(1.0, std::max(std::ilogb(x), min_exponent()) - mantissa_bits);
@@ -45,7 +49,8 @@ struct Format {
 
   [[nodiscard]] double decode(std::uint32_t bits) const {
     if ((bits & sign_bit()) != 0) return -decode(bits ^ sign_bit());
-    if (bits >= infinity()) return bits == infinity() ? kInfinity : kNaN;
+    if (bits == sign_bit() - 1) return kNaN;
+    if (bits >= infinity() && !saturates()) return bits == infinity() ? kInfinity : kNaN;
     const std::uint32_t binade = std::max(bits >> mantissa_bits, 1U) - 1;
     const std::uint32_t steps = bits - (binade << mantissa_bits);
     return std::ldexp(steps, static_cast<int>(binade) + min_exponent() - mantissa_bits);
@@ -55,7 +60,8 @@ struct Format {
   [[nodiscard]] std::uint32_t encode(double x) const {
     if (std::isnan(x)) return sign_bit() - 1;
     if (std::signbit(x)) return sign_bit() | encode(-x);
-    if (x >= std::ldexp(1.0, 2 - min_exponent())) return infinity();
+    if (saturates() && x >= decode(sign_bit() - 2)) return sign_bit() - 2;
+    if (!saturates() && x >= std::ldexp(1.0, 2 - min_exponent())) return infinity();
     const std::uint32_t binade = std::max(std::ilogb(x), min_exponent()) - min_exponent();
     return (binade << mantissa_bits) + static_cast<std::uint32_t>(std::nearbyint(x / step(x)));
   }
@@ -86,6 +92,8 @@ inline double load(const ConstView& view, const Axes& index) {
       return static_cast<double>(as(std::int64_t{}));
     case DType::fp32:
       return as(float{});
+    case DType::e4m3:
+      return Format::of(view.dtype).decode(as(std::uint8_t{}));
     default:
       return Format::of(view.dtype).decode(as(std::uint16_t{}));
   }
@@ -117,6 +125,8 @@ inline void store(const View& view, const Axes& index, double value) {
       return put(static_cast<std::int64_t>(value));
     case DType::fp32:
       return put(std::bit_cast<float>(Format::of(view.dtype).encode(value)));
+    case DType::e4m3:
+      return put(static_cast<std::uint8_t>(Format::of(view.dtype).encode(value)));
     default:
       return put(static_cast<std::uint16_t>(Format::of(view.dtype).encode(value)));
   }
@@ -230,9 +240,7 @@ struct Inputs {
   std::vector<double> q, k, v;
 };
 
-inline Result attention(const ConstView& q, const ConstView& k, const ConstView& v,
-                        const AttentionOptions& options = {}) {
-  const Inputs in(q, k, v, options);
+inline Result attention(const Inputs& in, const AttentionOptions& options) {
   Result result{.out = std::vector<double>(in.batch * in.seq_q * in.heads * in.dim_v),
                 .lse = std::vector<double>(in.batch * in.heads * in.seq_q)};
   result.lse_terms.resize(result.lse.size());
@@ -265,6 +273,11 @@ inline Result attention(const ConstView& q, const ConstView& k, const ConstView&
     }
   });
   return result;
+}
+
+inline Result attention(const ConstView& q, const ConstView& k, const ConstView& v,
+                        const AttentionOptions& options = {}) {
+  return attention(Inputs(q, k, v, options), options);
 }
 
 /// Each is row-major in the shape of its tensor, and empty if there is none.

@@ -8,6 +8,7 @@
 #include "cpu/simd/amx_gemm.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/packed_rows.hpp"
+#include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
@@ -92,6 +93,25 @@ class TileRows {
       if (rest != 0) {
         *to = Words{};
         std::memcpy(to, from, rest * sizeof(Bf16));
+      }
+    }
+  }
+
+  /// Every e4m3 is also a bf16, and so the high half of its fp32.
+  void pack(RowSource<E4m3> source, Index first, Index rows, Index available) {
+    const Index width = width_;
+    const Index step_stride = rows_.from(0, 0).step_stride;
+    for (Index row = 0; row < rows; ++row) {
+      const E4m3* const from = source.row(row);
+      prefetch(source.row_to_prefetch(row, available), 0, width);
+      const auto widened = [&](Index i) {
+        const Floats numbers = i < width ? load(from + i, width - i) : Floats{};
+        return __builtin_convertvector(bit_cast<Words>(numbers) >> 16, HalfWords);
+      };
+      Words* to = &rows_.at(first + row, 0);
+      for (Index i = 0; i < width; i += kStepDepth, to += step_stride) {
+        const Array<HalfWords, 2> step{{widened(i), widened(i + kLanes)}};
+        std::memcpy(to, &step, sizeof(step));
       }
     }
   }

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "cpu/simd/vector.hpp"
+#include "device/shared/element.hpp"
 #include "device/shared/saved.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
@@ -94,6 +95,43 @@ struct Fp16 {
     return __builtin_convertvector(half | (bit_cast<Words>(x) >> 16 & 0x8000), Packed);
   }
 #endif
+};
+
+struct E4m3 {
+  std::uint8_t bits;
+
+  using Packed = Bytes;
+
+  /// By way of the fp16 with the same exponent and mantissa, which is 256 times smaller.
+  static Floats widen(Packed x) {
+#ifdef __AVX512F__  // GCC 12 would convert each half by itself
+    const auto extended = bit_cast<HalfWords>(_mm256_cvtepi8_epi16(bit_cast<__m128i>(x)));
+#elif defined(__AVX2__)
+    const auto extended =
+        bit_cast<HalfWords>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(bit_cast<std::int64_t>(x))));
+#else
+    using SignedBytes [[gnu::vector_size(kLanes)]] = std::int8_t;
+    const auto extended = __builtin_convertvector(bit_cast<SignedBytes>(x), HalfWords);
+#endif
+    // The exponent's top bit now copies the sign. It must be set for NaN alone, and only there
+    // does adding a last place carry into it.
+    const HalfWords half = extended << 7;
+    return Fp16::widen(half ^ ((half + 0x80) & 0x4000)) * 256;
+  }
+
+  /// Saturates at ±448.
+  static Packed narrow(Floats x) {
+    constexpr unsigned kExtraMantissaBits = 23 - 3;
+    constexpr unsigned kExtraBias = (127 - 7) << 23;
+    constexpr float kAligner = 0x1p14F;  // its last place is the step between subnormals
+
+    const Floats size = min(abs(x), broadcast(device::kLargestE4m3));
+    const Words normal = shift_rounding(bit_cast<Words>(size) - kExtraBias, kExtraMantissaBits);
+    const Words subnormal = bit_cast<Words>(size + kAligner) - bit_cast<unsigned>(kAligner);
+    Words byte = (size < 0x1p-6F ? subnormal : normal) | (bit_cast<Words>(x) >> 24 & 0x80);
+    byte = bit_cast<Words>(abs(x)) > 0x7f800000 ? Words{} + 0x7f : byte;
+    return __builtin_convertvector(__builtin_convertvector(byte, HalfWords), Packed);
+  }
 };
 
 struct Boolean {

@@ -24,7 +24,7 @@ inline constexpr int kMaxBackwardTaskRows = 192;
 /// Whether P is rounded to the inputs' dtype for its product with V.
 inline constexpr bool kRoundsProbabilities = false;
 
-/// with_element(), over the dtypes that q, k and v may have here.
+/// with_element(), over the values that a problem's `dtype` may have here.
 template <class Visit>
 void with_input_element(DType dtype, Visit visit) {
   with_element(dtype, visit);

@@ -32,7 +32,7 @@ template <class Panel>
 class Panels {
  public:
   Panels(const Problem& problem, Index max_rows)
-      : score_function_(problem),
+      : problem_(problem),
         footprint_(Panel::footprint(problem)),
         memory_(divide_up(max_rows, Panel::kRows) * footprint_),
         panels_(divide_up(max_rows, Panel::kRows)) {}
@@ -40,9 +40,10 @@ class Panels {
   template <class Element>
   void run(const Operands<Element>& operands, const KvSplit& split, KeyTile& tile,
            Products& products) {
+    const ScoreFunction score_function(problem_, operands.product_scale());
     const Index count = divide_up(operands.rows(), Panel::kRows);
     for (Index i = 0; i < count; ++i) {
-      panels_[i].start(operands, i * Panel::kRows, score_function_, &memory_[i * footprint_]);
+      panels_[i].start(operands, i * Panel::kRows, score_function, &memory_[i * footprint_]);
     }
 
     // Tiles end at the same keys wherever a task begins, or the partition would change the sums.
@@ -80,7 +81,7 @@ class Panels {
     return true;
   }
 
-  ScoreFunction score_function_;
+  const Problem& problem_;
   Index footprint_;
   Buffer<Floats> memory_;
   Buffer<Panel> panels_;

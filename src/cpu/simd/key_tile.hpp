@@ -31,8 +31,10 @@ class KeyTile {
       const KeyRun run = operands.run_from(first_ + done);
       const Index rows = min(run.keys, size_ - done);
       const Index available = min(run.keys, prefetch_end - first_ - done);
-      keys_.pack(operands.keys_of(run), done, rows, available);
-      values_.pack(operands.values_of(run), done, rows, available);
+      operands.with_keys_and_values(run, [&](auto k, auto v) {
+        keys_.pack(k, done, rows, available);
+        values_.pack(v, done, rows, available);
+      });
       done += rows;
     }
     if (operands.may_hide_keys()) clear_hidden(operands);

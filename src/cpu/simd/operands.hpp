@@ -11,7 +11,8 @@
 
 namespace tileattn::cpu::TILEATTN_ISA {
 
-/// A task's rows in the forward's tensors.
+/// A task's rows in the forward's tensors. The output has Element, and so has each input that is
+/// not e4m3.
 template <class Element>
 class Operands : public TaskRows {
  public:
@@ -20,34 +21,42 @@ class Operands : public TaskRows {
   [[nodiscard]] KeyRun run_from(Index key) const {
     return key_run(problem_->cache, sequence().batch, sequence().first_key + key);
   }
-  [[nodiscard]] RowSource<Element> keys_of(const KeyRun& run) const {
-    return rows_of(problem_->k, run);
+
+  /// Calls `visit` with the RowSources of a run's keys and of its values.
+  template <class Visit>
+  void with_keys_and_values(const KeyRun& run, Visit visit) const {
+    if (problem_->fp8 == device::Fp8::none) {
+      visit(rows_of<Element>(problem_->k, run), rows_of<Element>(problem_->v, run));
+    } else {
+      visit(rows_of<E4m3>(problem_->k, run), rows_of<E4m3>(problem_->v, run));
+    }
   }
-  [[nodiscard]] RowSource<Element> values_of(const KeyRun& run) const {
-    return rows_of(problem_->v, run);
-  }
-  [[nodiscard]] const Element* query(Index row) const {
-    return static_cast<const Element*>(problem_->q.data) + row_offset(problem_->q, row);
-  }
-  [[gnu::always_inline]] void prefetch_queries(Index first, Index count) const {
-    prefetch_rows(problem_->q, first, count, dim());
+
+  /// Calls `visit` with an element of q, whose type is all that matters.
+  template <class Visit>
+  void with_query_element(Visit visit) const {
+    if (problem_->fp8 == device::Fp8::qkv) return visit(E4m3{});
+    visit(Element{});
   }
 
   /// Where a row's output goes.
   struct Out {
     /// Writes the columns from `first` on, of which `left` exist.
     void write(Floats values, Index first, Index left) const {
+      values *= scale;
       store(values, elements + first, left);
       if (residuals != nullptr) store_residuals<Element>(values, residuals + first);
     }
 
     Element* elements;
     std::uint8_t* residuals;  ///< null if there are none
+    float scale;
   };
 
   /// Also prefetches it.
   [[nodiscard]] Out out(Index row) const {
-    Out out{static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row), nullptr};
+    Out out{static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row), nullptr,
+            value_scale()};
     prefetch_row(out.elements, problem_->dtype, 0, dim_v());
     if (const auto& residuals = problem_->residuals; residuals.row_stride != 0) {
       out.residuals = residuals.data + row_offset(residuals, row);
@@ -69,11 +78,11 @@ class Operands : public TaskRows {
   }
 
  private:
-  [[nodiscard]] RowSource<Element> rows_of(const Rows<const void>& tensor,
-                                           const KeyRun& run) const {
+  template <class Stored>
+  [[nodiscard]] RowSource<Stored> rows_of(const Rows<const void>& tensor, const KeyRun& run) const {
     const Index first = run.page * tensor.batch_stride + run.row * tensor.row_stride +
                         kv_head() * tensor.head_stride;
-    return {.first = static_cast<const Element*>(tensor.data) + first, .stride = tensor.row_stride};
+    return {.first = static_cast<const Stored*>(tensor.data) + first, .stride = tensor.row_stride};
   }
 };
 

@@ -8,6 +8,8 @@
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/score_panel.hpp"
 #include "cpu/simd/softmax.hpp"
+#include "cpu/simd/strided.hpp"
+#include "cpu/simd/task_rows.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
@@ -31,9 +33,11 @@ class QueryPanel : public ScorePanel {
     queries_ = memory;
     output_ = memory + round_up(operands.dim(), kLanes) * width_;
     reset();
-    for (Index column = 0; column < width_; ++column) {
-      load_queries(operands, column, score_function.scale().of_queries);
-    }
+    operands.with_query_element([&]<class Query>(Query /*tag*/) {
+      for (Index column = 0; column < width_; ++column) {
+        load_queries<Query>(operands, column, score_function.scale().of_queries);
+      }
+    });
     Products::make_factor(queries_, operands.dim(), width_);
   }
 
@@ -146,19 +150,21 @@ class QueryPanel : public ScorePanel {
     Products::drop(probabilities, &gains[0], keys.count, width_);
   }
 
-  template <class Element>
-  void load_queries(const Operands<Element>& operands, Index column, float factor) {
+  template <class Query>
+  void load_queries(const TaskRows& task, Index column, float factor) {
     const Index lanes = lanes_used(column);
-    operands.prefetch_queries(first_row_ + (column + 1) * kLanes, kLanes);
-    Array<const Element*, kLanes> rows{};
-    for (int lane = 0; lane < lanes; ++lane) {
-      rows[lane] = operands.query(first_row_ + column * kLanes + lane);
+    const Index first_row = first_row_ + column * kLanes;
+    const Index next_row = first_row + kLanes;
+    for (Index row = next_row; row < min(next_row + kLanes, task.rows()); ++row) {
+      prefetch(task.query<Query>(row), 0, task.dim() * sizeof(Query));
     }
+    Array<const Query*, kLanes> rows{};
+    for (int lane = 0; lane < lanes; ++lane) rows[lane] = task.query<Query>(first_row + lane);
 
-    for (Index first = 0; first < operands.dim(); first += kLanes) {
+    for (Index first = 0; first < task.dim(); first += kLanes) {
       Square square;
       for (int lane = 0; lane < kLanes; ++lane) {
-        square[lane] = lane < lanes ? load(rows[lane] + first, operands.dim() - first) : Floats{};
+        square[lane] = lane < lanes ? load(rows[lane] + first, task.dim() - first) : Floats{};
       }
       square = transposed(square);
       for (int i = 0; i < kLanes; ++i) queries_[(first + i) * width_ + column] = square[i] * factor;

@@ -2,6 +2,7 @@
 // the mask, and its derivative. The forward and the backward know it only through this file.
 #pragma once
 
+#include <cfloat>
 #include <numbers>
 
 #include "core/problem.hpp"
@@ -9,6 +10,11 @@
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
+
+/// The scales of e4m3 inputs can take a factor beyond fp32, and 0 times infinity would be NaN.
+inline float finite_factor(double factor) {
+  return static_cast<float>(min<double>(factor, FLT_MAX));
+}
 
 /// The scale as a product of two factors. The second is positive, so it can wait until the maximum
 /// has been subtracted: huge scores cannot overflow then, and masked ones stay -inf.
@@ -23,9 +29,7 @@ struct Scale {
     return {.of_queries = static_cast<float>(scale / kTiny), .of_scores = kTiny};
   }
 
-  [[nodiscard]] float to_exponent() const {
-    return static_cast<float>(of_scores * std::numbers::log2e);
-  }
+  [[nodiscard]] float to_exponent() const { return finite_factor(of_scores * std::numbers::log2e); }
 };
 
 /// One query row's part of the operands that differ from row to row.
@@ -43,15 +47,16 @@ struct Transformed {
 
 class ScoreFunction {
  public:
-  explicit ScoreFunction(const Problem& problem)
+  /// The product of the stored q and k, times `input_scale`, is that of their values.
+  explicit ScoreFunction(const Problem& problem, double input_scale = 1)
       : problem_(&problem),
-        scale_(Scale::split(problem.scale)),
+        scale_(Scale::split(problem.scale * input_scale)),
         softcap_(static_cast<float>(problem.softcap)),
         has_alibi_(problem.alibi_slopes.data != nullptr),
         has_bias_(problem.bias.data != nullptr),
         has_mask_(problem.mask.data != nullptr) {
     if (!has_transform()) return;
-    product_scale_ = static_cast<float>(scale_.of_scores);
+    product_scale_ = finite_factor(scale_.of_scores);
     scale_.of_scores = 1;
   }
 

@@ -35,10 +35,13 @@ class SingleQuery {
     query_ = memory;
     output_ = memory + divide_up(operands.dim(), kLanes);
 
-    const Element* query = operands.query(row);
-    for (Index i = 0; i < operands.dim(); i += kLanes) {
-      query_[i / kLanes] = load(query + i, operands.dim() - i) * score_function.scale().of_queries;
-    }
+    const float factor = score_function.scale().of_queries;
+    operands.with_query_element([&]<class Query>(Query /*tag*/) {
+      const Query* query = task_->query<Query>(row);
+      for (Index i = 0; i < operands.dim(); i += kLanes) {
+        query_[i / kLanes] = load(query + i, operands.dim() - i) * factor;
+      }
+    });
     reset();
   }
 

@@ -14,13 +14,22 @@ namespace tileattn::cpu::TILEATTN_ISA {
 class TaskRows {
  public:
   TaskRows(const Problem& problem, const Task& task)
-      : problem_(&problem), task_(task), group_(problem.heads / problem.kv_heads) {}
+      : problem_(&problem),
+        task_(task),
+        group_(problem.heads / problem.kv_heads),
+        value_scale_(scale_of(problem.v_scale)) {}
 
   [[nodiscard]] const Sequence& sequence() const { return task_.sequence; }
   [[nodiscard]] Index rows() const { return task_.rows; }
   [[nodiscard]] Index kv_head() const { return task_.kv_head; }
   [[nodiscard]] Index dim() const { return problem_->dim; }
   [[nodiscard]] Index dim_v() const { return problem_->dim_v; }
+
+  // What e4m3 inputs leave to be multiplied into the products q·k, and into the output.
+  [[nodiscard]] double product_scale() const {
+    return static_cast<double>(scale_of(problem_->q_scale)) * scale_of(problem_->k_scale);
+  }
+  [[nodiscard]] float value_scale() const { return value_scale_; }
 
   /// Whether its rows go one by one, which sums in another order than a panel does.
   [[nodiscard]] bool has_single_queries() const {
@@ -50,6 +59,11 @@ class TaskRows {
   template <class Void>
   [[nodiscard]] Index key_offset(const Rows<Void>& tensor, Index key) const {
     return offset(tensor, task_.sequence.first_key + key, task_.kv_head);
+  }
+
+  template <class Query>
+  [[nodiscard]] const Query* query(Index row) const {
+    return static_cast<const Query*>(problem_->q.data) + row_offset(problem_->q, row);
   }
 
   /// Prefetches `width` elements of those `count` rows from `first` on that the task has.
@@ -140,8 +154,13 @@ class TaskRows {
     return load_along_keys(tensor, offset(tensor, row), 0, 1)[0];
   }
 
+  [[nodiscard]] float scale_of(const tileattn::Scale& scale) const {
+    return read_scale(scale, task_.sequence.batch, task_.kv_head);
+  }
+
   Task task_;
   Index group_;
+  float value_scale_;
 };
 
 }  // namespace tileattn::cpu::TILEATTN_ISA
