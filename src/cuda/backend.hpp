@@ -30,7 +30,9 @@ std::vector<Plan> logged_plans(const std::function<void()>& work);
 
 /// Queues a non-empty problem, in one launch.
 void append(const AppendProblem& problem, void* stream);
-KernelSpec append_kernel(DType dtype);
+
+/// For k and v of fp16 or bf16. If it `quantises`, the cache is e4m3.
+KernelSpec append_kernel(DType dtype, bool quantises = false);
 
 /// Queues a merge that has rows: one launch for every kMergePartsPerLaunch parts.
 void merge(const MergeProblem& problem, void* stream);

@@ -240,7 +240,8 @@ void add_small_kernels(std::vector<GatedKernel>& kernels) {
   };
   for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
     for (const bool is_vectorised : {true, false}) add(cuda::merge_kernel(dtype, is_vectorised));
-    if (dtype != DType::fp32) add(cuda::append_kernel(dtype));
+    if (dtype == DType::fp32) continue;
+    for (const bool quantises : {false, true}) add(cuda::append_kernel(dtype, quantises));
   }
   // Heads this wide are not decoded, so the plan has the kernels that count and that spoil.
   auto wide = cuda::with_features(cuda::typical_shape({DType::bf16, 512}), "paged+varlen");

@@ -4,7 +4,7 @@
 
 namespace tileattn::device {
 
-/// Indices or angles, with one axis or two. Strides count bytes.
+/// Indices, angles or scales, with one axis or two. Strides count bytes.
 struct AppendTable {
   const char* data;  ///< null if it is not given
   i64 row_stride;
@@ -14,6 +14,11 @@ struct AppendTable {
   [[nodiscard]] constexpr const char* at(i64 row, i64 column) const {
     return data + (row * row_stride + column * column_stride);
   }
+};
+
+struct AppendScale {
+  AppendTable table;  ///< by request and KV head
+  float number;       ///< if there is no table
 };
 
 /// A token in k and v, or in the caches, where `outer` is its page rather than its request.
@@ -33,6 +38,8 @@ struct AppendArguments {
   Tensor<const char> k, v;
   Tensor<char> k_cache, v_cache;
   AppendTable lengths, page_table, cu_seqlens, cos, sin;
+  AppendTable slots;  ///< with these there are no lengths, pages or offsets to read
+  AppendScale k_scale, v_scale;
 
   i64 batch;
   i64 tokens;            ///< of all requests
@@ -41,14 +48,16 @@ struct AppendArguments {
   int tokens_per_block;
   Divisor threads_per_token;
 
+  // These are the chunks of the caches.
   int chunks_per_token;
   Divisor chunks_per_head;  ///< those of the key, then those of the value
   int chunks_per_key;
 
-  int capacity;
+  i64 capacity;  ///< of a request or, with slots, of the cache
   i64 rotary_positions;
   int pages;
-  Divisor page_size;
+  Divisor page_size;  ///< with a page table
+  i64 slots_per_page;
 
   int rotary_pairs;
   bool interleaved;

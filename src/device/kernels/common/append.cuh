@@ -1,15 +1,17 @@
-// Copies new keys and values into a cache, and applies RoPE to the keys on the way.
+// Copies new keys and values into a cache. On the way it applies RoPE to the keys and, if
+// kQuantises, divides by the scales and rounds to e4m3.
 //
-// Roles     Each thread finds the place of its token, and moves some of that token's 16-byte
+// Roles     Each thread finds the place of its token, and writes some of that token's 16-byte
 //           chunks. There is no shared memory or barrier.
 #pragma once
 
 #include "device/attention/packing.cuh"
 #include "device/shared/append_arguments.hpp"
+#include "device/tile/fp8.cuh"
 
 namespace tileattn::device {
 
-template <Element kElement>
+template <Element kElement, bool kQuantises = false>
 struct Append {
   using Arguments = AppendArguments;
 
@@ -29,7 +31,12 @@ struct Append {
 #pragma unroll 1
     for (i64 token = i64{ptx::block_index()} * arguments.tokens_per_block + in_block;
          token < arguments.tokens; token += arguments.tokens_per_sweep) {
-      append_token(arguments, source_of(arguments, used, token), first_chunk);
+      Move move;
+      const bool has_place =
+          arguments.slots.data != nullptr
+              ? find_by_slot(arguments, token, move)
+              : find_by_length(arguments, source_of(arguments, used, token), move);
+      if (has_place) append_token(arguments, move, first_chunk);
     }
   }
 
@@ -39,6 +46,13 @@ struct Append {
   struct Source {
     AppendPlace place;
     i64 left;  ///< its request's new tokens from this one on; not positive if it has no request
+  };
+
+  struct Move {
+    AppendPlace from;
+    AppendPlace to;
+    int position;
+    bool lacks_angles;
   };
 
   static __forceinline__ i64 read_index(const AppendTable& table, i64 row, i64 column = 0) {
@@ -67,40 +81,107 @@ struct Append {
     return {{request, token}, read_index(offsets, request) <= token ? end - token : 0};
   }
 
-  static __forceinline__ void append_token(const Arguments& arguments, Source source,
-                                           int first_chunk) {
+  static __forceinline__ bool find_by_slot(const Arguments& arguments, i64 token, Move& move) {
+    const i64 slot = read_index(arguments.slots, token);
+    if (slot < 0 || slot >= arguments.capacity) return false;
+    const i64 page = slot / arguments.slots_per_page;
+    move = {{0, token}, {page, slot - page * arguments.slots_per_page}, 0, false};
+    return true;
+  }
+
+  static __forceinline__ bool find_by_length(const Arguments& arguments, Source source,
+                                             Move& move) {
     const auto [from, left] = source;
     const i64 length = read_index(arguments.lengths, from.outer);
-    if (left <= 0 || length < left || length - left >= arguments.capacity) return;
+    if (left <= 0 || length < left || length - left >= arguments.capacity) return false;
     const auto position = static_cast<int>(length - left);
 
     AppendPlace to{from.outer, position};
     if (arguments.page_table.data != nullptr) {
       const auto [column, row] = arguments.page_size.divide(position);
       to = {read_index(arguments.page_table, from.outer, column), row};
-      if (to.outer < 0 || to.outer >= arguments.pages) return;
+      if (to.outer < 0 || to.outer >= arguments.pages) return false;
     }
+    move = {from, to, position, length > arguments.rotary_positions};
+    return true;
+  }
 
-    // NaN in all its new keys reaches all the request's queries, and leaves no stale row to read.
-    const bool lacks_angles = length > arguments.rotary_positions;
+  static __forceinline__ void append_token(const Arguments& arguments, const Move& move,
+                                           int first_chunk) {
+    const auto [from, to, position, lacks_angles] = move;
 #pragma unroll 1
     for (int index = first_chunk; index < arguments.chunks_per_token; index += kThreads) {
       const auto [head, chunk] = arguments.chunks_per_head.divide(index);
       if (chunk < arguments.chunks_per_key) {
+        // NaN in all its new keys reaches all the request's queries, and leaves no stale row to
+        // read.
         ptx::store_global(to.in(arguments.k_cache, head) + i64{chunk} * kChunkBytes,
-                          lacks_angles
-                              ? Chunk{kNanBits, kNanBits, kNanBits, kNanBits}
-                              : key_chunk(arguments, from.in(arguments.k, head), chunk, position));
+                          lacks_angles ? Chunk{kNanBits, kNanBits, kNanBits, kNanBits}
+                                       : key_chunk(arguments, from, head, chunk, position));
       } else {
-        const i64 offset = i64{chunk - arguments.chunks_per_key} * kChunkBytes;
-        ptx::store_global(to.in(arguments.v_cache, head) + offset,
-                          ptx::load_global(from.in(arguments.v, head) + offset));
+        const int in_value = chunk - arguments.chunks_per_key;
+        ptx::store_global(to.in(arguments.v_cache, head) + i64{in_value} * kChunkBytes,
+                          value_chunk(arguments, from, head, in_value));
       }
     }
   }
 
-  static __forceinline__ Chunk key_chunk(const Arguments& arguments, const char* key, int index,
-                                         int position) {
+  static __forceinline__ Chunk key_chunk(const Arguments& arguments, AppendPlace from, int head,
+                                         int index, int position) {
+    const char* const key = from.in(arguments.k, head);
+    if constexpr (kQuantises) {
+      const float scale = scale_of(arguments.k_scale, from.outer, head);
+      return quantised_chunk(key, index, scale, [&](int column, float own) {
+        if (column >= 2 * arguments.rotary_pairs) return own;
+        return rotated(arguments, key, column, position, own);
+      });
+    } else {
+      return rotated_chunk(arguments, key, index, position);
+    }
+  }
+
+  static __forceinline__ Chunk value_chunk(const Arguments& arguments, AppendPlace from, int head,
+                                           int index) {
+    const char* const value = from.in(arguments.v, head);
+    if constexpr (kQuantises) {
+      const float scale = scale_of(arguments.v_scale, from.outer, head);
+      return quantised_chunk(value, index, scale, [](int /*column*/, float own) { return own; });
+    } else {
+      return ptx::load_global(value + i64{index} * kChunkBytes);
+    }
+  }
+
+  static __forceinline__ float scale_of(const AppendScale& scale, i64 request, int head) {
+    if (scale.table.data == nullptr) return scale.number;
+    return load_number<kElement>(scale.table.at(request, head), true);
+  }
+
+  /// A chunk of e4m3 is made of two of the row's. `change` takes a column and its element.
+  template <class Change>
+  static __forceinline__ Chunk quantised_chunk(const char* row, int index, float scale,
+                                               Change change) {
+    const char* const first = row + i64{index} * 2 * kChunkBytes;
+    const Chunk given[2] = {ptx::load_global(first), ptx::load_global(first + kChunkBytes)};
+    float quotients[2 * kChunkElements];
+#pragma unroll
+    for (int i = 0; i < 2 * kChunkElements; ++i) {
+      const u32 pair = given[i / kChunkElements].pairs[i % kChunkElements / 2];
+      const float number =
+          change(index * 2 * kChunkElements + i, ptx::unpack<kElement>(pair, i % 2));
+      // A reciprocal would round some ties the other way. Zero stays zero even if the scale is.
+      quotients[i] = number == 0 ? number : number / scale;
+    }
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < 2 * kChunkElements; i += 4) {
+      chunk.pairs[i / 4] =
+          to_e4m3(quotients[i], quotients[i + 1], quotients[i + 2], quotients[i + 3]);
+    }
+    return chunk;
+  }
+
+  static __forceinline__ Chunk rotated_chunk(const Arguments& arguments, const char* key, int index,
+                                             int position) {
     Chunk chunk = ptx::load_global(key + i64{index} * kChunkBytes);
 #pragma unroll
     for (int i = 0; i < kChunkElements / 2; ++i) {
