@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "core/describe.hpp"
-#include "core/validate/scales.hpp"
+#include "core/scales.hpp"
 #include "core/views.hpp"
 #include "device/shared/variant.hpp"
 

@@ -2,8 +2,8 @@
 #include <variant>
 
 #include "core/describe.hpp"
+#include "core/scales.hpp"
 #include "core/validate/paging.hpp"
-#include "core/validate/scales.hpp"
 #include "core/views.hpp"
 
 namespace tileattn {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/describe.hpp"
+#include "core/scales.hpp"
 #include "core/validate/paging.hpp"
-#include "core/validate/scales.hpp"
 
 namespace tileattn {
 namespace {

@@ -100,8 +100,8 @@ def append_arguments_of(append: Append) -> tuple[Any, ...]:
 
 def _append_of(arguments: Sequence[Any]) -> Append:
     """The reverse of `append_arguments_of`. The dispatcher drops last arguments that are None."""
-    dropped = [None] * (len(Append._fields) + 2 - len(arguments))
-    *others, k_scales, k_scale, v_scales, v_scale = *arguments, *dropped
+    values = [*arguments, *[None] * (len(Append._fields) + 2 - len(arguments))]
+    *others, k_scales, k_scale, v_scales, v_scale = values
     return Append._make((*others, _either(k_scales, k_scale), _either(v_scales, v_scale)))
 
 

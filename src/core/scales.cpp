@@ -1,4 +1,4 @@
-#include "core/validate/scales.hpp"
+#include "core/scales.hpp"
 
 #include <limits>
 #include <variant>
