@@ -156,6 +156,7 @@ def _attend(
 def _checked(call: Call) -> Call:
     """A kernel's own refusal would come too late, with transfers under way."""
     inputs.check_tensor("q", call.q)
+    inputs.refuse_fp8("k", call.k, "tileattn.distributed")
     inputs.refuse_missing_gradients(call)
     call = inputs.under_autocast(call)
     StagedCall(FRAMEWORK, call)  # all checks of tileattn.attention

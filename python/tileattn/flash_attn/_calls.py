@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tileattn._arguments import refusal
 from tileattn._arrays.torch_tensors import check_storage
-from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor, refuse_fp8
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 DIM_MULTIPLE = 8
@@ -34,6 +34,7 @@ def attend(
 ) -> Any:
     """`names` has the caller's name for each of the library's that differs."""
     check_tensor("q", tensors[0])
+    refuse_fp8("k", tensors[1], "tileattn.flash_attn")
     return_lse = return_attn_probs is not False and as_flag("return_attn_probs", return_attn_probs)
     try:
         if torch._C._is_any_autocast_enabled() and _share_a_16_bit_dtype(*tensors[:3]):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tileattn._arrays.torch_tensors import check_storage
 from tileattn._ops.attention import append_kv, attention_paged
-from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
+from tileattn._ops.torch.inputs import any_requires_grad, check_tensor, refuse_fp8
 from tileattn.flash_attn._calls import (
     DIM_MULTIPLE,
     as_flag,
@@ -154,6 +154,7 @@ def _check_tensors(
     check_axes("q", q, ("batch", "seqlen_q", "nheads", "headdim"))
     check_axes("k_cache", k_cache, _CACHE_AXES)
     check_axes("v_cache", v_cache, _CACHE_AXES)
+    refuse_fp8("k_cache", k_cache, "tileattn.flash_attn")
     batch, _, heads, dim = q.shape
     _, _, kv_heads, kv_dim = k_cache.shape
     if dim != kv_dim or kv_heads == 0 or heads % kv_heads:

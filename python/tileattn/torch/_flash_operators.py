@@ -72,6 +72,7 @@ def flash_forward(
     """On (batch, seq, heads, dim) or, with `cum_seq_*`, on (total, heads, dim)."""
     if return_debug_mask:
         raise ValueError("return_debug_mask is set, but tileattn never stores the probabilities")
+    inputs.refuse_fp8("key", key, "this operator")
     is_forward_only = seqused_k is not None or alibi_slopes is not None
     if is_forward_only and inputs.any_requires_grad([query, key, value]):
         raise ValueError(

@@ -21,6 +21,13 @@ def check_tensor(name: str, value: object) -> None:
         raise wrong_type(name, value, "a torch.Tensor")
 
 
+def refuse_fp8(name: str, keys: object, interface: str) -> None:
+    """For an interface without scales. Queries and values can be FP8 only if the keys are."""
+    if is_fp8(keys):
+        text = f" has dtype float8_e4m3fn, but {interface} takes no FP8; convert the inputs"
+        raise refusal(TypeError, name, text)
+
+
 def autocast(tensors: Sequence[Any], device_type: str) -> list[Any]:
     """As torch casts the inputs of its own attention."""
     check_storage(q=tensors[0], k=tensors[1], v=tensors[2])

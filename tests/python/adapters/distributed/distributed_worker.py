@@ -293,6 +293,7 @@ def check_refusals():
         ({"q": q.numpy()}, TypeError, "q is a numpy.ndarray"),
         ({"v": None}, TypeError, "v is a NoneType"),
         ({"k": q.half()}, TypeError, "k has dtype"),
+        (dict.fromkeys("kv", q.to(torch.float8_e4m3fn)), TypeError, "takes no FP8"),
         ({"q": q[0]}, ValueError, "q must have the 4 axes"),
         ({"k": three_heads, "v": three_heads}, ValueError, "heads"),
         ({"k": q[:, :2], "v": q[:, :2]}, ValueError, "k has 2 tokens"),
