@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 import pytest
-from reference import DTYPES, judge, judge_gradients
+from reference import E4M3, INPUT_DTYPES, judge, judge_gradients, result_dtype
 
 import tileattn
 from tileattn import _core
@@ -45,12 +45,24 @@ def attention_backward(q, k, v, out, lse, d_out, *, saved=None, d_lse=None, **op
 
 
 def random_inputs(
-    dtype, *, batch=2, seq_q=70, seq_k=90, heads=2, kv_heads=None, dim=64, dim_v=None, seed=0
+    dtype,
+    *,
+    batch=2,
+    seq_q=70,
+    seq_k=90,
+    heads=2,
+    kv_heads=None,
+    dim=64,
+    dim_v=None,
+    seed=0,
+    kv_dtype=None,
 ):
     random = np.random.default_rng(seed)
     keys = (batch, seq_k, kv_heads or heads)
     shapes = [(batch, seq_q, heads, dim), (*keys, dim), (*keys, dim_v or dim)]
-    return [random.standard_normal(shape, np.float32).astype(DTYPES[dtype]) for shape in shapes]
+    dtypes = [INPUT_DTYPES[name] for name in (dtype, kv_dtype or dtype, kv_dtype or dtype)]
+    pairs = zip(shapes, dtypes, strict=True)
+    return [random.standard_normal(shape, np.float32).astype(each) for shape, each in pairs]
 
 
 def packed_inputs(dtype, lengths_q, lengths_k=None, **shape):
@@ -107,6 +119,7 @@ class Backend:
 
     dtypes = ("fp16", "bf16")
     has_negative_strides = True
+    on_gpu = True
     family = None  # the library's choice
 
     def of_family(self, family):
@@ -135,7 +148,7 @@ class Backend:
     def run(self, q, k, v, *, out=None, config=None, **options):
         """(out, lse) of attention, dense or packed, into NaN. Checks the memory around `out`."""
         if out is None:
-            out = guarded((*q.shape[:-1], v.shape[-1]), q.dtype)
+            out = guarded((*q.shape[:-1], v.shape[-1]), result_dtype(q))
         memory, placed_out = self.place_with_memory(out)
         function = tileattn.attention_varlen if q.ndim == 3 else tileattn.attention
         if "seed" in options:
@@ -162,7 +175,8 @@ class Backend:
     def check(self, q, k, v, *, out=None, extreme=False, gaussian=True, config=None, **options):
         """Runs attention and judges the result."""
         result, lse = self.run(q, k, v, out=out, config=config, **options)
-        judge(q, k, v, result, lse, extreme=extreme, gaussian=gaussian, **options)
+        rule = {"extreme": extreme, "gaussian": gaussian, "fp8_mma": self.may_use_fp8_mma(q)}
+        judge(q, k, v, result, lse, **rule, **options)
         return result
 
     def run_backward(self, q, k, v, d_out, *, d_lse=None, results=None, **options):
@@ -206,6 +220,11 @@ class Backend:
         judge_gradients(q, k, v, d_out, gradients, d_lse=d_lse, **rule, **options)
         return gradients
 
+    def may_use_fp8_mma(self, q):
+        """Only the Hopper family does. Every other kernel widens its inputs."""
+        is_fp8_on_gpu = q.dtype == E4M3 and self.on_gpu
+        return is_fp8_on_gpu and self.family != "ampere" and newest_family() == "hopper"
+
     def family_for(self, k, v):
         """The hopper family refuses the widest heads, so there the library gets to choose."""
         beyond_hopper = max(k.shape[-1], v.shape[-1]) > 256
@@ -214,6 +233,7 @@ class Backend:
 
 class NumPyBackend(Backend):
     dtypes = ("fp16", "bf16", "fp32")
+    on_gpu = False
 
     def upload(self, flat):
         return flat.copy()
@@ -230,7 +250,7 @@ class TorchBackend(Backend):
 
     def __init__(self, device):
         self.torch = pytest.importorskip("torch")
-        self.device = device
+        self.device, self.on_gpu = device, device == "cuda"
         if device == "cuda" and not self.torch.cuda.is_available():
             pytest.skip("this build of torch cannot use the GPU")
 

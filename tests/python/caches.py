@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 from backends import guarded, memory_of
-from reference import DTYPES, judge
+from reference import INPUT_DTYPES, judge, result_dtype
 
 import tileattn
 
@@ -66,7 +66,7 @@ def random_cache(
 
     A `page_size` of None makes it contiguous, and `fused` makes K and V share an allocation.
     """
-    dtype, room = DTYPES[dtype], max(lengths, default=0) + 1
+    dtype, room = INPUT_DTYPES[dtype], max(lengths, default=0) + 1
     if page_size is None:
         pages, page_size, table = len(lengths), room + -room % 16, None
     else:
@@ -89,13 +89,14 @@ def random_cache(
     return cache
 
 
-def random_queries(cache, seq_q, group=4):
+def random_queries(cache, seq_q, group=4, dtype=None):
     """(batch, seq_q, heads, dim) or, for a list of lengths, packed; and the options for that."""
     *_, kv_heads, dim = cache.k.shape
+    dtype = result_dtype(cache.k) if dtype is None else INPUT_DTYPES[dtype]
     if isinstance(seq_q, int):
-        return normal(cache.k.dtype, len(cache.seqlens_k), seq_q, kv_heads * group, dim), {}
+        return normal(dtype, len(cache.seqlens_k), seq_q, kv_heads * group, dim), {}
     offsets = np.cumsum([0, *seq_q], dtype=np.int32)
-    return normal(cache.k.dtype, offsets[-1], kv_heads * group, dim), {"cu_seqlens_q": offsets}
+    return normal(dtype, offsets[-1], kv_heads * group, dim), {"cu_seqlens_q": offsets}
 
 
 def place_cache(backend, cache):
@@ -112,7 +113,7 @@ def place_cache(backend, cache):
 def run_paged(backend, q, cache, *, out=None, **options):
     """(out, lse) of attention_paged, into NaN. Checks the memory around `out`."""
     if out is None:
-        out = guarded((*q.shape[:-1], cache.v.shape[-1]), q.dtype)
+        out = guarded((*q.shape[:-1], cache.v.shape[-1]), result_dtype(q))
     (memory, placed_out), placed_q = backend.place_with_memory(out), backend.place(q)
     _, caches = place_cache(backend, cache)
     placed = backend.place_options(cache.paging | options)
@@ -136,8 +137,9 @@ def judge_paged(q, cache, out, lse, *, cu_seqlens_q=None, **options):
     judge(q, k, v, out, lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
 
 
-def check_paged(backend, cache, seq_q, group=4, *, causal=True, **options):
+def check_paged(backend, cache, seq_q, group=4, *, causal=True, dtype=None, **options):
     """Runs attention_paged on random queries and judges the result."""
-    q, packing = random_queries(cache, seq_q, group)
+    q, packing = random_queries(cache, seq_q, group, dtype)
     options |= packing | {"causal": causal}
-    judge_paged(q, cache, *run_paged(backend, q, cache, **options), **options)
+    results = run_paged(backend, q, cache, **options)
+    judge_paged(q, cache, *results, fp8_mma=backend.may_use_fp8_mma(q), **options)

@@ -10,11 +10,24 @@ causal and deterministic in bf16, d = 256 and packed d = 64.
 """
 
 import numpy as np
+from reference import E4M3, result_dtype
 
 ALL_PACKED_FEATURES = ["left", "right", "softcap", "alibi", "sinks", "q_offsets"]
 ALL_FEATURES = [*ALL_PACKED_FEATURES, "bias", "mask", "key_range"]
 ALL_PACKED_TRAINING_FEATURES = [*ALL_PACKED_FEATURES, "dropout"]
 ALL_TRAINING_FEATURES = [*ALL_FEATURES, "dropout", "deterministic"]
+
+
+def draw_scales(q, batch, kv_heads, form=None, seed=0):
+    """Scales for e4m3 keys and values, and for `q` if it is e4m3. By default their forms vary."""
+    random = np.random.default_rng([seed, 3])
+    shapes = {"number": (), "scalar": (), "heads": kv_heads, "sequences": (batch, kv_heads)}
+    scales = {}
+    for name in "qkv" if q.dtype == E4M3 else "kv":
+        own_form = form or random.choice(list(shapes))
+        values = random.uniform(0.5, 1.5, shapes[own_form]).astype(np.float32)
+        scales[f"{name}_scale"] = float(values) if own_form == "number" else values
+    return scales
 
 
 def draw_options(features, q, k, _v, *, batch=None, seed=0):
@@ -30,7 +43,7 @@ def draw_options(features, q, k, _v, *, batch=None, seed=0):
         return choices[random.integers(len(choices))]
 
     def per_head(low, high, shape):
-        return random.uniform(low, high, shape).astype(one_of(np.float32, q.dtype))
+        return random.uniform(low, high, shape).astype(one_of(np.float32, result_dtype(q)))
 
     def per_score():
         shape = [one_of(size, size, size, 1) for size in (batch, heads, seq_q, seq_k)]
@@ -53,7 +66,7 @@ def draw_options(features, q, k, _v, *, batch=None, seed=0):
         "softcap": lambda: {"softcap": random.uniform(0.5, 5)},
         "alibi": lambda: {"alibi_slopes": per_head(0.005, 0.05, one_of(heads, (batch, heads)))},
         "sinks": lambda: {"sinks": per_head(-1, 6, heads)},
-        "bias": lambda: {"bias": per_score().astype(q.dtype)},
+        "bias": lambda: {"bias": per_score().astype(result_dtype(q))},
         "fp32 bias": lambda: {"bias": per_score()},
         "mask": lambda: {"mask": per_score() > -0.7},
         "dropout": lambda: {"dropout": random.uniform(0.1, 0.5), "seed": any_seed()},

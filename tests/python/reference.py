@@ -11,12 +11,27 @@ from tileattn._bench.reference import Reference
 from tileattn._bench.reference import dropout_keeps as dropout_keeps
 
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
+E4M3 = ml_dtypes.float8_e4m3fn
+INPUT_DTYPES = DTYPES | {"e4m3": E4M3}
+# Where P is rounded to e4m3 and the scores are summed on FP8 tensor cores.
+FP8_NORM_LIMIT = 0.03
+FP8_LSE_LIMIT = 0.01
 # ‖error‖ / ‖reference‖ on unit-normal inputs.
 NORM_LIMITS = {np.float16: 2e-3, ml_dtypes.bfloat16: 1e-2, np.float32: 1e-5}
 ABSOLUTE_FLOOR = 1e-6
 # A gradient that is truly 0 is a difference of two fp32 sums, itself summed over the rows.
 GRADIENT_FLOOR = 1e-4
 FP32_STEPS = 4
+
+
+def to_e4m3(values):
+    """Saturates, where a plain cast would give NaN."""
+    return np.float32(values).clip(-448, 448).astype(E4M3)
+
+
+def result_dtype(q):
+    """Of a call without `out`."""
+    return DTYPES["bf16"] if q.dtype == E4M3 else q.dtype.type
 
 
 def attention(q, k, v, **options):
@@ -34,10 +49,10 @@ def plain_in(dtype):
     return {"precision": np.float32, "round_scores": dtype, "round_results": dtype}
 
 
-def rounding_step(size, q, k, v, **options):
+def rounding_step(size, dtype, q, k, v, **options):
     """Of a result of that size. In float32 the scores' own rounding shows beside it."""
-    step = float(ml_dtypes.finfo(q.dtype).eps) * size
-    if q.dtype != np.float32:
+    step = float(ml_dtypes.finfo(dtype).eps) * size
+    if dtype != np.float32:
         return step
     parts = (
         [_Dense(q, k, v, **options)]
@@ -47,34 +62,39 @@ def rounding_step(size, q, k, v, **options):
     return step * FP32_STEPS * (1 + max(part.largest_score() for part in parts))
 
 
-def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, **options):
+def judge(q, k, v, out, lse=None, *, extreme=False, gaussian=True, fp8_mma=False, **options):
     """Asserts that `out` and `lse` are right.
     `gaussian` inputs are held to a limit in norm too. With `extreme` ones, plain attention is so
     far off that a stricter yardstick takes its place.
+    Results of an `fp8_mma` have limits of their own.
     """
-    dtype = q.dtype.type
+    dtype = np.float16 if (q.dtype, out.dtype) == (E4M3, np.float16) else result_dtype(q)
     expected, expected_lse = attention(q, k, v, **options)
     assert (out.dtype, out.shape) == (dtype, expected.shape)
     out = out.astype(np.float64)
     np.testing.assert_array_equal(np.isnan(out), np.isnan(expected), "NaN in the wrong places")
     assert not out[~expected.any(axis=-1)].any(), "a row that sees no key is not 0"
 
+    if lse is not None:
+        assert (lse.dtype, lse.shape) == (np.float32, expected_lse.shape)
+        limit = FP8_LSE_LIMIT if fp8_mma else 1e-4
+        np.testing.assert_allclose(lse, expected_lse, rtol=1e-5, atol=limit, err_msg="LSE")
+
+    error_norm, norm = (np.linalg.norm(np.nan_to_num(x)) for x in (out - expected, expected))
+    if fp8_mma:
+        assert error_norm <= FP8_NORM_LIMIT * norm, f"relative error {error_norm / norm:.3g}"
+        return
     if extreme:
         baseline, _ = attention(q, k, v, **options, round_results=dtype)
         limit = 3 * _largest(baseline - expected) + ABSOLUTE_FLOOR
     else:
         baseline, _ = attention(q, k, v, **options, **plain_in(dtype))
-        step = rounding_step(_largest(expected), q, k, v, **options)
+        step = rounding_step(_largest(expected), dtype, q, k, v, **options)
         limit = 2 * _largest(baseline - expected) + step
-        error_norm, norm = (np.linalg.norm(np.nan_to_num(x)) for x in (out - expected, expected))
         is_close = error_norm <= NORM_LIMITS[dtype] * norm
         assert is_close or not gaussian, f"relative error {error_norm / norm:.3g}"
     error = _largest(out - expected)
     assert error <= limit, f"largest error {error:.3g}, above {limit:.3g}"
-
-    if lse is not None:
-        assert (lse.dtype, lse.shape) == (np.float32, expected_lse.shape)
-        np.testing.assert_allclose(lse, expected_lse, rtol=1e-5, atol=1e-4, err_msg="LSE")
 
 
 def gradients(q, k, v, d_out, d_lse=None, **options):
@@ -101,7 +121,7 @@ def judge_gradients(
     if lucky:
         term_squares |= _Dense(q, k, v, **options).term_squares(d_out, ml_dtypes.finfo(dtype).tiny)
     uncancelled = gradients(q, k, v, d_out, d_lse, **options, subtracts_delta=False)
-    unit_step = rounding_step(1, q, k, v, **options)
+    unit_step = rounding_step(1, dtype, q, k, v, **options)
     assert actual.keys() == all_expected.keys()
     for name, expected in all_expected.items():
         source = {"q": q, "k": k, "v": v, **options}[name.removeprefix("d_")]
@@ -142,8 +162,13 @@ class _Dense(Reference):
         subtracts_delta=True,
         deterministic=None,
         batch_invariant=False,
+        q_scale=None,
+        k_scale=None,
+        v_scale=None,
         **options,
     ):
+        scaled = zip(inputs, (q_scale, k_scale, v_scale), strict=True)
+        inputs = [_dequantised(array, scale) for array, scale in scaled]
         self.precision, self.subtracts_delta = precision, subtracts_delta
         self.round_scores, self.round_results = round_scores, round_results
         self.sources = {"d_bias": options.get("bias"), "d_sinks": options.get("sinks")}
@@ -202,6 +227,15 @@ class _Dense(Reference):
         return values if dtype is None else values.astype(dtype).astype(self.precision)
 
 
+def _dequantised(array, scale):
+    """A query head takes the scale of its KV head."""
+    if scale is None:
+        return array
+    scales = np.atleast_2d(np.float32(scale))
+    by_head = scales.repeat(array.shape[2] // scales.shape[1], axis=1)
+    return array.astype(np.float64) * by_head[:, None, :, None]
+
+
 def _gradients(q, k, v, d_out, d_lse, **options):
     if q.ndim == 4:
         return _Dense(q, k, v, **options).gradients_and_squares(d_out, d_lse)
@@ -233,18 +267,20 @@ def _sequences(
     def part(rows, keys, **own):
         return rows, keys, _Dense(q[rows][None], k[None, keys], v[None, keys], **options | own)
 
+    scales = ["q_scale", "k_scale", "v_scale"]
+    batched = {"alibi_slopes": 2, "q_offset": 1} | dict.fromkeys(scales, 2)
     is_left_over = np.ones(len(q), bool)
     cu_seqlens_q, cu_seqlens_k = without_tail(cu_seqlens_q, cu_seqlens_k)
     spans = zip(_spans(cu_seqlens_q, len(q)), _spans(cu_seqlens_k, len(k)), strict=True)
     for sequence, (rows, keys) in enumerate(spans):
         own = {
             name: options[name][sequence]
-            for name, axes_with_batch in [("alibi_slopes", 2), ("q_offset", 1)]
+            for name, axes_with_batch in batched.items()
             if np.ndim(options.get(name)) == axes_with_batch
         }
         is_left_over[rows] = False
         yield part(rows, keys, first_sequence=sequence, **own)
-    yield part(is_left_over, slice(0), alibi_slopes=None, q_offset=None)
+    yield part(is_left_over, slice(0), **dict.fromkeys(batched))
 
 
 def without_tail(*all_offsets):

@@ -5,18 +5,19 @@ from itertools import pairwise
 import ml_dtypes
 import numpy as np
 import pytest
-from backends import NumPyBackend, memory_of
-from caches import normal, place_cache, random_cache, random_queries, run_paged
-from reference import without_tail
+from backends import NumPyBackend, guarded, memory_of
+from caches import Cache, normal, place_cache, random_cache, random_queries, run_paged
+from features import draw_scales
+from reference import DTYPES, E4M3, INPUT_DTYPES, to_e4m3, without_tail
 
 import tileattn
 
 
-def random_tokens(cache, seq):
+def random_tokens(cache, seq, dtype=None):
     """(k, v), dense or, for a list of lengths, packed; and the options for that."""
     rows = (len(cache.seqlens_k), seq) if isinstance(seq, int) else (sum(seq),)
     arrays = enumerate((cache.k, cache.v), start=3)
-    tokens = [normal(x.dtype, *rows, *x.shape[2:], seed=seed) for seed, x in arrays]
+    tokens = [normal(dtype or x.dtype, *rows, *x.shape[2:], seed=seed) for seed, x in arrays]
     return tokens, {} if isinstance(seq, int) else {"cu_seqlens": np.cumsum([0, *seq], dtype="i")}
 
 
@@ -38,7 +39,24 @@ def turned(key, position, rotary_cos=None, rotary_sin=None, rotary_interleaved=F
     return key
 
 
-def append_in_numpy(cache, k, v, cu_seqlens=None, check=False, **rotary):
+def stored(token, cache, scale, request=0):
+    if cache.dtype != E4M3:
+        return token
+    scale = np.float32(1 if scale is None else scale)
+    by_head = np.reshape(scale[request] if scale.ndim == 2 else scale, (-1, 1))
+    return to_e4m3(np.float32(token) / by_head)
+
+
+def append_in_numpy(
+    cache, k, v, cu_seqlens=None, check=False, slots=None, k_scale=None, v_scale=None, **rotary
+):
+    if slots is not None:
+        for slot, key, value in zip(slots.tolist(), k, v, strict=True):
+            if 0 <= slot < len(cache.k) * cache.page_size:
+                place = divmod(slot, cache.page_size)
+                cache.k[place] = stored(key, cache.k, k_scale)
+                cache.v[place] = stored(value, cache.v, v_scale)
+        return
     if cu_seqlens is not None:
         spans = [slice(*ends) for ends in pairwise(without_tail(cu_seqlens)[0].clip(0, len(k)))]
         k, v = ([tokens[span] for span in spans] for tokens in (k, v))
@@ -47,27 +65,31 @@ def append_in_numpy(cache, k, v, cu_seqlens=None, check=False, **rotary):
         for position, (key, value) in enumerate(tokens, start=length - len(k[request])):
             if (slot := cache.slot(request, position)) is not None:
                 has_angles = "rotary_cos" not in rotary or length <= len(rotary["rotary_cos"])
-                cache.k[slot] = turned(key, position, **rotary) if has_angles else np.nan
-                cache.v[slot] = value
+                key = turned(key, position, **rotary) if has_angles else np.nan
+                cache.k[slot] = stored(key, cache.k, k_scale, request)
+                cache.v[slot] = stored(value, cache.v, v_scale, request)
 
 
 def check_append(backend, cache, k, v, **options):
     memories, caches = place_cache(backend, cache)
-    tokens, placed = [*map(backend.place, (k, v))], backend.place_options(cache.paging | options)
+    paging = {} if "slots" in options else cache.paging
+    tokens, placed = [*map(backend.place, (k, v))], backend.place_options(paging | options)
     assert tileattn.append_kv(*caches, *tokens, **placed) is None
 
     append_in_numpy(cache, k, v, **options)
     # A key is turned in float32, and so may round to the neighbour of float64's result.
-    step = float(ml_dtypes.finfo(k.dtype).eps)
+    step = float(ml_dtypes.finfo(cache.k.dtype).eps)
     limits = {"rtol": step, "atol": 1e-6} if "rotary_cos" in options else {"rtol": 0}
     for memory, array in zip(memories, (cache.k, cache.v), strict=False):
         actual, expected = (x.astype("d") for x in (backend.download(memory), memory_of(array)[0]))
         np.testing.assert_allclose(actual, expected, **limits)
-        limits = {"rtol": 0}  # values are only moved
+        if cache.k.dtype == E4M3:  # whose steps are so coarse that such a neighbour is rare
+            assert np.count_nonzero(np.nan_to_num(actual - expected)) <= 1 + k.size // 1000
+        limits = {"rtol": 0}  # values are not turned
 
 
-def check_random(backend, cache, seq, **options):
-    tokens, packing = random_tokens(cache, seq)
+def check_random(backend, cache, seq, dtype=None, **options):
+    tokens, packing = random_tokens(cache, seq, INPUT_DTYPES.get(dtype))
     check_append(backend, cache, *tokens, **packing, **options)
 
 
@@ -213,9 +235,112 @@ def test_a_cache_is_never_copied(framework, name):
         check_random(framework, cache, 1)
 
 
+@pytest.mark.parametrize("seq", [3, [40, 0, 1]], ids=str)
+@pytest.mark.parametrize("form", ["number", "scalar", "heads", "sequences"])
+def test_an_e4m3_cache_gets_tokens_divided_by_their_scale(backend, form, seq):
+    cache = random_cache([70, 40, 21], 5, dtype="e4m3", dim=80, dim_v=48)
+    scales = draw_scales(np.zeros(0), 3, 2, form)
+    check_random(backend, cache, seq, "bf16", **scales)
+
+
+@pytest.mark.parametrize("scale", [None, 0.75, 2.0**-20, 1e30])
+def test_every_16_bit_number_is_rounded_to_nearest_and_saturated(backend, dtype, scale):
+    numbers = np.arange(2**16, dtype=np.uint16).view(DTYPES["bf16" if dtype == "fp32" else dtype])
+    with np.errstate(all="ignore"):
+        k = numbers.astype(DTYPES[dtype]).reshape(1, 64, 2, 512)
+        cache = random_cache([64], dtype="e4m3", dim=512)
+        check_append(backend, cache, k, k[:, ::-1].copy(), k_scale=scale, v_scale=scale)
+
+
+@pytest.mark.parametrize("scale", [0.0, np.zeros(2, np.float32)], ids=["number", "tensor"])
+def test_zeros_with_a_scale_of_zero_are_stored_as_zeros(backend, scale):
+    cache = random_cache([4], None, dtype="e4m3")
+    _, caches = place_cache(backend, cache)
+    zeros = backend.place(np.zeros((1, 4, 2, 64), DTYPES["bf16"]))
+    options = backend.place_options(cache.paging | {"k_scale": scale, "v_scale": scale})
+    tileattn.append_kv(*caches, zeros, zeros, **options)
+    for written in map(backend.download, caches):
+        np.testing.assert_array_equal(np.float32(written[0, :4]), 0)
+
+
+@pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
+@pytest.mark.parametrize(("pairs", "table_dtype"), [(32, "fp32"), (10, "bf16")])
+def test_rope_comes_before_quantising(backend, pairs, table_dtype, interleaved):
+    tables = rotary_tables(96, pairs, DTYPES[table_dtype]) | {"rotary_interleaved": interleaved}
+    cache = random_cache([90, 20, 7], dtype="e4m3")
+    check_random(backend, cache, [1, 20, 3], "bf16", k_scale=0.01, v_scale=0.02, **tables)
+
+
+def test_e4m3_tokens_are_copied(backend):
+    k = np.arange(256, dtype=np.uint8).view(E4M3).reshape(2, 1, 2, 64).copy()
+    check_append(backend, random_cache([20, 7], dtype="e4m3", fused=True), k, k[::-1].copy())
+
+
+def random_slots(cache, count, dtype=np.int64):
+    """Distinct ones, with the cache's first and last and two that are padding."""
+    last = len(cache.k) * cache.page_size - 1
+    others = np.random.default_rng(0).permutation(np.arange(1, last))[: count - 4]
+    return np.array([last, -1, *others, 0, np.iinfo(dtype).min], dtype)
+
+
+@pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("page_size", [None, 1, 5, 16])
+def test_slots(backend, page_size, index_dtype):
+    cache = random_cache([70, 40], page_size)
+    tokens, _ = random_tokens(cache, [45])
+    check_append(backend, cache, *tokens, slots=random_slots(cache, 45, index_dtype), check=True)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
+def test_slots_of_an_e4m3_cache_whose_rows_hold_keys_and_values(framework, dtype):
+    """As vLLM lays it out, with its slots strided."""
+    rows = guarded((9, 2, 16, 128), E4M3).swapaxes(1, 2)
+    cache = Cache(rows[..., :64], rows[..., 64:], None, None)
+    tokens, _ = random_tokens(cache, [45], INPUT_DTYPES[dtype])
+    scales = {"k_scale": np.array(0.3, "f"), "v_scale": np.float32([0.1, 3])}
+    slots = random_slots(cache, 45).repeat(2)[::2]
+    check_append(framework, cache, *tokens, slots=slots, **scales if dtype == "bf16" else {})
+
+
+def test_no_slots(backend):
+    cache = random_cache([20])
+    check_append(backend, cache, *random_tokens(cache, [0])[0], slots=np.int64([]))
+
+
+@pytest.mark.parametrize("beyond", [0, 2**32 - 48, 2**62])
+def test_a_slot_beyond_the_cache(backend, beyond):
+    cache = random_cache([20])
+    (k, v), _ = random_tokens(cache, [3])
+    slots = np.int64([5, 48 + beyond, 47])
+    if backend.on_gpu:
+        check_append(backend, cache, k, v, slots=slots)
+    _, caches = place_cache(backend, cache)
+    arguments = backend.place_options({"k": k + k, "v": v, "slots": slots})
+    with pytest.raises(ValueError, match=rf"slots\[1\] is {slots[1]}, but k_cache has only 48"):
+        tileattn.append_kv(*caches, **arguments, check=backend.on_gpu)
+    np.testing.assert_array_equal(np.float32(backend.download(caches[0])), np.float32(cache.k))
+
+
+def test_check_names_two_tokens_with_one_slot(backend):
+    cache = random_cache([20])
+    tokens, _ = random_tokens(cache, [5])
+    with pytest.raises(ValueError, match="slots gives tokens 1 and 4 both the slot 7"):
+        check_append(backend, cache, *tokens, slots=np.int32([-1, 7, -1, 3, 7]), check=True)
+
+
+def test_a_bad_scale_entry_is_named(backend):
+    cache = random_cache([20, 9], dtype="e4m3")
+    scale = np.float32([[1, 1], [1, -2]])
+    with pytest.raises(ValueError, match="v_scale is -2 for sequence 1 and KV head 1"):
+        check_random(backend, cache, 1, "bf16", v_scale=scale, check=backend.on_gpu)
+
+
 CACHE = random_cache([20, 40], dtype="fp32")
 (K, V), _ = random_tokens(CACHE, 1)
 TABLES = rotary_tables(48, 32)
+FP8_CACHE = {"k_cache": to_e4m3(CACHE.k), "v_cache": to_e4m3(CACHE.v)}
+FP8_TOKENS = {"k": to_e4m3(K), "v": to_e4m3(V)}
+SLOTS = {"k": K[:, 0], "v": V[:, 0], "slots": np.int64([0, 1])} | dict.fromkeys(CACHE.paging)
 
 
 @pytest.mark.parametrize(
@@ -235,6 +360,35 @@ TABLES = rotary_tables(48, 32)
         (rotary_tables(48, 32, np.float64), TypeError, "rotary_cos has dtype float64"),
         (TABLES | {"rotary_sin": TABLES["rotary_sin"][1:]}, ValueError, "rotary_sin"),
         ({"rotary_interleaved": 1}, TypeError, "rotary_interleaved is 1"),
+        ({"seqlens_k": None}, TypeError, "seqlens_k is None, but it or slots must be given"),
+        ({"k_scale": 1.0}, ValueError, "k_scale is given, but k_cache has dtype fp32"),
+        (
+            {"k_cache": FP8_CACHE["k_cache"]},
+            TypeError,
+            "v_cache has dtype fp32, but k_cache has e4m3",
+        ),
+        (
+            {"k_cache": FP8_CACHE["k_cache"].view("u1")},
+            TypeError,
+            r"k_cache has dtype uint8.*\.view",
+        ),
+        (FP8_TOKENS, TypeError, "k has dtype e4m3, but k_cache has fp32"),
+        (FP8_CACHE | {"v": V.astype("e")}, TypeError, "v has dtype fp16, but k has fp32"),
+        (FP8_CACHE | {"v_scale": -1}, ValueError, "v_scale is -1"),
+        (FP8_CACHE | {"k_scale": "1"}, TypeError, "k_scale is '1'"),
+        (FP8_CACHE | {"k_scale": np.ones(2)}, TypeError, "k_scale has dtype float64"),
+        (FP8_CACHE | rotary_tables(48, 32, np.float16), TypeError, "fp32 or the dtype of k, fp32"),
+        (FP8_CACHE | FP8_TOKENS | {"v_scale": 1.0}, ValueError, "v_scale is given.*only copied"),
+        (FP8_CACHE | FP8_TOKENS | TABLES, ValueError, "rotary_cos is given.*only copied"),
+        (SLOTS | {"seqlens_k": CACHE.seqlens_k}, ValueError, "seqlens_k is given, but slots"),
+        (SLOTS | {"page_table": CACHE.page_table}, ValueError, "page_table is given, but slots"),
+        (SLOTS | {"cu_seqlens": np.int32([0, 2])}, ValueError, "cu_seqlens is given, but slots"),
+        (SLOTS | TABLES, ValueError, "rotary_cos is given, but slots"),
+        (SLOTS | {"k": K}, ValueError, "k must have the 3 axes"),
+        (SLOTS | {"slots": np.int64([0])}, ValueError, r"slots has shape \(1,\)"),
+        (SLOTS | {"slots": np.zeros(2, "f")}, TypeError, "slots has dtype float32"),
+        (SLOTS | {"slots": [0, 1]}, TypeError, "slots is a list"),
+        (SLOTS | FP8_CACHE | {"k_scale": np.ones((1, 2), "f")}, ValueError, "slots have no batch"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

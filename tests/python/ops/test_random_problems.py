@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from backends import made_alike, packed_inputs, random_inputs, random_upstream
 from caches import judge_paged, random_cache, random_queries, run_paged
-from features import ALL_FEATURES, ALL_PACKED_FEATURES, draw_options
+from features import ALL_FEATURES, ALL_PACKED_FEATURES, draw_options, draw_scales
 from test_layouts import LAYOUTS
 
 KINDS = 50
@@ -20,7 +20,7 @@ DISTRIBUTIONS = ["gaussian", "gaussian", "sharp rows", "shared offsets", "alike 
 
 
 class Kind:
-    def __init__(self, backend, number, seed, has_few_queries=False, is_short=False):
+    def __init__(self, backend, number, seed, has_few_queries=False, is_short=False, is_fp8=False):
         self.backend, self.has_few_queries, self.is_short = backend, has_few_queries, is_short
         self.random = np.random.default_rng([number, backend.family == "ampere", seed])
         self.name = PASSES[number % len(PASSES)]
@@ -37,11 +37,17 @@ class Kind:
             self.name, self.is_packed = "backward", False
             self.dim, self.dim_v = (min(dim, 128) for dim in (self.dim, self.dim_v))
 
+        self.kv_dtype = "e4m3" if is_fp8 else self.dtype
+        if is_fp8:
+            self.name = self.one_of("forward", "cache", "cache")
+            self.dtype = self.one_of(self.dtype, "e4m3")
+            if self.name == "cache":  # which is never padded
+                self.dim, self.dim_v = (dim + -dim % 16 for dim in (self.dim, self.dim_v))
+
         has_operands = self.name != "cache" and not self.is_packed
         offered = [*ALL_FEATURES, "fp32 bias"] if has_operands else [*ALL_PACKED_FEATURES]
-        offered += {"forward": ["dropout"], "backward": ["dropout", "deterministic"]}.get(
-            self.name, []
-        )
+        if self.name != "cache" and not is_fp8:
+            offered += ["dropout", "deterministic"] if self.name == "backward" else ["dropout"]
         chance = self.one_of(0.1, 0.3, 0.5)
         self.features = [name for name in ["q_offset", *offered] if self.random.random() < chance]
         self.features += self.one_of([], ["causal"])
@@ -61,6 +67,8 @@ class Kind:
             self.batch *= self.one_of(1, 5)
         self.scale = self.random.uniform(0.5, 1.5) * self.dim**-0.5
         self.distribution = self.one_of(*DISTRIBUTIONS)
+        if self.dtype == "e4m3" and self.backend.family == "hopper":
+            self.distribution = "gaussian"  # the only one for which FP8 tensor cores have a limit
         self.gaussian = self.distribution == "gaussian"
         getattr(self, f"check_{self.name}")()
 
@@ -81,22 +89,25 @@ class Kind:
         shape = {"kv_heads": self.kv_heads, "dim": self.dim, "dim_v": self.dim_v}
         is_fused = self.dim == self.dim_v and self.one_of(False, True)
         page_size = self.one_of(None, 1, 7, 16, 16, 64)
-        cache = random_cache(lengths, page_size, dtype=self.dtype, fused=is_fused, **shape)
+        cache = random_cache(lengths, page_size, dtype=self.kv_dtype, fused=is_fused, **shape)
         seq_q = [self.one_of(1, 1, 3, 8, 9, self.longest) for _ in lengths]
-        q, options = random_queries(cache, seq_q if self.is_packed else seq_q[0], self.group)
+        seq_q = seq_q if self.is_packed else seq_q[0]
+        q, options = random_queries(cache, seq_q, self.group, self.dtype)
         self.redistribute(q, cache.k, cache.v)
         rows = q.reshape(-1, *q.shape[-2:])
         keys = np.empty((sum(lengths), 0, 0))
         options |= draw_options(self.features, rows, keys, None, batch=self.batch, seed=self.seed)
-        options["scale"] = self.scale
+        options |= self.scales(q)
         results = run_paged(
             self.backend, self.laid_out(q), cache, batch_invariant=self.is_invariant, **options
         )
-        judge_paged(q, cache, *results, gaussian=self.gaussian, **options)
+        rule = {"gaussian": self.gaussian, "fp8_mma": self.backend.may_use_fp8_mma(q)}
+        judge_paged(q, cache, *results, **rule, **options)
 
     def inputs_and_options(self):
         shape = {"heads": self.kv_heads * self.group, "kv_heads": self.kv_heads}
         shape |= {"dim": self.dim, "dim_v": self.dim_v, "seed": self.seed}
+        shape["kv_dtype"] = self.kv_dtype
         if self.is_packed:
             lengths = self.random.integers(self.longest + 1, size=(2, self.batch))
             inputs, options = packed_inputs(self.dtype, *lengths, **shape)
@@ -111,8 +122,13 @@ class Kind:
         self.redistribute(*inputs)
         if "bias" in options and self.one_of(False, True):
             options["bias"], self.gaussian = self.with_finite_mask(options["bias"]), False
-        options |= {"scale": self.scale, "batch_invariant": self.is_invariant}
+        options |= self.scales(inputs[0]) | {"batch_invariant": self.is_invariant}
         return [*map(self.laid_out, inputs)], options
+
+    def scales(self, q):
+        if self.kv_dtype != "e4m3":
+            return {"scale": self.scale}
+        return {"scale": self.scale} | draw_scales(q, self.batch, self.kv_heads, seed=self.seed)
 
     def redistribute(self, q, k, v):
         """Turns unit-normal values into those of the problem's distribution, in place."""
@@ -162,6 +178,13 @@ def test_random_problems_for_the_decode_kernel(cuda, number, request):
 def test_random_problems_for_the_short_family(gpu, number, request):
     check_several(
         Kind(gpu, number, request.config.getoption("random_seed"), is_short=True), request
+    )
+
+
+@pytest.mark.parametrize("number", range(KINDS + 35, KINDS + 60))
+def test_random_problems_in_fp8(hardware, number, request):
+    check_several(
+        Kind(hardware, number, request.config.getoption("random_seed"), is_fp8=True), request
     )
 
 
