@@ -99,9 +99,27 @@ TEST(Manual, Serving) {
   EXPECT_THAT(result, is_near({3, 6}));
 }
 
+TEST(Manual, Fp8) {
+  // Pages hold one token. The old one is on page 1, and its values are stored as 1 and 2.
+  using Bytes = std::vector<std::uint8_t>;
+  const tileattn::Axes cache{2, 1, 1, 2}, token{1, 1, 2}, row{1, 1, 1, 2};
+  const std::int64_t length = 2, pages[] = {1, 0}, slot = 0;
+  const tileattn::Paging paging{int64(&length, {1}), int64(pages, {1, 2})};
+  const auto slots = int64(&slot, {1});
+  Bytes keys(4), values{0, 0, 0x38, 0x40};
+  const auto k_cache = tileattn::View::contiguous(keys.data(), tileattn::DType::e4m3, cache);
+  const auto v_cache = tileattn::View::contiguous(values.data(), tileattn::DType::e4m3, cache);
+  Floats query(2), key{0.05F, 1000}, value{4, 8}, scale{2}, result(2);
+  const auto q = fp32(query, row), k = fp32(key, token), v = fp32(value, token);
+  const auto out = fp32(result, row), scale_of_each_head = fp32(scale, {1});
+#include "cpp_6.inc"
+  EXPECT_THAT(keys, ElementsAre(0x38, 0x7e, 0, 0));
+  EXPECT_THAT(result, is_near({3, 6}));
+}
+
 /// Only compiled: it needs a GPU, and would write to the user's tuning table.
 [[maybe_unused]] void tune_and_precompile() {
-#include "cpp_6.inc"
+#include "cpp_7.inc"
 }
 
 }  // namespace
