@@ -40,12 +40,12 @@ nb::object to_python(bool flag) { return nb::bool_(flag); }
 void assign(DType& field, std::string_view name, nb::handle value) {
   const nb::str printed(nb::getattr(value, "__name__", value));
   auto text = nb::cast<std::string>(printed.attr("lower")().attr("removeprefix")("torch."));
-  for (const DType dtype : {DType::fp16, DType::bf16}) {
+  for (const DType dtype : {DType::fp16, DType::bf16, DType::e4m3}) {
     if (text != name_of(dtype) && text != info_of(dtype).framework_name) continue;
     field = dtype;
     return;
   }
-  refuse(name, " is ", repr_of(value), ", but it must be 'fp16' or 'bf16'");
+  refuse(name, " is ", repr_of(value), ", but it must be 'fp16', 'bf16' or 'e4m3'");
 }
 
 void assign(int& field, std::string_view name, nb::handle value) {

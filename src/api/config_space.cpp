@@ -13,7 +13,8 @@ std::vector<Config> configs(Space space, std::optional<DType> dtype, int d_head)
 
   std::vector<Config> found;
   for (const DType one : dtypes) {
-    if (const char* rule = device::broken_input_rule(AmpereConfig{one, d_head})) {
+    if (const char* rule =
+            device::broken_input_rule(HopperConfig{one, d_head}, /*takes_fp8=*/true)) {
       refuse("there are no configs of dtype ", one, " and d_head ", d_head, ": ", rule);
     }
     for (const cuda::TiledFamily* family : cuda::tiled_families()) {
@@ -21,6 +22,8 @@ std::vector<Config> configs(Space space, std::optional<DType> dtype, int d_head)
       found.insert(found.end(), of_family.begin(), of_family.end());
     }
   }
+  if (found.empty() && dtype == DType::e4m3)
+    refuse("only the hopper space has configs of dtype e4m3, at d_head 64, 128, 192 and 256");
   return found;
 }
 

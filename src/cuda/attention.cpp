@@ -50,8 +50,9 @@ class PlanLog {
 std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice) {
   shape.has_workspace = true;
   // A caller may ask first, and then pad the heads.
-  shape.dim = device::round_up<std::int64_t>(shape.dim, device::kHeadDimStep);
-  shape.dim_v = device::round_up<std::int64_t>(shape.dim_v, device::kHeadDimStep);
+  const std::int64_t step = shape.has_fp8_keys() ? device::kChunkBytes : device::kHeadDimStep;
+  shape.dim = device::round_up(shape.dim, step);
+  shape.dim_v = device::round_up(shape.dim_v, step);
   return plan(shape, runtime::gpu(gpu), choice)->workspace_bytes;
 }
 

@@ -18,8 +18,7 @@ constexpr KernelTemplate kSpoilBadRequests{"spoil_bad_requests", "common/spoil_b
                                            "SpoilBadRequests<$variant>"};
 
 bool takes(const KernelFamily& family, const ProblemShape& shape, const runtime::Gpu& gpu) {
-  return family.obstacle(shape, gpu) == nullptr &&
-         (!shape.features.paged || family.reads_cache(shape));
+  return family.obstacle(shape, gpu) == nullptr && family.reads_inputs(shape);
 }
 
 struct Candidate {
@@ -91,11 +90,13 @@ const Config* tuned_config(const ProblemClass& kind, const runtime::Gpu& gpu,
 const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
                                        const Preferences& preferences) {
   const ProblemShape& shape = plan.shape;
-  const ProblemClass kind = class_of(shape);
   const Config* chosen = std::get_if<Config>(&preferences.choice);
-  if (chosen != nullptr && !shape.is_backward && !kind.fits(*chosen)) {
-    refuse("the config from ", preferences.origin, " is ", chosen->str(),
-           ", but this call needs dtype ", kind.dtype, " and d_head ", kind.d_head);
+  if (chosen != nullptr && !shape.is_backward) {
+    if (const ProblemClass needed = family_named(chosen->family()).class_for(shape);
+        !needed.fits(*chosen)) {
+      refuse("the config from ", preferences.origin, " is ", chosen->str(),
+             ", but this call needs dtype ", needed.dtype, " and d_head ", needed.d_head);
+    }
   }
   const TiledFamily* named = named_family(shape, gpu, preferences.family());
   const TiledFamily& usual = named != nullptr ? *named : cheapest_tiled(shape, gpu);
@@ -110,9 +111,10 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
   // A class depends on the batch, so its tuned config must not change a batch-invariant call's
   // bits.
   const TuningTable* table = shape.features.invariant ? nullptr : preferences.table;
-  if (const Config* tuned = tuned_config(kind, gpu, table)) {
+  if (const Config* tuned = tuned_config(usual.class_for(shape), gpu, table)) {
     const TiledFamily& family = family_named(tuned->family());
-    if (named != nullptr ? named == &family : takes(family, shape, gpu)) {
+    if ((named != nullptr ? named == &family : takes(family, shape, gpu)) &&
+        family.class_for(shape).fits(*tuned)) {
       plan.config = family.adapted(*tuned, shape.features);
       plan.origin = "the tuning table";
       return family;

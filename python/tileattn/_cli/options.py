@@ -14,6 +14,7 @@ _DTYPES = {
     "fp16": ("float16", "half", "f16"),
     "bf16": ("bfloat16",),
     "fp32": ("float32", "float", "f32"),
+    "e4m3": ("fp8", "float8_e4m3fn", "e4m3fn"),
 }
 
 
@@ -48,7 +49,7 @@ def add_shape_options(parser: argparse.ArgumentParser, *, required: bool = False
     )
     group.add_argument("--seq-k", type=parse_size, metavar="N", help="keys (default: S)")
     group.add_argument("--kv-heads", type=parse_size, metavar="N", help="KV heads (default: H)")
-    group.add_argument("--dtype", type=parse_dtype, help="fp16 or bf16; on the CPU also fp32")
+    group.add_argument("--dtype", type=parse_dtype, help="fp16, bf16 or e4m3; on the CPU also fp32")
     group.add_argument("--causal", action="store_true", help="with a causal mask")
 
 
@@ -98,4 +99,4 @@ def parse_dtype(text: str) -> str:
     for name, spellings in _DTYPES.items():
         if word == name or word in spellings:
             return name
-    raise argparse.ArgumentTypeError(f"{text!r} is not fp16, bf16 or fp32")
+    raise argparse.ArgumentTypeError(f"{text!r} is not fp16, bf16, fp32 or e4m3")

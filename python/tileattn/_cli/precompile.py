@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--backward", action="store_true", help="also compile the backward pass")
     filters = parser.add_argument_group("filters", "Without any, an architecture takes minutes.")
-    filters.add_argument("--dtype", type=parse_dtype, help="fp16 or bf16")
+    filters.add_argument("--dtype", type=parse_dtype, help="fp16, bf16 or e4m3")
     filters.add_argument(
         "--head-dims", type=several(parse_size), action="extend", metavar="D,...", help="as 64,128"
     )

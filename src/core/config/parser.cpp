@@ -84,8 +84,10 @@ void read_value(Tokens& tokens, std::string_view /*field*/, DType& value) {
     value = DType::fp16;
   } else if (tokens.accept("bf16") || (is_cpp && tokens.accept("1"))) {
     value = DType::bf16;
+  } else if (tokens.accept("e4m3") || (is_cpp && tokens.accept("6"))) {
+    value = DType::e4m3;
   } else {
-    tokens.expected("FP16 or BF16");
+    tokens.expected("FP16, BF16 or E4M3");
   }
 }
 
@@ -130,7 +132,7 @@ class ConfigReader {
       throw SyntaxError("the kernel's name is cut short, so widen the profiler's column");
     }
     // The words before the dtype say which features the kernel has.
-    const std::size_t dtype = std::min(name.find("fp16"), name.find("bf16"));
+    const std::size_t dtype = std::min({name.find("fp16"), name.find("bf16"), name.find("e4m3")});
     return short_form(Tokens(dtype == kNotFound ? name : name.substr(dtype)));
   }
 

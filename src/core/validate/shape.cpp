@@ -15,7 +15,8 @@ Problem problem_of(const Shape& shape, int gpu) {
     refuse("every size must be at least 1, but q has shape ", queries, " and k ", keys);
   }
   if (shape.dim < device::kLargestHeadDim) {
-    queries[3] = keys[3] = device::round_up<std::int64_t>(shape.dim, device::kHeadDimStep);
+    queries[3] = keys[3] = device::round_up<std::int64_t>(
+        shape.dim, shape.dtype == DType::e4m3 ? device::kChunkBytes : device::kHeadDimStep);
   }
 
   const auto view = [&](const Axes& axes) {

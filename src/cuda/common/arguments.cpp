@@ -24,6 +24,11 @@ device::PerHead per_head(const Strided& operand) {
   return {bytes_of(operand), operand.batch_stride * size, operand.head_stride * size, size == 4};
 }
 
+device::Scale scale_of(const Scale& scale) {
+  const device::PerHead tensor = per_head(scale.tensor);
+  return {tensor.data, tensor.batch_stride, tensor.head_stride, scale.tensor ? 1 : scale.number};
+}
+
 device::PerScore per_score(const Strided& operand) {
   const int64_t size = size_of(operand.dtype);
   const bool is_aligned =
@@ -103,8 +108,7 @@ device::TileOrder query_order(const ProblemShape& shape, const TileGrid& grid,
                               const runtime::Gpu& gpu) {
   // Tiles of equal length gain nothing from being mixed.
   if (!shape.features.causal && !shape.packed()) return grid.order(1);
-  const int64_t kv_head_bytes =
-      std::max<int64_t>(shape.longest_k(), 1) * (shape.dim + shape.dim_v) * size_of(shape.dtype);
+  const int64_t kv_head_bytes = std::max<int64_t>(shape.longest_k(), 1) * shape.key_bytes();
   const int64_t kv_heads = std::max<int64_t>(gpu.l2_bytes / 3 / kv_head_bytes, 1);
   // Sections of equal size, so that the last one is wide enough to balance.
   const int64_t all_kv_heads = grid.batch * shape.kv_heads;
@@ -135,6 +139,8 @@ device::ForwardProblem forward_arguments(const Problem& problem, const ProblemSh
       .pages = page_table_of(problem, shape.max_decode_queries),
       .saved = {in_bytes<char>(problem.residuals, 1),
                 in_bytes<char>(problem.row_sums, sizeof(device::RowSum))},
+      .scales = {scale_of(problem.q_scale), scale_of(problem.k_scale), scale_of(problem.v_scale),
+                 problem.softcap == 0 && !problem.bias && !problem.scales_first()},
   };
 }
 

@@ -93,7 +93,7 @@ double tiled_backward_time(const ProblemShape& shape) {
 }
 
 double memory_time_of_key(const ProblemShape& shape) {
-  const auto bytes = shape.kv_heads * (shape.dim + shape.dim_v) * size_of(shape.dtype);
+  const auto bytes = shape.kv_heads * shape.key_bytes();
   return static_cast<double>(bytes) / kBytesPerMicrosecond;
 }
 
@@ -166,7 +166,7 @@ double Tiling::block_time() const {
   constexpr double kCopiedKey = 10.5e-3;    // for the warps that copy rows, however narrow
   constexpr double kUnalignedKey = 9.5e-3;  // for TMA, if rows do not begin with a sector
   const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
-  const double of_gemms = 0.2e-6 * columns;
+  const double of_gemms = 0.1e-6 * static_cast<double>(columns * size_of(shape_.q_dtype()));
   const double of_score =
       rows_ > 128 ? std::max(of_gemms + 25e-6, 43e-6) : std::max(of_gemms + 32e-6, 50e-6);
   const double of_key = rows_ * of_score;

@@ -66,8 +66,9 @@ class KernelFamily {
   [[nodiscard]] virtual const char* obstacle(const ProblemShape& shape,
                                              const runtime::Gpu& gpu) const = 0;
 
-  /// Whether it can read the problem's KV cache. If not, it gives way even where it was named.
-  [[nodiscard]] virtual bool reads_cache(const ProblemShape& /*shape*/) const { return true; }
+  /// Whether it can read the problem's KV cache or e4m3. If not, it gives way even where it was
+  /// named.
+  [[nodiscard]] virtual bool reads_inputs(const ProblemShape& /*shape*/) const { return true; }
 
   /// Whether it may run although the caller has named a tiled family or a config.
   [[nodiscard]] virtual bool overrides_choice(const ProblemShape& /*shape*/) const { return false; }
@@ -108,13 +109,18 @@ class TiledFamily : public KernelFamily {
   [[nodiscard]] virtual Config default_config(const ProblemClass& kind,
                                               const runtime::Gpu& gpu) const = 0;
 
+  /// The class that its config for such a call must fit.
+  [[nodiscard]] virtual ProblemClass class_for(const ProblemShape& shape) const {
+    return class_of(shape);
+  }
+
   /// The config itself, or one that leaves room for the features and suits batch invariance.
   [[nodiscard]] virtual Config adapted(const Config& config, device::Variant features) const = 0;
 
   /// That of a call, unless one is named or tuned.
   [[nodiscard]] virtual Config config_for(const ProblemShape& shape,
                                           const runtime::Gpu& gpu) const {
-    return adapted(default_config(class_of(shape), gpu), shape.features);
+    return adapted(default_config(class_for(shape), gpu), shape.features);
   }
 
   /// Whether its tiles for a packed batch also suit any decodes in it: they would read K and V

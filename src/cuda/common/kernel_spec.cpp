@@ -15,6 +15,7 @@ namespace {
 
 using device::Batching;
 using device::Bias;
+using device::Fp8;
 using device::Mask;
 
 struct Setting {
@@ -47,6 +48,9 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.folded, "folded", ".folded = true"},
       {variant.scattered, "scattered", ".scattered = true"},
       {variant.long_rows, "long", ".long_rows = true"},
+      {variant.fp8 == Fp8::kv, "fp8kv", ".fp8 = Fp8::kv"},
+      {variant.fp8 == Fp8::qkv, "fp8", ".fp8 = Fp8::qkv"},
+      {variant.writes_fp16, "half", ".writes_fp16 = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });
   return settings;

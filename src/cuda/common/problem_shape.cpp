@@ -31,7 +31,8 @@ device::Variant features_of(const Problem& problem) {
           .sinks = static_cast<bool>(problem.sinks),
           .dropout = problem.seed != nullptr,
           .saves = problem.saves,
-          .invariant = problem.batch_invariant};
+          .invariant = problem.batch_invariant,
+          .fp8 = problem.fp8};
 }
 
 }  // namespace
@@ -45,6 +46,10 @@ std::size_t ProblemShape::hash() const {
     hash = (hash + field) * 0x9e3779b97f4a7c15;
   }
   return hash >> 32;
+}
+
+std::int64_t ProblemShape::key_bytes() const {
+  return (dim + dim_v) * size_of(has_fp8_keys() ? DType::e4m3 : dtype);
 }
 
 int ProblemShape::d_head() const { return device::native_head_dim(std::max(dim, dim_v)); }
@@ -84,7 +89,8 @@ ProblemShape shape_of(const Problem& problem) {
           .has_key_range = static_cast<bool>(problem.key_range),
           .has_workspace = problem.workspace != nullptr,
           .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
-          .has_numbered_rows = !problem.paged() || scattered_cache(problem).has_value(),
+          .has_numbered_rows = (!problem.paged() && problem.fp8 != device::Fp8::kv) ||
+                               scattered_cache(problem).has_value(),
           .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
 }
 
@@ -113,8 +119,9 @@ bool has_whole_runs(const Cache& cache) {
 }
 
 std::optional<device::ScatteredCache> scattered_cache(const Problem& problem) {
-  const Cache& cache = problem.cache;
-  const std::int64_t size = size_of(problem.dtype);
+  const Cache cache =
+      problem.paged() ? problem.cache : Cache{.pages = problem.batch, .page_size = problem.seq_k};
+  const std::int64_t size = size_of(problem.kv_dtype());
   const auto steps_of = [&](const Rows<const void>& rows) {
     const std::int64_t page = cache.pages > 1 ? rows.batch_stride : 0;
     const std::int64_t row = cache.page_size > 1 ? rows.row_stride : 0;
@@ -144,17 +151,19 @@ ProblemClass class_of(const ProblemShape& shape) {
   }
   const auto lengths = std::ranges::count_if(std::span(kClassLengths).first(2),
                                              [&](int longest) { return length > longest; });
-  return {shape.dtype, shape.d_head(), shape.features.causal, static_cast<LengthClass>(lengths)};
+  return {shape.q_dtype(), shape.d_head(), shape.features.causal,
+          static_cast<LengthClass>(lengths)};
 }
 
 ProblemShape typical_shape(const ProblemClass& kind) {
   const int length = kClassLengths.at(static_cast<int>(kind.lengths));
-  return {.dtype = kind.dtype,
+  const bool is_fp8 = kind.dtype == DType::e4m3;
+  return {.dtype = is_fp8 ? DType::bf16 : kind.dtype,
           .seq_q = length,
           .seq_k = length,
           .dim = kind.d_head,
           .dim_v = kind.d_head,
-          .features = {.causal = kind.causal},
+          .features = {.causal = kind.causal, .fp8 = is_fp8 ? device::Fp8::qkv : device::Fp8::none},
           .is_typical = true};
 }
 

@@ -38,7 +38,7 @@ struct ProblemShape {
   bool is_typical = false;
   bool has_workspace = true;
   bool has_tma_strides = true;    ///< all inputs suit TMA
-  bool has_numbered_rows = true;  ///< a cache can be a ScatteredCache
+  bool has_numbered_rows = true;  ///< K and V can be a ScatteredCache
   bool has_aligned_pages = true;  ///< there are pages, and each holds whole runs of kPageRun keys
 
   bool is_backward = false;
@@ -66,6 +66,13 @@ struct ProblemShape {
   [[nodiscard]] std::int64_t longest_q() const { return max_seqlen_q.value_or(seq_q); }
   [[nodiscard]] std::int64_t longest_k() const { return max_seqlen_k.value_or(seq_k); }
 
+  [[nodiscard]] bool has_fp8_keys() const { return features.fp8 != device::Fp8::none; }
+  [[nodiscard]] DType q_dtype() const {
+    return features.fp8 == device::Fp8::qkv ? DType::e4m3 : dtype;
+  }
+  /// Of a key and its value, in one head.
+  [[nodiscard]] std::int64_t key_bytes() const;
+
   /// The width of the tiles of q and k.
   [[nodiscard]] int d_head() const;
   [[nodiscard]] device::Element element() const { return device::element_of(*this); }
@@ -76,10 +83,12 @@ struct ProblemShape {
   /// For a kernel that must check the columns of a narrow head.
   [[nodiscard]] device::Variant checked_variant() const;
 
-  /// Whether TMA cannot copy a cache in runs of keys that share a page.
-  [[nodiscard]] bool needs_row_copies() const { return features.paged && !has_aligned_pages; }
-  /// Whether it can, and so takes a box for each.
-  [[nodiscard]] bool loads_small_boxes() const { return features.paged && has_aligned_pages; }
+  /// Whether the keys must be widened, or TMA cannot copy them in runs that share a page.
+  [[nodiscard]] bool needs_row_copies() const {
+    return features.fp8 == device::Fp8::kv || (features.paged && !has_aligned_pages);
+  }
+  /// Whether TMA takes a box for each such run.
+  [[nodiscard]] bool loads_small_boxes() const { return features.paged && !needs_row_copies(); }
 
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.
   [[nodiscard]] bool is_triangular() const {
@@ -102,7 +111,7 @@ bool suits_tma(const Rows<const void>& rows);
 /// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
 bool has_whole_runs(const Cache& cache);
 
-/// Nothing if the rows of the problem's cache cannot be numbered so.
+/// Nothing if the rows of the problem's K and V cannot be numbered so.
 std::optional<device::ScatteredCache> scattered_cache(const Problem& problem);
 
 /// By the shortest of seq_q, seq_k and the window: up to 64, up to 1,024, above.
@@ -110,7 +119,7 @@ enum class LengthClass { brief, medium, lengthy };
 
 /// All that the choice of a config may depend on, so that a new shape rarely compiles anything.
 struct ProblemClass {
-  DType dtype = DType::fp16;
+  DType dtype = DType::fp16;  ///< of q
   int d_head = 0;
   bool causal = false;
   LengthClass lengths = LengthClass::brief;

@@ -192,9 +192,9 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
     return [=, takes_all = !shape.mixed()](const runtime::Kernel& kernel, const Call& call) {
       const Problem& problem = call.problem;
       DecodeArguments arguments = sizes;
-      arguments.q = in_bytes(problem.q, problem.dtype);
-      arguments.k = in_bytes(problem.k, problem.dtype);
-      arguments.v = in_bytes(problem.v, problem.dtype);
+      arguments.q = in_bytes(problem.q, problem.q_dtype());
+      arguments.k = in_bytes(problem.k, problem.kv_dtype());
+      arguments.v = in_bytes(problem.v, problem.kv_dtype());
       arguments.problem = call.arguments;
       if (takes_all) arguments.problem.pages.most_decoded = std::numeric_limits<int>::max();
       arguments.splits = call.workspace() + splits_at;
@@ -211,7 +211,8 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const KernelSpec split_kv{
       .kind = &kSplitKv,
       .dtype = shape.dtype,
-      .tiles = {config.d_head, config.rows, config.heads, config.ring, config.loaders},
+      .tiles = {config.d_head, config.rows, config.heads, config.ring, config.loaders,
+                config.keeps_fp8},
       .variant = variant,
       .threads = 32 * (warps + config.loaders),
       // With room for one block more, some SMs would get it while others are still busy.
@@ -222,7 +223,8 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                            .dtype = shape.dtype,
                            .variant = {.batching = variant.batching,
                                        .paged = shape.packed(),
-                                       .invariant = variant.invariant},
+                                       .invariant = variant.invariant,
+                                       .fp8 = std::min(variant.fp8, device::Fp8::kv)},
                            .threads = DecodeArguments::kCombiningThreads};
   plan.launches.insert(plan.launches.begin(), {split_kv, on_blocks(grid)});
   if (is_unsplit) return;

@@ -33,6 +33,9 @@ DecodeConfig config_within(int row_limit, const ProblemShape& shape) {
     config.ring = 2 * DecodeConfig::kStages;  // first, because key_bytes() depends on having one
     config.ring = std::min(config.ring, kRingBytes / config.key_bytes());
   }
+  // Warps that share keys would each widen them all, and a mask's check reads 16-bit elements.
+  config.keeps_fp8 =
+      int{shape.has_fp8_keys() && config.tile_warps() == 1 && !shape.features.hides_keys()};
   return config;
 }
 
@@ -183,7 +186,9 @@ int blocks_per_sm(const ProblemShape& shape, const DecodeConfig& config, const r
   if (config.is_invariant())
     return std::clamp(blocks_that_fit(config, gpu), 1,
                       has_few_segments(shape, config, gpu) ? 1 : 2);
-  const int warps = config.tile_warps() > 1 && config.d_head <= 64 ? 8 : 4;
+  const bool has_small_stages = (config.tile_warps() > 1 && config.d_head <= 64) ||
+                                (shape.has_fp8_keys() && config.keeps_fp8 == 0);
+  const int warps = has_small_stages ? 8 : 4;
   return std::clamp(blocks_that_fit(config, gpu), 1, warps / config.warps());
 }
 

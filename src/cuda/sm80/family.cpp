@@ -52,6 +52,13 @@ Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorks
 
 }  // namespace
 
+// It widens e4m3 queries.
+ProblemClass AmpereFamily::class_for(const ProblemShape& shape) const {
+  ProblemClass kind = class_of(shape);
+  kind.dtype = shape.dtype;
+  return kind;
+}
+
 void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const ProblemShape& shape = plan.shape;
   if (!plan.config) {
@@ -71,9 +78,9 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   plan.launches = {{spec, [=](const runtime::Kernel& kernel, const Call& call) {
                       const Problem& problem = call.problem;
                       const device::AmpereForwardArguments arguments{
-                          .q = in_bytes(problem.q, problem.dtype),
-                          .k = in_bytes(problem.k, problem.dtype),
-                          .v = in_bytes(problem.v, problem.dtype),
+                          .q = in_bytes(problem.q, problem.q_dtype()),
+                          .k = in_bytes(problem.k, problem.kv_dtype()),
+                          .v = in_bytes(problem.v, problem.kv_dtype()),
                           .problem = call.arguments,
                           .order = order};
                       kernel.launch(grid.tiles() * block.blocks_per_tile, &arguments, call.stream);

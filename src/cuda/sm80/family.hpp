@@ -26,6 +26,7 @@ class AmpereFamily final : public TiledFamily {
                                       const runtime::Gpu& gpu) const override;
   [[nodiscard]] Config config_for(const ProblemShape& shape,
                                   const runtime::Gpu& gpu) const override;
+  [[nodiscard]] ProblemClass class_for(const ProblemShape& shape) const override;
   [[nodiscard]] Config adapted(const Config& config, device::Variant features) const override;
   [[nodiscard]] std::vector<Config> space(Space space, DType dtype, int d_head) const override;
   [[nodiscard]] Space widest_space() const override { return Space::full; }

@@ -226,6 +226,7 @@ Config AmpereFamily::adapted(const Config& config, device::Variant features) con
 }
 
 std::vector<Config> AmpereFamily::space(Space space, DType dtype, int d_head) const {
+  if (dtype == DType::e4m3) return {};
   if (space == Space::ladder) return ladder(dtype, d_head);
   if (space != Space::classic && space != Space::full) return {};
   return product(space, {.dtype = dtype, .d_head = d_head});

@@ -43,12 +43,13 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
   const Rows<const void> out{problem.out.data, problem.out.batch_stride, problem.out.row_stride,
                              problem.out.head_stride};
   arguments.has_out_map = hopper::stores_by_tma(config, variant) && suits_tma(out);
-  if (arguments.has_out_map) maps.like_q(arguments.out, out, problem.dim_v, 16);
+  if (arguments.has_out_map) maps.like_out(arguments.out, out, 16);
   if (variant.scattered) {
     arguments.scattered = scattered_cache(problem).value();
   } else {
     maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
-    maps.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
+    const TensorMaps of_values{call, device::value_width(config.d_head, variant), maps.is_ragged};
+    of_values.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   }
   return arguments;
 }
@@ -137,16 +138,18 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
   // Each thread block of the forward kernel makes sure that one of these has a record.
   static_assert(kBlocksPerSlot == Arguments::kBlocksPerSm);
   const int slots_at_once = std::min(gpu.sm_count, folded.slots);
-  plan.launches.push_back(
-      {{.kind = &kCombine,
-        .dtype = shape.dtype,
-        .variant = {.saves = shape.features.saves, .invariant = shape.features.invariant},
-        .threads = Arguments::kThreads},
-       [=](const runtime::Kernel& kernel, const Call& call) {
-         const Arguments arguments{call.arguments, in_workspace(folding, call), slots_at_once};
-         kernel.launch(slots_at_once * kBlocksPerSlot, &arguments, call.stream,
-                       {.is_dependent = true});
-       }});
+  plan.launches.push_back({{.kind = &kCombine,
+                            .dtype = shape.dtype,
+                            .variant = {.saves = shape.features.saves,
+                                        .invariant = shape.features.invariant,
+                                        .fp8 = shape.features.fp8},
+                            .threads = Arguments::kThreads},
+                           [=](const runtime::Kernel& kernel, const Call& call) {
+                             const Arguments arguments{call.arguments, in_workspace(folding, call),
+                                                       slots_at_once};
+                             kernel.launch(slots_at_once * kBlocksPerSlot, &arguments, call.stream,
+                                           {.is_dependent = true});
+                           }});
 }
 
 }  // namespace
@@ -160,8 +163,13 @@ const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
                            : "needs strides of q, k and v from 0 to 2^39";
 }
 
-bool HopperFamily::reads_cache(const ProblemShape& shape) const {
-  return shape.has_tma_strides && shape.batch > 0 &&
+bool HopperFamily::reads_inputs(const ProblemShape& shape) const {
+  if (!shape.features.paged && !shape.has_fp8_keys()) return true;
+  if (shape.features.hides_keys()) return false;
+  // The decode kernel would not round P as the FP8 GEMMs do.
+  if (shape.q_dtype() == DType::e4m3 && (shape.d_head() % 64 != 0 || shape.features.invariant))
+    return false;
+  return shape.has_tma_strides && shape.batch > 0 && (shape.features.paged || shape.seq_k > 0) &&
          (shape.has_numbered_rows || !shape.needs_row_copies());
 }
 
@@ -183,8 +191,10 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
     plan.config = folded->config;
     plan.origin = "the cost of its tiles";
     variant.folded = true;
-    if (!shape.ragged()) variant.batching = device::Batching::ranged;
   }
+  if (!shape.ragged() && (variant.folded || variant.scattered))
+    variant.batching = device::Batching::ranged;
+  variant.writes_fp16 = shape.q_dtype() == DType::e4m3 && shape.dtype == DType::fp16;
   const bool is_dense = variant.batching == device::Batching::dense;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
@@ -206,7 +216,8 @@ std::vector<KernelSpec> HopperFamily::alternatives(const Plan& plan,
       for (const HopperConfig& config : folded_configs(*this, shape, gpu))
         kernels.push_back(forward_kernel(kForward, config, variant));
     } else if (shape.d_head() <= 128 && !shape.packed() && !shape.features.paged) {
-      const Config tallest = adapted(tallest_config(shape.dtype, shape.d_head()), shape.features);
+      const Config tallest =
+          adapted(tallest_config(shape.q_dtype(), shape.d_head()), shape.features);
       kernels.push_back(forward_kernel(kForward, tallest, variant));
     }
   }

@@ -13,7 +13,7 @@ class HopperFamily final : public TiledFamily {
   // family.cpp
   [[nodiscard]] const char* obstacle(const ProblemShape& shape,
                                      const runtime::Gpu& gpu) const override;
-  [[nodiscard]] bool reads_cache(const ProblemShape& shape) const override;
+  [[nodiscard]] bool reads_inputs(const ProblemShape& shape) const override;
   void add_launches(Plan& plan, const runtime::Gpu& gpu) const override;
   [[nodiscard]] std::string broken_rule(const Config& config,
                                         const runtime::Gpu& gpu) const override;
@@ -81,6 +81,7 @@ struct TensorMaps {
               int box_heads = 1) const;
 
   /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
+  void like_out(device::TensorMap& map, const Rows<const void>& rows, int box_rows) const;
   void like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
               int box_rows) const;
 };

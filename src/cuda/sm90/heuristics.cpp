@@ -31,7 +31,17 @@ HopperConfig with_three_warpgroups(DType dtype, int d_head, bool is_plain) {
 
 bool needs_registers(device::Variant features) {
   return features.softcap || features.alibi || features.dropout || features.paged ||
-         features.folded;
+         features.folded || features.fp8 == device::Fp8::kv;
+}
+
+HopperConfig fp8_config(int d_head, int rows) {
+  const bool is_tall = rows > 128;
+  return {.dtype = DType::e4m3,
+          .d_head = d_head,
+          .B_r = rows,
+          .B_c = is_tall && d_head > 64 ? 96 : 128,
+          .stages = 2,
+          .overlap = d_head <= 128 && !is_tall};
 }
 
 /// The nearest config whose blocks are those of batch invariance.
@@ -50,7 +60,8 @@ HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features
 }  // namespace
 
 HopperConfig tallest_config(DType dtype, int d_head) {
-  return with_three_warpgroups(dtype, d_head, true);
+  return dtype == DType::e4m3 ? fp8_config(d_head, 192)
+                              : with_three_warpgroups(dtype, d_head, true);
 }
 
 double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
@@ -60,6 +71,7 @@ double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
 }
 
 Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu& /*gpu*/) const {
+  if (kind.dtype == DType::e4m3) return fp8_config(kind.d_head, kind.d_head == 64 ? 192 : 128);
   HopperConfig config{.dtype = kind.dtype, .d_head = kind.d_head};
   const bool is_long = kind.lengths == LengthClass::lengthy;
   if (kind.d_head > 128) {
@@ -89,7 +101,7 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
   const bool is_long = kind.lengths == LengthClass::lengthy;
   const Config tallest = adapted(tallest_config(kind.dtype, kind.d_head), shape.features);
   // Many small boxes come late, and need the third stage that shorter blocks leave room for.
-  if (is_long && shape.loads_small_boxes()) return tallest;
+  if (is_long && shape.loads_small_boxes() && kind.dtype != DType::e4m3) return tallest;
   const Config usual = adapted(default_config(kind, gpu), shape.features);
   if (shape.is_typical || shape.packed() || shape.features.paged) return usual;
 
@@ -105,6 +117,7 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
 
 Config HopperFamily::adapted(const Config& config, device::Variant features) const {
   HopperConfig fields = *config.get_if<HopperConfig>();
+  if (fields.dtype == DType::e4m3) return fields;
   // A mask of keys is free here: most of its blocks cost one vote. But in a narrow head it takes
   // the registers that the overlap needs.
   if (fields.d_head <= 64 && features.mask != device::Mask::none) fields.overlap = false;

@@ -20,15 +20,17 @@ MapSizes sizes_of(const TensorMaps& maps, uint64_t dim, uint64_t seq, uint64_t h
 }
 
 void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const void>& rows,
-            const MapSizes& sizes, int box_rows, int box_heads = 1) {
-  const uint64_t bytes = size_of(maps.call.problem.dtype);
+            DType dtype, MapSizes sizes, int box_rows, int box_heads = 1) {
+  const uint64_t bytes = size_of(dtype);
+  const int panel =
+      device::panel_columns(device::element_of(ProblemClass{.dtype = dtype}), maps.d_head);
+  sizes[0] = sizes[0] * bytes / 2;  // two e4m3 count as one element
   runtime::encode_tensor_map(
       &map, {.data = rows.data,
              .sizes = sizes,
              .strides = {rows.row_stride * bytes, rows.row_stride * bytes, rows.head_stride * bytes,
                          rows.batch_stride * bytes},
-             .box_columns = static_cast<std::uint32_t>(
-                 device::panel_columns(device::element_of(maps.call.problem), maps.d_head)),
+             .box_columns = static_cast<std::uint32_t>(panel * bytes / 2),
              .box_rows = static_cast<std::uint32_t>(box_rows),
              .box_heads = static_cast<std::uint32_t>(box_heads)});
 }
@@ -38,7 +40,15 @@ void encode(device::TensorMap& map, const TensorMaps& maps, const Rows<const voi
 void TensorMaps::like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                         int box_rows, int box_heads) const {
   const Problem& problem = call.problem;
-  encode(map, *this, rows, sizes_of(*this, dim, problem.seq_q, problem.heads), box_rows, box_heads);
+  encode(map, *this, rows, problem.q_dtype(), sizes_of(*this, dim, problem.seq_q, problem.heads),
+         box_rows, box_heads);
+}
+
+void TensorMaps::like_out(device::TensorMap& map, const Rows<const void>& rows,
+                          int box_rows) const {
+  const Problem& problem = call.problem;
+  encode(map, *this, rows, problem.dtype,
+         sizes_of(*this, problem.dim_v, problem.seq_q, problem.heads), box_rows);
 }
 
 void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
@@ -57,7 +67,7 @@ void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, st
     sizes[1] = visible.end - visible.begin;
     sizes[2] = visible.begin + 1;
   }
-  encode(map, *this, rows, sizes, box_rows);
+  encode(map, *this, rows, problem.kv_dtype(), sizes, box_rows);
 }
 
 }  // namespace tileattn::cuda::sm90

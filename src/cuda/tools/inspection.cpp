@@ -78,7 +78,7 @@ Cost cost_of(const ProblemShape& shape, const Config& config, const runtime::Gpu
   // A row of Q comes with one of O, and a row of K with one of V.
   const double rows = static_cast<double>(tiles) * block.B_r + steps * block.B_c;
   const auto row_bytes =
-      static_cast<double>((splits * shape.dim + shape.dim_v) * size_of(shape.dtype));
+      static_cast<double>((splits * shape.dim + shape.dim_v) * size_of(config.dtype()));
   return {.threads = block.threads,
           .shared_bytes = block.shared_bytes,
           .ctas = block.is_persistent ? std::min<int64_t>(tiles, gpu.sm_count) : tiles * splits,
@@ -90,7 +90,8 @@ Cost cost_of(const ProblemShape& shape, const Config& config, const runtime::Gpu
 
 Inspection inspect(const Config& config, const Shape& sizes, const runtime::Gpu& gpu) {
   const ProblemShape shape = shape_of(problem_of(sizes));
-  if (const ProblemClass needs = class_of(shape); !needs.fits(config)) {
+  if (const ProblemClass needs = family_named(config.family()).class_for(shape);
+      !needs.fits(config)) {
     refuse("config ", config.str(), " does not fit the shape, which needs dtype ", needs.dtype,
            " and d_head ", needs.d_head);
   }

@@ -87,8 +87,8 @@ struct MergedSlice {
   }
 
   /// Normalises the values.
-  __forceinline__ RowResult finish(float unit, float sink) {
-    const RowResult row = RowResult::of<true>(state, unit, sink);
+  __forceinline__ RowResult finish(float unit, float sink, float gain) {
+    const RowResult row = RowResult::of<true>(state, unit, sink, gain);
 #pragma unroll
     for (float& value : values) value = ptx::multiply(value, row.factor);
     return row;

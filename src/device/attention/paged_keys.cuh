@@ -175,7 +175,8 @@ template <int kThreads, bool kAsync, class Layout, class Head, class Columns>
 __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const char>& cache,
                                      const ForwardProblem& problem, const Head& head, int first_key,
                                      Columns columns) {
-  using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char>;
+  using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char,
+                        Head::kOwnVariant.kv_element(Layout::kElement)>;
   const Copy copy(to, cache.at(0, head.kv_head(problem), 0), 0);
   if (Copy::kRowsPerPass > kPageRun || !problem.pages.has_whole_runs) {
     return copy.template gather<kAsync>(

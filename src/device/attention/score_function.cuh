@@ -27,7 +27,16 @@ class ScoreFunction {
                                 const SequenceHead<kElement, kVariant>& tile, int first_query,
                                 int first_key,
                                 const BiasOperand<kElement, kVariant, Scores>* kept_bias = nullptr)
+      : ScoreFunction(problem, problem.scalars, tile, first_query, first_key, kept_bias) {
+    static_assert(kVariant.fp8 == Fp8::none, "the head has scalars of its own");
+  }
+
+  __forceinline__ ScoreFunction(const ForwardProblem& problem, const Scalars& scalars,
+                                const SequenceHead<kElement, kVariant>& tile, int first_query,
+                                int first_key,
+                                const BiasOperand<kElement, kVariant, Scores>* kept_bias = nullptr)
       : problem_(problem),
+        scalars_(scalars),
         block_{tile.batch,
                tile.head,
                first_query,
@@ -64,7 +73,6 @@ class ScoreFunction {
 
   template <bool kCaps>
   __forceinline__ void apply(Scores& scores) const {
-    const Scalars& scalars = problem_.scalars;
     const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -73,9 +81,9 @@ class ScoreFunction {
         float& score = scores(i, j);
         if constexpr (kCaps) score = capped(score);
         if constexpr (kVariant.bias != Bias::none) {
-          score = ptx::fma(score, scalars.before_bias, bias(i, j));
+          score = ptx::fma(score, scalars_.before_bias, bias(i, j));
         } else if constexpr (kVariant.scales_first) {
-          score = ptx::multiply(score, scalars.before_bias);
+          score = ptx::multiply(score, scalars_.before_bias);
         }
         if constexpr (kVariant.alibi) {
           // Each of the lane's rows shares most of these steps with the others.
@@ -89,7 +97,7 @@ class ScoreFunction {
   }
 
   [[nodiscard]] __forceinline__ float capped(float score) const {
-    return ptx::tanh(score * problem_.scalars.before_cap);
+    return ptx::tanh(score * scalars_.before_cap);
   }
 
   /// Far from 0, 1 - tanh² would be little but the error of tanh. There it is taken from
@@ -99,7 +107,7 @@ class ScoreFunction {
     Scores slopes;  // at first |x|
     float largest = 0;
     for_each_entry<Scores>([&](int i, int j) {
-      slopes(i, j) = ptx::abs(scores(i, j) * problem_.scalars.before_cap);
+      slopes(i, j) = ptx::abs(scores(i, j) * scalars_.before_cap);
       largest = ptx::max(largest, slopes(i, j));
       scores(i, j) = capped(scores(i, j));
     });
@@ -154,6 +162,7 @@ class ScoreFunction {
   }
 
   const ForwardProblem& problem_;
+  const Scalars& scalars_;
   ScoreBlock block_;
   float slope_;
   int diagonal_;  // the first query's position, counted from the first key

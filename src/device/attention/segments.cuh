@@ -1,4 +1,5 @@
-// The segments of a batch-invariant row in a tiled kernel. See device/shared/invariance.hpp.
+// The segments of a row in a tiled kernel, each with a softmax of its own. They serve batch
+// invariance (see device/shared/invariance.hpp), and keep the tensor cores' sums short.
 #pragma once
 
 #include "device/attention/softmax.cuh"
@@ -61,13 +62,14 @@ struct SharedSegments {
   u32 own = lane_afresh();
 };
 
-/// The merge of the segments that a warp has finished. Unless kIsUsed it does nothing.
-template <bool kIsUsed, int kKeys, class Output>
+/// The merge of the segments that a warp has finished. Each has kBlocks blocks. With 0 it does
+/// nothing.
+template <int kBlocks, class Output>
 class FinishedSegments {
  public:
   /// Whether a walk backwards enters a segment with this block.
   static __forceinline__ bool begin_with(int block) {
-    return kIsUsed && static_cast<u32>(block + 1) % segment_blocks(kKeys) == 0;
+    return kIsUsed && static_cast<u32>(block + 1) % max_of(kBlocks, 1) == 0;
   }
 
   /// Takes over the segment that has ended, and starts the softmax and the output afresh.
@@ -97,6 +99,7 @@ class FinishedSegments {
   }
 
  private:
+  static constexpr bool kIsUsed = kBlocks > 0;
   using Partial = PartialOutput<Output, Output::kLaneRows>;
 
   template <class Softmax, class Place>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/attention/packing.cuh"
+#include "device/attention/scales.cuh"
 
 namespace tileattn::device {
 
@@ -46,7 +47,8 @@ struct SequenceHead {
   /// Moves on to another head of the sequence.
   __forceinline__ void set_head(const ForwardProblem& problem, int other_head) {
     head = other_head;
-    if constexpr (kVariant.alibi) slope = read(problem.slopes) / problem.scalars.unit;
+    if constexpr (kVariant.alibi)
+      slope = read(problem.slopes) / HeadScalars<kVariant>(problem, batch, head)->unit;
   }
 
   [[nodiscard]] __forceinline__ float read(const PerHead& numbers) const {

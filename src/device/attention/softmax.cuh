@@ -43,7 +43,7 @@ class OnlineSoftmax {
  public:
   using Factors = RowFactors<kLaneRows>;
   template <class Scores>
-  using Probabilities = Operand<Scores::kRows, Scores::kColumns>;
+  using Probabilities = OperandOf<kElement, Scores::kRows, Scores::kColumns>;
 
   explicit __forceinline__ OnlineSoftmax(const Scalars& scalars) : scalars_(scalars) { restart(); }
 
@@ -71,7 +71,7 @@ class OnlineSoftmax {
     bool has_empty_row = false;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      rows[i] = RowResult::of<kHasSink>(state_of(i), scalars_.unit, sink_of(i), gain);
+      rows[i] = RowResult::of<kHasSink>(state_of(i), scalars_.unit, sink_of(i), gain / kLargestP);
       has_empty_row |= rows[i].keys.sum == 0;
       output.scale_row(i, rows[i].factor);
     }
@@ -101,7 +101,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       max_[i] = states[i].max;
-      sum_[i] = lane_afresh() % 4 == 0 ? states[i].sum : 0;
+      sum_[i] = lane_afresh() % 4 == 0 ? states[i].sum * kLargestP : 0;
     }
   }
 
@@ -118,7 +118,7 @@ class OnlineSoftmax {
 
   [[nodiscard]] __forceinline__ float lane_sum(int i) const { return sum_[i]; }
   [[nodiscard]] __forceinline__ SoftmaxState state_of(int i) const {
-    return {max_[i], reduce_quad(sum_[i], [](float a, float b) { return a + b; })};
+    return {max_[i], reduce_quad(sum_[i], [](float a, float b) { return a + b; }) / kLargestP};
   }
 
   /// Of the lane's scores and the running max. Comparing them as integers takes half the
@@ -188,8 +188,16 @@ class OnlineSoftmax {
   __forceinline__ auto probabilities(const Scores& scores, Range live) {
     Probabilities<Scores> p{};
     PerRow sums = empty_sums();
+    Scores unrounded;
     exponentiate(scores, live, sums, [&](int i, int j, float first, float second) {
-      p.pair(i, j) = ptx::pack<kElement>(first, second);
+      if constexpr (kElement != Element::e4m3) {
+        p.pair(i, j) = ptx::pack<kElement>(first, second);
+      } else if (j % 4 == 0) {
+        unrounded(i, j) = first;
+        unrounded(i, j + 1) = second;
+      } else {
+        p.pair(i, j / 2 - 1) = to_e4m3(unrounded(i, j - 2), unrounded(i, j - 1), first, second);
+      }
     });
     add(sums);
     return p;
@@ -203,7 +211,9 @@ class OnlineSoftmax {
   /// What the FMA adds to each row's scaled scores.
   __forceinline__ void find_shifts() {
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) shift_[i] = ptx::multiply(-max_[i], unit());
+    for (int i = 0; i < kLaneRows; ++i)
+      shift_[i] = kLargestP == 1 ? ptx::multiply(-max_[i], unit())
+                                 : ptx::fma(-max_[i], unit(), kShiftOfMax);
   }
 
   /// Whether rounding max · scale would show in P, and at last overflow it.
@@ -219,7 +229,7 @@ class OnlineSoftmax {
       if (kOptimized && !ptx::any_lane(is_huge(i))) continue;
       const float subtracted = is_huge(i) ? max_[i] : 0;
       scores.map_row(i, [&](float score) { return score - subtracted; });
-      if (is_huge(i)) shift_[i] = -0.0F;
+      if (is_huge(i)) shift_[i] = kShiftOfMax;
     }
   }
 
@@ -230,6 +240,8 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kLargestShift = 1024;
+  static constexpr float kLargestP = largest_p(kElement);
+  static constexpr float kShiftOfMax = kLargestP == 1 ? -0.0F : log2_of_largest_p(kElement);
 
   template <class Scores, class F>
   static __forceinline__ void for_each_live_pair(Range live, F f) {

@@ -11,6 +11,12 @@
 
 namespace tileattn::device {
 
+/// P is scaled up to fill the range of e4m3, and the output keeps that factor until its end.
+constexpr int log2_of_largest_p(Element element) { return element == Element::e4m3 ? 8 : 0; }
+constexpr float largest_p(Element element) {
+  return static_cast<float>(1 << log2_of_largest_p(element));
+}
+
 /// The exponentials of some keys' logits add up to sum · exp2(max · unit), where `unit` makes a
 /// score an exponent. Kept apart from the max, the sum is not lost beside a huge one.
 struct SoftmaxState {

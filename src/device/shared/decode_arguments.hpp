@@ -34,6 +34,11 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int tokens() const { return rows / heads; }
   [[nodiscard]] constexpr bool is_invariant() const { return ring > 0; }
 
+  /// Of K and V in shared memory.
+  [[nodiscard]] constexpr Element staged() const {
+    return keeps_fp8 != 0 ? Element::e4m3 : element;
+  }
+
   /// The warps that divide a work tile's rows.
   [[nodiscard]] constexpr int row_warps() const { return ceil_div(rows, kWarpRows); }
   /// Those that have the same rows. They divide the keys of Q Kᵀ and the columns of P V.
@@ -48,16 +53,17 @@ struct DecodeConfig {
   /// Of a step.
   [[nodiscard]] constexpr int keys() const {
     if (is_invariant()) return invariant_block_keys(d_head);
-    return tile_warps() == 1 && d_head <= 64 ? 2048 / d_head : kPageRun * tile_warps();
+    if (tile_warps() > 1) return kPageRun * tile_warps();
+    return clamp(4096 / bytes_of(staged(), d_head) / kPageRun, 1, 4) * kPageRun;
   }
   [[nodiscard]] constexpr int warps() const {
-    return tile_warps() > 1 ? tile_warps() : d_head <= 128 ? 4 : 2;
+    return tile_warps() > 1 ? tile_warps() : key_bytes() <= 4096 ? 4 : 2;
   }
   [[nodiscard]] constexpr int threads() const { return 32 * (warps() + loaders); }
   [[nodiscard]] constexpr bool can_divide_keys() const { return tile_warps() == 1; }
 
   /// Of a step's K, and of the scores that column warps exchange.
-  [[nodiscard]] constexpr int key_bytes() const { return bytes_of(element, keys() * d_head); }
+  [[nodiscard]] constexpr int key_bytes() const { return bytes_of(staged(), keys() * d_head); }
   [[nodiscard]] constexpr int score_bytes() const {
     return column_warps() > 1 ? rows * keys() * kFloatBytes : 0;
   }
@@ -68,10 +74,11 @@ struct DecodeConfig {
 
   Element element;
   int d_head = 0;
-  int rows = 0;     ///< of a work tile: 8, 16, 32 or 64
-  int heads = 0;    ///< of a group, folded into those rows: a power of two
-  int ring = 0;     ///< the blocks of K or V that shared memory holds, if it is batch-invariant
-  int loaders = 0;  ///< further warps that fill the ring: none, or as many as warps()
+  int rows = 0;       ///< of a work tile: 8, 16, 32 or 64
+  int heads = 0;      ///< of a group, folded into those rows: a power of two
+  int ring = 0;       ///< the blocks of K or V that shared memory holds, if it is batch-invariant
+  int loaders = 0;    ///< further warps that fill the ring: none, or as many as warps()
+  int keeps_fp8 = 0;  ///< 1 if e4m3 is widened in registers; otherwise it is widened in its stage
 
   friend constexpr bool operator==(const DecodeConfig&, const DecodeConfig&) = default;
 };

@@ -26,6 +26,19 @@ struct PerHead {
   bool is_fp32;  ///< or else like q
 };
 
+/// Of an e4m3 tensor: a float for each KV head of each sequence, or else one `number`.
+struct Scale {
+  const char* data;
+  i64 batch_stride;
+  i64 head_stride;
+  float number;
+};
+
+struct Scales {
+  Scale q, k, v;
+  bool join_unit;  ///< no factor meets the scores before the softmax's
+};
+
 /// A bias or a mask.
 struct PerScore {
   Tensor<const char> rows;
@@ -76,6 +89,7 @@ struct ForwardProblem {
   DropoutRate dropout;
   PageTable pages;
   Saved saved;
+  Scales scales;
 };
 
 /// The thread blocks that look for bad requests after a forward kernel. They are so many that each

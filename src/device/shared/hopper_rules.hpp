@@ -23,16 +23,26 @@ constexpr int threads(const auto& config) { return (consumers(config) + 1) * kWa
 constexpr int producer_registers(int consumers) { return consumers == 2 ? 24 : 32; }
 constexpr int consumer_registers(int consumers) { return consumers == 2 ? 240 : 160; }
 
+constexpr bool is_fp8(const auto& config) { return element_of(config) == Element::e4m3; }
+
+/// With e4m3, the tensor cores' sums keep only 13 bits. Values with a mean lose about 1.5% over so
+/// many keys, and as much again over each as many.
+inline constexpr int kFp8SegmentKeys = 1024;
+
+/// Of a transposed tile of e4m3 values, whose rows must be whole panels.
+constexpr int transposed_keys(const auto& config) { return round_up(config.B_c, 64); }
+
 /// S, P and O, which a consumer thread holds all at once.
 constexpr int tile_registers(const auto& config) {
-  return config.B_c * 3 / 4 + config.d_head / 2 + (config.q_in_registers ? config.d_head / 4 : 0);
+  const int operands = config.B_c + (config.q_in_registers ? config.d_head : 0);
+  return (config.B_c + config.d_head) / 2 + bytes_of(element_of(config), operands) / 8;
 }
 
 /// What a kernel does with the shared memory that K and V leave.
 struct SharedPlan {
   /// What each row of O has there.
   enum Output {
-    segments,  ///< the fp32 merge of batch invariance, whose space then stages the row
+    segments,  ///< the fp32 merge of segments, whose space then stages the row
     row,       ///< all of it, so that TMA can store it
     panel,
   };
@@ -41,31 +51,37 @@ struct SharedPlan {
   Output output;
   int output_bytes;  ///< of a row
   int bytes;
+  int raw_stages;  ///< of e4m3 values that are yet to be transposed
 };
 
 /// The first that fits, or else the smallest.
 constexpr SharedPlan shared_plan(const auto& config, bool is_invariant = false) {
   constexpr int kStateBytes = 2 * kFloatBytes;
   const Element element = element_of(config);
-  const auto with = [&](int q_stages, SharedPlan::Output output) {
+  const int transposed = is_fp8(config) ? config.stages * transposed_keys(config) : 0;
+  const auto with = [&](int q_stages, SharedPlan::Output output, int raw_stages = 2) {
+    constexpr Element kOutput = Element::bf16;  // or as wide
     const bool keeps_segments = output == SharedPlan::segments;
     const int columns =
-        output == SharedPlan::panel ? panel_columns(element, config.d_head) : config.d_head;
-    const int row = keeps_segments ? kFloatBytes * columns : bytes_of(element, columns);
-    const int inputs = q_stages * config.B_r + 2 * config.stages * config.B_c;
+        output == SharedPlan::panel ? panel_columns(kOutput, config.d_head) : config.d_head;
+    const int row = keeps_segments ? kFloatBytes * columns : bytes_of(kOutput, columns);
+    const int v_stages = is_fp8(config) ? raw_stages : config.stages;
+    const int inputs = q_stages * config.B_r + (config.stages + v_stages) * config.B_c + transposed;
     return SharedPlan{q_stages, output, row,
                       bytes_of(element, inputs * config.d_head) +
                           config.B_r * (row + (keeps_segments ? kStateBytes : 0)) + kRetryLogBytes +
-                          kBarrierBytes + kMailboxBytes};
+                          kBarrierBytes + kMailboxBytes,
+                      raw_stages};
   };
   const SharedPlan plans[] = {with(2, SharedPlan::segments), with(1, SharedPlan::segments),
-                              with(2, SharedPlan::row), with(2, SharedPlan::panel),
-                              with(1, SharedPlan::row)};
+                              with(2, SharedPlan::row),      with(2, SharedPlan::panel),
+                              with(1, SharedPlan::row),      with(1, SharedPlan::panel)};
+  const bool has_segments = is_invariant || is_fp8(config);
   for (const SharedPlan& plan : plans) {
-    if (plan.bytes <= kSharedLimit && (is_invariant || plan.output != SharedPlan::segments))
+    if (plan.bytes <= kSharedLimit && (has_segments || plan.output != SharedPlan::segments))
       return plan;
   }
-  return with(1, SharedPlan::panel);
+  return with(1, SharedPlan::panel, 1);
 }
 
 /// A ragged tile may begin at a negative row, where TMA cannot store. A bias or a mask leaves no
@@ -77,7 +93,9 @@ constexpr bool stores_by_tma(const auto& config, Variant variant) {
 
 /// The first rule that the config breaks, or null if it is valid.
 constexpr const char* broken_rule(const auto& config) {
-  if (const char* rule = broken_input_rule(config)) return rule;
+  if (const char* rule = broken_input_rule(config, /*takes_fp8=*/true)) return rule;
+  if (is_fp8(config) && (config.d_head % 64 != 0 || config.B_c % 32 != 0))
+    return "with e4m3, d_head must be a multiple of 64 and B_c a multiple of 32";
   if (config.d_head > kLargestHeadDim) return "d_head must be at most 256 in this family";
   if (config.B_r != 128 && config.B_r != 192) return "B_r must be 128 or 192";
   if (config.B_c < 32 || config.B_c > 256 || config.B_c % 16 != 0) {
@@ -85,9 +103,10 @@ constexpr const char* broken_rule(const auto& config) {
   }
   if (config.stages < 2 || config.stages > 4) return "stages must be 2, 3 or 4";
   if (config.cluster != 1 && config.cluster != 2) return "cluster must be 1 or 2";
-  if (tile_registers(config) + 32 > consumer_registers(consumers(config))) {
+  if (tile_registers(config) + (is_fp8(config) ? 16 : 32) > consumer_registers(consumers(config))) {
     return "its tiles must fit a thread's registers: 3 * B_c / 4 + d_head / 2, plus d_head / 4 "
-           "with q_in_registers, must be at most 208, or 128 if B_r is 192";
+           "with q_in_registers, must be at most 208, or 128 if B_r is 192; e4m3 takes half as "
+           "many for P and Q";
   }
   if (shared_plan(config).bytes > kSharedLimit)
     return "its tiles must fit 227 KiB of shared memory";

@@ -6,13 +6,14 @@
 namespace tileattn::device {
 
 constexpr int panel_columns(Element element, int columns) {
-  return (bytes_of(element, columns) % 128 == 0 ? 128 : 64) / bytes_of(element);
+  const int bytes = bytes_of(element, columns);
+  return min_of(bytes & -bytes, 128) / bytes_of(element);
 }
 
 /// Where each 16-byte chunk of a tile lies in shared memory.
 ///
-/// The tile is cut into panels 128 bytes wide (64 if 128 does not divide it), stored one after
-/// another. With the swizzle, a chunk's place within its row is XORed with the number of its
+/// The tile is cut into panels 128 bytes wide (64 or 32 if 128 does not divide it), stored one
+/// after another. With the swizzle, a chunk's place within its row is XORed with the number of its
 /// 128-byte line, so that the same chunk of 8 neighbouring rows covers all 32 banks. That is
 /// also how TMA writes a tile and how wgmma reads one.
 template <Element kType, int kRowCount, int kColumnCount, bool kSwizzled = true>

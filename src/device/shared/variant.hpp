@@ -1,7 +1,7 @@
 // What a kernel is specialised on beside its config: the head dim and the problem's features.
 #pragma once
 
-#include "device/shared/types.hpp"
+#include "device/shared/element.hpp"
 
 namespace tileattn::device {
 
@@ -18,10 +18,11 @@ constexpr int native_head_dim(long long dim) {
 }
 
 /// The rules for the two fields that every family's config begins with.
-constexpr const char* broken_input_rule(const auto& config) {
+constexpr const char* broken_input_rule(const auto& config, bool takes_fp8 = false) {
   using DType = decltype(config.dtype);
-  if (config.dtype != DType::fp16 && config.dtype != DType::bf16) {
-    return "dtype must be fp16 or bf16";
+  if (config.dtype != DType::fp16 && config.dtype != DType::bf16 &&
+      !(takes_fp8 && config.dtype == DType::e4m3)) {
+    return takes_fp8 ? "dtype must be fp16, bf16 or e4m3" : "dtype must be fp16 or bf16";
   }
   if (config.d_head == 0 || config.d_head != native_head_dim(config.d_head)) {
     return "d_head must be 32, 64, 96, 128, 192, 256 or 512";
@@ -63,8 +64,17 @@ struct Variant {
   bool folded = false;     ///< a Hopper forward kernel takes a Folding; the batching is not dense
   bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
   bool long_rows = false;  ///< the sums over more than kLongRowKeys keys are added up in parts
+  Fp8 fp8 = Fp8::none;
+  bool writes_fp16 = false;  ///< not bf16, where the config's dtype is e4m3
   /// For code that reads lengths and pages while earlier kernels may still be writing them.
   bool peeks = false;
+
+  [[nodiscard]] constexpr Element q_element(Element wide) const {
+    return fp8 == Fp8::qkv ? Element::e4m3 : wide;
+  }
+  [[nodiscard]] constexpr Element kv_element(Element wide) const {
+    return fp8 == Fp8::none ? wide : Element::e4m3;
+  }
 
   /// Whether an operand may hide a key from all queries.
   [[nodiscard]] constexpr bool hides_keys() const {
@@ -74,7 +84,7 @@ struct Variant {
   /// Whether blocks of keys lie at fixed places of a page or of a ragged sequence, so that TMA
   /// cannot cut them at the first and the last visible key.
   [[nodiscard]] constexpr bool has_uncut_blocks() const {
-    return paged || (invariant && batching != Batching::dense);
+    return paged || scattered || (invariant && batching != Batching::dense);
   }
 
   /// Whether the heads of a GQA group differ in more than their queries and sinks.

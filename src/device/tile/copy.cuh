@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
+#include "device/tile/fp8.cuh"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {
@@ -41,13 +42,17 @@ struct FoundRow {
 };
 
 /// One thread's part of the first kRows rows of a tile that kThreads threads copy together.
-template <class Layout, int kRows, int kThreads, class Byte>
+///
+/// Global memory may hold e4m3 for a 16-bit tile. Each chunk then arrives in the first half of its
+/// place, and the thread that copied it must widen() it.
+template <class Layout, int kRows, int kThreads, class Byte, Element kGlobal = Layout::kElement>
 class TileCopy {
-  static constexpr int kElementBytes = Layout::kElementBytes;
-  static constexpr int kThreadsPerRow = Layout::kRowBytes / kChunkBytes;
+  static constexpr int kElementBytes = bytes_of(kGlobal);
+  static constexpr int kThreadsPerRow = Layout::kPanelColumns / chunk_elements(kGlobal);
 
  public:
   static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
+  static_assert(kRows % kRowsPerPass == 0 || kRowsPerPass > kRows);
 
   /// `corner` is the tile's first element in global memory.
   __forceinline__ TileCopy(SharedTile<Layout> tile, Byte* corner, i64 row_stride,
@@ -114,6 +119,29 @@ class TileCopy {
       }
     }
     if constexpr (kAsync) ptx::commit_copies();
+  }
+
+  /// Once the thread's own copies have arrived.
+  static __forceinline__ void widen(SharedTile<Layout> tile, u32 thread = ptx::thread_index()) {
+    if constexpr (kGlobal != Layout::kElement) {
+      const TileCopy own(tile, nullptr, 0, thread);
+      if (kRowsPerPass > kRows && own.first_row() >= kRows) return;
+      constexpr int kPanels = Layout::kColumns / Layout::kPanelColumns;
+      constexpr int kChunks = ceil_div(kRows, kRowsPerPass) * kPanels;
+      const auto place = [&](int n, int half) {
+        return own.shared_.at(n / kPanels * kRowsPerPass,
+                              n % kPanels * Layout::kPanelColumns + 8 * half);
+      };
+      constexpr int kAhead = min_of(kChunks, 4);
+      Chunk bytes[kChunks];
+#pragma unroll
+      for (int n = -kAhead; n < kChunks; ++n) {
+#pragma unroll
+        for (int half = 0; n >= 0 && half < 2; ++half)
+          ptx::store_shared(place(n, half), widen_half<Layout::kElement>(bytes[n], half));
+        if (n + kAhead < kChunks) bytes[n + kAhead] = ptx::load_shared(place(n + kAhead, 0));
+      }
+    }
   }
 
   /// Shared to global, within the extents.

@@ -50,4 +50,14 @@ __forceinline__ u32 widen(u32 bytes, int first, int second) {
   }
 }
 
+/// The first (`half` = 0) or the second eight.
+template <Element kElement>
+__forceinline__ Chunk widen_half(const Chunk& bytes, int half) {
+  Chunk wide;
+#pragma unroll
+  for (int n = 0; n < 4; ++n)
+    wide.pairs[n] = widen<kElement>(bytes.pairs[2 * half + n / 2], n % 2 * 2, n % 2 * 2 + 1);
+  return wide;
+}
+
 }  // namespace tileattn::device

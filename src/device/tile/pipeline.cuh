@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
+#include "device/ptx/bulk.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/tile/ring.cuh"
 #include "device/tile/shared_tile.cuh"
@@ -20,9 +21,9 @@ template <class Layout>
 __forceinline__ void load_tile(SharedTile<Layout> tile, const TensorMap& map, Corner corner,
                                u32 barrier, Fetch fetch = Fetch::alone) {
 #pragma unroll
-  for (corner.column = 0; corner.column < Layout::kColumns;
-       corner.column += Layout::kPanelColumns) {
-    const u32 panel = tile.address + Layout::offset(0, corner.column);
+  for (int column = 0; column < Layout::kColumns; column += Layout::kPanelColumns) {
+    const u32 panel = tile.address + Layout::offset(0, column);
+    corner.column = column * Layout::kElementBytes / 2;  // a map counts 16 bits at a time
     if (fetch == Fetch::alone) ptx::load_box(panel, map, corner, barrier);
     if (fetch == Fetch::once) ptx::load_box_once(panel, map, corner, barrier);
     if (fetch == Fetch::multicast) ptx::multicast_box(panel, map, corner, barrier);
@@ -92,9 +93,21 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
   /// The same for each thread that takes a part with cp.async, which copy(tile) starts.
   template <class Copy>
   __forceinline__ void fill(Copy copy) {
-    this->wait_until_empty();
-    copy(SharedTile<Layout>{this->stage()});
+    copy(reserve());
     ptx::arrive_after_copies(this->full());
+    this->advance();
+  }
+
+  /// For each of the threads that write a tile themselves: waits until the stage is free.
+  [[nodiscard]] __forceinline__ SharedTile<Layout> reserve() const {
+    this->wait_until_empty();
+    return reserved();
+  }
+  [[nodiscard]] __forceinline__ SharedTile<Layout> reserved() const { return {this->stage()}; }
+
+  __forceinline__ void publish() {
+    ptx::fence_shared_for_async();
+    ptx::arrive(this->full());
     this->advance();
   }
 

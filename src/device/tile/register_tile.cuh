@@ -1,7 +1,7 @@
 // Tiles that a warp holds in registers, laid out as the tensor cores want them.
 #pragma once
 
-#include "device/ptx/math.cuh"
+#include "device/tile/fp8.cuh"
 #include "device/tile/warp.cuh"
 
 namespace tileattn::device {
@@ -156,11 +156,22 @@ struct Operand {
   }
 };
 
-/// One GEMM's result as the next one's left operand.
+/// Two e4m3 along the inner axis take the place of one 16-bit element.
+template <Element kElement, int kOuter, int kInner>
+using OperandOf = Operand<kOuter, bytes_of(kElement, kInner) / 2>;
+
+/// One GEMM's result as the next one's left operand. In e4m3 a word takes the lane's four
+/// of 16 columns, and the rows of the right operand must be in that order too.
 template <Element kElement, int kRows, int kColumns>
-__forceinline__ Operand<kRows, kColumns> to_operand(const Accumulator<kRows, kColumns>& tile) {
-  Operand<kRows, kColumns> operand;
-  operand.fill_pairs([&](int i, int j) { return ptx::pack<kElement>(tile(i, j), tile(i, j + 1)); });
+__forceinline__ auto to_operand(const Accumulator<kRows, kColumns>& tile) {
+  OperandOf<kElement, kRows, kColumns> operand;
+  operand.fill_pairs([&](int i, int j) {
+    if constexpr (kElement == Element::e4m3) {
+      return to_e4m3(tile(i, 2 * j), tile(i, 2 * j + 1), tile(i, 2 * j + 2), tile(i, 2 * j + 3));
+    } else {
+      return ptx::pack<kElement>(tile(i, j), tile(i, j + 1));
+    }
+  });
   return operand;
 }
 

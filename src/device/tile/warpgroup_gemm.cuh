@@ -37,7 +37,10 @@ __forceinline__ auto left_operand(SharedTile<Layout> tile, int warp) {
   if constexpr (kHeld == 0) {
     return tile;
   } else {
-    auto held = as_left<16>(tile.from_row(16 * warp)).template slice<kHeld>(0);
+    constexpr int kBytes = Layout::kElementBytes;
+    const SharedTile<TileLayout<Element::bf16, Layout::kRows, Layout::kColumns * kBytes / 2>>
+        in_pairs{tile.address};
+    auto held = as_left<16>(in_pairs.from_row(16 * warp)).template slice<kHeld * kBytes / 2>(0);
     pin(held);
     if constexpr (kHeld == Layout::kColumns) {
       return held;
@@ -61,7 +64,7 @@ struct WarpgroupGemm {
   static __forceinline__ void start_product(C& c, const A& a, SharedTile<Layout> b) {
     ptx::fence_wgmma();
 #pragma unroll
-    for (int k = 0; k < Layout::kColumns; k += 16) multiply(c, a, descriptor(b, 0, k), k);
+    for (int k = 0; k < Layout::kColumns; k += kStep) multiply(c, a, descriptor(b, 0, k), k);
     ptx::commit_wgmma();
   }
 
@@ -78,17 +81,19 @@ struct WarpgroupGemm {
     ptx::commit_wgmma();
   }
 
-  /// C += A B, or C = A B if it `is_first`.
-  template <class C, class A, class Layout>
-  static __forceinline__ void start_adding(C& c, A& a, SharedTile<Layout> b,
+  /// C += A B, or C = A B if it `is_first`. An e4m3 tile holds Bᵀ, and may have spare columns.
+  template <class C, int kInner, class Layout>
+  static __forceinline__ void start_adding(C& c, Operand<16, kInner>& a, SharedTile<Layout> b,
                                            bool is_first = false) {
     pin(c);
     pin(a);
     ptx::fence_wgmma();
 #pragma unroll
-    for (int k = 0; k < Layout::kRows; k += 16) {
-      ptx::wgmma<kElement, false>(c.fragments[0], a.blocks[0][k / 16], descriptor(b, k, 0),
-                                  k > 0 || !is_first);
+    for (int k = 0; k < kInner; k += 16) {
+      constexpr bool kHoldsTranspose = kElement == Element::e4m3;
+      const u64 slice = kHoldsTranspose ? descriptor(b, 0, 2 * k) : descriptor(b, k, 0);
+      ptx::wgmma<kElement, kHoldsTranspose>(c.fragments[0], a.blocks[0][k / 16], slice,
+                                            k > 0 || !is_first);
     }
     ptx::commit_wgmma();
   }
@@ -101,13 +106,15 @@ struct WarpgroupGemm {
   }
 
  private:
+  static constexpr int kStep = 32 / bytes_of(kElement);
+
   /// One step along the inner axis.
   template <class C, class A>
   static __forceinline__ void multiply(C& c, const A& a, u64 b, int k) {
     if constexpr (requires { a.address; }) {
       ptx::wgmma<kElement>(c.fragments[0], descriptor(a, 0, k), b, k > 0);
     } else if constexpr (requires { a.blocks; }) {
-      ptx::wgmma<kElement, true>(c.fragments[0], a.blocks[0][k / 16], b, k > 0);
+      ptx::wgmma<kElement, true>(c.fragments[0], a.blocks[0][k / kStep], b, k > 0);
     } else if (k < A::kHeldColumns) {
       multiply(c, a.held, b, k);
     } else {

@@ -50,6 +50,7 @@ void load_matrices(u32 (&matrices)[4], u32 row_address, bool transposed, Site si
 }
 
 void store_matrices(u32 row_address, const u32 (&matrices)[4], Site site) {
+  current_thread().awaits_matrices = false;
   struct {
     const u32* matrices;
     u32 address;

@@ -55,7 +55,8 @@ struct Thread {
   std::vector<BulkWrite> bulk_writes;
   std::vector<BulkWrite> uncommitted_writes;
   int fences = 0;
-  bool awaits_matrices = false;  ///< no wgmma has taken what it last loaded with ldmatrix
+  bool awaits_matrices =
+      false;  ///< no wgmma or stmatrix has taken what it last loaded with ldmatrix
 
   [[nodiscard]] int lane() const { return index % 32; }
 };

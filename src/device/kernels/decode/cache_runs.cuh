@@ -44,6 +44,12 @@ class CacheRuns {
     }
   }
 
+  /// For a run whose copies have arrived.
+  template <class Layout>
+  static __forceinline__ void widen(SharedTile<Layout> run) {
+    Copy<Layout>::widen(run);
+  }
+
   /// Its load can wait in the shadow of the first copies.
   __forceinline__ void check_length() {
     if constexpr (kVariant.paged) runs_.miss_if(exceeds_cache(problem_, work_.request.batch));
@@ -57,7 +63,7 @@ class CacheRuns {
 
  private:
   template <class Layout>
-  using Copy = TileCopy<Layout, kPageRun, 32, const char>;
+  using Copy = TileCopy<Layout, kPageRun, 32, const char, kVariant.kv_element(kConfig.element)>;
 
   [[nodiscard]] __forceinline__ auto visible_rows(PlaceInCache run, int first_key) const {
     const Range keys = work_.request.own_sequence.template visible<kVariant>().from(first_key);

@@ -33,6 +33,7 @@ class Combine {
     if (index >= problem.ragged.batch_size) return;
 
     const float sink = read_sink<kElement>(problem, index, head);
+    const HeadScalars<kVariant> scalars(problem, index, head);
     const int used = used_sequences<kVariant>(problem);
     const Range rows = Request<kElement, kVariant>::decoded_rows(problem, index, used);
     if (kVariant.paged && arguments.takes_any_length && slice == 0)
@@ -49,8 +50,8 @@ class Combine {
       const SplitRows parts{arguments.row_in(splits.first_slot, in_unit, head),
                             arguments.slot_bytes, splits.count, problem.dim_v};
       auto merged = MergedSlice<1, kVariant.invariant>::template of<Arguments::kSplitsAtOnce>(
-          parts, {arguments.slice_lanes_log2}, slice, problem.scalars.unit_log2);
-      const float lse = merged.finish(problem.scalars.unit, sink).lse;
+          parts, {arguments.slice_lanes_log2}, slice, scalars->unit_log2);
+      const float lse = merged.finish(scalars->unit, sink, scalars.gain()).lse;
       merged.template store<kElement>(problem.out.at(index, head, rows.begin + token),
                                       problem.dim_v);
       if (slice == 0 && lane() == 0 && problem.lse.data != nullptr)

@@ -119,6 +119,10 @@ class DecodeRing {
   __forceinline__ void refill(int step) {
     constexpr int kAhead = int{kIsV} + kConfig.ring - 1;
     ptx::wait_for_copies<kKeys / kPassRows*(kConfig.ring - 2)>();
+    const SharedTile<typename OneOf<kIsV, VLayout, KLayout>::Type> block{place_of(step, kIsV)};
+#pragma unroll
+    for (int pass = 0; pass < kKeys; pass += kPassRows)
+      k_runs_.widen(block.from_row(first_row() - pass));
     ptx::sync_roles();
     copy<kAhead % 2 != 0>(step + kAhead / 2);
   }

@@ -5,6 +5,7 @@
 #include "device/attention/softmax_state.cuh"
 #include "device/kernels/decode/work_tile.cuh"
 #include "device/tile/copy.cuh"
+#include "device/tile/fp8_operands.cuh"
 
 namespace tileattn::device {
 
@@ -20,6 +21,7 @@ class DecodeRows {
   /// Column warps take turns at groups of 16 columns, which count from the warp's first_column().
   struct Output : Accumulator<16, kValueDim / kConfig.column_warps()> {
     static __forceinline__ int column(int j, u32 own = lane()) {
+      if constexpr (kConfig.keeps_fp8 != 0) return fp8_column(j, own);
       return j / 4 * 16 * kConfig.column_warps() + Accumulator<16, 16>::column(j % 4, own);
     }
   };
@@ -62,27 +64,33 @@ class DecodeRows {
   }
 
   [[nodiscard]] __forceinline__ Queries load_queries(const WorkTile& work) const {
+    constexpr Element kStored = kVariant.q_element(kElement);
     const char* rows[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       rows[i] = arguments_.q.at(work.request.batch, head_of(i), row_of(work, i)) +
-                bytes_of(kElement, Output::column(0));
+                bytes_of(kStored, Output::column(0));
     }
     Queries queries;
     queries.fill_pairs([&](int i, int j) {
-      const int column = Accumulator<16, kConfig.d_head>::column(j, 0);
+      const int column =
+          kConfig.keeps_fp8 != 0 ? fp8_column(j, 0) : Accumulator<16, kConfig.d_head>::column(j, 0);
       const bool is_used = i < kLaneRows && columns(problem_.dim).holds(column);
-      return is_used ? ptx::load_bits<4>(rows[i] + bytes_of(kElement, column)) : 0U;
+      const u32 pair =
+          is_used ? ptx::load_bits<bytes_of(kStored, 2)>(rows[i] + bytes_of(kStored, column)) : 0U;
+      return kStored == kElement ? pair : widen<kElement>(pair, 0, 1);
     });
     return queries;
   }
 
-  __forceinline__ void write(const Result& result, const WorkTile& work) const {
+  __forceinline__ void write(const Result& result, const WorkTile& work,
+                             const HeadScalars<kVariant>& scalars) const {
     const float sink = kVariant.sinks ? work.request.read(problem_.sinks) : 0;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       if (!exists(work, i)) continue;
-      const auto row = RowResult::of<kVariant.sinks>(result.states[i], problem_.scalars.unit, sink);
+      const auto row =
+          RowResult::of<kVariant.sinks>(result.states[i], scalars->unit, sink, scalars.gain());
       char* const out = problem_.out.at(work.request.batch, head_of(i), row_of(work, i)) +
                         bytes_of(kElement, first_column_);
 #pragma unroll

@@ -70,12 +70,15 @@ class Decode {
 
  private:
   static constexpr Element kElement = kConfig.element;
+  static constexpr Element kKvElement = kVariant.kv_element(kElement);
+  static constexpr bool kKeepsFp8 = kConfig.keeps_fp8 != 0;
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kDim = kConfig.d_head;
   static constexpr int kTileThreads = 32 * (kConfig.tile_warps() + kConfig.loaders);
   static constexpr int kStepsAhead = kConfig.is_invariant() ? 2 : 4;
   static_assert(kConfig.heads <= 8 || !differs_by_head(kVariant), "a lane then has one head");
   static_assert(!kConfig.is_invariant() || !kVariant.hides_keys());
+  static_assert(!kKeepsFp8 || (kConfig.tile_warps() == 1 && !kVariant.hides_keys()));
   static_assert(kVariant.mask != Mask::per_key, "the lanes' heads differ, so they share no flags");
 
   using WorkTile = DecodeWorkTile<kConfig, kVariant>;
@@ -112,9 +115,9 @@ class Decode {
         const char* const k = ptx::opaque(arguments.k.at(page, kv_head, row));
         const char* const v = ptx::opaque(arguments.v.at(page, kv_head, row));
 #pragma unroll
-        for (int column = 0; column < kDim; column += 128 / bytes_of(kElement)) {
-          if (column < problem.dim) ptx::prefetch_global(k + bytes_of(kElement, column));
-          if (column < problem.dim_v) ptx::prefetch_global(v + bytes_of(kElement, column));
+        for (int column = 0; column < kDim; column += 128 / bytes_of(kKvElement)) {
+          if (column < problem.dim) ptx::prefetch_global(k + bytes_of(kKvElement, column));
+          if (column < problem.dim_v) ptx::prefetch_global(v + bytes_of(kKvElement, column));
         }
       }
       return (steps_left -= steps.end - steps.begin) > 0;
@@ -141,8 +144,10 @@ class Decode {
         rows_(rows),
         work_(work),
         stages_(arguments, work, rows.kv_head(), own_warp),
-        queries_(rows.load_queries(work)) {
+        queries_(rows.load_queries(work)),
+        scalars_(arguments.problem) {
     stages_.start();
+    scalars_.load(work.request.batch, work.request.head);
   }
 
   __forceinline__ void compute() {
@@ -156,7 +161,7 @@ class Decode {
       stages_.finish();
       if constexpr (kConfig.can_divide_keys()) {
         if (WorkTile::divides_keys(arguments_)) {
-          stages_.merge_in_first_warp(result);
+          stages_.merge_in_first_warp(result, scalars_->unit_log2);
           if (ptx::thread_index_afresh() >= 32) return;
         }
       }
@@ -172,7 +177,7 @@ class Decode {
 
   __forceinline__ void deliver(const Result& result) const {
     if (work_.part.is_whole) {
-      rows_.write(result, work_);
+      rows_.write(result, work_, scalars_);
     } else {
       rows_.leave_in_slot(result, work_, work_.part.slot);
     }
@@ -197,14 +202,14 @@ class Decode {
       } else if (is_first) {
         sum = segment;
       } else {
-        sum.merge(segment, arguments_.problem.scalars.unit_log2);
+        sum.merge(segment, scalars_->unit_log2);
       }
     }
     if (steps.begin == 0 && !Stages::is_loader()) deliver(sum);
   }
 
   __forceinline__ Result attend(Range steps) {
-    Softmax softmax(arguments_.problem.scalars);
+    Softmax softmax(scalars_.get());
     Result result;
     result.values.clear();
     const auto add = [&](auto& scores, const auto& v) {
@@ -229,18 +234,37 @@ class Decode {
         const int key = work_.first_key(step);
         const auto function = score_function(key);
         const auto [k, v] = acquire(step);
-        Scores scores = score(function, as_right_transposed(k), key);
-        add(scores, as_right(v));
+        Scores scores = score(function, keys_of(k), key);
+        add(scores, values_of(v));
       }
     }
+    if constexpr (kKeepsFp8) interleave_columns(result.values);
     softmax.finish_split(result);
     if (kVariant.paged && stages_.has_met_missing_page()) result.spoil();
     return result;
   }
 
+  template <class Layout>
+  static __forceinline__ auto keys_of(SharedTile<Layout> k) {
+    if constexpr (kKeepsFp8) {
+      return WidenedRightTransposed<kElement, Layout>{k};
+    } else {
+      return as_right_transposed(k);
+    }
+  }
+
+  template <class Layout>
+  static __forceinline__ auto values_of(SharedTile<Layout> v) {
+    if constexpr (kKeepsFp8) {
+      return WidenedRight<kElement, Layout>{v};
+    } else {
+      return as_right(v);
+    }
+  }
+
   [[nodiscard]] __forceinline__ auto score_function(int key) const {
-    return ScoreFunction<kElement, kVariant, Scores>(arguments_.problem, work_.request,
-                                                     rows_.first_token(work_), key);
+    return ScoreFunction<kElement, kVariant, Scores>(arguments_.problem, scalars_.get(),
+                                                     work_.request, rows_.first_token(work_), key);
   }
 
   template <class Function, class Keys>
@@ -279,6 +303,7 @@ class Decode {
   const WorkTile& work_;
   Stages stages_;
   typename Rows::Queries queries_;
+  HeadScalars<kVariant> scalars_;
 };
 
 }  // namespace tileattn::device

@@ -13,8 +13,8 @@ class DecodeStages {
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kWarps = kConfig.tile_warps();
   static constexpr int kRuns = kKeys / kPageRun / kWarps;  // of a warp in a step
-  using KLayout = TileLayout<kConfig.element, kKeys, kConfig.d_head>;
-  using VLayout = TileLayout<kConfig.element, kKeys, Rows::kValueDim>;
+  using KLayout = TileLayout<kConfig.staged(), kKeys, kConfig.d_head>;
+  using VLayout = TileLayout<kConfig.staged(), kKeys, Rows::kValueDim>;
 
  public:
   struct Stage {
@@ -48,6 +48,11 @@ class DecodeStages {
   /// To be called for each step in turn. It gives up the stage of the step before.
   __forceinline__ Stage acquire(int step) {
     ptx::wait_for_copies<2 * kRuns*(kStages - 2)>();
+#pragma unroll
+    for (int row = 0; row < kRuns * kPageRun; row += kPageRun) {
+      runs_.widen(stage_of(step).k.from_row(first_row_ + row));
+      runs_.widen(stage_of(step).v.from_row(first_row_ + row));
+    }
     sync();
     copy(step + kStages - 1);
     return stage_of(step);
@@ -64,7 +69,7 @@ class DecodeStages {
 
   /// After finish(): gives the block's first warp the merge of all warps' results, which pass
   /// through their stages in pairs.
-  __forceinline__ void merge_in_first_warp(typename Rows::Result& result) const {
+  __forceinline__ void merge_in_first_warp(typename Rows::Result& result, float unit) const {
     constexpr u32 kPairBytes = 2 * kFloatBytes;
     const auto for_each_pair = [](typename Rows::Result& of, u32 stages, auto f) {
       u32 address = stages + lane() * kPairBytes;
@@ -90,7 +95,7 @@ class DecodeStages {
       typename Rows::Result more;
       for_each_pair(more, stages_ + distance * kConfig.tile_bytes(),
                     [](u32 from, float& a, float& b) { ptx::load_shared(from, a, b); });
-      result.merge(more, arguments_.problem.scalars.unit_log2);
+      result.merge(more, unit);
     }
     if (!arguments_.schedule.is_unsplit) ptx::sync_block();  // another tile may follow
   }

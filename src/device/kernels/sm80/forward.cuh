@@ -8,6 +8,7 @@
 //             K has arrived, V is free  ->  copy V       while S = Q Kᵀ
 //             V has arrived, K is free  ->  copy next K  while softmax and O += P V
 //           A warp stages O over its own rows of Q, which no other warp reads.
+//           Each thread widens its own copies of e4m3 before the barrier.
 #pragma once
 
 #include "device/attention/dropout.cuh"
@@ -57,6 +58,7 @@ class AmpereForward {
 
  private:
   static constexpr Element kElement = element_of(kConfig);
+  static constexpr Element kKvElement = kVariant.kv_element(kElement);
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
@@ -70,12 +72,15 @@ class AmpereForward {
   using KLayout = TileLayout<kElement, kKeys, kDim, kConfig.swizzled>;
   using VLayout = TileLayout<kElement, kKeys, kValueDim, kConfig.swizzled>;
   using OLayout = TileLayout<kElement, kQueries, kValueDim, kConfig.swizzled>;
+  using QCopy = TileCopy<QLayout, kQueries, kThreads, const char, kVariant.q_element(kElement)>;
   template <class Layout>
-  using KvCopy = TileCopy<Layout, kKeys, kThreads, const char>;
+  using KvCopy = TileCopy<Layout, kKeys, kThreads, const char, kKvElement>;
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<kWarpQueries, kKeys>;
   using Output = Accumulator<kWarpQueries, kValueDim>;
-  using Segments = FinishedSegments<kVariant.invariant || kVariant.long_rows, kKeys, Output>;
+  using Segments =
+      FinishedSegments<kVariant.invariant || kVariant.long_rows ? segment_blocks(kKeys) : 0,
+                       Output>;
   using SegmentStorage = typename LocalSegments<Output>::Storage;
 
   template <int kInner, int kFragments>
@@ -96,7 +101,8 @@ class AmpereForward {
         is_retry_(is_retry),
         k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
         v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
-        softmax_(arguments.problem.scalars),
+        scalars_(arguments.problem, tile.batch, tile.head),
+        softmax_(scalars_.get()),
         storage_(storage) {
     output_.clear();
   }
@@ -105,7 +111,11 @@ class AmpereForward {
     const int block = walk.first_block();
     copy_q();
     copy_k<Block::first>(block);
-    await_copies();
+    if constexpr (kVariant.fp8 == Fp8::qkv) {
+      ptx::wait_for_copies<0>();
+      QCopy::widen(q_tile());
+    }
+    await_copy(k_tile());
     const auto q = q_operand();
 
     step<Block::first>(q, block, !walk.unmasked.holds(block));
@@ -117,19 +127,19 @@ class AmpereForward {
   __forceinline__ void step(const Q& q, int block, bool needs_mask) {
     if constexpr (kBlock != Block::first) {
       if constexpr (!kEager) copy_k<kBlock>(block);
-      await_copies();
+      await_copy(k_tile());
     }
     if constexpr (kEager) copy_v<kBlock>(block);
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
     if constexpr (kVariant.bias != Bias::none) clear_hidden(k_tile(), block);
     const ScoreFunction<kElement, kVariant, Scores> score_function(
-        arguments_.problem, tile_, first_warp_query(), block * kKeys);
+        arguments_.problem, scalars_.get(), tile_, first_warp_query(), block * kKeys);
     Scores scores;
     scores.clear();
     QkGemm::into(scores, q, as_right_transposed(k_tile()));
     score_function.apply_to(scores);
     if constexpr (!kEager) copy_v<kBlock>(block);
-    await_copies();
+    await_copy(v_tile());
     if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     if (kBlock != Block::first && Segments::begin_with(block)) [[unlikely]] {
@@ -149,7 +159,7 @@ class AmpereForward {
     RowResult results[Output::kLaneRows];
     softmax_.template finish<kVariant.sinks>(
         output_, results, [&](int /*i*/) { return tile_.sink; },
-        dropout_gain<kVariant>(arguments_.problem));
+        scalars_.gain() * dropout_gain<kVariant>(arguments_.problem));
     if (kVariant.hides_keys() && !is_retry_ && ptx::any_thread(has_nan(output_))) return false;
     write_results(output_, results, SharedTile<OLayout>{warp_q_tile().address}, arguments_.problem,
                   tile_, first_warp_query(), Below{sequence().queries - first_warp_query()},
@@ -160,8 +170,7 @@ class AmpereForward {
   __forceinline__ void copy_q() const {
     const int first = tile_.first_query;
     const auto& q = arguments_.q;
-    TileCopy<QLayout, kQueries, kThreads, const char>(
-        q_tile(), q.at(tile_.batch, tile_.head, tile_.first_query_row() + first), q.row_stride)
+    QCopy(q_tile(), q.at(tile_.batch, tile_.head, tile_.first_query_row() + first), q.row_stride)
         .template load<kAsync>(Below{sequence().queries - first}, columns(arguments_.problem.dim));
   }
 
@@ -179,7 +188,7 @@ class AmpereForward {
   __forceinline__ void copy_v(int block) {
     if constexpr (kVariant.paged) {
       Tensor<const char> own_columns = arguments_.v;
-      own_columns.data += bytes_of(kElement, first_column());
+      own_columns.data += bytes_of(kKvElement, first_column());
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
     } else {
@@ -212,8 +221,10 @@ class AmpereForward {
     }
   }
 
-  static __forceinline__ void await_copies() {
+  template <class Layout>
+  static __forceinline__ void await_copy(SharedTile<Layout> tile) {
     if constexpr (kAsync) ptx::wait_for_copies<0>();
+    KvCopy<Layout>::widen(tile);
     ptx::sync_block();
   }
 
@@ -235,7 +246,7 @@ class AmpereForward {
                                                        int column) const {
     const int kv_head = tile_.kv_head(arguments_.problem);
     const int row = tile_.first_key_row() + block * kKeys;
-    return {to, from.at(tile_.batch, kv_head, row) + bytes_of(kElement, column), from.row_stride};
+    return {to, from.at(tile_.batch, kv_head, row) + bytes_of(kKvElement, column), from.row_stride};
   }
 
   /// This block's part of V and O begins here, and that many columns exist from there on.
@@ -267,6 +278,7 @@ class AmpereForward {
   bool is_retry_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
+  HeadScalars<kVariant> scalars_;
   OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax> softmax_;
   SegmentStorage& storage_;
   Segments segments_;

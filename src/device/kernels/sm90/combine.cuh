@@ -88,10 +88,10 @@ struct CombineTiles {
                            folding.slots.slot_bytes(problem.dim_v), record.splits, problem.dim_v};
       const int head = record.head + member;
       const float sink = read_sink<kElement>(problem, record.batch, head);
-      const auto slice =
-          Slice::template of<kAtOnce>(rows, lanes, slice_index, problem.scalars.unit_log2);
+      const HeadScalars<kVariant> scalars(problem, record.batch, head);
+      const auto slice = Slice::template of<kAtOnce>(rows, lanes, slice_index, scalars->unit_log2);
       if (!exists || !slice.writes) continue;
-      write(problem, slice, sink, [&](const Tensor<char>& tensor) {
+      write(problem, scalars, slice, sink, [&](const Tensor<char>& tensor) {
         return tensor.at(record.batch, head, record.first_row + query);
       });
     }
@@ -103,9 +103,11 @@ struct CombineTiles {
   }
 
   template <class Slice, class RowIn>
-  static __forceinline__ void write(const ForwardProblem& problem, Slice slice, float sink,
+  static __forceinline__ void write(const ForwardProblem& problem,
+                                    const HeadScalars<kVariant>& scalars, Slice slice, float sink,
                                     RowIn row_in) {
-    const RowResult row = slice.finish(problem.scalars.unit, sink);
+    const RowResult row =
+        slice.finish(scalars->unit, sink, scalars.gain() / largest_p(kVariant.q_element(kElement)));
     slice.template store<kElement>(row_in(problem.out), problem.dim_v);
 #pragma unroll
     for (int j = 0; kVariant.saves && j < Slice::kColumns; j += 2) {

@@ -1,10 +1,11 @@
 // The forward pass on TMA and wgmma, in a persistent, warp-specialised kernel.
 //
 // Roles     Warpgroup 0 holds the producer, which schedules the work tiles, and in a ragged batch
-//           up to three warps that load K and V. Each other warpgroup is a consumer, and owns 64
-//           queries of the tile. Keys are walked backwards. The two blocks of a cluster work on
-//           tiles with the same keys: one multicasts K, the other V. If the variant is folded, the
-//           rows divide among several heads, as its Folding says.
+//           up to three warps that load K and V. With e4m3 GEMMs, one or two transpose V. Each
+//           other warpgroup is a consumer, and owns 64 queries of the tile. Keys are walked
+//           backwards. The two blocks of a cluster work on tiles with the same keys: one multicasts
+//           K, the other V. If the variant is folded, the rows divide among several heads, as its
+//           Folding says.
 // Shared    [ K stages ][ V stages ][ Q stages ][ staging for each warp's O ][ retry log ]
 //           [ mbarriers ][ mailbox ], as its SharedPlan says
 // Barriers  Work tiles, Q, K and V each pass through a Ring. With `pingpong`, consumer i waits on
@@ -22,6 +23,7 @@
 #include "device/kernels/sm90/key_loader.cuh"
 #include "device/kernels/sm90/output_staging.cuh"
 #include "device/kernels/sm90/softmax.cuh"
+#include "device/kernels/sm90/value_transposer.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
 namespace tileattn::device {
@@ -46,7 +48,8 @@ class ForwardConsumer {
         cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
         q_(shared_.q(kVariant.folded ? 0 : warp / 4)),
-        softmax_(arguments.problem.scalars),
+        scalars_(arguments.problem),
+        softmax_(scalars_.get()),
         storage_(storage) {}
 
   __forceinline__ void run() {
@@ -77,6 +80,7 @@ class ForwardConsumer {
       finish_pv<1>();
       write();
       work_ = next;
+      scalars_.load(work_.tile.batch, work_.tile.head);
       finish_qk<0>(scores, work_.first_block());
     }
   }
@@ -85,17 +89,18 @@ class ForwardConsumer {
   static constexpr Element kElement = Traits::kElement;
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kBoxKeys = kVariant.paged ? kPageRun : kKeys;
+  static constexpr bool kClearsValues = Traits::kClearsValues && !Traits::kIsFp8;
   static constexpr Range kAllColumns{0, kKeys};
 
-  using Gemm = WarpgroupGemm<kElement>;
+  using Gemm = WarpgroupGemm<Traits::kOperand>;
   using Scores = Accumulator<16, kKeys>;
   using Function = ScoreFunction<kElement, kVariant, Scores>;
-  using Segments = FinishedSegments<kVariant.invariant, kKeys, Output>;
-  using Softmax = ForwardSoftmax<kElement, Scores>;
+  using Segments = FinishedSegments<Traits::kSegmentBlocks, Output>;
+  using Softmax = ForwardSoftmax<Traits::kOperand, Scores>;
 
   /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
-  static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
-                                     kVariant.bias == Bias::none &&
+  static constexpr bool kMayBeFlat = Traits::kSegmentBlocks == 0 && !kVariant.alibi &&
+                                     !kVariant.dropout && kVariant.bias == Bias::none &&
                                      kVariant.mask != Mask::per_score;
   /// Three warpgroups hide a flat softmax anyway.
   static constexpr bool kOverlapsFlat = kConfig.overlap && Traits::kConsumers == 2;
@@ -127,13 +132,14 @@ class ForwardConsumer {
     start_qk(scores);
     pass_turn();
     release_loaded_q();
+    scalars_.load(work_.tile.batch, work_.tile.head);
     finish_qk<0>(scores, work_.first_block());
   }
 
   /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
     if constexpr (kVariant.folded) take_own_head();
-    if constexpr (Traits::kClearsValues) {
+    if constexpr (kClearsValues) {
       const int end = visible_in(work_.first_block()).end;
       clear_values({end, round_up(end, kBoxKeys)});
     }
@@ -154,7 +160,7 @@ class ForwardConsumer {
           end_step(block);
         },
         [&](Range blocks) { attend_unmasked(scores, blocks); });
-    if constexpr (Traits::kClearsValues) {
+    if constexpr (kClearsValues) {
       const int begin = visible_in(work_.last_block()).begin;
       clear_values({begin / kBoxKeys * kBoxKeys, begin});
     }
@@ -350,7 +356,7 @@ class ForwardConsumer {
   }
 
   __forceinline__ void start_pv() {
-    Gemm::start_adding(output_, p_, shared_.v.acquire(), overwrites_output_);
+    Gemm::start_adding(output_, p_, shared_.values().acquire(), overwrites_output_);
     overwrites_output_ = false;
   }
 
@@ -364,7 +370,12 @@ class ForwardConsumer {
   template <int kLaterGemms>
   __forceinline__ void finish_pv() {
     Gemm::template finish<kLaterGemms>(output_);
-    release(shared_.v);
+    if constexpr (Traits::kIsFp8) {
+      shared_.transposed_v.release();
+      shared_.transposed_v.advance();
+    } else {
+      release(shared_.v);
+    }
   }
 
   template <class Tiles>
@@ -389,7 +400,7 @@ class ForwardConsumer {
     RowResult results[Output::kLaneRows];
     const auto sink_of = [&](int i) { return kVariant.folded ? sinks_[i] : work_.tile.sink; };
     softmax_.template finish<kVariant.sinks>(output_, results, sink_of,
-                                             dropout_gain<kVariant>(problem_));
+                                             scalars_.gain() * dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
     write_results(output_, results, staging(), problem_, work_.tile, first_query(), own_rows(),
                   Below{problem_.dim_v});
@@ -421,7 +432,7 @@ class ForwardConsumer {
 
   [[nodiscard]] __forceinline__ Staging staging() const { return {arguments_, shared_, warp_}; }
   [[nodiscard]] __forceinline__ Function score_function(int block) const {
-    return {problem_, work_.tile, first_query(), work_.first_key(block)};
+    return {problem_, scalars_.get(), work_.tile, first_query(), work_.first_key(block)};
   }
   /// The warp's, among those of its head.
   [[nodiscard]] __forceinline__ int first_row() const {
@@ -440,8 +451,9 @@ class ForwardConsumer {
   typename Traits::QPipeline q_;
   WorkTile work_;
   SharedTile<typename Traits::QLayout> q_shared_;
-  Operand<16, Traits::kDim> q_registers_;
-  Operand<16, kKeys> p_;
+  OperandOf<Traits::kOperand, 16, Traits::kDim> q_registers_;
+  OperandOf<Traits::kOperand, 16, kKeys> p_;
+  HeadScalars<kVariant> scalars_;
   Softmax softmax_;
   SegmentStorage& storage_;
   Segments segments_;
@@ -476,6 +488,9 @@ struct HopperForward {
         [&](int warp) __attribute__((always_inline)) {
           if (warp == 0) {
             hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
+          } else if (warp >= 4 - Traits::kTransposers && Traits::kIsFp8) {
+            if constexpr (Traits::kIsFp8)
+              hopper::transpose_values<kConfig, kVariant>(arguments, 3 - warp);
           } else if constexpr (Traits::kLoaders > 0) {
             if (warp <= Traits::kLoaders)
               hopper::KeyLoader<kConfig, kVariant>(arguments, warp - 1).run();

@@ -134,7 +134,7 @@ class ForwardProducer {
 
   __forceinline__ void load_q(const Tile& tile) {
     const u32 bytes = kVariant.folded
-                          ? bytes_of(Traits::kElement, Traits::kDim) * arguments_.folding.rows()
+                          ? bytes_of(Traits::kOperand, Traits::kDim) * arguments_.folding.rows()
                           : Traits::QLayout::kBytes;
 #pragma unroll
     for (int ring = 0; ring < Traits::kQRings; ++ring) {

@@ -11,7 +11,14 @@ namespace tileattn::device::hopper {
 
 template <auto kConfig, Variant kVariant>
 struct ForwardTraits {
-  static constexpr Element kElement = element_of(kConfig);
+  static constexpr Element kOperand = element_of(kConfig);  ///< of the GEMMs
+  static constexpr bool kIsFp8 = is_fp8(kConfig);
+  static constexpr Element kElement = !kIsFp8                ? kOperand
+                                      : kVariant.writes_fp16 ? Element::fp16
+                                                             : Element::bf16;
+  /// Whether the loaders widen e4m3 keys and values for 16-bit GEMMs.
+  static constexpr bool kWidens = kVariant.fp8 == Fp8::kv;
+  static_assert(kIsFp8 == (kVariant.fp8 == Fp8::qkv) && (!kWidens || kVariant.scattered));
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kDim = kConfig.d_head;
@@ -25,15 +32,23 @@ struct ForwardTraits {
   static constexpr bool kRetries = kVariant.hides_keys();
   /// The warps that load K and V, so that the scheduler can find the next tile meanwhile. If there
   /// are none, it loads them itself.
-  static constexpr int kLoaders = kVariant.paged ? 3 : kIsDense || kRetries ? 0 : 1;
+  static constexpr int kLoaders = kVariant.paged || kWidens ? 3 - int{kIsFp8}
+                                  : kIsDense || kRetries    ? 0
+                                                            : 1;
   static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
+  /// The last warps of the producer's warpgroup, which transpose e4m3 values.
+  static constexpr int kTransposers = kIsFp8 ? 3 - max_of(kLoaders, 1) : 0;
+  static constexpr int kSegmentBlocks = kIsFp8               ? kFp8SegmentKeys / kKeys
+                                        : kVariant.invariant ? segment_blocks(kKeys)
+                                                             : 0;
   /// The first and the last box that TMA copies may hold hidden keys.
   static constexpr bool kClearsValues = kVariant.has_uncut_blocks() && !kVariant.scattered;
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
   /// Folded tiles have more coordinates than the producer has registers, most of all if it also
   /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
   static constexpr int kLentRegisters = [] {
-    if (!kVariant.folded && !kVariant.scattered) return 0;
+    if (kIsFp8 && kIsDense) return kConsumers > 2 ? 0 : 8;
+    if (!kVariant.folded && !kVariant.scattered) return kIsFp8 ? 8 : 0;
     if (kConsumers > 2) return kVariant.softcap || kVariant.alibi ? 0 : 8;
     if (kDim > 128) return kRetries && tile_registers(kConfig) <= 160 ? 16 : 8;
     return kVariant.dropout && !kRetries ? 8 : 16;
@@ -43,7 +58,9 @@ struct ForwardTraits {
   /// others. But a folded Q is one box, whose heads cross from one consumer's rows to the next's.
   static constexpr int kQRings = kVariant.folded ? 1 : kConsumers;
 
-  using QLayout = TileLayout<kElement, kQueries / kQRings, kDim>;
+  using QLayout = TileLayout<kOperand, kQueries / kQRings, kDim>;
+  using VLayout = TileLayout<kOperand, kKeys, kValueDim>;
+  using TransposedV = TileLayout<kOperand, kValueDim, transposed_keys(kConfig)>;
   using Staging = typename OneOf<kStoresByTma, TileLayout<kElement, 16, kValueDim>,
                                  StagingLayout<kElement, kDim>>::Type;
   using QPipeline = Pipeline<QLayout, kShared.q_stages>;
@@ -71,11 +88,11 @@ struct ForwardTraits {
   }
   /// Runs in a cache must begin with their page, and invariant blocks with their sequence.
   static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kVariant.paged || kVariant.invariant
+    return kVariant.paged || kVariant.scattered || kVariant.invariant
                ? 0
                : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
-  static_assert(!(kVariant.paged && kRetries));
+  static_assert(!((kVariant.paged || kVariant.fp8 != Fp8::none) && kRetries));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   /// Whether it runs beside the decode kernel, which has waited for the earlier ones.
@@ -89,17 +106,27 @@ struct ForwardTraits {
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
-    Pipeline<TileLayout<kElement, kKeys, kDim>, kConfig.stages> k{ptx::shared_memory(), barriers()};
-    Pipeline<TileLayout<kElement, kKeys, kValueDim>, kConfig.stages> v{k.end(), k.barriers_end()};
-    Mailbox<WorkTile> mailbox{barriers() + kBarrierBytes, v.barriers_end()};
+    Pipeline<TileLayout<kOperand, kKeys, kDim>, kConfig.stages> k{ptx::shared_memory(), barriers()};
+    Pipeline<VLayout, kIsFp8 ? kShared.raw_stages : kConfig.stages> v{k.end(), k.barriers_end()};
+    Pipeline<TransposedV, kIsFp8 ? kConfig.stages : 0> transposed_v{v.end(), v.barriers_end()};
+    Mailbox<WorkTile> mailbox{barriers() + kBarrierBytes, transposed_v.barriers_end()};
     static_assert(Mailbox<WorkTile>::kBytes <= kMailboxBytes);
     Retries retries{barriers() - kRetryLogBytes,
                     barriers() + kBarrierBytes - Retries::kBarrierBytes};
     /// A loader asks for the next work tile. It has the barriers of the retries.
     Relay<1, 0> demand{0, barriers() + kBarrierBytes - Retries::kBarrierBytes};
 
+    /// As the consumers read them.
+    __forceinline__ auto& values() {
+      if constexpr (kIsFp8) {
+        return transposed_v;
+      } else {
+        return v;
+      }
+    }
+
     [[nodiscard]] __forceinline__ QPipeline q(int ring) const {
-      return {v.end() + ring * QPipeline::kBytes,
+      return {transposed_v.end() + ring * QPipeline::kBytes,
               mailbox.barriers_end() + ring * QPipeline::kBarrierBytes};
     }
 
@@ -114,8 +141,10 @@ struct ForwardTraits {
 
     __forceinline__ void initialise(int cluster_size) const {
       k.initialise(4 * kConsumers * cluster_size, max_of(kLoaderThreads, 1));
-      v.initialise(4 * kConsumers * cluster_size, max_of(kLoaderThreads, 1));
-      mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaderThreads);
+      transposed_v.initialise(4 * kConsumers, 32 * kTransposers);
+      v.initialise((kIsFp8 ? kTransposers : 4 * kConsumers) * cluster_size,
+                   max_of(kLoaderThreads, 1));
+      mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaderThreads + 32 * kTransposers);
       if constexpr (kLoaders > 0) demand.initialise(1);
       if constexpr (kRetries) retries.initialise();
 #pragma unroll
@@ -129,7 +158,7 @@ struct ForwardTraits {
       if (!Range{folding.rows(), kQueries}.holds(row)) return;
 #pragma unroll
       for (int stage = 0; stage < kShared.q_stages; ++stage)
-        clear_row(SharedTile<QLayout>{v.end() + stage * QLayout::kBytes}, row);
+        clear_row(SharedTile<QLayout>{transposed_v.end() + stage * QLayout::kBytes}, row);
       ptx::fence_shared_for_async();
     }
 

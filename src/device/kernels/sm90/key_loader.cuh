@@ -2,7 +2,9 @@
 //
 //   contiguous   One thread starts a TMA copy for each block.
 //   paged        A thread of each of three warps starts TMA copies of runs of kPageRun keys.
-//   scattered    Three whole warps copy the same runs row by row, with cp.async.
+//   scattered    Three whole warps copy the same runs row by row, with cp.async. They widen e4m3
+//   where it has
+//                landed, while the next tile is on its way.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
@@ -49,7 +51,7 @@ class KeyLoader {
   static constexpr int kLookups = ceil_div(kRuns, 2);
   static constexpr int kNoRow = -1;
   template <class Layout>
-  using RunCopy = TileCopy<Layout, kPageRun, 32, const char>;
+  using RunCopy = TileCopy<Layout, kPageRun, 32, const char, kVariant.kv_element(Traits::kElement)>;
   static constexpr int kPassRows = RunCopy<typename Traits::QLayout>::kRowsPerPass;
   static constexpr int kOwnRows = kRuns * kPageRun / kPassRows;  // of which a lane copies a part
   /// Finding a work tile takes about as long as so many blocks. One that is drawn earlier than that
@@ -112,20 +114,43 @@ class KeyLoader {
       }
       look_up(step + 1);
       copy_tile(shared_.k, cache.k, kv_head, numbers, problem_.dim);
+      if (step > 0) widen<kRuns>(shared_.v);
       copy_tile(shared_.v, cache.v, kv_head, numbers, problem_.dim_v);
+      widen<kRuns>(shared_.k);
     });
+    widen<0>(shared_.v);
   }
 
-  template <class Layout>
-  __forceinline__ void copy_tile(Pipeline<Layout, kConfig.stages>& tiles, const ScatteredRows& rows,
+  [[nodiscard]] __forceinline__ bool has_run(int run) const {
+    return (run + 1) * kRowStep <= kKeys || first_row_ + run * kRowStep < kKeys;
+  }
+
+  /// For a tile after whose copies so many groups were started.
+  template <int kLaterGroups, class Layout, int kStages>
+  __forceinline__ void widen(Pipeline<Layout, kStages>& tiles) const {
+    if constexpr (Traits::kWidens) {
+      ptx::wait_for_copies<kLaterGroups>();
+#pragma unroll 1
+      for (int row = first_row_; row < kKeys; row += kRowStep)
+        RunCopy<Layout>::widen(tiles.reserved().from_row(row));
+      tiles.publish();
+    }
+  }
+
+  /// Each run is a group of copies.
+  template <class Layout, int kStages>
+  __forceinline__ void copy_tile(Pipeline<Layout, kStages>& tiles, const ScatteredRows& rows,
                                  int kv_head, const int (&numbers)[kOwnRows], int dim) {
     static_assert(RunCopy<Layout>::kRowsPerPass == kPassRows);
-    tiles.fill([&](SharedTile<Layout> tile) {
+    const auto start = [&](SharedTile<Layout> tile) {
       RunCopy<Layout> copy(tile, rows.data + kv_head * rows.head_stride, 0);
       copy.keep_address();
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        if ((run + 1) * kRowStep > kKeys && first_row_ + run * kRowStep >= kKeys) break;
+        if (!has_run(run)) {
+          if constexpr (Traits::kWidens) ptx::commit_copies();
+          break;
+        }
         copy.set_tile(tile.from_row(first_row_ + run * kRowStep));
         copy.template gather<true>(
             [&](int pass, int /*rest*/) {
@@ -135,7 +160,12 @@ class KeyLoader {
             },
             columns_of<kVariant.narrow>(dim));
       }
-    });
+    };
+    if constexpr (Traits::kWidens) {
+      start(tiles.reserve());
+    } else {
+      tiles.fill(start);
+    }
   }
 
   const HopperForwardArguments& arguments_;
