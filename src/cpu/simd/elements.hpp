@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/simd/vector.hpp"
 #include "device/shared/element.hpp"
@@ -102,22 +103,44 @@ struct E4m3 {
 
   using Packed = Bytes;
 
+#if (defined(__AVX2__) && defined(__F16C__)) || defined(TILEATTN_NEON)
   /// By way of the fp16 with the same exponent and mantissa, which is 256 times smaller.
   static Floats widen(Packed x) {
-#ifdef __AVX512F__  // GCC 12 would convert each half by itself
-    const auto extended = bit_cast<HalfWords>(_mm256_cvtepi8_epi16(bit_cast<__m128i>(x)));
-#elif defined(__AVX2__)
-    const auto extended =
-        bit_cast<HalfWords>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(bit_cast<std::int64_t>(x))));
-#else
-    using SignedBytes [[gnu::vector_size(kLanes)]] = std::int8_t;
-    const auto extended = __builtin_convertvector(bit_cast<SignedBytes>(x), HalfWords);
-#endif
-    // The exponent's top bit now copies the sign. It must be set for NaN alone, and only there
-    // does adding a last place carry into it.
-    const HalfWords half = extended << 7;
+    // The exponent's top bit copies the sign. It must be set for NaN alone, and only there does
+    // adding a last place carry into it.
+    const HalfWords half = sign_extended(x) << 7;
     return Fp16::widen(half ^ ((half + 0x80) & 0x4000)) * 256;
   }
+
+  // GCC 12 would convert the bytes in parts.
+  static HalfWords sign_extended(Packed x) {
+#if defined(__AVX512F__)
+    return bit_cast<HalfWords>(_mm256_cvtepi8_epi16(bit_cast<__m128i>(x)));
+#elif defined(__AVX2__)
+    return bit_cast<HalfWords>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(bit_cast<std::int64_t>(x))));
+#else
+    return bit_cast<HalfWords>(vget_low_s16(vmovl_s8(vcreate_s8(bit_cast<std::uint32_t>(x)))));
+#endif
+  }
+#else
+  static constexpr Array<float, 256> kValues = [] {
+    Array<float, 256> values{};
+    for (int byte = 0; byte < 0x80; ++byte) {
+      const int exponent = byte >> 3;
+      const int steps = exponent == 0 ? byte : (8 + byte % 8) << (exponent - 1);
+      values[byte] = static_cast<float>(steps) * 0x1p-9F;
+      values[0x80 + byte] = -values[byte];
+    }
+    values[0x7f] = values[0xff] = __builtin_nanf("");
+    return values;
+  }();
+
+  static Floats widen(Packed x) {
+    return [x]<int... kLane>(std::integer_sequence<int, kLane...> /*lanes*/) {
+      return Floats{kValues[x[kLane]]...};
+    }(std::make_integer_sequence<int, kLanes>{});
+  }
+#endif
 
   /// Saturates at ±448.
   static Packed narrow(Floats x) {

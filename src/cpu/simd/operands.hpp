@@ -43,20 +43,17 @@ class Operands : public TaskRows {
   struct Out {
     /// Writes the columns from `first` on, of which `left` exist.
     void write(Floats values, Index first, Index left) const {
-      values *= scale;
       store(values, elements + first, left);
       if (residuals != nullptr) store_residuals<Element>(values, residuals + first);
     }
 
     Element* elements;
     std::uint8_t* residuals;  ///< null if there are none
-    float scale;
   };
 
   /// Also prefetches it.
   [[nodiscard]] Out out(Index row) const {
-    Out out{static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row), nullptr,
-            value_scale()};
+    Out out{static_cast<Element*>(problem_->out.data) + row_offset(problem_->out, row), nullptr};
     prefetch_row(out.elements, problem_->dtype, 0, dim_v());
     if (const auto& residuals = problem_->residuals; residuals.row_stride != 0) {
       out.residuals = residuals.data + row_offset(residuals, row);

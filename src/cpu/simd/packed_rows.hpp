@@ -30,14 +30,20 @@ class PackedRows {
 
   /// Fills `rows` rows from `first` on. The source has `available` rows, for prefetching.
   template <class Element>
-  void pack(RowSource<Element> source, Index first, Index rows, Index available) {
+  [[gnu::noinline]] void pack(RowSource<Element> source, Index first, Index rows, Index available) {
+    const Index rest = width_ % kLanes;
+    const Index whole = width_ - rest;
     for (Index row = 0; row < rows; ++row) {
       const Element* from = source.row(row);
       const Element* later = source.row_to_prefetch(row, available);
       Floats* to = vectors(first + row);
-      for (Index i = 0, width = width_; i < width; i += kLanes) {
+      for (Index i = 0; i < whole; i += kLanes) {
         __builtin_prefetch(later + i);
-        *to++ = load(from + i, width - i);
+        *to++ = load(from + i, kLanes);
+      }
+      if (rest != 0) {
+        __builtin_prefetch(later + whole);
+        *to = load(from + whole, rest);
       }
     }
   }

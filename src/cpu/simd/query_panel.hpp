@@ -151,7 +151,7 @@ class QueryPanel : public ScorePanel {
   }
 
   template <class Query>
-  void load_queries(const TaskRows& task, Index column, float factor) {
+  [[gnu::noinline]] void load_queries(const TaskRows& task, Index column, float factor) {
     const Index lanes = lanes_used(column);
     const Index first_row = first_row_ + column * kLanes;
     const Index next_row = first_row + kLanes;
@@ -172,7 +172,7 @@ class QueryPanel : public ScorePanel {
   }
 
   template <class Element>
-  void store_output(const Operands<Element>& operands, Index column) const {
+  [[gnu::noinline]] void store_output(const Operands<Element>& operands, Index column) const {
     const Index lanes = lanes_used(column);
     Array<typename Operands<Element>::Out, kLanes> rows{};
     for (int lane = 0; lane < lanes; ++lane) {
@@ -182,7 +182,8 @@ class QueryPanel : public ScorePanel {
     for (Index first = 0; first < operands.dim_v(); first += kLanes) {
       Square square;
       for (int i = 0; i < kLanes; ++i) {
-        square[i] = softmax_[column].normalized(output_[(first + i) * width_ + column]);
+        const Floats output = output_[(first + i) * width_ + column];
+        square[i] = softmax_[column].normalized(output) * operands.value_scale();
       }
       square = transposed(square);
       for (int lane = 0; lane < lanes; ++lane) {

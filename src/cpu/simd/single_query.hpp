@@ -93,7 +93,8 @@ class SingleQuery {
     softmax_.copy_first_lane();
     const auto out = operands.out(row_);
     for (Index i = 0; i < operands.dim_v(); i += kLanes) {
-      out.write(softmax_.normalized(output_[i / kLanes]), i, operands.dim_v() - i);
+      const Floats output = softmax_.normalized(output_[i / kLanes]) * operands.value_scale();
+      out.write(output, i, operands.dim_v() - i);
     }
   }
 
