@@ -12,6 +12,8 @@ from tileattn._bench.reference import Array, Reference
 from tileattn._bench.workloads import Workload
 
 ERROR_LIMITS = {"fp16": 2e-3, "bf16": 1e-2, "fp32": 1e-5}
+_FP8_ERROR_LIMIT = 4e-2  # FP8 tensor cores round P to e4m3, which costs about 2.6e-2
+_QUANTISED_QUERIES_ERROR_LIMIT = 6e-2  # rounding q to e4m3 costs as much again
 
 _SAMPLED_HEADS = 4
 _SAMPLED_ROWS = 8
@@ -22,6 +24,12 @@ _SAMPLED_KEYS = 2**18
 _SCORES_OF_A_KV_HEAD = 2**22
 _ROWS_IN_A_RUN = 32
 _SMALLEST_SIZE = 1e-3  # fp16 has too few digits for less
+
+
+def error_limit(workload: Workload, *, quantises_queries: bool) -> float:
+    if quantises_queries:
+        return _QUANTISED_QUERIES_ERROR_LIMIT
+    return _FP8_ERROR_LIMIT if "q" in workload.scales else ERROR_LIMITS[workload.shape.dtype]
 
 
 class OutputCheck:
@@ -155,6 +163,8 @@ class _Sampler:
         keys = self.keys(batch, heads.start * shape.kv_heads // shape.heads)
         k = self._k(keys).reshape(1, -1, 1, shape.dim)[:, :seq_k]
         v = self._v(keys).reshape(1, -1, 1, workload.dim_v)[:, :seq_k]
+
+        q, k, v = (x * workload.scales.get(name, 1) for name, x in {"q": q, "k": k, "v": v}.items())
 
         options: Arguments = {name: self._part(name, batch, rows, heads) for name in self._readers}
         if features.packed:

@@ -33,6 +33,10 @@ class Contender:
     def reads_pages(self) -> bool:
         return self.role != "peer" or PEERS[self.name].reads_pages
 
+    def quantises_queries(self, workload: Workload) -> bool:
+        """No peer takes 16-bit queries beside e4m3 keys."""
+        return self.role == "peer" and workload.features.fp8 == "kv"
+
     def bind(self, workload: Workload, arguments: Arguments) -> Attend:
         if self.role == "peer":
             return PEERS[self.name].bind(workload, arguments)

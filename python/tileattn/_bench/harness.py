@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tileattn import _core
 from tileattn._arrays import FRAMEWORK_BY_TYPE
+from tileattn._arrays.base import ndarray_result_dtype
 from tileattn._arrays.device_array import DeviceArray
 from tileattn._arrays.device_arrays import DeviceArrays
 from tileattn._bench.workloads import Workload
@@ -23,6 +24,8 @@ Inputs = tuple[Any, Any, Any]
 Arguments = dict[str, Any]  # tileattn's keywords, which all input sets and peers share
 Reader = Callable[[Any], NDArray[np.float64]]  # from an index to that part of an array
 Attend = Callable[..., Any]  # from q, k and v to the output, all in tileattn's layout
+
+LARGEST_E4M3 = 448
 
 _NUMPY_DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 _POOL_LENGTH = 262_147  # a prime, so that it repeats in step with no axis
@@ -46,6 +49,10 @@ class Harness(ABC):
         """A new array of unit-normal numbers or, if the dtype is "bool", of coin flips."""
 
     @abstractmethod
+    def random_e4m3(self, sizes: tuple[int, ...], scale: float) -> Any:
+        """A new array whose numbers, times `scale`, are unit-normal."""
+
+    @abstractmethod
     def from_numpy(self, values: NDArray[Any]) -> Any:
         """The values as an array of this harness."""
 
@@ -54,7 +61,12 @@ class Harness(ABC):
         """Brings parts of the array to the host."""
 
     def inputs(self, workload: Workload) -> Inputs:
-        q, k, v = (self.random(sizes, workload.shape.dtype) for sizes in workload.input_sizes)
+        def draw(name: str, sizes: tuple[int, ...]) -> Any:
+            if scale := workload.scales.get(name):
+                return self.random_e4m3(sizes, scale)
+            return self.random(sizes, workload.shape.dtype)
+
+        q, k, v = map(draw, "qkv", workload.input_sizes)
         return q, k, v
 
     def arguments(self, workload: Workload) -> Arguments:
@@ -83,6 +95,8 @@ class Harness(ABC):
         if features.sinks:
             sinks = np.linspace(_LARGEST_SINK, 0, shape.heads, dtype=np.float32)
             arguments["sinks"] = self.from_numpy(sinks)
+        for name, scale in workload.scales.items():
+            arguments[f"{name}_scale"] = self.from_numpy(np.full(shape.kv_heads, scale, np.float32))
         if features.bias:
             arguments["bias"] = self.random((1, shape.heads, shape.seq_q, shape.seq_k), shape.dtype)
         if features.mask == "padding":
@@ -108,16 +122,23 @@ class NumPyHarness(Harness):
         self._generator = np.random.default_rng(0)
 
     def random(self, sizes: tuple[int, ...], dtype: str) -> Any:
-        # Drawing every element of a large array would take longer than timing attention on it.
-        pool = self._generator.standard_normal(min(math.prod(sizes), _POOL_LENGTH), np.float32)
+        pool = self._pool(sizes)
         values = pool > 0 if dtype == "bool" else pool.astype(_NUMPY_DTYPES[dtype])
         return self.from_numpy(np.resize(values, sizes))
+
+    def random_e4m3(self, sizes: tuple[int, ...], scale: float) -> Any:
+        pool = (self._pool(sizes) / scale).clip(-LARGEST_E4M3, LARGEST_E4M3)
+        return self.from_numpy(np.resize(pool.astype(ml_dtypes.float8_e4m3fn), sizes))
 
     def from_numpy(self, values: NDArray[Any]) -> Any:
         return values
 
     def reader(self, array: Any) -> Reader:
         return lambda index: array[index].astype(np.float64)
+
+    def _pool(self, sizes: tuple[int, ...]) -> NDArray[np.float32]:
+        """Drawing every element of a large array would take longer than timing attention on it."""
+        return self._generator.standard_normal(min(math.prod(sizes), _POOL_LENGTH), np.float32)
 
 
 class DeviceArrayHarness(NumPyHarness):
@@ -133,11 +154,15 @@ class DeviceArrayHarness(NumPyHarness):
 
     def prepare(self, attend: Attend, input_sets: list[Inputs]) -> Trial:
         first, _, values = input_sets[0]
-        if first.shape[-1] % 8 or values.shape[-1] % 8:
-            raise ValueError("padding the head dim to a multiple of 8 in a graph needs PyTorch")
+        step = 16 // values.itemsize
+        if first.shape[-1] % step or values.shape[-1] % step:
+            raise ValueError(
+                f"padding the head dim to a multiple of {step} in a graph needs PyTorch"
+            )
         outputs = [empty_output(first, values) for _ in input_sets]
         attend(*input_sets[0], out=outputs[0])  # loads the kernel
-        outputs[0].buffer.upload(b"\xff" * (math.prod(outputs[0].shape) * first.itemsize))  # NaN
+        output_bytes = math.prod(outputs[0].shape) * outputs[0].itemsize
+        outputs[0].buffer.upload(b"\xff" * output_bytes)  # NaN
         _core.synchronize(first.gpu)  # the graph's stream waits for no other
         written = list(outputs)
 
@@ -152,7 +177,7 @@ class DeviceArrayHarness(NumPyHarness):
 
 
 def empty_output(q: DeviceArray, v: DeviceArray) -> DeviceArray:
-    return DeviceArray.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    return DeviceArray.empty((*q.shape[:-1], v.shape[-1]), ndarray_result_dtype(q, fp32=False))
 
 
 @dataclass(frozen=True)

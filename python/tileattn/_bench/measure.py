@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tileattn import _core
-from tileattn._bench.checks import ERROR_LIMITS, GradientCheck, OutputCheck
+from tileattn._bench.checks import GradientCheck, OutputCheck, error_limit
 from tileattn._bench.contenders import Contender, Kernels, with_kernels
 from tileattn._bench.harness import Arguments, Harness, Inputs, Trial
-from tileattn._bench.workloads import Workload
+from tileattn._bench.workloads import FP8_SCALES, Workload
 
 _L2_CACHES_OF_INPUT = 3
 _MOST_INPUT_SETS = 64
@@ -49,7 +48,6 @@ def measure(workload: Workload, contenders: list[Contender], harness: Harness) -
     steps = _backward_steps if workload.features.backward else _forward_steps
     prepare, error_of = steps(workload, harness, input_sets, harness.arguments(workload))
     results = [Result(workload, contender) for contender in contenders]
-    limit = ERROR_LIMITS[workload.shape.dtype]
 
     right: list[tuple[Result, Trial]] = []
     for result in results:
@@ -62,6 +60,10 @@ def measure(workload: Workload, contenders: list[Contender], harness: Harness) -
             result.status = "skipped" if _is_refusal(error, result.contender) else "failed"
             result.note = str(error).strip().partition("\n")[0] or type(error).__name__
             continue
+        quantises_queries = result.contender.quantises_queries(workload)
+        if quantises_queries:
+            result.note = "its queries were rounded to e4m3 before the timing"
+        limit = error_limit(workload, quantises_queries=quantises_queries)
         if result.error <= limit:
             right.append((result, trial))
         else:
@@ -83,8 +85,16 @@ def _forward_steps(
     def unpaged_sets() -> list[Inputs]:
         return [(q, unpaged(k), unpaged(v)) for q, k, v in input_sets]
 
+    @functools.cache
+    def quantised_sets() -> list[Inputs]:
+        from tileattn._bench.torch_harness import quantised
+
+        return [(quantised(q.float(), FP8_SCALES["q"]), k, v) for q, k, v in input_sets]
+
     def prepare(contender: Contender) -> Trial:
         attend = contender.bind(workload, arguments)
+        if contender.quantises_queries(workload):
+            return harness.prepare(attend, quantised_sets())
         needs_copies = workload.features.page_size and not contender.reads_pages
         return harness.prepare(attend, unpaged_sets() if needs_copies else input_sets)
 
@@ -125,6 +135,5 @@ def _is_refusal(error: Exception, contender: Contender) -> bool:
 
 def _input_set_count(workload: Workload) -> int:
     """Enough that a set has left the L2 cache by the time it is read again."""
-    set_bytes = 2 * sum(map(math.prod, workload.input_sizes))
     wanted_bytes = _L2_CACHES_OF_INPUT * _core.Gpu.present(0).l2_bytes
-    return min(1 + wanted_bytes // set_bytes, _MOST_INPUT_SETS)
+    return min(1 + wanted_bytes // workload.input_bytes, _MOST_INPUT_SETS)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tileattn._bench.harness import Arguments, Attend
 from tileattn._bench.machine import is_installed, torch_runs_on
-from tileattn._bench.workloads import Workload
+from tileattn._bench.workloads import FP8_SCALES, Workload
 
 _LARGEST_GPU_DIM = 256
 # It is SDPA's choice for a learned bias. Unless it is named, it runs on nothing else.
@@ -91,6 +91,7 @@ def _flash_attn(module: str, reads_pages: bool, workload: Workload, arguments: A
     function = package.flash_attn_varlen_func if packing else package.flash_attn_func
     alike = ("causal", "softcap", "alibi_slopes", "deterministic")
     options = {name: arguments[name] for name in alike if name in arguments}
+    options |= _descales(workload, arguments)
     if "window" in arguments:
         options["window_size"] = _window_size(arguments)
     if module == "flash_attn_interface" and workload.shape.seq_q < workload.shape.seq_k:
@@ -107,11 +108,21 @@ def _flash_attn_on_a_cache(
     module: str, reads_pages: bool, workload: Workload, arguments: Arguments
 ) -> Attend:
     options = {"causal": workload.shape.causal, "cache_seqlens": arguments["seqlens_k"]}
+    options |= _descales(workload, arguments)
     if reads_pages:
         options["page_table"] = arguments["page_table"]
     if workload.features.seqlens_q:
         options |= {"cu_seqlens_q": arguments["cu_seqlens_q"], "max_seqlen_q": workload.shape.seq_q}
     return functools.partial(importlib.import_module(module).flash_attn_with_kvcache, **options)
+
+
+def _descales(workload: Workload, arguments: Arguments) -> Arguments:
+    """FlashAttention-3's scales, which are (batch, kv_heads). Its queries are always e4m3 too."""
+    if not workload.features.fp8:
+        return {}
+    sizes = (len(workload.features.packed) or workload.shape.batch, workload.shape.kv_heads)
+    like = arguments["k_scale"]
+    return {f"{name}_descale": like.new_full(sizes, scale) for name, scale in FP8_SCALES.items()}
 
 
 def _packing(arguments: Arguments) -> list[Any]:
@@ -140,7 +151,9 @@ PEERS = {
     "torch-cudnn": _in_sdpa("cuda", ["CUDNN_ATTENTION"]),
     BIAS_PEER: _in_sdpa("cuda", ["EFFICIENT_ATTENTION"]),
     "flash-attn-2": _in_package("flash_attn", "alibi"),  # its pages are multiples of 256
-    "flash-attn-3": _in_package("flash_attn_interface", "dim_v", "seqlens_q", reads_pages=True),
+    "flash-attn-3": _in_package(
+        "flash_attn_interface", "dim_v", "seqlens_q", "fp8", reads_pages=True
+    ),
     "torch-sdpa": _in_sdpa("cpu", ["FLASH_ATTENTION", "MATH"], "deterministic"),
 }
 

@@ -98,6 +98,8 @@ def listing(results: list[Result], *, first: bool, with_bandwidth: bool) -> Iter
         yield row(result.contender.name, cells, str(result.kernels.config or ""))
         if result.kernels.symbols:
             yield f"    {result.kernels}"
+        if result.note:
+            yield f"    {result.note}"
 
 
 def matrix_row(results: list[Result], name_width: int, *, first: bool) -> Iterator[str]:

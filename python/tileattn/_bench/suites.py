@@ -13,10 +13,16 @@ from tileattn._ops.shape import Shape
 
 
 def _on_a_context(
-    batch: int, seq_q: int, seq_k: int, heads: int = 32, kv_heads: int = 8, **features: Any
+    batch: int,
+    seq_q: int,
+    seq_k: int,
+    heads: int = 32,
+    kv_heads: int = 8,
+    dim: int = 128,
+    **features: Any,
 ) -> Workload:
     """The last tokens of causal sequences, by default with the heads of Llama 3 8B."""
-    shape = Shape("bf16", batch, seq_q, seq_k, heads, kv_heads, 128, causal=True)
+    shape = Shape("bf16", batch, seq_q, seq_k, heads, kv_heads, dim, causal=True)
     return Workload(shape, Features(**features))
 
 
@@ -127,6 +133,27 @@ SUITES = {
         **_series("decode-page", _PAGE_SIZES, lambda n: _on_a_cache(1, 1, _CONTEXT, page_size=n)),
         **_series("chunk-page", _PAGE_SIZES, lambda n: _on_a_cache(1, 256, _CONTEXT, page_size=n)),
     },
+    "fp8-cache": {
+        "b1-k1024": _on_a_cache(1, 1, 1024, fp8="kv"),
+        "b1-k32768": _on_a_cache(1, 1, 32768, fp8="kv"),
+        "b16-k4096": _on_a_cache(16, 1, 4096, fp8="kv"),
+        "b64-k4096": _on_a_cache(64, 1, 4096, fp8="kv"),
+        "b256-k1024": _on_a_cache(256, 1, 1024, fp8="kv"),
+        "one-kv-head": _on_a_cache(64, 1, 8192, 8, 1, fp8="kv"),
+        "d64": _on_a_cache(64, 1, 4096, 64, 8, 64, fp8="kv"),
+        "speculative-4": _on_a_cache(32, 4, 4096, fp8="kv"),
+        "chunk-2048": _on_a_cache(1, 2048, 16384, fp8="kv"),
+    },
+    "fp8-forward": {
+        **{
+            f"d{dim}-{mask}-s{seq}": self_attention(
+                16384 // seq, seq, 2048 // dim, dim, causal, fp8="qkv"
+            )
+            for dim, seq in ((64, 8192), (128, 1024), (128, 4096), (128, 16384), (256, 8192))
+            for mask, causal in _MASKS.items()
+        },
+        "llama8b-8k": self_attention(2, 8192, 32, 128, causal=True, kv_heads=8, fp8="qkv"),
+    },
     "cpu": {
         f"{dtype}-{mask}": self_attention(1, 2048, 8, 128, causal, dtype=dtype)
         for dtype in ("fp32", "bf16")
@@ -135,6 +162,7 @@ SUITES = {
 }
 # These have workloads both with a KV cache and without, and some options use only the latter.
 MIXED_SUITES = ("corners", "scaling", "random")
+FP8_SUITES = ("fp8-cache", "fp8-forward")
 
 # Batch, length, heads and head dim of what runs when nothing is asked for.
 QUICK_SIZES = {

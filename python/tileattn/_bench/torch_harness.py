@@ -11,9 +11,13 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from tileattn._bench.harness import Attend, Harness, Inputs, Reader, Trial
+from tileattn._bench.harness import LARGEST_E4M3, Attend, Harness, Inputs, Reader, Trial
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "bool": torch.bool}
+
+
+def quantised(tensor: torch.Tensor, scale: float) -> torch.Tensor:
+    return (tensor / scale).clamp_(-LARGEST_E4M3, LARGEST_E4M3).to(torch.float8_e4m3fn)
 
 
 class TorchHarness(Harness):
@@ -26,10 +30,16 @@ class TorchHarness(Harness):
         draw = array.bernoulli_ if dtype == "bool" else array.normal_
         return draw(generator=self._generator)
 
+    def random_e4m3(self, sizes: tuple[int, ...], scale: float) -> torch.Tensor:
+        return quantised(self.random(sizes, "fp16"), scale)
+
     def from_numpy(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device)
 
     def reader(self, array: torch.Tensor) -> Reader:
+        if array.dtype == torch.float8_e4m3fn:  # which not every PyTorch can index
+            stored = array.view(torch.uint8)
+            return lambda index: stored[index].cpu().view(array.dtype).double().numpy()
         return lambda index: array[index].cpu().double().numpy()
 
     def prepare_backward(

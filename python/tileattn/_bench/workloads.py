@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -14,6 +15,9 @@ from tileattn._ops.shape import Shape
 Window = tuple[int | None, int | None]
 
 _MOST_QUERIES_OF_A_DECODE = 8
+_ELEMENT_BYTES = {"e4m3": 1, "fp16": 2, "bf16": 2, "fp32": 4}
+# They differ, so that the check notices a mix-up. Each puts 448 beyond five standard deviations.
+FP8_SCALES = {"q": 0.013, "k": 0.017, "v": 0.021}
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Features:
     # With a cache, each request's own length. The shape holds the longest.
     seqlens_q: tuple[int, ...] = ()  # q is packed
     seqlens_k: tuple[int, ...] = ()
+    fp8: Literal["kv", "qkv"] | None = None  # the inputs that are e4m3; the shape has out's dtype
     backward: bool = False  # the gradients of q, k and v are timed, and the output is not
     deterministic: bool = False
 
@@ -114,6 +119,20 @@ class Workload:
         ]
 
     @property
+    def scales(self) -> dict[str, float]:
+        """Of those of q, k and v that are e4m3."""
+        return {name: FP8_SCALES[name] for name in self.features.fp8 or ""}
+
+    @property
+    def input_dtypes(self) -> list[str]:
+        return ["e4m3" if name in self.scales else self.shape.dtype for name in "qkv"]
+
+    @property
+    def input_bytes(self) -> int:
+        inputs = zip(self.input_sizes, self.input_dtypes, strict=True)
+        return sum(math.prod(sizes) * _ELEMENT_BYTES[dtype] for sizes, dtype in inputs)
+
+    @property
     def flops(self) -> float:
         """Of the two GEMMs, or the backward's five. A mask tensor does not lower the count."""
         shape, packed = self.shape, self.features.packed
@@ -132,7 +151,7 @@ class Workload:
         if not self.features.page_size or shape.seq_q > _MOST_QUERIES_OF_A_DECODE:
             return None
         elements = sum(self.seqlens_k) * shape.kv_heads * (shape.dim + self.dim_v)
-        return elements * (4 if shape.dtype == "fp32" else 2)
+        return elements * _ELEMENT_BYTES[self.input_dtypes[1]]
 
 
 def self_attention(

@@ -21,6 +21,7 @@ from tileattn._bench.plots import plot
 from tileattn._bench.records import read_records
 from tileattn._bench.report import FORMATS, Report
 from tileattn._bench.suites import (
+    FP8_SUITES,
     LADDER_SIZES,
     MIXED_SUITES,
     QUICK_SIZES,
@@ -34,10 +35,11 @@ from tileattn._ops.shape import Shape
 
 SUMMARY = "check attention against float64 and time it, beside the peers that are installed"
 
-_GPU_SUITES = [suite for suite in SUITES if suite != "cpu"]
+_GPU_SUITES = [suite for suite in SUITES if suite not in ("cpu", *FP8_SUITES)]
 _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
 _CACHELESS_OPTIONS = ("backward", "ladder", "sweep", "overheads", "ncu")
-_FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks")
+_16_BIT_OPTIONS = ("backward", "ladder", "sweep")
+_FEATURE_OPTIONS = ("dim_v", "window", "softcap", "alibi", "sinks", "fp8")
 _SHAPE_OPTIONS = ("causal", "seq_k", "kv_heads", *_FEATURE_OPTIONS)
 _TIMING_OPTIONS = ("shape", "suite", "only", "list", "peers", "plot", "saved", "backward")
 # The options that would have no effect beside each of these.
@@ -67,6 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--softcap", type=_parse_softcap, metavar="X", help="cap the scores, such as at 50")
     add("--alibi", action="store_true", help="with ALiBi slopes")
     add("--sinks", action="store_true", help="with a sink for each head")
+    add("--fp8", choices=["kv", "qkv"], help="the inputs that are e4m3")
 
     add = parser.add_argument_group("suites").add_argument
     suites = [*SUITES, "random"]
@@ -185,6 +188,9 @@ def _refuse_conflicts(arguments: argparse.Namespace) -> None:
         raise ValueError("--saved needs --plot FILE, to say where the picture goes")
     if arguments.deterministic and not arguments.backward:
         raise ValueError("--deterministic needs --backward; the forward always is")
+    if _named_dtype(arguments) == "e4m3" and (arguments.accuracy or arguments.fp8 == "kv"):
+        other = "--accuracy" if arguments.accuracy else "--fp8 kv"
+        raise ValueError(f"the dtype e4m3 cannot be combined with {other}, which has wider queries")
     if arguments.model and not arguments.accuracy:
         raise ValueError("--model needs --accuracy; no timing uses a model")
     if arguments.seed is not None and "random" not in (arguments.suite or []):
@@ -220,10 +226,18 @@ def _device_from(arguments: argparse.Namespace) -> str:
     return "cuda" if _core.gpu_count() and not arguments.suite else "cpu"
 
 
-def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]:
+def _named_dtype(arguments: argparse.Namespace) -> str | None:
     configs = [config for config in arguments.config or [] if isinstance(config, Config)]
-    dtype = arguments.dtype or (configs[0].dtype if configs else None)
+    return arguments.dtype or (configs[0].dtype if configs else None)
+
+
+def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload]:
+    dtype = _named_dtype(arguments)
+    if all_e4m3 := dtype == "e4m3":
+        dtype = "bf16"  # a workload's is that of its output
     usual_dtype = "fp32" if device == "cpu" else "fp16" if arguments.ladder else "bf16"
+    if arguments.fp8 == "qkv":
+        usual_dtype = "bf16"
 
     suites, sizes, masks = _suites(arguments), arguments.shape, [arguments.causal]
     if suites and not sizes and (option := _first_given(arguments, *_SHAPE_OPTIONS)):
@@ -241,15 +255,20 @@ def _workloads_from(arguments: argparse.Namespace, device: str) -> list[Workload
         # If nothing would be left, the refusal below says why.
         workloads = [each for each in workloads if not _is_optional_cache(each)] or workloads
     shapes = [
-        replace(shape, causal=causal)
-        for shape in shapes_from(arguments, dtype or usual_dtype, sizes)
+        replace(shape, causal=causal, dtype=dtype or usual_dtype)
+        for shape in shapes_from(arguments, default_sizes=sizes)
         for causal in masks
     ]
     features = Features(**{name: getattr(arguments, name) for name in _FEATURE_OPTIONS})
     workloads += [Workload(shape, _needed(features, shape)) for shape in dict.fromkeys(shapes)]
     if not workloads:
         raise ValueError(f"the cpu suite has no {dtype} workload; it has fp32 and bf16")
+    if all_e4m3:
+        workloads = [
+            replace(each, features=replace(each.features, fp8="qkv")) for each in workloads
+        ]
     _refuse_cache_conflicts(arguments, workloads)
+    _refuse_fp8_conflicts(arguments, workloads)
 
     for shape in (workload.shape for workload in workloads):
         if shape.heads % shape.kv_heads:
@@ -271,6 +290,17 @@ def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workl
         raise ValueError(f"{option} does not apply to {cached[0]}: it has a KV cache{reason}")
 
 
+def _refuse_fp8_conflicts(arguments: argparse.Namespace, workloads: list[Workload]) -> None:
+    for each in workloads:
+        if each.features.fp8 and (option := _first_given(arguments, *_16_BIT_OPTIONS)):
+            raise ValueError(f"{option} does not apply to {each.name}: it has e4m3 inputs")
+        if each.features.fp8 == "qkv" and each.shape.dtype != "bf16":
+            raise ValueError(
+                f"the dtype {each.shape.dtype} does not apply to {each.name}: "
+                "its inputs are e4m3, and its output is bf16"
+            )
+
+
 def _needed(features: Features, shape: Shape) -> Features:
     """No peer is to sit out for a dim_v that changes nothing."""
     return replace(features, dim_v=None) if features.dim_v == shape.dim else features
@@ -280,12 +310,19 @@ def _suites(arguments: argparse.Namespace) -> list[str]:
     if arguments.suite:
         return list(arguments.suite)
     if arguments.only:
-        return ["cpu"] if arguments.device == "cpu" else _GPU_SUITES
+        # The FP8 suites repeat names of the others, so a pattern must ask for them.
+        wants_fp8 = any(each.strip().lower().startswith("fp8") for each in arguments.only)
+        usual = ["cpu"] if arguments.device == "cpu" else _GPU_SUITES
+        return [*usual, *(FP8_SUITES if wants_fp8 else ())]
     if arguments.shape or arguments.ladder or arguments.overheads:
         return []
     if arguments.sweep:
         return ["classic"]
-    unfit = ("decode", "serving") if _first_given(arguments, *_CACHELESS_OPTIONS) else ()
+    unfit = (
+        ["decode", "serving", "fp8-cache"] if _first_given(arguments, *_CACHELESS_OPTIONS) else []
+    )
+    if arguments.backward or _named_dtype(arguments) in ("fp16", "fp32"):
+        unfit.append("fp8-forward")
     return [suite for suite in SUITES if suite not in unfit] if arguments.list else []
 
 
