@@ -35,7 +35,7 @@ TEST(Fp8, EveryByteWidensExactly) {
 }
 
 const Probe<float, u32> kPacksE4m3("pack_e4m3", {.needs_hopper = true}, R"(
-    for (int i = thread; i < out_count; i += kThreads) out[i] = ptx::pack_e4m3(in[i], -in[i]);
+    for (int i = thread; i < out_count; i += kThreads) out[i] = ptx::pack_e4m3(in[i], -in[i], 1, 2);
 )");
 
 TEST(Fp8, PackingRoundsToNearestEvenAndSaturates) {
@@ -44,7 +44,7 @@ TEST(Fp8, PackingRoundsToNearestEvenAndSaturates) {
   Words expected;
   const auto add = [&](float number, u32 bits) {
     in.push_back(number);
-    expected.push_back(bits | (bits | 0x80) << 8);
+    expected.push_back(bits | (bits | 0x80) << 8 | e4m3_of(1) << 16 | e4m3_of(2) << 24);
   };
   for (int bits = 0; bits + 1 < kFiniteE4m3; ++bits) {
     const float tie = (e4m3_value(bits) + e4m3_value(bits + 1)) / 2;

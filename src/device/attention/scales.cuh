@@ -9,6 +9,7 @@
 namespace tileattn::device {
 
 /// A problem's Scalars and the output's gain, as they are for one head of one sequence.
+/// A class that holds a softmax must only refer to this, or it would leave its registers.
 template <Variant kVariant>
 class HeadScalars {
  public:

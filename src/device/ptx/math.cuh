@@ -102,11 +102,13 @@ __forceinline__ u32 pack(float first, float second) {
 
 inline constexpr bool kHasFp8Conversions = __CUDA_ARCH__ >= 890;
 
-/// With kHasFp8Conversions: rounds both to the nearest e4m3, and saturates. They fill the low half.
-__forceinline__ u32 pack_e4m3(float first, float second) {
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  return pair;
+/// With kHasFp8Conversions: rounds each to the nearest e4m3, and saturates.
+__forceinline__ u32 pack_e4m3(float first, float second, float third, float fourth) {
+  u32 bytes;
+  asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+      : "=r"(bytes) : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return bytes;
 }
 
 /// With kHasFp8Conversions: the two e4m3 in one `half` of the bytes, as fp16.

@@ -8,7 +8,7 @@ namespace tileattn::device {
 /// Rounds to nearest, and saturates at ±448. NaN stays NaN.
 __forceinline__ u32 to_e4m3(float first, float second, float third, float fourth) {
   if constexpr (ptx::kHasFp8Conversions) {
-    return ptx::select_bytes(ptx::pack_e4m3(first, second), ptx::pack_e4m3(third, fourth), 0x5410);
+    return ptx::pack_e4m3(first, second, third, fourth);
   } else {
     const auto byte = [](float number) -> u32 {
       if (number != number) return 0x7f;

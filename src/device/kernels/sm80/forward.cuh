@@ -43,12 +43,13 @@ class AmpereForward {
     const Sequence& sequence = tile.sequence(arguments.problem);
     const Range queries{tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)};
     const Range blocks = blocks_meeting<kKeys>(sequence.seen_by_any<kVariant>(queries));
+    const HeadScalars<kVariant> scalars(arguments.problem, tile.batch, tile.head);
 
     // Hidden keys are taken to be clean, unless the result has a NaN.
 #pragma unroll 1
     for (bool is_retry = false;; is_retry = true) {
       SegmentStorage storage;
-      AmpereForward kernel(arguments, tile, blocks, is_retry, storage);
+      AmpereForward kernel(arguments, tile, blocks, is_retry, storage, scalars);
       if (blocks.end > blocks.begin) {
         kernel.attend({blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
       }
@@ -93,7 +94,7 @@ class AmpereForward {
   enum class Block { first, masked, plain };
 
   __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
-                                bool is_retry, SegmentStorage& storage)
+                                bool is_retry, SegmentStorage& storage, const HeadScalars<kVariant>& scalars)
       : arguments_(arguments),
         tile_(tile),
         warp_row_(static_cast<int>(warp()) * kWarpQueries),
@@ -101,8 +102,8 @@ class AmpereForward {
         is_retry_(is_retry),
         k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
         v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
-        scalars_(arguments.problem, tile.batch, tile.head),
-        softmax_(scalars_.get()),
+        scalars_(scalars),
+        softmax_(scalars.get()),
         storage_(storage) {
     output_.clear();
   }
@@ -278,7 +279,7 @@ class AmpereForward {
   bool is_retry_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
-  HeadScalars<kVariant> scalars_;
+  const HeadScalars<kVariant>& scalars_;
   OnlineSoftmax<kElement, Output::kLaneRows, kConfig.optimized_softmax> softmax_;
   SegmentStorage& storage_;
   Segments segments_;

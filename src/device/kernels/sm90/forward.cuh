@@ -41,15 +41,15 @@ class ForwardConsumer {
 
   /// `warp` counts among the consumers.
   __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp,
-                                  SegmentStorage& storage)
+                                  SegmentStorage& storage, HeadScalars<kVariant>& scalars)
       : arguments_(arguments),
         problem_(arguments.problem),
         folding_(arguments.folding),
         cluster_size_(Traits::cluster_size(arguments)),
         warp_(warp),
         q_(shared_.q(kVariant.folded ? 0 : warp / 4)),
-        scalars_(arguments.problem),
-        softmax_(scalars_.get()),
+        scalars_(scalars),
+        softmax_(scalars.get()),
         storage_(storage) {}
 
   __forceinline__ void run() {
@@ -453,7 +453,7 @@ class ForwardConsumer {
   SharedTile<typename Traits::QLayout> q_shared_;
   OperandOf<Traits::kOperand, 16, Traits::kDim> q_registers_;
   OperandOf<Traits::kOperand, 16, kKeys> p_;
-  HeadScalars<kVariant> scalars_;
+  HeadScalars<kVariant>& scalars_;
   Softmax softmax_;
   SegmentStorage& storage_;
   Segments segments_;
@@ -499,7 +499,8 @@ struct HopperForward {
         [&](int warp) __attribute__((always_inline)) {
           using Consumer = hopper::ForwardConsumer<kConfig, kVariant>;
           typename Consumer::SegmentStorage storage;
-          Consumer(arguments, warp, storage).run();
+          HeadScalars<kVariant> scalars(arguments.problem);
+          Consumer(arguments, warp, storage, scalars).run();
           hopper::OutputStaging<kConfig, kVariant>::finish();
         });
   }
