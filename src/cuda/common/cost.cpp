@@ -163,13 +163,16 @@ float Tiling::split_size() const {
 /// warpgroup hides more.
 double Tiling::block_time() const {
   constexpr double kCopyingRows = 1.2;
-  constexpr double kCopiedKey = 10.5e-3;    // for the warps that copy rows, however narrow
+  constexpr double kCopiedKey = 10.5e-3;  // for the warps that copy rows, however narrow
+  constexpr double kWidenedElement = 70e-6;
   constexpr double kUnalignedKey = 9.5e-3;  // for TMA, if rows do not begin with a sector
   const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
   const double of_gemms = 0.1e-6 * static_cast<double>(columns * size_of(shape_.q_dtype()));
   const double of_score =
       rows_ > 128 ? std::max(of_gemms + 25e-6, 43e-6) : std::max(of_gemms + 32e-6, 50e-6);
   const double of_key = rows_ * of_score;
+  if (shape_.features.fp8 == device::Fp8::kv)
+    return keys_ * std::max(of_key * kCopyingRows, kWidenedElement * columns);
   if (shape_.needs_row_copies()) return keys_ * std::max(of_key * kCopyingRows, kCopiedKey);
   return keys_ * std::max(of_key, shape_.dim % 16 == 0 ? 0 : kUnalignedKey);
 }

@@ -50,6 +50,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.long_rows, "long", ".long_rows = true"},
       {variant.fp8 == Fp8::kv, "fp8kv", ".fp8 = Fp8::kv"},
       {variant.fp8 == Fp8::qkv, "fp8", ".fp8 = Fp8::qkv"},
+      {variant.scaled, "scaled", ".scaled = true"},
       {variant.writes_fp16, "half", ".writes_fp16 = true"},
   };
   std::erase_if(settings, [](const Setting& setting) { return !setting.is_on; });

@@ -224,7 +224,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                            .variant = {.batching = variant.batching,
                                        .paged = shape.packed(),
                                        .invariant = variant.invariant,
-                                       .fp8 = std::min(variant.fp8, device::Fp8::kv)},
+                                       .scaled = variant.has_scales()},
                            .threads = DecodeArguments::kCombiningThreads};
   plan.launches.insert(plan.launches.begin(), {split_kv, on_blocks(grid)});
   if (is_unsplit) return;

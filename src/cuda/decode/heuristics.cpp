@@ -186,8 +186,9 @@ int blocks_per_sm(const ProblemShape& shape, const DecodeConfig& config, const r
   if (config.is_invariant())
     return std::clamp(blocks_that_fit(config, gpu), 1,
                       has_few_segments(shape, config, gpu) ? 1 : 2);
-  const bool has_small_stages = (config.tile_warps() > 1 && config.d_head <= 64) ||
-                                (shape.has_fp8_keys() && config.keeps_fp8 == 0);
+  const bool has_small_stages =
+      (config.tile_warps() > 1 && config.d_head <= 64) ||
+      (shape.has_fp8_keys() && (config.keeps_fp8 == 0 || config.key_bytes() < 4096));
   const int warps = has_small_stages ? 8 : 4;
   return std::clamp(blocks_that_fit(config, gpu), 1, warps / config.warps());
 }

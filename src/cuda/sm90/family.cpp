@@ -142,7 +142,8 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
                             .dtype = shape.dtype,
                             .variant = {.saves = shape.features.saves,
                                         .invariant = shape.features.invariant,
-                                        .fp8 = shape.features.fp8},
+                                        .fp8 = shape.features.fp8,
+                                        .scaled = shape.features.scaled},
                             .threads = Arguments::kThreads},
                            [=](const runtime::Kernel& kernel, const Call& call) {
                              const Arguments arguments{call.arguments, in_workspace(folding, call),

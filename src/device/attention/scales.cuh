@@ -62,7 +62,7 @@ class HeadScalars {
   [[nodiscard]] __forceinline__ float gain() const { return kIsScaled ? gain_ : 1; }
 
  private:
-  static constexpr bool kIsScaled = kVariant.fp8 != Fp8::none;
+  static constexpr bool kIsScaled = kVariant.has_scales();
 
   const ForwardProblem& problem_;
   Scalars own_;

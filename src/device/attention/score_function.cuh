@@ -28,7 +28,7 @@ class ScoreFunction {
                                 int first_key,
                                 const BiasOperand<kElement, kVariant, Scores>* kept_bias = nullptr)
       : ScoreFunction(problem, problem.scalars, tile, first_query, first_key, kept_bias) {
-    static_assert(kVariant.fp8 == Fp8::none, "the head has scalars of its own");
+    static_assert(!kVariant.has_scales(), "the head has scalars of its own");
   }
 
   __forceinline__ ScoreFunction(const ForwardProblem& problem, const Scalars& scalars,

@@ -75,6 +75,14 @@ class FinishedSegments {
   /// Takes over the segment that has ended, and starts the softmax and the output afresh.
   template <class Softmax, class Place>
   __forceinline__ void add(Softmax& softmax, Output& output, const Place& place) {
+    take(softmax, output, place);
+    softmax.restart();
+    output.clear();
+  }
+
+  /// The first half of that. It leaves the output undefined.
+  template <class Softmax, class Place>
+  __forceinline__ void take(const Softmax& softmax, Output& output, const Place& place) {
     const Partial all = with_last(softmax, output, place);
     for_each_fragment([&](int index, int m, int n) {
       const auto& own = all.values.fragments[m][n];
@@ -83,8 +91,7 @@ class FinishedSegments {
     });
     place.set_states(all.states);
     has_any_ = true;
-    softmax.restart();
-    output.clear();
+    output = all.values;  // or both would take registers
   }
 
   /// After the last block: gives the softmax and the output the merge of all segments.

@@ -55,6 +55,19 @@ class OnlineSoftmax {
     }
   }
 
+  /// The same for a segment of e4m3 P. It keeps the max, and so its rescaling stays rare, unless
+  /// the last segment's P were near the end of their range.
+  __forceinline__ void restart_sums() {
+    constexpr float kLeastSum = 16;  // of a lane's 256
+    bool is_low = false;
+#pragma unroll
+    for (float& sum : sum_) {
+      is_low |= sum < kLeastSum;
+      sum = 0;
+    }
+    if (ptx::any_lane(is_low)) restart();
+  }
+
   /// Gives a block's P, and rescales the output so far to match. Slices of the scores that do not
   /// meet `live` get P = 0.
   template <bool kFirstBlock, class Scores, class Output>

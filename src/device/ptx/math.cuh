@@ -107,7 +107,8 @@ __forceinline__ u32 pack_e4m3(float first, float second, float third, float four
   u32 bytes;
   asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
       "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
-      : "=r"(bytes) : "f"(first), "f"(second), "f"(third), "f"(fourth));
+      : "=r"(bytes)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
   return bytes;
 }
 

@@ -54,7 +54,8 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int keys() const {
     if (is_invariant()) return invariant_block_keys(d_head);
     if (tile_warps() > 1) return kPageRun * tile_warps();
-    return clamp(4096 / bytes_of(staged(), d_head) / kPageRun, 1, 4) * kPageRun;
+    return clamp(2048 / d_head / kPageRun * (keeps_fp8 != 0 && d_head <= 64 ? 2 : 1), 1, 4) *
+           kPageRun;
   }
   [[nodiscard]] constexpr int warps() const {
     return tile_warps() > 1 ? tile_warps() : key_bytes() <= 4096 ? 4 : 2;

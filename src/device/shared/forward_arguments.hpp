@@ -108,6 +108,18 @@ struct SpoilArguments {
   PageCheck check;
 };
 
+struct WidenArguments {
+  static constexpr int kThreads = 256;
+  static constexpr int kKeys = 16;  ///< of a thread block
+
+  Tensor<const char> k, v;
+  Tensor<char> wide_k, wide_v;
+  ForwardProblem problem;
+  Divisor sequence_blocks;
+  Divisor key_chunks;  ///< of a key and its value, in all heads
+  Divisor head_chunks;
+};
+
 struct AmpereForwardArguments {
   Tensor<const char> q, k, v;
   ForwardProblem problem;

@@ -65,10 +65,12 @@ struct Variant {
   bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
   bool long_rows = false;  ///< the sums over more than kLongRowKeys keys are added up in parts
   Fp8 fp8 = Fp8::none;
+  bool scaled = false;       ///< it applies the scales of e4m3 inputs that it does not read itself
   bool writes_fp16 = false;  ///< not bf16, where the config's dtype is e4m3
   /// For code that reads lengths and pages while earlier kernels may still be writing them.
   bool peeks = false;
 
+  [[nodiscard]] constexpr bool has_scales() const { return scaled || fp8 != Fp8::none; }
   [[nodiscard]] constexpr Element q_element(Element wide) const {
     return fp8 == Fp8::qkv ? Element::e4m3 : wide;
   }

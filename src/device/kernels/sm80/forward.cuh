@@ -94,7 +94,8 @@ class AmpereForward {
   enum class Block { first, masked, plain };
 
   __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
-                                bool is_retry, SegmentStorage& storage, const HeadScalars<kVariant>& scalars)
+                                bool is_retry, SegmentStorage& storage,
+                                const HeadScalars<kVariant>& scalars)
       : arguments_(arguments),
         tile_(tile),
         warp_row_(static_cast<int>(warp()) * kWarpQueries),

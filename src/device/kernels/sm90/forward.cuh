@@ -99,8 +99,8 @@ class ForwardConsumer {
   using Softmax = ForwardSoftmax<Traits::kOperand, Scores>;
 
   /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
-  static constexpr bool kMayBeFlat = Traits::kSegmentBlocks == 0 && !kVariant.alibi &&
-                                     !kVariant.dropout && kVariant.bias == Bias::none &&
+  static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
+                                     kVariant.bias == Bias::none &&
                                      kVariant.mask != Mask::per_score;
   /// Three warpgroups hide a flat softmax anyway.
   static constexpr bool kOverlapsFlat = kConfig.overlap && Traits::kConsumers == 2;
@@ -199,7 +199,7 @@ class ForwardConsumer {
   [[nodiscard]] __forceinline__ int first_exact_run() const {
     const int keys = (work_.unmasked.end - work_.unmasked.begin) * kKeys;
     const bool is_triangle = kVariant.causal && work_.tile.sequence(problem_).offset <= 0;
-    if (is_triangle || keys > 6000) return ceil_div(128, kKeys);
+    if (is_triangle || keys > 6000 || Traits::kIsFp8) return ceil_div(128, kKeys);
     return Range{1400, 3600}.holds(keys) ? ceil_div(512, kKeys) : ceil_div(256, kKeys);
   }
 
@@ -224,7 +224,9 @@ class ForwardConsumer {
     const int last =
         work_.tile.sequence(problem_).template seen_by<kVariant>((first + end) / 2).end;
     const int keys = min_of(last, work_.first_key(work_.blocks.end)) - work_.first_key(block);
-    return static_cast<float>(max_of(keys, kKeys));
+    constexpr int kSegment = Traits::kSegmentBlocks * kKeys;
+    return static_cast<float>(
+        max_of(Traits::kIsFp8 ? (keys - 1) % max_of(kSegment, 1) + 1 : keys, kKeys));
   }
 
   /// Moves on to the head of the warp's first row. A warp beyond the heads that exist works along,
@@ -297,10 +299,18 @@ class ForwardConsumer {
       finish_pv<1>();
       finish_qk<0>(scores, block);
     }
-    if (Segments::begin_with(block)) [[unlikely]] {
+    // Unless their bits must be alike, segments count from the tile's first block.
+    if (Segments::begin_with(kVariant.invariant ? block : work_.first_block() - block - 1))
+        [[unlikely]] {
       Gemm::template finish<0>(output_);
       Staging::reclaim();
-      segments_.add(softmax_, output_, staging().place_of_segments(storage_));
+      if constexpr (Traits::kIsFp8) {
+        segments_.take(softmax_, output_, staging().place_of_segments(storage_));
+        softmax_.restart_sums();
+        overwrites_output_ = true;
+      } else {
+        segments_.add(softmax_, output_, staging().place_of_segments(storage_));
+      }
     }
     function.apply_to(scores);
   }

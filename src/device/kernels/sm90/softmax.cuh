@@ -71,7 +71,7 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       // Clipped, so that very flat rows do not make up for sharp ones.
-      const float own = ptx::log2(this->lane_sum(i)) - least;
+      const float own = ptx::log2(this->lane_sum(i)) - log2_of_largest_p(kElement) - least;
       margin += own < kMostMargin ? ptx::max(own, -kMostDeficit) : kMostMargin;
     }
     return ptx::sum_of_lanes(static_cast<int>(256 * margin)) > 0;
@@ -83,7 +83,9 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
     this->find_shifts();
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i)
-      limits_[i] = this->is_huge(i) ? 0 : ptx::max(this->lane_sum(i) * of_sum, 1);
+      limits_[i] = this->is_huge(i) ? 0
+                   : kIsFp8         ? kLargestE4m3
+                                    : ptx::max(this->lane_sum(i) * of_sum, 1);
   }
 
   /// Like update(), after set_limits(). keys() tells how many there are with this block.
@@ -97,6 +99,7 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) stands_out |= !(sums[i] < limits_[i]);
     if (ptx::any_lane(stands_out)) [[unlikely]] {
+      if constexpr (kIsFp8) make_room(scores, output);
       p = update<false>(scores, output);
       set_limits(keys());
     } else {
@@ -106,6 +109,22 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
   }
 
  private:
+  static constexpr bool kIsFp8 = kElement == Element::e4m3;
+
+  /// e4m3 ends just above the largest P. So the running max moves some way beyond the block's.
+  template <class Output>
+  __forceinline__ void make_room(const Scores& scores, Output& output) {
+    constexpr float kLog2OfRoom = 6;
+    const PerRow old = this->max_;
+    const float room = kLog2OfRoom * ptx::reciprocal(this->unit());
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float own = scores.fold_row(i, kLowestFloat, Base::kMax);
+      this->max_[i] = ptx::max(old[i], reduce_quad(own, Base::kMax) + room);
+      output.scale_row(i, this->rescale_sum(i, old[i]));
+    }
+  }
+
   /// Raises the running max to the quad's scores, and gives the lane's own maxima.
   template <bool kAsIntegers>
   __forceinline__ PerRow follow(const Scores& scores, Range live) {

@@ -63,7 +63,8 @@ u32 pack(float first, float second) {
 inline constexpr bool kHasFp8Conversions = __CUDA_ARCH__ >= 890;
 
 inline u32 pack_e4m3(float first, float second, float third, float fourth) {
-  return emulator::pack(Element::e4m3, first, second) | emulator::pack(Element::e4m3, third, fourth) << 16;
+  return emulator::pack(Element::e4m3, first, second) | emulator::pack(Element::e4m3, third, fourth)
+                                                            << 16;
 }
 
 inline u32 unpack_e4m3(u32 bytes, int half) {
