@@ -15,8 +15,8 @@ struct PrecompileOptions {
   /// The default is the kernel cache that calls read.
   std::optional<std::filesystem::path> folder = std::nullopt;
 
-  std::optional<DType> dtype = std::nullopt;
-  std::vector<int> head_dims = {};  ///< the larger of dim and dim_v, if they differ
+  std::optional<DType> dtype = std::nullopt;  ///< of q; e4m3 is compiled only if it is named
+  std::vector<int> head_dims = {};            ///< the larger of dim and dim_v, if they differ
   std::optional<bool> causal = std::nullopt;
 
   /// Compiled in place of the configs that the library would choose, and of the merge kernels.
@@ -24,8 +24,8 @@ struct PrecompileOptions {
 
   /// Feature combinations to compile besides the plain kernels, such as "varlen+window+sinks". The
   /// words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range (also for
-  /// a tensor of offsets), varlen, dropout, paged and batch_invariant. An entry serves the calls
-  /// that have exactly its features.
+  /// a tensor of offsets), varlen, dropout, paged, batch_invariant and fp8_kv (e4m3 keys and
+  /// values). An entry serves the calls that have exactly its features.
   std::vector<std::string> features = {};
 
   /// Adds the backward pass of the same calls.

@@ -120,14 +120,17 @@ class Tuner {
 
 std::vector<Config> candidates_for(const cuda::ProblemShape& shape, const runtime::Gpu& gpu,
                                    const std::vector<Config>& given) {
+  const cuda::TiledFamily& family = cuda::family_named(cuda::tiled_config(shape, gpu).family());
   const cuda::ProblemClass problem = cuda::class_of(shape);
+  if (family.class_for(shape) != problem)
+    refuse("dtype is e4m3, whose configs need a Hopper GPU and a d_head of 64, 128, 192 or 256");
   std::vector<Config> fitting;
   const auto add = [&](const Config& config) {
     if (problem.fits(config) && std::ranges::find(fitting, config) == fitting.end()) {
       fitting.push_back(config);
     }
   };
-  const Space widest = cuda::family_named(cuda::tiled_config(shape, gpu).family()).widest_space();
+  const Space widest = family.widest_space();
   std::ranges::for_each(given.empty() ? configs(widest, problem.dtype, problem.d_head) : given,
                         add);
   if (fitting.empty()) {

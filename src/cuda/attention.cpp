@@ -50,10 +50,7 @@ class PlanLog {
 std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice) {
   shape.has_workspace = true;
   // A caller may ask first, and then pad the heads.
-  const std::int64_t step = shape.has_fp8_keys() ? device::kChunkBytes : device::kHeadDimStep;
-  shape.dim = device::round_up(shape.dim, step);
-  shape.dim_v = device::round_up(shape.dim_v, step);
-  return plan(shape, runtime::gpu(gpu), choice)->workspace_bytes;
+  return plan(shape.padded(), runtime::gpu(gpu), choice)->workspace_bytes;
 }
 
 void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream) {

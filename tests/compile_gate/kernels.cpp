@@ -232,6 +232,33 @@ void add_large_call_kernels(std::vector<GatedKernel>& kernels) {
   add_planned(kernels, cuda::backward_of(shape), "sm_90a");
 }
 
+/// The FP8 forward at each width, and each way in which a kernel widens e4m3.
+void add_fp8_kernels(std::vector<GatedKernel>& kernels) {
+  const auto add = [&](const cuda::ProblemShape& shape, const char* architecture) {
+    const runtime::Gpu& gpu = cuda::known_gpu(architecture);
+    for (const cuda::Launch& launch : cuda::make_plan(shape, gpu).launches) {
+      const cuda::KernelSpec& spec = launch.kernel;
+      if (std::ranges::count(kernels, spec.name(), &GatedKernel::config) == 0)
+        kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
+    }
+  };
+  const auto sample = [](DType dtype, int dim) {
+    return cuda::typical_shape({dtype, dim, true, cuda::LengthClass::lengthy});
+  };
+  for (const int dim : {64, 128, 192, 256}) add(sample(DType::e4m3, dim), "sm_90a");
+  add(cuda::with_features(sample(DType::e4m3, 128), "paged+varlen"), "sm_90a");
+  add(sample(DType::e4m3, 96), "sm_80");
+  auto cache = cuda::with_features(sample(DType::bf16, 128), "paged+fp8_kv");
+  cache.heads = 4;
+  for (const int queries : {1, 8, 100, 1000}) {
+    cache.seq_q = queries;
+    add(cache, "sm_90a");
+  }
+  cache.seq_q = 1;
+  cache.dtype = DType::fp16;
+  add(cache, "sm_80");
+}
+
 void add_small_kernels(std::vector<GatedKernel>& kernels) {
   std::size_t turn = 0;
   const auto add = [&](const cuda::KernelSpec& kernel) {
@@ -260,6 +287,7 @@ std::vector<GatedKernel> default_kernels() {
   add_short_kernels(kernels);
   add_folded_kernels(kernels);
   add_large_call_kernels(kernels);
+  add_fp8_kernels(kernels);
   add_small_kernels(kernels);
   return kernels;
 }

@@ -59,15 +59,16 @@ TEST(Fp8, PackingRoundsToNearestEvenAndSaturates) {
 
 constexpr int kFp8Size = 64;
 
-/// The input is a 64x64 matrix of bytes, which is both operands. C begins at `start`.
+/// The input is a 64x64 matrix of bytes, which is both operands, in panels of 32 columns. C begins
+/// at `start`.
 std::string fp8_product(std::string_view left, int start) {
   return concat(R"(
     const u32 tile = ptx::shared_memory();
     for (u32 word = thread; word < 1024; word += kThreads)
-      ptx::store_shared(tile + (4 * word ^ (word / 32 % 4 * 16)), in[word]);
+      ptx::store_shared(tile + word / 8 % 2 * 2048 + (word / 16 * 32 + word % 8 * 4 ^ word / 64 % 2 * 16), in[word]);
     ptx::fence_shared_for_async();
     ptx::sync_block();
-    const auto from = [&](u64 k) { return ((tile + k) & 0x3ffff) / 16 | u64{32} << 32 | u64{2} << 62; };
+    const auto from = [&](u64 k) { return ((tile + 64 * k) & 0x3ffff) / 16 | u64{16} << 32 | u64{3} << 62; };
     u32 a[2][4];
     float c[8][4];
     _Pragma("unroll") for (int i = 0; i < 8; ++i) {

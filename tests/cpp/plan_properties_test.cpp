@@ -145,5 +145,34 @@ TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
   }
 }
 
+TEST_F(RandomPlans, HaveOnlyFp8KernelsThatPrecompilingReaches) {
+  const std::vector<std::string> features{"fp8_kv",
+                                          "fp8_kv+paged",
+                                          "fp8_kv+paged+varlen+window",
+                                          "fp8_kv+varlen+sinks",
+                                          "fp8_kv+mask",
+                                          "fp8_kv+paged+batch_invariant"};
+  for (const auto& [name, dtype] :
+       {std::pair{"H100", DType::bf16}, {"H100", DType::e4m3}, {"A100", DType::e4m3}}) {
+    const runtime::Gpu& gpu = known_gpu(name);
+    std::set<std::string> reached;
+    for (const KernelSpec& kernel : reachable_kernels(gpu, {.dtype = dtype, .features = features}))
+      reached.insert(kernel.name());
+    for (int trial = 0; trial < 3000; ++trial) {
+      ProblemShape shape = with_features(random_shape(), features[up_to(6) - 1]);
+      if (dtype == DType::e4m3) {
+        shape.features.fp8 = device::Fp8::qkv;
+        shape.dtype = up_to(2) == 1 ? DType::fp16 : DType::bf16;
+      }
+      if (up_to(2) == 1) shape.dim_v = std::int64_t{16} * up_to(static_cast<int>(shape.dim / 16));
+      shape.has_aligned_pages = up_to(2) == 1;
+      for (const Launch& launch : make_plan(shape, gpu).launches) {
+        ASSERT_TRUE(reached.contains(launch.kernel.name())) << launch.kernel.name();
+        ASSERT_LE(launch.kernel.shared_bytes, gpu.shared_bytes_per_cta);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tileattn::cuda

@@ -37,7 +37,7 @@ def tune(
 
     Args:
         shape: That of the queries: (batch, seq_q, heads, dim).
-        dtype: ``"fp16"``, ``"bf16"``, or a framework's name for one of them.
+        dtype: ``"fp16"``, ``"bf16"``, ``"e4m3"``, or a framework's name for one of them.
         causal: Whether the calls have a causal mask.
         seq_k: The number of keys, if it is not ``seq_q``.
         kv_heads: The number of key and value heads, if it is not ``heads``.
@@ -54,7 +54,7 @@ def tune(
     if len(shape) != 4:
         raise ValueError(f"shape is {shape!r:.80}, but it must be (batch, seq_q, heads, dim)")
     if dtype is None:
-        raise TypeError("dtype is None, but it must be 'fp16' or 'bf16'")
+        raise TypeError("dtype is None, but it must be 'fp16', 'bf16' or 'e4m3'")
     batch, seq_q, heads, dim = (as_int("a size of shape", size) for size in shape)
     seq_k = seq_q if seq_k is None else as_int("seq_k", seq_k)
     kv_heads = heads if kv_heads is None else as_int("kv_heads", kv_heads)

@@ -87,7 +87,7 @@ void read_value(Tokens& tokens, std::string_view /*field*/, DType& value) {
   } else if (tokens.accept("e4m3") || (is_cpp && tokens.accept("6"))) {
     value = DType::e4m3;
   } else {
-    tokens.expected("FP16, BF16 or E4M3");
+    tokens.expected("FP16 or BF16, or in a hopper config E4M3");
   }
 }
 

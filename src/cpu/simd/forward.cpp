@@ -115,17 +115,24 @@ void forward(const Problem& problem, Schedule& schedule) {
 }
 
 void narrow(const float* from, Index count, DType dtype, void* to, Index stride) {
+  if (dtype == DType::e4m3) {
+    for (Index i = 0; i < count; ++i)
+      store(broadcast(from[i]), static_cast<E4m3*>(to) + i * stride, 1);
+    return;
+  }
   if (stride == 1) return store_row(from, 1, count, to, dtype, 0);
   for (Index i = 0; i < count; ++i) store_row(from + i, 1, 1, to, dtype, i * stride);
 }
 
 void widen(const void* from, Index count, DType dtype, float* to) {
-  with_element(dtype, [&]<class Element>(Element /*tag*/) {
+  const auto widen_all = [&]<class Element>(Element /*tag*/) {
     for (Index i = 0; i < count; i += kLanes) {
       const Floats values = load(static_cast<const Element*>(from) + i, count - i);
       store(values, reinterpret_cast<Fp32*>(to) + i, count - i);
     }
-  });
+  };
+  if (dtype == DType::e4m3) return widen_all(E4m3{});
+  with_element(dtype, widen_all);
 }
 
 }  // namespace

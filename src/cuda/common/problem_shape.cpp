@@ -52,6 +52,14 @@ std::int64_t ProblemShape::key_bytes() const {
   return (dim + dim_v) * size_of(has_fp8_keys() ? DType::e4m3 : dtype);
 }
 
+ProblemShape ProblemShape::padded() const {
+  const std::int64_t step = has_fp8_keys() ? device::kChunkBytes : device::kHeadDimStep;
+  ProblemShape shape = *this;
+  shape.dim = device::round_up(dim, step);
+  shape.dim_v = device::round_up(dim_v, step);
+  return shape;
+}
+
 int ProblemShape::d_head() const { return device::native_head_dim(std::max(dim, dim_v)); }
 
 device::Variant ProblemShape::variant() const {

@@ -73,6 +73,9 @@ struct ProblemShape {
   /// Of a key and its value, in one head.
   [[nodiscard]] std::int64_t key_bytes() const;
 
+  /// With the head dims that a kernel takes.
+  [[nodiscard]] ProblemShape padded() const;
+
   /// The width of the tiles of q and k.
   [[nodiscard]] int d_head() const;
   [[nodiscard]] device::Element element() const { return device::element_of(*this); }

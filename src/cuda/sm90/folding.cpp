@@ -67,7 +67,8 @@ std::vector<HopperConfig> folded_configs(const HopperFamily& family, const Probl
   const bool has_plain_scores =
       !features.softcap && !features.scores_differ_by_head() && !features.invariant;
   // That of long sequences has the overlap, for which small boxes would come too late.
-  const bool overlaps = shape.d_head() == 128 && has_plain_scores && !shape.loads_small_boxes();
+  const bool overlaps = shape.d_head() == 128 && shape.q_dtype() != DType::e4m3 &&
+                        has_plain_scores && !shape.loads_small_boxes();
   const LengthClass lengths = overlaps ? LengthClass::lengthy : LengthClass::medium;
   std::vector plain{family.default_config({shape.q_dtype(), shape.d_head(), false, lengths}, gpu)};
   if (shape.d_head() <= 128) plain.emplace_back(tallest_config(shape.q_dtype(), shape.d_head()));

@@ -34,14 +34,25 @@ bool needs_registers(device::Variant features) {
          features.folded || features.fp8 == device::Fp8::kv;
 }
 
-HopperConfig fp8_config(int d_head, int rows) {
-  const bool is_tall = rows > 128;
-  return {.dtype = DType::e4m3,
-          .d_head = d_head,
-          .B_r = rows,
-          .B_c = is_tall && d_head > 64 ? 96 : 128,
-          .stages = 2,
-          .overlap = d_head <= 128 && !is_tall};
+/// Up to 128 columns the softmax sets the pace. At 256 shared memory does, so Q leaves it.
+HopperConfig fp8_config(int d_head, bool is_tall) {
+  HopperConfig config{.dtype = DType::e4m3, .d_head = d_head, .B_c = 128};
+  if (d_head == 192) return config;
+  if (d_head > 192) {
+    config.B_c = 64;
+    config.stages = 3;
+    config.q_in_registers = true;
+  } else if (is_tall) {
+    config.B_r = 192;
+    config.B_c = d_head == 64 ? 128 : 96;
+    config.stages = d_head == 64 ? 3 : 2;
+    config.q_in_registers = d_head == 64;
+    config.overlap = d_head > 64;
+  } else {
+    config.q_in_registers = config.overlap = true;
+    config.pingpong = false;
+  }
+  return config;
 }
 
 /// The nearest config whose blocks are those of batch invariance.
@@ -60,7 +71,7 @@ HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features
 }  // namespace
 
 HopperConfig tallest_config(DType dtype, int d_head) {
-  return dtype == DType::e4m3 ? fp8_config(d_head, 192)
+  return dtype == DType::e4m3 ? fp8_config(d_head, true)
                               : with_three_warpgroups(dtype, d_head, true);
 }
 
@@ -71,7 +82,9 @@ double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
 }
 
 Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu& /*gpu*/) const {
-  if (kind.dtype == DType::e4m3) return fp8_config(kind.d_head, kind.d_head == 64 ? 192 : 128);
+  if (kind.dtype == DType::e4m3)
+    return fp8_config(kind.d_head, kind.lengths == LengthClass::lengthy ||
+                                       (kind.d_head == 64 && kind.lengths == LengthClass::medium));
   HopperConfig config{.dtype = kind.dtype, .d_head = kind.d_head};
   const bool is_long = kind.lengths == LengthClass::lengthy;
   if (kind.d_head > 128) {
@@ -95,13 +108,13 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
   if (kind.d_head > 128) return TiledFamily::config_for(shape, gpu);
   // The overlap holds each stage for longer, which costs nothing once arithmetic sets the pace.
   const bool has_one_length = !shape.is_typical && !shape.ragged() && !shape.lookback;
-  if (kind.d_head == 128 && has_one_length &&
+  if (kind.d_head == 128 && kind.dtype != DType::e4m3 && has_one_length &&
       std::min(shape.seq_q, shape.seq_k) >= kMemoryBoundKeys)
     kind.lengths = LengthClass::lengthy;
   const bool is_long = kind.lengths == LengthClass::lengthy;
   const Config tallest = adapted(tallest_config(kind.dtype, kind.d_head), shape.features);
   // Many small boxes come late, and need the third stage that shorter blocks leave room for.
-  if (is_long && shape.loads_small_boxes() && kind.dtype != DType::e4m3) return tallest;
+  if (is_long && shape.loads_small_boxes()) return tallest;
   const Config usual = adapted(default_config(kind, gpu), shape.features);
   if (shape.is_typical || shape.packed() || shape.features.paged) return usual;
 
@@ -117,7 +130,11 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
 
 Config HopperFamily::adapted(const Config& config, device::Variant features) const {
   HopperConfig fields = *config.get_if<HopperConfig>();
-  if (fields.dtype == DType::e4m3) return fields;
+  if (fields.dtype == DType::e4m3) {
+    if (needs_registers(features) && (fields.B_r > 128 || fields.d_head > 128))
+      fields.q_in_registers = false;
+    return fields;
+  }
   // A mask of keys is free here: most of its blocks cost one vote. But in a narrow head it takes
   // the registers that the overlap needs.
   if (fields.d_head <= 64 && features.mask != device::Mask::none) fields.overlap = false;

@@ -25,20 +25,23 @@ using Shapes = std::vector<ProblemShape>;
 constexpr int kManyGroups = 1024;
 constexpr std::initializer_list<int> kPowersOfTwo{2, 4, 8, 16, 32, device::DecodeConfig::kMostRows};
 
-/// The head dims of the filter that get this tile width, padded.
+/// The head dims of the filter that get this tile width.
 std::vector<int> head_dims_within(int d_head, const PrecompileOptions& filters) {
   if (filters.head_dims.empty()) return {d_head};
   std::vector<int> dims;
   for (const int dim : filters.head_dims) {
     if (device::native_head_dim(dim) != d_head) continue;
-    dims.push_back(device::round_up(dim, device::kHeadDimStep));
+    dims.push_back(dim);
   }
   return dims;
 }
 
 bool passes(const ProblemClass& kind, const PrecompileOptions& filters) {
-  return filters.dtype.value_or(kind.dtype) == kind.dtype &&
-         !head_dims_within(kind.d_head, filters).empty();
+  const bool has_dtype =
+      filters.dtype ? filters.dtype == kind.dtype
+                    : kind.dtype != DType::e4m3 ||
+                          std::ranges::count(filters.configs, kind.dtype, &Config::dtype) > 0;
+  return has_dtype && !head_dims_within(kind.d_head, filters).empty();
 }
 
 /// Keeps each shape, and adds a copy that is changed by each of the values.
@@ -64,7 +67,8 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
   }
   std::erase_if(shapes, [&](const ProblemShape& shape) {
     const bool may_have_right_side = kind.causal && shape.lookback;  // which counts as causal
-    return filters.causal.value_or(kind.causal) != kind.causal && !may_have_right_side;
+    return (filters.causal.value_or(kind.causal) != kind.causal && !may_have_right_side) ||
+           (shape.has_fp8_keys() && shape.features.dropout);
   });
 
   using Widths = std::pair<std::int64_t, std::int64_t>;
@@ -77,6 +81,9 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
                    shape.dim = std::min(shape.dim, most.first);
                    shape.dim_v = std::min(shape.dim_v, most.second);
                  });
+  for (ProblemShape& shape : shapes) shape = shape.padded();
+  if (kind.dtype == DType::e4m3)
+    branch(shapes, {DType::fp16}, [](ProblemShape& shape, DType of_out) { shape.dtype = of_out; });
   branch(shapes, {true}, [](ProblemShape& shape, bool is_negative) {
     device::Variant& on = shape.features;
     on.scales_first = is_negative && !on.softcap && on.bias == device::Bias::none;
@@ -115,6 +122,12 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   long_rows.lookback = folded.lookback;
   const bool is_fp16 = shape.dtype == DType::fp16;
   if (is_fp16) calls.push_back(long_rows);
+  if (shape.features.fp8 == device::Fp8::kv) {  // a large group widens its keys beforehand
+    calls.emplace_back(folded).heads = 4;
+    calls.emplace_back(shape).has_workspace = shape.features.paged;
+    branch(calls, {kManyGroups},
+           [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
+  }
   if (shape.features.paged)
     branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
   ProblemShape tiny = many;  // many sequences of a few tokens
@@ -193,7 +206,8 @@ std::vector<Preferences> possible_preferences(const PrecompileOptions& filters) 
 
 bool can_run(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferences& preferences) {
   if (const auto* config = std::get_if<Config>(&preferences.choice)) {
-    return class_of(shape).fits(*config) && broken_rule_on(gpu, *config).empty();
+    return family_named(config->family()).class_for(shape).fits(*config) &&
+           broken_rule_on(gpu, *config).empty();
   }
   const auto* family = std::get_if<Family>(&preferences.choice);
   return shape.d_head() <= widest_head_on(gpu) &&
@@ -206,7 +220,8 @@ Config default_config(int d_head, const runtime::Gpu& gpu) {
 
 void check_filters(const PrecompileOptions& filters, const std::vector<ProblemClass>& kinds,
                    const runtime::Gpu& gpu) {
-  if (filters.dtype == DType::fp32) refuse("dtype is fp32, but GPU kernels take fp16 or bf16");
+  if (filters.dtype == DType::fp32)
+    refuse("dtype is fp32, but GPU kernels take fp16, bf16 or e4m3");
   for (const int dim : filters.head_dims) {
     if (device::native_head_dim(dim) == 0) {
       refuse("a head dim is ", dim, ", but GPU kernels take 1 to ", device::kLargestHeadDim);
@@ -221,13 +236,16 @@ void check_filters(const PrecompileOptions& filters, const std::vector<ProblemCl
   }
 }
 
-std::vector<KernelSpec> merges_and_appends(std::optional<DType> only) {
+std::vector<KernelSpec> merges_and_appends(std::optional<DType> only, bool has_fp8) {
   std::vector<KernelSpec> kernels;
   for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
-    if (only.value_or(dtype) != dtype) continue;
+    const bool serves_e4m3 = only == DType::e4m3 && dtype != DType::fp32;
+    if (only.value_or(dtype) != dtype && !serves_e4m3) continue;
     for (const bool is_vectorised : {true, false})
       kernels.push_back(merge_kernel(dtype, is_vectorised));
-    if (dtype != DType::fp32) kernels.push_back(append_kernel(dtype));
+    if (dtype == DType::fp32) continue;
+    kernels.push_back(append_kernel(dtype));
+    if (has_fp8) kernels.push_back(append_kernel(dtype, /*quantises=*/true));
   }
   return kernels;
 }
@@ -241,7 +259,11 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
   check_filters(filters, kinds, gpu);
 
   std::vector<KernelSpec> kernels;
-  if (filters.configs.empty()) kernels = merges_and_appends(filters.dtype);
+  const bool has_fp8 = filters.dtype == DType::e4m3 ||
+                       std::ranges::any_of(filters.features, [](const std::string& words) {
+                         return with_features({}, words).has_fp8_keys();
+                       });
+  if (filters.configs.empty()) kernels = merges_and_appends(filters.dtype, has_fp8);
   std::unordered_set<KernelSpec, decltype([](const KernelSpec& spec) { return spec.hash(); })> seen;
   const auto add = [&](const Plan& plan) {
     std::vector<KernelSpec> found;
@@ -255,9 +277,9 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
     for (const ProblemClass& kind : kinds) {
       for (const ProblemShape& shape : shapes_of(kind, filters)) {
         if (!can_run(shape, gpu, preferences)) continue;
-        for (const auto& call : calls_like(shape, filters.backward))
-          add(make_plan(call, gpu, preferences));
-        for (const auto& call : small_calls_like(shape, filters.backward))
+        const bool backward = filters.backward && !shape.has_fp8_keys();
+        for (const auto& call : calls_like(shape, backward)) add(make_plan(call, gpu, preferences));
+        for (const auto& call : small_calls_like(shape, backward))
           std::ranges::for_each(special_plans(call, gpu, preferences), add);
       }
     }

@@ -11,7 +11,7 @@
 namespace tileattn::cuda {
 namespace {
 
-constexpr std::int64_t kElementBytes = sizeof(std::uint16_t);
+constexpr std::int64_t kOutputBytes = sizeof(std::uint16_t);
 
 constexpr std::int64_t kPoolSize = 1'000'003;  // prime, so that no two rows nearby are alike
 constexpr int kMostSets = 40;
@@ -20,20 +20,25 @@ constexpr int kCheckedRows = 24;
 /// The CPU back end is the reference. The environment's settings for it play no part here.
 const cpu::InstructionSet& cpu_kernels() { return *cpu::supported_instruction_sets().back(); }
 
-std::vector<float> widened(std::span<const std::uint16_t> elements, DType dtype) {
-  std::vector<float> values(elements.size());
-  cpu_kernels().widen(elements.data(), std::ssize(elements), dtype, values.data());
+std::vector<float> widened(std::span<const std::byte> elements, DType dtype) {
+  std::vector<float> values(elements.size() / size_of(dtype));
+  cpu_kernels().widen(elements.data(), std::ssize(values), dtype, values.data());
   return values;
 }
 
-std::vector<std::uint16_t> normal_pool(DType dtype) {
+std::vector<std::byte> narrowed(std::span<const float> values, DType dtype) {
+  std::vector<std::byte> elements(values.size() * size_of(dtype));
+  cpu_kernels().narrow(values.data(), std::ssize(values), dtype, elements.data(), 1);
+  return elements;
+}
+
+/// Rounded to the dtype.
+std::vector<float> normal_pool(DType dtype) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): trials must be repeatable
   std::normal_distribution<float> normal;
   std::vector<float> values(kPoolSize);
   std::ranges::generate(values, [&] { return normal(random); });
-  std::vector<std::uint16_t> pool(kPoolSize);
-  cpu_kernels().narrow(values.data(), kPoolSize, dtype, pool.data(), 1);
-  return pool;
+  return widened(narrowed(values, dtype), dtype);
 }
 
 int sets_to_outgrow_l2(std::int64_t set_bytes, const runtime::Gpu& gpu) {
@@ -51,23 +56,25 @@ std::int64_t offset_of(const Rows<Void>& rows, std::int64_t batch, std::int64_t 
 
 TrialData::TrialData(const Problem& shape, const runtime::Gpu& gpu)
     : shape_(shape),
+      input_bytes_(size_of(shape.q_dtype())),
       q_elements_(shape.batch * shape.seq_q * shape.heads * shape.dim),
       k_elements_(shape.batch * shape.seq_k * shape.kv_heads * shape.dim),
-      sets_(sets_to_outgrow_l2((q_elements_ + 2 * k_elements_) * kElementBytes, gpu)),
-      pool_(normal_pool(shape.dtype)),
-      inputs_(gpu, sets_ * (q_elements_ + 2 * k_elements_) * kElementBytes),
-      output_(gpu, q_elements_ * kElementBytes) {
-  const auto pool = std::as_bytes(std::span(pool_));
+      sets_(sets_to_outgrow_l2((q_elements_ + 2 * k_elements_) * input_bytes_, gpu)),
+      pool_(normal_pool(shape.q_dtype())),
+      inputs_(gpu, sets_ * (q_elements_ + 2 * k_elements_) * input_bytes_),
+      output_(gpu, q_elements_ * kOutputBytes) {
+  const std::vector<std::byte> elements = narrowed(pool_, shape.q_dtype());
+  const std::span pool(elements);
   for (std::size_t offset = 0; offset < inputs_.size(); offset += pool.size()) {
     inputs_.upload(pool.first(std::min(pool.size(), inputs_.size() - offset)), offset);
   }
 
-  const auto* next = reinterpret_cast<const std::uint16_t*>(inputs_.address());
-  for (int set = 0; set < sets_; ++set, next += q_elements_ + 2 * k_elements_) {
+  const auto* next = reinterpret_cast<const std::byte*>(inputs_.address());
+  for (int set = 0; set < sets_; ++set, next += (q_elements_ + 2 * k_elements_) * input_bytes_) {
     Problem& problem = problems_.emplace_back(shape);
     problem.q.data = next;
-    problem.k.data = next + q_elements_;
-    problem.v.data = next + q_elements_ + k_elements_;
+    problem.k.data = next + q_elements_ * input_bytes_;
+    problem.v.data = next + (q_elements_ + k_elements_) * input_bytes_;
     problem.out.data = reinterpret_cast<void*>(output_.address());
   }
 
@@ -83,29 +90,31 @@ void TrialData::poison_output() { output_.fill(std::byte{0xff}); }
 bool TrialData::output_is_right() const {
   double squared_error = 0;
   double squared_size = 0;
-  std::vector<std::uint16_t> row(shape_.dim);
+  std::vector<std::byte> row(shape_.dim * kOutputBytes);
   for (const auto& [offset, values] : expected_) {
-    output_.download(std::as_writable_bytes(std::span(row)), offset * kElementBytes);
+    output_.download(row, offset * kOutputBytes);
     const std::vector<float> found = widened(row, shape_.dtype);
-    for (std::size_t i = 0; i < row.size(); ++i) {
+    for (std::size_t i = 0; i < found.size(); ++i) {
       squared_error += std::pow(found[i] - values[i], 2);
       squared_size += values[i] * values[i];
     }
   }
-  const double limit = shape_.dtype == DType::bf16 ? 1e-2 : 2e-3;
+  const double limit = shape_.q_dtype() == DType::e4m3 ? 4e-2
+                       : shape_.dtype == DType::bf16   ? 1e-2
+                                                       : 2e-3;
   return squared_error <= limit * limit * squared_size;
 }
 
 std::vector<float> TrialData::input_rows(std::int64_t first, std::int64_t rows,
                                          std::int64_t stride) const {
-  std::vector<std::uint16_t> elements;
+  std::vector<float> elements;
   elements.reserve(rows * shape_.dim);
   for (std::int64_t row = 0; row < rows; ++row) {
     for (std::int64_t i = 0; i < shape_.dim; ++i) {
       elements.push_back(pool_[(first + row * stride + i) % kPoolSize]);
     }
   }
-  return widened(elements, shape_.dtype);
+  return elements;
 }
 
 TrialData::Row TrialData::expected_row(std::int64_t batch, std::int64_t query,
@@ -123,6 +132,7 @@ TrialData::Row TrialData::expected_row(std::int64_t batch, std::int64_t query,
   // The one query, with just the keys that it sees.
   Problem problem = shape_;
   problem.dtype = DType::fp32;
+  problem.fp8 = device::Fp8::none;
   problem.device = Device::cpu();
   problem.batch = problem.seq_q = problem.heads = problem.kv_heads = 1;
   problem.seq_k = keys;

@@ -36,10 +36,11 @@ class TrialData {
   [[nodiscard]] Row expected_row(std::int64_t batch, std::int64_t query, std::int64_t head) const;
 
   Problem shape_;
+  std::int64_t input_bytes_;  // of an element
   std::int64_t q_elements_;
   std::int64_t k_elements_;
   int sets_;
-  std::vector<std::uint16_t> pool_;  // the inputs repeat it
+  std::vector<float> pool_;  // the inputs repeat it
   runtime::DeviceBuffer inputs_;
   runtime::DeviceBuffer output_;
   std::vector<Problem> problems_;

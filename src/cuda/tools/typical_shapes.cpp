@@ -34,6 +34,8 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"dropout", "dropout", [](ProblemShape& s) { s.features.dropout = true; }},
     {"paged", "", [](ProblemShape& s) { s.features.paged = true; }},
     {"batch_invariant", "batch_invariant", [](ProblemShape& s) { s.features.invariant = true; }},
+    {"fp8_kv", "k_scale",
+     [](ProblemShape& s) { s.features.fp8 = std::max(s.features.fp8, device::Fp8::kv); }},
 });
 
 std::string all_features() {
@@ -84,6 +86,7 @@ std::vector<const Feature*> parse_features(std::string_view combination) {
 
 bool excludes(const Feature& one, const Feature& other) {
   if (other.option.empty()) return false;
+  if (one.word == "fp8_kv") return other.word == "dropout";
   if (one.word == "paged") return !takes_option(kPagedCall, other.option);
   // key_range also stands for a tensor of offsets, which packed calls take.
   if (one.word == "varlen")
@@ -96,7 +99,7 @@ bool excludes(const Feature& one, const Feature& other) {
 std::vector<ProblemClass> all_problem_classes() {
   using enum LengthClass;
   std::vector<ProblemClass> classes;
-  for (const DType dtype : {DType::fp16, DType::bf16}) {
+  for (const DType dtype : {DType::fp16, DType::bf16, DType::e4m3}) {
     for (int d = device::native_head_dim(1); d != 0; d = device::native_head_dim(d + 1)) {
       for (const bool causal : {false, true}) {
         for (const LengthClass lengths : {brief, medium, lengthy}) {

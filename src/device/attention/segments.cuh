@@ -1,5 +1,4 @@
-// The segments of a row in a tiled kernel, each with a softmax of its own. They serve batch
-// invariance (see device/shared/invariance.hpp), and keep the tensor cores' sums short.
+// The segments of a batch-invariant row in a tiled kernel. See device/shared/invariance.hpp.
 #pragma once
 
 #include "device/attention/softmax.cuh"
@@ -62,27 +61,18 @@ struct SharedSegments {
   u32 own = lane_afresh();
 };
 
-/// The merge of the segments that a warp has finished. Each has kBlocks blocks. With 0 it does
-/// nothing.
-template <int kBlocks, class Output>
+/// The merge of the segments that a warp has finished. Unless kIsUsed it does nothing.
+template <bool kIsUsed, int kKeys, class Output>
 class FinishedSegments {
  public:
   /// Whether a walk backwards enters a segment with this block.
   static __forceinline__ bool begin_with(int block) {
-    return kIsUsed && static_cast<u32>(block + 1) % max_of(kBlocks, 1) == 0;
+    return kIsUsed && static_cast<u32>(block + 1) % segment_blocks(kKeys) == 0;
   }
 
   /// Takes over the segment that has ended, and starts the softmax and the output afresh.
   template <class Softmax, class Place>
   __forceinline__ void add(Softmax& softmax, Output& output, const Place& place) {
-    take(softmax, output, place);
-    softmax.restart();
-    output.clear();
-  }
-
-  /// The first half of that. It leaves the output undefined.
-  template <class Softmax, class Place>
-  __forceinline__ void take(const Softmax& softmax, Output& output, const Place& place) {
     const Partial all = with_last(softmax, output, place);
     for_each_fragment([&](int index, int m, int n) {
       const auto& own = all.values.fragments[m][n];
@@ -91,7 +81,8 @@ class FinishedSegments {
     });
     place.set_states(all.states);
     has_any_ = true;
-    output = all.values;  // or both would take registers
+    softmax.restart();
+    output.clear();
   }
 
   /// After the last block: gives the softmax and the output the merge of all segments.
@@ -106,7 +97,6 @@ class FinishedSegments {
   }
 
  private:
-  static constexpr bool kIsUsed = kBlocks > 0;
   using Partial = PartialOutput<Output, Output::kLaneRows>;
 
   template <class Softmax, class Place>

@@ -118,6 +118,10 @@ class OnlineSoftmax {
     }
   }
 
+  [[nodiscard]] __forceinline__ SoftmaxState state_of(int i) const {
+    return {max_[i], reduce_quad(sum_[i], [](float a, float b) { return a + b; }) / kLargestP};
+  }
+
   /// What is still to be multiplied into a score to make it an exponent.
   [[nodiscard]] __forceinline__ float unit() const { return scalars_.unit_log2; }
 
@@ -130,9 +134,6 @@ class OnlineSoftmax {
   };
 
   [[nodiscard]] __forceinline__ float lane_sum(int i) const { return sum_[i]; }
-  [[nodiscard]] __forceinline__ SoftmaxState state_of(int i) const {
-    return {max_[i], reduce_quad(sum_[i], [](float a, float b) { return a + b; }) / kLargestP};
-  }
 
   /// Of the lane's scores and the running max. Comparing them as integers takes half the
   /// instructions, and is right unless are_odd().

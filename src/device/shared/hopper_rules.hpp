@@ -29,9 +29,6 @@ constexpr bool is_fp8(const auto& config) { return element_of(config) == Element
 /// many keys, and as much again over each as many.
 inline constexpr int kFp8SegmentKeys = 1024;
 
-/// Of a transposed tile of e4m3 values, whose rows must be whole panels.
-constexpr int transposed_keys(const auto& config) { return round_up(config.B_c, 64); }
-
 /// S, P and O, which a consumer thread holds all at once.
 constexpr int tile_registers(const auto& config) {
   const int operands = config.B_c + (config.q_in_registers ? config.d_head : 0);
@@ -42,7 +39,7 @@ constexpr int tile_registers(const auto& config) {
 struct SharedPlan {
   /// What each row of O has there.
   enum Output {
-    segments,  ///< the fp32 merge of segments, whose space then stages the row
+    segments,  ///< the merge of segments, whose space then stages the row
     row,       ///< all of it, so that TMA can store it
     panel,
   };
@@ -56,32 +53,36 @@ struct SharedPlan {
 
 /// The first that fits, or else the smallest.
 constexpr SharedPlan shared_plan(const auto& config, bool is_invariant = false) {
+  constexpr Element kOutput = Element::bf16;  // or as wide
   constexpr int kStateBytes = 2 * kFloatBytes;
-  const Element element = element_of(config);
-  const int transposed = is_fp8(config) ? config.stages * transposed_keys(config) : 0;
-  const auto with = [&](int q_stages, SharedPlan::Output output, int raw_stages = 2) {
-    constexpr Element kOutput = Element::bf16;  // or as wide
+  const auto with = [&](int q_stages, SharedPlan::Output output, int raw_stages = 0) {
     const bool keeps_segments = output == SharedPlan::segments;
     const int columns =
         output == SharedPlan::panel ? panel_columns(kOutput, config.d_head) : config.d_head;
-    const int row = keeps_segments ? kFloatBytes * columns : bytes_of(kOutput, columns);
-    const int v_stages = is_fp8(config) ? raw_stages : config.stages;
-    const int inputs = q_stages * config.B_r + (config.stages + v_stages) * config.B_c + transposed;
+    const int row =
+        keeps_segments && is_invariant ? kFloatBytes * columns : bytes_of(kOutput, columns);
+    const int inputs = q_stages * config.B_r + (2 * config.stages + raw_stages) * config.B_c;
     return SharedPlan{q_stages, output, row,
-                      bytes_of(element, inputs * config.d_head) +
+                      bytes_of(element_of(config), inputs * config.d_head) +
                           config.B_r * (row + (keeps_segments ? kStateBytes : 0)) + kRetryLogBytes +
                           kBarrierBytes + kMailboxBytes,
                       raw_stages};
   };
+  if (is_fp8(config)) {
+    const SharedPlan plans[] = {with(2, SharedPlan::segments, 2), with(1, SharedPlan::segments, 2)};
+    for (const SharedPlan& plan : plans) {
+      if (plan.bytes <= kSharedLimit) return plan;
+    }
+    return with(1, SharedPlan::segments, 1);
+  }
   const SharedPlan plans[] = {with(2, SharedPlan::segments), with(1, SharedPlan::segments),
-                              with(2, SharedPlan::row),      with(2, SharedPlan::panel),
-                              with(1, SharedPlan::row),      with(1, SharedPlan::panel)};
-  const bool has_segments = is_invariant || is_fp8(config);
+                              with(2, SharedPlan::row), with(2, SharedPlan::panel),
+                              with(1, SharedPlan::row)};
   for (const SharedPlan& plan : plans) {
-    if (plan.bytes <= kSharedLimit && (has_segments || plan.output != SharedPlan::segments))
+    if (plan.bytes <= kSharedLimit && (is_invariant || plan.output != SharedPlan::segments))
       return plan;
   }
-  return with(1, SharedPlan::panel, 1);
+  return with(1, SharedPlan::panel);
 }
 
 /// A ragged tile may begin at a negative row, where TMA cannot store. A bias or a mask leaves no

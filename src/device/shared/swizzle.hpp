@@ -48,9 +48,9 @@ template <Element kElement, int kColumns, int kRows = 16>
 using StagingLayout = TileLayout<kElement, kRows, panel_columns(kElement, kColumns)>;
 
 /// How wgmma finds an operand in shared memory, which lies there in swizzled panels whose rows have
-/// `row_bytes`, 64 or 128.
+/// `row_bytes`: 32, 64 or 128.
 constexpr u64 matrix_descriptor(u32 address, u32 row_bytes, u32 panel_bytes) {
-  const u64 swizzle_mode = row_bytes == 128 ? 1 : 2;
+  const u64 swizzle_mode = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
   const u64 eight_rows = 8 * row_bytes;
   return (address & 0x3ffff) >> 4 | u64{panel_bytes} >> 4 << 16 | eight_rows >> 4 << 32 |
          swizzle_mode << 62;

@@ -81,7 +81,7 @@ struct WarpgroupGemm {
     ptx::commit_wgmma();
   }
 
-  /// C += A B, or C = A B if it `is_first`. An e4m3 tile holds Bᵀ, and may have spare columns.
+  /// C += A B, or C = A B if it `is_first`. An e4m3 tile holds Bᵀ.
   template <class C, int kInner, class Layout>
   static __forceinline__ void start_adding(C& c, Operand<16, kInner>& a, SharedTile<Layout> b,
                                            bool is_first = false) {

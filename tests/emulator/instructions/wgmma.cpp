@@ -26,9 +26,9 @@ class SharedMatrix {
       : start_((descriptor & 0x3fff) << 4),
         leading_((descriptor >> 16 & 0x3fff) << 4),
         stride_((descriptor >> 32 & 0x3fff) << 4),
-        row_bytes_(descriptor >> 62 == 1 ? 128 : 64),
+        row_bytes_(256 >> (descriptor >> 62)),
         site_(site) {
-    if (descriptor >> 62 != 1 && descriptor >> 62 != 2) fault(site, "that swizzle is not emulated");
+    if (descriptor >> 62 == 0) fault(site, "that swizzle is not emulated");
   }
 
   /// Eight elements along the contiguous axis. A row that is wider than the swizzle goes on in

@@ -44,7 +44,7 @@ Box read_box(const TensorMap& map, Corner corner, Site site);
 /// With rows of 128 bytes, bits 4 to 6 of an address are XORed with bits 7 to 9; with rows of 64,
 /// bits 4 and 5 with bits 7 and 8.
 constexpr u32 swizzled(u32 address, u32 row_bytes) {
-  return address ^ (address >> 3 & (row_bytes == 128 ? 0x70 : 0x30));
+  return address ^ (address >> 3 & (row_bytes - 16));
 }
 
 }  // namespace emulator

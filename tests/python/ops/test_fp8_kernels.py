@@ -82,7 +82,9 @@ def test_many_queries_widen_a_cache_once(hopper, seq_q, page_size):
 def test_a_missing_page_spoils_only_its_request_after_widening(hopper):
     cache = random_cache([130, 130], dtype="e4m3")
     cache.page_table[1, 2] = -1
-    out, _ = run_paged(hopper, random_queries(cache, 100, 8)[0], cache, causal=True, window=(200, 0))
+    out, _ = run_paged(
+        hopper, random_queries(cache, 100, 8)[0], cache, causal=True, window=(200, 0)
+    )
     assert np.isnan(out[1]).all() and not np.isnan(out[0]).any()
 
 

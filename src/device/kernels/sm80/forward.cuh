@@ -79,9 +79,7 @@ class AmpereForward {
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<kWarpQueries, kKeys>;
   using Output = Accumulator<kWarpQueries, kValueDim>;
-  using Segments =
-      FinishedSegments<kVariant.invariant || kVariant.long_rows ? segment_blocks(kKeys) : 0,
-                       Output>;
+  using Segments = FinishedSegments<kVariant.invariant || kVariant.long_rows, kKeys, Output>;
   using SegmentStorage = typename LocalSegments<Output>::Storage;
 
   template <int kInner, int kFragments>

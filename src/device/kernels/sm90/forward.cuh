@@ -20,6 +20,7 @@
 #include "device/attention/score_function.cuh"
 #include "device/kernels/sm90/folded_rows.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
+#include "device/kernels/sm90/fp8_segments.cuh"
 #include "device/kernels/sm90/key_loader.cuh"
 #include "device/kernels/sm90/output_staging.cuh"
 #include "device/kernels/sm90/softmax.cuh"
@@ -90,18 +91,22 @@ class ForwardConsumer {
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kBoxKeys = kVariant.paged ? kPageRun : kKeys;
   static constexpr bool kClearsValues = Traits::kClearsValues && !Traits::kIsFp8;
+  static constexpr int kFp8SegmentBlocks = kFp8SegmentKeys / kKeys;
   static constexpr Range kAllColumns{0, kKeys};
 
   using Gemm = WarpgroupGemm<Traits::kOperand>;
   using Scores = Accumulator<16, kKeys>;
   using Function = ScoreFunction<kElement, kVariant, Scores>;
-  using Segments = FinishedSegments<Traits::kSegmentBlocks, Output>;
+  using Segments = typename OneOf<Traits::kIsFp8, Fp8Segments<Output>,
+                                  FinishedSegments<kVariant.invariant, kKeys, Output>>::Type;
   using Softmax = ForwardSoftmax<Traits::kOperand, Scores>;
 
   /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
   static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
                                      kVariant.bias == Bias::none &&
                                      kVariant.mask != Mask::per_score;
+  /// So many flat blocks of the FP8 forward do not pay for the change.
+  static constexpr int kUnpaidBlocks = Traits::kIsFp8 ? 768 / kKeys : 0;
   /// Three warpgroups hide a flat softmax anyway.
   static constexpr bool kOverlapsFlat = kConfig.overlap && Traits::kConsumers == 2;
   /// Without `overlap`. A narrower output's products all hide among the exponentials.
@@ -174,7 +179,7 @@ class ForwardConsumer {
     int run = first_exact_run();
 #pragma unroll 1
     for (int block = blocks.end;; run *= 4) {
-      const bool votes = kMayBeFlat && block - run > last_flat;
+      const bool votes = kMayBeFlat && block - run > last_flat + kUnpaidBlocks;
       const int last_exact = votes ? block - run : blocks.begin;
       attend_exactly(scores, {last_exact, block});
       if (!votes) return;
@@ -185,6 +190,10 @@ class ForwardConsumer {
 #pragma unroll 1
       do {
         multiply<kOverlapsFlat>(scores, --block);
+        if (Traits::kIsFp8 && block + 1 == last_exact) [[unlikely]] {
+          Gemm::template finish<0>(output_);
+          softmax_.make_room(output_);
+        }
         p_ = softmax_.update_flat(scores, output_, await_pv<kOverlapsFlat>(),
                                   [&] { return keys_from(block); });
         end_step(block);
@@ -224,9 +233,8 @@ class ForwardConsumer {
     const int last =
         work_.tile.sequence(problem_).template seen_by<kVariant>((first + end) / 2).end;
     const int keys = min_of(last, work_.first_key(work_.blocks.end)) - work_.first_key(block);
-    constexpr int kSegment = Traits::kSegmentBlocks * kKeys;
-    return static_cast<float>(
-        max_of(Traits::kIsFp8 ? (keys - 1) % max_of(kSegment, 1) + 1 : keys, kKeys));
+    const int summed = Traits::kIsFp8 ? (keys - 1) % (kFp8SegmentBlocks * kKeys) + 1 : keys;
+    return static_cast<float>(max_of(summed, kKeys));
   }
 
   /// Moves on to the head of the warp's first row. A warp beyond the heads that exist works along,
@@ -292,27 +300,39 @@ class ForwardConsumer {
       start_pv();
       pass_turn();
       finish_qk<1>(scores, block);
+      if (begins_segment(block)) [[unlikely]] {
+        Gemm::template finish<0>(output_);
+        end_segment();
+      }
     } else {
       start_pv();
       start_qk(scores);
       pass_turn();
       finish_pv<1>();
+      if (Traits::kIsFp8 && begins_segment(block)) [[unlikely]] {
+        end_segment();
+      }
       finish_qk<0>(scores, block);
-    }
-    // Unless their bits must be alike, segments count from the tile's first block.
-    if (Segments::begin_with(kVariant.invariant ? block : work_.first_block() - block - 1))
-        [[unlikely]] {
-      Gemm::template finish<0>(output_);
-      Staging::reclaim();
-      if constexpr (Traits::kIsFp8) {
-        segments_.take(softmax_, output_, staging().place_of_segments(storage_));
-        softmax_.restart_sums();
-        overwrites_output_ = true;
-      } else {
-        segments_.add(softmax_, output_, staging().place_of_segments(storage_));
+      if (kVariant.invariant && begins_segment(block)) [[unlikely]] {
+        end_segment();
       }
     }
     function.apply_to(scores);
+  }
+
+  /// Those of the FP8 forward count from the tile's first block.
+  [[nodiscard]] __forceinline__ bool begins_segment(int block) const {
+    if constexpr (Traits::kIsFp8) {
+      return static_cast<u32>(work_.first_block() - block) % kFp8SegmentBlocks == 0;
+    } else {
+      return Segments::begin_with(block);
+    }
+  }
+
+  __forceinline__ void end_segment() {
+    Staging::reclaim();
+    segments_.add(softmax_, output_, staging().place_of_segments(storage_));
+    if constexpr (Traits::kIsFp8) overwrites_output_ = true;
   }
 
   /// What the softmax takes after such a step.

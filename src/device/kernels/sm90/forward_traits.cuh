@@ -38,9 +38,6 @@ struct ForwardTraits {
   static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
   /// The last warps of the producer's warpgroup, which transpose e4m3 values.
   static constexpr int kTransposers = kIsFp8 ? 3 - max_of(kLoaders, 1) : 0;
-  static constexpr int kSegmentBlocks = kIsFp8               ? kFp8SegmentKeys / kKeys
-                                        : kVariant.invariant ? segment_blocks(kKeys)
-                                                             : 0;
   /// The first and the last box that TMA copies may hold hidden keys.
   static constexpr bool kClearsValues = kVariant.has_uncut_blocks() && !kVariant.scattered;
   static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
@@ -60,7 +57,7 @@ struct ForwardTraits {
 
   using QLayout = TileLayout<kOperand, kQueries / kQRings, kDim>;
   using VLayout = TileLayout<kOperand, kKeys, kValueDim>;
-  using TransposedV = TileLayout<kOperand, kValueDim, transposed_keys(kConfig)>;
+  using TransposedV = TileLayout<kOperand, kValueDim, kKeys>;
   using Staging = typename OneOf<kStoresByTma, TileLayout<kElement, 16, kValueDim>,
                                  StagingLayout<kElement, kDim>>::Type;
   using QPipeline = Pipeline<QLayout, kShared.q_stages>;

@@ -88,6 +88,12 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
                                     : ptx::max(this->lane_sum(i) * of_sum, 1);
   }
 
+  /// With e4m3, before the first update_flat(). The output must hold all earlier P V.
+  template <class Output>
+  __forceinline__ void make_room(Output& output) {
+    make_room(this->max_, output);
+  }
+
   /// Like update(), after set_limits(). keys() tells how many there are with this block.
   template <class Output, class Await, class Keys>
   __forceinline__ Probabilities update_flat(Scores& scores, Output& output, Await await_pv,
@@ -99,7 +105,12 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) stands_out |= !(sums[i] < limits_[i]);
     if (ptx::any_lane(stands_out)) [[unlikely]] {
-      if constexpr (kIsFp8) make_room(scores, output);
+      if constexpr (kIsFp8) {
+        PerRow own;
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) own[i] = scores.fold_row(i, kLowestFloat, Base::kMax);
+        make_room(own, output);
+      }
       p = update<false>(scores, output);
       set_limits(keys());
     } else {
@@ -111,17 +122,16 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
  private:
   static constexpr bool kIsFp8 = kElement == Element::e4m3;
 
-  /// e4m3 ends just above the largest P. So the running max moves some way beyond the block's.
+  /// e4m3 ends just above the largest P. So the running max moves some way beyond `highest`.
   template <class Output>
-  __forceinline__ void make_room(const Scores& scores, Output& output) {
+  __forceinline__ void make_room(const PerRow& highest, Output& output) {
     constexpr float kLog2OfRoom = 6;
-    const PerRow old = this->max_;
     const float room = kLog2OfRoom * ptx::reciprocal(this->unit());
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      const float own = scores.fold_row(i, kLowestFloat, Base::kMax);
-      this->max_[i] = ptx::max(old[i], reduce_quad(own, Base::kMax) + room);
-      output.scale_row(i, this->rescale_sum(i, old[i]));
+      const float old = this->max_[i];
+      this->max_[i] = ptx::max(old, reduce_quad(highest[i], Base::kMax) + room);
+      output.scale_row(i, this->rescale_sum(i, old));
     }
   }
 
