@@ -28,7 +28,7 @@ struct Dropout {
 };
 
 /// What the numbers of an e4m3 tensor are multiplied by to give its values; the default is 1. It is
-/// a number, or fp32 of shape (), (kv_heads) or (batch, kv_heads) that is read when the call runs.
+/// a number, or fp32 that broadcasts to (batch, kv_heads) and is read when the call runs.
 /// It must be finite and 0 or more. An entry that is not throws on the CPU, and gives NaN on a GPU.
 using Fp8Scale = std::variant<std::monostate, double, ConstView>;
 

@@ -104,7 +104,8 @@ bool ViewReader::is_array(nb::handle value) const {
 
 Fp8Scale ViewReader::read_scale(Argument name, nb::handle value, Device device) {
   if (value.is_none()) return {};
-  if (!is_array(value)) return to_real(name, value, "a real number, a float32 array or None");
+  if (!is_array(value))
+    return to_real(name, value, "a real number, a float32 array of the inputs' framework or None");
   const ConstView scales = read(value);
   if (is_described_ && scales.dtype == DType::fp32 && stands_for_a_number(scales, device)) {
     return double{*static_cast<const float*>(scales.data)};

@@ -40,6 +40,7 @@ nb::object to_python(bool flag) { return nb::bool_(flag); }
 void assign(DType& field, std::string_view name, nb::handle value) {
   const nb::str printed(nb::getattr(value, "__name__", value));
   auto text = nb::cast<std::string>(printed.attr("lower")().attr("removeprefix")("torch."));
+  if (text == "fp8" || text == "fp8_e4m3" || text == "e4m3fn") text = "e4m3";
   for (const DType dtype : {DType::fp16, DType::bf16, DType::e4m3}) {
     if (text != name_of(dtype) && text != info_of(dtype).framework_name) continue;
     field = dtype;

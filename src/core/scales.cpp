@@ -1,6 +1,7 @@
 #include "core/scales.hpp"
 
 #include <limits>
+#include <optional>
 #include <variant>
 
 #include "core/describe.hpp"
@@ -21,16 +22,17 @@ Strided checked_scale_tensor(Argument name, const ConstView& view, const Scaled&
   check_dtype(name, view, DType::fp32);
   require_aligned(name, view);
   Strided tensor{.data = view.empty() ? nullptr : view.data};
-  if (view.shape.rank() == 0) return tensor;
-  const Axes per_head{scaled.kv_heads};
-  if (scaled.batch && view.shape == Axes{*scaled.batch, scaled.kv_heads}) {
-    tensor.batch_stride = stride_of(view, 0);
-  } else if (view.shape != per_head) {
-    refuse(name, " has shape ", view.shape, ", but it must be () or (kv_heads,) = ", per_head,
-           scaled.batch ? concat(" or (batch, kv_heads) = ", Axes{*scaled.batch, scaled.kv_heads})
-                        : ", because tokens with slots have no batch");
-  }
-  tensor.head_stride = stride_of(view, view.shape.rank() - 1);
+  const int rank = view.shape.rank();
+  const auto stride_for = [&](int axis, std::optional<std::int64_t> size) -> std::int64_t {
+    if (rank <= 2 && (axis < 0 || view.shape[axis] == 1)) return 0;
+    if (rank <= 2 && view.shape[axis] == size) return stride_of(view, axis);
+    refuse(name, " has shape ", view.shape, ", but it must broadcast to ",
+           scaled.batch ? concat("(batch, kv_heads) = ", Axes{*scaled.batch, scaled.kv_heads})
+                        : concat("(kv_heads,) = ", Axes{scaled.kv_heads},
+                                 ", because tokens with slots have no batch"));
+  };
+  tensor.batch_stride = stride_for(rank - 2, scaled.batch);
+  tensor.head_stride = stride_for(rank - 1, scaled.kv_heads);
   return tensor;
 }
 

@@ -78,7 +78,8 @@ TEST_F(Fp8Validation, BadScales) {
   options = {.q_scale = 1.0};
   EXPECT_THAT(call(), Refuses("q_scale is given, but q has dtype fp32"));
   options = {.k_scale = operand({4})};
-  EXPECT_THAT(call(), Refuses("k_scale has shape (4,), but it must be () or (kv_heads,) = (2,)"));
+  EXPECT_THAT(call(),
+              Refuses("k_scale has shape (4,), but it must broadcast to (batch, kv_heads)"));
   options = {.k_scale = operand({2}, DType::bf16)};
   EXPECT_THAT(call(), Refuses("k_scale has dtype bf16, but it must be fp32", kWrongType));
   options = {.k_scale = ConstView{}};

@@ -14,7 +14,7 @@ _DTYPES = {
     "fp16": ("float16", "half", "f16"),
     "bf16": ("bfloat16",),
     "fp32": ("float32", "float", "f32"),
-    "e4m3": ("fp8", "float8_e4m3fn", "e4m3fn"),
+    "e4m3": ("fp8", "fp8_e4m3", "float8_e4m3fn", "e4m3fn"),
 }
 
 

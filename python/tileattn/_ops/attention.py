@@ -123,7 +123,7 @@ def attention(
         batch_invariant: Gives a query row's output and log-sum-exp the same bits in training, in
             any batch, in any chunk of a prefill and in decoding. It is somewhat slower.
         q_scale: For a float8_e4m3fn q, whose values are the stored ones times this. It is a number,
-            or float32 of shape (), (kv_heads,) or (batch, kv_heads), and is finite and 0 or more.
+            or float32 that broadcasts to (batch, kv_heads), and is finite and 0 or more.
             The default is 1.
         k_scale: The same for k.
         v_scale: The same for v.

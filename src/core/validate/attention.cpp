@@ -101,6 +101,10 @@ device::Fp8 check_dtypes(const Inputs& inputs) {
                 ", but it must be fp16, bf16, e4m3 or, on the CPU, fp32");
   }
   if (inputs.k.dtype != DType::e4m3 && inputs.v.dtype != DType::e4m3) {
+    if (q.dtype == DType::e4m3) {
+      refuse_type(keys.k_name, " has dtype ", inputs.k.dtype, ", but ", "q"_arg,
+                  " has e4m3, which needs e4m3 keys and values");
+    }
     check_alike(keys.k_name, inputs.k, "q", q);
     check_alike(keys.v_name, inputs.v, "q", q);
     return device::Fp8::none;

@@ -104,10 +104,13 @@ constexpr const char* broken_rule(const auto& config) {
   }
   if (config.stages < 2 || config.stages > 4) return "stages must be 2, 3 or 4";
   if (config.cluster != 1 && config.cluster != 2) return "cluster must be 1 or 2";
-  if (tile_registers(config) + (is_fp8(config) ? 16 : 32) > consumer_registers(consumers(config))) {
+  if (is_fp8(config) && tile_registers(config) + 16 > consumer_registers(consumers(config))) {
+    return "its tiles must fit a thread's registers: 5 * B_c / 8 + d_head / 2, plus d_head / 8 "
+           "with q_in_registers, must be at most 224, or 144 if B_r is 192";
+  }
+  if (!is_fp8(config) && tile_registers(config) + 32 > consumer_registers(consumers(config))) {
     return "its tiles must fit a thread's registers: 3 * B_c / 4 + d_head / 2, plus d_head / 4 "
-           "with q_in_registers, must be at most 208, or 128 if B_r is 192; e4m3 takes half as "
-           "many for P and Q";
+           "with q_in_registers, must be at most 208, or 128 if B_r is 192";
   }
   if (shared_plan(config).bytes > kSharedLimit)
     return "its tiles must fit 227 KiB of shared memory";

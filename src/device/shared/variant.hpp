@@ -22,7 +22,8 @@ constexpr const char* broken_input_rule(const auto& config, bool takes_fp8 = fal
   using DType = decltype(config.dtype);
   if (config.dtype != DType::fp16 && config.dtype != DType::bf16 &&
       !(takes_fp8 && config.dtype == DType::e4m3)) {
-    return takes_fp8 ? "dtype must be fp16, bf16 or e4m3" : "dtype must be fp16 or bf16";
+    return takes_fp8 ? "dtype must be fp16, bf16 or e4m3"
+                     : "dtype must be fp16 or bf16; only the hopper family's forward takes e4m3";
   }
   if (config.d_head == 0 || config.d_head != native_head_dim(config.d_head)) {
     return "d_head must be 32, 64, 96, 128, 192, 256 or 512";

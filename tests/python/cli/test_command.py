@@ -109,6 +109,12 @@ def test_info_lists_the_kernels_of_features(capsys):
     assert "paged     unavailable" in output
 
 
+@pytest.mark.parametrize("options", [["--dtype", "e4m3"], ["--features", "fp8_kv"]], ids=str)
+def test_info_lists_no_backward_for_fp8(capsys, options):
+    assert main(["info", "--gpu", "H100", *options]) == 0
+    assert "backward  unavailable: FP8 has no backward pass" in capsys.readouterr().out
+
+
 def test_info_gives_the_reason_for_all_that_is_missing(tmp_path):
     (tmp_path / "file").touch()
     result = run(

@@ -335,6 +335,18 @@ def test_a_bad_scale_entry_is_named(backend):
         check_random(backend, cache, 1, "bf16", v_scale=scale, check=backend.on_gpu)
 
 
+@pytest.mark.parametrize("entry", [-2, np.inf, np.nan])
+def test_a_gpu_stores_nan_for_a_bad_scale_entry(gpu, entry):
+    cache = random_cache([4], None, dtype="e4m3")
+    _, caches = place_cache(gpu, cache)
+    ones = gpu.place(np.ones((1, 4, 2, 64), DTYPES["bf16"]))
+    scale = np.float32([0.5, entry])
+    options = gpu.place_options(cache.paging | {"k_scale": scale, "v_scale": scale})
+    tileattn.append_kv(*caches, ones, ones, **options)
+    for written in map(gpu.download, caches):
+        np.testing.assert_array_equal(np.float32(written[0, :4, :, 0]), [[2, np.nan]] * 4)
+
+
 CACHE = random_cache([20, 40], dtype="fp32")
 (K, V), _ = random_tokens(CACHE, 1)
 TABLES = rotary_tables(48, 32)
@@ -388,7 +400,7 @@ SLOTS = {"k": K[:, 0], "v": V[:, 0], "slots": np.int64([0, 1])} | dict.fromkeys(
         (SLOTS | {"slots": np.int64([0])}, ValueError, r"slots has shape \(1,\)"),
         (SLOTS | {"slots": np.zeros(2, "f")}, TypeError, "slots has dtype float32"),
         (SLOTS | {"slots": [0, 1]}, TypeError, "slots is a list"),
-        (SLOTS | FP8_CACHE | {"k_scale": np.ones((1, 2), "f")}, ValueError, "slots have no batch"),
+        (SLOTS | FP8_CACHE | {"k_scale": np.ones((2, 2), "f")}, ValueError, "slots have no batch"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

@@ -79,6 +79,17 @@ def test_each_form_of_scale(backend, form):
     check_cache(backend, fp8_cache(), STEPS["mixed"], form=form)
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (1, 2), (2, 1)], ids=str)
+def test_a_scale_is_broadcast(backend, shape):
+    scale = np.random.default_rng(0).uniform(0.5, 1.5, shape).astype(np.float32)
+    inputs, _ = dense_case("bf16", seq_q=3, seq_k=40)
+    given, whole = (
+        backend.run(*inputs, k_scale=form, v_scale=form)
+        for form in (scale, np.broadcast_to(scale, (2, 2)).copy())
+    )
+    assert_same_bits(given, whole, shape)
+
+
 def test_the_default_scale_is_one(backend):
     check_paged(backend, fp8_cache(), STEPS["mixed"])
 
@@ -339,8 +350,9 @@ ALL_FP8 = {"q": to_e4m3(Q)}
         ({"k_scale": True}, TypeError, "k_scale is True, but it must be a real number, a float32"),
         ({"k_scale": [1.0, 1.0]}, TypeError, r"k_scale is \[1.0, 1.0\]"),
         ({"k_scale": np.ones(2)}, TypeError, "k_scale has dtype float64, but it must be float32"),
-        ({"k_scale": np.ones((2, 1), "f")}, ValueError, r"k_scale has shape \(2, 1\)"),
-        (ALL_FP8 | {"q_scale": np.ones(4, "f")}, ValueError, r"\(kv_heads,\) = \(2,\)"),
+        ({"k_scale": np.ones((3, 1), "f")}, ValueError, r"k_scale has shape \(3, 1\)"),
+        ({"k_scale": np.ones((1, 1, 1), "f")}, ValueError, r"k_scale has shape \(1, 1, 1\)"),
+        (ALL_FP8 | {"q_scale": np.ones(4, "f")}, ValueError, r"kv_heads\) = \(2, 2\)"),
         (
             {"v_scale": np.float32([1, -1])},
             ValueError,

@@ -85,7 +85,8 @@ def test_a_missing_page_spoils_only_its_request_after_widening(hopper):
     out, _ = run_paged(
         hopper, random_queries(cache, 100, 8)[0], cache, causal=True, window=(200, 0)
     )
-    assert np.isnan(out[1]).all() and not np.isnan(out[0]).any()
+    assert np.isnan(out[1]).all()
+    assert not np.isnan(out[0]).any()
 
 
 def test_many_queries_widen_dense_and_packed_keys_once(hopper):

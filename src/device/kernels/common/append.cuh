@@ -153,7 +153,8 @@ struct Append {
 
   static __forceinline__ float scale_of(const AppendScale& scale, i64 request, int head) {
     if (scale.table.data == nullptr) return scale.number;
-    return load_number<kElement>(scale.table.at(request, head), true);
+    const float entry = load_number<kElement>(scale.table.at(request, head), true);
+    return entry >= 0 && entry < ptx::infinity() ? entry : as_float(kNanBits);
   }
 
   /// A chunk of e4m3 is made of two of the row's. `change` takes a column and its element.

@@ -21,6 +21,7 @@
 #include "device/kernels/sm90/folded_rows.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
 #include "device/kernels/sm90/fp8_segments.cuh"
+#include "device/kernels/sm90/hidden_values.cuh"
 #include "device/kernels/sm90/key_loader.cuh"
 #include "device/kernels/sm90/output_staging.cuh"
 #include "device/kernels/sm90/softmax.cuh"
@@ -89,11 +90,10 @@ class ForwardConsumer {
  private:
   static constexpr Element kElement = Traits::kElement;
   static constexpr int kKeys = Traits::kKeys;
-  static constexpr int kBoxKeys = kVariant.paged ? kPageRun : kKeys;
-  static constexpr bool kClearsValues = Traits::kClearsValues && !Traits::kIsFp8;
   static constexpr int kFp8SegmentBlocks = kFp8SegmentKeys / kKeys;
   static constexpr Range kAllColumns{0, kKeys};
 
+  using HiddenValues = hopper::HiddenValues<kConfig, kVariant>;
   using Gemm = WarpgroupGemm<Traits::kOperand>;
   using Scores = Accumulator<16, kKeys>;
   using Function = ScoreFunction<kElement, kVariant, Scores>;
@@ -144,10 +144,7 @@ class ForwardConsumer {
   /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
     if constexpr (kVariant.folded) take_own_head();
-    if constexpr (kClearsValues) {
-      const int end = visible_in(work_.first_block()).end;
-      clear_values({end, round_up(end, kBoxKeys)});
-    }
+    HiddenValues::clear_first(work_, shared_, warp_);
     overwrites_output_ = true;
     softmax_.restart();
     score_function(work_.first_block()).apply_to(scores);
@@ -165,10 +162,7 @@ class ForwardConsumer {
           end_step(block);
         },
         [&](Range blocks) { attend_unmasked(scores, blocks); });
-    if constexpr (kClearsValues) {
-      const int begin = visible_in(work_.last_block()).begin;
-      clear_values({begin / kBoxKeys * kBoxKeys, begin});
-    }
+    HiddenValues::clear_last(work_, shared_, warp_);
     if constexpr (!kConfig.q_in_registers) q_.advance();
   }
 
@@ -250,30 +244,6 @@ class ForwardConsumer {
       const int later = min_of(own_rows().head_of(Output::row(i)), max_of(work_.heads - 1, 0));
       sinks_[i] = read_of_head<kElement>(problem_.sinks, tile.batch, tile.head + later);
     }
-  }
-
-  /// Within the block.
-  [[nodiscard]] __forceinline__ Range visible_in(int block) const {
-    const Range keys =
-        work_.tile.own_sequence.template visible<kVariant>().from(work_.first_key(block));
-    return {clamp(keys.begin, 0, kKeys), clamp(keys.end, 0, kKeys)};
-  }
-
-  /// A sequence's first and last box of V may hold anything beside the visible keys, and P = 0
-  /// would not cancel a NaN.
-  __forceinline__ void clear_values(Range rows) const {
-    if (rows.begin == rows.end) return;
-    constexpr int kThreads = Traits::kConsumers * kWarpgroupThreads;
-    constexpr int kRowChunks = Traits::kValueDim / chunk_elements(kElement);
-    const auto v = shared_.v.acquire();
-    for (int chunk = rows.begin * kRowChunks + 32 * warp_ + static_cast<int>(lane_afresh());
-         chunk < rows.end * kRowChunks; chunk += kThreads) {
-      ptx::store_shared(
-          v.cursor(chunk / kRowChunks, chunk % kRowChunks * chunk_elements(kElement)).at(0, 0),
-          Chunk{});
-    }
-    ptx::fence_shared_for_async();
-    ptx::sync_named(1 + Traits::kConsumers, kThreads);
   }
 
   /// A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
