@@ -1,4 +1,4 @@
-"""CuPy arrays. Copies move bits, so CuPy compiles no kernel for a narrow float type."""
+"""CuPy arrays. Copies move bits, since CuPy can view e4m3 but neither allocate nor copy it."""
 
 from __future__ import annotations
 
@@ -37,10 +37,11 @@ class CuPy(Framework[Any]):
             return cupy.empty(shape, ndarray_result_dtype(like, fp32))
 
     def padded_copy(self, array: Any, width: int) -> Any:
+        bits = _bits(array)
         with _device_of(array):
-            copy = cupy.zeros((*array.shape[:-1], width), array.dtype)
-            _bits(copy)[..., : array.shape[-1]] = _bits(array)
-        return copy
+            copy = cupy.zeros((*array.shape[:-1], width), bits.dtype)
+            copy[..., : array.shape[-1]] = bits
+        return copy.view(array.dtype)
 
     def broadcast_copy(self, array: Any, *, fp32: bool) -> Any:
         with _device_of(array):

@@ -128,9 +128,40 @@ calls += [(wrong, seq, 4, causal) for seq in (2, 20)]
 list(ThreadPoolExecutor(6).map(serve, *zip(*calls)))  # the kernels compile side by side
 """
 
+FP8 = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy
+from caches import random_cache, random_queries
+from reference import DTYPES
+from test_append_kv import random_tokens
+
+def attend(dim, seq_q, seq_k):
+    q, k, v = random_inputs("e4m3", batch=1, seq_q=seq_q, seq_k=seq_k, dim=dim)
+    *inputs, out = map(gpu.place, (q, k, v, numpy.zeros(q.shape, DTYPES["bf16"])))
+    return gpu.download(tileattn.attention(*inputs, causal=True, config=FAMILY, out=out))
+
+def serve(page_size, seq, dtype):
+    cache = random_cache([1500, 0, 81, 7], page_size, dtype="e4m3", dim=128)
+    q, packing = random_queries(cache, seq, 4, dtype=dtype)
+    tokens, _ = random_tokens(cache, seq, DTYPES["bf16"])
+    q, k, v, *caches = (gpu.place(x.copy()) for x in (q, *tokens, cache.k, cache.v))
+    options = gpu.place_options(cache.paging | {"k_scale": numpy.ones(2, numpy.float32)})
+    packing = gpu.place_options(packing)
+    tileattn.append_kv(*caches, k, v, cu_seqlens=packing.get("cu_seqlens_q"), **options)
+    out = tileattn.attention_paged(q, *caches, causal=True, config=FAMILY, **options, **packing)
+    return gpu.download(out)
+
+mix, pool = [150, 0, 1, 5], ThreadPoolExecutor(6)  # so that the kernels compile side by side
+calls = [pool.submit(attend, *shape) for shape in [(64, 150, 2300), (256, 200, 267)]]
+for step in [(16, 1, "bf16"), (5, mix, "bf16"), (16, mix, "e4m3"), (16, [800, 0, 1, 5], "bf16")]:
+    calls.append(pool.submit(serve, *step))
+for finished in calls:
+    finished.result()
+"""
+
 
 @pytest.mark.parametrize(
-    "program", [FORWARD, BACKWARD, PAGED], ids=["forward", "backward", "paged"]
+    "program", [FORWARD, BACKWARD, PAGED, FP8], ids=["forward", "backward", "paged", "fp8"]
 )
 @pytest.mark.parametrize("family", ["ampere", "hopper"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
