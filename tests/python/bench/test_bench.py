@@ -63,17 +63,6 @@ def torch_on_gpu():
 
 
 @pytest.fixture
-def bench(capsys):
-    def run(line, *words, status=0):
-        returned = _cli.main(["bench", *line.split(), *map(str, words)])
-        output = capsys.readouterr()
-        assert returned == status, output
-        return output
-
-    return run
-
-
-@pytest.fixture
 def records(bench):
     """By contender, for one workload."""
 

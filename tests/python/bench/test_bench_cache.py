@@ -10,7 +10,6 @@ import pytest
 
 import tileattn
 from tileattn import _core
-from tileattn._bench import machine
 from tileattn._bench.contenders import BATCH_INVARIANT, DEFAULT, Contender
 from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
@@ -38,12 +37,6 @@ SMALL = {
 def _small_and_quick(monkeypatch):
     monkeypatch.setattr(_core, "median_seconds", lambda bursts: [run(1) for run in bursts])
     monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 2)
-
-
-@pytest.fixture
-def torch_harness():
-    pytest.importorskip("torch")
-    return machine.harness_for("cpu")
 
 
 @pytest.fixture

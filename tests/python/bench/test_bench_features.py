@@ -9,7 +9,6 @@ import pytest
 
 import tileattn
 from tileattn import _core
-from tileattn._bench import machine
 from tileattn._bench.contenders import DEFAULT, Contender
 from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
@@ -48,12 +47,6 @@ ALL = SMALL | OTHERS
 @pytest.fixture(autouse=True)
 def _one_pass(monkeypatch):
     monkeypatch.setattr(_core, "median_seconds", lambda bursts: [run(1) for run in bursts])
-
-
-@pytest.fixture
-def torch_harness():
-    pytest.importorskip("torch")
-    return machine.harness_for("cpu")
 
 
 @pytest.fixture(params=["numpy", "torch"])

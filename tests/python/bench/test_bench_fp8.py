@@ -9,7 +9,6 @@ import pytest
 
 import tileattn
 from tileattn import _core
-from tileattn._bench import machine
 from tileattn._bench.contenders import BATCH_INVARIANT, DEFAULT, Contender
 from tileattn._bench.harness import DeviceArrayHarness, NumPyHarness
 from tileattn._bench.measure import measure
@@ -28,26 +27,7 @@ DECODE = shrunk(SUITES["fp8-cache"]["b16-k4096"])
 FORWARD = shrunk(SUITES["fp8-forward"]["llama8b-8k"])
 each_kind = pytest.mark.parametrize("workload", [DECODE, FORWARD], ids=["kv", "qkv"])
 
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr(_core, "median_seconds", lambda bursts: [run(1) for run in bursts])
-    monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 1)
-
-
-@pytest.fixture
-def bench(capsys):
-    def run(line, status=0):
-        assert _cli.main(["bench", *line.split()]) == status
-        return capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def torch_harness():
-    pytest.importorskip("torch")
-    return machine.harness_for("cpu")
+pytestmark = pytest.mark.usefixtures("quick_timing")
 
 
 @pytest.mark.parametrize("suite", FP8_SUITES)

@@ -9,8 +9,6 @@ from dataclasses import replace
 import pytest
 
 import tileattn
-from tileattn import _core
-from tileattn._bench import machine
 from tileattn._bench.contenders import DEFAULT, Contender
 from tileattn._bench.harness import DeviceArrayHarness
 from tileattn._bench.measure import Result, measure
@@ -19,26 +17,7 @@ from tileattn._bench.suites import SUITES, random_suite, suite_workloads
 from tileattn._bench.workloads import Workload, self_attention
 from tileattn._cli import main as _cli
 
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr(_core, "median_seconds", lambda bursts: [run(1) for run in bursts])
-    monkeypatch.setattr("tileattn._bench.measure._MOST_INPUT_SETS", 1)
-
-
-@pytest.fixture
-def bench(capsys):
-    def run(line):
-        assert _cli.main(["bench", *line.split()]) == 0
-        return capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def torch_harness():
-    pytest.importorskip("torch")
-    return machine.harness_for("cpu")
+pytestmark = pytest.mark.usefixtures("quick_timing")
 
 
 def shrunk(workload):
