@@ -36,7 +36,7 @@ cuda::Plan plan_for(const Shape& sizes, const runtime::Gpu& gpu, nb::handle conf
     if (!shape.features.paged) shape.seq_k *= shape.batch;
   }
   if (backward && shape.features.paged) refuse("a paged call has no backward pass");
-  if (backward && shape.features.fp8 != device::Fp8::none) refuse("FP8 has no backward pass");
+  if (backward && shape.has_fp8_keys()) refuse("FP8 has no backward pass");
   const auto plan =
       cuda::plan(backward ? cuda::backward_of(shape) : shape, gpu, to_kernel_choice(config));
   if (plan->config) cuda::require_runnable(*plan->config, gpu);

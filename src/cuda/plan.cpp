@@ -174,14 +174,14 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   }
   const KernelFamily* special = special_family(shape, gpu, preferences.choice);
   if (special != nullptr) plan.shape.max_decode_queries = special->takes_only_up_to(shape);
-  std::optional<Plan> wide;
-  if (special == nullptr || shape.mixed()) wide = plan_after_widening(shape, gpu, preferences);
+  const bool needs_tiles = special == nullptr || shape.mixed();
+  const auto wide = needs_tiles ? plan_after_widening(shape, gpu, preferences) : std::nullopt;
   if (wide) {
     const ProblemShape own = shape;
     plan = *wide;
     plan.shape = own;
     plan.shape.max_decode_queries = wide->shape.max_decode_queries;
-  } else if (special == nullptr || shape.mixed()) {
+  } else if (needs_tiles) {
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
   }
   if (special != nullptr) {

@@ -80,8 +80,9 @@ struct TensorMaps {
   void like_q(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim, int box_rows,
               int box_heads = 1) const;
 
-  /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
   void like_out(device::TensorMap& map, const Rows<const void>& rows, int box_rows) const;
+
+  /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
   void like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
               int box_rows) const;
 };

@@ -3,8 +3,7 @@
 //   contiguous   One thread starts a TMA copy for each block.
 //   paged        A thread of each of three warps starts TMA copies of runs of kPageRun keys.
 //   scattered    Three whole warps copy the same runs row by row, with cp.async. They widen e4m3
-//   where it has
-//                landed, while the next tile is on its way.
+//                where it has landed, while the next tile is on its way.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
