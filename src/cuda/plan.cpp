@@ -7,7 +7,6 @@
 #include "cuda/common/arguments.hpp"
 #include "cuda/common/backward.hpp"
 #include "cuda/families.hpp"
-#include "cuda/widening.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {
@@ -155,18 +154,6 @@ void add_sequence_count(Plan& plan) {
                                                }});
 }
 
-/// Of the tiled kernels alone. The Ampere family widens keys at little cost.
-std::optional<Plan> plan_after_widening(const ProblemShape& shape, const runtime::Gpu& gpu,
-                                        const Preferences& preferences) {
-  const std::optional<ProblemShape> widened = shape_after_widening(shape);
-  if (!widened || std::holds_alternative<Config>(preferences.choice)) return {};
-  Plan plan{*widened};
-  const TiledFamily& family = choose_tiled_family(plan, gpu, preferences);
-  if (family.name() != Family::hopper) return {};
-  family.add_launches(plan, gpu);
-  return plan;
-}
-
 void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {
   const ProblemShape& shape = plan.shape;
   if (shape.is_backward && (shape.empty() || shape.seq_k == 0)) {
@@ -174,22 +161,13 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   }
   const KernelFamily* special = special_family(shape, gpu, preferences.choice);
   if (special != nullptr) plan.shape.max_decode_queries = special->takes_only_up_to(shape);
-  const bool needs_tiles = special == nullptr || shape.mixed();
-  const auto wide = needs_tiles ? plan_after_widening(shape, gpu, preferences) : std::nullopt;
-  if (wide) {
-    const ProblemShape own = shape;
-    plan = *wide;
-    plan.shape = own;
-    plan.shape.max_decode_queries = wide->shape.max_decode_queries;
-  } else if (needs_tiles) {
+  if (special == nullptr || shape.mixed())
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
-  }
   if (special != nullptr) {
     special->add_launches(plan, gpu);
   } else if (shape.features.paged && shape.batch > 0) {
     plan.launches.push_back(spoil_bad_requests(shape));
   }
-  if (wide) widen_first(plan, *wide, shape.mixed() ? 1 : 0);  // the decode kernel goes first
 }
 
 struct MemoisedPlan {

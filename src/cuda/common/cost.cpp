@@ -171,6 +171,7 @@ double Tiling::block_time() const {
   const double of_score =
       rows_ > 128 ? std::max(of_gemms + 25e-6, 43e-6) : std::max(of_gemms + 32e-6, 50e-6);
   const double of_key = rows_ * of_score;
+  if (shape_.widened_keys() > 0) return keys_ * of_key;
   if (shape_.features.fp8 == device::Fp8::kv)
     return keys_ * std::max(of_key * kCopyingRows, kWidenedElement * columns);
   if (shape_.needs_row_copies()) return keys_ * std::max(of_key * kCopyingRows, kCopiedKey);

@@ -52,6 +52,24 @@ std::int64_t ProblemShape::key_bytes() const {
   return (dim + dim_v) * size_of(has_fp8_keys() ? DType::e4m3 : dtype);
 }
 
+int ProblemShape::fewest_widening_queries() const {
+  constexpr std::int64_t kFewestRows = 768;  // that read a key, to pay for its copy
+  return static_cast<int>(device::ceil_div(kFewestRows, group()));
+}
+
+std::int64_t ProblemShape::widened_keys() const {
+  constexpr std::int64_t kMostBytes = 256 << 20;
+  constexpr std::int64_t kLargestBlock = 256;
+  if (features.fp8 != device::Fp8::kv || !has_workspace || seq_k == 0) return 0;
+  const int fewest = fewest_widening_queries();
+  const std::int64_t queries = std::min(longest_q(), packed() ? seq_q - batch + 1 : seq_q);
+  if (queries < fewest || (features.causal && lookback && *lookback + lookahead < fewest)) return 0;
+  const std::int64_t sequences = packed() ? std::min(batch, seq_q / fewest) : batch;
+  const std::int64_t keys = packed() && !features.paged ? seq_k : sequences * seq_k;
+  const std::int64_t most = kMostBytes / (2 * key_bytes() * kv_heads);
+  return most < kLargestBlock ? 0 : std::min(keys + sequences * kLargestBlock, most);
+}
+
 ProblemShape ProblemShape::padded() const {
   const std::int64_t step = has_fp8_keys() ? device::kChunkBytes : device::kHeadDimStep;
   ProblemShape shape = *this;

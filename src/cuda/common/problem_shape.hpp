@@ -90,6 +90,10 @@ struct ProblemShape {
   [[nodiscard]] bool needs_row_copies() const {
     return features.fp8 == device::Fp8::kv || (features.paged && !has_aligned_pages);
   }
+  /// How many e4m3 keys the Hopper family can widen beforehand, if that may pay. It does for a
+  /// sequence with so many queries.
+  [[nodiscard]] std::int64_t widened_keys() const;
+  [[nodiscard]] int fewest_widening_queries() const;
   /// Whether TMA takes a box for each such run.
   [[nodiscard]] bool loads_small_boxes() const { return features.paged && !needs_row_copies(); }
 

@@ -172,7 +172,8 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   sizes.resident_blocks = gpu.sm_count * (is_unsplit ? blocks_that_fit(config, gpu) : blocks);
   sizes.partitions = static_cast<int>(partitions);
   sizes.partitions_of_few_steps = static_cast<int>(of_few_steps);
-  sizes.shares_gpu = !plan.launches.empty() && plan.launches.front().overlaps_previous;
+  const auto beside = std::ranges::find_if(plan.launches, &Launch::overlaps_previous);
+  sizes.shares_gpu = beside != plan.launches.end();
   sizes.slice_lanes_log2 = lanes_log2;
   sizes.takes_any_length = takes_any_length(shape);
   sizes.slices = divisor(slices);
@@ -226,7 +227,8 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                                        .invariant = variant.invariant,
                                        .scaled = variant.has_scales()},
                            .threads = DecodeArguments::kCombiningThreads};
-  plan.launches.insert(plan.launches.begin(), {split_kv, on_blocks(grid)});
+  plan.launches.insert(sizes.shares_gpu ? beside : plan.launches.begin(),
+                       {split_kv, on_blocks(grid)});
   if (is_unsplit) return;
   plan.launches.push_back(
       {combine, on_blocks(ceil_div<int64_t>(shape.batch * combined_tokens * shape.heads * slices,

@@ -29,7 +29,8 @@ device::Folding in_workspace(device::Folding folding, const Call& call) {
 }
 
 ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
-                                   device::Variant variant, const device::Folding& folding = {}) {
+                                   device::Variant variant, const device::Folding& folding = {},
+                                   const WidePool& pool = {}) {
   const Problem& problem = call.problem;
   ForwardArguments arguments{};
   arguments.problem = call.arguments;
@@ -44,11 +45,16 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
                              problem.out.head_stride};
   arguments.has_out_map = hopper::stores_by_tma(config, variant) && suits_tma(out);
   if (arguments.has_out_map) maps.like_out(arguments.out, out, 16);
+  const TensorMaps of_values{call, device::value_width(config.d_head, variant), maps.is_ragged};
+  if (pool.rows > 0) {
+    arguments.wide_ranges = call.workspace() + pool.ranges_at;
+    maps.of_pool(arguments.k, pool, 0, problem.dim, config.B_c);
+    of_values.of_pool(arguments.v, pool, problem.dim, problem.dim_v, config.B_c);
+  }
   if (variant.scattered) {
     arguments.scattered = scattered_cache(problem).value();
   } else {
     maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
-    const TensorMaps of_values{call, device::value_width(config.d_head, variant), maps.is_ragged};
     of_values.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
   }
   return arguments;
@@ -110,7 +116,8 @@ device::Folding folding_of(const ProblemShape& shape, const FoldedTiles& folded)
 
 /// Other batches, and folded tiles, have a dynamic one.
 Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
-                     const std::optional<FoldedTiles>& folded, const runtime::Gpu& gpu) {
+                     const std::optional<FoldedTiles>& folded, const WidePool& pool,
+                     const runtime::Gpu& gpu) {
   const TileGrid grid =
       folded ? query_grid(shape, folded->queries, folded->heads) : query_grid(shape, config.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);
@@ -119,7 +126,7 @@ Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const Ho
   const int blocks = config.persistent ? std::min(tiles, gpu.sm_count) : tiles;
   const device::Variant variant = spec.variant;
   const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
-    ForwardArguments arguments = forward_arguments(call, config, variant, folding);
+    ForwardArguments arguments = forward_arguments(call, config, variant, folding, pool);
     arguments.order = order;
     arguments.tiles = tiles;
     arguments.workers = blocks;
@@ -134,7 +141,6 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
   constexpr int kBlocksPerSlot = 32 * Arguments::kSlotWarps / Arguments::kThreads;
   const ProblemShape& shape = plan.shape;
   const device::Folding folding = folding_of(shape, folded);
-  plan.workspace_bytes = kLineBytes + folding.slots.bytes(static_cast<int>(shape.dim_v));
   // Each thread block of the forward kernel makes sure that one of these has a record.
   static_assert(kBlocksPerSlot == Arguments::kBlocksPerSm);
   const int slots_at_once = std::min(gpu.sm_count, folded.slots);
@@ -142,8 +148,7 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
                             .dtype = shape.dtype,
                             .variant = {.saves = shape.features.saves,
                                         .invariant = shape.features.invariant,
-                                        .fp8 = shape.features.fp8,
-                                        .scaled = shape.features.scaled},
+                                        .fp8 = shape.features.fp8},
                             .threads = Arguments::kThreads},
                            [=](const runtime::Kernel& kernel, const Call& call) {
                              const Arguments arguments{call.arguments, in_workspace(folding, call),
@@ -200,10 +205,16 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
   const KernelSpec spec = forward_kernel(kForward, config, variant);
-  plan.launches = {is_dense ? dense_launch(spec, shape, config, gpu)
-                            : ragged_launch(spec, shape, config, folded, gpu)};
+  const bool splits = folded && folded->slots > 0;
+  if (splits) {
+    plan.workspace_bytes =
+        kLineBytes + folding_of(shape, *folded).slots.bytes(static_cast<int>(shape.dim_v));
+  }
+  const WidePool pool = add_widening(plan, gpu);
+  plan.launches.push_back(is_dense ? dense_launch(spec, shape, config, gpu)
+                                   : ragged_launch(spec, shape, config, folded, pool, gpu));
   plan.needs_counter = !is_dense;
-  if (folded && folded->slots > 0) add_combine(plan, *folded, gpu);
+  if (splits) add_combine(plan, *folded, gpu);
 }
 
 std::vector<KernelSpec> HopperFamily::alternatives(const Plan& plan,

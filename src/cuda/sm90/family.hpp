@@ -70,6 +70,16 @@ device::BackwardConfig queries_config(const ProblemShape& shape);
 
 void add_backward_launches(Plan& plan, const runtime::Gpu& gpu);
 
+/// Where the widened keys lie in the workspace, and their WideRanges.
+struct WidePool {
+  std::int64_t ranges_at = 0;
+  std::int64_t keys_at = 0;
+  int rows = 0;
+};
+
+/// For the plan's config, if that may pay. Otherwise the pool has no rows.
+WidePool add_widening(Plan& plan, const runtime::Gpu& gpu);
+
 /// Describes a call's tensors to TMA, for tiles that are `d_head` wide.
 struct TensorMaps {
   const Call& call;
@@ -85,6 +95,10 @@ struct TensorMaps {
   /// A map cannot be empty. Without visible keys q stands in, and must be masked whole.
   void like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
               int box_rows) const;
+
+  /// For so many columns of each head in the pool, from `first_column` on.
+  void of_pool(device::TensorMap& map, const WidePool& pool, std::int64_t first_column,
+               std::int64_t dim, int box_rows) const;
 };
 
 }  // namespace tileattn::cuda::sm90

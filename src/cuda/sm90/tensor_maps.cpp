@@ -70,4 +70,13 @@ void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, st
   encode(map, *this, rows, problem.kv_dtype(), sizes, box_rows);
 }
 
+void TensorMaps::of_pool(device::TensorMap& map, const WidePool& pool, std::int64_t first_column,
+                         std::int64_t dim, int box_rows) const {
+  const Problem& problem = call.problem;
+  const std::int64_t head = problem.dim + problem.dim_v;
+  const char* const data = call.workspace() + pool.keys_at + first_column * size_of(problem.dtype);
+  encode(map, *this, {data, 0, problem.kv_heads * head, head}, problem.dtype,
+         {uint64_t(dim), uint64_t(pool.rows), 1, uint64_t(problem.kv_heads), 1}, box_rows);
+}
+
 }  // namespace tileattn::cuda::sm90

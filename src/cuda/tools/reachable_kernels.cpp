@@ -122,12 +122,8 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   long_rows.lookback = folded.lookback;
   const bool is_fp16 = shape.dtype == DType::fp16;
   if (is_fp16) calls.push_back(long_rows);
-  if (shape.features.fp8 == device::Fp8::kv) {  // a large group widens its keys beforehand
-    calls.emplace_back(folded).heads = 4;
-    calls.emplace_back(shape).has_workspace = shape.features.paged;
-    branch(calls, {kManyGroups},
-           [](ProblemShape& call, int group) { call.heads = group * call.kv_heads; });
-  }
+  if (shape.features.fp8 == device::Fp8::kv)  // a large group widens its keys beforehand
+    calls.emplace_back(folded).heads = kManyGroups;
   if (shape.features.paged)
     branch(calls, {false}, [](ProblemShape& call, bool on) { call.has_aligned_pages = on; });
   ProblemShape tiny = many;  // many sequences of a few tokens

@@ -108,14 +108,27 @@ struct SpoilArguments {
   PageCheck check;
 };
 
+/// The e4m3 keys of a sequence that have been widened into the pool.
+struct WideRange {
+  Range keys;
+  int shift;  ///< from a key to its row there
+  int filler = 0;
+};
+
+/// A row of the pool has a key and then its value, for each KV head.
 struct WidenArguments {
   static constexpr int kThreads = 256;
-  static constexpr int kKeys = 16;  ///< of a thread block
+  static constexpr int kBlocksPerSm = 4;
+  static constexpr int kKeys = 16;
 
-  Tensor<const char> k, v;
-  Tensor<char> wide_k, wide_v;
-  ForwardProblem problem;
-  Divisor sequence_blocks;
+  Tensor<const char> k = {}, v = {};
+  char* ranges = nullptr;
+  char* pool = nullptr;
+  ForwardProblem problem = {};
+  int rows;
+  int fewest_queries;  ///< of a sequence whose keys it takes
+  int blocks;
+  Divisor block_keys;  ///< of the forward kernel
   Divisor key_chunks;  ///< of a key and its value, in all heads
   Divisor head_chunks;
 };
@@ -169,6 +182,7 @@ struct HopperForwardArguments {
   u32* tiles_taken;
   Folding folding;
   ScatteredCache scattered;  ///< in place of the maps, if the variant is scattered
+  const char* wide_ranges;   ///< if not null, the maps of K and V describe the pool that they index
 };
 
 }  // namespace tileattn::device

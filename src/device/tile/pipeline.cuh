@@ -105,9 +105,23 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
   }
   [[nodiscard]] __forceinline__ SharedTile<Layout> reserved() const { return {this->stage()}; }
 
+  /// For each of their warps.
   __forceinline__ void publish() {
     ptx::fence_shared_for_async();
-    ptx::arrive(this->full());
+    ptx::sync_warp();
+    ptx::arrive_if(lane() == 0, this->full());
+    this->advance();
+  }
+
+  /// For each of those warps too, if one of them is to load the tile instead.
+  __forceinline__ void load_by_one(bool is_the_one, const TensorMap& map, Corner corner) {
+    this->wait_until_empty();
+    ptx::sync_warp();  // or the stage could be freed again before a lane has seen it free
+    if (is_the_one && lane() == 0) {
+      ptx::arrive_expecting(this->full(), Layout::kBytes);
+      load_tile(reserved(), map, corner, this->full());
+    }
+    ptx::arrive_if(!is_the_one && lane() == 0, this->full());
     this->advance();
   }
 

@@ -1,5 +1,7 @@
 """What only some FP8 calls reach on Hopper: long rows on the FP8 GEMMs, and widening beforehand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import reference
@@ -79,6 +81,15 @@ def test_many_queries_widen_a_cache_once(hopper, seq_q, page_size):
     assert "widen" in kernels[0]
 
 
+def test_a_mixed_batch_widens_its_long_requests_whatever_the_capacity(hopper):
+    lengths, queries = [3] * 70, [1] * 70
+    lengths[2], lengths[40], lengths[41], lengths[69] = 300, 129, 200, 500
+    queries[2], queries[40], queries[41], queries[69] = 100, 129, 30, 96
+    cache = random_cache(lengths, dtype="e4m3")
+    cache.page_table = np.pad(cache.page_table, ((0, 0), (0, 8192)), constant_values=-1)
+    assert "widen" in kernels_of(lambda: check_paged(hopper, cache, queries, 8, **SCALES))[0]
+
+
 def test_a_missing_page_spoils_only_its_request_after_widening(hopper):
     cache = random_cache([130, 130], dtype="e4m3")
     cache.page_table[1, 2] = -1
@@ -105,3 +116,17 @@ def test_widening_beforehand_changes_no_batch_invariant_bit(hopper):
     for rows in (20, 1):
         part = run_paged(hopper, q[:, -rows:].copy(), cache, **options)
         assert_same_bits(part, (out[:, -rows:], lse[..., -rows:]), f"the last {rows} rows")
+
+
+@pytest.mark.parametrize("backend", ["device-array"], indirect=True)
+@pytest.mark.gpu
+def test_keys_that_do_not_fit_the_pool_give_the_same_bits(backend):
+    """The pool holds 524,288: all keys of one request, most of the next, none of the last."""
+    cache = random_cache([1024], dtype="e4m3")
+    pages = np.random.default_rng(0).choice(cache.page_table[0, :64], (1, 20_000))
+    alone = replace(cache, seqlens_k=np.int32([300_007]), page_table=pages)
+    thrice = replace(cache, seqlens_k=alone.seqlens_k.repeat(3), page_table=pages.repeat(3, 0))
+    q, _ = random_queries(alone, 100, 8)
+    options = {"causal": True, "batch_invariant": True, **SCALES}
+    expected = [each.repeat(3, 0) for each in run_paged(backend, q, alone, **options)]
+    assert_same_bits(run_paged(backend, q.repeat(3, 0), thrice, **options), expected, "a batch")

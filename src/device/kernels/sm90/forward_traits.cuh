@@ -137,10 +137,10 @@ struct ForwardTraits {
     }
 
     __forceinline__ void initialise(int cluster_size) const {
-      k.initialise(4 * kConsumers * cluster_size, max_of(kLoaderThreads, 1));
-      transposed_v.initialise(4 * kConsumers, 32 * kTransposers);
-      v.initialise((kIsFp8 ? kTransposers : 4 * kConsumers) * cluster_size,
-                   max_of(kLoaderThreads, 1));
+      constexpr int kWriters = kWidens ? kLoaders : max_of(kLoaderThreads, 1);
+      k.initialise(4 * kConsumers * cluster_size, kWriters);
+      transposed_v.initialise(4 * kConsumers, kTransposers);
+      v.initialise((kIsFp8 ? kTransposers : 4 * kConsumers) * cluster_size, kWriters);
       mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaderThreads + 32 * kTransposers);
       if constexpr (kLoaders > 0) demand.initialise(1);
       if constexpr (kRetries) retries.initialise();

@@ -3,7 +3,8 @@
 //   contiguous   One thread starts a TMA copy for each block.
 //   paged        A thread of each of three warps starts TMA copies of runs of kPageRun keys.
 //   scattered    Three whole warps copy the same runs row by row, with cp.async. They widen e4m3
-//                where it has landed, while the next tile is on its way.
+//                where it has landed, while the next tile is on its way. But one thread starts a
+//                TMA copy for each block that the widen kernel has put in its pool.
 #pragma once
 
 #include "device/attention/paged_keys.cuh"
@@ -25,10 +26,13 @@ class KeyLoader {
   __forceinline__ void run() {
     if (!kVariant.scattered && lane() != 0) return;
     for (WorkTile work; (work = shared_.mailbox.receive()).exists();) {
-      if constexpr (kVariant.scattered) {
-        copy_rows(work);
+      const int steps = work.blocks.end - work.blocks.begin;
+      if constexpr (Traits::kWidens) {
+        load_e4m3(work, steps);
+      } else if constexpr (kVariant.scattered) {
+        copy_rows(work, steps);
       } else {
-        for_each_step(work, [&](int step) {
+        for_each_step(work, {0, steps}, [&](int step) {
           if constexpr (kVariant.paged) {
             load_runs(work, work.block_at(step));
           } else {
@@ -58,10 +62,10 @@ class KeyLoader {
   static constexpr int kBlocksAhead = 2;
 
   template <class F>
-  __forceinline__ void for_each_step(const WorkTile& work, F f) {
+  __forceinline__ void for_each_step(const WorkTile& work, Range some, F f) {
     const int steps = work.blocks.end - work.blocks.begin;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int step = some.begin; step < some.end; ++step) {
       if (step == max_of(steps - kBlocksAhead, 0) && first_row_ == 0 && lane() == 0)
         shared_.demand.publish_per_thread();
       f(step);
@@ -82,20 +86,39 @@ class KeyLoader {
     shared_.v.template gather<kPageRun, kRowStep>(arguments_.v, first_row_, runs);
   }
 
+  /// The pool has a sequence's first keys, and so those of the last steps.
+  __forceinline__ void load_e4m3(const WorkTile& work, int steps) {
+    WideRange wide{};
+    if (arguments_.wide_ranges != nullptr && work.tile.is_in_batch(problem_)) {
+      wide = bit_cast<WideRange>(
+          ptx::load_global(arguments_.wide_ranges + work.tile.batch * sizeof(wide)));
+    }
+    const int in_pool = wide.keys.holds(work.blocks.begin * kKeys)
+                            ? min_of(wide.keys.end / kKeys - work.blocks.begin, steps)
+                            : 0;
+    if (in_pool < steps) copy_rows(work, steps - in_pool);
+    Corner keys{0, 0, 0, work.tile.kv_head(problem_), 0};
+    for_each_step(work, {steps - in_pool, steps}, [&](int step) {
+      keys.row = work.block_at(step) * kKeys + wide.shift;
+      shared_.k.load_by_one(first_row_ == 0, arguments_.k, keys);
+      shared_.v.load_by_one(first_row_ == 0, arguments_.v, keys);
+    });
+  }
+
   /// Each half of the warp looks up the keys of a run, a block before they are needed.
-  __forceinline__ void copy_rows(const WorkTile& work) {
+  __forceinline__ void copy_rows(const WorkTile& work, int steps) {
     const int kv_head = work.tile.kv_head(problem_);
     PageLookup<typename Traits::Tile> lookups[kLookups];
     const auto look_up = [&](int step) {
 #pragma unroll
       for (int n = 0; n < kLookups; ++n) {
         const int row = first_row_ + (2 * n + lane() / kPageRun) * kRowStep + lane() % kPageRun;
-        const bool exists = row < kKeys && step < work.blocks.end - work.blocks.begin;
+        const bool exists = row < kKeys && step < steps;
         lookups[n] = {problem_.pages, work.tile, work.block_at(step) * kKeys + row, exists ? 1 : 0};
       }
     };
     look_up(0);
-    for_each_step(work, [&](int step) {
+    for_each_step(work, {0, steps}, [&](int step) {
       const ScatteredCache& cache = arguments_.scattered;
       int found[kLookups];
 #pragma unroll

@@ -29,7 +29,6 @@ __forceinline__ void transpose_values(const HopperForwardArguments& arguments, i
       for (int row = 16 * rank; row < Traits::kKeys; row += 16 * Traits::kTransposers)
         transpose_rows(from, to, row, kept, lane());
       shared.transposed_v.publish();
-      ptx::sync_warp();
       shared.v.release_in_cluster(Traits::cluster_size(arguments));
       shared.v.advance();
     });
