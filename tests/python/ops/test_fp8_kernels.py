@@ -118,9 +118,8 @@ def test_widening_beforehand_changes_no_batch_invariant_bit(hopper):
         assert_same_bits(part, (out[:, -rows:], lse[..., -rows:]), f"the last {rows} rows")
 
 
-@pytest.mark.parametrize("backend", ["device-array"], indirect=True)
 @pytest.mark.gpu
-def test_keys_that_do_not_fit_the_pool_give_the_same_bits(backend):
+def test_keys_that_do_not_fit_the_pool_give_the_same_bits(cuda):
     """The pool holds 524,288: all keys of one request, most of the next, none of the last."""
     cache = random_cache([1024], dtype="e4m3")
     pages = np.random.default_rng(0).choice(cache.page_table[0, :64], (1, 20_000))
@@ -128,5 +127,5 @@ def test_keys_that_do_not_fit_the_pool_give_the_same_bits(backend):
     thrice = replace(cache, seqlens_k=alone.seqlens_k.repeat(3), page_table=pages.repeat(3, 0))
     q, _ = random_queries(alone, 100, 8)
     options = {"causal": True, "batch_invariant": True, **SCALES}
-    expected = [each.repeat(3, 0) for each in run_paged(backend, q, alone, **options)]
-    assert_same_bits(run_paged(backend, q.repeat(3, 0), thrice, **options), expected, "a batch")
+    expected = [each.repeat(3, 0) for each in run_paged(cuda, q, alone, **options)]
+    assert_same_bits(run_paged(cuda, q.repeat(3, 0), thrice, **options), expected, "a batch")
