@@ -8,7 +8,7 @@ namespace tileattn {
 /// A forward kernel of the Ampere family, which runs on compute capability 8.0 and newer.
 struct AmpereConfig {
   DType dtype = DType::fp16;
-  int d_head = 128;  ///< tile width: 32, 64, 96, 128, 192, 256 or 512
+  int d_head = 128;  ///< tile width: 32, 64, 96, 128, 192, 256, 512 or 576
   int B_r = 64;      ///< query rows per thread block: 64 or 128
   int B_c = 64;      ///< keys per step: 32, 64 or 128
   int n_warps = 4;   ///< 4 or 8

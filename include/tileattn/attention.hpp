@@ -97,6 +97,12 @@ struct AttentionOptions {
   Fp8Scale q_scale = {};
   Fp8Scale k_scale = {};
   Fp8Scale v_scale = {};
+
+  /// (batch, seq_q, top_k) or, packed, (total_q, top_k), in int32 or int64: the keys of its own
+  /// sequence that each query may see. A negative entry is skipped, and a repeated one counts
+  /// again. One past the sequence's end throws on the CPU, and makes the query's rows NaN on a GPU.
+  /// It is for inference only.
+  std::optional<ConstView> key_indices = std::nullopt;
 };
 
 /// Writes softmax(scale · q kᵀ) v to `out`. On a GPU the work is queued and the call returns.
@@ -105,7 +111,8 @@ struct AttentionOptions {
 ///   out  (batch, seq_q, heads,    dim_v)    v  (batch, seq_k, kv_heads, dim_v)
 ///
 /// The last axis of each must be contiguous. On a GPU each row must also start on a 16-byte
-/// boundary, and dim and dim_v must be multiples of 8 up to 512.
+/// boundary, and dim and dim_v must be multiples of 8 up to 512. For inference dim may be up to
+/// 576. If v is the first columns of k, as in latent attention, the pair is read once.
 ///
 /// All four have one dtype, or else k and v are e4m3. If q is e4m3 too, `out` is fp16 or bf16. A
 /// call with e4m3 takes no dropout or `saved`, and on a GPU its head dims are multiples of 16.

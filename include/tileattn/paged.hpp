@@ -57,6 +57,10 @@ struct AppendOptions {
 void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, const ConstView& v,
                const Paging& paging, const AppendOptions& options = {});
 
+/// The same for a cache whose values are the first columns of its keys, as in latent attention.
+void append_kv(const View& k_cache, const ConstView& k, const Paging& paging,
+               const AppendOptions& options = {});
+
 /// Gives each new token its place in a cache directly.
 struct Slots {
   /// (tokens) in int32 or int64, on the cache's device. Slot s is row s % page_size of page
@@ -72,5 +76,8 @@ struct Slots {
 /// sequence.
 void append_kv_to_slots(const View& k_cache, const View& v_cache, const ConstView& k,
                         const ConstView& v, const Slots& slots, const AppendOptions& options = {});
+
+void append_kv_to_slots(const View& k_cache, const ConstView& k, const Slots& slots,
+                        const AppendOptions& options = {});
 
 }  // namespace tileattn

@@ -223,9 +223,9 @@ struct Append : ViewReader {
   Append(const nb::tuple& fields, const Exchange* exchange)
       : ViewReader(exchange),
         k_cache(read(fields[0])),
-        v_cache(read(fields[1])),
+        v_cache(read_optional(fields[1])),
         k(read(fields[2])),
-        v(read(fields[3])),
+        v(v_cache ? read(fields[3]) : k),
         paging{.seqlens_k = {},
                .page_table = read_optional(fields[8]),
                .cu_seqlens = read_optional(fields[9]),
@@ -241,14 +241,15 @@ struct Append : ViewReader {
   void run(void* stream) {
     options.stream = stream;
     const nb::gil_scoped_release unlocked;
-    if (slots) {
-      append_kv_to_slots(k_cache, v_cache, k, v, {*slots, paging.check}, options);
-    } else {
-      append_kv(k_cache, v_cache, k, v, paging, options);
-    }
+    if (slots && v_cache)
+      return append_kv_to_slots(k_cache, *v_cache, k, v, {*slots, paging.check}, options);
+    if (slots) return append_kv_to_slots(k_cache, k, {*slots, paging.check}, options);
+    if (v_cache) return append_kv(k_cache, *v_cache, k, v, paging, options);
+    append_kv(k_cache, k, paging, options);
   }
 
-  View k_cache, v_cache;
+  View k_cache;
+  std::optional<View> v_cache;
   ConstView k, v;
   Paging paging;
   std::optional<ConstView> slots;
@@ -263,12 +264,12 @@ nb::object append_outside_modes(const Exchange& exchange, const nb::tuple& field
   if (exchange.is_in_a_mode()) return nb::none();
   Append call(fields, &exchange);
   if (!call.is_described() || !is_addressable(call.k) || !is_addressable(call.v) ||
-      !exchange.is_writable(fields[0]) || !exchange.is_writable(fields[1])) {
+      !exchange.is_writable(fields[0]) || (call.v_cache && !exchange.is_writable(fields[1]))) {
     return nb::none();
   }
   call.run(exchange.current_stream(call.k_cache.device));
   exchange.note_write(fields[0]);
-  exchange.note_write(fields[1]);
+  if (call.v_cache) exchange.note_write(fields[1]);
   return nb::bool_(true);
 }
 

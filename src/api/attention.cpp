@@ -60,6 +60,7 @@ void check_entries_if_possible(const Problem& problem, const Paging* paging,
   HostCopies copies(problem.device, options.stream);
   copies.add(*paging, on_host.cache, on_host.cu_seqlens_q);
   copies.add(options.q_offset, on_host.q_offsets);
+  copies.add(options.key_indices, on_host.key_indices);
   copies.add(options.q_scale, on_host.q_scale.tensor);
   copies.add(options.k_scale, on_host.k_scale.tensor);
   copies.add(options.v_scale, on_host.v_scale.tensor);
@@ -173,6 +174,16 @@ std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
 void append_kv(const View& k_cache, const View& v_cache, const ConstView& k, const ConstView& v,
                const Paging& paging, const AppendOptions& options) {
   check_and_append({k_cache, v_cache, k, v, options, &paging});
+}
+
+void append_kv(const View& k_cache, const ConstView& k, const Paging& paging,
+               const AppendOptions& options) {
+  check_and_append({k_cache, k_cache, k, k, options, &paging, nullptr, /*has_values=*/false});
+}
+
+void append_kv_to_slots(const View& k_cache, const ConstView& k, const Slots& slots,
+                        const AppendOptions& options) {
+  check_and_append({k_cache, k_cache, k, k, options, nullptr, &slots, /*has_values=*/false});
 }
 
 void append_kv_to_slots(const View& k_cache, const View& v_cache, const ConstView& k,

@@ -54,6 +54,7 @@ constexpr auto kOptions = [] {
       {"q_scale", scale, kAll, &Options::q_scale, fp32},
       {"k_scale", scale, kAll, &Options::k_scale, fp32},
       {"v_scale", scale, kAll, &Options::v_scale, fp32},
+      {"key_indices", tensor, kAll, &Options::key_indices, indices},
   });
 }();
 
@@ -247,6 +248,31 @@ Strided checked_boundaries(Argument name, const ConstView& view, const Problem& 
   return boundaries;
 }
 
+void check_key_indices(Problem& problem, const ConstView& view, const AttentionOptions& options) {
+  constexpr std::int64_t kMostEntries = std::int64_t{1} << 30;
+  problem.key_indices = checked_operand("key_indices", view, problem);
+  const int rank = problem.packed() ? 2 : 3;
+  const std::int64_t top_k = view.shape.rank() == rank ? view.shape[rank - 1] : 0;
+  const Axes shape =
+      problem.packed() ? Axes{problem.seq_q, top_k} : Axes{problem.batch, problem.seq_q, top_k};
+  if (view.shape != shape) {
+    refuse("key_indices"_arg, " has shape ", view.shape, ", but it must be ",
+           problem.packed() ? "(total_q, top_k) = ("
+                            : concat("(batch, seq_q, top_k) = (", problem.batch, ", "),
+           problem.seq_q, ", top_k)");
+  }
+  if (top_k > kMostEntries)
+    refuse("key_indices"_arg, " has ", top_k, " entries for each query, but the most is 2^30");
+  if (drops(options) || problem.saves) {
+    refuse(drops(options) ? "dropout"_arg : "saved"_arg, " is given, but ", "key_indices"_arg,
+           " is for inference only");
+  }
+  problem.top_k = top_k;
+  problem.key_indices.batch_stride = problem.packed() ? 0 : stride_of(view, 0);
+  problem.key_indices.row_stride = stride_of(view, rank - 2);
+  problem.key_indices.key_stride = stride_of(view, rank - 1);
+}
+
 void check_dropout(Problem& problem, const Dropout& dropout) {
   const auto& [probability, seed] = dropout;
   if (std::isnan(probability) || probability < 0 || probability > 1) {
@@ -331,6 +357,7 @@ void check_options(Problem& problem, const Inputs& inputs) {
     problem.q_offsets = checked_offsets(*offsets, problem);
   }
   if (options.key_range) problem.key_range = checked_key_range(*options.key_range, problem);
+  if (options.key_indices) check_key_indices(problem, *options.key_indices, options);
   if (drops(options)) check_dropout(problem, *options.dropout);
   problem.batch_invariant = options.batch_invariant;
   problem.scalars = scalars_of(problem);

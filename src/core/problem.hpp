@@ -18,6 +18,8 @@ struct Rows {
   std::int64_t batch_stride = 0;
   std::int64_t row_stride = 0;
   std::int64_t head_stride = 0;
+
+  friend bool operator==(const Rows&, const Rows&) = default;
 };
 
 /// A small or broadcast operand, aligned to its elements. Strides count elements, may be negative,
@@ -101,6 +103,9 @@ struct Problem {
   Strided key_range = {};                        ///< an end lies one key_stride after its start
   Strided cu_seqlens_q = {}, cu_seqlens_k = {};  ///< batch + 1 entries, batch_stride apart
 
+  std::optional<std::int64_t> top_k = std::nullopt;  ///< if there are key_indices; it may be 0
+  Strided key_indices = {};  ///< row_stride between the rows of q, key_stride between their entries
+
   std::optional<std::int64_t> max_seqlen_q = std::nullopt, max_seqlen_k = std::nullopt;
 
   // With a cache, the batch_stride of k and v is that of a page, and seq_k is the most that a
@@ -121,6 +126,9 @@ struct Problem {
 
   [[nodiscard]] DType q_dtype() const { return fp8 == device::Fp8::qkv ? DType::e4m3 : dtype; }
   [[nodiscard]] DType kv_dtype() const { return fp8 == device::Fp8::none ? dtype : DType::e4m3; }
+
+  /// Whether v is the first columns of k.
+  [[nodiscard]] bool is_latent() const { return v == k && dim_v <= dim; }
 
   [[nodiscard]] bool packed() const { return static_cast<bool>(cu_seqlens_q); }
 

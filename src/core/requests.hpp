@@ -67,6 +67,12 @@ inline Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64
   return {.begin = start(batch), .end = start(batch + 1)};
 }
 
+/// The same for a sequence's keys, which may lie in a cache.
+inline Span key_rows(const Problem& problem, std::int64_t batch, std::int64_t used) {
+  if (!problem.paged()) return token_rows(problem.cu_seqlens_k, batch, used, problem.seq_k);
+  return {0, std::clamp<std::int64_t>(read_index(problem.cache.lengths, batch), 0, problem.seq_k)};
+}
+
 /// Checked rotary tables: row_stride lies between positions, and key_stride between angles.
 struct RotaryTables {
   Strided cos = {}, sin = {};  ///< of one dtype
@@ -87,7 +93,7 @@ struct AppendProblem {
   Strided slots = {};  ///< one for each token, batch_stride apart
   std::int64_t kv_heads = 0;
   std::int64_t dim = 0;
-  std::int64_t dim_v = 0;
+  std::int64_t dim_v = 0;  ///< 0 if there are only keys; v and v_cache then repeat theirs
 
   Rows<const void> k = {}, v = {};
   Rows<void> k_cache = {}, v_cache = {};

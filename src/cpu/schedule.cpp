@@ -68,7 +68,9 @@ int worthwhile_threads(const Problem& problem, const std::vector<Sequence>& sequ
     const auto rows = static_cast<double>(sequence.queries * group);
     const auto keys = static_cast<double>(std::min(sequence.keys.end - sequence.keys.begin,
                                                    sequence.lookback + sequence.lookahead + 1));
-    products += rows * keys + kReadCost * (rows + keys);
+    const auto chosen = static_cast<double>(problem.top_k.value_or(0));
+    products += problem.top_k ? chosen * (rows + kReadCost * static_cast<double>(sequence.queries))
+                              : rows * keys + kReadCost * (rows + keys);
   }
   const double multiply_adds =
       passes * products * static_cast<double>(problem.kv_heads * (problem.dim + problem.dim_v));
@@ -83,7 +85,8 @@ bool finish_split(const KvSplit& split) {
 Schedule::Schedule(const Problem& problem, const InstructionSet& kernels, int max_threads)
     : sequences_(sequences_of(problem)),
       group_(problem.heads / problem.kv_heads),
-      state_floats_(2 + problem.dim_v) {
+      state_floats_(2 + problem.dim_v),
+      most_chosen_(problem.top_k.value_or(-1)) {
   const int panel_rows = kernels.panel_rows;
   std::erase_if(sequences_, [](const Sequence& sequence) { return sequence.queries == 0; });
   const std::int64_t threads = worthwhile_threads(problem, sequences_, 1, max_threads);
@@ -97,7 +100,7 @@ Schedule::Schedule(const Problem& problem, const InstructionSet& kernels, int ma
   }
   const double keys_per_split = std::max(work / kMaxSplitPanels, kMinSplitKeys);
   const auto splits_of = [&](const Sequence& sequence) -> std::int64_t {
-    if (problem.batch_invariant) return 1;
+    if (problem.batch_invariant || problem.top_k) return 1;
     return static_cast<std::int64_t>(std::max(keys_per_query(sequence) / keys_per_split, 1.0));
   };
 
@@ -116,7 +119,8 @@ Schedule::Schedule(const Problem& problem, const InstructionSet& kernels, int ma
   sequence_tasks_.reserve(sequences_.size());
   for (const Sequence& sequence : sequences_) {
     const std::int64_t rows = sequence.queries * group_;
-    const Partition partition = partition_evenly(rows, panel_rows, max_task_panels);
+    const Partition partition = problem.top_k ? Partition{sequence.queries, group_}
+                                              : partition_evenly(rows, panel_rows, max_task_panels);
     const std::int64_t splits = splits_of(sequence);
     sequence_tasks_.push_back(
         {.first = tasks_, .partition = partition, .splits = splits, .first_state = states});
@@ -135,6 +139,8 @@ Schedule::Schedule(const Problem& problem, const InstructionSet& kernels, int ma
 int Schedule::threads() const { return threads_; }
 
 std::int64_t Schedule::task_rows() const { return task_rows_; }
+
+std::int64_t Schedule::most_chosen() const { return most_chosen_; }
 
 bool Schedule::next(Task& task, KvSplit& split) {
   const std::int64_t index = claimed_.fetch_add(1, std::memory_order_relaxed);

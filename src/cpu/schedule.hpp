@@ -68,6 +68,9 @@ class Schedule {
   /// No task has more rows than this.
   [[nodiscard]] std::int64_t task_rows() const;
 
+  /// With key_indices, each task has one query, which chooses up to so many keys. Otherwise -1.
+  [[nodiscard]] std::int64_t most_chosen() const;
+
   /// Claims a task, or returns false when none is left. Thread-safe.
   bool next(Task& task, KvSplit& split);
 
@@ -83,6 +86,7 @@ class Schedule {
   std::vector<SequenceTasks> sequence_tasks_;
   std::int64_t group_;
   std::int64_t state_floats_;
+  std::int64_t most_chosen_;
   std::int64_t task_rows_ = 0;
   std::int64_t tasks_ = 0;
   int threads_ = 1;

@@ -16,14 +16,9 @@ Span read_span(const Strided& tensor, std::int64_t batch, std::int64_t to_end, s
   return {.begin = begin, .end = std::clamp(read_index(tensor, batch, to_end), begin, size)};
 }
 
-Span key_rows_of(const Problem& problem, std::int64_t batch, std::int64_t used) {
-  if (!problem.paged()) return token_rows(problem.cu_seqlens_k, batch, used, problem.seq_k);
-  return {0, std::clamp<std::int64_t>(read_index(problem.cache.lengths, batch), 0, problem.seq_k)};
-}
-
 Sequence sequence_at(const Problem& problem, std::int64_t batch, std::int64_t used) {
   const Span q_rows = token_rows(problem.cu_seqlens_q, batch, used, problem.seq_q);
-  const Span k_rows = key_rows_of(problem, batch, used);
+  const Span k_rows = key_rows(problem, batch, used);
   const std::int64_t queries = q_rows.end - q_rows.begin;
   const std::int64_t keys = k_rows.end - k_rows.begin;
   const Strided& range = problem.key_range;
@@ -36,7 +31,8 @@ Sequence sequence_at(const Problem& problem, std::int64_t batch, std::int64_t us
           .q_offset = q_offset_of(problem, batch, keys - queries),
           .lookback = problem.lookback.value_or(kUnbounded),
           .lookahead = problem.causal ? problem.lookahead : kUnbounded,
-          .is_padding = false};
+          .is_padding = false,
+          .chosen = nullptr};
 }
 
 Sequence padding(Span q_rows, Span k_rows) {
@@ -78,6 +74,24 @@ std::vector<Sequence> sequences_of(const Problem& problem) {
     sequences.push_back(padding({q_rows.end, problem.seq_q}, {k_rows.end, problem.seq_k}));
   }
   return sequences;
+}
+
+void choose_keys(const Problem& problem, Sequence& sequence, std::int64_t query,
+                 std::int64_t* chosen) {
+  const Strided& indices = problem.key_indices;
+  const std::int64_t position = query + sequence.q_offset;
+  const std::int64_t begin = std::max(position - sequence.lookback, sequence.keys.begin);
+  const std::int64_t end = std::min(position + sequence.lookahead + 1, sequence.keys.end);
+  const std::int64_t first = (sequence.first_query + query) * indices.row_stride;
+  std::int64_t count = 0;
+  for (std::int64_t entry = 0; begin < end && entry < problem.top_k; ++entry) {
+    const std::int64_t key =
+        read_index(indices, sequence.batch, first + entry * indices.key_stride);
+    if (key >= begin && key < end) chosen[count++] = key;
+  }
+  sequence.keys = {0, count};
+  sequence.lookback = sequence.lookahead = kUnbounded;
+  sequence.chosen = chosen;
 }
 
 float read_scale(const Scale& scale, std::int64_t batch, std::int64_t kv_head) {

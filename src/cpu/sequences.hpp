@@ -26,6 +26,9 @@ struct Sequence {
   std::int64_t lookahead;
 
   bool is_padding;  ///< it stands for packed rows outside all sequences
+
+  /// If not null, `keys` count the entries of this list, and each entry is a key's true number.
+  const std::int64_t* chosen;
 };
 
 /// Consecutive keys that lie one row stride apart.
@@ -42,6 +45,11 @@ KeyRun key_run(const Cache& cache, std::int64_t batch, std::int64_t row);
 /// They cover every row of q and of k: packed rows outside all sequences form sequences in which no
 /// key may be read.
 std::vector<Sequence> sequences_of(const Problem& problem);
+
+/// Narrows a sequence to the keys that one query names in key_indices and may see. `chosen` has
+/// room for top_k numbers.
+void choose_keys(const Problem& problem, Sequence& sequence, std::int64_t query,
+                 std::int64_t* chosen);
 
 float read_scale(const Scale& scale, std::int64_t batch, std::int64_t kv_head);
 

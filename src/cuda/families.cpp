@@ -7,6 +7,7 @@
 #include "cuda/short/family.hpp"
 #include "cuda/sm80/family.hpp"
 #include "cuda/sm90/family.hpp"
+#include "cuda/sparse/family.hpp"
 #include "util/text.hpp"
 
 namespace tileattn::cuda {
@@ -19,6 +20,7 @@ std::span<const KernelFamily* const> families() {
       new sm80::AmpereFamily,
       new decode::DecodeFamily,
       new short_sequences::ShortFamily,
+      new sparse::SparseFamily,
   });
   return all;
 }

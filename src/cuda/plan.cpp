@@ -48,6 +48,10 @@ const KernelFamily* special_family(const ProblemShape& shape, const runtime::Gpu
                                    const KernelChoice& choice) {
   const auto [family, cost] = cheapest(false, shape, gpu);
   if (family == nullptr) return nullptr;
+  if (shape.features.sparse) {  // only the Hopper family's kernel for wide heads is faster
+    const bool may_be_hopper = Preferences{choice}.family() != Family::ampere;
+    return may_be_hopper && takes(family_named(Family::hopper), shape, gpu) ? nullptr : family;
+  }
   const bool takes_some = family->takes_only_up_to(shape) > 0;
   if (!std::holds_alternative<std::monostate>(choice))
     return takes_some || family->overrides_choice(shape) ? family : nullptr;
@@ -109,8 +113,9 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
     return usual;
   }
   // A class depends on the batch, so its tuned config must not change a batch-invariant call's
-  // bits.
-  const TuningTable* table = shape.features.invariant ? nullptr : preferences.table;
+  // bits. And none was tuned for a latent pair.
+  const TuningTable* table =
+      shape.features.invariant || shape.is_latent ? nullptr : preferences.table;
   if (const Config* tuned = tuned_config(usual.class_for(shape), gpu, table)) {
     const TiledFamily& family = family_named(tuned->family());
     if ((named != nullptr ? named == &family : takes(family, shape, gpu)) &&
@@ -156,6 +161,10 @@ void add_sequence_count(Plan& plan) {
 
 void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& preferences) {
   const ProblemShape& shape = plan.shape;
+  if ((shape.is_backward || shape.features.saves) && shape.dim > device::kLargestValueDim) {
+    refuse("q has head dim ", shape.dim, ", but the GPU has gradients only up to ",
+           device::kLargestValueDim, "; train latent attention in its expanded form");
+  }
   if (shape.is_backward && (shape.empty() || shape.seq_k == 0)) {
     return BackwardWorkspace(shape, gpu).complete(plan);  // there are only gradients to zero
   }
@@ -165,7 +174,7 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
   if (special != nullptr) {
     special->add_launches(plan, gpu);
-  } else if (shape.features.paged && shape.batch > 0) {
+  } else if (shape.features.paged && shape.batch > 0 && !shape.features.sparse) {
     plan.launches.push_back(spoil_bad_requests(shape));
   }
 }

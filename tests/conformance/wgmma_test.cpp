@@ -63,7 +63,7 @@ constexpr std::string_view kPlainRight =
     "ptx::wgmma<Element::bf16, false>(c, a[k / 16], from(k, 0), 1);";
 // The right operand's slices come in the opposite order, or the product would be symmetric.
 constexpr std::string_view kAcross =
-    "ptx::wgmma<Element::bf16, true>(c, from(k, 0), from(48 - k, 0), k > 0);";
+    "ptx::wgmma<Element::bf16, true, true>(c, from(k, 0), from(48 - k, 0), k > 0);";
 
 const Probe<> kSharedWide("shared_wide", in_panels_of(64), body(64, kBothShared));
 const Probe<> kSharedNarrow("shared_narrow", in_panels_of(32), body(32, kBothShared));

@@ -139,6 +139,16 @@ class Backend:
         memory = self.upload(flat)
         return memory, self.view(memory, view.shape, view.strides, offset)
 
+    def place_together(self, *arrays):
+        """The allocations behind the arrays, and the views of them. Shared memory stays shared."""
+        uploads, views = {}, []
+        for array in arrays:
+            flat, offset = memory_of(array)
+            if flat.ctypes.data not in uploads:
+                uploads[flat.ctypes.data] = self.place_with_memory(array)[0]
+            views.append(self.view(uploads[flat.ctypes.data], array.shape, array.strides, offset))
+        return [*uploads.values()], views
+
     def place_options(self, options):
         return {
             name: self.place(value) if isinstance(value, np.ndarray) else value
@@ -154,12 +164,12 @@ class Backend:
         if "seed" in options:
             function = seeded_attention
         # Held until the results are back, because a GPU reads them after the call has returned.
-        inputs, placed = [*map(self.place, (q, k, v))], self.place_options(options)
+        inputs, placed = self.place_together(q, k, v)[1], self.place_options(options)
         returned, lse = function(
             *inputs,
             return_lse=True,
             out=placed_out,
-            config=config or self.family_for(k, v),
+            config=config or self.family,
             **placed,
         )
         assert returned is placed_out
@@ -226,7 +236,7 @@ class Backend:
         return is_fp8_on_gpu and self.family != "ampere" and newest_family() == "hopper"
 
     def family_for(self, k, v):
-        """The hopper family refuses the widest heads, so there the library gets to choose."""
+        """The hopper family has no backward for the widest heads, so there the library gets to choose."""
         beyond_hopper = max(k.shape[-1], v.shape[-1]) > 256
         return None if beyond_hopper and self.family == "hopper" else self.family
 

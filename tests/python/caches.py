@@ -89,6 +89,11 @@ def random_cache(
     return cache
 
 
+def latent_cache(lengths, page_size=64, *, dim=576, dim_v=512, kv_heads=1, dtype="bf16"):
+    cache = random_cache(lengths, page_size, dtype=dtype, kv_heads=kv_heads, dim=dim, dim_v=8)
+    return dataclasses.replace(cache, v=cache.k[..., :dim_v])
+
+
 def random_queries(cache, seq_q, group=4, dtype=None):
     """(batch, seq_q, heads, dim) or, for a list of lengths, packed; and the options for that."""
     *_, kv_heads, dim = cache.k.shape
@@ -100,14 +105,7 @@ def random_queries(cache, seq_q, group=4, dtype=None):
 
 
 def place_cache(backend, cache):
-    """The allocations behind K and V, and the views of them. Shared memory stays shared."""
-    uploads, views = {}, []
-    for array in (cache.k, cache.v):
-        flat, offset = memory_of(array)
-        if flat.ctypes.data not in uploads:
-            uploads[flat.ctypes.data] = backend.upload(flat)
-        views.append(backend.view(uploads[flat.ctypes.data], array.shape, array.strides, offset))
-    return [*uploads.values()], views
+    return backend.place_together(cache.k, cache.v)
 
 
 def run_paged(backend, q, cache, *, out=None, **options):
@@ -117,9 +115,8 @@ def run_paged(backend, q, cache, *, out=None, **options):
     (memory, placed_out), placed_q = backend.place_with_memory(out), backend.place(q)
     _, caches = place_cache(backend, cache)
     placed = backend.place_options(cache.paging | options)
-    config = backend.family_for(cache.k, cache.v)
     returned, lse = tileattn.attention_paged(
-        placed_q, *caches, return_lse=True, out=placed_out, config=config, **placed
+        placed_q, *caches, return_lse=True, out=placed_out, config=backend.family, **placed
     )
     assert returned is placed_out
     return backend.download_guarded(placed_out, memory), backend.download(lse)
@@ -132,6 +129,8 @@ def judge_paged(q, cache, out, lse, *, cu_seqlens_q=None, **options):
         assert (out.shape[:-1], lse.shape) == (q.shape[:-1], (batch, heads, seq_q))
         cu_seqlens_q = np.arange(batch + 1) * seq_q
         q, out = (x.reshape(batch * seq_q, *x.shape[2:]) for x in (q, out))
+        if (indices := options.get("key_indices")) is not None:
+            options["key_indices"] = indices.reshape(batch * seq_q, indices.shape[-1])
         lse = lse.swapaxes(0, 1).reshape(heads, batch * seq_q)
     k, v, cu_seqlens_k = cache.gathered()
     judge(q, k, v, out, lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)

@@ -265,6 +265,9 @@ def _sequences(
     """(rows, keys, pass) of each packed sequence, then of the other rows. The hints have no say."""
 
     def part(rows, keys, **own):
+        if options.get("key_indices") is not None:
+            indices = options["key_indices"][rows][None]
+            own["key_indices"] = indices if keys != slice(0) else indices[..., :0]
         return rows, keys, _Dense(q[rows][None], k[None, keys], v[None, keys], **options | own)
 
     scales = ["q_scale", "k_scale", "v_scale"]

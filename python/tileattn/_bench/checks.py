@@ -139,7 +139,14 @@ class _Sampler:
     ) -> None:
         self._workload, self._arguments = workload, arguments
         self._q, self._k, self._v = map(harness.reader, inputs)
-        names = arguments.keys() & {"alibi_slopes", "sinks", "key_range", "bias", "mask"}
+        names = arguments.keys() & {
+            "alibi_slopes",
+            "sinks",
+            "key_range",
+            "key_indices",
+            "bias",
+            "mask",
+        }
         self._readers = {name: harness.reader(arguments[name]) for name in names}
 
     def queries(self, batch: int, rows: list[int] | slice, heads: slice) -> Any:
@@ -177,6 +184,8 @@ class _Sampler:
         read = self._readers[name]
         if name == "key_range":
             return read([batch])
+        if name == "key_indices":
+            return read((batch, rows))[None].astype(np.int64)
         if name in ("alibi_slopes", "sinks"):
             return read(heads)
         sizes = self._arguments[name].shape  # each is the whole size, or 1 to broadcast

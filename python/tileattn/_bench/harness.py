@@ -66,8 +66,13 @@ class Harness(ABC):
                 return self.random_e4m3(sizes, scale)
             return self.random(sizes, workload.shape.dtype)
 
-        q, k, v = map(draw, "qkv", workload.input_sizes)
-        return q, k, v
+        q_sizes, k_sizes, v_sizes = workload.input_sizes
+        q, k = draw("q", q_sizes), draw("k", k_sizes)
+        is_latent = workload.features.latent
+        return q, k, self.first_columns(k, workload.dim_v) if is_latent else draw("v", v_sizes)
+
+    def first_columns(self, array: Any, count: int) -> Any:
+        return array[..., :count]
 
     def arguments(self, workload: Workload) -> Arguments:
         shape, features = workload.shape, workload.features
@@ -89,6 +94,8 @@ class Harness(ABC):
             arguments["page_table"] = int32(workload.page_table())
         if features.key_range:
             arguments["key_range"] = int32([[0, shape.seq_k]] * shape.batch)
+        if features.top_k:
+            arguments["key_indices"] = self.from_numpy(workload.key_indices())
         if features.alibi:
             slopes = 2 ** (-8 * np.arange(1, shape.heads + 1) / shape.heads)
             arguments["alibi_slopes"] = self.from_numpy(slopes.astype(np.float32))
@@ -148,6 +155,9 @@ class DeviceArrayHarness(NumPyHarness):
 
     def from_numpy(self, values: NDArray[Any]) -> DeviceArray:
         return DeviceArray.from_numpy(values)
+
+    def first_columns(self, array: DeviceArray, count: int) -> DeviceArray:
+        return replace(array, shape=(*array.shape[:-1], count))
 
     def reader(self, array: DeviceArray) -> Reader:
         return super().reader(array.to_numpy())

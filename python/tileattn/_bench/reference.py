@@ -38,6 +38,7 @@ class Reference:
         softcap: float | None = None,
         alibi_slopes: Array | None = None,
         sinks: Array | None = None,
+        key_indices: Array | None = None,
         dropout: float = 0,
         seed: Array | None = None,
         positions: Array | None = None,
@@ -62,6 +63,9 @@ class Reference:
             in_range = ((key_range[:, :1] <= keys) & (keys < key_range[:, 1:]))[:, None, None]
             self.visible = self.visible & in_range
             k, v = (np.where(in_range.swapaxes(2, 3), each, 0) for each in (k, v))
+        counts = None if key_indices is None else _times_named(key_indices, seq_k)[:, None]
+        if counts is not None:
+            self.visible = self.visible & (counts > 0)
         self.q, self.k, self.v = q, k, v
 
         self.scale = precision(dim**-0.5 if scale is None else scale)
@@ -77,6 +81,8 @@ class Reference:
             # A finite stand-in for -inf swallows the score, as it does in float32.
             scores = np.where(np.abs(bias.astype(float)) >= 1e8, scores.astype(np.float32), scores)
         scores = np.where(self.visible, self._stored_scores(scores), -np.inf)
+        if counts is not None:
+            scores += np.log(counts, dtype=precision)
 
         sink = -np.inf if sinks is None else sinks.astype(precision)[:, None, None]
         row_max = scores.max(axis=-1, keepdims=True, initial=-np.inf)
@@ -133,6 +139,15 @@ class Reference:
 
     def _stored(self, values: Array) -> Array:
         return values
+
+
+def _times_named(key_indices: Array, seq_k: int) -> Array:
+    """(batch, seq_q, seq_k)"""
+    batch, seq_q, _ = key_indices.shape
+    counts = np.zeros((batch, seq_q, seq_k + 1), np.int32)
+    sequence, query, _ = np.ix_(range(batch), range(seq_q), [0])
+    np.add.at(counts, (sequence, query, key_indices.clip(-1)), 1)
+    return counts[..., :-1]
 
 
 def dropout_keeps(

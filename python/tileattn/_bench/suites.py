@@ -30,6 +30,17 @@ def _on_a_cache(*sizes: int, page_size: int = 16, **features: Any) -> Workload:
     return _on_a_context(*sizes, page_size=page_size, **features)
 
 
+def _latent(batch: int, seq_q: int, seq_k: int, heads: int, **features: Any) -> Workload:
+    """Absorbed MLA, with the head dims of DeepSeek-V3."""
+    sizes = batch, seq_q, seq_k, heads, 1, 576
+    return _on_a_cache(*sizes, page_size=64, dim_v=512, latent=True, **features)
+
+
+def _top_k(seq_q: int, seq_k: int, heads: int, dim: int, top_k: int) -> Workload:
+    shape = Shape("bf16", 1, seq_q, seq_k, heads, 1, dim, causal=False)
+    return Workload(shape, Features(dim_v=512, latent=True, top_k=top_k))
+
+
 def _packed(lengths: tuple[int, ...], heads: int = 32, kv_heads: int = 8) -> Workload:
     return _on_a_context(1, sum(lengths), sum(lengths), heads, kv_heads, packed=lengths)
 
@@ -91,6 +102,7 @@ SUITES = {
         "d192-v128": self_attention(2, 8192, 16, 192, dim_v=128),
         "d192-v128-causal": self_attention(2, 8192, 16, 192, causal=True, dim_v=128),
         "d512": self_attention(2, 8192, 4, 512),
+        "d512-causal": self_attention(1, 8192, 8, 512, causal=True),
     },
     "decode": {
         **{f"b1-k{keys}": _on_a_cache(1, 1, keys) for keys in (1024, 32768, 131072)},
@@ -153,6 +165,29 @@ SUITES = {
             for mask, causal in _MASKS.items()
         },
         "llama8b-8k": self_attention(2, 8192, 32, 128, causal=True, kv_heads=8, fp8="qkv"),
+    },
+    "latent": {
+        **{
+            f"b{batch}-q{queries}-k{keys}-h{heads}": _latent(batch, queries, keys, heads)
+            for batch, queries, keys, heads in (
+                (1, 1, 32768, 16),
+                (16, 1, 4096, 16),
+                (128, 1, 4096, 16),
+                (64, 2, 8192, 16),
+                (64, 1, 8192, 64),
+                (1, 1, 32768, 128),
+                (128, 1, 4096, 128),
+                (128, 2, 8192, 128),
+            )
+        },
+        "fp8-b128-q1-k4096-h16": _latent(128, 1, 4096, 16, fp8="kv"),
+    },  # fmt: skip
+    "top-k": {
+        "k16384-h128-d576-top2048": _top_k(2048, 16384, 128, 576, 2048),
+        "k65536-h64-d576-top2048": _top_k(2048, 65536, 64, 576, 2048),
+        "k8192-h64-d512-top512": _top_k(4096, 8192, 64, 512, 512),
+        "decode-b32-h128": _latent(32, 1, 32768, 128, top_k=2048),
+        "decode-b32-d128": _on_a_cache(32, 1, 32768, top_k=2048),
     },
     "cpu": {
         f"{dtype}-{mask}": self_attention(1, 2048, 8, 128, causal, dtype=dtype)

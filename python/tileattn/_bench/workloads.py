@@ -38,6 +38,8 @@ class Features:
     seqlens_q: tuple[int, ...] = ()  # q is packed
     seqlens_k: tuple[int, ...] = ()
     fp8: Literal["kv", "qkv"] | None = None  # the inputs that are e4m3; the shape has out's dtype
+    latent: bool = False  # v is the first dim_v columns of k
+    top_k: int | None = None  # each query names so many random keys
     backward: bool = False  # the gradients of q, k and v are timed, and the output is not
     deterministic: bool = False
 
@@ -103,6 +105,14 @@ class Workload:
         table[used] = np.random.default_rng(2).permutation(int(counts.sum()))
         return table
 
+    def key_indices(self) -> NDArray[np.int32]:
+        """Each query's are a run of one shuffled order, so that they are distinct."""
+        shape, random = self.shape, np.random.default_rng(3)
+        assert self.features.top_k
+        starts = random.integers(shape.seq_k, size=(shape.batch, shape.seq_q, 1))
+        order = random.permutation(shape.seq_k).astype(np.int32)
+        return order.take(starts + np.arange(self.features.top_k), mode="wrap")
+
     @property
     def input_sizes(self) -> list[tuple[int, ...]]:
         """Of q, k and v."""
@@ -121,7 +131,8 @@ class Workload:
     @property
     def scales(self) -> dict[str, float]:
         """Of those of q, k and v that are e4m3."""
-        return {name: FP8_SCALES[name] for name in self.features.fp8 or ""}
+        scales = {name: FP8_SCALES[name] for name in self.features.fp8 or ""}
+        return scales | {"v": scales["k"]} if scales and self.features.latent else scales
 
     @property
     def input_dtypes(self) -> list[str]:
@@ -129,7 +140,9 @@ class Workload:
 
     @property
     def input_bytes(self) -> int:
-        inputs = zip(self.input_sizes, self.input_dtypes, strict=True)
+        inputs = [*zip(self.input_sizes, self.input_dtypes, strict=True)]
+        if self.features.latent:
+            inputs.pop()
         return sum(math.prod(sizes) * _ELEMENT_BYTES[dtype] for sizes, dtype in inputs)
 
     @property
@@ -141,6 +154,8 @@ class Workload:
             _core.visible_pairs(seq_q, seq_k, left, 0 if shape.causal else right)
             for seq_q, seq_k in zip(packed or self.seqlens_q, packed or self.seqlens_k, strict=True)
         )
+        if top_k := self.features.top_k:
+            pairs = sum(self.seqlens_q) * top_k
         gemms = 5 if self.features.backward else 2
         return gemms * shape.heads * pairs * (shape.dim + self.dim_v)
 
@@ -150,7 +165,9 @@ class Workload:
         shape = self.shape
         if not self.features.page_size or shape.seq_q > _MOST_QUERIES_OF_A_DECODE:
             return None
-        elements = sum(self.seqlens_k) * shape.kv_heads * (shape.dim + self.dim_v)
+        keys = self.features.top_k or 0
+        keys = keys * sum(self.seqlens_q) if keys else sum(self.seqlens_k)
+        elements = keys * shape.kv_heads * (shape.dim + (0 if self.features.latent else self.dim_v))
         return elements * _ELEMENT_BYTES[self.input_dtypes[1]]
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         alibi_slopes: Array | None
         sinks: Array | None
         q_offset: SupportsIndex | Array | None
+        key_indices: Array | None
         batch_invariant: bool
         q_scale: float | Array | None
         k_scale: float | Array | None
@@ -83,6 +84,7 @@ def attention(
     q_scale: float | Array | None = None,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    key_indices: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -93,6 +95,9 @@ def attention(
     share a dtype: float16 or bfloat16, or on the CPU also float32. Any strides will do. On a GPU
     head dims go up to 512, and the work is queued on the current stream. With torch tensors,
     gradients flow from the output and the log-sum-exp to q, k, v, the bias and the sinks.
+
+    In latent attention v is a view of the first columns of k, and such a pair is read once. Its
+    head dim may be up to 576, though a GPU has no gradients beyond 512.
 
     For inference, k and v may both be float8_e4m3fn. If q is too, the output is bfloat16, or has
     the 16-bit dtype of ``out``. Such a call takes no dropout and has no gradients.
@@ -127,6 +132,9 @@ def attention(
             The default is 1.
         k_scale: The same for k.
         v_scale: The same for v.
+        key_indices: int32 or int64, (batch, seq_q, top_k): the keys that each query may see, in all
+            heads. A negative entry is skipped, and a repeated one counts again. One past the
+            sequence's end is an error on the CPU, and gives NaN on a GPU. It is for inference only.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
@@ -141,8 +149,8 @@ def attention(
     """
     values = (
         DENSE, q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, dropout,
-        q_offset, key_range, deterministic, batch_invariant, q_scale, k_scale, v_scale, return_lse,
-        out, config,
+        q_offset, key_range, deterministic, batch_invariant, q_scale, k_scale, v_scale, key_indices,
+        return_lse, out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_ATTENTION, q, values)
     return result
@@ -185,6 +193,7 @@ def attention_varlen(
     q_scale: float | Array | None = None,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    key_indices: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -202,6 +211,7 @@ def attention_varlen(
         cu_seqlens_k: The same for keys and values.
         max_seqlen_q: The most queries in a sequence: a hint, which if wrong only costs time.
         max_seqlen_k: The same for keys.
+        key_indices: (total_q, top_k). They count from the first key of the query's sequence.
 
     Returns:
         The output, (total_q, heads, dim_v); with ``return_lse`` also the log-sum-exp,
@@ -210,7 +220,7 @@ def attention_varlen(
     values = (
         PACKED, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window,
         scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, batch_invariant,
-        q_scale, k_scale, v_scale, return_lse, out, config,
+        q_scale, k_scale, v_scale, key_indices, return_lse, out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_VARLEN, q, values)
     return result
@@ -250,6 +260,7 @@ def attention_paged(
     q_scale: float | Array | None = None,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    key_indices: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -274,8 +285,9 @@ def attention_paged(
         cu_seqlens_q: int32 or int64, (batch + 1,). Request ``r`` has the queries from entry ``r``
             up to entry ``r + 1``.
         batch_invariant: As in ``attention``, whose bits it then gives.
-        check: Waits for the stream, and refuses a length, page, offset or scale that is out of
-            range.
+        key_indices: Positions in the request, shaped as q but with top_k for its last two axes.
+        check: Waits for the stream, and refuses a length, page, offset, index or scale that is out
+            of range.
 
     Returns:
         The output, shaped as q but with dim_v; with ``return_lse`` also the log-sum-exp,
@@ -288,7 +300,7 @@ def attention_paged(
     values = (
         PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
         window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale, k_scale, v_scale,
-        return_lse, out, config, check,
+        key_indices, return_lse, out, config, check,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_PAGED, q, values)
     return result
@@ -296,9 +308,9 @@ def attention_paged(
 
 def append_kv(
     k_cache: Array,
-    v_cache: Array,
+    v_cache: Array | None,
     k: Array,
-    v: Array,
+    v: Array | None,
     *,
     seqlens_k: Array | None = None,
     page_table: Array | None = None,
@@ -319,10 +331,10 @@ def append_kv(
 
     Args:
         k_cache: As in ``attention_paged``.
-        v_cache: As in ``attention_paged``.
+        v_cache: As in ``attention_paged``, or None if the values are a part of the keys.
         k: New keys, (batch, seq, kv_heads, dim) or, with ``cu_seqlens`` or ``slots``,
             (total, kv_heads, dim).
-        v: New values, likewise with dim_v.
+        v: New values, likewise with dim_v, or None with ``v_cache``.
         seqlens_k: int32 or int64, (batch,): each request's keys, the new ones included.
         page_table: As in ``attention_paged``.
         cu_seqlens: int32 or int64, (batch + 1,). Request ``r`` has the tokens from entry ``r`` up
@@ -345,6 +357,8 @@ def append_kv(
     if type(rotary_interleaved) is not bool or type(check) is not bool:
         rotary_interleaved = as_bool("rotary_interleaved", rotary_interleaved)
         check = as_bool("check", check)
+    if (v_cache is None) != (v is None):
+        raise TypeError("only one of v_cache and v is None, but it must be both or neither")
     if (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("only one of rotary_cos and rotary_sin is given, but it must be both")
     if slots is None:

@@ -127,10 +127,12 @@ def _stage_results(staged: StagedCall[Any], call: Call, results: Results) -> Res
 def append_kv(framework: Framework[Any], append: Append) -> None:
     stage = Stage(framework, "k_cache", append.k_cache)
     views: dict[str, Any] = {}
-    for name in ("k_cache", "v_cache"):
+    names = "k" if append.v is None else "kv"
+    caches = [f"{name}_cache" for name in names]
+    for name in caches:
         views[name] = stage.cache_view(name, getattr(append, name))
         framework.check_writable(name, getattr(append, name))
-    for name in ("k", "v"):
+    for name in names:
         tokens = getattr(append, name)
         views[name] = stage.view(name, tokens)
         # Tokens of another rank or width are left as they are, to be refused as such.
@@ -145,8 +147,8 @@ def append_kv(framework: Framework[Any], append: Append) -> None:
             views[name] = stage.add_operand(name, getattr(append, name))
 
     _core.append_kv(append._replace(**views), framework.current_stream(append.k_cache))
-    framework.note_write(append.k_cache)
-    framework.note_write(append.v_cache)
+    for name in caches:
+        framework.note_write(getattr(append, name))
 
 
 def merge(framework: Framework[Array], parts: Merge) -> tuple[Array, Array]:

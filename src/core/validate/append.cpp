@@ -139,7 +139,7 @@ void check_written_cache(Argument name, const ConstView& cache, const AppendCall
 }  // namespace
 
 AppendProblem check_append(const AppendCall& call) {
-  const auto& [k_cache, v_cache, k, v, options, paging, slots] = call;
+  const auto& [k_cache, v_cache, k, v, options, paging, slots, has_values] = call;
   check_cache_pair(k_cache, v_cache, slots != nullptr || paging->page_table);
   check_new_tokens("k", k, k_cache, call);
   check_new_tokens("v", v, v_cache, call);
@@ -148,7 +148,7 @@ AppendProblem check_append(const AppendCall& call) {
                         .device = k_cache.device,
                         .kv_heads = k_cache.shape[2],
                         .dim = k_cache.shape[3],
-                        .dim_v = v_cache.shape[3],
+                        .dim_v = has_values ? v_cache.shape[3] : 0,
                         .k = rows_of(k),
                         .v = rows_of(v),
                         .k_cache = rows_of(k_cache),
@@ -159,9 +159,18 @@ AppendProblem check_append(const AppendCall& call) {
     problem.requests = check_paging(*paging, k, k_cache, kNewKeyNames);
   }
   problem.k_scale = checked_divisor("k_scale", options.k_scale, "k_cache", problem, call);
+  if (!has_values && !std::holds_alternative<std::monostate>(options.v_scale)) {
+    refuse("v_scale"_arg, " is given, but there is no ", "v"_arg, "; ", "k_scale"_arg,
+           " scales the whole of ", "k"_arg);
+  }
   problem.v_scale = checked_divisor("v_scale", options.v_scale, "v_cache", problem, call);
   if (options.rotary) problem.rotary = checked_rotary(*options.rotary, call);
   check_written_cache("k_cache", k_cache, call);
+  if (!has_values) return problem;
+  if (problem.v_cache == problem.k_cache && !k_cache.empty()) {
+    refuse("v_cache"_arg, " begins where ", "k_cache"_arg, " does; for a latent cache, give no ",
+           "v_cache"_arg, " and no ", "v"_arg);
+  }
   check_written_cache("v_cache", v_cache, call);
   check_apart("v_cache", v_cache, "k_cache", k_cache);
   return problem;

@@ -10,8 +10,6 @@
 namespace tileattn {
 namespace {
 
-using device::kLargestHeadDim;
-
 constexpr std::int64_t kGpuLongestSequence = std::int64_t{1} << 30;
 
 /// The rank of q, and the axes of each tensor as messages spell them.
@@ -119,13 +117,13 @@ device::Fp8 check_dtypes(const Inputs& inputs) {
   return device::Fp8::qkv;
 }
 
-void check_gpu_limits(Argument name, const ConstView& view) {
+void check_gpu_limits(Argument name, const ConstView& view, int largest_dim) {
   if (view.dtype == DType::fp32) {
     refuse_type(name, " has dtype fp32, but the GPU takes fp16 and bf16; convert the inputs");
   }
   const Sizes sizes = sizes_of(view);
-  if (sizes.dim > kLargestHeadDim) {
-    refuse(name, " has head dim ", sizes.dim, ", but the GPU takes at most ", kLargestHeadDim);
+  if (sizes.dim > largest_dim) {
+    refuse(name, " has head dim ", sizes.dim, ", but the GPU takes at most ", largest_dim);
   }
   if (sizes.seq > kGpuLongestSequence) {
     refuse(name, " is ", sizes.seq, " tokens long, but the GPU takes at most 2^30");
@@ -161,8 +159,8 @@ Problem check_inputs(const Inputs& inputs) {
   const device::Fp8 fp8 = check_dtypes(inputs);
   check_sizes_agree(inputs);
   if (on_gpu(q)) {
-    check_gpu_limits("q", q);
-    check_gpu_limits(keys.v_name, v);
+    check_gpu_limits("q", q, device::kLargestHeadDim);
+    check_gpu_limits(keys.v_name, v, device::kLargestValueDim);
   }
 
   const Sizes queries = sizes_of(q);

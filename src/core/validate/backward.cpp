@@ -111,6 +111,8 @@ BackwardProblem check_backward(const BackwardCall& call) {
   if (tensors.k.dtype == DType::e4m3) {
     refuse_type("k"_arg, " has dtype e4m3, which is for inference only and has no backward");
   }
+  if (call.options.key_indices)
+    refuse("key_indices"_arg, " is given, but it is for inference only and has no backward");
   BackwardProblem problem{check_inputs(inputs_of(call))};
   check_tensors(problem, call);
   const auto gradients = gradients_of(tensors);

@@ -61,6 +61,16 @@ void for_each_page(const Cache& cache, int64_t request, Span keys, F f) {
   }
 }
 
+void check_pages(const Cache& cache, int64_t request, Span keys) {
+  for_each_page(cache, request, keys, [](int64_t /*page*/, Span /*rows*/) {});
+}
+
+/// By so many queries from `position` on. Its end may lie before its beginning.
+Span seen_keys(const Problem& problem, int64_t position, int64_t queries, int64_t length) {
+  return {problem.lookback ? std::max<int64_t>(position - *problem.lookback, 0) : 0,
+          problem.causal ? std::min(position + queries + problem.lookahead, length) : length};
+}
+
 struct WrittenRows {
   int64_t page;
   Span rows;
@@ -108,6 +118,32 @@ void for_each_sequence(const Requests& requests, const Strided& cu_seqlens_k, F 
   }
 }
 
+/// Also checks the page of each key that its query sees.
+void check_index_entries(const Problem& problem) {
+  const int64_t used = used_sequences(problem.batch, problem.cu_seqlens_q, problem.cu_seqlens_k);
+  const Strided& indices = problem.key_indices;
+  for_each_sequence(requests_of(problem), problem.cu_seqlens_k, [&](int64_t sequence) {
+    const Span rows = token_rows(problem.cu_seqlens_q, sequence, used, problem.seq_q);
+    const Span keys = key_rows(problem, sequence, used);
+    const int64_t length = keys.end - keys.begin;
+    const int64_t offset = q_offset_of(problem, sequence, length - (rows.end - rows.begin));
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const Span seen = seen_keys(problem, offset + row - rows.begin, 1, length);
+      for (int64_t entry = 0; entry < problem.top_k; ++entry) {
+        const int64_t key =
+            read_index(indices, sequence, row * indices.row_stride + entry * indices.key_stride);
+        if (key >= length) {
+          refuse("key_indices"_arg, "[", problem.packed() ? "" : concat(sequence, ", "), row, ", ",
+                 entry, "] is ", key, ", but sequence ", sequence, " has only ", length,
+                 " keys; a negative entry is skipped");
+        }
+        if (key >= seen.begin && key < seen.end)
+          check_pages(problem.cache, sequence, {key, key + 1});
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void check_entries(const Problem& problem, bool is_strict) {
@@ -118,16 +154,16 @@ void check_entries(const Problem& problem, bool is_strict) {
       check_scale_entries("v_scale", problem.v_scale, sequence, problem.kv_heads);
     });
   }
-  if (!problem.paged()) return;
-  for_each_request(
-      requests_of(problem), kQueryNames, is_strict,
-      [&](int64_t request, int64_t length, int64_t queries) {
-        const int64_t offset = q_offset_of(problem, request, length - queries);
-        const Span seen{
-            problem.lookback ? std::max<int64_t>(offset - *problem.lookback, 0) : 0,
-            problem.causal ? std::min(offset + queries + problem.lookahead, length) : length};
-        for_each_page(problem.cache, request, seen, [](int64_t /*page*/, Span /*rows*/) {});
-      });
+  if (problem.paged()) {
+    for_each_request(requests_of(problem), kQueryNames, is_strict,
+                     [&](int64_t request, int64_t length, int64_t queries) {
+                       if (problem.top_k) return;
+                       const int64_t offset = q_offset_of(problem, request, length - queries);
+                       check_pages(problem.cache, request,
+                                   seen_keys(problem, offset, queries, length));
+                     });
+  }
+  if (problem.top_k) check_index_entries(problem);
 }
 
 void check_entries(const AppendProblem& problem, bool is_strict) {

@@ -38,6 +38,7 @@ struct AppendCall {
   const AppendOptions& options;
   const Paging* paging = nullptr;  ///< either this or `slots` is given
   const Slots* slots = nullptr;
+  bool has_values = true;  ///< otherwise v_cache and v repeat k_cache and k
 };
 
 /// Any layout of k and v passes, so that the Python layer can refuse bad input before it copies.

@@ -22,7 +22,9 @@ Problem problem_of(const Shape& shape, int gpu) {
   const auto view = [&](const Axes& axes) {
     return ConstView::contiguous(&shape, shape.dtype, axes, Device::cuda(gpu));  // never read
   };
-  Problem problem = check_inputs({view(queries), view(keys), view(keys), {.causal = shape.causal}});
+  ConstView values = view(keys);
+  values.shape[3] = std::min<std::int64_t>(keys[3], device::kLargestValueDim);
+  Problem problem = check_inputs({view(queries), view(keys), values, {.causal = shape.causal}});
   problem.q.data = problem.k.data = problem.v.data = nullptr;
   problem.out = {nullptr, problem.q.batch_stride, problem.q.row_stride, problem.q.head_stride};
   return problem;

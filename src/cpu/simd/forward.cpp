@@ -91,12 +91,17 @@ template <class Element>
 void forward_as(const Problem& problem, Schedule& schedule) {
   Panels<SingleQuery> single_queries(problem, min(schedule.task_rows(), kMaxSingleQueries));
   Panels<QueryPanel> panels(problem, schedule.task_rows());
-  KeyTile tile(problem);
+  KeyTile tile(problem, schedule.most_chosen());
   Products products;
+  Buffer<Index> chosen(max<Index>(schedule.most_chosen(), 0));
 
   Task task{};
   KvSplit split{};
   while (schedule.next(task, split)) {
+    if (schedule.most_chosen() >= 0) {
+      choose_keys(problem, task.sequence, task.first_row / task.rows, &chosen[0]);
+      split.keys = task.sequence.keys;
+    }
     const Operands<Element> operands(problem, task);
     if constexpr (kMaxSingleQueries > 0) {
       if (operands.has_single_queries()) {

@@ -15,8 +15,10 @@ class KeyTile {
  public:
   static Index capacity(const Problem& problem) { return min<Index>(problem.seq_k, kTileKeys); }
 
-  explicit KeyTile(const Problem& problem)
-      : keys_(capacity(problem), problem.dim), values_(capacity(problem), problem.dim_v) {}
+  /// key_indices may repeat keys, and so name more than there are.
+  explicit KeyTile(const Problem& problem, Index most_chosen = 0)
+      : keys_(clamp(most_chosen, capacity(problem), kTileKeys), problem.dim),
+        values_(clamp(most_chosen, capacity(problem), kTileKeys), problem.dim_v) {}
 
   /// Takes `keys`, after `lead` rows of zeros. Those after them, up to `prefetch_end`, are wanted
   /// next.

@@ -19,7 +19,11 @@ class Operands : public TaskRows {
   using TaskRows::TaskRows;
 
   [[nodiscard]] KeyRun run_from(Index key) const {
-    return key_run(problem_->cache, sequence().batch, sequence().first_key + key);
+    const Index* const chosen = sequence().chosen;
+    KeyRun run = key_run(problem_->cache, sequence().batch,
+                         sequence().first_key + (chosen != nullptr ? chosen[key] : key));
+    if (chosen != nullptr) run.keys = 1;
+    return run;
   }
 
   /// Calls `visit` with the RowSources of a run's keys and of its values.

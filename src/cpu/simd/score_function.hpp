@@ -38,6 +38,7 @@ struct RowTerms {
   float slope;
   Index bias_offset;  ///< of key 0, in elements
   Index mask_offset;
+  const Index* chosen;  ///< as in its Sequence
 };
 
 struct Transformed {
@@ -90,11 +91,15 @@ class ScoreFunction {
                                    Index left) const {
     if (has_alibi_) {
       const Floats lanes = __builtin_convertvector(lane_numbers(), Floats);
-      scores -= row.slope * abs(static_cast<float>(row.position - key) - lanes);
+      Floats distances = static_cast<float>(row.position - key) - lanes;
+      for (int i = 0; row.chosen != nullptr && i < min<Index>(left, kLanes); ++i)
+        distances[i] = static_cast<float>(row.position - row.chosen[key + i]);
+      scores -= row.slope * abs(distances);
     }
-    if (has_bias_) scores += load_along_keys(problem_->bias, row.bias_offset, key, left);
+    if (has_bias_)
+      scores += load_along_keys(problem_->bias, row.bias_offset, row.chosen, key, left);
     if (has_mask_) {
-      const Floats keeps = load_along_keys(problem_->mask, row.mask_offset, key, left);
+      const Floats keeps = load_along_keys(problem_->mask, row.mask_offset, row.chosen, key, left);
       scores = keeps == 0 ? broadcast(-kInfinity) : scores;
     }
     return scores;

@@ -110,4 +110,16 @@ inline Floats load_along_keys(const Strided& tensor, Index row_offset, Index key
   }
 }
 
+/// The same where `key` counts the entries of a list of `chosen` keys, unless that is null.
+inline Floats load_along_keys(const Strided& tensor, Index row_offset, const Index* chosen,
+                              Index key, Index left) {
+  if (chosen == nullptr) [[likely]] {
+    return load_along_keys(tensor, row_offset, key, left);
+  }
+  Floats values{};
+  for (int i = 0; i < min<Index>(left, kLanes); ++i)
+    values[i] = load_along_keys(tensor, row_offset, chosen[key + i], 1)[0];
+  return values;
+}
+
 }  // namespace tileattn::cpu::TILEATTN_ISA

@@ -33,7 +33,8 @@ class TaskRows {
 
   /// Whether its rows go one by one, which sums in another order than a panel does.
   [[nodiscard]] bool has_single_queries() const {
-    return !problem_->batch_invariant && task_.sequence.queries * group_ <= kMaxSingleQueries;
+    const Index queries = sequence().chosen != nullptr ? 1 : sequence().queries;
+    return !problem_->batch_invariant && queries * group_ <= kMaxSingleQueries;
   }
 
   /// A panel's keys begin at a multiple of this within their tile. Batch invariance needs that of
@@ -93,7 +94,8 @@ class TaskRows {
     return {.position = position(row),
             .slope = entry_of(problem_->alibi_slopes, row, 0),
             .bias_offset = offset(problem_->bias, row),
-            .mask_offset = offset(problem_->mask, row)};
+            .mask_offset = offset(problem_->mask, row),
+            .chosen = sequence().chosen};
   }
 
   [[nodiscard]] bool may_hide_keys() const { return problem_->mask || problem_->bias; }
@@ -105,7 +107,8 @@ class TaskRows {
     for (Index row = rows() - 1; row >= 0 && sum_of_lanes(~is_visible) != 0; --row) {
       const auto differs = [&](const Strided& operand, float hiding) -> Ints {
         if (!operand) return ~Ints{};
-        return load_along_keys(operand, offset(operand, row), key, left) != hiding;
+        return load_along_keys(operand, offset(operand, row), sequence().chosen, key, left) !=
+               hiding;
       };
       const auto lane_of = [&](Index end) { return static_cast<int>(clamp(end - key, 0, kLanes)); };
       const Span seen = seen_keys(row);

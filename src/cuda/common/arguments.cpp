@@ -40,6 +40,16 @@ device::PerScore per_score(const Strided& operand) {
           .in_pairs = is_aligned && operand.key_stride == 1};
 }
 
+device::KeyIndices key_indices_of(const Problem& problem) {
+  const device::PerScore entries = per_score(problem.key_indices);
+  return {entries.rows.data,
+          entries.rows.batch_stride,
+          entries.rows.row_stride,
+          entries.key_stride,
+          static_cast<int>(problem.top_k.value_or(0)),
+          problem.key_indices.dtype == DType::int64};
+}
+
 device::Reach reach_of(const Problem& problem) {
   constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max() / 2;
   return {problem.lookback.value_or(kUnbounded), problem.causal ? problem.lookahead : kUnbounded};
@@ -141,6 +151,7 @@ device::ForwardProblem forward_arguments(const Problem& problem, const ProblemSh
                 in_bytes<char>(problem.row_sums, sizeof(device::RowSum))},
       .scales = {scale_of(problem.q_scale), scale_of(problem.k_scale), scale_of(problem.v_scale),
                  problem.softcap == 0 && !problem.bias && !problem.scales_first()},
+      .key_indices = key_indices_of(problem),
   };
 }
 

@@ -98,12 +98,14 @@ double memory_time_of_key(const ProblemShape& shape) {
 }
 
 double tiled_forward_time(const ProblemShape& shape, int sms) {
-  return overlapped(Tiling(shape, 128, 128).estimate(sms).time, memory_time(shape));
+  const int size = shape.is_wide() ? 64 : 128;
+  return overlapped(Tiling(shape, size, size).estimate(sms).time, memory_time(shape));
 }
 
 Tiling::Estimate Tiling::estimate(int sms, int slots) const {
   Estimate result{};
-  const double launches = kLaunch + (shape_.features.paged ? kCheckingPages : 0);
+  const double launches =
+      kLaunch + (shape_.features.paged && !shape_.features.sparse ? kCheckingPages : 0);
   const float size = split_size();
   result.time = expected_time(shape_, [&](const Batch& batch) {
     const TileWork work = work_of(batch);
@@ -143,6 +145,7 @@ double Tiling::total_time() const {
 
 // The score function takes a warp's rows for one head's.
 int Tiling::queries() const {
+  if (shape_.features.sparse) return 1;
   const int step = shape_.features.scores_differ_by_head() ? 16 : 1;
   return rows_ / heads_ / step * step;
 }
@@ -166,6 +169,7 @@ double Tiling::block_time() const {
   constexpr double kCopiedKey = 10.5e-3;  // for the warps that copy rows, however narrow
   constexpr double kWidenedElement = 70e-6;
   constexpr double kUnalignedKey = 9.5e-3;  // for TMA, if rows do not begin with a sector
+  if (shape_.is_wide()) return wide_block_time();
   const int columns = shape_.d_head() + device::value_width(shape_.d_head(), shape_.variant());
   const double of_gemms = 0.1e-6 * static_cast<double>(columns * size_of(shape_.q_dtype()));
   const double of_score =
@@ -178,22 +182,34 @@ double Tiling::block_time() const {
   return keys_ * std::max(of_key, shape_.dim % 16 == 0 ? 0 : kUnalignedKey);
 }
 
+/// Its softmax is hidden, but its 64 rows ask much of the L2 unless a cluster shares their keys.
+double Tiling::wide_block_time() const {
+  constexpr double kOfColumn = 1.25e-3;
+  constexpr double kBytesPerSm = 44e3;
+  const bool is_shared = heads_ == 1 && !shape_.ragged() && !shape_.needs_row_copies();
+  const double loads = static_cast<double>(keys_ * shape_.key_bytes()) / kBytesPerSm;
+  return std::max(kOfColumn * (shape_.d_head() + device::kLargestValueDim), is_shared ? 0 : loads);
+}
+
 TileWork Tiling::work_of(const Batch& batch) const {
   const auto head_tiles =
       static_cast<double>(shape_.kv_heads * device::ceil_div<std::int64_t>(shape_.group(), heads_));
   const bool is_banded = shape_.features.causal && shape_.lookback;
   const double band =
       is_banded ? static_cast<double>(*shape_.lookback + shape_.lookahead) : HUGE_VAL;
+  const auto top_k = static_cast<double>(shape_.top_k);
   const auto blocks_of = [&](double keys) {
-    return std::ceil(std::max(std::min(keys, band + queries()), 1.0) / keys_);
+    return std::ceil(
+        std::max(shape_.features.sparse ? top_k : std::min(keys, band + queries()), 1.0) / keys_);
   };
   TileWork work{};
   work.is_one_sequence = shape_.batch == 1;
   for (const auto [count, rows, keys] : batch) {
     if (count == 0) continue;
     // Sequences of mixed lengths waste half a tile each.
-    const double per_head = shape_.packed() && count > 1 ? std::max(rows / queries() + 0.5, 1.0)
-                                                         : std::ceil(rows / queries());
+    const double per_head = shape_.packed() && count > 1 && queries() > 1
+                                ? std::max(rows / queries() + 0.5, 1.0)
+                                : std::ceil(rows / queries());
     const double tiles = count * head_tiles * per_head;
     const double longest = blocks_of(keys);
     const double shortest =
@@ -202,7 +218,8 @@ TileWork Tiling::work_of(const Batch& batch) const {
     work.blocks += static_cast<float>(tiles * (longest + shortest) / 2);
     work.padded_blocks += static_cast<float>(tiles * longest);
     work.longest = std::max(work.longest, static_cast<int>(longest));
-    work.memory += static_cast<float>(count * std::min(keys, band + rows)) * key_memory();
+    const double read = std::min(keys, shape_.features.sparse ? rows * top_k : band + rows);
+    work.memory += static_cast<float>(count * read) * key_memory();
   }
   return work;
 }

@@ -78,6 +78,7 @@ class Tiling {
 
  private:
   [[nodiscard]] double block_time() const;
+  [[nodiscard]] double wide_block_time() const;
   [[nodiscard]] device::TileWork work_of(const Batch& batch) const;
 
   const ProblemShape& shape_;

@@ -66,8 +66,8 @@ class KernelFamily {
   [[nodiscard]] virtual const char* obstacle(const ProblemShape& shape,
                                              const runtime::Gpu& gpu) const = 0;
 
-  /// Whether it can read the problem's KV cache or e4m3. If not, it gives way even where it was
-  /// named.
+  /// Whether it can read the problem's KV cache, e4m3 or key_indices. If not, it gives way even
+  /// where it was named.
   [[nodiscard]] virtual bool reads_inputs(const ProblemShape& /*shape*/) const { return true; }
 
   /// Whether it may run although the caller has named a tiled family or a config.

@@ -47,6 +47,8 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.invariant, "invariant", ".invariant = true"},
       {variant.folded, "folded", ".folded = true"},
       {variant.scattered, "scattered", ".scattered = true"},
+      {variant.latent, "latent", ".latent = true"},
+      {variant.sparse, "sparse", ".sparse = true"},
       {variant.long_rows, "long", ".long_rows = true"},
       {variant.fp8 == Fp8::kv, "fp8kv", ".fp8 = Fp8::kv"},
       {variant.fp8 == Fp8::qkv, "fp8", ".fp8 = Fp8::qkv"},

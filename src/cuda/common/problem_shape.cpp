@@ -32,6 +32,7 @@ device::Variant features_of(const Problem& problem) {
           .dropout = problem.seed != nullptr,
           .saves = problem.saves,
           .invariant = problem.batch_invariant,
+          .sparse = problem.top_k.has_value(),
           .fp8 = problem.fp8};
 }
 
@@ -40,7 +41,7 @@ device::Variant features_of(const Problem& problem) {
 std::size_t ProblemShape::hash() const {
   std::size_t hash = 0;
   for (const std::int64_t field :
-       {batch, seq_q, seq_k, heads, dim, longest_q(), lookback.value_or(-1),
+       {batch, seq_q, seq_k, heads, dim, top_k, longest_q(), lookback.value_or(-1),
         std::int64_t{features.causal}, std::int64_t{features.invariant},
         std::int64_t{has_workspace}, std::int64_t{is_backward}}) {
     hash = (hash + field) * 0x9e3779b97f4a7c15;
@@ -49,7 +50,7 @@ std::size_t ProblemShape::hash() const {
 }
 
 std::int64_t ProblemShape::key_bytes() const {
-  return (dim + dim_v) * size_of(has_fp8_keys() ? DType::e4m3 : dtype);
+  return (dim + (is_latent ? 0 : dim_v)) * size_of(has_fp8_keys() ? DType::e4m3 : dtype);
 }
 
 int ProblemShape::fewest_widening_queries() const {
@@ -60,7 +61,9 @@ int ProblemShape::fewest_widening_queries() const {
 std::int64_t ProblemShape::widened_keys() const {
   constexpr std::int64_t kMostBytes = 256 << 20;
   constexpr std::int64_t kLargestBlock = 256;
-  if (features.fp8 != device::Fp8::kv || !has_workspace || seq_k == 0) return 0;
+  if (features.fp8 != device::Fp8::kv || !has_workspace || seq_k == 0 || is_wide() ||
+      features.sparse)
+    return 0;
   const int fewest = fewest_widening_queries();
   const std::int64_t queries = std::min(longest_q(), packed() ? seq_q - batch + 1 : seq_q);
   if (queries < fewest || (features.causal && lookback && *lookback + lookahead < fewest)) return 0;
@@ -98,31 +101,37 @@ device::Variant ProblemShape::checked_variant() const {
 ProblemShape shape_of(const Problem& problem) {
   // A paged call has no hints, but this is how a packed batch of only decodes looks.
   const bool has_query_each = problem.paged() && problem.packed() && problem.seq_q == problem.batch;
-  return {.dtype = problem.dtype,
-          .batch = problem.batch,
-          .seq_q = problem.seq_q,
-          .seq_k = problem.seq_k,
-          .heads = problem.heads,
-          .kv_heads = problem.kv_heads,
-          .dim = problem.dim,
-          .dim_v = problem.dim_v,
-          .max_seqlen_q = has_query_each ? 1 : problem.max_seqlen_q,
-          .max_seqlen_k = problem.max_seqlen_k,
-          .lookback = problem.lookback,
-          .lookahead = problem.lookahead,
-          .features = features_of(problem),
-          .is_top_left = problem.q_offset == 0,
-          .has_key_range = static_cast<bool>(problem.key_range),
-          .has_workspace = problem.workspace != nullptr,
-          .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
-          .has_numbered_rows = (!problem.paged() && problem.fp8 != device::Fp8::kv) ||
-                               scattered_cache(problem).has_value(),
-          .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
+  // Hidden keys are cleared as keys and as values, each at its own time.
+  const bool is_latent = problem.k.data != nullptr && problem.is_latent() && !problem.bias &&
+                         !problem.mask && device::hopper::is_wide(static_cast<int>(problem.dim));
+  return {
+      .dtype = problem.dtype,
+      .batch = problem.batch,
+      .seq_q = problem.seq_q,
+      .seq_k = problem.seq_k,
+      .heads = problem.heads,
+      .kv_heads = problem.kv_heads,
+      .dim = problem.dim,
+      .dim_v = problem.dim_v,
+      .max_seqlen_q = has_query_each ? 1 : problem.max_seqlen_q,
+      .max_seqlen_k = problem.max_seqlen_k,
+      .lookback = problem.lookback,
+      .lookahead = problem.lookahead,
+      .top_k = problem.top_k.value_or(0),
+      .features = features_of(problem),
+      .is_top_left = problem.q_offset == 0,
+      .has_key_range = static_cast<bool>(problem.key_range),
+      .is_latent = is_latent,
+      .has_workspace = problem.workspace != nullptr,
+      .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
+      .has_numbered_rows = (!problem.paged() && problem.fp8 != device::Fp8::kv && !problem.top_k) ||
+                           scattered_cache(problem).has_value(),
+      .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
 }
 
 ProblemShape shape_of(const BackwardProblem& problem) {
   ProblemShape shape = shape_of(static_cast<const Problem&>(problem));
-  shape.features.saves = false;
+  shape.features.saves = shape.is_latent = false;
   shape.has_tma_strides &= suits_tma(problem.d_out);
   shape.is_backward = true;
   shape.wants_d_bias = static_cast<bool>(problem.d_bias);
@@ -188,7 +197,7 @@ ProblemShape typical_shape(const ProblemClass& kind) {
           .seq_q = length,
           .seq_k = length,
           .dim = kind.d_head,
-          .dim_v = kind.d_head,
+          .dim_v = device::value_width(kind.d_head, {}),
           .features = {.causal = kind.causal, .fp8 = is_fp8 ? device::Fp8::qkv : device::Fp8::none},
           .is_typical = true};
 }

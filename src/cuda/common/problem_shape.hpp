@@ -11,7 +11,7 @@
 #include "core/problem.hpp"
 #include "device/shared/element.hpp"
 #include "device/shared/forward_arguments.hpp"
-#include "device/shared/variant.hpp"
+#include "device/shared/hopper_rules.hpp"
 
 namespace tileattn::cuda {
 
@@ -28,12 +28,14 @@ struct ProblemShape {
   std::optional<std::int64_t> max_seqlen_q = std::nullopt, max_seqlen_k = std::nullopt;
   std::optional<std::int64_t> lookback = std::nullopt;
   std::int64_t lookahead = 0;
+  std::int64_t top_k = 0;  ///< if the features are sparse
 
   /// The options that are on. What follows from the sizes is left to variant().
   device::Variant features = {};
 
   bool is_top_left = false;  ///< the first query has the first key's position
   bool has_key_range = false;
+  bool is_latent = false;  ///< V is the first columns of K, in a head that is wide enough to gain
   /// It stands for its class, and so gets the class's plain tiles whatever the costs.
   bool is_typical = false;
   bool has_workspace = true;
@@ -70,7 +72,7 @@ struct ProblemShape {
   [[nodiscard]] DType q_dtype() const {
     return features.fp8 == device::Fp8::qkv ? DType::e4m3 : dtype;
   }
-  /// Of a key and its value, in one head.
+  /// Of a key and its value, in one head. A latent value takes none.
   [[nodiscard]] std::int64_t key_bytes() const;
 
   /// With the head dims that a kernel takes.
@@ -78,6 +80,7 @@ struct ProblemShape {
 
   /// The width of the tiles of q and k.
   [[nodiscard]] int d_head() const;
+  [[nodiscard]] bool is_wide() const { return device::hopper::is_wide(d_head()); }
   [[nodiscard]] device::Element element() const { return device::element_of(*this); }
 
   /// For a kernel that copies with TMA, which fills up narrow tiles by itself.
@@ -86,9 +89,11 @@ struct ProblemShape {
   /// For a kernel that must check the columns of a narrow head.
   [[nodiscard]] device::Variant checked_variant() const;
 
-  /// Whether the keys must be widened, or TMA cannot copy them in runs that share a page.
+  /// Whether the keys must be widened or gathered, or TMA cannot copy them in runs that share a
+  /// page.
   [[nodiscard]] bool needs_row_copies() const {
-    return features.fp8 == device::Fp8::kv || (features.paged && !has_aligned_pages);
+    return features.fp8 == device::Fp8::kv || features.sparse ||
+           (features.paged && !has_aligned_pages);
   }
   /// How many e4m3 keys the Hopper family can widen beforehand, if that may pay. It does for a
   /// sequence with so many queries.

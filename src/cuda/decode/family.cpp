@@ -107,6 +107,7 @@ device::Divisor divisor(int64_t value) { return device::Divisor(static_cast<int>
 const char* DecodeFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& /*gpu*/) const {
   const device::Variant& features = shape.features;
   if (shape.is_backward || features.saves || features.dropout) return "is for inference";
+  if (features.sparse) return "takes no key_indices";
   if (features.invariant && features.hides_keys())
     return "has other blocks than a mask or a bias leaves room for";
   if (!shape.has_workspace) return "needs a workspace";

@@ -57,7 +57,7 @@ device::Variant variant_for(const ProblemShape& shape) {
 const char* ShortFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   static_assert(ShortConfig::kMostKeys == 64 && ShortConfig::kLargestHeadDim == 128);
   if (shape.packed() || shape.features.paged) return "takes no packed batch and no KV cache";
-  if (shape.has_fp8_keys()) return "takes no e4m3";
+  if (shape.has_fp8_keys() || shape.features.sparse) return "takes no e4m3 and no key_indices";
   // Its one block gives the bits of any other family's first.
   if (shape.is_typical ||
       (shape.features.invariant && (shape.is_backward || shape.features.hides_keys())))

@@ -26,6 +26,9 @@ class AmpereFamily final : public TiledFamily {
                                       const runtime::Gpu& gpu) const override;
   [[nodiscard]] Config config_for(const ProblemShape& shape,
                                   const runtime::Gpu& gpu) const override;
+  [[nodiscard]] bool reads_inputs(const ProblemShape& shape) const override {
+    return !shape.features.sparse;
+  }
   [[nodiscard]] ProblemClass class_for(const ProblemShape& shape) const override;
   [[nodiscard]] Config adapted(const Config& config, device::Variant features) const override;
   [[nodiscard]] std::vector<Config> space(Space space, DType dtype, int d_head) const override;

@@ -210,7 +210,10 @@ double AmpereFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
 Config AmpereFamily::config_for(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   const bool is_short =
       time_in_smallest_tiles(shape, gpu) < kCostOnHopper * tiled_forward_time(shape, gpu.sm_count);
-  return is_short ? smallest(shape.dtype, shape.d_head()) : TiledFamily::config_for(shape, gpu);
+  const Config usual = TiledFamily::config_for(shape, gpu);
+  // Where the invariant blocks of a wide head do not fit, no other family takes that head.
+  const bool is_too_large = shape.is_wide() && !broken_rule(usual, gpu).empty();
+  return is_short || is_too_large ? smallest(shape.dtype, shape.d_head()) : usual;
 }
 
 Config AmpereFamily::default_config(const ProblemClass& kind, const runtime::Gpu& gpu) const {

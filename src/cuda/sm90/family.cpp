@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "cuda/common/arguments.hpp"
 #include "device/shared/decode_arguments.hpp"
@@ -20,12 +21,21 @@ using ForwardArguments = device::HopperForwardArguments;
 constexpr KernelTemplate kForward{"hopper_forward", "sm90/forward.cuh",
                                   "HopperForward<$config, $variant>"};
 
+constexpr KernelTemplate kWideForward{"hopper_wide_forward", "sm90/wide/forward.cuh",
+                                      "HopperWideForward<$config, $variant>"};
+
 constexpr KernelTemplate kCombine{"hopper_combine", "sm90/combine.cuh",
                                   "CombineTiles<$config, $variant>"};
 
 device::Folding in_workspace(device::Folding folding, const Call& call) {
   if (folding.slots.capacity > 0) folding.slots.data = call.workspace() + kLineBytes;
   return folding;
+}
+
+/// Only the kernel for wide heads takes longer runs, where the pages allow them.
+int page_run(const Cache& cache, const HopperConfig& config) {
+  if (!hopper::is_wide(config.d_head)) return device::kPageRun;
+  return cache.table ? static_cast<int>(std::gcd(cache.page_size, config.B_c)) : config.B_c;
 }
 
 ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
@@ -54,8 +64,10 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
   if (variant.scattered) {
     arguments.scattered = scattered_cache(problem).value();
   } else {
-    maps.like_k(arguments.k, problem.k, problem.dim, config.B_c);
-    of_values.like_k(arguments.v, problem.v, problem.dim_v, config.B_c);
+    arguments.page_run = page_run(problem.cache, config);
+    const int rows = problem.paged() ? arguments.page_run : config.B_c;
+    maps.like_k(arguments.k, problem.k, problem.dim, rows);
+    if (!variant.latent) of_values.like_k(arguments.v, problem.v, problem.dim_v, rows);
   }
   return arguments;
 }
@@ -66,7 +78,9 @@ ForwardArguments forward_arguments(const Call& call, const HopperConfig& config,
 Multicast choose_multicast(const ProblemShape& shape, const HopperConfig& config, int blocks) {
   if (config.cluster == 1 || shape.features.hides_keys()) return Multicast::none;
   if (shape.group() % 2 == 0) return Multicast::heads;
-  const bool wastes_little = blocks >= 64 || (blocks % 2 == 0 && !shape.features.causal);
+  // Wide heads are bound by their loads, and so gain more.
+  const bool wastes_little =
+      blocks >= (shape.is_wide() ? 4 : 64) || (blocks % 2 == 0 && !shape.features.causal);
   return wastes_little ? Multicast::blocks : Multicast::none;
 }
 
@@ -161,19 +175,20 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
 }  // namespace
 
 const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
-  static_assert(hopper::kLargestHeadDim == 256);
   if (gpu.capability != 90) return "needs compute capability 9.0";
-  if (shape.d_head() > hopper::kLargestHeadDim) return "takes head dims up to 256";
+  if (shape.is_backward && shape.is_wide()) return "has a backward pass for head dims up to 256";
   if (shape.has_tma_strides || shape.features.paged) return nullptr;
   return shape.is_backward ? "needs strides of q, k, v and d_out from 0 to 2^39"
                            : "needs strides of q, k and v from 0 to 2^39";
 }
 
 bool HopperFamily::reads_inputs(const ProblemShape& shape) const {
-  if (!shape.features.paged && !shape.has_fp8_keys()) return true;
+  if (!shape.features.paged && !shape.has_fp8_keys() && !shape.features.sparse) return true;
+  if (shape.features.sparse && (!shape.is_wide() || shape.features.alibi)) return false;
   if (shape.features.hides_keys()) return false;
   // The decode kernel would not round P as the FP8 GEMMs do.
-  if (shape.q_dtype() == DType::e4m3 && (shape.d_head() % 64 != 0 || shape.features.invariant))
+  if (shape.q_dtype() == DType::e4m3 &&
+      (shape.d_head() % 64 != 0 || shape.is_wide() || shape.features.invariant))
     return false;
   return shape.has_tma_strides && shape.batch > 0 && (shape.features.paged || shape.seq_k > 0) &&
          (shape.has_numbered_rows || !shape.needs_row_copies());
@@ -188,10 +203,13 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
       device::DecodeConfig::kWarpRows / std::bit_ceil<std::uint64_t>(shape.group());
   with_folding.max_decode_queries =
       std::min(shape.max_decode_queries, std::max(static_cast<int>(one_pass), 1));
-  const auto folded =
-      plan.is_config_forced ? std::nullopt : choose_tiles(*this, with_folding, gpu).folded;
+  const auto folded = plan.is_config_forced && !shape.features.sparse
+                          ? std::nullopt
+                          : choose_tiles(*this, with_folding, gpu).folded;
   device::Variant variant = shape.needs_row_copies() ? shape.checked_variant() : shape.variant();
   variant.scattered = shape.needs_row_copies();
+  variant.latent = shape.is_latent;
+  variant.causal |= variant.sparse;  // only the loaders look at positions
   if (folded) {
     shape = with_folding;
     plan.config = folded->config;
@@ -204,7 +222,8 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const bool is_dense = variant.batching == device::Batching::dense;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
-  const KernelSpec spec = forward_kernel(kForward, config, variant);
+  const KernelSpec spec =
+      forward_kernel(shape.is_wide() ? kWideForward : kForward, config, variant);
   const bool splits = folded && folded->slots > 0;
   if (splits) {
     plan.workspace_bytes =
@@ -245,7 +264,8 @@ Footprint HopperFamily::footprint(const Config& config, device::Variant variant)
   return {fields.B_r,
           fields.B_c,
           hopper::threads(fields),
-          hopper::shared_plan(fields, variant.invariant).bytes,
+          hopper::is_wide(fields.d_head) ? hopper::kSharedLimit
+                                         : hopper::shared_plan(fields, variant.invariant).bytes,
           1,
           fields.persistent};
 }

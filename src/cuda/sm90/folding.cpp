@@ -17,10 +17,11 @@ constexpr double kWorthFewerHeads = 0.98;           // which waste more on reque
 int split_rows_per_sm(const ProblemShape& shape) {
   constexpr int kUsual = 768;  // more splits gain little
   if (!shape.has_workspace) return 0;
-  if (!shape.features.invariant) return kUsual;
+  const int usual = shape.is_wide() ? kUsual / 4 : kUsual;
+  if (!shape.features.invariant) return usual;
   // Each segment needs a slot. Under a window the scheduler's count of them would be too rough, and
   // a split takes dropout's gain before its merge.
-  return shape.lookback || shape.features.dropout ? 0 : 2 * kUsual;
+  return shape.lookback || shape.features.dropout ? 0 : 2 * usual;
 }
 
 /// What a folded call takes beyond the estimate for its tiles, in microseconds.
@@ -90,7 +91,10 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
     return Tiling(shape, block.B_r, block.B_c).estimate(gpu.sm_count).time;
   };
   ForwardTiles best{.time = plain_time(plain)};
-  if (shape.is_typical) return best;
+  // Plain tiles cannot take key_indices. A wide head on a cache has no decode kernel beside them.
+  const bool must_fold = shape.features.sparse || (shape.is_wide() && shape.features.paged);
+  if (must_fold) best.time = HUGE_VAL;
+  if (shape.is_typical && !must_fold) return best;
 
   const bool has_known_lengths = !shape.ragged();
   const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;
@@ -98,7 +102,7 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
     const Tiling tiling = fullest_tiling(shape, family.footprint(config, shape.features));
     const int most_slots = split_rows_per_sm(shape) / config.B_r * gpu.sm_count;
     const Tiling::Estimate estimate = tiling.estimate(gpu.sm_count, most_slots);
-    if (tiling.heads() == 1 && estimate.slots == 0) continue;
+    if (tiling.heads() == 1 && estimate.slots == 0 && !must_fold) continue;
     // Large tiles are too coarse to even out the load by splits.
     if (config.B_r > 128 && estimate.slots > 0 && !estimate.is_even) continue;
     const double time = estimate.time + overhead(shape, config, estimate);

@@ -68,6 +68,17 @@ HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features
   return config;
 }
 
+HopperConfig wide_config(DType dtype, int d_head) {
+  return {.dtype = dtype,
+          .d_head = d_head,
+          .B_r = device::hopper::kWarpgroupRows,
+          .B_c = device::hopper::kWarpgroupRows,
+          .stages = device::hopper::kWideStages,
+          .q_in_registers = true,
+          .pingpong = false,
+          .cluster = 2};
+}
+
 }  // namespace
 
 HopperConfig tallest_config(DType dtype, int d_head) {
@@ -82,6 +93,7 @@ double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) co
 }
 
 Config HopperFamily::default_config(const ProblemClass& kind, const runtime::Gpu& /*gpu*/) const {
+  if (device::hopper::is_wide(kind.d_head)) return wide_config(kind.dtype, kind.d_head);
   if (kind.dtype == DType::e4m3)
     return fp8_config(kind.d_head, kind.lengths == LengthClass::lengthy ||
                                        (kind.d_head == 64 && kind.lengths == LengthClass::medium));
@@ -130,6 +142,7 @@ Config HopperFamily::config_for(const ProblemShape& shape, const runtime::Gpu& g
 
 Config HopperFamily::adapted(const Config& config, device::Variant features) const {
   HopperConfig fields = *config.get_if<HopperConfig>();
+  if (device::hopper::is_wide(fields.d_head)) return fields;
   if (fields.dtype == DType::e4m3) {
     if (needs_registers(features) && (fields.B_r > 128 || fields.d_head > 128))
       fields.q_in_registers = false;
@@ -161,10 +174,12 @@ Config HopperFamily::adapted(const Config& config, device::Variant features) con
 
 std::vector<Config> HopperFamily::space(Space space, DType dtype, int d_head) const {
   if (space != Space::hopper) return {};
-  if (d_head > device::hopper::kLargestHeadDim) {
-    refuse("the hopper space has no configs of d_head ", d_head,
-           ": the family takes head dims up to ", device::hopper::kLargestHeadDim,
-           "; for wider heads use the full space");
+  if (device::hopper::is_wide(d_head)) {
+    if (dtype == DType::e4m3) return {};
+    std::vector candidates{wide_config(dtype, d_head)};
+    vary(candidates, &HopperConfig::cluster, {1, 2});
+    vary(candidates, &HopperConfig::persistent, {true, false});
+    return {candidates.begin(), candidates.end()};
   }
   std::vector candidates{HopperConfig{.dtype = dtype, .d_head = d_head}};
   vary(candidates, &HopperConfig::B_r, {128, 192});

@@ -54,7 +54,6 @@ void TensorMaps::like_out(device::TensorMap& map, const Rows<const void>& rows,
 void TensorMaps::like_k(device::TensorMap& map, const Rows<const void>& rows, std::int64_t dim,
                         int box_rows) const {
   const Problem& problem = call.problem;
-  if (problem.paged()) box_rows = device::kPageRun;
   const device::Range visible =
       is_ragged ? device::Range{0, static_cast<int>(problem.seq_k)}
                 : call.arguments.whole.visible<with_any_window(device::Variant{})>();

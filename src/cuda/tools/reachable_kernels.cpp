@@ -61,7 +61,8 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
   Shapes shapes;
   for (const int dim : head_dims_within(kind.d_head, filters)) {
     ProblemShape plain = typical_shape(kind);
-    plain.dim = plain.dim_v = dim;
+    plain.dim = dim;
+    plain.dim_v = std::min(dim, device::kLargestValueDim);
     shapes.push_back(plain);
     for (const std::string& words : filters.features) shapes.push_back(with_features(plain, words));
   }
@@ -82,6 +83,10 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
                    shape.dim_v = std::min(shape.dim_v, most.second);
                  });
   for (ProblemShape& shape : shapes) shape = shape.padded();
+  branch(shapes, {true}, [](ProblemShape& shape, bool on) {
+    shape.is_latent =
+        on && shape.is_wide() && shape.dim_v <= shape.dim && !shape.features.hides_keys();
+  });
   if (kind.dtype == DType::e4m3)
     branch(shapes, {DType::fp16}, [](ProblemShape& shape, DType of_out) { shape.dtype = of_out; });
   branch(shapes, {true}, [](ProblemShape& shape, bool is_negative) {
@@ -273,7 +278,8 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
     for (const ProblemClass& kind : kinds) {
       for (const ProblemShape& shape : shapes_of(kind, filters)) {
         if (!can_run(shape, gpu, preferences)) continue;
-        const bool backward = filters.backward && !shape.has_fp8_keys();
+        const bool backward = filters.backward && !shape.has_fp8_keys() && !shape.features.sparse &&
+                              !shape.is_latent && shape.dim <= device::kLargestValueDim;
         for (const auto& call : calls_like(shape, backward)) add(make_plan(call, gpu, preferences));
         for (const auto& call : small_calls_like(shape, backward))
           std::ranges::for_each(special_plans(call, gpu, preferences), add);
@@ -285,7 +291,7 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
 
 int widest_head_on(const runtime::Gpu& gpu) {
   constexpr int kWidest = device::kLargestHeadDim;
-  return broken_rule_on(gpu, default_config(kWidest, gpu)).empty() ? kWidest : kWidest / 2;
+  return broken_rule_on(gpu, default_config(kWidest, gpu)).empty() ? kWidest : 256;
 }
 
 }  // namespace tileattn::cuda

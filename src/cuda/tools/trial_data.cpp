@@ -90,7 +90,7 @@ void TrialData::poison_output() { output_.fill(std::byte{0xff}); }
 bool TrialData::output_is_right() const {
   double squared_error = 0;
   double squared_size = 0;
-  std::vector<std::byte> row(shape_.dim * kOutputBytes);
+  std::vector<std::byte> row(shape_.dim_v * kOutputBytes);
   for (const auto& [offset, values] : expected_) {
     output_.download(row, offset * kOutputBytes);
     const std::vector<float> found = widened(row, shape_.dtype);
@@ -127,7 +127,7 @@ TrialData::Row TrialData::expected_row(std::int64_t batch, std::int64_t query,
   const std::vector<float> q = input_rows(q_start, 1, 0);
   const std::vector<float> k = input_rows(k_start, keys, shape_.k.row_stride);
   const std::vector<float> v = input_rows(k_start + k_elements_, keys, shape_.v.row_stride);
-  Row row{q_start, std::vector<float>(shape_.dim)};
+  Row row{q_start, std::vector<float>(shape_.dim_v)};
 
   // The one query, with just the keys that it sees.
   Problem problem = shape_;

@@ -34,6 +34,11 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"dropout", "dropout", [](ProblemShape& s) { s.features.dropout = true; }},
     {"paged", "", [](ProblemShape& s) { s.features.paged = true; }},
     {"batch_invariant", "batch_invariant", [](ProblemShape& s) { s.features.invariant = true; }},
+    {"key_indices", "key_indices",
+     [](ProblemShape& s) {
+       s.features.sparse = true;
+       s.top_k = s.seq_k;
+     }},
     {"fp8_kv", "k_scale",
      [](ProblemShape& s) { s.features.fp8 = std::max(s.features.fp8, device::Fp8::kv); }},
 });
@@ -86,7 +91,7 @@ std::vector<const Feature*> parse_features(std::string_view combination) {
 
 bool excludes(const Feature& one, const Feature& other) {
   if (other.option.empty()) return false;
-  if (one.word == "fp8_kv") return other.word == "dropout";
+  if (one.word == "fp8_kv" || one.word == "key_indices") return other.word == "dropout";
   if (one.word == "paged") return !takes_option(kPagedCall, other.option);
   // key_range also stands for a tensor of offsets, which packed calls take.
   if (one.word == "varlen")

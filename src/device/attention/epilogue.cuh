@@ -45,7 +45,7 @@ __forceinline__ void write_output(const Output& output, SharedTile<Layout> stagi
                                   Rows rows, Columns columns, int first_column, u32 own) {
   char* const corner = problem.out.at(tile.batch, tile.head, tile.first_query_row() + first_query) +
                        bytes_of(kElement, first_column);
-  if constexpr (kVariant.folded) {
+  if constexpr (requires { rows.offset(problem.out, 0); }) {
     const auto find = [&](int row) {
       return FoundRow{rows.offset(problem.out, row), rows.holds(row)};
     };

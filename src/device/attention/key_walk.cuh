@@ -21,6 +21,11 @@ struct KeyWalk {
     return {blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries).from(first_key))};
   }
 
+  /// With key_indices, the blocks are of their entries.
+  static __forceinline__ KeyWalk over_entries(int count) {
+    return {blocks_meeting<kKeys>({0, max_of(count, 1)}), {}};
+  }
+
   /// The block from which its KV splits count back. Those of an invariant walk are its segments.
   [[nodiscard]] __forceinline__ int end_of_splits() const {
     return kVariant.invariant ? round_up(blocks.end, segment_blocks(kKeys)) : blocks.end;

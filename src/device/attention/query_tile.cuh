@@ -53,6 +53,21 @@ struct QueryTile : SequenceHead<kElement, kVariant> {
     return tile;
   }
 
+  /// For a whole warp: the one query in that row of q. The head is left to the caller.
+  static __forceinline__ QueryTile of_row(const ForwardProblem& problem, int batch, int row) {
+    const int used = used_sequences<kVariant>(problem);
+    if constexpr (kPacked) {
+      const auto rows_of = [&](int part) {
+        const auto [begin, end] = rows_of_part(problem, used, part);
+        return end - begin;
+      };
+      batch = find_item(row, problem.ragged.batch_size + 2, rows_of).index - 1;
+    }
+    QueryTile tile = of_sequence(problem, batch, used);
+    tile.first_query = row - tile.first_query_row();
+    return tile;
+  }
+
   /// Whether the decode kernel takes its sequence, if that kernel runs.
   [[nodiscard]] __forceinline__ bool is_decoded(const ForwardProblem& problem) const {
     return this->is_in_batch(problem) && this->own_sequence.queries <= problem.pages.most_decoded;

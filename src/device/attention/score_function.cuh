@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device/attention/score_operand.cuh"
-#include "device/attention/sequence_head.cuh"
+#include "device/attention/visible_keys.cuh"
 
 namespace tileattn::device {
 
@@ -170,5 +170,26 @@ class ScoreFunction {
   ScoreOperand<Scores, 1> mask_;
   u64 key_flags_;
 };
+
+/// The same for one product, in a kernel whose keys are not consecutive.
+template <Element kElement, Variant kVariant>
+__forceinline__ float single_score(const ForwardProblem& problem, const Scalars& scalars,
+                                   const SequenceHead<kElement, kVariant>& sequence, int head,
+                                   int query, int key, float score) {
+  if constexpr (kVariant.softcap) score = ptx::tanh(score * scalars.before_cap);
+  if constexpr (kVariant.bias != Bias::none) {
+    const char* const bias = entry_of(problem.bias, sequence, head, query, key);
+    score = ptx::fma(score, scalars.before_bias,
+                     load_number<kElement>(bias, kVariant.bias == Bias::fp32));
+  } else if constexpr (kVariant.scales_first) {
+    score = ptx::multiply(score, scalars.before_bias);
+  }
+  if constexpr (kVariant.alibi) {
+    const float slope = read_of_head<kElement>(problem.slopes, sequence.batch, head) / scalars.unit;
+    const auto distance = static_cast<float>(query - key + sequence.own_sequence.offset);
+    score = ptx::fma(-slope, ptx::abs(distance), score);
+  }
+  return keeps_key(problem, sequence, head, query, key) ? score : -ptx::infinity();
+}
 
 }  // namespace tileattn::device

@@ -122,6 +122,8 @@ class OnlineSoftmax {
     return {max_[i], reduce_quad(sum_[i], [](float a, float b) { return a + b; }) / kLargestP};
   }
 
+  [[nodiscard]] __forceinline__ float running_max(int i) const { return max_[i]; }
+
   /// What is still to be multiplied into a score to make it an exponent.
   [[nodiscard]] __forceinline__ float unit() const { return scalars_.unit_log2; }
 

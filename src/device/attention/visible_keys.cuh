@@ -50,6 +50,29 @@ __forceinline__ bool has_nan(const Result& result) {
   return !(sum <= ptx::infinity());
 }
 
+/// Of a bias or a mask, in any `head` of the sequence.
+template <class Head>
+__forceinline__ const char* entry_of(const PerScore& operand, const Head& sequence, int head,
+                                     int query, int key) {
+  return operand.rows.at(sequence.batch, head, query) +
+         (sequence.first_key_row() + key) * operand.key_stride;
+}
+
+/// Whether neither the mask nor a bias of -inf hides the key from that query.
+template <Element kElement, Variant kVariant>
+__forceinline__ bool keeps_key(const ForwardProblem& problem,
+                               const SequenceHead<kElement, kVariant>& sequence, int head,
+                               int query, int key) {
+  bool is_kept = true;
+  if constexpr (kVariant.mask != Mask::none)
+    is_kept = ptx::load_bits<1>(entry_of(problem.mask, sequence, head, query, key)) != 0;
+  if constexpr (kVariant.bias != Bias::none) {
+    is_kept &= load_number<kElement>(entry_of(problem.bias, sequence, head, query, key),
+                                     kVariant.bias == Bias::fp32) != -ptx::infinity();
+  }
+  return is_kept;
+}
+
 /// The rows of a tile of K or V that a mask, or a bias of -inf, hides from the tile's readers.
 /// kThreads threads divide them. It starts its loads when it is made, so make it early.
 ///
@@ -122,18 +145,7 @@ class MaskedKeys {
   }
 
   [[nodiscard]] __forceinline__ bool keeps(int head, int query, int key) const {
-    const auto entry = [&](const PerScore& operand) {
-      return operand.rows.at(first_.batch, head, query) +
-             (first_.first_key_row() + key) * operand.key_stride;
-    };
-    bool is_kept = true;
-    if constexpr (kVariant.mask != Mask::none)
-      is_kept = ptx::load_bits<1>(entry(problem_.mask)) != 0;
-    if constexpr (kVariant.bias != Bias::none) {
-      is_kept &= load_number<kElement>(entry(problem_.bias), kVariant.bias == Bias::fp32) !=
-                 -ptx::infinity();
-    }
-    return is_kept;
+    return keeps_key<kElement>(problem_, first_, head, query, key);
   }
 
   [[nodiscard]] __forceinline__ const Sequence& sequence() const {

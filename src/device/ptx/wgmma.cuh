@@ -50,15 +50,18 @@ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)::"memory");
     TILEATTN_EACH_WIDTH(TILEATTN_WGMMA, "k32.f32.e4m3.e4m3", a_text, a_bindings, "")              \
   }
 
-/// `a` and `b` are descriptors of tiles whose rows run along the inner axis: they hold A and Bᵀ. If
-/// kAcross, they hold Aᵀ and B. Unless `add`, C is overwritten.
-template <Element kElement, bool kAcross = false, int kFragments>
+/// `a` and `b` are descriptors of tiles whose rows run along the inner axis: they hold A and Bᵀ.
+/// One that lies across holds Aᵀ or B. Unless `add`, C is overwritten.
+template <Element kElement, bool kAAcross = false, bool kBAcross = false, int kFragments>
 __forceinline__ void wgmma(float (&c)[kFragments][4], u64 a, u64 b, int add) {
   constexpr int kColumns = 8 * kFragments;
-  static_assert(kElement != Element::e4m3 || !kAcross, "only 16-bit tiles can be transposed");
+  static_assert(kElement != Element::e4m3 || !kBAcross, "only 16-bit tiles can be transposed");
+  static_assert(kBAcross || !kAAcross);
   [[maybe_unused]] u32 unused[3];
-  if constexpr (kAcross) {
+  if constexpr (kAAcross) {
     TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "1, 1")
+  } else if constexpr (kBAcross) {
+    TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "0, 1")
   } else {
     TILEATTN_EACH_WGMMA("%0", TILEATTN_A_IN_SHARED, "0, 0")
   }

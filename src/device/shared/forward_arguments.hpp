@@ -73,6 +73,16 @@ struct PageTable {
   bool has_whole_runs = false;
 };
 
+/// For each query, the keys that it may see.
+struct KeyIndices {
+  const char* data;
+  i64 batch_stride;
+  i64 row_stride;
+  i64 entry_stride;
+  int count;
+  bool is_64_bit;
+};
+
 /// What every family needs to know.
 struct ForwardProblem {
   Tensor<char> out;
@@ -90,6 +100,7 @@ struct ForwardProblem {
   PageTable pages;
   Saved saved;
   Scales scales;
+  KeyIndices key_indices;
 };
 
 /// The thread blocks that look for bad requests after a forward kernel. They are so many that each
@@ -183,6 +194,7 @@ struct HopperForwardArguments {
   Folding folding;
   ScatteredCache scattered;  ///< in place of the maps, if the variant is scattered
   const char* wide_ranges;   ///< if not null, the maps of K and V describe the pool that they index
+  int page_run;              ///< the keys of a box of a cache
 };
 
 }  // namespace tileattn::device

@@ -12,12 +12,17 @@ inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kBarrierBytes = 320;
 inline constexpr int kMailboxBytes = 160;
 inline constexpr int kRetryLogBytes = 512;
-inline constexpr int kLargestHeadDim = 256;
+inline constexpr int kWideStages = 3;
+
+/// Whether the output is too wide for a warpgroup, so that it takes the kernel for wide heads.
+constexpr bool is_wide(int d_head) { return d_head > 256; }
 
 constexpr int consumers(const auto& config) { return config.B_r / kWarpgroupRows; }
 
 /// The consumer warpgroups and the producer's.
-constexpr int threads(const auto& config) { return (consumers(config) + 1) * kWarpgroupThreads; }
+constexpr int threads(const auto& config) {
+  return (is_wide(config.d_head) ? 3 : consumers(config) + 1) * kWarpgroupThreads;
+}
 
 /// The producer gives up its registers, so that the consumers can have more.
 constexpr int producer_registers(int consumers) { return consumers == 2 ? 24 : 32; }
@@ -88,7 +93,7 @@ constexpr SharedPlan shared_plan(const auto& config, bool is_invariant = false) 
 /// A ragged tile may begin at a negative row, where TMA cannot store. A bias or a mask leaves no
 /// registers for that beside the plain stores, which an output of other strides needs.
 constexpr bool stores_by_tma(const auto& config, Variant variant) {
-  return variant.batching == Batching::dense && !variant.hides_keys() &&
+  return variant.batching == Batching::dense && !variant.hides_keys() && !is_wide(config.d_head) &&
          shared_plan(config, variant.invariant).output != SharedPlan::panel;
 }
 
@@ -97,13 +102,22 @@ constexpr const char* broken_rule(const auto& config) {
   if (const char* rule = broken_input_rule(config, /*takes_fp8=*/true)) return rule;
   if (is_fp8(config) && (config.d_head % 64 != 0 || config.B_c % 32 != 0))
     return "with e4m3, d_head must be a multiple of 64 and B_c a multiple of 32";
-  if (config.d_head > kLargestHeadDim) return "d_head must be at most 256 in this family";
+  if (config.cluster != 1 && config.cluster != 2) return "cluster must be 1 or 2";
+  if (is_wide(config.d_head)) {
+    if (is_fp8(config)) return "with e4m3, d_head must be at most 256";
+    const bool is_the_one = config.B_r == kWarpgroupRows && config.B_c == kWarpgroupRows &&
+                            config.stages == kWideStages && config.q_in_registers &&
+                            !config.pingpong && !config.overlap;
+    return is_the_one
+               ? nullptr
+               : "above d_head 256, B_r and B_c must be 64, with q_in_registers, 3 stages, and "
+                 "neither pingpong nor overlap";
+  }
   if (config.B_r != 128 && config.B_r != 192) return "B_r must be 128 or 192";
   if (config.B_c < 32 || config.B_c > 256 || config.B_c % 16 != 0) {
     return "B_c must be a multiple of 16 from 32 to 256";
   }
   if (config.stages < 2 || config.stages > 4) return "stages must be 2, 3 or 4";
-  if (config.cluster != 1 && config.cluster != 2) return "cluster must be 1 or 2";
   if (is_fp8(config) && tile_registers(config) + 16 > consumer_registers(consumers(config))) {
     return "its tiles must fit a thread's registers: 5 * B_c / 8 + d_head / 2, plus d_head / 8 "
            "with q_in_registers, must be at most 224, or 144 if B_r is 192";

@@ -12,9 +12,7 @@
 namespace tileattn::device {
 
 /// The keys of a block.
-constexpr int invariant_block_keys(int d_head) {
-  return d_head <= 128 ? 128 : d_head <= 256 ? 64 : 32;
-}
+constexpr int invariant_block_keys(int d_head) { return d_head <= 128 ? 128 : 64; }
 
 /// Longer segments would cost the forward fewer merges, and leave a decode fewer thread blocks.
 inline constexpr int kSegmentKeys = 2048;

@@ -5,15 +5,17 @@
 
 namespace tileattn::device {
 
-inline constexpr int kLargestHeadDim = 512;
+inline constexpr int kLargestValueDim = 512;
+inline constexpr int kLargestHeadDim = 576;  // of q and k, in latent attention
 inline constexpr int kHeadDimStep = 8;  // other head dims are padded before they reach a kernel
 
 /// Tensor cores truncate their sums, which shows in fp16 once they have more terms than this.
 inline constexpr int kLongRowKeys = 16384;
 
-/// The narrowest tile that holds a head dim: 32, 64, 96, 128, 192, 256 or 512. 0 if none does.
+/// The narrowest tile that holds a head dim: 32, 64, 96, 128, 192, 256, 512 or 576. 0 if none does.
 constexpr int native_head_dim(long long dim) {
   if (dim < 1 || dim > kLargestHeadDim) return 0;
+  if (dim > kLargestValueDim) return kLargestHeadDim;
   return round_up(static_cast<int>(dim), dim <= 128 ? 32 : dim <= 256 ? 64 : 256);
 }
 
@@ -26,7 +28,7 @@ constexpr const char* broken_input_rule(const auto& config, bool takes_fp8 = fal
                      : "dtype must be fp16 or bf16; only the hopper family's forward takes e4m3";
   }
   if (config.d_head == 0 || config.d_head != native_head_dim(config.d_head)) {
-    return "d_head must be 32, 64, 96, 128, 192, 256 or 512";
+    return "d_head must be 32, 64, 96, 128, 192, 256, 512 or 576";
   }
   return nullptr;
 }
@@ -64,6 +66,8 @@ struct Variant {
   bool invariant = false;  ///< a forward kernel follows invariance.hpp
   bool folded = false;     ///< a Hopper forward kernel takes a Folding; the batching is not dense
   bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
+  bool latent = false;     ///< V is the first columns of K, and is not loaded again
+  bool sparse = false;     ///< key_indices name the keys
   bool long_rows = false;  ///< the sums over more than kLongRowKeys keys are added up in parts
   Fp8 fp8 = Fp8::none;
   bool scaled = false;       ///< it applies the scales of e4m3 inputs that it does not read itself
@@ -108,7 +112,7 @@ inline constexpr int kSlimValueColumns = 128;
 
 /// Of the tiles of V and O.
 constexpr int value_width(int d_head, Variant variant) {
-  return variant.slim_values ? kSlimValueColumns : d_head;
+  return variant.slim_values ? kSlimValueColumns : min_of(d_head, kLargestValueDim);
 }
 
 }  // namespace tileattn::device

@@ -62,9 +62,18 @@ struct WarpgroupGemm {
   /// C = A Bᵀ. A is a left_operand().
   template <class C, class A, class Layout>
   static __forceinline__ void start_product(C& c, const A& a, SharedTile<Layout> b) {
+    start_product(c, a, b, [](int /*column*/) {});
+  }
+
+  /// The same, and calls before(column) ahead of each step. Starting a step waits for earlier ones.
+  template <class C, class A, class Layout, class Before>
+  static __forceinline__ void start_product(C& c, const A& a, SharedTile<Layout> b, Before before) {
     ptx::fence_wgmma();
 #pragma unroll
-    for (int k = 0; k < Layout::kColumns; k += kStep) multiply(c, a, descriptor(b, 0, k), k);
+    for (int k = 0; k < Layout::kColumns; k += kStep) {
+      before(k);
+      multiply(c, a, descriptor(b, 0, k), k);
+    }
     ptx::commit_wgmma();
   }
 
@@ -76,7 +85,8 @@ struct WarpgroupGemm {
     ptx::fence_wgmma();
 #pragma unroll
     for (int k = 0; k < BLayout::kRows; k += 16) {
-      ptx::wgmma<kElement, true>(c.fragments[0], descriptor(a, k, 0), descriptor(b, k, 0), k > 0);
+      ptx::wgmma<kElement, true, true>(c.fragments[0], descriptor(a, k, 0), descriptor(b, k, 0),
+                                       k > 0);
     }
     ptx::commit_wgmma();
   }
@@ -98,6 +108,19 @@ struct WarpgroupGemm {
     ptx::commit_wgmma();
   }
 
+  /// The same with A in shared memory.
+  template <class C, class ALayout, class BLayout>
+  static __forceinline__ void start_adding(C& c, SharedTile<ALayout> a, SharedTile<BLayout> b,
+                                           bool is_first = false) {
+    pin(c);
+    ptx::fence_wgmma();
+#pragma unroll
+    for (int k = 0; k < BLayout::kRows; k += 16) {
+      add_columns<0>(c, descriptor(a, 0, k), b, k, k > 0 || !is_first);
+    }
+    ptx::commit_wgmma();
+  }
+
   /// Waits for the GEMM into C, after which `kLater` more were started.
   template <int kLater, class C>
   static __forceinline__ void finish(C& c) {
@@ -107,6 +130,15 @@ struct WarpgroupGemm {
 
  private:
   static constexpr int kStep = 32 / bytes_of(kElement);
+
+  /// One step along the inner axis, for C from column kFirst on. A wgmma takes up to 256.
+  template <int kFirst, class C, class Layout>
+  static __forceinline__ void add_columns(C& c, u64 a, SharedTile<Layout> b, int k, bool adds) {
+    constexpr int kColumns = min_of(C::kColumns - kFirst, 256);
+    auto& part = reinterpret_cast<float (&)[kColumns / 8][4]>(c.fragments[0][kFirst / 8]);
+    ptx::wgmma<kElement, false, true>(part, a, descriptor(b, k, kFirst), adds);
+    if constexpr (kFirst + kColumns < C::kColumns) add_columns<kFirst + kColumns>(c, a, b, k, adds);
+  }
 
   /// One step along the inner axis.
   template <class C, class A>

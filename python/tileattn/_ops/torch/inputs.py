@@ -57,6 +57,8 @@ def refuse_missing_gradients(call: Call) -> None:
         refuse_gradients("attention_paged", named_arguments(call))
     elif is_fp8(call.k):
         refuse_gradients("attention on float8_e4m3fn", named_arguments(call))
+    elif call.key_indices is not None:
+        refuse_gradients("attention with key_indices", named_arguments(call))
     if call.alibi_slopes is not None and any_requires_grad([call.alibi_slopes]):
         raise ValueError(
             "alibi_slopes requires grad, but the slopes get no gradient; "

@@ -285,7 +285,7 @@ def _register() -> None:
     )
     define(
         "append_kv",
-        "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
+        "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor? rotary_cos, "
         "Tensor? rotary_sin, bool rotary_interleaved, Tensor? seqlens_k, Tensor? page_table, "
         "Tensor? cu_seqlens, bool check, Tensor? slots=None, Tensor? k_scales=None, "
         "float? k_scale=None, Tensor? v_scales=None, float? v_scale=None) -> ()",

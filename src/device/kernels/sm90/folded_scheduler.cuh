@@ -86,6 +86,7 @@ class FoldedScheduler {
     if (Traits::kIsMixed && tile.is_in_batch(problem_)) visit(sequence);
     if (sequence.queries == 0 || (Traits::kIsMixed && tile.is_decoded(problem_))) return {};
     const auto seen_by = [&](int begin, int end) {
+      if constexpr (kVariant.sparse) return max_of(problem_.key_indices.count, 1);
       const Range keys =
           sequence.seen_by_any<kVariant>({max_of(begin, 0), min_of(end, sequence.queries)});
       return keys.begin < keys.end ? keys.end - keys.begin : 1;
@@ -176,7 +177,9 @@ class FoldedScheduler {
     tile.first_query = sequence.queries - (from_end + 1) * folding_.queries.value();
 
     const Range queries{tile.first_query, tile.first_query + folding_.queries.value()};
-    const auto walk = Traits::Walk::over(sequence, queries, queries, -Traits::spare_keys(sequence));
+    const auto walk = kVariant.sparse ? Traits::Walk::over_entries(problem_.key_indices.count)
+                                      : Traits::Walk::over(sequence, queries, queries,
+                                                           -Traits::spare_keys(sequence));
     producer.wait_if_early();
     if (most_splits == 1) return producer.start({walk, tile, heads});
 

@@ -16,14 +16,13 @@
 #pragma once
 
 #include "device/attention/dropout.cuh"
-#include "device/attention/mask.cuh"
 #include "device/attention/score_function.cuh"
-#include "device/kernels/sm90/folded_rows.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
 #include "device/kernels/sm90/fp8_segments.cuh"
 #include "device/kernels/sm90/hidden_values.cuh"
 #include "device/kernels/sm90/key_loader.cuh"
 #include "device/kernels/sm90/output_staging.cuh"
+#include "device/kernels/sm90/producer_loads.cuh"
 #include "device/kernels/sm90/softmax.cuh"
 #include "device/kernels/sm90/value_transposer.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
@@ -32,7 +31,9 @@ namespace tileattn::device {
 namespace hopper {
 
 template <auto kConfig, Variant kVariant>
-class ForwardConsumer {
+class ForwardConsumer : WarpRows<kConfig, kVariant> {
+  using Base = WarpRows<kConfig, kVariant>;
+  using Base::first_query, Base::own_queries, Base::problem_, Base::warp_, Base::work_;
   using Traits = ForwardTraits<kConfig, kVariant>;
   using WorkTile = typename Traits::WorkTile;
   using Staging = OutputStaging<kConfig, kVariant>;
@@ -44,11 +45,9 @@ class ForwardConsumer {
   /// `warp` counts among the consumers.
   __forceinline__ ForwardConsumer(const HopperForwardArguments& arguments, int warp,
                                   SegmentStorage& storage, HeadScalars<kVariant>& scalars)
-      : arguments_(arguments),
-        problem_(arguments.problem),
-        folding_(arguments.folding),
+      : Base(arguments, warp),
+        arguments_(arguments),
         cluster_size_(Traits::cluster_size(arguments)),
-        warp_(warp),
         q_(shared_.q(kVariant.folded ? 0 : warp / 4)),
         scalars_(scalars),
         softmax_(scalars.get()),
@@ -112,23 +111,6 @@ class ForwardConsumer {
   /// Without `overlap`. A narrower output's products all hide among the exponentials.
   static constexpr bool kSkipsRescaling = Traits::kValueDim > kKeys;
 
-  /// Which of the warp's rows exist.
-  [[nodiscard]] __forceinline__ auto own_rows() const {
-    if constexpr (kVariant.folded) {
-      return FoldedRows{folding_, work_.tile.first_query, first_row(), work_.heads};
-    } else {
-      return Range{0, work_.tile.sequence(problem_).queries}.from(first_query());
-    }
-  }
-
-  [[nodiscard]] __forceinline__ auto own_queries() const {
-    if constexpr (kVariant.folded && !kVariant.scores_differ_by_head()) {
-      return own_rows();
-    } else {
-      return ConsecutiveQueries<Scores>{first_query()};
-    }
-  }
-
   /// Makes the first scores of a work tile that follows no other.
   __forceinline__ void begin(Scores& scores) {
     clear_hidden_k(work_, work_.first_block());
@@ -143,7 +125,7 @@ class ForwardConsumer {
 
   /// From the scores of the tile's first block to the P of its last.
   __forceinline__ void attend(Scores& scores) {
-    if constexpr (kVariant.folded) take_own_head();
+    this->take_own_head();
     HiddenValues::clear_first(work_, shared_, warp_);
     overwrites_output_ = true;
     softmax_.restart();
@@ -229,21 +211,6 @@ class ForwardConsumer {
     const int keys = min_of(last, work_.first_key(work_.blocks.end)) - work_.first_key(block);
     const int summed = Traits::kIsFp8 ? (keys - 1) % (kFp8SegmentBlocks * kKeys) + 1 : keys;
     return static_cast<float>(max_of(summed, kKeys));
-  }
-
-  /// Moves on to the head of the warp's first row. A warp beyond the heads that exist works along,
-  /// and writes nothing.
-  __forceinline__ void take_own_head() {
-    auto& tile = work_.tile;
-    const int before = folding_.place_of(16 * warp_).head;
-    tile.head += min_of(before, work_.heads - 1);
-    work_.heads -= before;
-    if (tile.is_in_batch(problem_)) tile.set_head(problem_, tile.head);
-#pragma unroll
-    for (int i = 0; kVariant.sinks && i < Output::kLaneRows; ++i) {
-      const int later = min_of(own_rows().head_of(Output::row(i)), max_of(work_.heads - 1, 0));
-      sinks_[i] = read_of_head<kElement>(problem_.sinks, tile.batch, tile.head + later);
-    }
   }
 
   /// A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
@@ -393,32 +360,17 @@ class ForwardConsumer {
     if constexpr (kVariant.folded) {
       if (const bool is_idle = work_.heads <= 0; is_idle || work_.slot >= 0) {
         if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
-        if (!is_idle) write_split();
+        if (!is_idle) this->write_split(softmax_, output_);
         return;
       }
     }
     RowResult results[Output::kLaneRows];
-    const auto sink_of = [&](int i) { return kVariant.folded ? sinks_[i] : work_.tile.sink; };
+    const auto sink_of = [&](int i) { return this->sink_of(i); };
     softmax_.template finish<kVariant.sinks>(output_, results, sink_of,
                                              scalars_.gain() * dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
-    write_results(output_, results, staging(), problem_, work_.tile, first_query(), own_rows(),
-                  Below{problem_.dim_v});
-  }
-
-  __forceinline__ void write_split() {
-    PartialOutput<Output, Output::kLaneRows> split{output_};
-    softmax_.finish_split(split);
-    const u32 own = lane_afresh();
-#pragma unroll
-    for (int i = 0; i < Output::kLaneRows; ++i) {
-      if constexpr (kVariant.dropout) split.values.scale_row(i, problem_.dropout.gain);
-      const int row = Output::row(i, own);
-      if (!own_rows().holds(row)) continue;
-      char* const to = folding_.slots.row(work_.slot, 16 * warp_ + row, problem_.dim_v);
-      split.store_row(i, to, problem_.dim_v, Below{problem_.dim_v}, own);
-    }
-    output_ = split.values;  // or both would take registers
+    write_results(output_, results, staging(), problem_, work_.tile, first_query(),
+                  this->own_rows(), Below{problem_.dim_v});
   }
 
   __forceinline__ void take_turn() const {
@@ -434,22 +386,11 @@ class ForwardConsumer {
   [[nodiscard]] __forceinline__ Function score_function(int block) const {
     return {problem_, scalars_.get(), work_.tile, first_query(), work_.first_key(block)};
   }
-  /// The warp's, among those of its head.
-  [[nodiscard]] __forceinline__ int first_row() const {
-    return kVariant.folded ? folding_.place_of(16 * warp_).query : 16 * warp_;
-  }
-  [[nodiscard]] __forceinline__ int first_query() const {
-    return work_.tile.first_query + first_row();
-  }
 
   const HopperForwardArguments& arguments_;
-  const ForwardProblem& problem_;
-  const Folding& folding_;
   u32 cluster_size_;
-  int warp_;
   typename Traits::Shared shared_;
   typename Traits::QPipeline q_;
-  WorkTile work_;
   SharedTile<typename Traits::QLayout> q_shared_;
   OperandOf<Traits::kOperand, 16, Traits::kDim> q_registers_;
   OperandOf<Traits::kOperand, 16, kKeys> p_;
@@ -457,7 +398,6 @@ class ForwardConsumer {
   Softmax softmax_;
   SegmentStorage& storage_;
   Segments segments_;
-  float sinks_[Output::kLaneRows];  // of a folded tile
   Output output_{};
   bool overwrites_output_ = false;  // the next P V does
 };
@@ -487,7 +427,8 @@ struct HopperForward {
     hopper::take_roles<Traits::kConsumers, Traits::kLentRegisters>(
         [&](int warp) __attribute__((always_inline)) {
           if (warp == 0) {
-            hopper::ForwardProducer<kConfig, kVariant>(arguments).run();
+            using Loads = hopper::ProducerLoads<kConfig, kVariant>;
+            hopper::ForwardProducer<Traits, kVariant, Loads>(arguments).run();
           } else if (warp >= 4 - Traits::kTransposers && Traits::kIsFp8) {
             if constexpr (Traits::kIsFp8)
               hopper::transpose_values<kConfig, kVariant>(arguments, 3 - warp);

@@ -1,16 +1,21 @@
-// The producer of the Hopper forward kernel: one thread that announces a block's work tiles and
-// starts the copies of Q. Unless the kernel has loader warps, it starts those of K and V too.
+// The producer of the Hopper forward kernels: one thread that announces a block's work tiles. Its
+// `Loads` start whatever copies the kernel does not leave to loader warps.
 #pragma once
 
 #include "device/kernels/sm90/folded_scheduler.cuh"
-#include "device/kernels/sm90/forward_traits.cuh"
+#include "device/kernels/sm90/forward_work.cuh"
 #include "device/kernels/sm90/tile_scheduler.cuh"
 
 namespace tileattn::device::hopper {
 
-template <auto kConfig, Variant kVariant>
+struct LeftToLoaders {
+  explicit __forceinline__ LeftToLoaders(const HopperForwardArguments& /*arguments*/) {}
+  __forceinline__ void start(const auto& /*work*/) const {}
+  __forceinline__ void finish() const {}
+};
+
+template <class Traits, Variant kVariant, class Loads>
 class ForwardProducer {
-  using Traits = ForwardTraits<kConfig, kVariant>;
   using WorkTile = typename Traits::WorkTile;
   using Tile = typename Traits::Tile;
   using Scheduler = ForwardScheduler<Traits, kVariant, ForwardProducer>;
@@ -20,7 +25,7 @@ class ForwardProducer {
 
  public:
   explicit __forceinline__ ForwardProducer(const HopperForwardArguments& arguments)
-      : arguments_(arguments), q_(shared_.q(0)) {}
+      : arguments_(arguments), loads_(arguments) {}
 
   /// For a whole warp. Its other lanes leave once the scheduler has no use for them.
   __forceinline__ void run() {
@@ -28,7 +33,7 @@ class ForwardProducer {
     ptx::prefetch_map(arguments_.q);
     if constexpr (!kVariant.scattered) {
       ptx::prefetch_map(arguments_.k);
-      ptx::prefetch_map(arguments_.v);
+      if constexpr (!kVariant.latent) ptx::prefetch_map(arguments_.v);
     }
     if (!schedules_early()) follow_earlier_kernels();
 
@@ -45,25 +50,20 @@ class ForwardProducer {
       if (lane() != 0) return;
       Scheduler::ragged(arguments_, used, *this);
     }
-    shared_.mailbox.send(WorkTile{});
-    // An empty work tile makes the consumers finish theirs, and a second in a row ends them.
     if constexpr (Traits::kRetries) {
+      // Consumers that overlap tiles finish theirs at an empty one, and end at a second in a row.
+      if constexpr (Traits::kOverlapsTiles) shared_.mailbox.send(WorkTile{});
       shared_.retries.settle_all([&](const WorkTile& work) { launch(work); });
-      shared_.mailbox.send(WorkTile{});
-      shared_.mailbox.send(WorkTile{});
+      if constexpr (Traits::kOverlapsTiles) shared_.mailbox.send(WorkTile{});
     }
+    shared_.mailbox.send(WorkTile{});
     if (Traits::kIsMixed && ptx::block_index() == 0) ptx::wait_for_earlier_kernels();
-    if (multicasts()) {  // The peer's consumers signal this block until they are done.
-      shared_.k.drain();
-      shared_.v.drain();
-    }
+    loads_.finish();
   }
 
  private:
   static constexpr int kQueries = Traits::kQueries;
   static constexpr bool kSchedulesByWarp = kVariant.folded || Traits::kIsMixed;
-  /// Whether the next Q has room while the consumers are still at the tile before.
-  static constexpr bool kPrefetchesQ = Traits::kShared.q_stages > 1 || kConfig.q_in_registers;
 
   /// Whether the first folded tile is found while earlier kernels still run: it needs no lengths.
   [[nodiscard]] __forceinline__ bool schedules_early() const {
@@ -103,28 +103,16 @@ class ForwardProducer {
 
   __forceinline__ void launch(const WorkTile& work) {
     shared_.mailbox.send(work);
-    const Tile& tile = work.tile;
-    if constexpr (Traits::kLoaders > 0) {
-      load_q(tile);
-      has_started_ = true;
-      if constexpr (!kSchedulesByWarp) await_demand();
-      return;
-    }
-
-    if constexpr (kPrefetchesQ) load_q(tile);
-    work.for_each_block([&](int block) {
-      const Corner keys = corner_of_keys(arguments_.problem, tile, work.first_key(block));
-      shared_.k.load(arguments_.k, keys, fetched_by(0));
-      if (!kPrefetchesQ && block == work.first_block()) load_q(tile);
-      shared_.v.load(arguments_.v, keys, fetched_by(1));
-    });
+    loads_.start(work);
+    has_started_ = true;
+    if constexpr (!kSchedulesByWarp) await_demand();
   }
 
   /// After start(): waits until the loaders want the next work tile. A scheduler that keeps its
   /// whole warp calls this itself, since a lone lane would spin and take issue slots from
   /// consumers.
   __forceinline__ void await_demand() {
-    if constexpr (Traits::kLoaders > 0) {
+    if constexpr (Traits::kHasDemand) {
       if (kSchedulesByWarp ? !ptx::any_lane(has_started_) : !has_started_) return;
       static_cast<void>(shared_.demand.acquire());
       shared_.demand.advance();
@@ -132,33 +120,9 @@ class ForwardProducer {
     }
   }
 
-  __forceinline__ void load_q(const Tile& tile) {
-    const u32 bytes = kVariant.folded
-                          ? bytes_of(Traits::kOperand, Traits::kDim) * arguments_.folding.rows()
-                          : Traits::QLayout::kBytes;
-#pragma unroll
-    for (int ring = 0; ring < Traits::kQRings; ++ring) {
-      const Corner corner{0, tile.first_query + ring * kWarpgroupRows, tile.first_query_row(),
-                          tile.head, tile.batch_entry()};
-      // The KV splits of a tile all want its Q.
-      shared_.q(ring).in_step_with(q_).load(arguments_.q, corner,
-                                            kVariant.folded ? Fetch::alone : Fetch::once, bytes);
-    }
-    q_.advance();
-  }
-
-  [[nodiscard]] __forceinline__ bool multicasts() const {
-    return Traits::cluster_size(arguments_) == 2;
-  }
-
-  [[nodiscard]] __forceinline__ Fetch fetched_by(int sender) const {
-    if (!multicasts()) return Fetch::alone;
-    return cluster_rank() == sender ? Fetch::multicast : Fetch::by_peer;
-  }
-
   const HopperForwardArguments& arguments_;
   typename Traits::Shared shared_;
-  typename Traits::QPipeline q_;  // the first ring; any others keep step with it
+  Loads loads_;
   bool has_started_ = false;
 };
 

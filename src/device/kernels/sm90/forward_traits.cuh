@@ -1,46 +1,35 @@
 // What the producer and the consumers of the Hopper forward kernel agree on.
 #pragma once
 
-#include "device/attention/key_walk.cuh"
-#include "device/attention/query_tile.cuh"
-#include "device/attention/softmax_state.cuh"
+#include "device/kernels/sm90/forward_work.cuh"
 #include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/roles.cuh"
 
 namespace tileattn::device::hopper {
 
 template <auto kConfig, Variant kVariant>
-struct ForwardTraits {
+struct ForwardTraits : ForwardWork<kConfig, kVariant> {
+  using Work = ForwardWork<kConfig, kVariant>;
+  using Work::kDim, Work::kElement, Work::kIsDense, Work::kKeys, Work::kQueries, Work::kRetries,
+      Work::kValueDim, Work::kWidens;
+  using WorkTile = typename Work::WorkTile;
+
   static constexpr Element kOperand = element_of(kConfig);  ///< of the GEMMs
   static constexpr bool kIsFp8 = is_fp8(kConfig);
-  static constexpr Element kElement = !kIsFp8                ? kOperand
-                                      : kVariant.writes_fp16 ? Element::fp16
-                                                             : Element::bf16;
-  /// Whether the loaders widen e4m3 keys and values for 16-bit GEMMs.
-  static constexpr bool kWidens = kVariant.fp8 == Fp8::kv;
-  static_assert(kIsFp8 == (kVariant.fp8 == Fp8::qkv) && (!kWidens || kVariant.scattered));
-  static constexpr int kQueries = kConfig.B_r;
-  static constexpr int kKeys = kConfig.B_c;
-  static constexpr int kDim = kConfig.d_head;
-  static constexpr int kValueDim = value_width(kDim, kVariant);
+  static_assert(kIsFp8 == (kVariant.fp8 == Fp8::qkv));
   static constexpr int kConsumers = consumers(kConfig);
-  static constexpr bool kIsDense = kVariant.batching == Batching::dense;
-  /// Such a batch may mix prefill and decoding. The producer's whole warp finds each tile.
-  static constexpr bool kIsMixed = kVariant.paged && kVariant.batching == Batching::packed;
   static constexpr SharedPlan kShared = shared_plan(kConfig, kVariant.invariant);
   static constexpr bool kStoresByTma = stores_by_tma(kConfig, kVariant);
-  static constexpr bool kRetries = kVariant.hides_keys();
+  static constexpr bool kOverlapsTiles = true;
   /// The warps that load K and V, so that the scheduler can find the next tile meanwhile. If there
   /// are none, it loads them itself.
   static constexpr int kLoaders = kVariant.paged || kWidens ? 3 - int{kIsFp8}
                                   : kIsDense || kRetries    ? 0
                                                             : 1;
+  static constexpr bool kHasDemand = kLoaders > 0;
   static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
   /// The last warps of the producer's warpgroup, which transpose e4m3 values.
   static constexpr int kTransposers = kIsFp8 ? 3 - max_of(kLoaders, 1) : 0;
-  /// The first and the last box that TMA copies may hold hidden keys.
-  static constexpr bool kClearsValues = kVariant.has_uncut_blocks() && !kVariant.scattered;
-  static constexpr bool kMayMulticast = kConfig.cluster == 2 && kIsDense && !kRetries;
   /// Folded tiles have more coordinates than the producer has registers, most of all if it also
   /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
   static constexpr int kLentRegisters = [] {
@@ -62,44 +51,7 @@ struct ForwardTraits {
                                  StagingLayout<kElement, kDim>>::Type;
   using QPipeline = Pipeline<QLayout, kShared.q_stages>;
 
-  using Tile = QueryTile<kElement, kVariant>;
-  using Walk = KeyWalk<kVariant, kKeys>;
-
-  struct WorkTile : Walk {
-    [[nodiscard]] __forceinline__ bool exists() const { return this->blocks.end > 0; }
-    [[nodiscard]] __forceinline__ int first_key(int block) const {
-      return block * kKeys - spare_keys(tile.own_sequence);
-    }
-
-    Tile tile;
-    int heads = 1;  ///< that exist, if it is folded
-    int slot = -1;  ///< for its result, if it is a KV split
-    int is_retry = 0;
-    int filler = 0;  ///< so that it is whole chunks
-  };
   using Retries = RetryLog<WorkTile, 4 * kConsumers>;
-
-  template <int kRows>
-  static __forceinline__ int spare_rows(int length) {
-    return kIsDense ? 0 : rows_before<kRows>(length);
-  }
-  /// Runs in a cache must begin with their page, and invariant blocks with their sequence.
-  static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kVariant.paged || kVariant.scattered || kVariant.invariant
-               ? 0
-               : spare_rows<kKeys>(sequence.visible<kVariant>().end);
-  }
-  static_assert(!((kVariant.paged || kVariant.fp8 != Fp8::none) && kRetries));
-  static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
-
-  /// Whether it runs beside the decode kernel, which has waited for the earlier ones.
-  static __forceinline__ bool joins_decode(const ForwardProblem& problem) {
-    return kIsMixed && problem.pages.most_decoded > 0;
-  }
-
-  static __forceinline__ u32 cluster_size(const HopperForwardArguments& arguments) {
-    return kMayMulticast && arguments.multicast != Multicast::none ? 2 : 1;
-  }
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
@@ -142,7 +94,7 @@ struct ForwardTraits {
       transposed_v.initialise(4 * kConsumers, kTransposers);
       v.initialise((kIsFp8 ? kTransposers : 4 * kConsumers) * cluster_size, kWriters);
       mailbox.initialise(kWarpgroupThreads * kConsumers + kLoaderThreads + 32 * kTransposers);
-      if constexpr (kLoaders > 0) demand.initialise(1);
+      if constexpr (kHasDemand) demand.initialise(1);
       if constexpr (kRetries) retries.initialise();
 #pragma unroll
       for (int ring = 0; ring < kQRings; ++ring) q(ring).initialise(4 * kConsumers / kQRings);

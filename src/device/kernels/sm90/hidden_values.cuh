@@ -16,14 +16,14 @@ class HiddenValues {
   /// Before the P V of the work tile's first block. `warp` counts among the consumers.
   static __forceinline__ void clear_first(const WorkTile& work, const Shared& shared, int warp) {
     if constexpr (kIsNeeded) {
-      const int end = visible_in(work, work.first_block()).end;
+      const int end = work.visible_in(work.first_block()).end;
       clear({end, round_up(end, kBoxKeys)}, shared, warp);
     }
   }
 
   static __forceinline__ void clear_last(const WorkTile& work, const Shared& shared, int warp) {
     if constexpr (kIsNeeded) {
-      const int begin = visible_in(work, work.last_block()).begin;
+      const int begin = work.visible_in(work.last_block()).begin;
       clear({begin / kBoxKeys * kBoxKeys, begin}, shared, warp);
     }
   }
@@ -32,13 +32,6 @@ class HiddenValues {
   /// The warps that transpose e4m3 values clear them on the way.
   static constexpr bool kIsNeeded = Traits::kClearsValues && !Traits::kIsFp8;
   static constexpr int kBoxKeys = kVariant.paged ? kPageRun : Traits::kKeys;
-
-  /// Within the block.
-  static __forceinline__ Range visible_in(const WorkTile& work, int block) {
-    const Range keys =
-        work.tile.own_sequence.template visible<kVariant>().from(work.first_key(block));
-    return {clamp(keys.begin, 0, Traits::kKeys), clamp(keys.end, 0, Traits::kKeys)};
-  }
 
   static __forceinline__ void clear(Range rows, const Shared& shared, int warp) {
     if (rows.begin == rows.end) return;

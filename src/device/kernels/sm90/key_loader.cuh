@@ -57,16 +57,13 @@ class KeyLoader {
   using RunCopy = TileCopy<Layout, kPageRun, 32, const char, kVariant.kv_element(Traits::kElement)>;
   static constexpr int kPassRows = RunCopy<typename Traits::QLayout>::kRowsPerPass;
   static constexpr int kOwnRows = kRuns * kPageRun / kPassRows;  // of which a lane copies a part
-  /// Finding a work tile takes about as long as so many blocks. One that is drawn earlier than that
-  /// might have gone to an idle SM.
-  static constexpr int kBlocksAhead = 2;
 
   template <class F>
   __forceinline__ void for_each_step(const WorkTile& work, Range some, F f) {
     const int steps = work.blocks.end - work.blocks.begin;
 #pragma unroll 1
     for (int step = some.begin; step < some.end; ++step) {
-      if (step == max_of(steps - kBlocksAhead, 0) && first_row_ == 0 && lane() == 0)
+      if (step == max_of(steps - Traits::kBlocksAhead, 0) && first_row_ == 0 && lane() == 0)
         shared_.demand.publish_per_thread();
       f(step);
     }

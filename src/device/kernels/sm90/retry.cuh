@@ -71,17 +71,25 @@ class RetryLog : public Ring<kLoggedTiles, sizeof(WorkTile) + kWarps * sizeof(u3
   static __forceinline__ void clear_hidden(const WorkTile& work, const ForwardProblem& problem,
                                            const Pipeline<Layout, kStages>& tiles, int first_key) {
     if (work.is_retry != 0) [[unlikely]] {
-      auto tile = work.tile.afresh();
-      // A folded tile has fewer heads and queries than these.
-      const int heads = kVariant.folded ? problem.group.value() : 1;
-      if constexpr (kVariant.folded) tile.head = tile.kv_head(problem) * heads;
-      const MaskedKeys<kElement, kVariant, Layout::kRows, 32 * kWarps> hidden(
-          problem, tile, ptx::afresh(first_key), {tile.first_query, tile.first_query + 16 * kWarps},
-          heads);
-      hidden.clear(tiles.acquire());
-      ptx::fence_shared_for_async();
-      ptx::sync_named(1 + kWarps / 4, 32 * kWarps);
+      clear_rows<kElement, kVariant, 32 * kWarps>(work, problem, tiles.acquire(), first_key,
+                                                  16 * kWarps, 1 + kWarps / 4);
     }
+  }
+
+  /// For kThreads threads with a named `barrier`, and a work tile of so many `rows`.
+  template <Element kElement, Variant kVariant, int kThreads, class Layout>
+  static __forceinline__ void clear_rows(const WorkTile& work, const ForwardProblem& problem,
+                                         SharedTile<Layout> keys, int first_key, int rows,
+                                         int barrier) {
+    auto tile = work.tile.afresh();
+    // A folded tile has fewer heads and queries than these.
+    const int heads = kVariant.folded ? problem.group.value() : 1;
+    if constexpr (kVariant.folded) tile.head = tile.kv_head(problem) * heads;
+    MaskedKeys<kElement, kVariant, Layout::kRows, kThreads>(
+        problem, tile, ptx::afresh(first_key), {tile.first_query, tile.first_query + rows}, heads)
+        .clear(keys);
+    ptx::fence_shared_for_async();
+    ptx::sync_named(barrier, kThreads);
   }
 
  private:

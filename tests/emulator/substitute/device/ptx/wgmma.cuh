@@ -19,9 +19,9 @@ inline void pin(u32& /*value*/) {}
 inline void wait_no_sooner_than(float /*sum*/) {}
 inline float after_wait_for(float /*result*/, float value, float /*sum*/) { return value; }
 
-template <Element kElement, bool kAcross = false, int kFragments>
+template <Element kElement, bool kAAcross = false, bool kBAcross = false, int kFragments>
 void wgmma(float (&c)[kFragments][4], u64 a, u64 b, int add, emulator::Site site = {}) {
-  emulator::wgmma({kElement, 8 * kFragments, c[0], nullptr, a, b, kAcross, !kAcross, add != 0},
+  emulator::wgmma({kElement, 8 * kFragments, c[0], nullptr, a, b, kAAcross, !kBAcross, add != 0},
                   site);
 }
 

@@ -1,0 +1,48 @@
+// Top-k attention: each query names the keys that it may see.
+#pragma once
+
+#include "device/attention/request.cuh"
+
+namespace tileattn::device {
+
+/// An entry of key_indices on its way from memory.
+template <class Head>
+class KeyIndex {
+ public:
+  static constexpr int kSkipped = -1;
+  static constexpr int kBad = -2;  ///< it lies past the sequence's end
+
+  KeyIndex() = default;
+
+  /// The entry need not exist, but the query must.
+  __forceinline__ KeyIndex(const ForwardProblem& problem, const Head& head, int query, int entry) {
+    const KeyIndices& indices = problem.key_indices;
+    if (entry < 0 || entry >= indices.count || !head.is_in_batch(problem)) return;
+    const char* address = indices.data + head.batch_entry() * indices.batch_stride +
+                          (head.first_query_row() + query) * indices.row_stride +
+                          entry * indices.entry_stride;
+    index_ = load_index(address, indices.is_64_bit);
+  }
+
+  /// Its number in the sequence, if the query's position lets it see that key.
+  [[nodiscard]] __forceinline__ int key(const ForwardProblem& problem, const Head& head,
+                                        int query) const {
+    constexpr bool kHasOwnKeys = Head::kPacked || Head::kPaged;  // and no key_range
+    const Sequence& sequence = head.own_sequence;
+    if (index_ < 0) return kSkipped;
+    if (index_ >= (kHasOwnKeys ? sequence.keys : problem.whole.keys)) return kBad;
+    const int key = static_cast<int>(index_) - (kHasOwnKeys ? 0 : head.first_key_row());
+    return sequence.seen_by<Head::kOwnVariant>(query).holds(key) ? key : kSkipped;
+  }
+
+ private:
+  i64 index_ = kSkipped;
+};
+
+/// Whether its length makes all queries of the request bad.
+template <class Head>
+__forceinline__ bool has_bad_length(const ForwardProblem& problem, const Head& head) {
+  return Head::kPaged && head.is_in_batch(problem) && exceeds_cache(problem, head.batch);
+}
+
+}  // namespace tileattn::device

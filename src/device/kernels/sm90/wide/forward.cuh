@@ -1,0 +1,287 @@
+// The forward pass for heads of 512 columns, and for latent attention, whose keys have 576.
+//
+// A tile of 64 rows has an output that fills half an SM's registers, and a Q that would leave
+// shared memory only two stages of keys. So one warpgroup holds Q, and the other most of O.
+//
+// Roles     Warpgroup 0 holds the producer, which schedules the work tiles, and three loader warps.
+//           Warpgroup 1 makes S = Q Kᵀ and the softmax, passes P on, and has the first 64 columns
+//           of O. Warpgroup 2 has the other 448. Keys are walked backwards. The two blocks of a
+//           cluster work on tiles with the same keys, and each multicasts half of them.
+// Shared    [ 3 stages ][ the rest of Q ][ each stage's notes ][ mailbox ][ retry log ][ mbarriers
+// ]
+//           A stage holds a work tile's Q, or a block's K and then its V and P. If the variant is
+//           latent, V is there already. The output leaves through the last block's stage.
+// Barriers  Each Event of a stage has an mbarrier. Each consumer warpgroup has a named barrier.
+// A step    P goes on only while the next Q Kᵀ ends. So P V has the tensor cores during the
+// softmax.
+#pragma once
+
+#include "device/attention/score_function.cuh"
+#include "device/kernels/sm90/forward_producer.cuh"
+#include "device/kernels/sm90/wide/loader.cuh"
+#include "device/kernels/sm90/wide/output_columns.cuh"
+
+#ifndef XP_SIG
+#define XP_SIG 128
+#endif
+namespace tileattn::device {
+namespace hopper::wide {
+
+/// Of O. A thread cannot have registers for more than the others.
+inline constexpr int kScorerColumns = 64;
+
+template <auto kConfig, Variant kVariant>
+class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
+  using Base = OutputColumns<kConfig, kVariant, 0, kScorerColumns>;
+  using Base::first_query, Base::kElement, Base::output_, Base::problem_, Base::shared_,
+      Base::softmax_, Base::warp_, Base::work_;
+  using typename Base::Gemm, typename Base::Segments, typename Base::Stages, typename Base::Traits;
+
+ public:
+  using Base::Base;
+
+  __forceinline__ void run() {
+    Stages& stage = shared_.stages;
+    for (; this->receive(); stage.advance()) {
+      const auto q = take_q();
+      int block = work_.first_block();
+      Scores scores;
+      multiply(scores, q, block, [](const Stages& /*last*/) {});
+      softmax_.restart();
+      bool overwrites = true;
+#pragma unroll 1
+      while (true) {
+        store_p(scores, block);
+        this->clear_hidden_values(stage, block);
+        if (block == work_.last_block()) break;
+        multiply(scores, q, --block, [&](const Stages& last) { pass_on(last, overwrites); });
+        overwrites = Segments::begin_with(block);
+        if (overwrites) [[unlikely]] {
+          this->end_segment();
+        }
+      }
+      pass_on(stage, overwrites);
+      Gemm::template finish<0>(output_);
+      this->write(stage);
+    }
+  }
+
+ private:
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kDim = Traits::kDim;
+  static constexpr int kHeldColumns = kDim - Stages::kPanelColumns;
+  /// The other warpgroup needs about as long as the later columns to start its P V.
+  static constexpr int kColumnOfPv = kDim - XP_SIG;
+
+  using Scores = Accumulator<16, kKeys>;
+
+  /// Only this warp's part of a wgmma reads its rows of Q.
+  __forceinline__ auto take_q() const {
+    const Stages& stage = shared_.stages;
+    stage.wait_for(Event::keys);
+    stage.signal(Event::p);
+    signal_scores();
+    auto q = left_operand<kHeldColumns>(stage.template tile<kDim>(), warp_);
+    const u32 from = stage.template tile<kDim>(kHeldColumns).address;
+    constexpr int kWarpBytes = 16 * Stages::Panel::kRowBytes;
+#pragma unroll
+    for (int n = 0; n < kWarpBytes; n += 32 * kChunkBytes) {
+      const u32 offset = warp_ * kWarpBytes + n + lane() * kChunkBytes;
+      ptx::store_shared(Stages::rest_of_q().address + offset, ptx::load_shared(from + offset));
+    }
+    ptx::fence_shared_for_async();
+    ptx::sync_warp();
+    q.tile.address = Stages::rest_of_q().address - bytes_of(kElement, kKeys * kHeldColumns);
+    return q;
+  }
+
+  /// Moves on to the block's stage and makes its scores. It calls late(the stage before) towards
+  /// the end of that GEMM, and then releases that stage.
+  template <class Q, class Late>
+  __forceinline__ void multiply(Scores& scores, const Q& q, int block, Late late) {
+    Stages& stage = shared_.stages;
+    const Stages last = stage;
+    stage.advance();
+    const auto k = stage.template tile<kDim>();
+    stage.wait_for(Event::keys);
+    // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
+    if constexpr (kVariant.bias != Bias::none) this->clear_hidden(k, block);
+    Gemm::start_product(scores, q, k, [&](int column) {
+      if (column == kColumnOfPv) late(last);
+    });
+    Gemm::template finish<0>(scores);
+    pin(output_);
+    signal_scores();
+    this->release(last);
+  }
+
+  __forceinline__ void pass_on(const Stages& stage, bool overwrites) {
+    stage.signal(Event::p);
+    this->start_pv(stage, overwrites);
+  }
+
+  __forceinline__ void signal_scores() const {
+    if constexpr (!kVariant.latent)
+      shared_.stages.template signal<Traits::kMayMulticast>(Event::scores, this->cluster_size_);
+  }
+
+  __forceinline__ void store_p(Scores& scores, int block) {
+    const Stages& stage = shared_.stages;
+    const int first_key = work_.first_key(block);
+    ScoreFunction<kElement, kVariant, Scores>(problem_, this->scalars_.get(), work_.tile,
+                                              first_query(), first_key)
+        .apply_to(scores);
+    if constexpr (kVariant.sparse) {
+      mask_entries(scores);
+    } else if (!work_.unmasked.holds(block)) {
+      mask_columns<kVariant>(scores, work_.tile.sequence(problem_), this->own_queries(), first_key,
+                             {0, kKeys});
+    }
+    auto p = softmax_.template update<false>(scores, output_);
+    if constexpr (kVariant.dropout)
+      DropoutMask<Scores>(problem_, work_.tile, first_query(), first_key).apply_to(p);
+    // The other warps may still be reading columns of K that this one is about to change.
+    if constexpr (kDim > Traits::kValueDim) ptx::sync_named(Base::kBarrier, kWarpgroupThreads);
+    store(stage.p().from_row(16 * warp_), p);
+
+    const bool needs_sums = block == work_.last_block() || Segments::begin_with(block - 1);
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      const float sum = needs_sums ? softmax_.state_of(i).sum : 0;
+      if (lane() % 4 == 0)
+        ptx::store_shared(this->own_state(stage, i), softmax_.running_max(i), sum);
+    }
+    ptx::fence_shared_for_async();
+    ptx::sync_warp();
+  }
+
+  /// The loaders take the groups of 8 entries in turn.
+  __forceinline__ void mask_entries(Scores& scores) const {
+    const Chunk hidden = ptx::load_shared(shared_.stages.hidden());
+    const u32 any = hidden.pairs[0] | hidden.pairs[1] | hidden.pairs[2];
+    if (any == 0) [[likely]] {
+      return;
+    }
+    const bool is_bad = (any & Traits::kBadQuery) != 0;
+    const u32 own = Scores::column(0, lane_afresh());
+    for_each_entry<Scores>([&](int i, int j) {
+      const int group = j / 2;
+      const u32 bits = hidden.pairs[group % kLoaders] >> own;
+      if ((bits & 1U << (group / kLoaders * 8 + j % 2)) != 0) scores(i, j) = -ptx::infinity();
+    });
+    if (is_bad) scores(0, 0) = scores(1, 0) = as_float(kNanBits);
+  }
+};
+
+template <auto kConfig, Variant kVariant>
+class ValueWarp
+    : public OutputColumns<kConfig, kVariant, kScorerColumns, kLargestValueDim - kScorerColumns> {
+  using Base = OutputColumns<kConfig, kVariant, kScorerColumns, kLargestValueDim - kScorerColumns>;
+  using Base::output_, Base::softmax_, Base::work_;
+  using typename Base::Gemm, typename Base::Output, typename Base::Segments, typename Base::Stages;
+
+ public:
+  using Base::Base;
+
+  __forceinline__ void run() {
+    Stages& stage = this->shared_.stages;
+    for (; this->receive(); stage.advance()) {
+      stage.wait_for(Event::p);  // the one that held Q
+      bool overwrites = true;
+      int block = work_.blocks.end;
+#pragma unroll 1
+      do {
+        this->release(stage);
+        stage.advance();
+        stage.wait_for(Event::p);
+        follow_maxima(stage, overwrites);
+        this->clear_hidden_values(stage, --block);
+        this->start_pv(stage, overwrites);
+        Gemm::template finish<0>(output_);
+        overwrites = Segments::begin_with(block - 1) && block > work_.last_block();
+        if (overwrites) [[unlikely]] {
+          take_states(stage);
+          this->end_segment();
+        }
+      } while (block > work_.last_block());
+      take_states(stage);
+      this->write(stage);
+    }
+  }
+
+ private:
+  __forceinline__ void follow_maxima(const Stages& stage, bool is_first) {
+#pragma unroll
+    for (int i = 0; i < Output::kLaneRows; ++i) {
+      const float old = max_[i];
+      max_[i] = load_shared_number(this->own_state(stage, i));
+      if (!is_first && ptx::any_lane(max_[i] > old))
+        output_.scale_row(i, ptx::exp2((old - max_[i]) * softmax_.unit()));
+    }
+  }
+
+  __forceinline__ void take_states(const Stages& stage) {
+    SoftmaxState states[Output::kLaneRows];
+#pragma unroll
+    for (int i = 0; i < Output::kLaneRows; ++i)
+      ptx::load_shared(this->own_state(stage, i), states[i].max, states[i].sum);
+    softmax_.resume(states);
+  }
+
+  float max_[Output::kLaneRows]{};
+};
+
+template <class Consumer, Variant kVariant>
+__forceinline__ void consume(const HopperForwardArguments& arguments, int warp) {
+  typename Consumer::SegmentStorage storage;
+  HeadScalars<kVariant> scalars(arguments.problem);
+  Consumer(arguments, warp, storage, scalars).run();
+}
+
+}  // namespace hopper::wide
+
+template <auto kConfig, Variant kVariant>
+struct HopperWideForward {
+  static_assert(hopper::broken_rule(kConfig) == nullptr, "the config breaks a rule");
+
+  using Arguments = HopperForwardArguments;
+  static constexpr int kThreads = hopper::threads(kConfig);
+  static constexpr int kCtasPerSm = 1;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    namespace wide = hopper::wide;
+    using Traits = wide::Traits<kConfig, kVariant>;
+    if (ptx::thread_index() == 0)
+      typename Traits::Shared().initialise(Traits::cluster_size(arguments));
+    if constexpr (Traits::kMayMulticast) {
+      ptx::sync_cluster();
+    } else {
+      ptx::sync_block();
+    }
+
+    const int own_warp = static_cast<int>(warp());
+    if (own_warp < 4) {
+      ptx::shrink_registers_to<kProducerRegisters>();
+      if (own_warp == 0) {
+        hopper::ForwardProducer<Traits, kVariant, hopper::LeftToLoaders>(arguments).run();
+      } else {
+        wide::Loader<kConfig, kVariant>(arguments, own_warp - 1).run();
+      }
+    } else if (own_warp < 8) {
+      ptx::grow_registers_to<kRegisters - kProducerRegisters - kValueRegisters>();
+      wide::consume<wide::ScoreWarp<kConfig, kVariant>, kVariant>(arguments, own_warp - 4);
+    } else {
+      ptx::grow_registers_to<kValueRegisters>();
+      wide::consume<wide::ValueWarp<kConfig, kVariant>, kVariant>(arguments, own_warp - 8);
+    }
+  }
+
+ private:
+  // ptxas keeps 26 registers of each thread from wgmma, so the consumers have few to spare.
+  static constexpr int kRegisters = 504;
+  static constexpr int kValueRegisters = 256;
+  static constexpr int kProducerRegisters =
+      kConfig.d_head == kLargestHeadDim || kVariant.scores_differ_by_head() ? 24 : 40;
+};
+
+}  // namespace tileattn::device
