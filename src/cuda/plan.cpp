@@ -174,7 +174,7 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
     choose_tiled_family(plan, gpu, preferences).add_launches(plan, gpu);
   if (special != nullptr) {
     special->add_launches(plan, gpu);
-  } else if (shape.features.paged && shape.batch > 0 && !shape.features.sparse) {
+  } else if (shape.features.paged && shape.batch > 0 && !plan.checks_pages) {
     plan.launches.push_back(spoil_bad_requests(shape));
   }
 }

@@ -195,7 +195,7 @@ class Backend:
         `results` stand in for the (out, lse) of the forward, which then saves nothing.
         """
         inputs = [*map(self.place, (q, k, v))]
-        placed = {"config": self.family_for(k, v)} | self.place_options(options)
+        placed = {"config": self.family} | self.place_options(options)
         if results is None:
             out, lse, saved = forward_and_save(*inputs, **placed)
         else:
@@ -234,11 +234,6 @@ class Backend:
         """Only the Hopper family does. Every other kernel widens its inputs."""
         is_fp8_on_gpu = q.dtype == E4M3 and self.on_gpu
         return is_fp8_on_gpu and self.family != "ampere" and newest_family() == "hopper"
-
-    def family_for(self, k, v):
-        """The hopper family has no backward for the widest heads, so there the library gets to choose."""
-        beyond_hopper = max(k.shape[-1], v.shape[-1]) > 256
-        return None if beyond_hopper and self.family == "hopper" else self.family
 
 
 class NumPyBackend(Backend):

@@ -52,6 +52,7 @@ struct Plan {
   std::size_t workspace_bytes = 0;
   bool counts_sequences = false;
   bool needs_counter = false;
+  bool checks_pages = false;  ///< its tiled kernel makes the rows of a bad request NaN
 
   std::optional<Config> config = std::nullopt;  ///< of its forward kernel, if it has one
   std::string_view origin = {};                 ///< completes "the config was chosen by ..."

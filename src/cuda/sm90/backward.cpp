@@ -1,4 +1,5 @@
-// The Hopper backward pass: one fused kernel, or for wide heads one for dK and dV and one for dQ.
+// The Hopper backward pass: one fused kernel; above 128 columns one for dK and dV and one for dQ;
+// and above 256 one for each gradient.
 #include "cuda/common/backward.hpp"
 
 #include <algorithm>
@@ -22,6 +23,15 @@ constexpr KernelTemplate kKeys{"hopper_backward_keys", "sm90/backward_keys.cuh",
                                "HopperBackwardKeys<BackwardConfig{$config}, $variant>"};
 constexpr KernelTemplate kQueries{"hopper_backward_queries", "sm90/backward_queries.cuh",
                                   "HopperBackwardQueries<BackwardConfig{$config}, $variant>"};
+constexpr KernelTemplate kWideKeys{
+    "hopper_wide_backward", "sm90/wide/backward.cuh",
+    "HopperWideBackwardKeys<BackwardConfig{$config}, $variant, false>", "keys_"};
+constexpr KernelTemplate kWideValues{
+    "hopper_wide_backward", "sm90/wide/backward.cuh",
+    "HopperWideBackwardKeys<BackwardConfig{$config}, $variant, true>", "values_"};
+constexpr KernelTemplate kWideQueries{
+    "hopper_wide_backward", "sm90/wide/backward.cuh",
+    "HopperWideBackwardQueries<BackwardConfig{$config}, $variant>", "queries_"};
 
 /// Ragged blocks of keys end with their sequence, and dense ones begin with it. A neighbour's
 /// padding must not change the blocks in which a batch-invariant dQ is summed.
@@ -144,39 +154,44 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
 }
 
-void add_wide_launches(Plan& plan, const runtime::Gpu& gpu) {
-  constexpr int kThreads = 3 * hopper::kWarpgroupThreads;
+void add_unfused_launches(Plan& plan, const runtime::Gpu& gpu) {
   const ProblemShape& shape = plan.shape;
   const BackwardWorkspace workspace(shape, gpu, shape.packed());
   device::Variant variant = variant_for(shape);
+  // Each later kernel needs nothing of the one before, and so fills the SMs as that one ends.
+  const auto add = [&](const KernelTemplate& kind, const BackwardConfig& config, int shared_bytes,
+                       int tiles, device::TileOrder order, int early_tiles) {
+    const auto counter = static_cast<int>(plan.launches.size());
+    plan.launches.push_back(persistent_launch(
+        backward_kernel(kind, config, variant, 3 * hopper::kWarpgroupThreads,
+                        shape.is_wide() ? hopper::kSharedLimit : shared_bytes),
+        config, workspace, tiles, order, counter, counter == 0 ? early_tiles : tiles));
+  };
 
   BackwardConfig config = keys_config(shape);
   TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
   const int heads = heads_in_a_round(shape, grid, gpu.sm_count);
   const Overlap overlap = choose_overlap(shape, grid, heads, gpu);
-  plan.launches.push_back(persistent_launch(
-      backward_kernel(kKeys, config, variant, kThreads, hopper::keys_shared_bytes(config, variant)),
-      config, workspace, grid.tiles(), grid.order(heads, heads), 0, overlap.early_tiles));
+  add(shape.is_wide() ? kWideKeys : kKeys, config, hopper::keys_shared_bytes(config, variant),
+      grid.tiles(), grid.order(heads, heads), overlap.early_tiles);
+  if (shape.is_wide()) add(kWideValues, config, 0, grid.tiles(), grid.order(heads, heads), 0);
 
-  // It needs nothing of the first kernel, and so fills the SMs as that one ends.
-  // And it walks the keys as the forward does.
+  // It walks the keys as the forward does.
   variant.windowed |= variant.batching != device::Batching::dense;
   variant.long_rows = shape.has_long_rows();
   config = queries_config(shape);
   grid = query_grid(shape, config.B_r);
-  plan.launches.push_back(
-      persistent_launch(backward_kernel(kQueries, config, variant, kThreads,
-                                        hopper::queries_shared_bytes(config, variant)),
-                        config, workspace, grid.tiles(), query_order(shape, grid, gpu), 1,
-                        /*early_tiles=*/grid.tiles()));
+  add(shape.is_wide() ? kWideQueries : kQueries, config,
+      hopper::queries_shared_bytes(config, variant), grid.tiles(), query_order(shape, grid, gpu),
+      0);
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
 }
 
 }  // namespace
 
 void add_backward_launches(Plan& plan, const runtime::Gpu& gpu) {
-  (plan.shape.d_head() <= hopper::kWidestFusedHead ? add_fused_launch : add_wide_launches)(plan,
-                                                                                           gpu);
+  (plan.shape.d_head() <= hopper::kWidestFusedHead ? add_fused_launch : add_unfused_launches)(plan,
+                                                                                              gpu);
 }
 
 }  // namespace tileattn::cuda::sm90

@@ -139,8 +139,18 @@ Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const Ho
   const int tiles = grid.tiles() + folding.slots.capacity;  // at most
   const int blocks = config.persistent ? std::min(tiles, gpu.sm_count) : tiles;
   const device::Variant variant = spec.variant;
+  const bool may_prefetch =
+      variant.latent && variant.paged && shape.kv_heads == 1 && !shape.packed();
+  const bool reads_keys_once = shape.longest_q() * shape.group() <= config.B_r;
   const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
     ForwardArguments arguments = forward_arguments(call, config, variant, folding, pool);
+    if (may_prefetch) {
+      if (const auto cache = scattered_cache(call.problem)) {
+        arguments.scattered = *cache;
+        arguments.prefetched_parts = std::max(blocks / static_cast<int>(call.problem.batch), 1);
+      }
+    }
+    arguments.reads_keys_once = reads_keys_once;
     arguments.order = order;
     arguments.tiles = tiles;
     arguments.workers = blocks;
@@ -176,7 +186,6 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
 
 const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   if (gpu.capability != 90) return "needs compute capability 9.0";
-  if (shape.is_backward && shape.is_wide()) return "has a backward pass for head dims up to 256";
   if (shape.has_tma_strides || shape.features.paged) return nullptr;
   return shape.is_backward ? "needs strides of q, k, v and d_out from 0 to 2^39"
                            : "needs strides of q, k and v from 0 to 2^39";
@@ -233,6 +242,9 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   plan.launches.push_back(is_dense ? dense_launch(spec, shape, config, gpu)
                                    : ragged_launch(spec, shape, config, folded, pool, gpu));
   plan.needs_counter = !is_dense;
+  // Its loaders check the pages of a tile's queries, which may be all of a request's.
+  plan.checks_pages =
+      shape.features.sparse || (shape.is_wide() && folded && shape.longest_q() <= folded->queries);
   if (splits) add_combine(plan, *folded, gpu);
 }
 

@@ -228,6 +228,8 @@ device::BackwardConfig fused_config(const ProblemShape& shape) {
 }
 
 device::BackwardConfig keys_config(const ProblemShape& shape) {
+  if (shape.is_wide())
+    return {.element = shape.element(), .d_head = shape.d_head(), .B_r = 64, .B_c = 64};
   // The second warpgroup lags behind the first, so with two stages a load has only half a step.
   return {.element = shape.element(),
           .d_head = shape.d_head(),
@@ -237,6 +239,7 @@ device::BackwardConfig keys_config(const ProblemShape& shape) {
 }
 
 device::BackwardConfig queries_config(const ProblemShape& shape) {
+  if (shape.is_wide()) return keys_config(shape);
   return {.element = shape.element(),
           .d_head = shape.d_head(),
           .B_r = 128,

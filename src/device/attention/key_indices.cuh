@@ -5,7 +5,7 @@
 
 namespace tileattn::device {
 
-/// An entry of key_indices on its way from memory.
+/// An entry of key_indices on its way from memory. Nothing waits for it until key() is called.
 template <class Head>
 class KeyIndex {
  public:
@@ -21,7 +21,9 @@ class KeyIndex {
     const char* address = indices.data + head.batch_entry() * indices.batch_stride +
                           (head.first_query_row() + query) * indices.row_stride +
                           entry * indices.entry_stride;
-    index_ = load_index(address, indices.is_64_bit);
+    high_ = 0;
+    low_ = static_cast<int>(ptx::load_bits<4>(address));
+    if (indices.is_64_bit) high_ = static_cast<int>(ptx::load_bits<4>(address + sizeof(u32)));
   }
 
   /// Its number in the sequence, if the query's position lets it see that key.
@@ -29,14 +31,17 @@ class KeyIndex {
                                         int query) const {
     constexpr bool kHasOwnKeys = Head::kPacked || Head::kPaged;  // and no key_range
     const Sequence& sequence = head.own_sequence;
-    if (index_ < 0) return kSkipped;
-    if (index_ >= (kHasOwnKeys ? sequence.keys : problem.whole.keys)) return kBad;
-    const int key = static_cast<int>(index_) - (kHasOwnKeys ? 0 : head.first_key_row());
+    const int high = ptx::afresh(high_);
+    if (high < 0 || (low_ < 0 && !problem.key_indices.is_64_bit)) return kSkipped;
+    const u32 keys = kHasOwnKeys ? sequence.keys : problem.whole.keys;
+    if (high > 0 || static_cast<u32>(low_) >= keys) return kBad;
+    const int key = low_ - (kHasOwnKeys ? 0 : head.first_key_row());
     return sequence.seen_by<Head::kOwnVariant>(query).holds(key) ? key : kSkipped;
   }
 
  private:
-  i64 index_ = kSkipped;
+  int low_ = 0;
+  int high_ = -1;
 };
 
 /// Whether its length makes all queries of the request bad.

@@ -123,11 +123,11 @@ struct alignas(kChunkBytes) PartialOutput {
   template <class Columns>
   __forceinline__ void store_row(int i, char* to, int dim, Columns columns, u32 own,
                                  int first_column = 0) const {
-    char* const first = to + kFloatBytes * first_column;
+    char* const first = ptx::opaque(to + kFloatBytes * (first_column + Output::column(0, own)));
 #pragma unroll
     for (int j = 0; j < Output::kLaneColumns; j += 2) {
       ptx::store_global_if(columns.holds(first_column + Output::column(j, 0)),
-                           first + kFloatBytes * Output::column(j, own), bits_of(values(i, j)),
+                           first + kFloatBytes * Output::column(j, 0), bits_of(values(i, j)),
                            bits_of(values(i, j + 1)));
     }
     if (first_column + Output::column(0, own) == 0)

@@ -194,7 +194,9 @@ struct HopperForwardArguments {
   Folding folding;
   ScatteredCache scattered;  ///< in place of the maps, if the variant is scattered
   const char* wide_ranges;   ///< if not null, the maps of K and V describe the pool that they index
-  int page_run;              ///< the keys of a box of a cache
+  int prefetched_parts;      ///< of each request and KV head, before the tiles are known; or 0
+  bool reads_keys_once;
+  int page_run;  ///< the keys of a box of a cache
 };
 
 }  // namespace tileattn::device

@@ -139,4 +139,18 @@ class Pipeline : public Ring<kStages, Layout::kBytes> {
   }
 };
 
+/// A ring of runs of bytes that arrive by bulk copies.
+template <int kStages, int kBytes>
+class BulkRing : public Relay<kStages, kBytes> {
+ public:
+  using Relay<kStages, kBytes>::Relay;
+
+  __forceinline__ void load(const char* from) {
+    const u32 to = this->reserve();
+    ptx::arrive_expecting(this->full(), kBytes);
+    ptx::load_bulk(to, from, kBytes, this->full());
+    this->advance();
+  }
+};
+
 }  // namespace tileattn::device

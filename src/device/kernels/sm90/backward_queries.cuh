@@ -11,11 +11,9 @@
 
 #include "device/attention/epilogue.cuh"
 #include "device/attention/long_sum.cuh"
-#include "device/attention/query_tile.cuh"
 #include "device/attention/softmax_backward.cuh"
-#include "device/kernels/sm90/retry.cuh"
+#include "device/kernels/sm90/query_tiles.cuh"
 #include "device/kernels/sm90/roles.cuh"
-#include "device/kernels/sm90/tile_scheduler.cuh"
 #include "device/tile/pipeline.cuh"
 #include "device/tile/warpgroup_gemm.cuh"
 
@@ -44,7 +42,6 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   static constexpr int kDim = kConfig.d_head;
   static constexpr int kValueDim = value_width(kDim, kVariant);
   static constexpr bool kRetries = kVariant.hides_keys();
-  static_assert(kQueries == StatsTable::kSlotRows);
 
   using Tile = QueryTile<kElement, kVariant>;
   using Scores = Accumulator<16, kKeys>;
@@ -53,15 +50,9 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
   using QLayout = TileLayout<kElement, kQueries, kDim>;
   using DOutLayout = TileLayout<kElement, kQueries, kValueDim>;
 
-  struct WorkTile {
-    [[nodiscard]] __forceinline__ bool exists() const { return keys.begin < keys.end; }
-
-    Tile tile;
-    Range keys;  ///< whole blocks of them
-    u32 record;
-    int is_retry = 0;
-  };
-  using Retries = hopper::RetryLog<WorkTile, 8>;
+  using Walk = hopper::QueryTiles<kConfig, kVariant>;
+  using WorkTile = typename Walk::WorkTile;
+  using Retries = typename Walk::Retries;
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
@@ -86,44 +77,13 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 
   static __forceinline__ void produce(const Arguments& arguments) {
     Shared shared;
-    const auto launch = [&](const WorkTile& work) {
-      shared.mailbox.send(work);
-      load(work, arguments, shared);
-    };
-    hopper::schedule_backward<kVariant>(arguments, [&](int index, int used) {
-      const Tile tile(arguments.problem.forward, arguments.order[index], kQueries, used);
-      if (tile.is_empty()) return;
-      const WorkTile work = work_for(tile, arguments.problem);
-      if (!work.exists()) return;  // its dQ is already 0
-      if constexpr (kRetries) shared.retries.add(work);
-      launch(work);
-      if constexpr (kRetries) shared.retries.settle(launch);
-    });
-    if (lane() != 0) return;
-    if constexpr (kRetries) shared.retries.settle_all(launch);
-    shared.mailbox.send(WorkTile{});
-  }
-
-  static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
-    const Sequence& sequence = tile.sequence(problem.forward);
-    const u32 record =
-        problem.stats.first_record(tile, tile.head) + tile.first_query / RowStats::kRows;
-    if constexpr (Tile::kPacked) tile.first_query -= problem.stats.spare_rows(sequence.queries);
-    const int spare = kVariant.batching == Batching::dense
-                          ? 0
-                          : rows_before<kKeys>(sequence.visible<kVariant>().end);
-    // Rows past the last query must not draw in keys past the visible ones.
-    const Range seen = sequence.seen_by_any<kVariant>(
-        {tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)});
-    const Range blocks = blocks_meeting<kKeys>(seen.from(-spare));
-    return {tile, Range{blocks.begin * kKeys, blocks.end * kKeys}.from(spare), record};
+    Walk::produce(arguments, shared, [&](const WorkTile& work) { load(work, arguments, shared); });
   }
 
   static __forceinline__ void load(const WorkTile& work, const Arguments& arguments,
                                    Shared& shared) {
     const Tile& tile = work.tile;
-    const int batch = tile.batch_entry();
-    const Corner queries{0, tile.first_query, tile.first_query_row(), tile.head, batch};
+    const Corner queries = work.corner();
     prefetch_tile<DOutLayout>(arguments.d_out, queries);
     prefetch_tile<QLayout>(arguments.q, queries);
 #pragma unroll 1

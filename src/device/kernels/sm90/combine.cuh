@@ -33,7 +33,8 @@ struct CombineTiles {
       const MessageChunks<SplitRecord> record{
           .chunks = {ptx::load_global(slots.record(slot)),
                      ptx::load_global(slots.record(slot) + kChunkBytes)}};
-      const int rank = static_cast<int>(own % Arguments::kSlotWarps);
+      // Few warps may have work, and then both blocks of the slot get some.
+      const int rank = static_cast<int>(warp() * 2 + own / (kThreads / 32) % 2);
       if constexpr (kVariant.invariant) {
         merge<16>(arguments, slot, rank, record.message);
       } else if (record.message.splits > kManySplits) {

@@ -40,6 +40,11 @@ struct QueryWalk {
       return step.first_query >= queries.begin;
     }
 
+    [[nodiscard]] __forceinline__ Corner corner_of(Step step) const {
+      return {0, step.first_query, tile.first_query_row(), tile.head + step.head,
+              tile.batch_entry()};
+    }
+
     /// Under a window the tile before is a little ahead in each head's queries, so the heads go one
     /// by one. Otherwise it has more queries, and this one would catch up with it at each head.
     [[nodiscard]] __forceinline__ Step after(Step step, const BackwardProblem& problem) const {
@@ -137,6 +142,14 @@ struct QueryWalk {
   /// All that the producer warp does.
   template <class Parts>
   static __forceinline__ void produce(const HopperBackwardArguments& arguments, Parts shared) {
+    produce(arguments, shared.mailbox,
+            [&](const WorkTile& work) { load(work, arguments, shared); });
+  }
+
+  /// The same for a kernel that loads each work tile in its own way.
+  template <class Load>
+  static __forceinline__ void produce(const HopperBackwardArguments& arguments,
+                                      Mailbox<WorkTile>& mailbox, Load load_work) {
     if (lane() == 0) {
       ptx::prefetch_map(arguments.q);
       ptx::prefetch_map(arguments.d_out);
@@ -147,10 +160,10 @@ struct QueryWalk {
       const Tile tile(arguments.problem, arguments.order.first_blocks_first(index), kKeys, used);
       if (tile.is_empty()) return;
       const WorkTile work = work_for(tile, arguments.problem);
-      shared.mailbox.send(work);
-      if (work.has(work.first_step())) load(work, arguments, shared);
+      mailbox.send(work);
+      if (work.has(work.first_step())) load_work(work);
     });
-    if (lane() == 0) shared.mailbox.send(WorkTile{});
+    if (lane() == 0) mailbox.send(WorkTile{});
   }
 
   /// For a consumer warpgroup that has acquired a tile of K or V, and owns its rows from `row` on.
@@ -196,10 +209,9 @@ struct QueryWalk {
   static __forceinline__ void load(const WorkTile& work, const HopperBackwardArguments& arguments,
                                    Parts& shared) {
     const Tile& tile = work.tile;
-    const int batch = tile.batch_entry();
     const auto load_step = [&](Step step) {
       const int head = tile.head + step.head;
-      shared.inputs.load(arguments, {0, step.first_query, tile.first_query_row(), head, batch},
+      shared.inputs.load(arguments, work.corner_of(step),
                          record_of(tile, head, step.first_query, arguments.problem));
     };
 

@@ -21,6 +21,25 @@ __forceinline__ void take_roles(Produce produce, Consume consume) {
   }
 }
 
+/// The same in the kernels for wide heads, whose second consumer warpgroup needs all the registers
+/// that a thread can have. ptxas keeps 26 of them from wgmma.
+template <int kProducerRegisters, class Produce, class Score, class Add>
+__forceinline__ void take_wide_roles(Produce produce, Score score, Add add) {
+  constexpr int kAll = producer_registers(2) + 2 * consumer_registers(2);
+  constexpr int kMost = 256;
+  const int own_warp = static_cast<int>(warp());
+  if (own_warp < 4) {
+    ptx::shrink_registers_to<kProducerRegisters>();
+    produce(own_warp);
+  } else if (own_warp < 8) {
+    ptx::grow_registers_to<kAll - kProducerRegisters - kMost>();
+    score(own_warp - 4);
+  } else {
+    ptx::grow_registers_to<kMost>();
+    add(own_warp - 8);
+  }
+}
+
 template <int kConsumers>
 struct BackwardKernel {
   using Arguments = HopperBackwardArguments;

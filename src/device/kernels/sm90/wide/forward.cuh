@@ -18,17 +18,19 @@
 
 #include "device/attention/score_function.cuh"
 #include "device/kernels/sm90/forward_producer.cuh"
+#include "device/kernels/sm90/roles.cuh"
+#include "device/kernels/sm90/wide/held_tile.cuh"
 #include "device/kernels/sm90/wide/loader.cuh"
 #include "device/kernels/sm90/wide/output_columns.cuh"
 
 #ifndef XP_SIG
-#define XP_SIG 128
+#define XP_SIG 0
+#endif
+#ifndef XP_PVA
+#define XP_PVA 64
 #endif
 namespace tileattn::device {
 namespace hopper::wide {
-
-/// Of O. A thread cannot have registers for more than the others.
-inline constexpr int kScorerColumns = 64;
 
 template <auto kConfig, Variant kVariant>
 class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
@@ -46,7 +48,7 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
       const auto q = take_q();
       int block = work_.first_block();
       Scores scores;
-      multiply(scores, q, block, [](const Stages& /*last*/) {});
+      multiply(scores, q, block, [](const Stages& /*last*/, int) {});
       softmax_.restart();
       bool overwrites = true;
 #pragma unroll 1
@@ -54,7 +56,13 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
         store_p(scores, block);
         this->clear_hidden_values(stage, block);
         if (block == work_.last_block()) break;
-        multiply(scores, q, --block, [&](const Stages& last) { pass_on(last, overwrites); });
+        multiply(scores, q, --block, [&](const Stages& last, int column) {
+          if (column == kDim - XP_SIG) last.signal(Event::p);
+          if (column == kDim - XP_PVA) this->start_pv(last, overwrites);
+          if (column == kDim && XP_PVA == 0 && XP_SIG == 1) last.signal(Event::p);
+          if (column == kDim + 2) this->release(last);
+          if (column == kDim + 1 && XP_SIG == 2) last.signal(Event::p);
+        });
         overwrites = Segments::begin_with(block);
         if (overwrites) [[unlikely]] {
           this->end_segment();
@@ -75,23 +83,14 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
 
   using Scores = Accumulator<16, kKeys>;
 
-  /// Only this warp's part of a wgmma reads its rows of Q.
   __forceinline__ auto take_q() const {
     const Stages& stage = shared_.stages;
     stage.wait_for(Event::keys);
     stage.signal(Event::p);
     signal_scores();
-    auto q = left_operand<kHeldColumns>(stage.template tile<kDim>(), warp_);
-    const u32 from = stage.template tile<kDim>(kHeldColumns).address;
-    constexpr int kWarpBytes = 16 * Stages::Panel::kRowBytes;
-#pragma unroll
-    for (int n = 0; n < kWarpBytes; n += 32 * kChunkBytes) {
-      const u32 offset = warp_ * kWarpBytes + n + lane() * kChunkBytes;
-      ptx::store_shared(Stages::rest_of_q().address + offset, ptx::load_shared(from + offset));
-    }
-    ptx::fence_shared_for_async();
-    ptx::sync_warp();
-    q.tile.address = Stages::rest_of_q().address - bytes_of(kElement, kKeys * kHeldColumns);
+    const auto q =
+        hold<kHeldColumns>(stage.template tile<kDim>(), Stages::rest_of_q().address, warp_);
+    this->release(stage);
     return q;
   }
 
@@ -106,13 +105,13 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
     stage.wait_for(Event::keys);
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
     if constexpr (kVariant.bias != Bias::none) this->clear_hidden(k, block);
-    Gemm::start_product(scores, q, k, [&](int column) {
-      if (column == kColumnOfPv) late(last);
-    });
+    Gemm::start_product(scores, q, k, [&](int column) { late(last, column); });
+    late(last, kDim);
     Gemm::template finish<0>(scores);
+    late(last, kDim + 1);
     pin(output_);
     signal_scores();
-    this->release(last);
+    late(last, kDim + 2);
   }
 
   __forceinline__ void pass_on(const Stages& stage, bool overwrites) {
@@ -131,12 +130,11 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
     ScoreFunction<kElement, kVariant, Scores>(problem_, this->scalars_.get(), work_.tile,
                                               first_query(), first_key)
         .apply_to(scores);
-    if constexpr (kVariant.sparse) {
-      mask_entries(scores);
-    } else if (!work_.unmasked.holds(block)) {
+    if (!kVariant.sparse && !work_.unmasked.holds(block)) {
       mask_columns<kVariant>(scores, work_.tile.sequence(problem_), this->own_queries(), first_key,
                              {0, kKeys});
     }
+    if (kVariant.sparse || (kVariant.paged && block == work_.last_block())) mask_entries(scores);
     auto p = softmax_.template update<false>(scores, output_);
     if constexpr (kVariant.dropout)
       DropoutMask<Scores>(problem_, work_.tile, first_query(), first_key).apply_to(p);
@@ -162,21 +160,21 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
     if (any == 0) [[likely]] {
       return;
     }
-    const bool is_bad = (any & Traits::kBadQuery) != 0;
+    const bool is_bad = (any & Traits::kBadTile) != 0;
     const u32 own = Scores::column(0, lane_afresh());
-    for_each_entry<Scores>([&](int i, int j) {
-      const int group = j / 2;
-      const u32 bits = hidden.pairs[group % kLoaders] >> own;
-      if ((bits & 1U << (group / kLoaders * 8 + j % 2)) != 0) scores(i, j) = -ptx::infinity();
-    });
+    if constexpr (kVariant.sparse)
+      for_each_entry<Scores>([&](int i, int j) {
+        const int group = j / 2;
+        const u32 bits = hidden.pairs[group % kLoaders] >> own;
+        if ((bits & 1U << (group / kLoaders * 8 + j % 2)) != 0) scores(i, j) = -ptx::infinity();
+      });
     if (is_bad) scores(0, 0) = scores(1, 0) = as_float(kNanBits);
   }
 };
 
 template <auto kConfig, Variant kVariant>
-class ValueWarp
-    : public OutputColumns<kConfig, kVariant, kScorerColumns, kLargestValueDim - kScorerColumns> {
-  using Base = OutputColumns<kConfig, kVariant, kScorerColumns, kLargestValueDim - kScorerColumns>;
+class ValueWarp : public OutputColumns<kConfig, kVariant, kScorerColumns, kOtherColumns> {
+  using Base = OutputColumns<kConfig, kVariant, kScorerColumns, kOtherColumns>;
   using Base::output_, Base::softmax_, Base::work_;
   using typename Base::Gemm, typename Base::Output, typename Base::Segments, typename Base::Stages;
 
@@ -207,6 +205,7 @@ class ValueWarp
       take_states(stage);
       this->write(stage);
     }
+    ptx::wait_for_bulk_writes();
   }
 
  private:
@@ -259,27 +258,26 @@ struct HopperWideForward {
       ptx::sync_block();
     }
 
-    const int own_warp = static_cast<int>(warp());
-    if (own_warp < 4) {
-      ptx::shrink_registers_to<kProducerRegisters>();
-      if (own_warp == 0) {
-        hopper::ForwardProducer<Traits, kVariant, hopper::LeftToLoaders>(arguments).run();
-      } else {
-        wide::Loader<kConfig, kVariant>(arguments, own_warp - 1).run();
-      }
-    } else if (own_warp < 8) {
-      ptx::grow_registers_to<kRegisters - kProducerRegisters - kValueRegisters>();
-      wide::consume<wide::ScoreWarp<kConfig, kVariant>, kVariant>(arguments, own_warp - 4);
-    } else {
-      ptx::grow_registers_to<kValueRegisters>();
-      wide::consume<wide::ValueWarp<kConfig, kVariant>, kVariant>(arguments, own_warp - 8);
-    }
+    hopper::take_wide_roles<kProducerRegisters>(
+        [&](int warp) __attribute__((always_inline)) {
+          if (warp == 0) {
+            hopper::ForwardProducer<Traits, kVariant, hopper::LeftToLoaders>(arguments).run();
+          } else {
+            wide::Loader<kConfig, kVariant>(arguments, warp - 1).run();
+          }
+        },
+        [&](int warp) __attribute__((always_inline)) {
+          wide::consume<wide::ScoreWarp<kConfig, kVariant>, kVariant>(arguments, warp);
+        },
+        [&](int warp) __attribute__((always_inline)) {
+          if constexpr (kVariant.paged && kVariant.latent && !kVariant.sparse)
+            wide::prefetch_keys<Traits::kElement, kVariant>(arguments);
+          wide::consume<wide::ValueWarp<kConfig, kVariant>, kVariant>(arguments, warp);
+        });
   }
 
  private:
-  // ptxas keeps 26 registers of each thread from wgmma, so the consumers have few to spare.
-  static constexpr int kRegisters = 504;
-  static constexpr int kValueRegisters = 256;
+  /// The first warpgroup needs the others for a wider Q, or for its score function.
   static constexpr int kProducerRegisters =
       kConfig.d_head == kLargestHeadDim || kVariant.scores_differ_by_head() ? 24 : 40;
 };

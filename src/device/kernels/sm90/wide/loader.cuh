@@ -11,6 +11,15 @@
 #include "device/kernels/sm90/tile_scheduler.cuh"
 #include "device/kernels/sm90/wide/stages.cuh"
 
+#ifndef XP_PRE
+#define XP_PRE 128
+#endif
+#ifndef XP_LINE
+#define XP_LINE 128
+#endif
+#ifndef XP_AHEAD
+#define XP_AHEAD 4
+#endif
 namespace tileattn::device::hopper::wide {
 
 template <auto kConfig, Variant kVariant>
@@ -57,20 +66,23 @@ class Loader {
   __forceinline__ void load(const WorkTile& work) {
     Stages& stages = shared_.stages;
     const int steps = work.blocks.end - work.blocks.begin;
+    is_bad_ = has_bad_length(problem_, work.tile);
     if constexpr (kVariant.sparse) read_index(work, 0);
+    if constexpr (!kVariant.sparse) look_up(work, 0);
     load_q(work.tile);
-    look_up(work, 0);
+    if constexpr (kVariant.sparse) look_up(work, 0);
     Stages last_stage;
     Source last{};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (Traits::kHasDemand && step == max_of(steps - Traits::kBlocksAhead, 0) && rank_ == 0)
+      if (Traits::kHasDemand && step == max_of(steps - XP_AHEAD, 0) && rank_ == 0)
         shared_.demand.publish();
       u32 hidden = 0;
       const Source source = found(work, step, hidden);
       if (step + 1 < steps) look_up(work, step + 1);
       stages.wait_until_free();
-      if (kVariant.sparse && lane() == 0) ptx::store_shared(stages.hidden() + 4 * rank_, hidden);
+      if ((kVariant.sparse || kVariant.paged) && lane() == 0)
+        ptx::store_shared(stages.hidden() + 4 * rank_, hidden);
       copy<Event::keys>(stages, source);
       if (step > 0) load_v(last_stage, last);
       last_stage = stages;
@@ -91,7 +103,7 @@ class Loader {
     const Corner corner{0, tile.first_query, tile.first_query_row(), tile.head, tile.batch_entry()};
     if (lane() == 0) {
       expect<Traits::kDim>(stages.barrier(Event::keys), rows);
-      load_panels<Traits::kDim>(stages, Event::keys, arguments_.q, corner, 0, false);
+      load_panels<Traits::kDim>(stages, Event::keys, arguments_.q, corner, 0, Fetch::alone);
     }
     if constexpr (Traits::kArrivesAfterCopies) {
       if constexpr (!kVariant.latent) ptx::arrive(stages.barrier(Event::values));
@@ -123,7 +135,7 @@ class Loader {
   __forceinline__ void look_up(const WorkTile& work, int step) {
     if constexpr (kVariant.sparse) {
       const int key = index_.key(problem_, work.tile, work.tile.first_query);
-      is_bad_ = key == KeyIndex<Tile>::kBad || (step == 0 && has_bad_length(problem_, work.tile));
+      is_bad_ |= key == KeyIndex<Tile>::kBad;
       lookup_ = {problem_.pages, work.tile, key, key >= 0 ? 1 : 0};
       read_index(work, step + 1);
     } else if constexpr (kVariant.paged || kVariant.scattered) {
@@ -133,16 +145,16 @@ class Loader {
     }
   }
 
-  [[nodiscard]] __forceinline__ Source found(const WorkTile& work, int step, u32& hidden) const {
+  [[nodiscard]] __forceinline__ Source found(const WorkTile& work, int step, u32& hidden) {
     const int kv_head = work.tile.kv_head(problem_);
     if constexpr (!kVariant.paged && !kVariant.scattered)
       return {0, 0, corner_of_keys(problem_, work.tile, work.first_key(work.block_at(step)))};
     const auto [page, row] = lookup_.place(problem_.pages);
-    if constexpr (!kVariant.scattered) return {0, 0, {0, row, 0, kv_head, page}};
-    if constexpr (kVariant.sparse) {
+    if constexpr (kVariant.sparse)
       hidden = ptx::sum_of_lanes(page < 0 && own_row() < kKeys ? 1 << lane() : 0);
-      if (ptx::any_lane(is_bad_ || page == PlaceInCache::kMissing)) hidden |= Traits::kBadQuery;
-    }
+    is_bad_ |= page == PlaceInCache::kMissing;
+    if (ptx::any_lane(is_bad_)) hidden |= Traits::kBadTile;
+    if constexpr (!kVariant.scattered) return {0, 0, {0, row, 0, kv_head, page}};
     const ScatteredCache& cache = arguments_.scattered;
     return {kv_head, page < 0 ? kNoRow : page * cache.page_step + row * cache.row_step, {}};
   }
@@ -168,7 +180,9 @@ class Loader {
       const int row = kVariant.paged ? own_row() : static_cast<int>(lane()) * kKeys;
       if (row < kKeys) {
         load_panels<kColumns>(stage, kEvent, kIsK ? arguments_.k : arguments_.v, source.corner, row,
-                              Traits::cluster_size(arguments_) == 2);
+                              Traits::cluster_size(arguments_) == 2 ? Fetch::multicast
+                              : arguments_.reads_keys_once          ? Fetch::once
+                                                                    : Fetch::alone);
       }
     }
   }
@@ -182,16 +196,15 @@ class Loader {
   /// The blocks of a cluster take turns at the panels that they share.
   template <int kColumns>
   __forceinline__ void load_panels(const Stages& stage, Event event, const TensorMap& map,
-                                   Corner corner, int first_row, bool is_shared) const {
+                                   Corner corner, int first_row, Fetch fetch) const {
 #pragma unroll 1
     for (int panel = rank_; panel < kColumns / Stages::kPanelColumns; panel += kLoaders) {
       corner.column = panel * Stages::kPanelColumns;
       const u32 to = stage.template tile<kColumns>(corner.column).from_row(first_row).address;
-      if (!is_shared) {
-        ptx::load_box(to, map, corner, stage.barrier(event));
-      } else if (panel % 2 == cluster_rank()) {
+      if (fetch == Fetch::alone) ptx::load_box(to, map, corner, stage.barrier(event));
+      if (fetch == Fetch::once) ptx::load_box_once(to, map, corner, stage.barrier(event));
+      if (fetch == Fetch::multicast && panel % 2 == cluster_rank())
         ptx::multicast_box(to, map, corner, stage.barrier(event));
-      }
     }
   }
 
@@ -201,11 +214,11 @@ class Loader {
                                  const Source& source, int dim) const {
     constexpr int kPassRows = GroupCopy<kColumns>::kRowsPerPass;
     constexpr int kPasses = kGroupRows / kPassRows;
+    const u32 own_row = lane_afresh() / (32 / kPassRows);
     int numbers[kGroups * kPasses];
 #pragma unroll
     for (int n = 0; n < kGroups * kPasses; ++n) {
-      numbers[n] = static_cast<int>(
-          ptx::broadcast(source.number, n * kPassRows + lane() / (32 / kPassRows)));
+      numbers[n] = static_cast<int>(ptx::broadcast(source.number, n * kPassRows + own_row));
     }
     const auto tile = stage.template tile<kColumns>();
     GroupCopy<kColumns> copy(tile, rows.data + source.kv_head * rows.head_stride, 0);
@@ -263,5 +276,40 @@ class Loader {
   bool is_bad_ = false;
   NarrowTile narrow_{};
 };
+
+/// Memory would stand still while the producer finds the first work tile of a decode. So a
+/// warpgroup brings some keys into the L2 meanwhile, from where KV splits are likely to begin.
+template <Element kElement, Variant kVariant>
+__forceinline__ void prefetch_keys(const HopperForwardArguments& arguments) {
+  constexpr Variant kGuess = [] {
+    Variant variant = with_any_window(kVariant);
+    variant.batching = Batching::ranged;
+    variant.peeks = true;
+    return variant;
+  }();
+  const ForwardProblem& problem = arguments.problem;
+  const int parts = arguments.prefetched_parts;
+  if (parts == 0 || ptx::thread_index() % kWarpgroupThreads >= XP_PRE) return;
+  const int batch = ptx::block_index() / parts;
+  if (batch >= problem.ragged.batch_size) return;
+  const Request<kElement, kGuess> request(problem, batch, problem.ragged.batch_size);
+  const Range blocks = request.template blocks<kWarpgroupRows>();
+  const int skipped = ptx::block_index() % parts * ceil_div(blocks.end - blocks.begin, parts);
+  const int key =
+      (blocks.end - skipped) * kWarpgroupRows - 1 - ptx::thread_index() % kWarpgroupThreads;
+  const auto [page, row] = find_keys(problem.pages, request, key, key >= 0 ? 1 : 0);
+  if (page < 0) return;
+  const ScatteredCache& cache = arguments.scattered;
+  const char* const first =
+      cache.k.data +
+      u64{static_cast<u32>(page * cache.page_step + row * cache.row_step)} * cache.k.unit;
+  const int bytes = bytes_of(kVariant.kv_element(kElement), problem.dim);
+#if XP_BULK
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#else
+#pragma unroll 1
+  for (int byte = 0; byte < bytes; byte += XP_LINE) ptx::prefetch_global(first + byte);
+#endif
+}
 
 }  // namespace tileattn::device::hopper::wide

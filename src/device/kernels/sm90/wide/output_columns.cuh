@@ -9,6 +9,39 @@
 
 namespace tileattn::device::hopper::wide {
 
+/// The output's way through shared memory, from where a bulk copy takes each row. That holds the
+/// stage a third as long as loads and stores would.
+template <Element kElement, int kColumns, int kFirstColumn>
+struct RowStaging {
+  /// The first 64 columns have no room for padding.
+  static constexpr int kPitch = bytes_of(kElement, kColumns) + (kFirstColumn > 0 ? kChunkBytes : 0);
+
+  /// Like write_output().
+  template <class Output, class Tile, class Rows>
+  __forceinline__ void write(const Output& output, const Tile& tile, int first_query, Rows rows,
+                             Below columns, u32 own) const {
+    const u32 own_row = first + (16 * warp + own % 16) * kPitch;
+    if constexpr (kFirstColumn == 0) {
+      const SharedTile<StagingLayout<kElement, kColumns>> panel{first + 16 * warp * kPitch};
+      return write_output(output, panel, problem, tile, first_query, rows, columns, 0, own);
+    }
+    to_operand<kElement>(output).fill([&](u32(&block)[4], int /*row*/, int column) {
+      ptx::store_matrices(own_row + own / 16 * kChunkBytes + bytes_of(kElement, column), block);
+    });
+    ptx::fence_shared_for_async();
+    ptx::sync_warp();
+    if (own >= 16 || !rows.holds(own) || columns.end <= 0) return;
+    char* const to = problem.out.at(tile.batch, tile.head, tile.first_query_row() + first_query) +
+                     offset_of_row(rows, problem.out, own) + bytes_of(kElement, kFirstColumn);
+    ptx::store_bulk(to, own_row, bytes_of(kElement, columns.end));
+    ptx::wait_for_bulk_reads();
+  }
+
+  const ForwardProblem& problem;
+  u32 first;
+  int warp;
+};
+
 /// A base for a warp that holds 16 rows of the output, in kColumns from kFirstColumn on.
 template <auto kConfig, Variant kVariant, int kFirstColumn, int kColumns>
 class OutputColumns : public WarpRows<kConfig, kVariant> {
@@ -94,14 +127,17 @@ class OutputColumns : public WarpRows<kConfig, kVariant> {
       release(stage);
       return this->write_split(softmax_, output_, kFirstColumn);
     }
-    ptx::sync_named(kBarrier, kWarpgroupThreads);  // the other warps have read V
+    // The other warps must have read V, and the first warpgroup the P that the second overwrites.
+    const int of_both = 3 + stage.index();
+    if constexpr (kWarpgroup == 0) ptx::arrive_named(of_both, 2 * kWarpgroupThreads);
+    ptx::sync_named(kWarpgroup == 0 ? kBarrier : of_both, (1 + kWarpgroup) * kWarpgroupThreads);
     if (!kVariant.folded || work_.heads > 0) {
       RowResult results[Output::kLaneRows];
       softmax_.template finish<kVariant.sinks>(
           output_, results, [&](int i) { return this->sink_of(i); },
           scalars_.gain() * dropout_gain<kVariant>(problem_));
-      const SharedTile<StagingLayout<kElement, kColumns>> staging{
-          values_in(stage).from_row(16 * warp_).address};
+      const RowStaging<kElement, kColumns, kFirstColumn> staging{problem_, values_in(stage).address,
+                                                                 warp_};
       write_results(output_, results, staging, problem_, work_.tile, this->first_query(),
                     this->own_rows(), Below{problem_.dim_v - kFirstColumn}, kFirstColumn);
     }

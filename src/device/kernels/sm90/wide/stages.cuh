@@ -33,7 +33,7 @@ class Stages {
   /// Beside the tiles of a stage.
   struct Notes {
     SoftmaxState states[kWarpgroupRows];
-    Chunk hidden;  ///< with key_indices, a word from each loader warp
+    Chunk hidden;  ///< a word from each loader warp
   };
 
   /// The last panel of Q, which registers have no room for.
@@ -50,6 +50,8 @@ class Stages {
     for (int stage = 0; stage < kCount; ++stage)
       ptx::init_mbarrier(barrier_of(stage, event), arrivals);
   }
+
+  [[nodiscard]] __forceinline__ int index() const { return static_cast<int>(stage_); }
 
   template <int kColumns>
   [[nodiscard]] __forceinline__ SharedTile<Layout<kColumns>> tile(int first_column = 0) const {
@@ -112,8 +114,9 @@ struct Traits : ForwardWork<kConfig, kVariant> {
   /// Whether each thread of the loaders arrives at the barriers of K and V, beside each warp.
   static constexpr bool kArrivesAfterCopies = kVariant.scattered && !Work::kWidens;
 
-  /// With key_indices, a loader's word has a bit for each of its hidden keys, and this one.
-  static constexpr u32 kBadQuery = 1U << 31;
+  /// A loader's word has a bit for each entry of key_indices that it skips, and this one once it
+  /// has met an index, a page or a length that is out of range.
+  static constexpr u32 kBadTile = 1U << 31;
 
   /// Each thread has a copy, for its positions in the rings.
   struct Shared {
