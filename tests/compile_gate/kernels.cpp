@@ -83,7 +83,7 @@ std::vector<GatedKernel> plain_kernels(const runtime::Gpu& gpu, DType dtype) {
       if (family->obstacle(shape, gpu) != nullptr) continue;
       const GatedKernel kernel =
           gated(gpu, forward_kernel(cuda::make_plan(shape, gpu, {family->name()})));
-      const bool may_not_fit = kind.d_head == device::kLargestHeadDim;
+      const bool may_not_fit = kind.d_head > 256;
       if (may_not_fit && kernel.shared_bytes > gpu.shared_bytes_per_cta) continue;
       if (std::ranges::count(kernels, kernel.config, &GatedKernel::config) == 0)
         kernels.push_back(kernel);
@@ -122,6 +122,17 @@ void add_planned(std::vector<GatedKernel>& kernels, const cuda::ProblemShape& sh
     const bool is_new =
         std::ranges::count(kernels, launch.kernel.name(), &GatedKernel::config) == 0;
     if (is_new && !launch.kernel.config) kernels.push_back(gated(gpu, launch.kernel));
+  }
+}
+
+/// Those of the plan that are new, each with a budget of its own.
+void add_whole_plan(std::vector<GatedKernel>& kernels, const cuda::ProblemShape& shape,
+                    const char* architecture) {
+  const runtime::Gpu& gpu = cuda::known_gpu(architecture);
+  for (const cuda::Launch& launch : cuda::make_plan(shape, gpu).launches) {
+    const cuda::KernelSpec& spec = launch.kernel;
+    if (std::ranges::count(kernels, spec.name(), &GatedKernel::config) == 0)
+      kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
   }
 }
 
@@ -235,12 +246,7 @@ void add_large_call_kernels(std::vector<GatedKernel>& kernels) {
 /// The FP8 forward at each width, and each way in which a kernel widens e4m3.
 void add_fp8_kernels(std::vector<GatedKernel>& kernels) {
   const auto add = [&](const cuda::ProblemShape& shape, const char* architecture) {
-    const runtime::Gpu& gpu = cuda::known_gpu(architecture);
-    for (const cuda::Launch& launch : cuda::make_plan(shape, gpu).launches) {
-      const cuda::KernelSpec& spec = launch.kernel;
-      if (std::ranges::count(kernels, spec.name(), &GatedKernel::config) == 0)
-        kernels.push_back({gpu, spec.name(), spec.source(), spec.shared_bytes});
-    }
+    add_whole_plan(kernels, shape, architecture);
   };
   const auto sample = [](DType dtype, int dim) {
     return cuda::typical_shape({dtype, dim, true, cuda::LengthClass::lengthy});
@@ -257,6 +263,26 @@ void add_fp8_kernels(std::vector<GatedKernel>& kernels) {
   cache.seq_q = 1;
   cache.dtype = DType::fp16;
   add(cache, "sm_80");
+}
+
+/// Each way in which the Hopper kernels for wide heads get their keys, and the sparse family.
+void add_wide_kernels(std::vector<GatedKernel>& kernels) {
+  const auto sample = [](int dim, std::string_view features) {
+    auto shape = cuda::with_features(
+        cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy}), features);
+    shape.heads = 64;
+    shape.is_latent = dim == 576;
+    return shape;
+  };
+  auto scattered = sample(576, "paged+varlen");
+  scattered.has_aligned_pages = false;
+  for (const auto& shape : {sample(576, "paged"), sample(576, "paged+fp8_kv"), scattered,
+                            sample(576, "key_indices"), sample(512, "paged+batch_invariant"),
+                            cuda::for_training(sample(512, "varlen+window+softcap"))})
+    add_whole_plan(kernels, shape, "sm_90a");
+  add_planned(kernels, cuda::backward_of(sample(512, "window")), "sm_90a");
+  add_planned(kernels, sample(128, "key_indices+paged"), "sm_90a");
+  add_planned(kernels, sample(576, "key_indices+alibi"), "sm_80");
 }
 
 void add_small_kernels(std::vector<GatedKernel>& kernels) {
@@ -288,6 +314,7 @@ std::vector<GatedKernel> default_kernels() {
   add_folded_kernels(kernels);
   add_large_call_kernels(kernels);
   add_fp8_kernels(kernels);
+  add_wide_kernels(kernels);
   add_small_kernels(kernels);
   return kernels;
 }

@@ -61,6 +61,8 @@ constexpr std::string_view kLeftInRegisters =
     "ptx::wgmma<Element::fp16, true>(c, a[k / 16], from(0, k), k > 0);";
 constexpr std::string_view kPlainRight =
     "ptx::wgmma<Element::bf16, false>(c, a[k / 16], from(k, 0), 1);";
+constexpr std::string_view kBothPlain =
+    "ptx::wgmma<Element::bf16, false, true>(c, from(0, k), from(k, 0), 1);";
 // The right operand's slices come in the opposite order, or the product would be symmetric.
 constexpr std::string_view kAcross =
     "ptx::wgmma<Element::bf16, true, true>(c, from(k, 0), from(48 - k, 0), k > 0);";
@@ -70,6 +72,7 @@ const Probe<> kSharedNarrow("shared_narrow", in_panels_of(32), body(32, kBothSha
 const Probe<> kRegisters("registers", in_panels_of(64), body(64, kLeftInRegisters));
 const Probe<> kPlainWide("plain_wide", in_panels_of(64), body(64, kPlainRight));
 const Probe<> kPlainNarrow("plain_narrow", in_panels_of(32), body(32, kPlainRight));
+const Probe<> kSharedPlain("shared_plain", in_panels_of(64), body(64, kBothPlain));
 const Probe<> kAcrossWide("across_wide", in_panels_of(64), body(64, kAcross));
 const Probe<> kAcrossNarrow("across_narrow", in_panels_of(32), body(32, kAcross));
 
@@ -113,6 +116,7 @@ TEST(Wgmma, TakesTheLeftOperandFromRegisters) {
 TEST(Wgmma, AddsAProductWithAnUntransposedRightOperand) {
   expect_product(kPlainWide, bf16_of, kHundredPlusMSquared);
   expect_product(kPlainNarrow, bf16_of, kHundredPlusMSquared);
+  expect_product(kSharedPlain, bf16_of, kHundredPlusMSquared);
 }
 
 TEST(Wgmma, ReadsBothOperandsAcrossTheirRows) {

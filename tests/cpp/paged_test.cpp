@@ -103,6 +103,30 @@ class Paged : public ::testing::Test {
   AppendOptions append_options;
 };
 
+TEST_F(Paged, AQueryWithOneIndexGetsThatKeysValue) {
+  fill_cache();
+  std::vector<std::int32_t> indices{-1, 139, 17, -1, 0, -8, -1, 3};
+  options.key_indices = ConstView::contiguous(indices.data(), DType::int32, {2, 2, 2});
+  attend()();
+  for (int row = 0; row < 8; ++row) {
+    const int key = std::max(indices[row / 2 * 2], indices[row / 2 * 2 + 1]);
+    for (int column = 0; column < kDim; ++column)
+      EXPECT_FLOAT_EQ(results[row * kDim + column], cached_key(row / 4, key)[kDim + column]);
+  }
+  indices[7] = 4;
+  EXPECT_THAT(attend(), Refuses("key_indices[1, 1, 1]"));
+}
+
+TEST_F(Paged, AppendsKeysAloneByPositionOrBySlot) {
+  append_kv(k_cache, k, paging);
+  EXPECT_TRUE(std::equal(&keys[3 * kDim], &keys[4 * kDim], cached_key(1, 3)));
+  const std::int32_t slot = table[0] * kPageSize + 1;
+  append_kv_to_slots(k_cache, floats(keys.data(), {1, 1, kDim}),
+                     {ConstView::contiguous(&slot, DType::int32, {1})});
+  EXPECT_TRUE(std::equal(keys.data(), &keys[kDim], cached_key(0, 1)));
+  EXPECT_EQ(std::ranges::count_if(memory, [](float x) { return !std::isnan(x); }), 5 * kDim);
+}
+
 TEST_F(Paged, GivesTheBitsOfDenseAttention) {
   fill_cache();
   table[kColumns + 2] = -5;
@@ -162,6 +186,8 @@ TEST_F(Paged, RefusesBeforeItWrites) {
   v_cache.strides[3] = 2;
   EXPECT_THAT(attend(), Refuses("v_cache with shape"));
   v_cache = k_cache;
+  EXPECT_THAT(append(), Refuses("v_cache begins where k_cache does"));
+  v_cache.data = &memory[1];
   EXPECT_THAT(append(), Refuses("v_cache overlaps k_cache"));
   out.data = memory.data();
   EXPECT_THAT(attend(), Refuses("out overlaps k_cache"));

@@ -273,6 +273,19 @@ TEST(Emulator, ABoxMustNotOvertakeAPlainAccess) {
   EXPECT_THAT(running(kReusesATile, {1, 1}), ThrowsErrorWith("may overtake an ldmatrix"));
 }
 
+const Probe<> kSkipsAPhase("skips_a_phase", {.threads = 1, .shared_bytes = 8}, R"(
+    const u32 barrier = ptx::shared_memory();
+    ptx::init_mbarrier(barrier, 1);
+    ptx::arrive(barrier);
+    if (in[0] == 0) ptx::wait_for_phase(barrier, 0);
+    ptx::arrive(barrier);
+)");
+
+TEST(Emulator, EachPhaseMustBeAwaitedBeforeTheNextBegins) {
+  EXPECT_NO_THROW(running(kSkipsAPhase, {0})());
+  EXPECT_THAT(running(kSkipsAPhase, {1}), ThrowsErrorWith("nobody waited for the last phase"));
+}
+
 const Probe<> kCopiesInBulk("copies_in_bulk", {.threads = 1, .shared_bytes = 1024}, R"(
     const u32 words = ptx::shared_memory(), barrier = words + 1016;
     const int bytes = static_cast<int>(in[2]);

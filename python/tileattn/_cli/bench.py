@@ -36,6 +36,7 @@ from tileattn._ops.shape import Shape
 SUMMARY = "check attention against float64 and time it, beside the peers that are installed"
 
 _GPU_SUITES = [suite for suite in SUITES if suite not in ("cpu", *FP8_SUITES)]
+_SERVING_SUITES = ("decode", "serving", "fp8-cache", "latent", "top-k")
 _GPU_OPTIONS = ("ladder", "sweep", "overheads", "ncu", "config")
 _CACHELESS_OPTIONS = ("backward", "ladder", "sweep", "overheads", "ncu")
 _16_BIT_OPTIONS = ("backward", "ladder", "sweep")
@@ -288,6 +289,9 @@ def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workl
     if cached and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
         reason = ", and that is for inference only" if arguments.backward else ""
         raise ValueError(f"{option} does not apply to {cached[0]}: it has a KV cache{reason}")
+    sparse = [workload.name for workload in workloads if workload.features.top_k]
+    if sparse and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
+        raise ValueError(f"{option} does not apply to {sparse[0]}: it has key_indices")
 
 
 def _refuse_fp8_conflicts(arguments: argparse.Namespace, workloads: list[Workload]) -> None:
@@ -318,9 +322,7 @@ def _suites(arguments: argparse.Namespace) -> list[str]:
         return []
     if arguments.sweep:
         return ["classic"]
-    unfit = (
-        ["decode", "serving", "fp8-cache"] if _first_given(arguments, *_CACHELESS_OPTIONS) else []
-    )
+    unfit = [*_SERVING_SUITES] if _first_given(arguments, *_CACHELESS_OPTIONS) else []
     if arguments.backward or _named_dtype(arguments) in ("fp16", "fp32"):
         unfit.append("fp8-forward")
     return [suite for suite in SUITES if suite not in unfit] if arguments.list else []

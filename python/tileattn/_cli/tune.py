@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     candidates.add_argument(
         "--space",
         choices=[space.name for space in _core.Space],
-        help="default: hopper on a Hopper GPU for head dims up to 256, else full",
+        help="default: hopper on a Hopper GPU, else full",
     )
     candidates.add_argument("--config", action="append", help="try this one; may be repeated")
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's index")

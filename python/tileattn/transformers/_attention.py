@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tileattn._ops.attention import attention, attention_paged, attention_varlen
-from tileattn.transformers import _calls, _documents, _invariance
+from tileattn.transformers import _calls, _documents, _indices, _invariance
 from tileattn.transformers._layouts import with_packing
 from tileattn.transformers._masks import Mask
 
@@ -43,8 +43,10 @@ def attend(
         k, v, options = _invariance.aligned(attention_mask.described, k, v, options)
     if bias is not None:
         options["bias"] = options["bias"] + bias if "bias" in options else bias
-    if indices is not None:
-        _narrow(options, _chosen_keys(indices, k.shape[1]))
+    if indices is not None and _indices.gathers(indices, q, k, v, options):
+        options["key_indices"] = _indices.as_key_indices(indices, k.shape[1])
+    elif indices is not None:
+        _narrow(options, _indices.as_mask(indices, k.shape[1]))
 
     sinks = keywords.get("sinks")
     if sinks is not None:
@@ -179,14 +181,6 @@ def _by_offsets(
 
 def _narrow(options: dict[str, Any], mask: Tensor) -> None:
     options["mask"] = options["mask"] & mask if "mask" in options else mask
-
-
-def _chosen_keys(indices: Tensor, seq_k: int) -> Tensor:
-    """A mask from (batch, seq_q, top_k) indices. Those that are out of range choose nothing."""
-    indices = torch.where((indices >= 0) & (indices < seq_k), indices, seq_k).long()
-    chosen = indices.new_zeros((*indices.shape[:-1], seq_k + 1), dtype=torch.bool)
-    chosen = chosen.scatter(-1, indices, True)[..., :seq_k]
-    return chosen[:, None] if chosen.ndim == 3 else chosen
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:

@@ -147,7 +147,11 @@ double Tiling::total_time() const {
 int Tiling::queries() const {
   if (shape_.features.sparse) return 1;
   const int step = shape_.features.scores_differ_by_head() ? 16 : 1;
-  return rows_ / heads_ / step * step;
+  const int most = rows_ / heads_ / step * step;
+  // The KV splits of a wide head are large, and so had better have no rows between their own.
+  if (!shape_.is_wide()) return most;
+  return static_cast<int>(std::min<std::int64_t>(
+      device::round_up<std::int64_t>(std::max<std::int64_t>(shape_.longest_q(), 1), step), most));
 }
 
 float Tiling::key_memory() const {

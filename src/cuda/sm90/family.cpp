@@ -139,8 +139,7 @@ Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const Ho
   const int tiles = grid.tiles() + folding.slots.capacity;  // at most
   const int blocks = config.persistent ? std::min(tiles, gpu.sm_count) : tiles;
   const device::Variant variant = spec.variant;
-  const bool may_prefetch =
-      variant.latent && variant.paged && shape.kv_heads == 1 && !shape.packed();
+  const bool may_prefetch = variant.latent && variant.paged && shape.kv_heads == 1;
   const bool reads_keys_once = shape.longest_q() * shape.group() <= config.B_r;
   const auto enqueue = [=](const runtime::Kernel& kernel, const Call& call) {
     ForwardArguments arguments = forward_arguments(call, config, variant, folding, pool);

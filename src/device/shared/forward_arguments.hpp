@@ -164,6 +164,10 @@ struct CombineTilesArguments {
 };
 
 struct ScatteredRows {
+  [[nodiscard]] constexpr i64 offset(int number) const {
+    return static_cast<i64>(u64{static_cast<u32>(number)} * unit);
+  }
+
   const char* data;
   i64 head_stride;
   u32 unit;  ///< the bytes from one number to the next
@@ -171,6 +175,10 @@ struct ScatteredRows {
 
 /// A cache whose rows have numbers of 31 bits, the same in K and V.
 struct ScatteredCache {
+  [[nodiscard]] constexpr int number_of(int page, int row) const {
+    return page * page_step + row * row_step;
+  }
+
   ScatteredRows k, v;
   int page_step;
   int row_step;
@@ -194,7 +202,7 @@ struct HopperForwardArguments {
   Folding folding;
   ScatteredCache scattered;  ///< in place of the maps, if the variant is scattered
   const char* wide_ranges;   ///< if not null, the maps of K and V describe the pool that they index
-  int prefetched_parts;      ///< of each request and KV head, before the tiles are known; or 0
+  int prefetched_parts;      ///< of each request, before the tiles are known; or 0
   bool reads_keys_once;
   int page_run;  ///< the keys of a box of a cache
 };

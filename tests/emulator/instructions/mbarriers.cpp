@@ -28,6 +28,7 @@ void make_progress(Mbarrier& barrier) {
   }
   if (barrier.missing_bytes != 0) return;
   barrier.parity ^= 1;
+  barrier.last_was_awaited = !barrier.waiting.empty();
   barrier.missing_arrivals = barrier.arrivals_per_phase;
   for (Thread* thread : barrier.waiting) Scheduler::resume(*thread);
   barrier.waiting.clear();
@@ -36,6 +37,8 @@ void make_progress(Mbarrier& barrier) {
 void arrive_in(Block& block, u32 barrier, int bytes, Site site) {
   if (current_thread().awaits_matrices) fault(site, "the arrival may overtake an ldmatrix");
   Mbarrier& state = mbarrier_at(block, barrier, site);
+  if (!state.last_was_awaited)
+    fault(site, "nobody waited for the last phase of mbarrier ", barrier);
   if (state.missing_arrivals-- == 0) fault(site, "one arrival too many at mbarrier ", barrier);
   state.missing_bytes += bytes;
   make_progress(state);
@@ -101,6 +104,7 @@ void wait_for_phase(u32 barrier, u32 parity, Site site) {
     make_progress(state);
     Scheduler::active().suspend("an mbarrier", site);
   }
+  state.last_was_awaited = true;
 }
 
 void load_box(u32 to, const TensorMap& map, Corner corner, u32 barrier, Site site) {

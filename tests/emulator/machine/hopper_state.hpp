@@ -19,6 +19,7 @@ struct Mbarrier {
   int missing_arrivals = 0;
   long missing_bytes = 0;
   u32 parity = 0;  ///< of the phase under way
+  bool last_was_awaited = true;
   std::vector<Thread*> waiting;
 
   /// Copies that have been started. Each delivers its bytes, and returns how many.

@@ -243,7 +243,7 @@ def test_a_missing_matplotlib_is_explained_before_any_timing(monkeypatch, bench,
 def test_the_backward_needs_torch_except_to_be_listed(bench):
     assert "needs a PyTorch" in bench(ON_CPU, "--backward", status=1).err
     lines = bench("--list --backward").out.splitlines()
-    suites = SUITES.keys() - {"decode", "serving", "fp8-cache", "fp8-forward"}
+    suites = SUITES.keys() - {"decode", "serving", "fp8-cache", "fp8-forward", "latent", "top-k"}
     fit = [each for name in suites for each in SUITES[name].values()]
     assert len(lines) == sum(not each.features.page_size for each in fit)
     assert all(line.endswith(" backward") for line in lines)

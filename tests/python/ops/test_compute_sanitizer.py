@@ -52,8 +52,6 @@ options = features.draw_options(features.ALL_PACKED_FEATURES, *inputs, batch=4)
 call(*inputs, **packing, **options)
 wrong = numpy.array([-7, 150, 20, 2**32 + 5, 100])
 call(*inputs, cu_seqlens_q=numpy.sort(wrong), cu_seqlens_k=wrong)
-if FAMILY == "ampere":
-    run("bf16", FAMILY, dim=320)
 for finished in calls:
     finished.result()
 """
@@ -90,8 +88,6 @@ for batch, kv_heads, names in [(300, 3, []), (3, 1, features.ALL_TRAINING_FEATUR
     calls.append((short, features.draw_options(names, *short) | shared_bias | {"config": None}))
 calls.append((random_inputs("bf16", seq_q=21, seq_k=13, dim=72), {"config": None}))
 calls.append((random_inputs("bf16", batch=9), {"bias": numpy.ones((70, 90), numpy.float32)}))
-if FAMILY == "ampere":
-    calls.append((random_inputs("bf16", batch=1, dim=320), {"causal": True}))
 list(ThreadPoolExecutor(6).map(differentiate, *zip(*calls)))  # the kernels compile side by side
 """
 
@@ -159,9 +155,43 @@ for finished in calls:
     finished.result()
 """
 
+WIDE = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy
+from backends import attention_backward, forward_and_save, random_upstream
+from caches import latent_cache, random_cache, random_queries, run_paged
+from test_key_indices import random_indices
+
+# The Hopper forward's warps arrive through their first lanes, which racecheck cannot follow.
+gpu.of_family("ampere" if TOOL == "racecheck" else FAMILY)
+
+def serve(cache, top_k):
+    q, _ = random_queries(cache, 2, 20)
+    options = {"causal": True}
+    if top_k:
+        options = {"key_indices": random_indices([[n, n] for n in lengths], top_k)}
+    return run_paged(gpu, q, cache, **options)
+
+def train():
+    q, k, v = random_inputs("bf16", batch=1, seq_q=200, seq_k=267, dim=320)
+    *inputs, d_out, out = map(gpu.place, (q, k, v, random_upstream(q, v)[0], numpy.zeros_like(q)))
+    *results, saved = forward_and_save(*inputs, out=out, causal=True, config=gpu.family)
+    options = {"config": FAMILY, "causal": True}
+    gradients = attention_backward(*inputs, *results, d_out, saved=saved, **options)
+    return [*map(gpu.download, gradients[:3])]
+
+lengths, pool = [900, 0, 81, 7], ThreadPoolExecutor(6)  # so that the kernels compile side by side
+calls = [(latent_cache(lengths), 0), (latent_cache(lengths, 5, dtype="e4m3"), 0)]
+calls += [(latent_cache(lengths), 150), (random_cache(lengths), 150)]
+for finished in [pool.submit(train), *(pool.submit(serve, *call) for call in calls)]:
+    finished.result()
+"""
+
 
 @pytest.mark.parametrize(
-    "program", [FORWARD, BACKWARD, PAGED, FP8], ids=["forward", "backward", "paged", "fp8"]
+    "program",
+    [FORWARD, BACKWARD, PAGED, FP8, WIDE],
+    ids=["forward", "backward", "paged", "fp8", "wide"],
 )
 @pytest.mark.parametrize("family", ["ampere", "hopper"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
@@ -173,7 +203,7 @@ def test_compute_sanitizer_is_clean(tool, family, program):
         pytest.skip("compute-sanitizer is not on the PATH")
     unless_hung = ["timeout", "--signal=KILL", "220"]  # or the program would outlive the test
     output = programs.run(
-        f"FAMILY = {family!r}\n{program}",
+        f"TOOL, FAMILY = {tool!r}, {family!r}\n{program}",
         wrapper=[*unless_hung, sanitizer, "--tool", tool, "--error-exitcode", "1"],
     )
     assert "SUMMARY: 0 " in output

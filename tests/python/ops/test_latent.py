@@ -1,6 +1,8 @@
 """Latent attention, whose values are the first columns of its keys, and heads of 512."""
 
 import dataclasses
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +41,12 @@ def test_dtypes_and_dims(backend, cache_dtype, dim, dim_v):
     cache = latent_cache([400, 90], dim=dim, dim_v=dim_v, dtype=cache_dtype)
     scales = {"k_scale": 0.7, "v_scale": 0.7} if cache_dtype == "e4m3" else {}
     check_paged(backend, cache, 1, 8, **scales)
+
+
+@pytest.mark.parametrize("dim", [512, 576])
+def test_short_and_long_requests_on_an_e4m3_cache(backend, dim):
+    cache = latent_cache([1, 0, 64, 65, 700, 130] * 2, 16, dim=dim, dtype="e4m3")
+    check_paged(backend, cache, [1, 1, 3, 1, 9, 2] * 2, 24)
 
 
 def test_a_mixed_batch_with_sinks(backend):
@@ -129,3 +137,11 @@ def test_append_refuses_half_a_pair():
 def test_a_gpu_has_no_gradients_beyond_512_columns(gpu):
     with pytest.raises(ValueError, match="gradients only up to 512"):
         gpu.check_backward(*latent_inputs(seq_q=4, seq_k=4))
+
+
+def test_the_example_agrees_with_the_expanded_form(place, monkeypatch, capsys):
+    example = Path(__file__).parents[3] / "examples" / "latent_decode.py"
+    small = ["--prompt", "150", "--steps", "5"] if place.device == "cpu" else []
+    monkeypatch.setattr("sys.argv", [str(example), "--device", place.device, *small])
+    runpy.run_path(str(example), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 2**-7  # a few roundings to bf16

@@ -49,6 +49,7 @@ struct CombineTiles {
  private:
   static constexpr int kLoads = 16;  // that a lane starts at once
   static constexpr int kManySplits = 16;
+  static constexpr int kWidestKept = 256;  // of the splits that are not worth discarding
 
   /// Enough to load all splits at once, and then enough for all columns.
   template <int kAtOnce, int kLaneColumns>
@@ -91,10 +92,25 @@ struct CombineTiles {
       const float sink = read_sink<kElement>(problem, record.batch, head);
       const HeadScalars<kVariant> scalars(problem, record.batch, head);
       const auto slice = Slice::template of<kAtOnce>(rows, lanes, slice_index, scalars->unit_log2);
+      if (problem.dim_v > kWidestKept && slices == 1) discard(rows, lanes, exists);
       if (!exists || !slice.writes) continue;
       write(problem, scalars, slice, sink, [&](const Tensor<char>& tensor) {
         return tensor.at(record.batch, head, record.first_row + query);
       });
+    }
+  }
+
+  /// Spares memory the whole lines of a row's splits, which only these lanes have read.
+  static __forceinline__ void discard(const SplitRows& rows, SliceLanes lanes, bool exists) {
+    constexpr u32 kLineBytes = 128;
+    const u32 lines = kFloatBytes * rows.dim / kLineBytes - 1;
+    ptx::sync_warp();
+#pragma unroll 1
+    for (int split = 0; exists && split < rows.count; ++split) {
+      char* const row = const_cast<char*>(rows.row_of(split));
+      char* const first = row + (-reinterpret_cast<u64>(row) & (kLineBytes - 1));
+      for (u32 line = lane() % (1U << lanes.all_log2); line < lines; line += 1U << lanes.all_log2)
+        ptx::discard_global(first + line * kLineBytes);
     }
   }
 

@@ -121,7 +121,7 @@ class KeyLoader {
 #pragma unroll
       for (int n = 0; n < kLookups; ++n) {
         const auto [page, row] = lookups[n].place(problem_.pages);
-        found[n] = page < 0 ? kNoRow : page * cache.page_step + row * cache.row_step;
+        found[n] = page < 0 ? kNoRow : cache.number_of(page, row);
       }
       // A shuffle waits behind the consumers' wgmmas, so all are made at once, for K and V
       // together.
@@ -174,8 +174,7 @@ class KeyLoader {
         copy.template gather<true>(
             [&](int pass, int /*rest*/) {
               const int number = numbers[(run * kPageRun + pass) / kPassRows];
-              return FoundRow{static_cast<i64>(u64{static_cast<u32>(number)} * rows.unit),
-                              number != kNoRow};
+              return FoundRow{rows.offset(number), number != kNoRow};
             },
             columns_of<kVariant.narrow>(dim));
       }

@@ -1,9 +1,8 @@
 // The forward pass with key_indices, on mma.sync and cp.async.
 //
-// Roles     A thread block has one query in up to 16 heads of a GQA group, which are the rows of
-// its
-//           tile. The warps take turns at the entries, a step's worth at a time, and each gathers
-//           the keys that its own name. The first warp merges their results.
+// Roles     A thread block's rows are one query in up to 16 heads of a GQA group. The warps take
+//           turns at the entries, a step's worth at a time, and each gathers the keys that its own
+//           name. The first warp merges their results.
 // Shared    [ Q, at the end O ][ each warp's K and V, at the end its result ][ its rows' states ]
 // Barriers  One once Q has arrived, and one before the merge.
 #pragma once

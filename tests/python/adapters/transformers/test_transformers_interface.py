@@ -150,6 +150,22 @@ def test_indices_choose_among_the_keys_that_the_mask_leaves(kind, is_packed, qkv
     assert relative_error(result, expected) < ROUNDING
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_indices_need_a_mask_only_for_training(trains, qkv, monkeypatch):
+    given = set()
+
+    def attention(*inputs, **options):
+        given.update(name for name, value in options.items() if value is not None)
+        return tileattn.attention(*inputs, **options)
+
+    monkeypatch.setattr(adapter, "attention", attention)
+    indices = torch.randint(SEQ, (2, SEQ, 5))
+    result = attended([x.requires_grad_(trains) for x in qkv], None, indices=indices)
+    chosen = (indices[..., None] == torch.arange(SEQ)).any(2)[:, None]
+    assert relative_error(result, sdpa(*qkv, chosen)) < ROUNDING
+    assert given & {"mask", "key_indices"} == {"mask" if trains else "key_indices"}
+
+
 def eager_attention_forward(module, query, key, value, mask, scaling, temperature=None, **kwargs):
     """Beside its layer, as in a model's file."""
 

@@ -7,13 +7,11 @@
 //           Warpgroup 1 makes S = Q Kᵀ and the softmax, passes P on, and has the first 64 columns
 //           of O. Warpgroup 2 has the other 448. Keys are walked backwards. The two blocks of a
 //           cluster work on tiles with the same keys, and each multicasts half of them.
-// Shared    [ 3 stages ][ the rest of Q ][ each stage's notes ][ mailbox ][ retry log ][ mbarriers
-// ]
+// Shared    [ 3 stages ][ the rest of Q ][ stages' notes ][ mailbox ][ retry log ][ mbarriers ]
 //           A stage holds a work tile's Q, or a block's K and then its V and P. If the variant is
 //           latent, V is there already. The output leaves through the last block's stage.
 // Barriers  Each Event of a stage has an mbarrier. Each consumer warpgroup has a named barrier.
-// A step    P goes on only while the next Q Kᵀ ends. So P V has the tensor cores during the
-// softmax.
+// A step    P goes on only as the next Q Kᵀ ends, so P V has the tensor cores during the softmax.
 #pragma once
 
 #include "device/attention/score_function.cuh"
@@ -22,13 +20,8 @@
 #include "device/kernels/sm90/wide/held_tile.cuh"
 #include "device/kernels/sm90/wide/loader.cuh"
 #include "device/kernels/sm90/wide/output_columns.cuh"
+#include "device/kernels/sm90/wide/prefetch.cuh"
 
-#ifndef XP_SIG
-#define XP_SIG 0
-#endif
-#ifndef XP_PVA
-#define XP_PVA 64
-#endif
 namespace tileattn::device {
 namespace hopper::wide {
 
@@ -48,7 +41,7 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
       const auto q = take_q();
       int block = work_.first_block();
       Scores scores;
-      multiply(scores, q, block, [](const Stages& /*last*/, int) {});
+      multiply(scores, q, block, []() {});
       softmax_.restart();
       bool overwrites = true;
 #pragma unroll 1
@@ -56,13 +49,16 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
         store_p(scores, block);
         this->clear_hidden_values(stage, block);
         if (block == work_.last_block()) break;
-        multiply(scores, q, --block, [&](const Stages& last, int column) {
-          if (column == kDim - XP_SIG) last.signal(Event::p);
-          if (column == kDim - XP_PVA) this->start_pv(last, overwrites);
-          if (column == kDim && XP_PVA == 0 && XP_SIG == 1) last.signal(Event::p);
-          if (column == kDim + 2) this->release(last);
-          if (column == kDim + 1 && XP_SIG == 2) last.signal(Event::p);
-        });
+        const Stages last = stage;
+        if constexpr (kDelaysPv) {
+          multiply(scores, q, --block, [&]() { pass_on(last, overwrites); });
+          this->release(last);
+        } else {
+          pass_on(last, overwrites);
+          Gemm::template finish<0>(output_);
+          this->release(last);
+          multiply(scores, q, --block, []() {});
+        }
         overwrites = Segments::begin_with(block);
         if (overwrites) [[unlikely]] {
           this->end_segment();
@@ -78,8 +74,8 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kDim = Traits::kDim;
   static constexpr int kHeldColumns = kDim - Stages::kPanelColumns;
-  /// The other warpgroup needs about as long as the later columns to start its P V.
-  static constexpr int kColumnOfPv = kDim - XP_SIG;
+  /// Where keys are widened, the loaders need the stage at once.
+  static constexpr bool kDelaysPv = !Traits::kWidens;
 
   using Scores = Accumulator<16, kKeys>;
 
@@ -94,24 +90,22 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
     return q;
   }
 
-  /// Moves on to the block's stage and makes its scores. It calls late(the stage before) towards
-  /// the end of that GEMM, and then releases that stage.
+  /// Moves on to the block's stage and makes its scores. It calls late() towards the end of that
+  /// GEMM, about as long before it as the other warpgroup needs to start its own.
   template <class Q, class Late>
   __forceinline__ void multiply(Scores& scores, const Q& q, int block, Late late) {
     Stages& stage = shared_.stages;
-    const Stages last = stage;
     stage.advance();
     const auto k = stage.template tile<kDim>();
     stage.wait_for(Event::keys);
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
     if constexpr (kVariant.bias != Bias::none) this->clear_hidden(k, block);
-    Gemm::start_product(scores, q, k, [&](int column) { late(last, column); });
-    late(last, kDim);
+    Gemm::start_product(scores, q, k, [&](int column) {
+      if (column == kHeldColumns) late();
+    });
     Gemm::template finish<0>(scores);
-    late(last, kDim + 1);
     pin(output_);
     signal_scores();
-    late(last, kDim + 2);
   }
 
   __forceinline__ void pass_on(const Stages& stage, bool overwrites) {
@@ -176,7 +170,8 @@ template <auto kConfig, Variant kVariant>
 class ValueWarp : public OutputColumns<kConfig, kVariant, kScorerColumns, kOtherColumns> {
   using Base = OutputColumns<kConfig, kVariant, kScorerColumns, kOtherColumns>;
   using Base::output_, Base::softmax_, Base::work_;
-  using typename Base::Gemm, typename Base::Output, typename Base::Segments, typename Base::Stages;
+  using typename Base::Gemm, typename Base::Output, typename Base::Segments, typename Base::Stages,
+      typename Base::Traits;
 
  public:
   using Base::Base;
@@ -184,13 +179,14 @@ class ValueWarp : public OutputColumns<kConfig, kVariant, kScorerColumns, kOther
   __forceinline__ void run() {
     Stages& stage = this->shared_.stages;
     for (; this->receive(); stage.advance()) {
-      stage.wait_for(Event::p);  // the one that held Q
+      skip_q(stage);
       bool overwrites = true;
       int block = work_.blocks.end;
 #pragma unroll 1
       do {
         this->release(stage);
         stage.advance();
+        if constexpr (Traits::kSharedColumns > 0) widen_ahead(stage, block - 1);
         stage.wait_for(Event::p);
         follow_maxima(stage, overwrites);
         this->clear_hidden_values(stage, --block);
@@ -209,6 +205,32 @@ class ValueWarp : public OutputColumns<kConfig, kVariant, kScorerColumns, kOther
   }
 
  private:
+  /// Some thread must wait for each phase of an mbarrier, also where nothing depends on it.
+  static __forceinline__ void skip_q(const Stages& stage) {
+    stage.wait_for(Event::p);
+    if constexpr (!kVariant.latent) stage.wait_for(Event::scores);
+    if constexpr (!kVariant.latent || Traits::kWidens) stage.wait_for(Event::values);
+  }
+
+  /// Its share of the next block, during the scores of this one. The first has no such turn before.
+  __forceinline__ void widen_ahead(Stages stage, int block) const {
+    const int last = max_of(block - 1, work_.last_block());
+    if (block != work_.first_block()) {
+      stage.advance();
+      --block;
+    }
+#pragma unroll 1
+    for (; block >= last; --block, stage.advance()) {
+      stage.wait_for(Event::values);
+#pragma unroll 1
+      for (int row = 0; row < 16; row += Traits::kGroupRows)
+        Traits::template widen<Traits::kSharedColumns>(stage, 16 * this->warp_ + row, 0);
+      ptx::fence_shared_for_async();
+      ptx::sync_warp();
+      stage.signal(Event::keys);
+    }
+  }
+
   __forceinline__ void follow_maxima(const Stages& stage, bool is_first) {
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {

@@ -11,15 +11,6 @@
 #include "device/kernels/sm90/tile_scheduler.cuh"
 #include "device/kernels/sm90/wide/stages.cuh"
 
-#ifndef XP_PRE
-#define XP_PRE 128
-#endif
-#ifndef XP_LINE
-#define XP_LINE 128
-#endif
-#ifndef XP_AHEAD
-#define XP_AHEAD 4
-#endif
 namespace tileattn::device::hopper::wide {
 
 template <auto kConfig, Variant kVariant>
@@ -48,12 +39,11 @@ class Loader {
 
  private:
   static constexpr int kKeys = Traits::kKeys;
-  static constexpr int kGroupRows = 8;
+  static constexpr int kGroupRows = Traits::kGroupRows;
   static constexpr int kGroups = ceil_div(kKeys / kGroupRows, kLoaders);  // of a warp, at most
   static constexpr int kNoRow = -1;
   template <int kColumns>
-  using GroupCopy = TileCopy<typename Stages::template Layout<kColumns>, kGroupRows, 32, const char,
-                             kVariant.kv_element(Traits::kElement)>;
+  using GroupCopy = typename Traits::template GroupCopy<kColumns>;
 
   /// Where the lane's part of a block lies.
   struct Source {
@@ -75,7 +65,7 @@ class Loader {
     Source last{};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (Traits::kHasDemand && step == max_of(steps - XP_AHEAD, 0) && rank_ == 0)
+      if (Traits::kHasDemand && step == max_of(steps - Traits::kBlocksAhead, 0) && rank_ == 0)
         shared_.demand.publish();
       u32 hidden = 0;
       const Source source = found(work, step, hidden);
@@ -108,6 +98,10 @@ class Loader {
     if constexpr (Traits::kArrivesAfterCopies) {
       if constexpr (!kVariant.latent) ptx::arrive(stages.barrier(Event::values));
       ptx::arrive(stages.barrier(Event::keys));
+    }
+    if constexpr (Traits::kSharedColumns > 0) {
+      ptx::arrive(stages.barrier(Event::values));
+      ptx::arrive_if(rank_ == 0 && lane() < 4, stages.barrier(Event::keys));  // for the other warps
     }
     stages.advance();
   }
@@ -156,7 +150,7 @@ class Loader {
     if (ptx::any_lane(is_bad_)) hidden |= Traits::kBadTile;
     if constexpr (!kVariant.scattered) return {0, 0, {0, row, 0, kv_head, page}};
     const ScatteredCache& cache = arguments_.scattered;
-    return {kv_head, page < 0 ? kNoRow : page * cache.page_step + row * cache.row_step, {}};
+    return {kv_head, page < 0 ? kNoRow : cache.number_of(page, row), {}};
   }
 
   template <Event kEvent>
@@ -168,8 +162,10 @@ class Loader {
       copy_rows<kColumns>(stage, kIsK ? arguments_.scattered.k : arguments_.scattered.v, source,
                           kIsK ? problem_.dim : problem_.dim_v);
       if constexpr (Traits::kWidens) {
+        if constexpr (Traits::kSharedColumns > 0)
+          ptx::arrive_after_copies(stage.barrier(Event::values));
         widen_last<1>();
-        narrow_ = {stage.template tile<kColumns>().address, stage.barrier(kEvent), kIsK};
+        narrow_ = {stage, kEvent};
       } else {
         ptx::arrive_after_copies(stage.barrier(kEvent));
         stage.signal(kEvent);
@@ -234,8 +230,7 @@ class Loader {
       copy.template gather<true>(
           [&](int pass, int /*rest*/) {
             const int number = numbers[group * kPasses + pass / kPassRows];
-            return FoundRow{static_cast<i64>(u64{static_cast<u32>(number)} * rows.unit),
-                            number != kNoRow};
+            return FoundRow{rows.offset(number), number != kNoRow};
           },
           columns_of<kVariant.narrow>(dim));
     }
@@ -244,27 +239,29 @@ class Loader {
   /// Finishes the e4m3 tile after whose copies those of so many others were started.
   template <int kLaterTiles>
   __forceinline__ void widen_last() {
-    if (!Traits::kWidens || narrow_.barrier == 0) return;
-    ptx::wait_for_copies<kLaterTiles * kGroups>();
+    if (!Traits::kWidens || narrow_.event == Event::released) return;
+    constexpr int kFirst = Traits::kSharedColumns;
+    const Stages& stage = narrow_.stage;
+    if constexpr (kFirst > 0) {
+      stage.wait_for(Event::values);
+    } else {
+      ptx::wait_for_copies<kLaterTiles * kGroups>();
+    }
 #pragma unroll 1
     for (int row = rank_ * kGroupRows; row < kKeys; row += kLoaders * kGroupRows) {
-      const u32 group = narrow_.address + row * Stages::Panel::kRowBytes;
-      GroupCopy<Traits::kValueDim>::widen({group});
-      if (Traits::kDim > Traits::kValueDim && narrow_.is_k) {
-        GroupCopy<Stages::kPanelColumns>::widen(
-            {group + bytes_of(Traits::kElement, kKeys * Traits::kValueDim)});
-      }
+      Traits::template widen<Traits::kValueDim - kFirst>(stage, row, kFirst);
+      if (Traits::kDim > Traits::kValueDim && (kVariant.latent || narrow_.event == Event::keys))
+        Traits::template widen<Stages::kPanelColumns>(stage, row, Traits::kValueDim);
     }
     ptx::fence_shared_for_async();
     ptx::sync_warp();
-    ptx::arrive_if(lane() == 0, narrow_.barrier);
-    narrow_.barrier = 0;
+    stage.signal(kVariant.latent ? Event::keys : narrow_.event);
+    narrow_.event = Event::released;
   }
 
   struct NarrowTile {
-    u32 address;
-    u32 barrier;  ///< 0 if there is no such tile
-    bool is_k;
+    Stages stage;
+    Event event = Event::released;  ///< that announces it, or this one if there is no such tile
   };
 
   const HopperForwardArguments& arguments_;
@@ -276,40 +273,5 @@ class Loader {
   bool is_bad_ = false;
   NarrowTile narrow_{};
 };
-
-/// Memory would stand still while the producer finds the first work tile of a decode. So a
-/// warpgroup brings some keys into the L2 meanwhile, from where KV splits are likely to begin.
-template <Element kElement, Variant kVariant>
-__forceinline__ void prefetch_keys(const HopperForwardArguments& arguments) {
-  constexpr Variant kGuess = [] {
-    Variant variant = with_any_window(kVariant);
-    variant.batching = Batching::ranged;
-    variant.peeks = true;
-    return variant;
-  }();
-  const ForwardProblem& problem = arguments.problem;
-  const int parts = arguments.prefetched_parts;
-  if (parts == 0 || ptx::thread_index() % kWarpgroupThreads >= XP_PRE) return;
-  const int batch = ptx::block_index() / parts;
-  if (batch >= problem.ragged.batch_size) return;
-  const Request<kElement, kGuess> request(problem, batch, problem.ragged.batch_size);
-  const Range blocks = request.template blocks<kWarpgroupRows>();
-  const int skipped = ptx::block_index() % parts * ceil_div(blocks.end - blocks.begin, parts);
-  const int key =
-      (blocks.end - skipped) * kWarpgroupRows - 1 - ptx::thread_index() % kWarpgroupThreads;
-  const auto [page, row] = find_keys(problem.pages, request, key, key >= 0 ? 1 : 0);
-  if (page < 0) return;
-  const ScatteredCache& cache = arguments.scattered;
-  const char* const first =
-      cache.k.data +
-      u64{static_cast<u32>(page * cache.page_step + row * cache.row_step)} * cache.k.unit;
-  const int bytes = bytes_of(kVariant.kv_element(kElement), problem.dim);
-#if XP_BULK
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#else
-#pragma unroll 1
-  for (int byte = 0; byte < bytes; byte += XP_LINE) ptx::prefetch_global(first + byte);
-#endif
-}
 
 }  // namespace tileattn::device::hopper::wide

@@ -13,7 +13,7 @@ inline constexpr int kConsumerWarps = 8;
 enum class Event {
   keys,      ///< K, or a work tile's Q, has arrived
   scores,    ///< Q Kᵀ has read K, so V may take its place
-  values,    ///< V has arrived
+  values,    ///< V has arrived, or a latent K that is still e4m3
   p,         ///< P and its rows' states are there
   released,  ///< P V has read them
 };
@@ -114,6 +114,21 @@ struct Traits : ForwardWork<kConfig, kVariant> {
   /// Whether each thread of the loaders arrives at the barriers of K and V, beside each warp.
   static constexpr bool kArrivesAfterCopies = kVariant.scattered && !Work::kWidens;
 
+  /// The loaders alone would take twice as long to widen a latent K as memory does to bring it. So
+  /// the warpgroup that has most of O widens so many columns.
+  static constexpr int kSharedColumns = Work::kWidens && kVariant.latent ? Work::kDim - 128 : 0;
+
+  static constexpr int kGroupRows = 8;
+  template <int kColumns>
+  using GroupCopy = TileCopy<typename Stages::template Layout<kColumns>, kGroupRows, 32, const char,
+                             kVariant.kv_element(Work::kElement)>;
+
+  /// For a warp, on one group of rows.
+  template <int kColumns>
+  static __forceinline__ void widen(const Stages& stage, int first_row, int first_column) {
+    GroupCopy<kColumns>::widen(stage.template tile<kColumns>(first_column).from_row(first_row));
+  }
+
   /// A loader's word has a bit for each entry of key_indices that it skips, and this one once it
   /// has met an index, a page or a length that is out of range.
   static constexpr u32 kBadTile = 1U << 31;
@@ -127,7 +142,8 @@ struct Traits : ForwardWork<kConfig, kVariant> {
 
     __forceinline__ void initialise(int cluster_size) const {
       constexpr int kWriters = kLoaders * (kArrivesAfterCopies ? 33 : 1);
-      Stages::initialise(Event::keys, kWriters);
+      Stages::initialise(Event::keys, kWriters + (kSharedColumns > 0 ? 4 : 0));
+      if constexpr (kSharedColumns > 0) Stages::initialise(Event::values, 32 * kLoaders);
       Stages::initialise(Event::p, 4);
       Stages::initialise(Event::released, kConsumerWarps * cluster_size);
       if constexpr (!kVariant.latent) {
