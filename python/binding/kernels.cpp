@@ -37,6 +37,9 @@ cuda::Plan plan_for(const Shape& sizes, const runtime::Gpu& gpu, nb::handle conf
   }
   if (backward && shape.features.paged) refuse("a paged call has no backward pass");
   if (backward && shape.has_fp8_keys()) refuse("FP8 has no backward pass");
+  if (backward && shape.features.sparse) refuse("key_indices has no backward pass");
+  // Keys are wider than any value only in latent attention.
+  shape.is_latent = shape.dim > device::kLargestValueDim && !shape.features.hides_keys();
   const auto plan =
       cuda::plan(backward ? cuda::backward_of(shape) : shape, gpu, to_kernel_choice(config));
   if (plan->config) cuda::require_runnable(*plan->config, gpu);

@@ -301,6 +301,12 @@ void check_fp8_options(Problem& problem, const Inputs& inputs) {
       checked_fp8_scale("k_scale", options.k_scale, scaled(k_name, problem.kv_dtype()));
   problem.v_scale =
       checked_fp8_scale("v_scale", options.v_scale, scaled(v_name, problem.kv_dtype()));
+  const auto is_given = [](const Fp8Scale& scale) { return scale.index() != 0; };
+  if (problem.is_latent() && problem.k.data != nullptr && is_given(options.k_scale) &&
+      !is_given(options.v_scale)) {
+    refuse(v_name, " is a slice of ", k_name, ", so ", "k_scale"_arg, " must be given as ",
+           "v_scale"_arg, " too");
+  }
   if (problem.fp8 != device::Fp8::none && (drops(options) || problem.saves)) {
     refuse(drops(options) ? "dropout"_arg : "saved"_arg, " is given, but ", k_name,
            " has dtype e4m3, which is for inference only");

@@ -29,6 +29,10 @@ MAY_INCLUDE = {
     r"src/core(/\w+)?": HOST,
     "src/util": [r"tileattn/(error|dtype)\.hpp"],
     r"src/device/kernels/\w+": [*EMBEDDED_PUBLIC, "device/(attention|tile|ptx|shared)/"],
+    "src/device/kernels/sm90/wide": [
+        *EMBEDDED_PUBLIC,
+        "device/(attention|tile|ptx|shared|kernels/sm90)/",
+    ],
     "src/device/attention": [*EMBEDDED_PUBLIC, "device/(tile|ptx|shared)/"],
     "src/device/tile": [*EMBEDDED_PUBLIC, "device/(ptx|shared)/"],
     "src/device/ptx": [*EMBEDDED_PUBLIC, "device/shared/"],

@@ -297,6 +297,8 @@ def attention_paged(
         TypeError, ValueError: An argument is not accepted. Nothing has been written.
         RuntimeError: The driver, the compiler or the GPU failed.
     """
+    if v_cache is None:
+        raise TypeError("v_cache is None; for a latent cache, pass k_cache[..., :dim_v]")
     values = (
         PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
         window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale, k_scale, v_scale,

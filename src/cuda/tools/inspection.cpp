@@ -73,6 +73,7 @@ Cost cost_of(const ProblemShape& shape, const Config& config, const runtime::Gpu
   const int64_t tiles = query_grid(shape, block.B_r).tiles();
   // Each block of a split tile works out all the scores, for its own columns of the output.
   const int splits = block.blocks_per_tile;
+  const int columns = std::min(config.d_head(), device::kLargestValueDim);
   const double steps = static_cast<double>(shape.batch * shape.heads) *
                        static_cast<double>(steps_per_head(shape, block));
   // A row of Q comes with one of O, and a row of K with one of V.
@@ -83,8 +84,8 @@ Cost cost_of(const ProblemShape& shape, const Config& config, const runtime::Gpu
           .shared_bytes = block.shared_bytes,
           .ctas = block.is_persistent ? std::min<int64_t>(tiles, gpu.sm_count) : tiles * splits,
           .steps = steps,
-          .gemm_flops = steps * 2 * block.B_r * block.B_c * (splits + 1) * config.d_head(),
-          .softmax_flops = steps * block.B_r * (splits * (4 * block.B_c + 4) + config.d_head()),
+          .gemm_flops = steps * 2 * block.B_r * block.B_c * (splits * config.d_head() + columns),
+          .softmax_flops = steps * block.B_r * (splits * (4 * block.B_c + 4) + columns),
           .bytes_moved = rows * row_bytes};
 }
 

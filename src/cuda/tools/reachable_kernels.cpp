@@ -211,7 +211,7 @@ bool can_run(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferenc
            broken_rule_on(gpu, *config).empty();
   }
   const auto* family = std::get_if<Family>(&preferences.choice);
-  return shape.d_head() <= widest_head_on(gpu) &&
+  return std::min(shape.d_head(), device::kLargestValueDim) <= widest_head_on(gpu) &&
          (family == nullptr || family_named(*family).obstacle(shape, gpu) == nullptr);
 }
 
@@ -227,7 +227,10 @@ void check_filters(const PrecompileOptions& filters, const std::vector<ProblemCl
     if (device::native_head_dim(dim) == 0) {
       refuse("a head dim is ", dim, ", but GPU kernels take 1 to ", device::kLargestHeadDim);
     }
-    require_runnable(default_config(device::native_head_dim(dim), gpu), gpu);
+    if (dim > 256 && widest_head_on(gpu) == 256) {
+      refuse("a head dim is ", dim, ", but the shared memory of the ", gpu.name,
+             " holds tiles only up to 256");
+    }
   }
   for (const Config& config : filters.configs) {
     require_runnable(config, gpu);
@@ -290,7 +293,7 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
 }
 
 int widest_head_on(const runtime::Gpu& gpu) {
-  constexpr int kWidest = device::kLargestHeadDim;
+  constexpr int kWidest = device::kLargestValueDim;
   return broken_rule_on(gpu, default_config(kWidest, gpu)).empty() ? kWidest : 256;
 }
 

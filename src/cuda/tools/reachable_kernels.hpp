@@ -12,7 +12,8 @@ namespace tileattn::cuda {
 std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
                                           const PrecompileOptions& filters);
 
-/// The largest head dim that some kernel takes on the GPU.
+/// The largest head dim of values and of gradients on the GPU. Where that is 512, keys may have
+/// 576.
 int widest_head_on(const runtime::Gpu& gpu);
 
 }  // namespace tileattn::cuda

@@ -153,14 +153,20 @@ def test_info_shows_the_cache_and_the_kernel_of_a_shape(tmp_path, capsys, monkey
 @pytest.mark.parametrize(
     ("gpu", "forced", "outcome"),
     [
-        ("H100", "", "forward   (BF16, 512, 64, 32, 4)"),
-        ("H100", "hopper", "unavailable: the hopper family takes head dims up to 256"),
+        ("H100", "", "forward   hopper (BF16, 512, 64, 64)"),
+        ("H100", "ampere", "forward   (BF16, 512, 64, 32, 4)"),
         *((gpu, "", "they take 112 KiB") for gpu in ("sm_86", "sm_89", "sm_120")),
     ],
 )
 def test_info_on_the_widest_heads(gpu, forced, outcome):
     options = ["--gpu", gpu, "--shape", "1,64,1,512", "--dtype", "bf16"]
     assert outcome in run("info", *options, TILEATTN_CONFIG=forced).stdout
+
+
+def test_info_on_latent_top_k_attention():
+    printed = run("info", "--gpu", "H100", "--shape", "1,64,16,576", "--features", "key_indices")
+    assert "latent_sparse" in printed.stdout
+    assert "key_indices has no backward pass" in printed.stdout
 
 
 @pytest.mark.parametrize(

@@ -360,7 +360,7 @@ SLOTS = {"k": K[:, 0], "v": V[:, 0], "slots": np.int64([0, 1])} | dict.fromkeys(
     [
         ({"k_cache": [1.0]}, TypeError, "k_cache is a list"),
         ({"v_cache": np.broadcast_to(CACHE.v, CACHE.v.shape)}, ValueError, "v_cache is read-only"),
-        ({"v_cache": CACHE.k}, ValueError, "_cache overlaps"),
+        ({"v_cache": CACHE.k}, ValueError, "v_cache begins where k_cache does"),
         ({"k": None}, TypeError, "k is a NoneType, but it must be a numpy.ndarray like k_cache"),
         ({"k": K[0]}, ValueError, "k must have the 4 axes"),
         ({"k": K[..., ::2]}, ValueError, "k has shape"),

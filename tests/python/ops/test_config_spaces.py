@@ -75,7 +75,7 @@ def test_filters_take_one_value_or_several():
         ({"B_c": [64, 128]}, ValueError, "classic space has B_c=128; there it is 32 or 64"),
         ({"B_r": "64"}, TypeError, "B_r is '64'"),
         ({"d_head": 80}, ValueError, "d_head 80: d_head must be 32, 64"),
-        ({"space": "hopper", "d_head": 512}, ValueError, "up to 256; .* use the full space"),
+        ({"space": "hopper", "d_head": 512, "B_r": 128}, ValueError, "B_r"),
         ({"dtype": "fp32"}, ValueError, "dtype is 'fp32'"),
     ],
 )

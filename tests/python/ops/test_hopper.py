@@ -49,7 +49,7 @@ def test_the_short_form_and_a_kernel_name():
         ({"B_c": 100}, ValueError, "a multiple of 16"),
         ({"stages": 1}, ValueError, "stages must be"),
         ({"cluster": 4}, ValueError, "cluster must be 1 or 2"),
-        ({"d_head": 512}, ValueError, "at most 256"),
+        ({"d_head": 512}, ValueError, "above d_head 256, B_r and B_c must be 64"),
         ({"B_r": 192}, ValueError, "must fit a thread's registers"),
         ({"stages": 4}, ValueError, "shared memory"),
         ({"n_warps": 4}, TypeError, "no field 'n_warps'"),

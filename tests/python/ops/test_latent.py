@@ -49,6 +49,19 @@ def test_short_and_long_requests_on_an_e4m3_cache(backend, dim):
     check_paged(backend, cache, [1, 1, 3, 1, 9, 2] * 2, 24)
 
 
+def test_stale_rows_are_cleared_only_once_their_scores_are_made(backend):
+    check_paged(backend, latent_cache([333, 129, 5, 70], dim=512), 2, 64, causal=False)
+
+
+def test_the_values_and_their_scale_must_be_given():
+    cache = latent_cache([40], dtype="e4m3")
+    q, _ = random_queries(cache, 1, 4)
+    with pytest.raises(ValueError, match="k_scale must be given as v_scale too"):
+        tileattn.attention_paged(q, cache.k, cache.v, k_scale=0.1, **cache.paging)
+    with pytest.raises(TypeError, match=r"pass k_cache\[..., :dim_v\]"):
+        tileattn.attention_paged(q, cache.k, None, **cache.paging)
+
+
 def test_a_mixed_batch_with_sinks(backend):
     sinks = np.linspace(-2, 6, 12, dtype=np.float32)
     check_paged(backend, latent_cache([300, 520, 9, 40]), [1, 37, 0, 3], 12, sinks=sinks)

@@ -43,7 +43,8 @@ def test_each_argument_arrives_under_its_own_name(monkeypatch, function, kind):
 
 def test_the_tensors_come_first_and_among_them_those_with_a_gradient():
     def rank(option):
-        is_saved = option.elements and option.kind != "scale"  # FP8 has no backward
+        is_for_inference = option.kind == "scale" or option.name == "key_indices"
+        is_saved = option.elements and not is_for_inference
         return not option.has_gradient, not is_saved, option.name == "q_offset"
 
     assert sorted(_core.OPTIONS, key=rank) == _core.OPTIONS

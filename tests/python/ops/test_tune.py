@@ -46,12 +46,13 @@ def test_every_candidate_is_checked_timed_and_ranked(gpu, dim, causal):
     assert trials == sorted(trials, key=lambda trial: trial.seconds)
 
 
-def test_the_widest_heads_are_tuned_on_the_ampere_family(gpu):
+def test_the_widest_heads_can_be_tuned(gpu):
     config = Config(d_head=512, B_c=32, Q_mma_load_K_tiles=2)
     if _core.Gpu.present(0).shared_bytes_per_cta < 112 << 10:
         pytest.skip("the GPU has too little shared memory")
-    (trial,) = tileattn.tune((1, 40, 1, 264), dtype="fp16", space=[config], save=False)
-    assert (trial.config, trial.dropped_because) == (config, None)
+    trials = tileattn.tune((1, 40, 1, 264), dtype="fp16", space=[config], save=False)
+    assert config in [trial.config for trial in trials]
+    assert not any(trial.dropped_because for trial in trials)
 
 
 def test_the_winner_is_saved_and_an_interruption_keeps_it(gpu, tmp_path):
@@ -143,8 +144,7 @@ def test_a_damaged_table_stops_the_tuner_before_it_starts(monkeypatch, tmp_path)
         ({"shape": (1, 2.5, 3, 4)}, TypeError, "2.5, but it must be an int"),
         ({"shape": (1, 0, 1, 32)}, ValueError, "at least 1"),
         ({"shape": (1, 2**70, 1, 32)}, ValueError, r"below 2\^31"),
-        ({"shape": (1, 8, 1, 520)}, ValueError, "at most 512"),
-        ({"shape": (1, 8, 1, 512), "space": "hopper"}, ValueError, "head dims up to 256"),
+        ({"shape": (1, 8, 1, 584)}, ValueError, "at most 576"),
         ({"shape": (1, 8, 3, 32), "kv_heads": 2}, ValueError, "not a multiple"),
         ({"dtype": "fp32"}, ValueError, "dtype is 'fp32'"),
         ({"dtype": None}, TypeError, "dtype is None"),

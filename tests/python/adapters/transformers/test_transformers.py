@@ -188,6 +188,18 @@ def test_generation(name, padding, cache):
     assert calls == {"attention": 16}
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_top_k_indices(cache):
+    if "deepseek_v32" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no DeepSeek-V3.2")
+    indexer = {"index_topk": 6, "index_head_dim": 32, "index_n_heads": 8}
+    model = random_model("deepseek_v32", **SETTINGS["deepseek_v3"], **indexer)
+    with kernel_calls(allows_full_masks=True):  # its indexer needs one
+        result = generated(with_tileattn(model), "left", cache_implementation=cache)
+    expected = generated(model, "left", cache_implementation=cache)
+    assert torch.equal(result.sequences, expected.sequences)
+
+
 def test_generation_after_right_padding():
     model = random_model("llama")
     with kernel_calls():

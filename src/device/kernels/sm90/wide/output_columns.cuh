@@ -94,6 +94,9 @@ class OutputColumns : public WarpRows<kConfig, kVariant> {
       const Range visible = work_.visible_in(block);
       if (visible.covers({0, Traits::kKeys})) return;
       await_values(stage);
+      // A latent value is a key too, which the other warps may still be multiplying.
+      if constexpr (kVariant.latent && kWarpgroup == 0)
+        ptx::sync_named(kBarrier, kWarpgroupThreads);
       const int own = ptx::thread_index_afresh() % kWarpgroupThreads;
       if (own < Traits::kKeys && !visible.holds(own)) clear_row(values_in(stage), own);
       ptx::fence_shared_for_async();
