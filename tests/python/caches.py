@@ -4,7 +4,7 @@ import dataclasses
 from itertools import pairwise
 
 import numpy as np
-from backends import guarded, memory_of
+from backends import guarded
 from reference import INPUT_DTYPES, judge, result_dtype
 
 import tileattn

@@ -132,7 +132,7 @@ def _is_full(mask: object) -> bool:
 
 
 def _kept(mask: object, seq: int) -> Tensor | None:
-    """`generate` may have replaced the padding mask with a `Mask`, or with one for each layer type."""
+    """`generate` may replace the padding mask with a `Mask`, or one for each layer type."""
     if isinstance(mask, dict):
         mask = next((each for each in mask.values() if each is not None), None)
     if (layout := getattr(mask, "described", None)) is not None and layout.q_length == seq:
