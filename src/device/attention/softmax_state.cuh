@@ -119,16 +119,18 @@ struct alignas(kChunkBytes) PartialOutput {
   }
 
   /// Writes the lane's part of its row i as a row of a KV split, which has `dim` values. Only the
-  /// `columns` are checked against that.
-  template <class Columns>
+  /// `columns` are checked against that. A wide row leaves registers for only one address.
+  template <bool kIsWide = false, class Columns>
   __forceinline__ void store_row(int i, char* to, int dim, Columns columns, u32 own,
                                  int first_column = 0) const {
-    char* const first = ptx::opaque(to + kFloatBytes * (first_column + Output::column(0, own)));
+    char* first = to + kFloatBytes * first_column;
+    if constexpr (kIsWide)
+      first = ptx::opaque(to + kFloatBytes * (first_column + Output::column(0, own)));
 #pragma unroll
     for (int j = 0; j < Output::kLaneColumns; j += 2) {
       ptx::store_global_if(columns.holds(first_column + Output::column(j, 0)),
-                           first + kFloatBytes * Output::column(j, 0), bits_of(values(i, j)),
-                           bits_of(values(i, j + 1)));
+                           first + kFloatBytes * Output::column(j, kIsWide ? 0 : own),
+                           bits_of(values(i, j)), bits_of(values(i, j + 1)));
     }
     if (first_column + Output::column(0, own) == 0)
       ptx::store_global(to + split_state_at(dim), states[i].max, states[i].sum);

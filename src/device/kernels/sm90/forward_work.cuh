@@ -6,6 +6,7 @@
 #include "device/attention/query_tile.cuh"
 #include "device/attention/softmax_state.cuh"
 #include "device/kernels/sm90/folded_rows.cuh"
+#include "device/shared/hopper_rules.hpp"
 #include "device/tile/copy.cuh"
 #include "device/tile/pipeline.cuh"
 
@@ -144,7 +145,8 @@ class WarpRows {
       const int row = Output::row(i, own);
       if (!own_rows().holds(row)) continue;
       char* const to = folding_.slots.row(work_.slot, 16 * warp_ + row, problem_.dim_v);
-      split.store_row(i, to, problem_.dim_v, Below{problem_.dim_v}, own, first_column);
+      split.template store_row<is_wide(kConfig.d_head)>(i, to, problem_.dim_v,
+                                                        Below{problem_.dim_v}, own, first_column);
     }
     output = split.values;  // or both would take registers
   }
