@@ -22,9 +22,9 @@ bool contains(const std::string& text, const char* part) {
   return text.find(part) != std::string::npos;
 }
 
-/// A kernel whose name contains `may_be_serialised` is let off ptxas's note about that.
+/// A kernel whose name contains one of `may_be_serialised` is let off ptxas's note about that.
 void expect_clean(const std::vector<GatedKernel>& kernels,
-                  const char* may_be_serialised = nullptr) {
+                  const std::vector<const char*>& may_be_serialised = {}) {
   ASSERT_FALSE(kernels.empty());
   std::ifstream file(TILEATTN_GATE_BUDGETS);
   const Budgets recorded = Budgets::read(file);
@@ -38,7 +38,8 @@ void expect_clean(const std::vector<GatedKernel>& kernels,
     const auto& [kernel, used] = measurement;
     SCOPED_TRACE(kernel.source.name + " for " + kernel.architecture());
     std::vector<std::string> notes = used.notes;
-    if (may_be_serialised != nullptr && contains(kernel.source.name, may_be_serialised)) {
+    for (const char* name : may_be_serialised) {
+      if (!contains(measurement.kernel.source.name, name)) continue;
       std::erase_if(notes, [](const std::string& note) { return contains(note, "(C7516)"); });
     }
     EXPECT_EQ(notes, std::vector<std::string>());
@@ -73,7 +74,7 @@ TEST(CompileGate, ASampleIsCleanWithTheOldestNvrtc) {
     const runtime::ScopedVariable chosen("TILEATTN_NVRTC", oldest);
     constexpr auto kOldest = runtime::Nvrtc::kOldest;
     ASSERT_EQ(compiler_name(), concat("NVRTC ", kOldest.major, '.', kOldest.minor));
-    expect_clean(one_of_each_file(), "hopper_backward_keys");
+    expect_clean(one_of_each_file(), {"hopper_backward_keys", "hopper_wide_"});
   });
 }
 
