@@ -6,6 +6,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+VLLM_VERSIONS ?= 0.26.0 0.36.0
 GOOGLETEST_SOURCES ?= /usr/src/googletest
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -30,7 +31,7 @@ package_sources := CMakeLists.txt pyproject.toml \
 
 .PHONY: run install lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
-.PHONY: test-aarch64 test-pretrained test-model-types
+.PHONY: test-aarch64 test-pretrained test-model-types test-vllm
 .PHONY: configure-tests build-tests require-gpu oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
@@ -95,6 +96,14 @@ test-pretrained: $(VENV)/.has-test install
 
 test-model-types: $(VENV)/.has-test install
 	$(pytest) -m model_types tests/python -n $(JOBS) $(PYTEST_ARGS)
+
+# Each release of vLLM pins its own PyTorch, and so gets an environment of several gigabytes.
+test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
+
+test-vllm-%: $(VENV)/.has-tools
+	test -d $(BUILD)/vllm-$* || $(venv_python) -m venv $(BUILD)/vllm-$*
+	$(BUILD)/vllm-$*/bin/python -m pip install --disable-pip-version-check pytest vllm==$* .
+	$(BUILD)/vllm-$*/bin/python -m pytest tests/vllm $(PYTEST_ARGS)
 
 configure-tests: $(VENV)/.has-build $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/cpp $(CMAKE_ARGS)

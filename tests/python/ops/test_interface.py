@@ -114,6 +114,7 @@ PUBLIC = {
     "tileattn.flash_attn.bert_padding": {"index_first_axis", "pad_input", "unpad_input"},
     "tileattn.flash_attn.flash_attn_interface": FLASH_ATTN,
     "tileattn.torch": {"route_sdpa", "scaled_dot_product_attention"},
+    "tileattn.vllm": {"register"},
     "tileattn.transformers": {"register"},
 }  # fmt: skip
 

@@ -1,0 +1,128 @@
+"""vLLM's engine with tileattn as its attention back end."""
+
+import sys
+
+import pytest
+import torch
+from engines import (
+    BACKEND,
+    CHUNK,
+    engine,
+    forked,
+    generate,
+    greedy_tokens,
+    random_prompts,
+    recorded_calls,
+    saved_model,
+    tokens_of,
+)
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+
+def queries_of(calls):
+    """For each paged call, each request's number of queries."""
+    return [options["cu_seqlens_q"].diff().tolist() for _, options in calls["attention_paged"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", []),
+        ("gemma2", ["window", "softcap"]),
+        ("gpt_oss", ["window", "sinks"]),
+        ("bloom", ["alibi_slopes"]),
+        ("deepseek_v3", []),
+    ],
+)
+@forked
+def test_greedy_tokens_with_chunks_and_a_cached_prefix(name, options, tmp_path):
+    model, llm = saved_model(name, tmp_path), engine(tmp_path)
+    prompts = random_prompts(5, 2 * CHUNK + 9, 30)
+    again = [prompts[1] + prompts[0]]
+    calls = recorded_calls()
+    first, second = generate(llm, prompts), generate(llm, again)
+
+    assert tokens_of(first + second) == greedy_tokens(model, prompts + again)
+    assert second[0].num_cached_tokens == 96
+    for option in options:
+        assert any(given[option] is not None for _, given in calls["attention_paged"])
+    if name == "deepseek_v3":  # whose prefills are expanded, with the context as a call of its own
+        assert {inputs[1].shape[-1] for inputs, _ in calls["attention_paged"]} == {576}
+        assert {"causal" in given for _, given in calls["attention_varlen"]} == {False, True}
+    else:
+        assert any(1 in queries and max(queries) > 1 for queries in queries_of(calls))
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+@forked
+def test_speculative_decoding(name, tmp_path):
+    model = saved_model(name, tmp_path)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    llm = engine(tmp_path, speculative_config=drafts | {"prompt_lookup_max": 2})
+    prompts = random_prompts(200, 190)  # in which most tokens have occurred
+    calls = recorded_calls()
+    assert tokens_of(generate(llm, prompts)) == greedy_tokens(model, prompts)
+    assert any(4 in queries for queries in queries_of(calls))
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+@forked
+def test_an_fp8_cache(name, tmp_path):
+    model, [prompt] = saved_model(name, tmp_path), random_prompts(40)
+    llm, calls = engine(tmp_path, kv_cache_dtype="fp8"), recorded_calls()
+    [result] = generate(llm, [prompt], logprobs=0)
+    assert {inputs[1].dtype for inputs, _ in calls["attention_paged"]} == {torch.float8_e4m3fn}
+
+    tokens = list(result.outputs[0].token_ids)
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    # Rounding may swap two likely tokens, but a cache that is misread would give any.
+    ranks = (logits > logits[range(len(tokens)), tokens][:, None]).sum(1)
+    assert ranks.max() <= 2
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+@forked
+def test_batch_invariance_reaches_every_call(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model, llm = saved_model(name, tmp_path), engine(tmp_path)
+    prompts, calls = random_prompts(5, 2 * CHUNK + 9), recorded_calls()
+    assert tokens_of(generate(llm, prompts)) == greedy_tokens(model, prompts)
+    assert {given["batch_invariant"] for _, given in calls["attention_paged"]} == {True}
+    assert not calls["attention_varlen"]
+
+
+@forked
+def test_an_encoder(tmp_path):
+    model, prompts = saved_model("bert", tmp_path), random_prompts(5, 100, 30)
+    llm = engine(
+        tmp_path, runner="pooling", enable_prefix_caching=False, max_num_batched_tokens=256
+    )
+    calls = recorded_calls()
+    results = llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
+    for prompt, result in zip(prompts, results, strict=True):
+        first = model(torch.tensor([prompt])).last_hidden_state[0, 0]
+        expected = torch.nn.functional.normalize(first, dim=0)
+        torch.testing.assert_close(torch.tensor(result.outputs.embedding), expected)
+    assert calls.keys() == {"attention_varlen"}
+
+
+@forked
+def test_vllm_refuses_what_is_not_declared(tmp_path):
+    saved_model("llama", tmp_path)
+    with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
+        engine(tmp_path, kv_cache_dtype="fp8_e5m2")
+
+
+@forked
+def test_registering_loads_no_back_end():
+    load_general_plugins()
+    assert AttentionBackendEnum[BACKEND].get_path() == "tileattn.vllm.Backend"
+    assert not [name for name in sys.modules if name.startswith("tileattn.vllm.")]
+
+
+@forked
+def test_another_plug_in_keeps_its_name():
+    register_backend(AttentionBackendEnum.CUSTOM, "other.Backend")
+    load_general_plugins()
+    assert AttentionBackendEnum.CUSTOM.get_path() == "other.Backend"
