@@ -165,8 +165,8 @@ class Workload:
         shape = self.shape
         if not self.features.page_size or shape.seq_q > _MOST_QUERIES_OF_A_DECODE:
             return None
-        keys = self.features.top_k or 0
-        keys = keys * sum(self.seqlens_q) if keys else sum(self.seqlens_k)
+        top_k = self.features.top_k
+        keys = top_k * sum(self.seqlens_q) if top_k else sum(self.seqlens_k)
         elements = keys * shape.kv_heads * (shape.dim + (0 if self.features.latent else self.dim_v))
         return elements * _ELEMENT_BYTES[self.input_dtypes[1]]
 

@@ -285,12 +285,12 @@ def _is_optional_cache(workload: Workload) -> bool:
 
 
 def _refuse_cache_conflicts(arguments: argparse.Namespace, workloads: list[Workload]) -> None:
-    cached = [workload.name for workload in workloads if workload.features.page_size]
-    if cached and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
+    if not (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
+        return
+    if cached := [workload.name for workload in workloads if workload.features.page_size]:
         reason = ", and that is for inference only" if arguments.backward else ""
         raise ValueError(f"{option} does not apply to {cached[0]}: it has a KV cache{reason}")
-    sparse = [workload.name for workload in workloads if workload.features.top_k]
-    if sparse and (option := _first_given(arguments, *_CACHELESS_OPTIONS)):
+    if sparse := [workload.name for workload in workloads if workload.features.top_k]:
         raise ValueError(f"{option} does not apply to {sparse[0]}: it has key_indices")
 
 
