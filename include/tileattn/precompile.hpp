@@ -48,4 +48,9 @@ struct Precompiled {
 Precompiled precompile(const std::vector<std::string>& architectures,
                        const PrecompileOptions& options = {});
 
+/// Calls `examples`. Then, for each attention call that it made on a GPU, loads on all cores the
+/// kernels that the same call gets with any batch size and lengths, so that no such call waits for
+/// the compiler or the disk. Returns how many kernels that is.
+int warm_up(const std::function<void()>& examples);
+
 }  // namespace tileattn

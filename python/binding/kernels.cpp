@@ -39,7 +39,7 @@ cuda::Plan plan_for(const Shape& sizes, const runtime::Gpu& gpu, nb::handle conf
   if (backward && shape.has_fp8_keys()) refuse("FP8 has no backward pass");
   if (backward && shape.features.sparse) refuse("key_indices has no backward pass");
   // Keys are wider than any value only in latent attention.
-  shape.is_latent = shape.dim > device::kLargestValueDim && !shape.features.hides_keys();
+  shape.is_latent = shape.dim > device::kLargestValueDim && shape.may_be_latent();
   const auto plan =
       cuda::plan(backward ? cuda::backward_of(shape) : shape, gpu, to_kernel_choice(config));
   if (plan->config) cuda::require_runnable(*plan->config, gpu);
@@ -72,8 +72,11 @@ void bind_plans(nb::module_& module) {
       .def_ro("origin", &cuda::Plan::origin);
   module.def("plan_for", plan_for, "shape"_a, "gpu"_a, "config"_a.none() = nb::none(),
              "features"_a = "", "backward"_a = false);
-  module.def("logged_plans",
-             [](nb::handle function) { return cuda::logged_plans([&] { function(); }); });
+  module.def("logged_plans", [](nb::handle function) {
+    std::vector<cuda::Plan> plans;
+    for (const auto& call : cuda::logged_calls([&] { function(); })) plans.push_back(call.plan);
+    return plans;
+  });
 }
 
 void bind_spaces(nb::module_& module) {
@@ -157,6 +160,13 @@ void bind_kernels(nb::module_& module) {
   bind_spaces(module);
   module.def("precompile", fill_cache, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def("warm_up", [](nb::handle examples) {
+    const nb::gil_scoped_release unlocked;
+    return warm_up([examples] {
+      const nb::gil_scoped_acquire locked;
+      examples();
+    });
+  });
 }
 
 }  // namespace tileattn::python

@@ -13,7 +13,7 @@ from tileattn._ops import dispatch as _dispatch
 from tileattn._ops.attention import append_kv, attention, attention_paged, attention_varlen
 from tileattn._ops.configs import configs
 from tileattn._ops.merge import merge
-from tileattn._ops.precompile import precompile
+from tileattn._ops.precompile import precompile, warm_up
 from tileattn._ops.tune import tune
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "merge",
     "precompile",
     "tune",
+    "warm_up",
 ]
 __version__: str = _core.version
 

@@ -6,6 +6,7 @@
 
 #include "cuda/tools/known_gpus.hpp"
 #include "cuda/tools/reachable_kernels.hpp"
+#include "cuda/tools/resized_calls.hpp"
 #include "runtime/cubin_cache.hpp"
 #include "util/text.hpp"
 #include "util/threads.hpp"
@@ -57,6 +58,10 @@ Precompiled precompile(const std::vector<std::string>& architectures,
   };
   run_in_parallel(count, fill, options.progress);
   return {.folder = folder, .kernels = count, .compiled = compiled};
+}
+
+int warm_up(const std::function<void()>& examples) {
+  return cuda::load_for_any_size(cuda::logged_calls(examples));
 }
 
 }  // namespace tileattn

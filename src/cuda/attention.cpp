@@ -11,39 +11,40 @@
 namespace tileattn::cuda {
 namespace {
 
-/// Collects the plans that run while it exists.
-class PlanLog {
+/// Collects the calls that run while it exists.
+class CallLog {
  public:
-  PlanLog() {
+  CallLog() {
     const std::scoped_lock lock(mutex);
     next_ = first.exchange(this);
   }
-  PlanLog(const PlanLog&) = delete;
-  PlanLog& operator=(const PlanLog&) = delete;
-  ~PlanLog() {
+  CallLog(const CallLog&) = delete;
+  CallLog& operator=(const CallLog&) = delete;
+  ~CallLog() {
     const std::scoped_lock lock(mutex);
-    std::atomic<PlanLog*>* link = &first;
+    std::atomic<CallLog*>* link = &first;
     while (link->load() != this) link = &link->load()->next_;
     link->store(next_);
   }
 
-  static void note(const Plan& plan) {
+  static void note(const Plan& plan, const runtime::Gpu& gpu, const KernelChoice& choice) {
     if (first.load(std::memory_order_relaxed) == nullptr) return;
     const std::scoped_lock lock(mutex);
-    for (PlanLog* log = first; log != nullptr; log = log->next_) log->plans_.push_back(plan);
+    for (CallLog* log = first; log != nullptr; log = log->next_)
+      log->calls_.push_back({plan, gpu, choice});
   }
 
-  [[nodiscard]] std::vector<Plan> plans() const {
+  [[nodiscard]] std::vector<LoggedCall> calls() const {
     const std::scoped_lock lock(mutex);
-    return plans_;
+    return calls_;
   }
 
  private:
   static inline std::mutex mutex;
-  static inline std::atomic<PlanLog*> first = nullptr;
+  static inline std::atomic<CallLog*> first = nullptr;
 
-  std::atomic<PlanLog*> next_;
-  std::vector<Plan> plans_;
+  std::atomic<CallLog*> next_;
+  std::vector<LoggedCall> calls_;
 };
 
 /// The size is that for the whole GPU. Any part of it needs no more, except to split tiles.
@@ -53,7 +54,8 @@ std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice
   return plan(shape.padded(), runtime::gpu(gpu), choice)->workspace_bytes;
 }
 
-void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream) {
+void run(const Plan& plan, const Problem& problem, const KernelChoice& choice,
+         const runtime::Stream& stream) {
   // Whatever can fail does so before the first launch.
   if (plan.config) require_runnable(*plan.config, stream.gpu());
   for (const Launch& launch : plan.launches) std::ignore = launch.kernel.load(stream.gpu());
@@ -62,7 +64,7 @@ void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream
   Call call{problem, forward_arguments(problem, plan.shape), stream, counter.address};
   if (plan.counts_sequences) call.arguments.ragged.used_sequences = call.workspace();
   for (const Launch& launch : plan.launches) launch.enqueue(launch.kernel.load(stream.gpu()), call);
-  PlanLog::note(plan);
+  CallLog::note(plan, stream.gpu(), choice);
 }
 
 }  // namespace
@@ -86,18 +88,18 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
     shape.has_workspace = false;
     found = plan(shape, current.gpu(), choice);
   }
-  run(*found, problem, current);
+  run(*found, problem, choice, current);
 }
 
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Stream current(problem.device.index, stream);
-  run(*plan(shape_of(problem), current.gpu(), choice), problem, current);
+  run(*plan(shape_of(problem), current.gpu(), choice), problem, choice, current);
 }
 
-std::vector<Plan> logged_plans(const std::function<void()>& work) {
-  PlanLog log;  // NOLINT(misc-const-correctness): other threads add to it
+std::vector<LoggedCall> logged_calls(const std::function<void()>& work) {
+  CallLog log;  // NOLINT(misc-const-correctness): other threads add to it
   work();
-  return log.plans();
+  return log.calls();
 }
 
 }  // namespace tileattn::cuda

@@ -8,11 +8,9 @@
 
 #include "core/merge_problem.hpp"
 #include "core/requests.hpp"
-#include "cuda/common/kernel_spec.hpp"
+#include "cuda/common/family.hpp"
 
 namespace tileattn::cuda {
-
-struct Plan;
 
 /// The bytes that a non-empty problem can use.
 std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice);
@@ -25,8 +23,14 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
 std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice);
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream);
 
-/// Calls `work`, and returns the plans that any thread ran meanwhile.
-std::vector<Plan> logged_plans(const std::function<void()>& work);
+struct LoggedCall {
+  Plan plan;
+  runtime::Gpu gpu;
+  KernelChoice choice;
+};
+
+/// Calls `work`, and returns the attention calls that any thread made meanwhile.
+std::vector<LoggedCall> logged_calls(const std::function<void()>& work);
 
 /// Queues a non-empty problem, in one launch.
 void append(const AppendProblem& problem, void* stream);

@@ -205,6 +205,13 @@ Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Prefere
   return plan;
 }
 
+std::vector<KernelSpec> possible_kernels(const Plan& plan, const runtime::Gpu& gpu) {
+  std::vector<KernelSpec> kernels;
+  if (plan.config) kernels = family_named(plan.config->family()).alternatives(plan, gpu);
+  for (const Launch& launch : plan.launches) kernels.push_back(launch.kernel);
+  return kernels;
+}
+
 Config tiled_config(const ProblemShape& shape, const runtime::Gpu& gpu,
                     const Preferences& preferences) {
   Plan plan{shape};

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "cuda/common/family.hpp"
 #include "cuda/common/tuning_table.hpp"
@@ -34,6 +35,9 @@ void reread_tuning_table();
 /// empty. Throws if a named family cannot take the problem.
 Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu,
                const Preferences& preferences = {});
+
+/// The plan's kernels, and those that its family may take for other sizes.
+std::vector<KernelSpec> possible_kernels(const Plan& plan, const runtime::Gpu& gpu);
 
 /// The config that a forward pass gets among the tiled families, even if another is cheaper.
 Config tiled_config(const ProblemShape& shape, const runtime::Gpu& gpu,

@@ -1,9 +1,9 @@
-"""Filling a kernel cache ahead of time."""
+"""Compiling and loading kernels ahead of time."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -77,6 +77,24 @@ def precompile(
             partial(bar, "compiling"),
         )
     return Precompiled(*result)
+
+
+def warm_up(examples: Callable[[], object]) -> int:
+    """Loads every kernel that calls like the examples can need, so that none of them waits later.
+
+    Args:
+        examples: A function that makes a call of each kind, with the real dtypes, heads, head dims,
+            page size and options. The batch and the lengths may be tiny, but not empty.
+
+    Returns:
+        How many attention kernels those calls get with all batch sizes and lengths. They are
+        compiled on all cores, unless the kernel cache has them. Calls on the CPU need none.
+    """
+    if not callable(examples):
+        raise TypeError(
+            f"examples is a {type(examples).__name__}, but it must be a function that makes calls"
+        )
+    return _core.warm_up(examples)
 
 
 def _filter(name: str, wanted: object) -> list[object]:

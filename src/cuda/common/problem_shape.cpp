@@ -99,12 +99,7 @@ device::Variant ProblemShape::checked_variant() const {
 }
 
 ProblemShape shape_of(const Problem& problem) {
-  // A paged call has no hints, but this is how a packed batch of only decodes looks.
-  const bool has_query_each = problem.paged() && problem.packed() && problem.seq_q == problem.batch;
-  // Hidden keys are cleared as keys and as values, each at its own time.
-  const bool is_latent = problem.k.data != nullptr && problem.is_latent() && !problem.bias &&
-                         !problem.mask && device::hopper::is_wide(static_cast<int>(problem.dim));
-  return {
+  ProblemShape shape{
       .dtype = problem.dtype,
       .batch = problem.batch,
       .seq_q = problem.seq_q,
@@ -113,7 +108,7 @@ ProblemShape shape_of(const Problem& problem) {
       .kv_heads = problem.kv_heads,
       .dim = problem.dim,
       .dim_v = problem.dim_v,
-      .max_seqlen_q = has_query_each ? 1 : problem.max_seqlen_q,
+      .max_seqlen_q = problem.max_seqlen_q,
       .max_seqlen_k = problem.max_seqlen_k,
       .lookback = problem.lookback,
       .lookahead = problem.lookahead,
@@ -121,12 +116,14 @@ ProblemShape shape_of(const Problem& problem) {
       .features = features_of(problem),
       .is_top_left = problem.q_offset == 0,
       .has_key_range = static_cast<bool>(problem.key_range),
-      .is_latent = is_latent,
       .has_workspace = problem.workspace != nullptr,
       .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
       .has_numbered_rows = (!problem.paged() && problem.fp8 != device::Fp8::kv && !problem.top_k) ||
                            scattered_cache(problem).has_value(),
       .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
+  if (problem.paged()) shape.max_seqlen_q = shape.longest_in_paged_batch();
+  shape.is_latent = problem.k.data != nullptr && problem.is_latent() && shape.may_be_latent();
+  return shape;
 }
 
 ProblemShape shape_of(const BackwardProblem& problem) {

@@ -68,6 +68,17 @@ struct ProblemShape {
   [[nodiscard]] std::int64_t longest_q() const { return max_seqlen_q.value_or(seq_q); }
   [[nodiscard]] std::int64_t longest_k() const { return max_seqlen_k.value_or(seq_k); }
 
+  /// A paged call has no `max_seqlen_q`, but this is how a packed batch of only decodes looks.
+  [[nodiscard]] std::optional<std::int64_t> longest_in_paged_batch() const {
+    return packed() && seq_q == batch ? std::optional<std::int64_t>(1) : std::nullopt;
+  }
+
+  /// Whether values within the keys could be read with them. Hidden keys are cleared as keys and as
+  /// values, each at its own time.
+  [[nodiscard]] bool may_be_latent() const {
+    return is_wide() && dim_v <= dim && !features.hides_keys();
+  }
+
   [[nodiscard]] bool has_fp8_keys() const { return features.fp8 != device::Fp8::none; }
   [[nodiscard]] DType q_dtype() const {
     return features.fp8 == device::Fp8::qkv ? DType::e4m3 : dtype;

@@ -83,10 +83,8 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
                    shape.dim_v = std::min(shape.dim_v, most.second);
                  });
   for (ProblemShape& shape : shapes) shape = shape.padded();
-  branch(shapes, {true}, [](ProblemShape& shape, bool on) {
-    shape.is_latent =
-        on && shape.is_wide() && shape.dim_v <= shape.dim && !shape.features.hides_keys();
-  });
+  branch(shapes, {true},
+         [](ProblemShape& shape, bool on) { shape.is_latent = on && shape.may_be_latent(); });
   if (kind.dtype == DType::e4m3)
     branch(shapes, {DType::fp16}, [](ProblemShape& shape, DType of_out) { shape.dtype = of_out; });
   branch(shapes, {true}, [](ProblemShape& shape, bool is_negative) {
@@ -270,10 +268,7 @@ std::vector<KernelSpec> reachable_kernels(const runtime::Gpu& gpu,
   if (filters.configs.empty()) kernels = merges_and_appends(filters.dtype, has_fp8);
   std::unordered_set<KernelSpec, decltype([](const KernelSpec& spec) { return spec.hash(); })> seen;
   const auto add = [&](const Plan& plan) {
-    std::vector<KernelSpec> found;
-    if (plan.config) found = family_named(plan.config->family()).alternatives(plan, gpu);
-    for (const Launch& launch : plan.launches) found.push_back(launch.kernel);
-    for (const KernelSpec& kernel : found) {
+    for (const KernelSpec& kernel : possible_kernels(plan, gpu)) {
       if (seen.insert(kernel).second) kernels.push_back(kernel);
     }
   };

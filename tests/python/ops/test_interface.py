@@ -107,7 +107,7 @@ FLASH_ATTN = {
 PUBLIC = {
     "tileattn": {
         "Config", "append_kv", "attention", "attention_paged", "attention_varlen", "configs",
-        "merge", "precompile", "tune",
+        "merge", "precompile", "tune", "warm_up",
     },
     "tileattn.distributed": {"gather", "ring_attention", "shard", "ulysses_attention"},
     "tileattn.flash_attn": FLASH_ATTN,
