@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import importlib
 import multiprocessing
+import os
 import traceback
 
 import pytest
@@ -16,7 +18,9 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import tileattn
 
-stand_ins.install()
+ON_GPU = "TRITON_INTERPRET" not in os.environ
+if not ON_GPU:
+    stand_ins.install()
 
 BACKEND = "TILEATTN" if hasattr(AttentionBackendEnum, "register") else "CUSTOM"
 VOCABULARY, CHUNK, STEPS = 128, 48, 8
@@ -24,13 +28,15 @@ VOCABULARY, CHUNK, STEPS = 128, 48, 8
 COMMON = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2}
 COMMON |= {"num_attention_heads": 4, "initializer_range": 0.3, "tie_word_embeddings": False}
 COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+COMMON |= {"max_position_embeddings": 8192}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 64}
 SETTINGS = {
     "llama": GROUPED,
     "gemma2": GROUPED
     | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     | {"tie_word_embeddings": True},
-    "gpt_oss": GROUPED | {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": GROUPED
+    | {"head_dim": 64, "sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
     "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 32, "intermediate_size": 64}
     | {"first_k_dense_replace": 2},
     "bloom": {"tie_word_embeddings": True},  # for ALiBi
@@ -38,20 +44,23 @@ SETTINGS = {
 }
 
 
-def forked(test):
-    """An engine leaves global state behind, and importing vLLM again is slow."""
+def report(pipe, module, name, arguments):
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+        pipe.send(None)
+    except BaseException:
+        pipe.send(traceback.format_exc())
 
-    def report(pipe, arguments):
-        try:
-            test(**arguments)
-            pipe.send(None)
-        except BaseException:
-            pipe.send(traceback.format_exc())
+
+def isolated(test):
+    """An engine leaves global state behind. Importing vLLM again is slow, but CUDA cannot fork."""
 
     @functools.wraps(test)
     def run(**arguments):
         reader, writer = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=report, args=(writer, arguments))
+        child = multiprocessing.get_context("spawn" if ON_GPU else "fork").Process(
+            target=report, args=(writer, test.__module__, test.__name__, arguments)
+        )
         child.start()
         writer.close()
         failure = reader.recv()
@@ -79,12 +88,15 @@ def engine(folder, **settings):
     usual = {"dtype": "float32", "attention_backend": BACKEND, "enable_prefix_caching": True}
     usual |= {"max_model_len": 256, "max_num_batched_tokens": CHUNK, "max_num_seqs": 4}
     usual |= {"block_size": 16, "kv_cache_memory_bytes": 1 << 24, "gpu_memory_utilization": 0.05}
-    return vllm.LLM(
-        str(folder),
-        enforce_eager=True,
-        compilation_config={"custom_ops": ["none"]},
-        **usual | settings,
-    )
+    if ON_GPU:  # with whole steps in graphs, and no wait for torch.compile
+        usual |= {"dtype": "bfloat16", "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
+    else:
+        usual |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    return vllm.LLM(str(folder), **usual | settings)
+
+
+NGRAM_DRAFTS = {"method": "ngram", "num_speculative_tokens": 3}
+NGRAM_DRAFTS |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
 
 def random_prompts(*lengths):
@@ -92,9 +104,19 @@ def random_prompts(*lengths):
     return [torch.randint(3, VOCABULARY, (n,), generator=random).tolist() for n in lengths]
 
 
-def generate(llm, prompts, **settings):
-    greedy = vllm.SamplingParams(temperature=0, max_tokens=STEPS, detokenize=False, **settings)
+def generate(llm, prompts, steps=STEPS, **settings):
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=steps, detokenize=False, **settings)
     return llm.generate([{"prompt_token_ids": each} for each in prompts], greedy, use_tqdm=False)
+
+
+def embed(llm, prompts):
+    results = llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
+    return torch.tensor([result.outputs.embedding for result in results])
+
+
+def first_states(model, prompts):
+    states = [model(torch.tensor([each])).last_hidden_state[0, 0] for each in prompts]
+    return torch.nn.functional.normalize(torch.stack(states).float(), dim=1)
 
 
 def tokens_of(results):

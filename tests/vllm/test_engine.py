@@ -1,4 +1,4 @@
-"""vLLM's engine with tileattn as its attention back end."""
+"""vLLM's engine on the CPU, with tileattn as its attention back end."""
 
 import sys
 
@@ -7,10 +7,13 @@ import torch
 from engines import (
     BACKEND,
     CHUNK,
+    NGRAM_DRAFTS,
+    embed,
     engine,
-    forked,
+    first_states,
     generate,
     greedy_tokens,
+    isolated,
     random_prompts,
     recorded_calls,
     saved_model,
@@ -21,8 +24,9 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 
 
 def queries_of(calls):
-    """For each paged call, each request's number of queries."""
-    return [options["cu_seqlens_q"].diff().tolist() for _, options in calls["attention_paged"]]
+    """For each packed call on the cache, each request's number of queries."""
+    offsets = [options.get("cu_seqlens_q") for _, options in calls["attention_paged"]]
+    return [each.diff().tolist() for each in offsets if each is not None]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +39,7 @@ def queries_of(calls):
         ("deepseek_v3", []),
     ],
 )
-@forked
+@isolated
 def test_greedy_tokens_with_chunks_and_a_cached_prefix(name, options, tmp_path):
     model, llm = saved_model(name, tmp_path), engine(tmp_path)
     prompts = random_prompts(5, 2 * CHUNK + 9, 30)
@@ -55,11 +59,10 @@ def test_greedy_tokens_with_chunks_and_a_cached_prefix(name, options, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@forked
+@isolated
 def test_speculative_decoding(name, tmp_path):
     model = saved_model(name, tmp_path)
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    llm = engine(tmp_path, speculative_config=drafts | {"prompt_lookup_max": 2})
+    llm = engine(tmp_path, speculative_config=NGRAM_DRAFTS)
     prompts = random_prompts(200, 190)  # in which most tokens have occurred
     calls = recorded_calls()
     assert tokens_of(generate(llm, prompts)) == greedy_tokens(model, prompts)
@@ -67,7 +70,7 @@ def test_speculative_decoding(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@forked
+@isolated
 def test_an_fp8_cache(name, tmp_path):
     model, [prompt] = saved_model(name, tmp_path), random_prompts(40)
     llm, calls = engine(tmp_path, kv_cache_dtype="fp8"), recorded_calls()
@@ -82,7 +85,7 @@ def test_an_fp8_cache(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@forked
+@isolated
 def test_batch_invariance_reaches_every_call(name, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     model, llm = saved_model(name, tmp_path), engine(tmp_path)
@@ -92,36 +95,32 @@ def test_batch_invariance_reaches_every_call(name, tmp_path, monkeypatch):
     assert not calls["attention_varlen"]
 
 
-@forked
+@isolated
 def test_an_encoder(tmp_path):
     model, prompts = saved_model("bert", tmp_path), random_prompts(5, 100, 30)
     llm = engine(
         tmp_path, runner="pooling", enable_prefix_caching=False, max_num_batched_tokens=256
     )
     calls = recorded_calls()
-    results = llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
-    for prompt, result in zip(prompts, results, strict=True):
-        first = model(torch.tensor([prompt])).last_hidden_state[0, 0]
-        expected = torch.nn.functional.normalize(first, dim=0)
-        torch.testing.assert_close(torch.tensor(result.outputs.embedding), expected)
+    torch.testing.assert_close(embed(llm, prompts), first_states(model, prompts))
     assert calls.keys() == {"attention_varlen"}
 
 
-@forked
+@isolated
 def test_vllm_refuses_what_is_not_declared(tmp_path):
     saved_model("llama", tmp_path)
     with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
         engine(tmp_path, kv_cache_dtype="fp8_e5m2")
 
 
-@forked
+@isolated
 def test_registering_loads_no_back_end():
     load_general_plugins()
     assert AttentionBackendEnum[BACKEND].get_path() == "tileattn.vllm.Backend"
     assert not [name for name in sys.modules if name.startswith("tileattn.vllm.")]
 
 
-@forked
+@isolated
 def test_another_plug_in_keeps_its_name():
     register_backend(AttentionBackendEnum.CUSTOM, "other.Backend")
     load_general_plugins()

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -17,14 +19,14 @@ from vllm.v1.attention.backend import (
 )
 
 import tileattn
-from tileattn.vllm._common import Capabilities, as_stored, is_fp8, warm_up
+from tileattn.vllm._common import Capabilities, as_stored, is_fp8, one_token, warm_up
 
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
 @dataclass
 class Step:
-    """The fields have the names that vLLM gives them."""
+    """All fields but the last have the names that vLLM gives them."""
 
     num_actual_tokens: int
     max_query_len: int
@@ -33,38 +35,47 @@ class Step:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
+    only_decodes: bool
 
 
 class StepBuilder(AttentionMetadataBuilder):
     # The kernels read all lengths on the device, so one graph serves any batch.
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:  # vLLM's is abstract
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        warm_up(*arguments)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Step:
         # The plan goes by the table's width. Powers of two keep the plans few.
         pages = -(-common_attn_metadata.max_seq_len // self.kv_cache_spec.block_size)
-        return _step_of(common_attn_metadata, 1 << int(pages).bit_length())
+        return self._step_of(common_attn_metadata, 1 << int(pages).bit_length())
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
-        return _step_of(common_attn_metadata, None)
+        return self._step_of(common_attn_metadata, None)
+
+    def _step_of(self, common: Any, most_pages: int | None) -> Step:
+        if isinstance(common.causal, Tensor):
+            raise NotImplementedError("tileattn needs all requests of a step to be causal, or none")
+        has_token_each = common.max_query_len == 1 and common.num_actual_tokens == common.num_reqs
+        return Step(
+            common.num_actual_tokens,
+            common.max_query_len,
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor[..., :most_pages],
+            common.slot_mapping,
+            common.causal,
+            has_token_each and _keeps_decodes_apart(self.vllm_config),
+        )
 
 
-def _step_of(common: Any, most_pages: int | None) -> Step:
-    if isinstance(common.causal, Tensor):
-        raise NotImplementedError("tileattn needs all requests of a step to be causal, or none")
-    return Step(
-        common.num_actual_tokens,
-        common.max_query_len,
-        common.query_start_loc,
-        common.seq_lens,
-        common.block_table_tensor[..., :most_pages],
-        common.slot_mapping,
-        common.causal,
-    )
+def _keeps_decodes_apart(config: Any) -> bool:
+    """Otherwise a graph that was captured with a token for each request may replay other steps."""
+    has_mixed_graphs = config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+    return config.speculative_config is None and not has_mixed_graphs
 
 
 class TileattnImpl(AttentionImpl):
@@ -89,6 +100,14 @@ class TileattnImpl(AttentionImpl):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.sinks = head_size, float(scale), sinks
         self.kv_cache_dtype, self.attn_type = kv_cache_dtype, attn_type
+        # As for its own back ends, vLLM then rounds the queries to suit the FP8 tensor cores.
+        self.supports_quant_query_input = (
+            is_fp8(kv_cache_dtype)
+            and attn_type not in _WITHOUT_A_CACHE
+            and current_platform.is_device_capability(90)
+            and head_size in (64, 128, 192, 256)
+            and not envs.VLLM_BATCH_INVARIANT
+        )
         self._options: dict[str, Any] = {
             "scale": self.scale,
             "softcap": logits_soft_cap or None,
@@ -100,20 +119,18 @@ class TileattnImpl(AttentionImpl):
         if alibi_slopes is not None:  # models are built with their device as the default
             self._options["alibi_slopes"] = torch.tensor(alibi_slopes, dtype=torch.float32)
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        has_cache, options = self.attn_type not in _WITHOUT_A_CACHE, self._options
-        warm_up(
-            act_dtype,
-            self.head_size,
-            varlen=True,
-            paged=has_cache,
-            fp8_kv=has_cache and is_fp8(self.kv_cache_dtype),
-            window=options["window"] is not None,
-            softcap=options["softcap"] is not None,
-            alibi=options["alibi_slopes"] is not None,
-            sinks=self.sinks is not None,
-            batch_invariant=bool(options["batch_invariant"]),
-        )
+    def rehearse(self, layer: Any, cache_spec: Any, config: Any) -> None:
+        """Makes each kind of call that the layer can make."""
+        out = torch.zeros(1, self.num_heads, self.head_size, dtype=layer.dtype)
+        q = out.to(torch.float8_e4m3fn) if self.supports_quant_query_input else out.clone()
+        k = torch.zeros_like(out[:, : self.num_kv_heads])
+        page = (self.num_kv_heads, cache_spec.block_size, 2 * self.head_size)
+        cache = torch.zeros(1, *page, dtype=cache_spec.dtype)
+        request = one_token()
+        self.do_kv_cache_update(layer, k, k, cache, request[-1])
+        for causal in {True, not config.attention_config.use_non_causal}:
+            for only_decodes in (False, True):
+                self.forward(layer, q, k, k, cache, Step(1, 1, *request, causal, only_decodes), out)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -144,19 +161,25 @@ class TileattnImpl(AttentionImpl):
         if (step := attn_metadata) is None:  # vLLM is measuring its memory
             return output.zero_()
         tokens, offsets = step.num_actual_tokens, step.query_start_loc
-        options: dict[str, Any] = {"sinks": self.sinks, "out": output[:tokens], **self._options}
+        q, out = query[:tokens], output[:tokens]
+        options: dict[str, Any] = {"sinks": self.sinks, **self._options}
         if self.attn_type in _WITHOUT_A_CACHE:
             tileattn.attention_varlen(
-                query[:tokens], key[:tokens], value[:tokens], offsets, offsets,
+                q, key[:tokens], value[:tokens], offsets, offsets, out=out,
                 max_seqlen_q=step.max_query_len, max_seqlen_k=step.max_query_len, **options,
             )  # fmt: skip
+            return output
+
+        if step.only_decodes:  # the kernels start sooner without offsets to read
+            q, out = q[:, None], out[:, None]
         else:
-            k_cache, v_cache = self._caches_in(kv_cache)
-            tileattn.attention_paged(
-                query[:tokens], k_cache, v_cache, cu_seqlens_q=offsets,
-                seqlens_k=step.seq_lens, page_table=step.block_table, causal=step.causal,
-                **self._scales_of(layer), **options,
-            )  # fmt: skip
+            options["cu_seqlens_q"] = offsets
+        if self.supports_quant_query_input:
+            options["q_scale"] = layer._q_scale
+        tileattn.attention_paged(
+            q, *self._caches_in(kv_cache), seqlens_k=step.seq_lens, page_table=step.block_table,
+            causal=step.causal, out=out, **self._scales_of(layer), **options,
+        )  # fmt: skip
         return output
 
     def _caches_in(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, ClassVar
 
 import torch
@@ -66,14 +65,19 @@ def as_stored(cache: Tensor) -> Tensor:
     return cache.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else cache
 
 
-def warm_up(dtype: torch.dtype, head_size: int, **features: bool) -> None:
-    """Compiles on all cores whatever a layer with those features can need, once for all alike."""
-    if torch.cuda.is_available():
-        words = "+".join(word for word, is_on in features.items() if is_on)
-        _precompile(torch.cuda.current_device(), dtype, head_size, words)
+def warm_up(cache_spec: Any, layer_names: list[str], config: Any, device: torch.device) -> None:
+    """Takes a metadata builder's arguments, because the page size is not known before those."""
+    layers = config.compilation_config.static_forward_context
+
+    def rehearse() -> None:
+        with torch.device(device), torch.inference_mode():
+            for name in layer_names:
+                layers[name].impl.rehearse(layers[name], cache_spec, config)
+
+    tileattn.warm_up(rehearse)
 
 
-@functools.cache
-def _precompile(gpu: int, dtype: torch.dtype, head_size: int, features: str) -> None:
-    architecture = _core.Gpu.present(gpu).architecture
-    tileattn.precompile(architecture, dtype=dtype, head_dims=head_size, features=features)
+def one_token() -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The query offsets, lengths, page table and slots of a request with one token."""
+    offsets = torch.arange(2, dtype=torch.int32)
+    return offsets, offsets[1:], offsets[None, :1], offsets[:1].long()

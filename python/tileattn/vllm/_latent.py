@@ -23,7 +23,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import (
 
 import tileattn
 from tileattn.vllm import _add, _name_in
-from tileattn.vllm._common import Capabilities, as_stored, is_fp8, warm_up
+from tileattn.vllm._common import Capabilities, as_stored, is_fp8, one_token, warm_up
 
 
 class ExpandedPrefill(MLAPrefillBackend):
@@ -69,6 +69,7 @@ class LatentStepBuilder(MLACommonMetadataBuilder):
         super().__init__(*arguments, **keywords)
         if envs.VLLM_BATCH_INVARIANT:  # the two forms round differently, so all is absorbed
             self.reorder_batch_threshold = self.vllm_config.scheduler_config.max_num_batched_tokens
+        warm_up(*arguments)
 
 
 class LatentImpl(MLACommonImpl):
@@ -91,17 +92,22 @@ class LatentImpl(MLACommonImpl):
             if own.get_path() == path:  # or another plug-in has that name
                 config.attention_config.mla_prefill_backend = own
 
-        dtype = config.model_config.dtype
-        warm_up(
-            dtype,
-            self.head_size,
-            varlen=True,
-            paged=True,
-            fp8_kv=is_fp8(self.kv_cache_dtype),
-            batch_invariant=self._is_invariant,
+    def rehearse(self, layer: Any, cache_spec: Any, config: Any) -> None:
+        """Makes each kind of call that the layer can make."""
+        offsets, lengths, table, slots = one_token()
+        q = torch.zeros(1, self.num_heads, self.head_size, dtype=config.model_config.dtype)
+        cache = torch.zeros(1, cache_spec.block_size, self.head_size, dtype=cache_spec.dtype)
+        compressed, rotated = q[:, 0, : self.kv_lora_rank], q[:, :1, self.kv_lora_rank :]
+        self.do_kv_cache_update(
+            compressed, rotated, cache, slots, self.kv_cache_dtype, layer._k_scale
         )
-        if not self._is_invariant:
-            warm_up(dtype, self.qk_head_dim, varlen=True)
+        self._attend(layer, q, cache, offsets, lengths, table)
+        if isinstance(layer.prefill_backend, ExpandedPrefill) and not self._is_invariant:
+            q, v = (q.new_zeros(*q.shape[:2], dim) for dim in (self.qk_head_dim, self.v_head_dim))
+            for causal in (True, False):
+                tileattn.attention_varlen(
+                    q, q, v, offsets, offsets, max_seqlen_q=1, max_seqlen_k=1, causal=causal
+                )
 
     def do_kv_cache_update(
         self,
@@ -123,22 +129,23 @@ class LatentImpl(MLACommonImpl):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
-        cache, requests = _one_head(kv_cache), attn_metadata.decode
-        scale = layer._k_scale if is_fp8(self.kv_cache_dtype) else None
-        out = tileattn.attention_paged(
-            torch.cat(q, dim=-1) if isinstance(q, tuple) else q,
-            cache,
-            cache[..., : self.kv_lora_rank],
-            cu_seqlens_q=attn_metadata.query_start_loc[: len(requests.seq_lens) + 1],
-            seqlens_k=requests.seq_lens,
-            page_table=requests.block_table,
-            causal=True,
-            scale=self.scale,
-            k_scale=scale,
-            v_scale=scale,
-            batch_invariant=self._is_invariant,
-        )
+        requests = attn_metadata.decode
+        offsets = attn_metadata.query_start_loc[: len(requests.seq_lens) + 1]
+        q = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+        out = self._attend(layer, q, kv_cache, offsets, requests.seq_lens, requests.block_table)
         return out, None
+
+    def _attend(
+        self, layer: Any, q: Tensor, kv_cache: Tensor, offsets: Tensor, lengths: Tensor,
+        table: Tensor,
+    ) -> Tensor:  # fmt: skip
+        cache = _one_head(kv_cache)
+        scale = layer._k_scale if is_fp8(self.kv_cache_dtype) else None
+        return tileattn.attention_paged(
+            q, cache, cache[..., : self.kv_lora_rank], cu_seqlens_q=offsets, seqlens_k=lengths,
+            page_table=table, causal=True, scale=self.scale, k_scale=scale, v_scale=scale,
+            batch_invariant=self._is_invariant,
+        )  # fmt: skip
 
 
 def _one_head(kv_cache: Tensor) -> Tensor:
