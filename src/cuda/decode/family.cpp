@@ -22,9 +22,8 @@ constexpr KernelTemplate kSplitKv{"decode", "decode/split_kv.cuh",
                                   "Decode<DecodeConfig{$config}, $variant>"};
 constexpr KernelTemplate kCombine{"combine", "decode/combine.cuh", "Combine<$config, $variant>"};
 
-device::Variant variant_for(const ProblemShape& shape, const DecodeConfig& config) {
+device::Variant variant_for(const ProblemShape& shape) {
   device::Variant variant = shape.checked_variant();
-  variant.invariant = config.is_invariant();
   if (variant.mask != device::Mask::none) variant.mask = device::Mask::per_score;
   if (!variant.paged) {  // these cost next to nothing here, so fewer kernels serve all calls
     variant.causal = true;
@@ -210,7 +209,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   const int64_t grid = ceil_div<int64_t>(partitions * partition_ranks, block_ranks);
   const bool shares_sms = is_unsplit && grid > gpu.sm_count;
   const int warps = config.warps() - (schedule.is_thin ? 1 : 0);
-  const device::Variant variant = variant_for(shape, config);
+  const device::Variant variant = variant_for(shape);
   const KernelSpec split_kv{
       .kind = &kSplitKv,
       .dtype = shape.dtype,

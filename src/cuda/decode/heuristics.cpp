@@ -149,19 +149,6 @@ DecodeSchedule trimmed(DecodeSchedule schedule, const DecodeConfig& config,
   return schedule;
 }
 
-/// Loader warps gain a few percent where an unsplit tile of one token has an SM to itself. Only the
-/// batch-invariant kernel has them, and its blocks are too long for narrower heads.
-TimedSchedule with_loaders(TimedSchedule plain, ProblemShape shape, const runtime::Gpu& gpu) {
-  if (!plain.schedule.is_unsplit || shape.features.invariant || shape.seq_q > 1 ||
-      plain.config.rows > 8 || shape.d_head() < 128 || shape.has_fp8_keys() ||
-      shape.features.hides_keys())
-    return plain;
-  shape.features.invariant = true;
-  const TimedSchedule other = fastest_schedule(shape, gpu);
-  const bool gains = other.schedule.is_unsplit && other.config.loaders > 0;
-  return gains ? TimedSchedule{other.config, other.schedule, plain.time} : plain;
-}
-
 }  // namespace
 
 // In a mixed batch the tiled family may take some shorter requests, which must not change the
@@ -232,7 +219,7 @@ TimedSchedule fastest_schedule(const ProblemShape& shape, const runtime::Gpu& gp
     if (shape.batch * head_tiles(shape, config) <= gpu.sm_count) consider({.divides_keys = true});
     if (may_be_unsplit) consider({.divides_keys = true, .is_unsplit = true});
   }
-  return with_loaders(best, shape, gpu);
+  return best;
 }
 
 // In a short call, two more launches and their uneven ends cost more than the overlap saves.
