@@ -1,7 +1,7 @@
 """Tokens a second of vLLM with tileattn and with FlashAttention, on one GPU of 80 GB.
 
 The model has the shape of Llama 3.1 8B and random weights. Both engines are up at once, with vLLM's
-defaults for compiling and CUDA graphs. They take turns, and the median counts.
+defaults for compiling and CUDA graphs. They take turns, and the mean counts.
 """
 
 import argparse
@@ -108,7 +108,7 @@ def tokens_per_second(workload: Workload) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with (
@@ -125,7 +125,7 @@ def main() -> None:
                 for pool in pools:
                     speeds[pool].append(pool.submit(tokens_per_second, workload).result())
                 pools.reverse()
-            our, their = map(statistics.median, speeds.values())
+            our, their = map(statistics.harmonic_mean, speeds.values())
             print(f"{workload.name}: {our:.0f} with tileattn, {their:.0f} with FlashAttention")
 
 

@@ -121,7 +121,7 @@ def test_a_prompt_gives_the_same_bits_alone_and_under_load(name, tmp_path):
 def test_an_encoder(tmp_path):
     model, prompts = saved_model("bert", tmp_path), random_prompts(5, 900, 30)
     settings = {"runner": "pooling", "enable_prefix_caching": False, "max_model_len": 1024}
-    with warm_engine(tmp_path, **settings) as llm:
+    with warm_engine(tmp_path, compilation_config=None, **settings) as llm:
         exact = first_states(model, prompts)
         plain = first_states(in_bf16(model), prompts)
         assert (embed(llm, prompts) - exact).norm() <= 2 * (plain - exact).norm()

@@ -22,7 +22,7 @@ def few_queries(dtype="bf16", **shape):
         ({"seq_k": 5000}, {"batch_invariant": True}, True),
         ({"seq_k": 256}, {}, True),
         ({"batch": 64, "seq_k": 20, "heads": 2}, {}, False),
-        ({"dim": 264}, {}, False),
+        ({"dim": 264}, {"batch_invariant": True}, False),
         ({}, {"scale": -1, "batch_invariant": True}, False),
         ({}, {"dropout": 0.5, "batch_invariant": True}, False),
         ({}, {"config": "ampere"}, False),

@@ -272,7 +272,7 @@ def test_refuses_what_the_gpu_lacks():
     x, wide = normal(1, 8, 2, 64), normal(1, 8, 2, 520)
     with pytest.raises(TypeError, match="q has dtype fp32"):
         tileattn.attention(x.float(), x.float(), x.float())
-    with pytest.raises(ValueError, match="q has head dim 520"):
+    with pytest.raises(ValueError, match="v has head dim 520"):
         tileattn.attention(wide, wide, wide)
     with pytest.raises(ValueError, match="k is on cpu"):
         tileattn.attention(x, x.cpu(), x)
