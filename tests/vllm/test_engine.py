@@ -1,6 +1,7 @@
 """vLLM's engine on the CPU, with tileattn as its attention back end."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from engines import (
     saved_model,
     tokens_of,
 )
+from vllm.config import CompilationConfig
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -104,6 +106,35 @@ def test_an_encoder(tmp_path):
     calls = recorded_calls()
     torch.testing.assert_close(embed(llm, prompts), first_states(model, prompts))
     assert calls.keys() == {"attention_varlen"}
+
+
+@isolated
+def test_a_scale_that_a_model_sets_later(tmp_path):
+    model, llm = saved_model("llama", tmp_path), engine(tmp_path)
+    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+        layer.impl.scale = 0.5
+    for layer in model.model.layers:
+        layer.self_attn.scaling = 0.5
+    prompts = random_prompts(30)
+    assert tokens_of(generate(llm, prompts)) == greedy_tokens(model, prompts)
+
+
+@isolated
+def test_a_graph_has_the_whole_table_and_the_changes_of_a_wrapper():
+    from tileattn.vllm._attention import StepBuilder
+
+    class NotCausal(StepBuilder):
+        def build(self, common_prefix_len, common, fast_build=False):
+            common.causal = False
+            return super().build(common_prefix_len, common, fast_build)
+
+    config = SimpleNamespace(compilation_config=CompilationConfig())
+    builder = NotCausal(SimpleNamespace(block_size=16), [], config, torch.device("cpu"))
+    common = SimpleNamespace(causal=True, block_table_tensor=torch.zeros(1, 100), num_reqs=1)
+    common.num_actual_tokens = common.max_query_len = common.max_seq_len = 8
+    common.query_start_loc = common.seq_lens = common.slot_mapping = None
+    step = builder.build_for_cudagraph_capture(common)
+    assert (step.causal, step.block_table.shape) == (False, (1, 100))
 
 
 @isolated

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,27 +50,28 @@ class StepBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Step:
-        # The plan goes by the table's width. Powers of two keep the plans few.
-        pages = -(-common_attn_metadata.max_seq_len // self.kv_cache_spec.block_size)
-        return self._step_of(common_attn_metadata, 1 << int(pages).bit_length())
-
-    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
-        return self._step_of(common_attn_metadata, None)
-
-    def _step_of(self, common: Any, most_pages: int | None) -> Step:
+        common = common_attn_metadata
         if isinstance(common.causal, Tensor):
             raise NotImplementedError("tileattn needs all requests of a step to be causal, or none")
+        # The plan goes by the table's width. Powers of two keep the plans few.
+        pages = -(-common.max_seq_len // self.kv_cache_spec.block_size)
         has_token_each = common.max_query_len == 1 and common.num_actual_tokens == common.num_reqs
         return Step(
             common.num_actual_tokens,
             common.max_query_len,
             common.query_start_loc,
             common.seq_lens,
-            common.block_table_tensor[..., :most_pages],
+            common.block_table_tensor[..., : 1 << int(pages).bit_length()],
             common.slot_mapping,
             common.causal,
             has_token_each and _keeps_decodes_apart(self.vllm_config),
         )
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
+        """A graph needs the whole table. vLLM's wrappers of a builder override only `build`."""
+        common = copy.copy(common_attn_metadata)
+        common.max_seq_len = common.block_table_tensor.shape[-1] * self.kv_cache_spec.block_size
+        return self.build(0, common)
 
 
 def _keeps_decodes_apart(config: Any) -> bool:
@@ -109,7 +111,6 @@ class TileattnImpl(AttentionImpl):
             and not envs.VLLM_BATCH_INVARIANT
         )
         self._options: dict[str, Any] = {
-            "scale": self.scale,
             "softcap": logits_soft_cap or None,
             # The causal mask hides the right side in a decoder.
             "window": (sliding_window - 1, sliding_window - 1) if sliding_window else None,
@@ -119,7 +120,7 @@ class TileattnImpl(AttentionImpl):
         if alibi_slopes is not None:  # models are built with their device as the default
             self._options["alibi_slopes"] = torch.tensor(alibi_slopes, dtype=torch.float32)
 
-    def rehearse(self, layer: Any, cache_spec: Any, config: Any) -> None:
+    def rehearse(self, layer: Any, cache_spec: Any) -> None:
         """Makes each kind of call that the layer can make."""
         out = torch.zeros(1, self.num_heads, self.head_size, dtype=layer.dtype)
         q = out.to(torch.float8_e4m3fn) if self.supports_quant_query_input else out.clone()
@@ -128,9 +129,10 @@ class TileattnImpl(AttentionImpl):
         cache = torch.zeros(1, *page, dtype=cache_spec.dtype)
         request = one_token()
         self.do_kv_cache_update(layer, k, k, cache, request[-1])
-        for causal in {True, not config.attention_config.use_non_causal}:
-            for only_decodes in (False, True):
-                self.forward(layer, q, k, k, cache, Step(1, 1, *request, causal, only_decodes), out)
+        # A drafter or a prefix-LM is not causal. Some models replace an instance's `forward`.
+        for causal, only_decodes in [(True, False), (False, False), (True, True)]:
+            step = Step(1, 1, *request, causal, only_decodes)
+            TileattnImpl.forward(self, layer, q, k, k, cache, step, out)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -162,7 +164,8 @@ class TileattnImpl(AttentionImpl):
             return output.zero_()
         tokens, offsets = step.num_actual_tokens, step.query_start_loc
         q, out = query[:tokens], output[:tokens]
-        options: dict[str, Any] = {"sinks": self.sinks, **self._options}
+        # A model may set these two after the layer is made.
+        options: dict[str, Any] = {"scale": self.scale, "sinks": self.sinks, **self._options}
         if self.attn_type in _WITHOUT_A_CACHE:
             tileattn.attention_varlen(
                 q, key[:tokens], value[:tokens], offsets, offsets, out=out,
@@ -171,14 +174,14 @@ class TileattnImpl(AttentionImpl):
             return output
 
         if step.only_decodes:  # the kernels start sooner without offsets to read
-            q, out = q[:, None], out[:, None]
+            q, out, options["causal"] = q[:, None], out[:, None], True
         else:
-            options["cu_seqlens_q"] = offsets
+            options |= {"cu_seqlens_q": offsets, "causal": step.causal}
         if self.supports_quant_query_input:
             options["q_scale"] = layer._q_scale
         tileattn.attention_paged(
             q, *self._caches_in(kv_cache), seqlens_k=step.seq_lens, page_table=step.block_table,
-            causal=step.causal, out=out, **self._scales_of(layer), **options,
+            out=out, **self._scales_of(layer), **options,
         )  # fmt: skip
         return output
 

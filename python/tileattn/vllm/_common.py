@@ -72,7 +72,7 @@ def warm_up(cache_spec: Any, layer_names: list[str], config: Any, device: torch.
     def rehearse() -> None:
         with torch.device(device), torch.inference_mode():
             for name in layer_names:
-                layers[name].impl.rehearse(layers[name], cache_spec, config)
+                layers[name].impl.rehearse(layers[name], cache_spec)
 
     tileattn.warm_up(rehearse)
 

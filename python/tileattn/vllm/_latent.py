@@ -84,7 +84,7 @@ class LatentImpl(MLACommonImpl):
         if config.parallel_config.decode_context_parallel_size > 1:
             raise NotImplementedError("tileattn does not support decode context parallelism")
         self.supports_quant_query_input = False
-        self._is_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self._dtype, self._is_invariant = config.model_config.dtype, bool(envs.VLLM_BATCH_INVARIANT)
         if config.attention_config.mla_prefill_backend is None:
             path = f"{__name__}.ExpandedPrefill"
             _add(MLAPrefillBackendEnum, register_mla_prefill_backend, path)
@@ -92,10 +92,10 @@ class LatentImpl(MLACommonImpl):
             if own.get_path() == path:  # or another plug-in has that name
                 config.attention_config.mla_prefill_backend = own
 
-    def rehearse(self, layer: Any, cache_spec: Any, config: Any) -> None:
+    def rehearse(self, layer: Any, cache_spec: Any) -> None:
         """Makes each kind of call that the layer can make."""
         offsets, lengths, table, slots = one_token()
-        q = torch.zeros(1, self.num_heads, self.head_size, dtype=config.model_config.dtype)
+        q = torch.zeros(1, self.num_heads, self.head_size, dtype=self._dtype)
         cache = torch.zeros(1, cache_spec.block_size, self.head_size, dtype=cache_spec.dtype)
         compressed, rotated = q[:, 0, : self.kv_lora_rank], q[:, :1, self.kv_lora_rank :]
         self.do_kv_cache_update(
