@@ -179,8 +179,9 @@ class TileattnImpl(AttentionImpl):
             options |= {"cu_seqlens_q": offsets, "causal": step.causal}
         if self.supports_quant_query_input:
             options["q_scale"] = layer._q_scale
+        k_cache, v_cache = self._caches_in(kv_cache)
         tileattn.attention_paged(
-            q, *self._caches_in(kv_cache), seqlens_k=step.seq_lens, page_table=step.block_table,
+            q, k_cache, v_cache, seqlens_k=step.seq_lens, page_table=step.block_table,
             out=out, **self._scales_of(layer), **options,
         )  # fmt: skip
         return output
