@@ -5,7 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include "cuda/families.hpp"
 #include "cuda/plan.hpp"
 #include "util/threads.hpp"
 
@@ -49,9 +48,12 @@ ProblemShape resized(ProblemShape shape, int64_t batch, int64_t queries, int64_t
   return shape;
 }
 
+/// Returns whether it was new.
 template <class T>
-void add_once(std::vector<T>& all, T one) {
-  if (std::ranges::find(all, one) == all.end()) all.push_back(std::move(one));
+bool add_once(std::vector<T>& all, T one) {
+  if (std::ranges::find(all, one) != all.end()) return false;
+  all.push_back(std::move(one));
+  return true;
 }
 
 }  // namespace
@@ -88,9 +90,8 @@ int load_for_any_size(const std::vector<LoggedCall>& calls) {
   std::vector<std::tuple<ProblemShape, runtime::Gpu, KernelChoice>> kinds;
   std::vector<std::pair<KernelSpec, runtime::Gpu>> kernels;
   for (const LoggedCall& call : calls) {
-    const std::size_t known = kinds.size();  // a model's layers are mostly alike
-    add_once(kinds, {resized(call.plan.shape, 1, 1, 1), call.gpu, call.choice});
-    if (kinds.size() == known) continue;
+    // A model's layers are mostly alike.
+    if (!add_once(kinds, {resized(call.plan.shape, 1, 1, 1), call.gpu, call.choice})) continue;
     for (const KernelSpec& kernel : kernels_at_any_size(call))
       add_once(kernels, {kernel, call.gpu});
   }
