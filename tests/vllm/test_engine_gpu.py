@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import shutil
 
@@ -44,7 +45,7 @@ def in_bf16(model):
 
 
 @torch.no_grad()
-def assert_is_as_close_as_bf16(model, results, slack=2):
+def assert_is_as_close_as_bf16(model, results, slack):
     """Rounding changes greedy tokens, so this compares the log-probabilities of the likely ones."""
     model = model.cuda()
     rounded, errors = in_bf16(model), []
@@ -71,37 +72,31 @@ def serve(llm):
     return results
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "bloom", "deepseek_v3"])
+SETUPS = {
+    "full graphs": {},
+    "piecewise graphs": {"compilation_config": None},
+    "speculation": {"speculative_config": NGRAM_DRAFTS},
+    "fp8 cache": {
+        "kv_cache_dtype": "fp8",
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    [
+        *itertools.product(["llama", "deepseek_v3"], SETUPS),
+        *itertools.product(["gemma2", "gpt_oss", "bloom"], ["full graphs"]),
+        ("gpt_oss", "fp8 cache"),
+    ],
+)
 @isolated
-def test_full_graphs(name, tmp_path):
+def test_log_probabilities(name, setup, tmp_path):
     model = saved_model(name, tmp_path)
-    with warm_engine(tmp_path) as llm:
-        assert_is_as_close_as_bf16(model, serve(llm))
-
-
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@isolated
-def test_a_compiled_model_with_piecewise_graphs(name, tmp_path):
-    model = saved_model(name, tmp_path)
-    with warm_engine(tmp_path, compilation_config=None) as llm:
-        assert_is_as_close_as_bf16(model, serve(llm))
-
-
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@isolated
-def test_speculative_decoding(name, tmp_path):
-    model = saved_model(name, tmp_path)
-    with warm_engine(tmp_path, speculative_config=NGRAM_DRAFTS) as llm:
-        assert_is_as_close_as_bf16(model, serve(llm))
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3"])
-@isolated
-def test_an_fp8_cache(name, tmp_path):
-    model = saved_model(name, tmp_path)
-    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    with warm_engine(tmp_path, kv_cache_dtype="fp8", compilation_config=graphs) as llm:
-        assert_is_as_close_as_bf16(model, serve(llm), slack=16)  # e4m3 has 4 bits fewer
+    slack = 16 if setup == "fp8 cache" else 2  # e4m3 has 4 bits fewer
+    with warm_engine(tmp_path, **SETUPS[setup]) as llm:
+        assert_is_as_close_as_bf16(model, serve(llm), slack)
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
