@@ -58,6 +58,15 @@ def test_the_error_does_not_grow_up_to_256k_keys(cuda, dim, mean):
     assert error < sampling * E4M3_ROUNDING
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_flat_rows_have_less_error_than_rounding_every_p_would_give(cuda, dim):
+    if newest_family() != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    q, k, v = random_inputs("e4m3", batch=1, seq_q=2048, seq_k=8192, heads=2, dim=dim)
+    assert error_of_whole_rows(cuda, q, k, v) < 0.99 * E4M3_ROUNDING
+
+
 @pytest.mark.parametrize("needle", [4199, 3500], ids=["last", "among flat keys"])
 def test_keys_far_below_an_earlier_max_still_count(hopper, needle):
     """Beside the needle each P would round to 0, and keys are walked backwards."""
@@ -65,6 +74,12 @@ def test_keys_far_below_an_earlier_max_still_count(hopper, needle):
     q[..., 0], k[..., 0] = 8, 0
     k[:, needle, :, 0] = 16
     v[:, 2000:] = 0
+    assert error_of_whole_rows(hopper, *map(to_e4m3, (q, k, v))) < 0.03
+
+
+def test_flat_rows_whose_scores_are_all_negative(hopper):
+    q, k, v = (np.float32(each) for each in long_rows(2500))
+    q[..., 0], k[..., 0] = 16, -4
     assert error_of_whole_rows(hopper, *map(to_e4m3, (q, k, v))) < 0.03
 
 

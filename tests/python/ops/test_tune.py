@@ -55,6 +55,15 @@ def test_the_widest_heads_can_be_tuned(gpu):
     assert not any(trial.dropped_because for trial in trials)
 
 
+def test_the_fp8_forward_can_be_tuned(gpu):
+    if newest_family() != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    config = Config.parse("hopper (E4M3, 64, 128, 64): pingpong+persistent+2_stages")
+    trials = tileattn.tune((1, 200, 1, 64), dtype="e4m3", space=[config], save=False)
+    assert config in [trial.config for trial in trials]
+    assert [trial.dropped_because for trial in trials] == [None] * 2
+
+
 def test_the_winner_is_saved_and_an_interruption_keeps_it(gpu, tmp_path):
     program = f"""
 import pytest

@@ -166,9 +166,8 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
 #pragma unroll 1
       do {
         multiply<kOverlapsFlat>(scores, --block);
-        if (Traits::kIsFp8 && block + 1 == last_exact) [[unlikely]] {
-          Gemm::template finish<0>(output_);
-          softmax_.make_room(output_);
+        if (Traits::kIsFp8 && (block + 1 == last_exact || begins_segment(block))) [[unlikely]] {
+          fix_fp8_max(scores, block);
         }
         p_ = softmax_.update_flat(scores, output_, await_pv<kOverlapsFlat>(),
                                   [&] { return keys_from(block); });
@@ -176,6 +175,16 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
       } while (block > last_flat);
       if (block == blocks.begin) return;
     }
+  }
+
+  /// Each flat segment takes its max from its first block. An exact P for that block's largest
+  /// score takes as much from the error as the exact maxima of a long row would.
+  __forceinline__ void fix_fp8_max(const Scores& scores, int block) {
+    if (begins_segment(block)) softmax_.restart();
+    const auto factors = softmax_.make_room(scores);
+    softmax_.set_limits(keys_from(block));
+    Gemm::template finish<0>(output_);
+    if (!begins_segment(block)) factors.apply(output_);
   }
 
   /// The unmasked blocks that even flat rows take exactly, which keeps their error within 3% of

@@ -38,12 +38,9 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
   /// The first half of update(). The output must get the factors before this block adds to it.
   __forceinline__ Factors raise_max(Scores& scores, Range live = kAllColumns) {
     const PerRow old = this->max_;
-    // The shuffles come before the vote on their inputs, so that the two take their time together.
-    if (!Base::template kTriesIntegers<Scores> || this->are_odd(follow<true>(scores, live)))
-        [[unlikely]] {
-      this->max_ = old;
-      if (this->may_be_huge(follow<false>(scores, live))) this->subtract_huge_maxima(scores);
-    }
+    follow(scores, live, [&](const PerRow& own) {
+      if (this->may_be_huge(own)) this->subtract_huge_maxima(scores);
+    });
     Factors factors;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
@@ -88,10 +85,22 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
                                     : ptx::max(this->lane_sum(i) * of_sum, 1);
   }
 
-  /// With e4m3, before the first update_flat(). The output must hold all earlier P V.
-  template <class Output>
-  __forceinline__ void make_room(Output& output) {
-    make_room(this->max_, output);
+  /// e4m3 ends just above the largest P, so for flat rows the running max moves beyond the
+  /// `scores`. It moves by a power of two, and thus their largest P stays exact.
+  __forceinline__ Factors make_room(const Scores& scores) {
+    constexpr float kLog2OfRoom = 6;
+    const float room = kLog2OfRoom * ptx::reciprocal(this->unit());
+    const PerRow old = this->max_;
+#pragma unroll
+    for (float& max : this->max_.of_row) max -= room;
+    follow(scores, kAllColumns, [](const PerRow& /*own*/) {});
+    Factors factors;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      this->max_[i] = ptx::max(old[i], this->max_[i] + room);
+      factors.factors[i] = this->rescale_sum(i, old[i]);
+    }
+    return factors;
   }
 
   /// Like update(), after set_limits(). keys() tells how many there are with this block.
@@ -105,12 +114,7 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) stands_out |= !(sums[i] < limits_[i]);
     if (ptx::any_lane(stands_out)) [[unlikely]] {
-      if constexpr (kIsFp8) {
-        PerRow own;
-#pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) own[i] = scores.fold_row(i, kLowestFloat, Base::kMax);
-        make_room(own, output);
-      }
+      if constexpr (kIsFp8) make_room(scores).apply(output);
       p = update<false>(scores, output);
       set_limits(keys());
     } else {
@@ -122,22 +126,21 @@ class ForwardSoftmax : public OnlineSoftmax<kElement, Scores::kLaneRows> {
  private:
   static constexpr bool kIsFp8 = kElement == Element::e4m3;
 
-  /// e4m3 ends just above the largest P. So the running max moves some way beyond `highest`.
-  template <class Output>
-  __forceinline__ void make_room(const PerRow& highest, Output& output) {
-    constexpr float kLog2OfRoom = 6;
-    const float room = kLog2OfRoom * ptx::reciprocal(this->unit());
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      const float old = this->max_[i];
-      this->max_[i] = ptx::max(old, reduce_quad(highest[i], Base::kMax) + room);
-      output.scale_row(i, this->rescale_sum(i, old));
+  /// Raises the running max to the quad's scores. If any lane's own maxima may be negative or huge,
+  /// calls if_odd() with them.
+  template <class F>
+  __forceinline__ void follow(const Scores& scores, Range live, F if_odd) {
+    const PerRow old = this->max_;
+    // The shuffles come before the vote on their inputs, so that the two take their time together.
+    if (!Base::template kTriesIntegers<Scores> || this->are_odd(follow_as<true>(scores, live)))
+        [[unlikely]] {
+      this->max_ = old;
+      if_odd(follow_as<false>(scores, live));
     }
   }
 
-  /// Raises the running max to the quad's scores, and gives the lane's own maxima.
   template <bool kAsIntegers>
-  __forceinline__ PerRow follow(const Scores& scores, Range live) {
+  __forceinline__ PerRow follow_as(const Scores& scores, Range live) {
     const PerRow own = this->template own_maxima<kAsIntegers>(scores, live);
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) this->max_[i] = reduce_quad(own[i], Base::kMax);
