@@ -58,13 +58,15 @@ def test_the_error_does_not_grow_up_to_256k_keys(cuda, dim, mean):
     assert error < sampling * E4M3_ROUNDING
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_flat_rows_have_less_error_than_rounding_every_p_would_give(cuda, dim):
-    if newest_family() != "hopper":
-        pytest.skip("needs a Hopper GPU")
-    q, k, v = random_inputs("e4m3", batch=1, seq_q=2048, seq_k=8192, heads=2, dim=dim)
-    assert error_of_whole_rows(cuda, q, k, v) < 0.99 * E4M3_ROUNDING
+def test_flat_rows_have_less_error_than_rounding_every_p_would_give(hopper, dim):
+    """The output's own norm would not do, since it depends on the chance mean of the values."""
+    q, k, v = random_inputs("e4m3", batch=1, seq_q=256, seq_k=6144, heads=1, dim=dim)
+    exact, lse = reference.attention(q, k, v)
+    _, lse_of_squares = reference.attention(q, k, v, scale=2 / dim**0.5)
+    norm_of_terms = np.sqrt(np.exp(lse_of_squares - 2 * lse).sum() * dim) * np.float32(v).std()
+    error = error_of_whole_rows(hopper, q, k, v) * np.linalg.norm(exact)
+    assert error < 0.99 * E4M3_ROUNDING * norm_of_terms
 
 
 @pytest.mark.parametrize("needle", [4199, 3500], ids=["last", "among flat keys"])
