@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "tileattn/config.hpp"
+#include "tileattn/function.hpp"
 #include "tileattn/view.hpp"
 
 namespace tileattn {
@@ -103,6 +104,16 @@ struct AttentionOptions {
   /// again. One past the sequence's end throws on the CPU, and makes the query's rows NaN on a GPU.
   /// It is for inference only.
   std::optional<ConstView> key_indices = std::nullopt;
+
+  /// score_mod(score, b, h, p, j) gives the new score. It follows the bias, and precedes the masks.
+  /// h is the query head, and p and j count within sequence b.
+  Function score_mod = {};
+
+  /// mask_mod(b, h, p, j) is true for the scores to keep. It combines with every other mask.
+  Function mask_mod = {};
+
+  /// In place of mask_mod.
+  std::optional<BlockMask> block_mask = std::nullopt;
 };
 
 /// Writes softmax(scale · q kᵀ) v to `out`. On a GPU the work is queued and the call returns.

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 
 #include "tileattn/attention.hpp"
 #include "tileattn/view.hpp"
@@ -25,6 +26,9 @@ struct BackwardTensors {
   /// Summed over the axes along which the bias is broadcast.
   std::optional<View> d_bias = std::nullopt;
   std::optional<View> d_sinks = std::nullopt;
+
+  /// Empty, or an entry for each of score_mod.arrays(). One that is wanted is contiguous fp32.
+  std::span<const std::optional<View>> d_captured = {};
 };
 
 /// The size of AttentionOptions::saved, dense or packed: about half that of the output.

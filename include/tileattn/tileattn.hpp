@@ -6,6 +6,7 @@
 #include "tileattn/config.hpp"
 #include "tileattn/config_space.hpp"
 #include "tileattn/error.hpp"
+#include "tileattn/function.hpp"
 #include "tileattn/merge.hpp"
 #include "tileattn/paged.hpp"
 #include "tileattn/precompile.hpp"

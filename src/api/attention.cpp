@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/validate/functions.hpp"
 #include "core/validate/paging.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
@@ -189,6 +190,13 @@ void append_kv_to_slots(const View& k_cache, const ConstView& k, const Slots& sl
 void append_kv_to_slots(const View& k_cache, const View& v_cache, const ConstView& k,
                         const ConstView& v, const Slots& slots, const AppendOptions& options) {
   check_and_append({k_cache, v_cache, k, v, options, nullptr, &slots});
+}
+
+void classify_blocks(const Function& mask_mod, const View& keep, const View& full,
+                     const ClassifyOptions& options) {
+  const ClassifyProblem problem = check_classify(mask_mod, keep, full, options);
+  if (keep.empty()) return;
+  static_cast<void>(problem);
 }
 
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs,

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "device/shared/element.hpp"
 #include "device/shared/saved.hpp"
 #include "device/shared/scalars.hpp"
 #include "tileattn/dtype.hpp"
+#include "tileattn/function.hpp"
 #include "tileattn/view.hpp"
 
 namespace tileattn {
@@ -91,6 +93,10 @@ struct Problem {
   device::Scalars scalars = {};  ///< without q_scale and k_scale
   Strided alibi_slopes = {}, sinks = {}, bias = {}, mask = {};
 
+  // Null if they are not given. The call's options own them.
+  const Function::Body* score_mod = nullptr;
+  const Function::Body* mask_mod = nullptr;  ///< or that of the block_mask
+
   // A query's number counts from its sequence's first. So does a key's, whatever the key_range.
   double dropout = 0;
   const std::uint64_t* seed = nullptr;  ///< on the device; null if and only if dropout is 0
@@ -122,7 +128,9 @@ struct Problem {
 
   /// Whether the scale is applied before the softmax, and not by it. ALiBi's slopes are divided by
   /// a scale that is left to the softmax, and must not overflow.
-  [[nodiscard]] bool scales_first() const { return scale < 1e-12 && softcap == 0 && !bias; }
+  [[nodiscard]] bool scales_first() const {
+    return !bias && (score_mod != nullptr || (scale < 1e-12 && softcap == 0));
+  }
 
   [[nodiscard]] DType q_dtype() const { return fp8 == device::Fp8::qkv ? DType::e4m3 : dtype; }
   [[nodiscard]] DType kv_dtype() const { return fp8 == device::Fp8::none ? dtype : DType::e4m3; }
@@ -148,7 +156,18 @@ struct BackwardProblem : Problem {
   Rows<const float> d_lse = {};  ///< data is null when there is none
   Rows<void> d_q = {}, d_k = {}, d_v = {};
   SummedGradient d_bias = {}, d_sinks = {};
+  std::span<const std::optional<View>> d_captured = {};  ///< as in BackwardTensors
   bool deterministic = false;
+};
+
+/// A call of classify_blocks() that has been validated.
+struct ClassifyProblem {
+  const Function::Body* mask_mod;
+  Device device;
+  Axes shape;  ///< of `keep` and of `full`
+  std::int64_t seq_q, seq_k, q_offset;
+  std::uint8_t* keep;
+  std::uint8_t* full;
 };
 
 }  // namespace tileattn

@@ -115,6 +115,14 @@ void require_aligned(Argument name, const ConstView& view) {
   }
 }
 
+void require_contiguous(Argument name, const ConstView& view) {
+  const ConstView dense = ConstView::contiguous(view.data, view.dtype, view.shape);
+  for (int axis = 0; axis < view.shape.rank() && !view.empty(); ++axis) {
+    if (stride_of(view, axis) != stride_of(dense, axis))
+      refuse(name, " has strides ", view.strides, ", but it must be contiguous");
+  }
+}
+
 ConstView used_memory(Argument name, std::span<std::byte> memory, std::size_t bytes,
                       std::string_view sizer) {
   if (memory.size() < bytes) {

@@ -48,6 +48,9 @@ bool is_aligned(const ConstView& view);
 
 void require_aligned(Argument name, const ConstView& view);
 
+/// Refuses a view that is not row-major without gaps.
+void require_contiguous(Argument name, const ConstView& view);
+
 /// The first `bytes` of a caller's raw memory, to check for overlaps. Refuses memory that is too
 /// small or misaligned. `sizer` names the function that tells how much is needed.
 ConstView used_memory(Argument name, std::span<std::byte> memory, std::size_t bytes,

@@ -128,7 +128,7 @@ def test_what_nvrtc_compiles_includes_only_embedded_headers() -> None:
     assert not [
         (file, header)
         for file, header in includes(sources("src/device") + public)
-        if not is_embedded(header[1:])
+        if not is_embedded(header[1:]) and header != "<math.h>"  # which only the host includes
     ]
 
 

@@ -4,6 +4,7 @@
 
 #include "core/describe.hpp"
 #include "core/saved_layout.hpp"
+#include "core/validate/functions.hpp"
 #include "core/validate/paging.hpp"
 #include "device/shared/variant.hpp"
 
@@ -183,6 +184,7 @@ Problem check_inputs(const Inputs& inputs) {
   problem.saves = !inputs.options.saved.empty();
   if (packing != nullptr) check_packing(problem, *packing);
   if (paging != nullptr) adopt_requests(problem, check_paging(*paging, q, k, kQueryNames));
+  check_functions(problem, inputs.options);
   check_options(problem, inputs);
   if (paging != nullptr) {
     require_addressable(keys.k_name, k);
@@ -232,6 +234,7 @@ void check_writable(Argument name, const ConstView& view, const Inputs& inputs) 
   check_apart(name, view, key_layout_of(inputs).k_name, inputs.k);
   check_apart(name, view, key_layout_of(inputs).v_name, inputs.v);
   check_apart_from_options(name, view, inputs);
+  check_apart_from_functions(name, view, inputs.options);
   if (inputs.paging != nullptr) check_apart_from_paging(name, view, *inputs.paging, kQueryNames);
 }
 

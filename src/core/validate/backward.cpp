@@ -2,6 +2,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/describe.hpp"
 #include "core/saved_layout.hpp"
 #include "core/validate/attention.hpp"
 
@@ -90,6 +91,30 @@ void check_written(Argument name, const ConstView& view, const Problem& problem,
   }
 }
 
+/// `others` are the other gradients.
+void check_captured_gradients(const Problem& problem, const BackwardCall& call,
+                              std::span<const Gradient> others) {
+  const auto wanted = call.tensors.d_captured;
+  const auto arrays = call.options.score_mod.arrays();
+  if (!wanted.empty() && wanted.size() != arrays.size()) {
+    refuse("d_captured"_arg, " has ", wanted.size(), " entries, but score_mod captures ",
+           arrays.size(), " arrays");
+  }
+  for (std::size_t n = 0; n < wanted.size(); ++n) {
+    const std::optional<View>& gradient = wanted[n];
+    if (!gradient) continue;
+    const std::string name = concat("d_captured[", n, "]");
+    if (!is_floating_point(arrays[n].dtype))
+      refuse_type(Argument(name), " is given, but that array has dtype ", arrays[n].dtype);
+    check_tensor(name, *gradient, arrays[n].shape, DType::fp32, problem.device);
+    require_contiguous(name, *gradient);
+    check_written(name, *gradient, problem, call, others);
+    for (const std::optional<View>& earlier : wanted.first(n)) {
+      if (earlier) check_apart(name, *gradient, "another of d_captured", *earlier);
+    }
+  }
+}
+
 /// The view's last axis is number `last` of (batch, heads, seq_q, seq_k).
 SummedGradient summed(const std::optional<View>& view, int last) {
   if (!view || view->empty()) return {};
@@ -120,6 +145,7 @@ BackwardProblem check_backward(const BackwardCall& call) {
     const auto [name, view] = gradients[i];
     if (view != nullptr) check_written(name, *view, problem, call, std::span(gradients).first(i));
   }
+  check_captured_gradients(problem, call, gradients);
   check_layouts(problem, tensors);
 
   problem.out = rows_of(as_result(tensors.out));
@@ -132,6 +158,7 @@ BackwardProblem check_backward(const BackwardCall& call) {
   problem.d_v = rows_of(tensors.d_v);
   problem.d_bias = summed(tensors.d_bias, /*last=*/3);
   problem.d_sinks = summed(tensors.d_sinks, /*last=*/1);
+  problem.d_captured = tensors.d_captured;
   problem.deterministic = call.options.deterministic;
   return problem;
 }
@@ -142,6 +169,9 @@ void check_backward_workspace(BackwardProblem& problem, const BackwardCall& call
   const std::span<std::byte> workspace = call.options.workspace;
   const ConstView used = used_memory("workspace", workspace, bytes, "backward_workspace_bytes()");
   check_written("workspace", used, problem, call, gradients_of(call.tensors));
+  for (const std::optional<View>& gradient : call.tensors.d_captured) {
+    if (gradient) check_apart("workspace", used, "d_captured", *gradient);
+  }
   problem.workspace = workspace.data();
 }
 
