@@ -5,8 +5,10 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/common/arguments.hpp"
+#include "cuda/common/block_lists.hpp"
 #include "cuda/families.hpp"
 #include "cuda/plan.hpp"
+#include "util/threads.hpp"
 
 namespace tileattn::cuda {
 namespace {
@@ -54,16 +56,39 @@ std::size_t workspace_of(ProblemShape shape, int gpu, const KernelChoice& choice
   return plan(shape.padded(), runtime::gpu(gpu), choice)->workspace_bytes;
 }
 
+/// Each new function compiles several kernels, so those that are missing do so side by side.
+void load_kernels(const Plan& plan, const runtime::Gpu& gpu) {
+  const auto is_missing = [&](const Launch& launch) { return launch.kernel.find(gpu) == nullptr; };
+  const auto load = [&](int index) { std::ignore = plan.launches[index].kernel.load(gpu); };
+  const auto count = static_cast<int>(plan.launches.size());
+  if (plan.shape.programs && std::ranges::any_of(plan.launches, is_missing))
+    return run_in_parallel(count, load, {});
+  for (int index = 0; index < count; ++index) load(index);
+}
+
+void enqueue_with_functions(const Plan& plan, const Call& call) {
+  const device::FunctionArguments functions = function_arguments(plan, call);
+  for (const Launch& launch : plan.launches) {
+    const std::span trailer(&functions, launch.kernel.programs ? 1 : 0);
+    launch.enqueue(launch.kernel.load(call.stream.gpu()).followed_by(std::as_bytes(trailer)), call);
+  }
+}
+
 void run(const Plan& plan, const Problem& problem, const KernelChoice& choice,
          const runtime::Stream& stream) {
   // Whatever can fail does so before the first launch.
   if (plan.config) require_runnable(*plan.config, stream.gpu());
-  for (const Launch& launch : plan.launches) std::ignore = launch.kernel.load(stream.gpu());
+  load_kernels(plan, stream.gpu());
   const auto counter = plan.needs_counter ? stream.counter() : runtime::CounterLease{};
 
   Call call{problem, forward_arguments(problem, plan.shape), stream, counter.address};
   if (plan.counts_sequences) call.arguments.ragged.used_sequences = call.workspace();
-  for (const Launch& launch : plan.launches) launch.enqueue(launch.kernel.load(stream.gpu()), call);
+  if (plan.shape.programs) {
+    enqueue_with_functions(plan, call);
+  } else {
+    for (const Launch& launch : plan.launches)
+      launch.enqueue(launch.kernel.load(stream.gpu()), call);
+  }
   CallLog::note(plan, stream.gpu(), choice);
 }
 
@@ -94,6 +119,10 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Stream current(problem.device.index, stream);
   run(*plan(shape_of(problem), current.gpu(), choice), problem, choice, current);
+}
+
+void classify_blocks(const ClassifyProblem& problem, void* stream) {
+  classify_blocks(problem, runtime::Stream(problem.device.index, stream));
 }
 
 std::vector<LoggedCall> logged_calls(const std::function<void()>& work) {

@@ -23,6 +23,8 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
 std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice);
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream);
 
+void classify_blocks(const ClassifyProblem& problem, void* stream);
+
 struct LoggedCall {
   Plan plan;
   runtime::Gpu gpu;

@@ -179,6 +179,11 @@ void add_launches(Plan& plan, const runtime::Gpu& gpu, const Preferences& prefer
   }
 }
 
+void give_programs(KernelSpec& kernel, const ProblemShape& shape) {
+  if (kernel.variant.score_mod) kernel.programs.score = shape.programs.score;
+  if (kernel.variant.mask_mod) kernel.programs.mask = shape.programs.mask;
+}
+
 struct MemoisedPlan {
   ProblemShape shape;
   runtime::Gpu gpu;
@@ -202,12 +207,14 @@ Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Prefere
   Plan plan{shape};
   add_launches(plan, gpu, preferences);
   add_sequence_count(plan);
+  for (Launch& launch : plan.launches) give_programs(launch.kernel, shape);
   return plan;
 }
 
 std::vector<KernelSpec> possible_kernels(const Plan& plan, const runtime::Gpu& gpu) {
   std::vector<KernelSpec> kernels;
   if (plan.config) kernels = family_named(plan.config->family()).alternatives(plan, gpu);
+  for (KernelSpec& kernel : kernels) give_programs(kernel, plan.shape);
   for (const Launch& launch : plan.launches) kernels.push_back(launch.kernel);
   return kernels;
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "runtime/context.hpp"
 #include "runtime/cubin_cache.hpp"
@@ -138,6 +139,14 @@ void Kernel::launch(unsigned ctas, const void* arguments, const Stream& stream,
   cuda.check(cuda.cuLaunchKernelEx(launch.config(), reinterpret_cast<CUfunction>(kernel_),
                                    parameters.data(), nullptr),
              "launch a kernel");
+}
+
+void Kernel::launch_with_trailer(unsigned ctas, std::span<const std::byte> arguments,
+                                 const Stream& stream, LaunchOptions options) const {
+  constexpr std::size_t kLargestAlignment = 64;  // to which the parameter's size is rounded
+  std::vector<std::byte> both(arguments.size() + trailer_.size() + kLargestAlignment);
+  std::ranges::copy(trailer_, std::ranges::copy(arguments, both.begin()).out);
+  launch(ctas, static_cast<const void*>(both.data()), stream, options);
 }
 
 int Kernel::resident_pairs(const Stream& stream) const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstddef>
+#include <span>
+
 #include "runtime/compiler.hpp"
 #include "runtime/stream.hpp"
 
@@ -27,12 +30,31 @@ class Kernel {
   void launch(unsigned ctas, const void* arguments, const Stream& stream,
               LaunchOptions options = {}) const;
 
+  template <class Arguments>
+  void launch(unsigned ctas, const Arguments* arguments, const Stream& stream,
+              LaunchOptions options = {}) const {
+    if (trailer_.empty()) return launch(ctas, static_cast<const void*>(arguments), stream, options);
+    launch_with_trailer(ctas, std::as_bytes(std::span(arguments, 1)), stream, options);
+  }
+
+  /// The same kernel, whose parameter is a launch's arguments followed by these bytes. It refers to
+  /// them.
+  [[nodiscard]] Kernel followed_by(std::span<const std::byte> trailer) const {
+    Kernel copy = *this;
+    copy.trailer_ = trailer;
+    return copy;
+  }
+
   /// How many clusters of two blocks run at once on that stream, a block to an SM. 0 if its
   /// context has no clusters.
   [[nodiscard]] int resident_pairs(const Stream& stream) const;
 
  private:
+  void launch_with_trailer(unsigned ctas, std::span<const std::byte> arguments,
+                           const Stream& stream, LaunchOptions options) const;
+
   CUkern_st* kernel_ = nullptr;
+  std::span<const std::byte> trailer_;
   int threads_;
   int shared_bytes_;
   bool may_be_dependent_ = false;

@@ -117,7 +117,7 @@ TileGrid key_grid(const ProblemShape& shape, int tile_rows, int splits) {
 device::TileOrder query_order(const ProblemShape& shape, const TileGrid& grid,
                               const runtime::Gpu& gpu) {
   // Tiles of equal length gain nothing from being mixed.
-  if (!shape.features.causal && !shape.packed()) return grid.order(1);
+  if (!shape.features.causal && !shape.packed() && !shape.wants_lists()) return grid.order(1);
   const int64_t kv_head_bytes = std::max<int64_t>(shape.longest_k(), 1) * shape.key_bytes();
   const int64_t kv_heads = std::max<int64_t>(gpu.l2_bytes / 3 / kv_head_bytes, 1);
   // Sections of equal size, so that the last one is wide enough to balance.

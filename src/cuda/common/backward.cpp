@@ -39,6 +39,7 @@ int wanted_splits(const ProblemShape& shape, const runtime::Gpu& gpu) {
 /// rounding. The longest sequence of a batch must not change the bits of a batch-invariant one.
 int64_t most_summed_heads(const ProblemShape& shape) {
   if (shape.features.invariant) return shape.group();
+  if (shape.wants_lists() && shape.programs.mask->uses(Op::head)) return 1;  // they share a list
   const int64_t most_rows = shape.dtype == DType::fp16 ? 1 << 17 : 1 << 20;
   const int64_t band = shape.features.causal ? shape.lookback.value_or(shape.seq_q) : shape.seq_q;
   // In a causal triangle a few near queries make up most of a key's gradient.
@@ -56,7 +57,7 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
   const int64_t most = std::clamp<int64_t>(group * shape.longest_q() / kFewestRows, 1, wanted);
   int64_t of_heads = std::min(most, group);
   while (group % of_heads != 0) --of_heads;
-  const int64_t of_queries = most / of_heads;
+  const int64_t of_queries = shape.wants_lists() ? 1 : most / of_heads;  // a list is not cut
   const int64_t most_heads = most_summed_heads(shape);
   while (group % of_heads != 0 || group / of_heads > most_heads) ++of_heads;
   const auto rows =
@@ -75,7 +76,8 @@ Launch prepare(const BackwardWorkspace& workspace, const ProblemShape& shape,
                device::TileOrder order, device::Range slots, int sms = 0) {
   using Arguments = device::PrepareBackwardArguments;
   // It looks at each query's keys only once, so one variant serves all masks.
-  const device::Variant variant = device::with_any_window({.batching = shape.features.batching});
+  const device::Variant variant =
+      device::with_any_window({.batching = shape.features.batching, .listed = shape.wants_lists()});
   const int warps = sms > 0 ? Arguments::kWarpsPerSm : Arguments::kSlotWarps;
   const int blocks = sms > 0 ? sms : slots.end - slots.begin;
   return {backward_kernel(kPrepare, {.element = shape.element(), .warps = warps}, variant,

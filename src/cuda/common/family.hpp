@@ -54,6 +54,9 @@ struct Plan {
   bool needs_counter = false;
   bool checks_pages = false;  ///< its tiled kernel makes the rows of a bad request NaN
 
+  /// Where a listed kernel finds its lists.
+  std::function<device::BlockLists(const Call&)> lists_of_queries = {}, lists_of_keys = {};
+
   std::optional<Config> config = std::nullopt;  ///< of its forward kernel, if it has one
   std::string_view origin = {};                 ///< completes "the config was chosen by ..."
   bool is_config_forced = false;

@@ -41,6 +41,9 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.bias == Bias::fp32, "widebias", ".bias = Bias::fp32"},
       {variant.mask == Mask::per_key, "keymask", ".mask = Mask::per_key"},
       {variant.mask == Mask::per_score, "mask", ".mask = Mask::per_score"},
+      {variant.score_mod, "scoremod", ".score_mod = true"},
+      {variant.mask_mod, "maskmod", ".mask_mod = true"},
+      {variant.listed, "listed", ".listed = true"},
       {variant.sinks, "sinks", ".sinks = true"},
       {variant.dropout, "dropout", ".dropout = true"},
       {variant.saves, "saving", ".saves = true"},
@@ -82,6 +85,13 @@ struct LoadedKernel {
   runtime::Kernel kernel;
   LoadedKernel* next;
 };
+
+/// Looking a kernel up takes no lock, so a thread that is compiling never holds up another, and a
+/// fork cannot leave the cache locked.
+std::atomic<LoadedKernel*>& bucket_of(const KernelSpec& spec) {
+  static std::array<std::atomic<LoadedKernel*>, 251> buckets{};
+  return buckets[spec.hash() % buckets.size()];
+}
 
 }  // namespace
 
@@ -125,19 +135,30 @@ runtime::KernelSource KernelSpec::source() const {
 
   std::string text = concat("#include \"device/kernels/", kind->header, "\"\n");
   if (config) text += concat("#include \"tileattn/", name_of(config->family()), "_config.hpp\"\n");
-  return {name(), concat(text, "using namespace tileattn::device;\nusing Kernel = ", type,
-                         ";\nTILEATTN_KERNEL(", name(), ", Kernel)\n")};
+  if (programs) {
+    text += source_of(programs);
+    type = concat("WithFunctions<", type, ", ", programs.words(), ">");
+  }
+  text += concat("using namespace tileattn::device;\nusing Kernel = ", type, ";\n");
+  if (programs) {
+    text +=
+        "__forceinline__ const FunctionArguments& tileattn::device::functions_of(\n"
+        "    const ForwardProblem& problem) {\n  return Kernel::behind(problem);\n}\n";
+  }
+  return {name(), concat(text, "TILEATTN_KERNEL(", name(), ", Kernel)\n")};
 }
 
-// Looking a kernel up takes no lock, so a thread that is compiling never holds up another, and a
-// fork cannot leave the cache locked. Two threads that miss at once both load; either kernel
-// serves.
-const runtime::Kernel& KernelSpec::load(const runtime::Gpu& gpu) const {
-  static std::array<std::atomic<LoadedKernel*>, 251> buckets{};
-  std::atomic<LoadedKernel*>& head = buckets[hash() % buckets.size()];
-  for (const LoadedKernel* entry = head.load(); entry != nullptr; entry = entry->next) {
-    if (entry->gpu == gpu.index && entry->spec == *this) return entry->kernel;
+const runtime::Kernel* KernelSpec::find(const runtime::Gpu& gpu) const {
+  for (const LoadedKernel* entry = bucket_of(*this).load(); entry != nullptr; entry = entry->next) {
+    if (entry->gpu == gpu.index && entry->spec == *this) return &entry->kernel;
   }
+  return nullptr;
+}
+
+// Two threads that miss at once both load; either kernel serves.
+const runtime::Kernel& KernelSpec::load(const runtime::Gpu& gpu) const {
+  if (const runtime::Kernel* found = find(gpu)) return *found;
+  std::atomic<LoadedKernel*>& head = bucket_of(*this);
   auto* entry = new LoadedKernel{
       *this, gpu.index, {gpu, source(), threads, shared_bytes, needs_l1}, head.load()};
   while (!head.compare_exchange_weak(entry->next, entry)) {

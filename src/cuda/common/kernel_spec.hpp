@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "cuda/common/function_source.hpp"
 #include "device/shared/variant.hpp"
 #include "runtime/kernel.hpp"
 #include "tileattn/config.hpp"
@@ -32,6 +33,7 @@ struct KernelSpec {
   std::optional<Config> config = std::nullopt;
   std::array<int, 7> tiles = {};  ///< the fields of a config that is not public
   device::Variant variant = {};
+  Programs programs = {};  ///< those that the variant names
 
   int threads = 0;
   int shared_bytes = 0;
@@ -43,6 +45,9 @@ struct KernelSpec {
   /// Spells out the config and the features, so that a profiler's list of kernels says what ran.
   [[nodiscard]] std::string name() const;
   [[nodiscard]] runtime::KernelSource source() const;
+
+  /// Null unless it is in memory.
+  [[nodiscard]] const runtime::Kernel* find(const runtime::Gpu& gpu) const;
 
   /// From memory, else the disk cache, else the compiler.
   [[nodiscard]] const runtime::Kernel& load(const runtime::Gpu& gpu) const;

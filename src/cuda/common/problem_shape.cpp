@@ -28,12 +28,18 @@ device::Variant features_of(const Problem& problem) {
           .alibi = static_cast<bool>(problem.alibi_slopes),
           .bias = problem.bias ? bias : Bias::none,
           .mask = problem.mask ? mask : Mask::none,
+          .score_mod = problem.score_mod != nullptr,
+          .mask_mod = problem.mask_mod != nullptr,
           .sinks = static_cast<bool>(problem.sinks),
           .dropout = problem.seed != nullptr,
           .saves = problem.saves,
           .invariant = problem.batch_invariant,
           .sparse = problem.top_k.has_value(),
           .fp8 = problem.fp8};
+}
+
+const Program* program_of(const Function::Body* function) {
+  return function != nullptr ? function->program : nullptr;
 }
 
 }  // namespace
@@ -114,6 +120,7 @@ ProblemShape shape_of(const Problem& problem) {
       .lookahead = problem.lookahead,
       .top_k = problem.top_k.value_or(0),
       .features = features_of(problem),
+      .programs = {program_of(problem.score_mod), program_of(problem.mask_mod)},
       .is_top_left = problem.q_offset == 0,
       .has_key_range = static_cast<bool>(problem.key_range),
       .has_workspace = problem.workspace != nullptr,

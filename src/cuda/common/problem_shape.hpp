@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "core/problem.hpp"
+#include "cuda/common/function_source.hpp"
 #include "device/shared/element.hpp"
 #include "device/shared/forward_arguments.hpp"
 #include "device/shared/hopper_rules.hpp"
@@ -32,6 +33,7 @@ struct ProblemShape {
 
   /// The options that are on. What follows from the sizes is left to variant().
   device::Variant features = {};
+  Programs programs = {};
 
   bool is_top_left = false;  ///< the first query has the first key's position
   bool has_key_range = false;
@@ -112,6 +114,13 @@ struct ProblemShape {
   [[nodiscard]] int fewest_widening_queries() const;
   /// Whether TMA takes a box for each such run.
   [[nodiscard]] bool loads_small_boxes() const { return features.paged && !needs_row_copies(); }
+
+  /// Whether a tiled kernel should visit only the blocks that the mask function leaves. The lists'
+  /// order and their flat rows would show in a batch-invariant row's bits.
+  [[nodiscard]] bool wants_lists() const {
+    return features.mask_mod && !ragged() && has_workspace && !features.invariant &&
+           std::min(seq_q, seq_k) > 64;
+  }
 
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.
   [[nodiscard]] bool is_triangular() const {

@@ -58,6 +58,7 @@ const char* ShortFamily::obstacle(const ProblemShape& shape, const runtime::Gpu&
   static_assert(ShortConfig::kMostKeys == 64 && ShortConfig::kLargestHeadDim == 128);
   if (shape.packed() || shape.features.paged) return "takes no packed batch and no KV cache";
   if (shape.has_fp8_keys() || shape.features.sparse) return "takes no e4m3 and no key_indices";
+  if (shape.programs) return "takes no mask or score function";
   // Its one block gives the bits of any other family's first.
   if (shape.is_typical ||
       (shape.features.invariant && (shape.is_backward || shape.features.hides_keys())))

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/common/block_lists.hpp"
 #include "cuda/common/cost.hpp"
 #include "cuda/sm90/family.hpp"
 #include "device/shared/hopper_backward_rules.hpp"
@@ -144,14 +145,20 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
       shape, gpu, shape.packed(), shape.seq_k > config.B_c ? dq_sums * int64_t{sizeof(float)} : 0);
   const TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
   const int heads = heads_side_by_side(shape, workspace.splits.count, grid, gpu.sm_count);
+  device::Variant variant = variant_for(shape);
+  variant.listed = shape.wants_lists();
   const KernelSpec spec =
-      backward_kernel(kFused, config, variant_for(shape),
+      backward_kernel(kFused, config, variant,
                       (config.B_c / hopper::kWarpgroupRows + 1) * hopper::kWarpgroupThreads,
                       hopper::fused_shared_bytes(config, hopper::fused_kv_stages(config)));
   const Overlap overlap = choose_overlap(shape, grid, heads, gpu);
   plan.launches = {persistent_launch(spec, config, workspace, grid.tiles(),
                                      grid.order(heads, heads), 0, overlap.early_tiles)};
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
+  if (variant.listed) {
+    add_block_lists(plan, {config.B_r, config.B_c, config.B_c / 16, /*keeps_keys=*/true,
+                           /*counts_visits=*/true});
+  }
 }
 
 void add_unfused_launches(Plan& plan, const runtime::Gpu& gpu) {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "cuda/common/arguments.hpp"
+#include "cuda/common/block_lists.hpp"
 #include "device/shared/decode_arguments.hpp"
 #include "device/shared/hopper_rules.hpp"
 
@@ -128,7 +129,7 @@ device::Folding folding_of(const ProblemShape& shape, const FoldedTiles& folded)
                     device::Divisor(device::round_up(folded.heads * folded.queries, 16))}};
 }
 
-/// Other batches, and folded tiles, have a dynamic one.
+/// Other batches, and folded or listed tiles, have a dynamic one.
 Launch ragged_launch(const KernelSpec& spec, const ProblemShape& shape, const HopperConfig& config,
                      const std::optional<FoldedTiles>& folded, const WidePool& pool,
                      const runtime::Gpu& gpu) {
@@ -228,6 +229,8 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
     variant.batching = device::Batching::ranged;
   variant.writes_fp16 = shape.q_dtype() == DType::e4m3 && shape.dtype == DType::fp16;
   const bool is_dense = variant.batching == device::Batching::dense;
+  variant.listed = is_dense && shape.wants_lists() && !shape.is_wide();
+  const bool is_static = is_dense && !variant.listed;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
   const KernelSpec spec =
@@ -238,9 +241,10 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
         kLineBytes + folding_of(shape, *folded).slots.bytes(static_cast<int>(shape.dim_v));
   }
   const WidePool pool = add_widening(plan, gpu);
-  plan.launches.push_back(is_dense ? dense_launch(spec, shape, config, gpu)
-                                   : ragged_launch(spec, shape, config, folded, pool, gpu));
-  plan.needs_counter = !is_dense;
+  plan.launches.push_back(is_static ? dense_launch(spec, shape, config, gpu)
+                                    : ragged_launch(spec, shape, config, folded, pool, gpu));
+  plan.needs_counter = !is_static;
+  if (variant.listed) add_block_lists(plan, {config.B_r, config.B_c, config.B_r / 16});
   // Its loaders check the pages of a tile's queries, which may be all of a request's.
   plan.checks_pages =
       shape.features.sparse || (shape.is_wide() && folded && shape.longest_q() <= folded->queries);

@@ -94,7 +94,8 @@ ForwardTiles choose_tiles(const HopperFamily& family, const ProblemShape& shape,
   // Plain tiles cannot take key_indices. A wide head on a cache has no decode kernel beside them.
   const bool must_fold = shape.features.sparse || (shape.is_wide() && shape.features.paged);
   if (must_fold) best.time = HUGE_VAL;
-  if (shape.is_typical && !must_fold) return best;
+  // Folded tiles have no lists, and would visit every block.
+  if ((shape.is_typical || shape.wants_lists()) && !must_fold) return best;
 
   const bool has_known_lengths = !shape.ragged();
   const double worth_changing = shape.mixed() ? kWorthChangingBesideDecode : kWorthChanging;

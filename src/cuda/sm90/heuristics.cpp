@@ -31,7 +31,7 @@ HopperConfig with_three_warpgroups(DType dtype, int d_head, bool is_plain) {
 
 bool needs_registers(device::Variant features) {
   return features.softcap || features.alibi || features.dropout || features.paged ||
-         features.folded || features.fp8 == device::Fp8::kv;
+         features.score_mod || features.folded || features.fp8 == device::Fp8::kv;
 }
 
 /// Up to 128 columns the softmax sets the pace. At 256 shared memory does, so Q leaves it.
@@ -65,6 +65,16 @@ HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features
   config.overlap = config.d_head == 128;
   config.stages = config.d_head == 128 ? 2 : 3;
   if (config.d_head == 96) config.cluster = 2;
+  return config;
+}
+
+/// Masks mostly have blocks of 64 or 128, which other tiles would straddle. Two warpgroups also
+/// have the registers for a score function of any size.
+HopperConfig for_functions(const HopperConfig& usual, device::Variant features) {
+  HopperConfig config{.dtype = usual.dtype, .d_head = usual.d_head};
+  config.B_c = config.d_head <= 128 ? 128 : 64;
+  config.stages = config.d_head < 128 ? 3 : 2;
+  config.overlap = config.d_head <= 128 && !features.score_mod;
   return config;
 }
 
@@ -153,6 +163,8 @@ Config HopperFamily::adapted(const Config& config, device::Variant features) con
   if (fields.d_head <= 64 && features.mask != device::Mask::none) fields.overlap = false;
   const int bytes_per_score = operand_bytes_per_score(features);
   if (bytes_per_score == 0 && features.invariant) return with_invariant_blocks(fields, features);
+  if (bytes_per_score == 0 && (features.score_mod || features.mask_mod))
+    return for_functions(fields, features);
   if (bytes_per_score == 0) {
     const bool outlasts_overlap =
         (features.softcap || features.alibi) && fields.overlap && fields.d_head == 128;

@@ -4,6 +4,7 @@
 // the keys, and those on the causal diagonal.
 #pragma once
 
+#include "device/attention/kept_scores.cuh"
 #include "device/shared/invariance.hpp"
 #include "device/shared/sequence.hpp"
 
@@ -42,6 +43,8 @@ struct KeyWalk {
   [[nodiscard]] __forceinline__ int last_block() const {
     return kVariant.windowed ? blocks.begin : 0;
   }
+  /// Its number among the blocks of the sequence.
+  [[nodiscard]] __forceinline__ int number_of(int block) const { return block; }
   [[nodiscard]] __forceinline__ int block_at(int step) const { return first_block() - step; }
 
   /// Producer: calls f(block) for each block in turn.
@@ -86,6 +89,37 @@ struct KeyWalk {
 
   Range blocks;
   Range unmasked;  ///< those of them in which every query sees every key
+};
+
+/// The same over the blocks of a list, which has at least one. A `block` is a place in the list.
+struct ListedWalk {
+  ListedWalk() = default;
+  explicit __forceinline__ ListedWalk(BlockList list) : blocks{0, list.size()}, list(list) {}
+
+  [[nodiscard]] __forceinline__ int first_block() const { return blocks.end - 1; }
+  [[nodiscard]] __forceinline__ int last_block() const { return 0; }
+  [[nodiscard]] __forceinline__ int number_of(int block) const { return list[block].block; }
+
+  template <class F>
+  __forceinline__ void for_each_block(F f) const {
+#pragma unroll 1
+    for (int block = first_block(); block >= 0; --block) f(block);
+  }
+
+  template <class Masked, class Unmasked>
+  __forceinline__ void for_each_later_run(Masked masked_step, Unmasked unmasked_run) const {
+    for (int block = first_block(); block > 0;) {
+      if (const ListEntry next = list[block - 1]; next.is_full()) {
+        unmasked_run(Range{next.first_of_run(), block});
+        block = next.first_of_run();
+      } else {
+        masked_step(--block);
+      }
+    }
+  }
+
+  Range blocks;
+  BlockList list;
 };
 
 }  // namespace tileattn::device

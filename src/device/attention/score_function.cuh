@@ -1,10 +1,12 @@
 // The score function, which is all that happens to q·k before the softmax, and its derivative.
-// Every kernel gets both from here. In order: the softcap, the bias, ALiBi and the caller's mask.
+// Every kernel gets both from here. In order: the softcap, the bias, ALiBi, score_mod and the
+// caller's masks.
 //
 // The last factor that the scores need is left to the softmax, which multiplies anyway. So the
 // scores here are logits divided by Scalars::unit.
 #pragma once
 
+#include "device/attention/kept_scores.cuh"
 #include "device/attention/score_operand.cuh"
 #include "device/attention/visible_keys.cuh"
 
@@ -44,7 +46,8 @@ class ScoreFunction {
                tile.first_key_row() + first_key,
                Range{0, tile.sequence(problem).keys}.from(first_key)},
         slope_(tile.slope),
-        diagonal_(first_query - first_key + tile.sequence(problem).offset) {
+        diagonal_(first_query - first_key + tile.sequence(problem).offset),
+        corner_(Indices::of(problem, tile, first_query, first_key)) {
     if (kept_bias != nullptr) {
       bias_ = *kept_bias;
     } else if constexpr (kVariant.bias != Bias::none) {
@@ -58,14 +61,20 @@ class ScoreFunction {
   __forceinline__ void apply_to(Scores& scores) const { apply<kVariant.softcap>(scores); }
 
   /// The same, and returns the chain rule: f(i, j, x) is x times that score's derivative, which
-  /// must not be negative. The scale is left for when the gradients' sums are complete.
+  /// only score_mod can make negative. The scale is left for when the gradients' sums are complete.
   template <Wrt kWrt>
   __forceinline__ auto apply_with_derivative(Scores& scores) const {
     constexpr bool kHasSlopes = kVariant.softcap && kWrt == Wrt::product;
     Scores slopes;
     if constexpr (kHasSlopes) slopes = cap_with_slopes(scores);
-    apply<kVariant.softcap && !kHasSlopes>(scores);
-    return [slopes](int i, int j, float x) { return kHasSlopes ? x * slopes(i, j) : x; };
+    apply<kVariant.softcap && !kHasSlopes>(scores, [&](int i, int j, float slope) {
+      slopes(i, j) = kHasSlopes ? slopes(i, j) * slope : slope;
+    });
+    return [slopes](int i, int j, float x) {
+      // The slope of a hidden score may be anything.
+      if constexpr (has_function_slope<kVariant>()) return x == 0 ? 0 : x * slopes(i, j);
+      return kHasSlopes ? x * slopes(i, j) : x;
+    };
   }
 
  private:
@@ -73,6 +82,12 @@ class ScoreFunction {
 
   template <bool kCaps>
   __forceinline__ void apply(Scores& scores) const {
+    apply<kCaps>(scores, [](int /*i*/, int /*j*/, float /*slope*/) {});
+  }
+
+  /// Calls keep_slope(i, j, slope) with the derivatives of score_mod.
+  template <bool kCaps, class KeepSlope>
+  __forceinline__ void apply(Scores& scores, KeepSlope keep_slope) const {
     const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -90,10 +105,29 @@ class ScoreFunction {
           const int step = Scores::row(i, 0) - Scores::column(j, 0);
           score = ptx::fma(-slope_, ptx::abs(distance + static_cast<float>(step)), score);
         }
+        if constexpr (kVariant.score_mod) {
+          const auto result =
+              ScoreModOf<kVariant>::of(functions_of(problem_).words, score, indices_of(i, j));
+          score = result.score;
+          keep_slope(i, j, result.slope);
+        }
       }
+    }
+    if constexpr (kVariant.mask_mod && !kVariant.listed) {
+      KeptScores<Scores> kept;
+      kept.template evaluate<false>([&](int row, int column) {
+        return MaskModOf<kVariant>::keeps(functions_of(problem_).words, corner_.moved(row, column));
+      });
+      kept.hide_others(scores);
     }
     if constexpr (kVariant.mask == Mask::per_score) hide(scores, mask_);
     if constexpr (kVariant.mask == Mask::per_key) hide_keys(scores);
+  }
+
+  /// As constants away from the lane's first, so that equal distances are computed once.
+  [[nodiscard]] __forceinline__ Indices indices_of(int i, int j) const {
+    return corner_.moved(Scores::row(0), Scores::column(0))
+        .moved(Scores::row(i, 0) - Scores::row(0, 0), Scores::column(j, 0));
   }
 
   [[nodiscard]] __forceinline__ float capped(float score) const {
@@ -166,6 +200,7 @@ class ScoreFunction {
   ScoreBlock block_;
   float slope_;
   int diagonal_;  // the first query's position, counted from the first key
+  Indices corner_;
   BiasOperand<kElement, kVariant, Scores> bias_;
   ScoreOperand<Scores, 1> mask_;
   u64 key_flags_;

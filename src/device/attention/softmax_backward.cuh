@@ -12,6 +12,24 @@
 
 namespace tileattn::device {
 
+/// Marks a number as dropped. That takes its sign, unless score_mod needs that. It then takes a bit
+/// that survives the kernels' ways of passing P on.
+template <Variant kVariant>
+struct DropoutMark {
+  static constexpr u32 kBit = 1 << 8;
+
+  static __forceinline__ float put_on(float x, bool is_dropped) {
+    if constexpr (!has_function_slope<kVariant>()) return is_dropped ? -x : x;
+    return x != x ? x : as_float((bits_of(x) + kBit & ~(2 * kBit - 1)) | (is_dropped ? kBit : 0));
+  }
+  static __forceinline__ bool is_on(float x) {
+    return has_function_slope<kVariant>() ? (bits_of(x) & kBit) != 0 : x < 0;
+  }
+  static __forceinline__ float without(float x) {
+    return has_function_slope<kVariant>() ? as_float(bits_of(x) & ~kBit) : ptx::abs(x);
+  }
+};
+
 /// Computes P again from the row statistics. It starts its loads when it is made, so make it early.
 /// kOftenPartial and `kept_bias` are those of ScoreFunction.
 template <Element kElement, Variant kVariant, class Scores, Wrt kWrt = Wrt::product,
@@ -29,14 +47,25 @@ class RecomputedSoftmax {
         dropout_(problem.forward, head, first_query, first_key) {}
 
   /// Returns the P that met V. In place of the raw scores it leaves what differentiate() needs: P
-  /// times the score function's derivative, negated where dropout dropped it. `signed_p` gets
-  /// the same without the derivative.
+  /// times the score function's derivative, with a DropoutMark. `signed_p` gets the same without
+  /// the derivative.
   template <class Stats>
   __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask,
                                   Scores* signed_p = nullptr) const {
+    const auto hide = [&] {
+      if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
+    };
+    return apply_masked(scores, stats, hide, signed_p);
+  }
+
+  /// The same, where hide() masks the scores.
+  template <class Stats, class Hide>
+  __forceinline__ Scores apply_masked(Scores& scores, const Stats& stats, Hide hide,
+                                      Scores* signed_p = nullptr) const {
     const bool has_maxima = stats.has_maxima();
     const auto chain_rule = score_function_.template apply_with_derivative<kWrt>(scores);
-    if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
+    hide();
+    if constexpr (kVariant.score_mod) hide_missing_queries(scores);
     if (has_maxima) [[unlikely]] {
       with_row_numbers<Scores>(stats.maxima(problem_.stats),
                                [&](int i, int j, float max) { scores(i, j) -= max; });
@@ -50,15 +79,24 @@ class RecomputedSoftmax {
       score = chain_rule(i, j, p(i, j));
       const bool is_dropped = kVariant.dropout && !dropout_.keeps(i, j);
       if (signed_p != nullptr) (*signed_p)(i, j) = is_dropped ? -p(i, j) : p(i, j);
-      if (is_dropped) {
-        p(i, j) = 0;
-        score = -score;
-      }
+      if (is_dropped) p(i, j) = 0;
+      if constexpr (kVariant.dropout) score = DropoutMark<kVariant>::put_on(score, is_dropped);
     });
     return p;
   }
 
  private:
+  /// Their shift of -inf would not cancel a NaN that score_mod gives them.
+  __forceinline__ void hide_missing_queries(Scores& scores) const {
+    const Range rows = Range{0, sequence_.queries}.from(first_query_);
+    if (!rows.covers({0, Scores::kRows})) [[unlikely]] {
+      const u32 own = lane_afresh();
+      for_each_entry<Scores>([&](int i, int j) {
+        if (!rows.holds(Scores::row(i, own))) scores(i, j) = -ptx::infinity();
+      });
+    }
+  }
+
   const BackwardProblem& problem_;
   const Sequence& sequence_;
   int first_query_;
@@ -76,7 +114,9 @@ __forceinline__ void differentiate(Scores& gradients, const Scores& saved_p, con
     const float p = saved_p(i, j);
     float& gradient = gradients(i, j);
     if constexpr (kVariant.dropout) {
-      gradient = ptx::abs(p) * ptx::fma(gradient, p < 0 ? 0 : problem.dropout.gain, -delta);
+      using Mark = DropoutMark<kVariant>;
+      gradient =
+          Mark::without(p) * ptx::fma(gradient, Mark::is_on(p) ? 0 : problem.dropout.gain, -delta);
     } else {
       gradient = p * (gradient - delta);
     }

@@ -2,7 +2,7 @@
 // cancel a NaN. So zeros stand in for them wherever they would enter a GEMM's sum.
 #pragma once
 
-#include "device/attention/sequence_head.cuh"
+#include "device/attention/functions.cuh"
 #include "device/tile/shared_tile.cuh"
 
 namespace tileattn::device {
@@ -58,7 +58,7 @@ __forceinline__ const char* entry_of(const PerScore& operand, const Head& sequen
          (sequence.first_key_row() + key) * operand.key_stride;
 }
 
-/// Whether neither the mask nor a bias of -inf hides the key from that query.
+/// Whether neither a mask nor a bias of -inf hides the key from that query.
 template <Element kElement, Variant kVariant>
 __forceinline__ bool keeps_key(const ForwardProblem& problem,
                                const SequenceHead<kElement, kVariant>& sequence, int head,
@@ -69,6 +69,11 @@ __forceinline__ bool keeps_key(const ForwardProblem& problem,
   if constexpr (kVariant.bias != Bias::none) {
     is_kept &= load_number<kElement>(entry_of(problem.bias, sequence, head, query, key),
                                      kVariant.bias == Bias::fp32) != -ptx::infinity();
+  }
+  if constexpr (kVariant.mask_mod) {
+    Indices at = Indices::of(problem, sequence, query, key);
+    at.head = head;
+    is_kept &= MaskModOf<kVariant>::keeps(functions_of(problem).words, at);
   }
   return is_kept;
 }
@@ -127,7 +132,8 @@ class MaskedKeys {
   }
 
   [[nodiscard]] __forceinline__ bool is_by_key() const {
-    return (kVariant.mask != Mask::per_score || problem_.mask.rows.row_stride == 0) &&
+    return !kVariant.mask_mod &&
+           (kVariant.mask != Mask::per_score || problem_.mask.rows.row_stride == 0) &&
            (kVariant.bias == Bias::none || problem_.bias.rows.row_stride == 0);
   }
 

@@ -37,6 +37,21 @@ __forceinline__ auto load_bits(const char* address) {
   }
 }
 
+/// The same for memory that the kernel does not write, so that equal loads can be merged and unused
+/// ones dropped. It stays behind whatever gave the number `after`.
+template <int kBytes>
+__forceinline__ auto load_unchanging(const char* address, int after) {
+  if constexpr (kBytes == 8) {
+    u64 bits;
+    asm("ld.global.u64 %0, [%1];" : "=l"(bits) : "l"(address), "r"(after));
+    return bits;
+  } else {
+    u32 bits;
+    asm("ld.global.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * kBytes), "r"(after));
+    return bits;
+  }
+}
+
 /// load_global() for data that no one reads again, and that the L2 should drop first.
 __forceinline__ Chunk load_global_once(const char* address) {
   Chunk chunk;
@@ -120,6 +135,10 @@ __forceinline__ void store_global_if(bool condition, char* address, u32 first, u
 
 __forceinline__ void store_global(char* address, u16 bits) {
   asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(bits) : "memory");
+}
+
+__forceinline__ void store_global(char* address, bool flag) {
+  asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(u32{flag}) : "memory");
 }
 
 __forceinline__ Chunk load_shared(u32 address) {

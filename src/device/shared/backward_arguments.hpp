@@ -30,7 +30,8 @@ struct RowStats {
   /// 0 if the maxima of its slot are all 0, as they are unless an LSE is so large that rounding it
   /// would show. Otherwise one more than the record's number.
   u32 with_maxima;
-  u32 filler[3];
+  u32 tickets;  ///< how many work tiles of a listed kernel have taken their turn at its dQ
+  u32 filler[2];
 };
 
 /// What few calls need of the same queries. It is never copied to shared memory.

@@ -33,7 +33,7 @@ inline constexpr int kStagingBytes = 16 * 128;
 /// Whether the variant takes registers for each score, beside those of S and dP.
 constexpr bool needs_room(Variant variant) {
   return variant.softcap || variant.dropout || variant.bias != Bias::none ||
-         variant.mask == Mask::per_score;
+         variant.mask == Mask::per_score || variant.score_mod || variant.mask_mod;
 }
 
 constexpr int stats_bytes(const BackwardConfig& config) {

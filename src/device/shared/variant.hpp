@@ -60,6 +60,10 @@ struct Variant {
   bool alibi = false;
   Bias bias = Bias::none;
   Mask mask = Mask::none;
+  bool score_mod = false;
+  bool mask_mod = false;
+  bool listed =
+      false;  ///< it visits only the blocks of its BlockLists, which have all masks but tensors
   bool sinks = false;
   bool dropout = false;
   bool saves = false;      ///< a forward kernel also writes what the backward pass needs
@@ -85,7 +89,7 @@ struct Variant {
 
   /// Whether an operand may hide a key from all queries.
   [[nodiscard]] constexpr bool hides_keys() const {
-    return mask != Mask::none || bias != Bias::none;
+    return mask != Mask::none || bias != Bias::none || mask_mod;
   }
 
   /// Whether blocks of keys lie at fixed places of a page or of a ragged sequence, so that TMA
@@ -96,7 +100,7 @@ struct Variant {
 
   /// Whether the heads of a GQA group differ in more than their queries and sinks.
   [[nodiscard]] constexpr bool scores_differ_by_head() const {
-    return hides_keys() || alibi || dropout;
+    return hides_keys() || alibi || dropout || score_mod;
   }
 
   friend constexpr bool operator==(const Variant&, const Variant&) = default;

@@ -136,10 +136,10 @@ __forceinline__ Message load_message(u32 address) {
 }
 
 /// A ring of small messages.
-template <class Message>
-class Mailbox : public Ring<2, sizeof(Message)> {
+template <class Message, int kStages = 2>
+class Mailbox : public Ring<kStages, sizeof(Message)> {
  public:
-  using Ring<2, sizeof(Message)>::Ring;
+  using Ring<kStages, sizeof(Message)>::Ring;
 
   __forceinline__ void send(const Message& message) {
     this->wait_until_empty();

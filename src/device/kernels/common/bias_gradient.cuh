@@ -24,9 +24,9 @@ class BiasGradient {
  public:
   using Arguments = BiasGradientArguments;
   static constexpr int kThreads = Arguments::kThreads;
-  static constexpr bool kHasFewOperands = kVariant.bias == Bias::like_q &&
-                                          kVariant.mask == Mask::none && !kVariant.softcap &&
-                                          !kVariant.dropout && !kVariant.alibi;
+  static constexpr bool kHasFewOperands =
+      kVariant.bias == Bias::like_q && kVariant.mask == Mask::none && !kVariant.softcap &&
+      !kVariant.dropout && !kVariant.alibi && !kVariant.score_mod && !kVariant.mask_mod;
   static constexpr int kCtasPerSm = Arguments::kMostCtasPerSm - (kHasFewOperands ? 0 : 1);
 
   static __forceinline__ void run(const Arguments& arguments) {
@@ -50,7 +50,9 @@ class BiasGradient {
       for (int head = heads.begin; head < heads.end; ++head) {
         for (int block = queries.begin; block < queries.end; ++block) {
           const Tile tile(arguments.problem.forward, {batch, head, block}, kTile);
-          if (arguments.keys.is_summed && kernel.add_known_sums(tile, key_split == 0)) continue;
+          if (!has_function_slope<kVariant>() && arguments.keys.is_summed &&
+              kernel.add_known_sums(tile, key_split == 0))
+            continue;
           for (int key_block = keys.begin; key_block < keys.end; ++key_block) {
             kernel.add(tile, key_block * kTile - tile.first_key_row());
           }

@@ -177,7 +177,8 @@ class PrepareBackward {
       ptx::store_global(stats.d_s_sum(record, place), terms.d_s_sum(product));
 
     const Range seen = tile_.sequence(forward).template seen_by<kVariant>(first_query_ + row);
-    if (!queries_.holds(first_query_ + row) || seen.begin < seen.end) return;
+    const bool sees_any = seen.begin < seen.end && (!kVariant.listed || own.keys.sum != 0);
+    if (!queries_.holds(first_query_ + row) || sees_any) return;
     for (int column = 0; column < forward.dim; column += kChunkElements) {
       ptx::store_global(at(problem_.d_q, row) + bytes_of(kElement, column), Chunk{});
     }

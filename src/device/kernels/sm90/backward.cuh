@@ -21,6 +21,7 @@ template <BackwardConfig kConfig, Variant kVariant>
 class BackwardConsumer {
   using Traits = BackwardTraits<kConfig, kVariant>;
   using Step = typename Traits::Step;
+  using Resolved = typename OneOf<kVariant.listed, typename Traits::Visit, Step>::Type;
 
  public:
   __forceinline__ BackwardConsumer(const BackwardProblem& problem, int warp)
@@ -66,16 +67,17 @@ class BackwardConsumer {
     const Range unmasked =
         sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
     Step step = work_.first_step();
-    Step earlier = step;
+    Resolved earlier{step};
     bool is_first = true;
 #pragma unroll 1
     do {
       const Step next = work_.after(step, problem_);
-      differentiate_step(v, step, !unmasked.covers(Traits::queries_of(step, sequence())),
+      const Resolved resolved = Traits::resolve(step, shared_);
+      differentiate_step(v, resolved, !unmasked.covers(Traits::queries_of(step, sequence())),
                          !work_.has(next));
       if (!is_first) contribute_to_dq(earlier, false);
       is_first = false;
-      earlier = step;
+      earlier = resolved;
       step = next;
     } while (work_.has(step));
     contribute_to_dq(earlier, true);
@@ -84,11 +86,14 @@ class BackwardConsumer {
   }
 
   template <class Values>
-  __forceinline__ void differentiate_step(const Values& v, Step step, bool needs_mask,
+  __forceinline__ void differentiate_step(const Values& v, Resolved step, bool needs_mask,
                                           bool is_last) {
     const auto head = work_.tile.for_head(problem_.forward, step.head);
     const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head, step.first_query,
                                                                 first_key());
+    ListedMask<Scores, 4 * Traits::kConsumers> listed;
+    if constexpr (kVariant.listed)
+      listed = {functions_of(problem_.forward).of_keys, step.code, warp_};
     auto& inputs = shared_.inputs;
     inputs.acquire();
     const PrefetchedStats<Scores, kPrefetchedShifts> stats(inputs.stats());
@@ -98,7 +103,14 @@ class BackwardConsumer {
     Gemm::start_product(scores.held, own_rows(k_), inputs.q());
     Gemm::start_product(gradients.held, v, inputs.d_out());
     Gemm::template finish<1>(scores.held);
-    auto p = to_operand<kElement>(softmax.apply_to(scores, stats, needs_mask).held);
+    const auto hide = [&] {
+      if constexpr (kVariant.listed) {
+        listed.apply_to(scores, problem_.forward, head, step.first_query, first_key());
+      } else if (needs_mask) {
+        mask<kVariant>(scores, sequence(), step.first_query, first_key());
+      }
+    };
+    auto p = to_operand<kElement>(softmax.apply_masked(scores, stats, hide).held);
     if constexpr (kInterleaves) Gemm::start_adding(d_v_, p, inputs.d_out());
     Gemm::template finish<kInterleaves ? 1 : 0>(gradients.held);
     shared_.v.release(is_last);
@@ -120,7 +132,7 @@ class BackwardConsumer {
   }
 
   /// For the oldest step whose dQ is not yet made.
-  __forceinline__ void contribute_to_dq(Step step, bool is_last) {
+  __forceinline__ void contribute_to_dq(Resolved step, bool is_last) {
     const int chunk = turns_.next_chunk();
     if (chunk < 0) {
       shared_.k.release(is_last);
@@ -143,7 +155,7 @@ class BackwardConsumer {
     ptx::wait_for_phase(dq_buffer_.vacated(), chunks_ % 2);
   }
 
-  __forceinline__ void deliver(Gradient& d_q, Step step, int chunk) {
+  __forceinline__ void deliver(Gradient& d_q, Resolved step, int chunk) {
     const auto [earlier, is_last] = Traits::place_of(work_, step, problem_);
     const FloatTile<Gradient> own{dq_buffer_.address + warp_ % 4 * FloatTile<Gradient>::kBytes};
     if (!is_last) {
@@ -211,7 +223,7 @@ struct HopperBackward
   using Traits = hopper::BackwardTraits<kConfig, kVariant>;
 
   static __forceinline__ void run(const HopperBackwardArguments& arguments) {
-    HopperBackward::template start<typename Traits::Shared>(
+    HopperBackward::template start<typename Traits::Shared, kVariant.listed ? 8 : 0>(
         [&](int warp) {
           if (warp == 0) {
             Traits::produce(arguments, typename Traits::Shared());

@@ -23,6 +23,8 @@ struct BackwardTraits : QueryWalk<kConfig, kVariant, fused_kv_stages(kConfig)> {
   static constexpr int kDqChunkBytes = kWarpgroupRows * kSumRowBytes;
   static_assert(kChunksPerStep <= kConsumers);
 
+  static constexpr int kVisitsAhead = 4;
+
   using DScoresLayout = TileLayout<kConfig.element, kConfig.B_c, kConfig.B_r>;
 
   /// The chunks go to the consumers in turn. This follows one consumer's turns.
@@ -60,6 +62,10 @@ struct BackwardTraits : QueryWalk<kConfig, kVariant, fused_kv_stages(kConfig)> {
   struct Shared : Walk::template Shared<fused_shared_bytes(kConfig, fused_kv_stages(kConfig))> {
     Relay<2, DScoresLayout::kBytes> d_scores{this->inputs.end(), this->inputs.barriers_end()};
 
+    Mailbox<typename Walk::Visit, kVisitsAhead> visits{
+        round_up<u32>(dq_buffer(kConsumers).barriers, kChunkBytes),
+        round_up<u32>(dq_buffer(kConsumers).barriers, kChunkBytes) + kVisitsAhead * kChunkBytes};
+
     [[nodiscard]] __forceinline__ DqBuffer dq_buffer(int consumer) const {
       return {d_scores.end() + consumer * kDqChunkBytes,
               d_scores.barriers_end() + consumer * DqBuffer::kBytes};
@@ -70,6 +76,7 @@ struct BackwardTraits : QueryWalk<kConfig, kVariant, fused_kv_stages(kConfig)> {
       this->k.initialise(4 * kConsumers);
       this->v.initialise(4 * kConsumers);
       this->inputs.initialise(kWarpgroupThreads * kConsumers);
+      if constexpr (kVariant.listed) visits.initialise((kWarpgroupThreads + 1) * kConsumers);
       d_scores.initialise(4 * kChunksPerStep, 4 * kConsumers);
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
@@ -98,13 +105,15 @@ class DqStoreWarp {
 #pragma unroll 1
       for (Step step = work.first_step(); work.has(step);
            step = work.after(step, arguments_.problem)) {
-        if (const int chunk = turns.next_chunk(); chunk >= 0) transfer(work, step, chunk);
+        const auto resolved = Traits::resolve(step, shared_);
+        if (const int chunk = turns.next_chunk(); chunk >= 0) transfer(work, resolved, chunk);
       }
     }
   }
 
  private:
-  __forceinline__ void transfer(const WorkTile& work, Step step, int chunk) {
+  template <class Resolved>
+  __forceinline__ void transfer(const WorkTile& work, Resolved step, int chunk) {
     const BackwardProblem& problem = arguments_.problem;
     const auto [earlier, is_last] = Traits::place_of(work, step, problem);
     const int head = work.tile.head + step.head;

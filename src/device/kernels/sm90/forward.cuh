@@ -72,6 +72,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
         continue;
       }
       clear_hidden_k(next, next.first_block());
+      load_mask(next, next.first_block());
       take_turn();
       start_pv();
       acquire_q();
@@ -114,6 +115,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
   /// Makes the first scores of a work tile that follows no other.
   __forceinline__ void begin(Scores& scores) {
     clear_hidden_k(work_, work_.first_block());
+    load_mask(work_, work_.first_block());
     take_turn();
     acquire_q();
     start_qk(scores);
@@ -130,7 +132,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     overwrites_output_ = true;
     softmax_.restart();
     score_function(work_.first_block()).apply_to(scores);
-    if (!kVariant.causal && work_.unmasked.holds(work_.first_block())) {
+    if (begins_unmasked()) {
       p_ = softmax_.template update<true>(scores, output_);
     } else {
       masked_softmax<true>(scores, work_.first_block());
@@ -139,6 +141,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
 
     work_.for_each_later_run(
         [&](int block) {
+          load_mask(work_, block);
           multiply<false>(scores, block);
           masked_softmax<false>(scores, block);
           end_step(block);
@@ -146,6 +149,15 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
         [&](Range blocks) { attend_unmasked(scores, blocks); });
     HiddenValues::clear_last(work_, shared_, warp_);
     if constexpr (!kConfig.q_in_registers) q_.advance();
+  }
+
+  /// It never says so where few tiles do, which spares a copy of the softmax.
+  [[nodiscard]] __forceinline__ bool begins_unmasked() const {
+    if constexpr (kVariant.causal || kVariant.listed) {
+      return false;
+    } else {
+      return work_.unmasked.holds(work_.first_block());
+    }
   }
 
   /// Exact maxima come first, and stay unless the warpgroup finds its rows flat. They return for
@@ -191,7 +203,9 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
   /// what exact maxima give. Long rows need none but for the vote. Nor do the rows of a causal
   /// triangle, whose short rows have most of its error.
   [[nodiscard]] __forceinline__ int first_exact_run() const {
-    const int keys = (work_.unmasked.end - work_.unmasked.begin) * kKeys;
+    Range blocks = work_.blocks;
+    if constexpr (!kVariant.listed) blocks = work_.unmasked;
+    const int keys = (blocks.end - blocks.begin) * kKeys;
     const bool is_triangle = kVariant.causal && work_.tile.sequence(problem_).offset <= 0;
     if (is_triangle || keys > 6000 || Traits::kIsFp8) return ceil_div(128, kKeys);
     return Range{1400, 3600}.holds(keys) ? ceil_div(512, kKeys) : ceil_div(256, kKeys);
@@ -214,6 +228,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
 
   /// About how many keys the warp's rows have seen once they are through a block.
   [[nodiscard]] __forceinline__ float keys_from(int block) const {
+    if constexpr (kVariant.listed) return static_cast<float>((work_.blocks.end - block) * kKeys);
     const auto [first, end] = own_queries().queries();
     const int last =
         work_.tile.sequence(problem_).template seen_by<kVariant>((first + end) / 2).end;
@@ -291,10 +306,21 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     }
   }
 
+  /// For the next masked_softmax().
+  __forceinline__ void load_mask(const WorkTile& work, int block) {
+    if constexpr (kVariant.listed)
+      mask_ = {functions_of(problem_).of_queries, work.list[block].code, warp_};
+  }
+
   template <bool kFirstBlock>
   __forceinline__ void masked_softmax(Scores& scores, int block) {
-    const Range seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), own_queries(),
-                                            work_.first_key(block));
+    Range seen = kAllColumns;
+    if constexpr (kVariant.listed) {
+      mask_.apply_to(scores, problem_, work_.tile, first_query(), work_.first_key(block));
+    } else {
+      seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), own_queries(),
+                                  work_.first_key(block));
+    }
     p_ = {};
     if (seen.meets(kAllColumns)) p_ = softmax_.template update<kFirstBlock>(scores, output_, seen);
   }
@@ -403,6 +429,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
   SharedTile<typename Traits::QLayout> q_shared_;
   OperandOf<Traits::kOperand, 16, Traits::kDim> q_registers_;
   OperandOf<Traits::kOperand, 16, kKeys> p_;
+  ListedMask<Scores, 4 * Traits::kConsumers> mask_;
   HeadScalars<kVariant>& scalars_;
   Softmax softmax_;
   SegmentStorage& storage_;

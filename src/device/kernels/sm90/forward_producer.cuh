@@ -37,7 +37,7 @@ class ForwardProducer {
     }
     if (!schedules_early()) follow_earlier_kernels();
 
-    if constexpr (Traits::kIsDense) {
+    if constexpr (Traits::kIsDense && !kVariant.listed) {
       Scheduler::dense(arguments_, *this);
     } else if constexpr (kVariant.folded) {
       Folded(arguments_, used_sequences<kVariant>(arguments_.problem)).run(*this);
@@ -88,11 +88,17 @@ class ForwardProducer {
   }
 
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
-    const Sequence& sequence = tile.sequence(arguments_.problem);
-    const Range queries{tile.first_query, tile.first_query + kQueries};
-    const auto walk =
-        Traits::Walk::over(sequence, queries, cluster_queries, -Traits::spare_keys(sequence));
-    start({walk, tile});
+    if constexpr (kVariant.listed) {
+      const BlockList list(functions_of(arguments_.problem).of_queries, tile.batch, tile.head,
+                           static_cast<u32>(tile.first_query) / kQueries);
+      start({ListedWalk(list), tile});
+    } else {
+      const Sequence& sequence = tile.sequence(arguments_.problem);
+      const Range queries{tile.first_query, tile.first_query + kQueries};
+      const auto walk =
+          Traits::Walk::over(sequence, queries, cluster_queries, -Traits::spare_keys(sequence));
+      start({walk, tile});
+    }
   }
 
   __forceinline__ void start(const WorkTile& work) {

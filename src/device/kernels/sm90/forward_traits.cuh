@@ -34,6 +34,7 @@ struct ForwardTraits : ForwardWork<kConfig, kVariant> {
   /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
   static constexpr int kLentRegisters = [] {
     if (kIsFp8 && kIsDense) return kConsumers > 2 ? 0 : 8;
+    if (kVariant.listed) return kConsumers > 2 ? 0 : 8;
     if (!kVariant.folded && !kVariant.scattered) return kIsFp8 ? 8 : 0;
     if (kConsumers > 2) return kVariant.softcap || kVariant.alibi ? 0 : 8;
     if (kDim > 128) return kRetries && tile_registers(kConfig) <= 160 ? 16 : 8;

@@ -37,12 +37,12 @@ struct ForwardWork {
   static constexpr int kBlocksAhead = 2;
 
   using Tile = QueryTile<kElement, kVariant>;
-  using Walk = KeyWalk<kVariant, kKeys>;
+  using Walk = typename OneOf<kVariant.listed, ListedWalk, KeyWalk<kVariant, kKeys>>::Type;
 
   struct WorkTile : Walk {
     [[nodiscard]] __forceinline__ bool exists() const { return this->blocks.end > 0; }
     [[nodiscard]] __forceinline__ int first_key(int block) const {
-      return block * kKeys - spare_keys(tile.own_sequence);
+      return this->number_of(block) * kKeys - spare_keys(tile.own_sequence);
     }
     [[nodiscard]] __forceinline__ Range visible_in(int block) const {
       const Range keys = tile.own_sequence.template visible<kVariant>().from(first_key(block));
@@ -66,6 +66,7 @@ struct ForwardWork {
                ? 0
                : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
+  static_assert(!kVariant.listed || (kIsDense && !kVariant.invariant));
   static_assert(!kWidens || kVariant.scattered);
   static_assert(!((kVariant.paged || kVariant.fp8 != Fp8::none) && kRetries));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");

@@ -2,6 +2,9 @@
 //
 // A work tile walks backwards through the queries that see its keys, in all the heads of its dK/dV
 // split. The tiles come from a counter, a head's first keys first.
+//
+// A listed kernel walks its list as if that were all the queries. For each step the producer then
+// tells the other warps, in a Visit, which queries those are.
 #pragma once
 
 #include "device/attention/key_tile.cuh"
@@ -96,6 +99,26 @@ struct QueryWalk {
     const Range seen = sequence.seen_by_any<kVariant>(queries_of(step, sequence));
     const Range blocks = blocks_meeting<kConfig.B_c>(seen.from(-spare_keys(sequence)));
     return {work.key_block - blocks.begin, work.key_block + 1 == blocks.end};
+  }
+
+  struct Visit : Step {
+    int code;
+    int place;  ///< twice its `earlier`, plus `is_last`
+  };
+
+  static __forceinline__ Place place_of(const WorkTile& /*work*/, const Visit& visit,
+                                        const BackwardProblem& /*problem*/) {
+    return {visit.place >> 1, (visit.place & 1) != 0};
+  }
+
+  /// For each step in turn: itself, or its Visit.
+  template <class Parts>
+  static __forceinline__ auto resolve(Step step, Parts& shared) {
+    if constexpr (kVariant.listed) {
+      return shared.visits.receive();
+    } else {
+      return step;
+    }
   }
 
   /// A step's Q, dO and RowStats.
@@ -196,6 +219,8 @@ struct QueryWalk {
   static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const int key_block = static_cast<u32>(tile.first_key) / kKeys;
+    if constexpr (kVariant.listed)
+      return {tile, {0, list_of(tile, key_block, problem).size() * kQueries}, key_block};
     tile.first_key -= spare_keys(sequence);
     const int spare = spare_queries(sequence);
     const Range seeing = sequence.seeing_any<kVariant>({tile.first_key, tile.first_key + kKeys});
@@ -205,14 +230,44 @@ struct QueryWalk {
     return {tile, Range{blocks.begin * kQueries, blocks.end * kQueries}.from(spare), key_block};
   }
 
+  static __forceinline__ BlockList list_of(const Tile& tile, int key_block,
+                                           const BackwardProblem& problem) {
+    return {functions_of(problem.forward).of_keys, tile.batch, tile.head, key_block};
+  }
+
+  /// A long list's first contribution may come late, so unless their order is fixed, the work tiles
+  /// add to a dQ as they come. A producer draws its tickets in the order of its steps. So every
+  /// wait is for an older ticket, and none can go round in a circle.
+  static __forceinline__ int draw_place(const WorkTile& work, int block, u32 record,
+                                        const HopperBackwardArguments& arguments) {
+    const BlockLists& lists = functions_of(arguments.problem.forward).of_keys;
+    const auto visits_before = [&](int tile) {
+      const int grid = lists.grid_of(work.tile.batch, work.tile.head);
+      return ptx::load_bits<4>(lists.earlier_visits(grid, tile, block));
+    };
+    auto* const stats = reinterpret_cast<RowStats*>(arguments.problem.stats.at(record));
+    const u32 all = visits_before(lists.tiles);
+    const u32 earlier =
+        arguments.is_ordered ? visits_before(work.key_block) : ptx::increment(&stats->tickets);
+    return static_cast<int>(2 * earlier + u32{earlier + 1 == all});
+  }
+
   template <class Parts>
   static __forceinline__ void load(const WorkTile& work, const HopperBackwardArguments& arguments,
                                    Parts& shared) {
     const Tile& tile = work.tile;
     const auto load_step = [&](Step step) {
-      const int head = tile.head + step.head;
-      shared.inputs.load(arguments, work.corner_of(step),
-                         record_of(tile, head, step.first_query, arguments.problem));
+      ListEntry entry{};
+      if constexpr (kVariant.listed) {
+        const u32 place = static_cast<u32>(step.first_query) / kQueries;
+        entry = list_of(tile, work.key_block, arguments.problem)[place];
+        step.first_query = entry.block * kQueries;
+      }
+      const u32 record =
+          record_of(tile, tile.head + step.head, step.first_query, arguments.problem);
+      shared.inputs.load(arguments, work.corner_of(step), record);
+      if constexpr (kVariant.listed)
+        shared.visits.send({step, entry.code, draw_place(work, entry.block, record, arguments)});
     };
 
     // In the order in which the work tile before releases their stages.

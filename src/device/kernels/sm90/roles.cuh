@@ -47,11 +47,11 @@ struct BackwardKernel {
   static constexpr int kCtasPerSm = 1;
 
   /// Sets up the barriers of `Shared`, and then does as take_roles().
-  template <class Shared, class Produce, class Consume>
+  template <class Shared, int kLent = 0, class Produce, class Consume>
   static __forceinline__ void start(Produce produce, Consume consume) {
     if (ptx::thread_index() == 0) Shared().initialise();
     ptx::sync_block();
-    take_roles<kConsumers>(produce, consume);
+    take_roles<kConsumers, kLent>(produce, consume);
   }
 };
 

@@ -26,6 +26,11 @@ auto load_bits(const char* address, emulator::Site site = {}) {
   }
 }
 
+template <int kBytes>
+auto load_unchanging(const char* address, int /*after*/, emulator::Site site = {}) {
+  return load_bits<kBytes>(address, site);
+}
+
 inline Chunk load_global_once(const char* address, emulator::Site site = {}) {
   return load_global(address, site);
 }
@@ -76,6 +81,10 @@ inline void store_global_if(bool condition, char* address, u32 first, u32 second
 
 inline void store_global(char* address, u16 bits, emulator::Site site = {}) {
   emulator::store_global(address, &bits, sizeof bits, site);
+}
+
+inline void store_global(char* address, bool flag, emulator::Site site = {}) {
+  emulator::store_global(address, &flag, sizeof flag, site);
 }
 
 inline Chunk load_shared(u32 address, emulator::Site site = {}) {

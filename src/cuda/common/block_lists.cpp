@@ -1,0 +1,166 @@
+#include "cuda/common/block_lists.hpp"
+
+#include <algorithm>
+
+#include "cuda/common/arguments.hpp"
+
+namespace tileattn::cuda {
+namespace {
+
+using device::ceil_div;
+using device::Divisor;
+using std::int64_t;
+
+constexpr KernelTemplate kClassifyForQueries{
+    "classify_blocks", "common/classify_blocks.cuh",
+    "ClassifyBlocks<BackwardConfig{$config}, $variant, false>", "of_queries_"};
+constexpr KernelTemplate kClassifyForKeys{"classify_blocks", "common/classify_blocks.cuh",
+                                          "ClassifyBlocks<BackwardConfig{$config}, $variant, true>",
+                                          "of_keys_"};
+constexpr KernelTemplate kList{"list_blocks", "common/list_blocks.cuh", "ListBlocks"};
+
+/// A grid of tiles by blocks for each sequence and head that the mask tells apart.
+struct Grids {
+  Grids(int64_t batch, int64_t mask_heads, int64_t seq_q, int64_t seq_k, const ListedTiles& listed)
+      : shape(listed),
+        heads(static_cast<int>(mask_heads)),
+        count(static_cast<int>(batch * heads)),
+        tiles(static_cast<int>(ceil_div<int64_t>(seq_q, shape.B_r))),
+        blocks(static_cast<int>(ceil_div<int64_t>(seq_k, shape.B_c))) {
+    if (shape.keeps_keys) std::swap(tiles, blocks);
+  }
+
+  [[nodiscard]] int rows() const { return count * tiles; }
+  [[nodiscard]] int64_t codes() const { return int64_t{rows()} * blocks; }
+
+  /// It reads no elements, and looks at positions once a block, so one kernel serves all calls.
+  [[nodiscard]] KernelSpec classifier(const Program* mask) const {
+    return {.kind = shape.keeps_keys ? &kClassifyForKeys : &kClassifyForQueries,
+            .tiles = {0, shape.B_r, shape.B_c, shape.warps},
+            .variant = device::with_any_window({.mask_mod = true}),
+            .programs = {.mask = mask},
+            .threads = 32 * shape.warps,
+            .shared_bytes = (shape.warps + 1) * static_cast<int>(sizeof(device::u32))};
+  }
+
+  /// Few tiles are each spread over more thread blocks, which evaluate their blocks side by side.
+  void classify(const runtime::Kernel& kernel, device::ClassifyArguments arguments,
+                const runtime::Stream& stream) const {
+    constexpr int kBlocksPerSm = 4;
+    constexpr int kFewestEach = 8;
+    const int parts = std::clamp(kBlocksPerSm * stream.gpu().sm_count / rows(),
+                                 ceil_div(blocks, 32 * shape.warps), ceil_div(blocks, kFewestEach));
+    arguments.codes.rows = rows();
+    arguments.codes.blocks = blocks;
+    arguments.tiles = Divisor(tiles);
+    arguments.heads = Divisor(heads);
+    arguments.parts = Divisor(parts);
+    kernel.launch(rows() * parts, &arguments, stream, {.is_dependent = true});
+  }
+
+  ListedTiles shape;
+  int heads;
+  int count;
+  int tiles;
+  int blocks;
+};
+
+/// There are enough for a band of some thousand keys in every tile. The attention kernel evaluates
+/// the function on any further partial blocks, so memory stays linear in the length.
+int64_t bitmap_slots(const Grids& grids, int64_t bitmap_bytes) {
+  constexpr int64_t kTileBytes = 64 << 10;
+  constexpr int64_t kLeastTileBytes = 8 << 10;
+  constexpr int64_t kAmpleBytes = 64 << 20;
+  const int64_t bytes =
+      std::clamp(kAmpleBytes, grids.rows() * kLeastTileBytes, grids.rows() * kTileBytes);
+  return std::min(bytes / bitmap_bytes, grids.codes());
+}
+
+}  // namespace
+
+void add_block_lists(Plan& plan, const ListedTiles& tiles) {
+  const ProblemShape& shape = plan.shape;
+  const bool by_batch = shape.programs.mask->uses(Op::batch);
+  const bool by_head = shape.programs.mask->uses(Op::head);
+  const Grids grids(by_batch ? shape.batch : 1, by_head ? shape.heads : 1, shape.seq_q, shape.seq_k,
+                    tiles);
+  const int threads = 32 * tiles.warps;
+  const int64_t bitmap_bytes = device::round_up(tiles.B_r * tiles.B_c / threads, 32) / 8 * threads;
+  const int64_t slots = bitmap_slots(grids, bitmap_bytes);
+
+  const auto take = [&](int64_t bytes) {
+    const auto start = device::round_up<int64_t>(
+        static_cast<int64_t>(std::max(plan.workspace_bytes, kWorkspaceHeaderBytes)), kLineBytes);
+    plan.workspace_bytes = start + bytes;
+    return start;
+  };
+  constexpr int64_t kCodeBytes = sizeof(int);
+  const int64_t codes_at = take(grids.codes() * kCodeBytes);
+  const int64_t entries_at =
+      take((grids.codes() + grids.rows()) * int64_t{sizeof(device::ListEntry)});
+  const int64_t bitmaps_at = take(slots * bitmap_bytes);
+  const int columns = tiles.counts_visits ? grids.count * grids.blocks : 0;
+  const int64_t visits_at = take(columns * (grids.tiles + 1) * kCodeBytes);
+  const auto lists_in = [=](const Call& call) {
+    return device::BlockLists{.entries = call.workspace() + entries_at,
+                              .bitmaps = call.workspace() + bitmaps_at,
+                              .visits = call.workspace() + visits_at,
+                              .batch_step = by_batch ? grids.heads : 0,
+                              .head_step = int{by_head},
+                              .tiles = grids.tiles,
+                              .blocks = grids.blocks};
+  };
+  (tiles.keeps_keys ? plan.lists_of_keys : plan.lists_of_queries) = lists_in;
+
+  const auto classify = [=](const runtime::Kernel& kernel, const Call& call) {
+    device::ClassifyArguments arguments{};
+    arguments.problem = call.arguments;
+    arguments.codes.data = call.workspace() + codes_at;
+    arguments.bitmaps = call.workspace() + bitmaps_at;
+    arguments.slots = static_cast<int>(slots);
+    arguments.slots_taken = call.counter;
+    grids.classify(kernel, arguments, call.stream);
+  };
+  const auto list = [=, is_forward = !shape.is_backward](const runtime::Kernel& kernel,
+                                                         const Call& call) {
+    const device::ListArguments arguments{{call.workspace() + codes_at, grids.rows(), grids.blocks},
+                                          lists_in(call),
+                                          columns,
+                                          call.counter,
+                                          is_forward};
+    kernel.launch(ceil_div(grids.rows() + columns, device::ListArguments::kThreads / 32),
+                  &arguments, call.stream, {.is_dependent = true});
+  };
+  plan.launches.insert(plan.launches.begin(),
+                       {{grids.classifier(shape.programs.mask), classify},
+                        {{.kind = &kList, .threads = device::ListArguments::kThreads}, list}});
+  plan.needs_counter = true;
+}
+
+device::FunctionArguments function_arguments(const Plan& plan, const Call& call) {
+  device::FunctionArguments arguments{};
+  if (plan.lists_of_queries) arguments.of_queries = plan.lists_of_queries(call);
+  if (plan.lists_of_keys) arguments.of_keys = plan.lists_of_keys(call);
+  set_words(arguments, call.problem.score_mod, call.problem.mask_mod);
+  return arguments;
+}
+
+void classify_blocks(const ClassifyProblem& problem, const runtime::Stream& stream) {
+  constexpr int kSize = BlockSize{}.queries;
+  const Grids grids(problem.shape[0], problem.shape[1], problem.seq_q, problem.seq_k,
+                    {kSize, kSize, kSize / 16});
+  Problem scores;
+  scores.seq_q = problem.seq_q;
+  scores.seq_k = problem.seq_k;
+  scores.q_offset = problem.q_offset;
+  device::ClassifyArguments arguments{};
+  arguments.problem = forward_arguments(scores, {});
+  arguments.keep = reinterpret_cast<char*>(problem.keep);
+  arguments.full = reinterpret_cast<char*>(problem.full);
+  device::FunctionArguments functions{};
+  set_words(functions, nullptr, problem.mask_mod);
+  const runtime::Kernel& kernel = grids.classifier(problem.mask_mod->program).load(stream.gpu());
+  grids.classify(kernel.followed_by(std::as_bytes(std::span(&functions, 1))), arguments, stream);
+}
+
+}  // namespace tileattn::cuda

@@ -1,0 +1,143 @@
+// Which of a lane's scores a mask function keeps, as bits. A listed kernel reads them from a
+// bitmap, which the same code has made once for all heads.
+#pragma once
+
+#include "device/attention/functions.cuh"
+#include "device/tile/register_tile.cuh"
+
+namespace tileattn::device {
+
+template <class Scores>
+class KeptScores {
+ public:
+  static constexpr int kEntries = Scores::kLaneRows * Scores::kLaneColumns;
+  static constexpr int kWords = ceil_div(kEntries, 32);
+  static constexpr int kWarpBytes = 32 * kWords * sizeof(u32);
+
+  /// Asks keeps(row, column) of the tile. Unless kUnrolls, it takes little code and few registers.
+  template <bool kUnrolls, class Keeps>
+  __forceinline__ void evaluate(Keeps keeps) {
+    const u32 own = lane_afresh();
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const int count = min_of(32, kEntries - 32 * word);
+      const auto add = [&](u32 bit) {
+        const u32 n = 32 * word + bit;
+        const bool is_kept = keeps(Scores::row(n / Scores::kLaneColumns, own),
+                                   Scores::column(n % Scores::kLaneColumns, own));
+        words_[word] |= u32{is_kept} << bit;
+      };
+      words_[word] = 0;
+      if constexpr (kUnrolls) {
+#pragma unroll
+        for (int bit = 0; bit < count; ++bit) add(bit);
+      } else {
+#pragma unroll 1
+        for (int bit = 0; bit < count; ++bit) add(bit);
+      }
+    }
+  }
+
+  /// The bitmap of a block has the parts of kWarps.
+  template <int kWarps>
+  static __forceinline__ char* part_of(char* bitmaps, u32 slot, int warp) {
+    return bitmaps + u64{slot} * (kWarps * kWarpBytes) +
+           (warp * kWarpBytes + lane_afresh() * sizeof(u32));
+  }
+
+  __forceinline__ void load(const char* part) {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) words_[word] = ptx::load_bits<4>(part + 128 * word);
+  }
+
+  __forceinline__ void store(char* part) const {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) store_word(part + 128 * word, words_[word]);
+  }
+
+  /// Whether any of the lane's bits is `value`.
+  [[nodiscard]] __forceinline__ bool has(bool value) const {
+    u32 found = 0;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word)
+      found |= (value ? words_[word] : ~words_[word]) << (32 - min_of(32, kEntries - 32 * word));
+    return found != 0;
+  }
+
+  /// Sets the other scores to -inf, whatever they held.
+  __forceinline__ void hide_others(Scores& scores) const {
+    for_each_entry<Scores>([&](int i, int j) {
+      const int n = i * Scores::kLaneColumns + j;
+      if ((words_[n / 32] & 1U << n % 32) == 0) scores(i, j) = -ptx::infinity();
+    });
+  }
+
+ private:
+  u32 words_[kWords];
+};
+
+/// Whether both its position and the mask function let a query see a key. Queries that do not
+/// exist get the answer for the last one.
+template <Element kElement, Variant kVariant>
+__forceinline__ bool is_visible(const ForwardProblem& problem,
+                                const SequenceHead<kElement, kVariant>& head, int query, int key) {
+  const Sequence& sequence = head.sequence(problem);
+  query = min_of(query, sequence.queries - 1);
+  return sequence.seen_by<kVariant>(query).holds(key) &
+         MaskModOf<kVariant>::keeps(functions_of(problem).words,
+                                    Indices::of(problem, head, query, key));
+}
+
+/// The mask of a warp's part of a listed block. It starts its loads when it is made, so make it
+/// early.
+template <class Scores, int kWarps>
+class ListedMask {
+ public:
+  ListedMask() = default;
+
+  __forceinline__ ListedMask(const BlockLists& lists, int code, int warp) : code_(code) {
+    if (code >= 0) kept_.load(kept_.template part_of<kWarps>(lists.bitmaps, code, warp));
+  }
+
+  template <class Head>
+  __forceinline__ void apply_to(Scores& scores, const ForwardProblem& problem, const Head& head,
+                                int first_query, int first_key) const {
+    if (code_ <= BlockCode::kFull) return;
+    KeptScores<Scores> kept = kept_;
+    if (code_ == BlockCode::kEvaluate) [[unlikely]] {
+      kept.template evaluate<false>([&](int row, int column) {
+        return is_visible(problem, head, first_query + row, first_key + column);
+      });
+    }
+    kept.hide_others(scores);
+  }
+
+ private:
+  int code_;
+  KeptScores<Scores> kept_;
+};
+
+/// The list of a tile. It can be part of a message.
+class BlockList {
+ public:
+  BlockList() = default;
+
+  __forceinline__ BlockList(const BlockLists& lists, int batch, int head, int tile) {
+    const auto address = reinterpret_cast<u64>(lists.list(lists.grid_of(batch, head), tile));
+    address_[0] = static_cast<u32>(address);
+    address_[1] = static_cast<u32>(address >> 32);
+  }
+
+  [[nodiscard]] __forceinline__ int size() const { return (*this)[-1].block; }
+
+  __forceinline__ ListEntry operator[](int place) const {
+    const auto* first = reinterpret_cast<const char*>(word_as<u64>(address_));
+    const u64 bits = ptx::load_unchanging<8>(first + place * int{sizeof(ListEntry)}, place);
+    return {static_cast<int>(bits), static_cast<int>(bits >> 32)};
+  }
+
+ private:
+  u32 address_[2];
+};
+
+}  // namespace tileattn::device
