@@ -57,7 +57,8 @@ struct Requirements {
   double scale;
   std::int64_t workspace_floats;
   std::int64_t saved_floats;
-  bool needs_forward_strides;  // TMA takes no negative stride
+  bool needs_forward_strides;         // TMA takes no negative stride
+  std::vector<std::size_t> captured;  // the places in score_mod's trace of the arrays that it reads
 };
 
 /// Refuses what no copy could mend.
@@ -72,7 +73,9 @@ Requirements requirements_of(const nb::tuple& fields, bool saves) {
           .saved_floats = floats_for(SavedLayout(problem).bytes()),
           .needs_forward_strides =
               on_gpu(inputs.q) &&
-              cuda::user_preferences(call.options.config).family() == Family::hopper};
+              cuda::user_preferences(call.options.config).family() == Family::hopper,
+          .captured =
+              call.score_trace ? call.score_trace->places_of_arrays() : std::vector<std::size_t>()};
 }
 
 void attend_views(const nb::tuple& fields, const View* saved, const View& out, const View* lse,
@@ -142,17 +145,19 @@ nb::object attend_outside_modes(const Signature& signature, const Exchange& exch
 
 // The backward
 
-/// In the order of tileattn._ops.call.Results and Gradients.
+/// In the order of tileattn._ops.call.Results and Gradients, but d_captured in the function's.
 using Results = std::tuple<View, View, std::optional<View>, View, std::optional<View>>;
-using Gradients = std::tuple<View, View, View, std::optional<View>, std::optional<View>>;
+using Gradients = std::tuple<View, View, View, std::optional<View>, std::optional<View>,
+                             std::vector<std::optional<View>>>;
 
 /// Also enters what the forward saved in the call's options.
 BackwardTensors gather(Call& call, const Results& results, const Gradients& gradients) {
   const Inputs inputs = call.inputs();
   const auto& [out, lse, saved, d_out, d_lse] = results;
   if (saved) call.options.saved = bytes_of(&*saved);
-  const auto& [d_q, d_k, d_v, d_bias, d_sinks] = gradients;
-  return {inputs.q, inputs.k, inputs.v, out, lse, d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks};
+  const auto& [d_q, d_k, d_v, d_bias, d_sinks, d_captured] = gradients;
+  return {inputs.q, inputs.k, inputs.v, out,    lse,     d_out,     d_lse,
+          d_q,      d_k,      d_v,      d_bias, d_sinks, d_captured};
 }
 
 std::int64_t backward_workspace_floats(const nb::tuple& fields, const Results& results,
@@ -197,9 +202,12 @@ nb::object backward_of_tensors(const Exchange& exchange, const nb::tuple& fields
     return std::optional<View>();
   };
   AttentionOptions& options = call.options;
-  const Gradients gradients{gradient_of(inputs.q), gradient_of(inputs.k), gradient_of(inputs.v),
+  const Gradients gradients{gradient_of(inputs.q),
+                            gradient_of(inputs.k),
+                            gradient_of(inputs.v),
                             gradient_if(wants_d_bias, options.bias),
-                            gradient_if(wants_d_sinks, options.sinks)};
+                            gradient_if(wants_d_sinks, options.sinks),
+                            {}};
   const BackwardTensors tensors = gather(call, results, gradients);
   BackwardProblem problem = check_backward({tensors, options, inputs.packing});
 
@@ -297,7 +305,8 @@ void bind_attention(nb::module_& module) {
       .def_ro("scale", &Requirements::scale)
       .def_ro("workspace_floats", &Requirements::workspace_floats)
       .def_ro("saved_floats", &Requirements::saved_floats)
-      .def_ro("needs_forward_strides", &Requirements::needs_forward_strides);
+      .def_ro("needs_forward_strides", &Requirements::needs_forward_strides)
+      .def_ro("captured", &Requirements::captured);
   module.def("requirements_of", requirements_of);
   module.def("attention", attend_views, "call"_a, "saved"_a.none(), "out"_a, "lse"_a.none(),
              "workspace"_a.none(), "stream"_a);

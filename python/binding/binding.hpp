@@ -14,6 +14,7 @@ namespace nb = nanobind;
 
 void bind_attention(nb::module_& module);
 void bind_config(nb::module_& module);
+void bind_function(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_options(nb::module_& module);

@@ -74,13 +74,12 @@ bool takes_none(Option::Kind kind) {
          kind != Option::Kind::required_tensor;
 }
 
-/// As in torch's own operations, a 0-d tensor on the CPU may stand for a number on a GPU.
+}  // namespace
+
 bool stands_for_a_number(const ConstView& view, Device device) {
   return view.shape.rank() == 0 && view.data != nullptr && !on_gpu(view) &&
          device.kind == Device::Kind::cuda;
 }
-
-}  // namespace
 
 View ViewReader::read(nb::handle array) {
   if (exchange_ == nullptr) return nb::cast<const View&>(array);
@@ -96,6 +95,14 @@ View ViewReader::read(nb::handle array) {
 std::optional<View> ViewReader::read_optional(nb::handle array) {
   if (array.is_none()) return std::nullopt;
   return read(array);
+}
+
+View ViewReader::read_captured(nb::handle array) {
+  const View view = read(array);
+  // Python widens these. One without axes may have to be read as a number.
+  const bool is_narrow = is_floating_point(view.dtype) && view.dtype != DType::fp32;
+  if (view.dtype == DType::e4m3 || (is_narrow && view.shape.rank() == 0)) is_described_ = false;
+  return view;
 }
 
 bool ViewReader::is_array(nb::handle value) const {
@@ -139,7 +146,7 @@ const Signature& Signature::of_call() {
 }
 
 Call::Call(const nb::tuple& values, const Exchange* exchange, const Signature& signature)
-    : ViewReader(exchange) {
+    : ViewReader(exchange), is_traced_(&signature == &Signature::of_call()) {
   if (values.size() != signature.size) throw nb::type_error("expected a value for each name");
   const auto at = [&](std::size_t place) -> nb::handle {
     return PyTuple_GET_ITEM(values.ptr(), place);
@@ -238,10 +245,27 @@ void Call::read_option(const Option& option, nb::handle value, Fp8Scale& scale) 
   scale = read_scale(option.name, value, q_.device);
 }
 
+void Call::read_option(const Option& option, nb::handle value, Function& function) {
+  std::optional<Trace> trace = read_trace(option, value);
+  if (trace) function = trace->function();
+  if (&function == &options.score_mod) score_trace = std::move(trace);
+}
+
+void Call::read_option(const Option& option, nb::handle value, std::optional<BlockMask>& mask) {
+  if (const std::optional<Trace> trace = read_trace(option, value)) mask = trace->block_mask();
+}
+
+std::optional<Trace> Call::read_trace(const Option& option, nb::handle value) {
+  if (!is_traced_) is_described_ = false;
+  if (!is_described_) return std::nullopt;
+  Trace trace(option.name, value, *this, q_.device);
+  return is_described_ ? std::optional(std::move(trace)) : std::nullopt;
+}
+
 void bind_options(nb::module_& module) {
   static constexpr std::array kKinds{"tensor",        "required_tensor", "offset", "flag",
                                      "optional_flag", "integer",         "real",   "probability",
-                                     "window",        "config",          "scale"};
+                                     "window",        "config",          "scale",  "function"};
   static constexpr std::array kElements{"", "logits", "indices", "booleans", "int64", "fp32"};
   nb::class_<Option>(module, "Option")
       .def_ro("name", &Option::name)

@@ -12,8 +12,12 @@
 #include "binding.hpp"
 #include "core/options.hpp"
 #include "exchange.hpp"
+#include "function.hpp"
 
 namespace tileattn::python {
+
+/// As in torch's own operations, a 0-d tensor on the CPU may stand for a number on a GPU.
+bool stands_for_a_number(const ConstView& view, Device device);
 
 /// Reads torch's tensors if there is an `exchange`, and else Views.
 class ViewReader {
@@ -22,6 +26,9 @@ class ViewReader {
 
   View read(nb::handle array);
   std::optional<View> read_optional(nb::handle array);
+
+  /// An array that a mask or score function reads.
+  View read_captured(nb::handle array);
 
   /// Whether the value is of the kind that read() takes.
   [[nodiscard]] bool is_array(nb::handle value) const;
@@ -75,6 +82,7 @@ class Call : public ViewReader {
   nb::handle q_array, out_array;
   std::optional<View> out;
   bool returns_lse = false;
+  std::optional<Trace> score_trace;
 
  private:
   void read_option(const Option& option, nb::handle value, bool& flag);
@@ -87,7 +95,13 @@ class Call : public ViewReader {
   void read_option(const Option& option, nb::handle value, Window& window);
   void read_option(const Option& option, nb::handle value, KernelChoice& config);
   void read_option(const Option& option, nb::handle value, Fp8Scale& scale);
+  void read_option(const Option& option, nb::handle value, Function& function);
+  void read_option(const Option& option, nb::handle value, std::optional<BlockMask>& mask);
 
+  /// Nothing if Python must trace the function first, or describe its arrays.
+  std::optional<Trace> read_trace(const Option& option, nb::handle value);
+
+  bool is_traced_;  // a public function's own values are not
   CallKind kind_;
   ConstView q_, k_, v_;
   Packing packing_;

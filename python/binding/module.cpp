@@ -71,6 +71,7 @@ NB_MODULE(_core, module) {
   bind_config(module);
   bind_view(module);
   bind_attention(module);
+  bind_function(module);
   bind_kernels(module);
   bind_machine(module);
   bind_options(module);

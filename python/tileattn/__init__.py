@@ -9,19 +9,25 @@ import typing as _typing
 
 from tileattn import _core, _optional
 from tileattn._core import Config
+from tileattn._functions.blocks import BlockMask
+from tileattn._functions.tracing import captured
 from tileattn._ops import dispatch as _dispatch
 from tileattn._ops.attention import append_kv, attention, attention_paged, attention_varlen
+from tileattn._ops.block_mask import block_mask
 from tileattn._ops.configs import configs
 from tileattn._ops.merge import merge
 from tileattn._ops.precompile import precompile, warm_up
 from tileattn._ops.tune import tune
 
 __all__ = [
+    "BlockMask",
     "Config",
     "append_kv",
     "attention",
     "attention_paged",
     "attention_varlen",
+    "block_mask",
+    "captured",
     "configs",
     "merge",
     "precompile",

@@ -139,6 +139,7 @@ class Option:
 OPTIONS: Final[list[Option]]
 CALL_FIELDS: Final[list[str]]
 CALL_KINDS: Final[tuple[int, int, int]]
+BLOCK_SIZE: Final[tuple[int, int]]
 
 class Signature:
     def __init__(self, names: list[str], /) -> None: ...
@@ -149,6 +150,7 @@ class Requirements:
     workspace_floats: Final[int]
     saved_floats: Final[int]
     needs_forward_strides: Final[bool]
+    captured: Final[list[int]]
 
 class Exchange:
     def __init__(
@@ -212,6 +214,16 @@ def attention(
     stream: int,
 ) -> None: ...
 def attention_of_tensors(exchange: Exchange, call: tuple[Any, ...], saves: bool, /) -> Any: ...
+def classify_blocks(
+    exchange: Exchange | None,
+    mask_mod: tuple[Any, ...],
+    keep: object,
+    full: object,
+    seq_q: int,
+    seq_k: int,
+    q_offset: int,
+    stream: int,
+) -> bool: ...
 def append_kv(append: tuple[Any, ...], stream: int, /) -> None: ...
 def append_outside_modes(exchange: Exchange, append: tuple[Any, ...], /) -> bool | None: ...
 def backward_workspace_floats(

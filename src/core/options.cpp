@@ -55,6 +55,9 @@ constexpr auto kOptions = [] {
       {"k_scale", scale, kAll, &Options::k_scale, fp32},
       {"v_scale", scale, kAll, &Options::v_scale, fp32},
       {"key_indices", tensor, kAll, &Options::key_indices, indices},
+      {"score_mod", function, kAll, &Options::score_mod},
+      {"mask_mod", function, kAll, &Options::mask_mod},
+      {"block_mask", function, kAll, &Options::block_mask},
   });
 }();
 

@@ -51,7 +51,8 @@ struct Option {
     probability,
     window,
     config,
-    scale,  ///< a tensor or a real number
+    scale,     ///< a tensor or a real number
+    function,  ///< a mask or score function, or a BlockMask
   };
 
   /// What the elements of a tensor may be.
@@ -71,7 +72,8 @@ struct Option {
                    Offset AttentionOptions::*, KernelChoice AttentionOptions::*, double Dropout::*,
                    ConstView Dropout::*, ConstView Packing::*,
                    std::optional<std::int64_t> Packing::*, bool Paging::*, ConstView Paging::*,
-                   std::optional<ConstView> Paging::*, Fp8Scale AttentionOptions::*>;
+                   std::optional<ConstView> Paging::*, Fp8Scale AttentionOptions::*,
+                   Function AttentionOptions::*, std::optional<BlockMask> AttentionOptions::*>;
 
   std::string_view name;
   Kind kind;

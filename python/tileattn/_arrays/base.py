@@ -62,6 +62,14 @@ class Framework(ABC, Generic[Array]):
         """A contiguous array, float32 if `fp32` and else of the `result_dtype` of `like`."""
 
     @abstractmethod
+    def empty_booleans(self, like: Array, shape: tuple[int, ...]) -> Array:
+        """A contiguous array."""
+
+    @abstractmethod
+    def converted(self, array: Array, dtype_name: str) -> Array:
+        """A plain copy with that dtype."""
+
+    @abstractmethod
     def padded_copy(self, array: Array, width: int) -> Array:
         """A contiguous copy whose last axis is filled up to `width` with zeros."""
 

@@ -36,6 +36,14 @@ class CuPy(Framework[Any]):
         with _device_of(like):
             return cupy.empty(shape, ndarray_result_dtype(like, fp32))
 
+    def empty_booleans(self, like: Any, shape: tuple[int, ...]) -> Any:
+        with _device_of(like):
+            return cupy.empty(shape, bool)
+
+    def converted(self, array: Any, dtype_name: str) -> Any:
+        with _device_of(array):
+            return array.astype(dtype_name)
+
     def padded_copy(self, array: Any, width: int) -> Any:
         bits = _bits(array)
         with _device_of(array):

@@ -30,6 +30,12 @@ class DeviceArrays(Framework[DeviceArray]):
     ) -> DeviceArray:
         return DeviceArray.empty(shape, ndarray_result_dtype(like, fp32), like.gpu)
 
+    def empty_booleans(self, like: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
+        return DeviceArray.empty(shape, bool, like.gpu)
+
+    def converted(self, array: DeviceArray, dtype_name: str) -> DeviceArray:
+        return DeviceArray.from_numpy(array.to_numpy().astype(dtype_name), array.gpu)
+
     def padded_copy(self, array: DeviceArray, width: int) -> DeviceArray:
         padded = numpy_arrays.FRAMEWORK.padded_copy(array.to_numpy(), width)
         return DeviceArray.from_numpy(padded, array.gpu)

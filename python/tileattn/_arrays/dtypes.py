@@ -10,10 +10,18 @@ from tileattn._arguments import refusal
 
 LOGITS = tuple(option.name for option in _core.OPTIONS if option.elements == "logits")
 
+# What a refusal calls the arrays of each option that is a function.
+CAPTURED = {
+    option.name: f"an array that {option.name} captures"
+    for option in _core.OPTIONS
+    if option.kind == "function"
+}
+
 FP8 = _core.DType.e4m3.framework_name
 
 _DTYPES = {dtype.framework_name: dtype for dtype in _core.DType}
 _FLOATS = ("float16", "bfloat16", "float32")
+_OF_FUNCTIONS = (*_FLOATS, "bool", "int32", "int64")
 
 # The dtypes that an argument may have, and how a refusal says so.
 _LIKE_Q = (_FLOATS, "float16, bfloat16 or, on the CPU, float32")
@@ -32,6 +40,8 @@ _ACCEPTED = {
     **dict.fromkeys(("rotary_cos", "rotary_sin"), (_FLOATS, "float32 or that of k")),
     **dict.fromkeys(("lse", "d_lse"), (("float32",), "float32")),
     "slots": _OF_ELEMENTS["indices"],
+    **dict.fromkeys(("keep", "full"), _OF_ELEMENTS["booleans"]),
+    **dict.fromkeys(CAPTURED.values(), (_OF_FUNCTIONS, "a real dtype")),
     "saved": (("float32", "int32"), "float32 or int32"),
 }
 
@@ -43,6 +53,11 @@ def dtype_named(name: str, dtype_name: str) -> _core.DType:
         text = f" has dtype {dtype_name}, but it must be {accepted}{_advice(name, dtype_name)}"
         raise refusal(TypeError, name, text)
     return _DTYPES[dtype_name]
+
+
+def is_capturable(dtype_name: str) -> bool:
+    """Whether a mask or score function can read such an array as it is."""
+    return dtype_name in _OF_FUNCTIONS
 
 
 def result_dtype(dtype_name: str) -> str:

@@ -46,6 +46,12 @@ class NumPy(Framework[NDArray[Any]]):
     ) -> NDArray[Any]:
         return np.empty(shape, ndarray_result_dtype(like, fp32))
 
+    def empty_booleans(self, like: object, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.empty(shape, bool)
+
+    def converted(self, array: NDArray[Any], dtype_name: str) -> NDArray[Any]:
+        return array.astype(dtype_name)
+
     def padded_copy(self, array: NDArray[Any], width: int) -> NDArray[Any]:
         copy = np.zeros((*array.shape[:-1], width), array.dtype.type)
         copy[..., : array.shape[-1]] = array

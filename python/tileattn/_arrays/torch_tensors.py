@@ -71,6 +71,12 @@ class Torch(Framework[Tensor]):
     def empty(self, like: Tensor, shape: tuple[int, ...], *, fp32: bool = False) -> Tensor:
         return like.new_empty(shape, dtype=torch.float32 if fp32 else result_dtype_of(like))
 
+    def empty_booleans(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_empty(shape, dtype=torch.bool)
+
+    def converted(self, array: Tensor, dtype_name: str) -> Tensor:
+        return array.new_empty(array.shape, dtype=getattr(torch, dtype_name)).copy_(array)
+
     def padded_copy(self, array: Tensor, width: int) -> Tensor:
         *rows, dim = array.shape
         if width == dim:

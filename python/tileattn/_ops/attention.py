@@ -10,6 +10,8 @@ from tileattn import _core
 from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.base import Array
 from tileattn._core import Config
+from tileattn._functions.blocks import BlockMask
+from tileattn._functions.tracing import MaskMod, ScoreMod
 from tileattn._ops.call import DENSE, PACKED, PAGED, PAGED_NAMES, Append, Call, Signature
 from tileattn._ops.dispatch import Operation, dispatch
 
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
         sinks: Array | None
         q_offset: SupportsIndex | Array | None
         key_indices: Array | None
+        score_mod: ScoreMod | None
+        mask_mod: MaskMod | None
+        block_mask: BlockMask | None
         batch_invariant: bool
         q_scale: float | Array | None
         k_scale: float | Array | None
@@ -85,6 +90,9 @@ def attention(
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
     key_indices: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_mask: BlockMask | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -94,7 +102,8 @@ def attention(
     The arrays are all torch tensors, all NumPy arrays or all CuPy arrays, on one device. q, k and v
     share a dtype: float16 or bfloat16, or on the CPU also float32. Any strides will do. On a GPU
     head dims go up to 512, and the work is queued on the current stream. With torch tensors,
-    gradients flow from the output and the log-sum-exp to q, k, v, the bias and the sinks.
+    gradients flow from the output and the log-sum-exp to q, k, v, the bias, the sinks and the
+    tensors that ``score_mod`` captures.
 
     In latent attention v is a view of the first columns of k, and such a pair is read once. Its
     head dim may be up to 576, though a GPU has no gradients beyond 512.
@@ -103,7 +112,7 @@ def attention(
     the 16-bit dtype of ``out``. Such a call takes no dropout and has no gradients.
 
     Query ``i`` stands at position ``p = i + q_offset``. Its score for key ``j`` is scaled, capped,
-    lowered by ALiBi, biased and masked, in that order.
+    lowered by ALiBi, biased, passed through ``score_mod`` and masked, in that order.
 
     Args:
         q: Queries, (batch, seq_q, heads, dim).
@@ -135,6 +144,12 @@ def attention(
         key_indices: int32 or int64, (batch, seq_q, top_k): the keys that each query may see, in all
             heads. A negative entry is skipped, and a repeated one counts again. One past the
             sequence's end is an error on the CPU, and gives NaN on a GPU. It is for inference only.
+        score_mod: ``score_mod(score, b, h, p, j)`` gives the new score of sequence ``b`` and query
+            head ``h``. It is traced in each call, and compiled into the kernel. It may index
+            tensors, and NumPy or CuPy arrays that ``tileattn.captured`` wraps.
+        mask_mod: ``mask_mod(b, h, p, j)`` is such a function too. True keeps, and blocks that are
+            wholly hidden are skipped.
+        block_mask: In place of ``mask_mod``: one that was worked out before, or a table of blocks.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
@@ -150,7 +165,7 @@ def attention(
     values = (
         DENSE, q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, dropout,
         q_offset, key_range, deterministic, batch_invariant, q_scale, k_scale, v_scale, key_indices,
-        return_lse, out, config,
+        score_mod, mask_mod, block_mask, return_lse, out, config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_ATTENTION, q, values)
     return result
@@ -194,6 +209,9 @@ def attention_varlen(
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
     key_indices: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_mask: BlockMask | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -220,7 +238,8 @@ def attention_varlen(
     values = (
         PACKED, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window,
         scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, batch_invariant,
-        q_scale, k_scale, v_scale, key_indices, return_lse, out, config,
+        q_scale, k_scale, v_scale, key_indices, score_mod, mask_mod, block_mask, return_lse, out,
+        config,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_VARLEN, q, values)
     return result
@@ -261,6 +280,9 @@ def attention_paged(
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
     key_indices: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_mask: BlockMask | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
@@ -302,7 +324,7 @@ def attention_paged(
     values = (
         PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
         window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale, k_scale, v_scale,
-        key_indices, return_lse, out, config, check,
+        key_indices, score_mod, mask_mod, block_mask, return_lse, out, config, check,
     )  # fmt: skip
     result: Array | tuple[Array, Array] = dispatch(_PAGED, q, values)
     return result

@@ -14,6 +14,8 @@ DENSE, PACKED, PAGED = _core.CALL_KINDS
 # What attention_paged calls these fields.
 PAGED_NAMES = {"k": "k_cache", "v": "v_cache", "cu_seqlens": "cu_seqlens_q"}
 
+FUNCTIONS = tuple(option.name for option in _core.OPTIONS if option.kind == "function")
+
 DIFFERENTIABLE_COUNT = 3 + sum(option.has_gradient for option in _core.OPTIONS)
 ARRAY_COUNT = _core.CALL_FIELDS.index("q_offset") + 1
 
@@ -29,7 +31,8 @@ if TYPE_CHECKING:
 
 else:
     # Its fields are q, k, v, the options, `kind`, `return_lse` and `out`. None of them has been
-    # checked, and an array is a framework's or its `_core.View`.
+    # checked, and an array is a framework's or its `_core.View`. Below the public functions,
+    # each of FUNCTIONS is a `Trace`.
     _DEFAULTS = {"flag": False, "probability": 0.0}
     Call = collections.namedtuple(
         "Call",
@@ -80,6 +83,7 @@ class Gradients(NamedTuple):
     d_v: Any
     d_bias: Any = None
     d_sinks: Any = None
+    d_captured: Any = None  # for each array of score_mod's trace, a float32 one or None
 
 
 class Append(NamedTuple):
@@ -99,6 +103,22 @@ class Append(NamedTuple):
     slots: Any
     k_scale: Any
     v_scale: Any
+
+
+class Classify(NamedTuple):
+    """The checked arguments of `block_mask`, in the order of the operator."""
+
+    like: Any
+    batch: int
+    heads: int
+    seq_q: int
+    seq_k: int
+    q_offset: int
+    mask_mod: Any  # a Trace
+
+    def table_shape(self) -> tuple[int, ...]:
+        rows, columns = _core.BLOCK_SIZE
+        return self.batch, self.heads, -(-self.seq_q // rows), -(-self.seq_k // columns)
 
 
 class Merge(NamedTuple):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tileattn import _core
 from tileattn._arguments import as_probability, wrong_type
 from tileattn._arrays.base import Array, Framework
-from tileattn._ops.call import Append, Call, Gradients, Merge, Results
+from tileattn._ops.call import Append, Call, Classify, Gradients, Merge, Results
+from tileattn._ops.functions import with_traces
 from tileattn._ops.staging import Stage, StagedCall
 
 _MERGED_DTYPES = {"outs": ("float16", "bfloat16", "float32"), "lses": ("float32",)}
 
 
 def attention(framework: Framework[Any], call: Call) -> Any:
-    return forward(framework, with_seed(framework, call))
+    return forward(framework, with_seed(framework, with_traces(call)))
 
 
 def with_seed(framework: Framework[Any], call: Call) -> Call:
@@ -64,19 +66,31 @@ def staged_forward(framework: Framework[Any], call: Call, saves: bool) -> Any:
 
 
 def backward(
-    framework: Framework[Any], call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
+    framework: Framework[Any],
+    call: Call,
+    results: Results,
+    wants_d_bias: bool,
+    wants_d_sinks: bool,
+    wants_d_captured: Sequence[bool] = (),
 ) -> tuple[Any, ...]:
-    """The fields of `Gradients`. The results may be those of a merge of this call and others."""
+    """The first fields of `Gradients`. The results may be a merge's, of this call and others."""
     if call.deterministic is None and framework.wants_determinism():
         call = call._replace(deterministic=True)
     request = (call, results, wants_d_bias, wants_d_sinks)
-    exchange = framework.exchange
+    exchange = None if any(wants_d_captured) else framework.exchange
     gradients = None if exchange is None else _core.backward_of_tensors(exchange, *request)
-    return staged_backward(framework, *request) if gradients is None else gradients
+    return (
+        staged_backward(framework, *request, wants_d_captured) if gradients is None else gradients
+    )
 
 
 def staged_backward(
-    framework: Framework[Any], call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
+    framework: Framework[Any],
+    call: Call,
+    results: Results,
+    wants_d_bias: bool,
+    wants_d_sinks: bool,
+    wants_d_captured: Sequence[bool] = (),
 ) -> Gradients:
     staged = StagedCall(framework, call)
     result_views = _stage_results(staged, call, results)
@@ -89,9 +103,20 @@ def staged_backward(
 
     d_q, d_k, d_v = map(gradient_of, "qkv")
     d_bias, d_sinks = gradient_of("bias", wants_d_bias), gradient_of("sinks", wants_d_sinks)
-    gradient_views = tuple(
-        None if gradient is None else framework.view(name, gradient)
-        for name, gradient in zip(Gradients._fields, (d_q, d_k, d_v, d_bias, d_sinks), strict=True)
+    read = staged.requirements.captured if wants_d_captured else []
+    d_captured = [
+        framework.empty(call.q, call.score_mod.arrays[place].shape, fp32=True)
+        if is_wanted and place in read
+        else None
+        for place, is_wanted in enumerate(wants_d_captured)
+    ]
+
+    def view_of(name: str, gradient: Any) -> _core.View | None:
+        return None if gradient is None else framework.view(name, gradient)
+
+    gradient_views = (
+        *map(view_of, Gradients._fields, (d_q, d_k, d_v, d_bias, d_sinks)),
+        [view_of("d_captured", d_captured[place]) for place in read],
     )
     floats = _core.backward_workspace_floats(staged.call, result_views, gradient_views)
     _core.backward(
@@ -104,7 +129,7 @@ def staged_backward(
 
     dim, dim_v = call.q.shape[-1], call.v.shape[-1]
     d_q, d_k = staged.unpadded(d_q, dim), staged.unpadded(d_k, dim)
-    return Gradients(d_q, d_k, staged.unpadded(d_v, dim_v), d_bias, d_sinks)
+    return Gradients(d_q, d_k, staged.unpadded(d_v, dim_v), d_bias, d_sinks, d_captured or None)
 
 
 def _stage_results(staged: StagedCall[Any], call: Call, results: Results) -> Results:
@@ -122,6 +147,20 @@ def _stage_results(staged: StagedCall[Any], call: Call, results: Results) -> Res
         stage_rows("d_out", results.d_out),
         None if results.d_lse is None else staged.add_operand("d_lse", results.d_lse),
     )
+
+
+def classify(framework: Framework[Array], request: Classify) -> tuple[Array, Array]:
+    """The tables `keep` and `full` of a BlockMask."""
+    like, _, _, seq_q, seq_k, q_offset, mask_mod = request
+    framework.check_readable("like", like)
+    keep, full = (framework.empty_booleans(like, request.table_shape()) for _ in range(2))
+    rest = seq_q, seq_k, q_offset, framework.current_stream(like)
+    exchange = framework.exchange
+    if exchange is None or not _core.classify_blocks(exchange, mask_mod, keep, full, *rest):
+        stage = Stage(framework, "like", like)
+        tables = stage.view("keep", keep), stage.view("full", full)
+        _core.classify_blocks(None, stage.add_trace("mask_mod", mask_mod), *tables, *rest)
+    return keep, full
 
 
 def append_kv(framework: Framework[Any], append: Append) -> None:

@@ -7,8 +7,10 @@ from typing import Any, Generic
 from tileattn import _core
 from tileattn._arguments import kind_of, refusal
 from tileattn._arrays.base import Array, Framework
-from tileattn._arrays.dtypes import FP8, LOGITS, result_dtype
-from tileattn._ops.call import PAGED, Call, name_in
+from tileattn._arrays.dtypes import CAPTURED, FP8, LOGITS, is_capturable, result_dtype
+from tileattn._functions.tape import Trace
+from tileattn._functions.values import FLOAT32, kind_for
+from tileattn._ops.call import FUNCTIONS, PAGED, Call, name_in
 
 _GPU_DIM_MULTIPLE = 8
 _GPU_FP8_DIM_MULTIPLE = 16
@@ -30,6 +32,7 @@ class Stage(Generic[Array]):
     def __init__(self, framework: Framework[Array], model_name: str, model: Array) -> None:
         self.framework, self._model_name, self._model = framework, model_name, model
         self.arrays: dict[str, Array] = {}
+        self._captured: list[Array] = []
 
     def view(self, name: str, array: Array) -> _core.View:
         self._check_type(name, array)
@@ -72,6 +75,12 @@ class Stage(Generic[Array]):
         self.arrays[name] = framework.broadcast_copy(array, fp32=to_fp32)
         return framework.view(name, self.arrays[name])
 
+    def add_trace(self, option: str, trace: Trace) -> Trace:
+        """With views for its arrays."""
+        return trace._replace(
+            arrays=[self._add_captured(CAPTURED[option], x) for x in trace.arrays]
+        )
+
     def add_floats(self, name: str, *shape: int) -> _core.View:
         """The view of a new float32 array."""
         self.arrays[name] = self.framework.empty(self._model, shape, fp32=True)
@@ -89,6 +98,22 @@ class Stage(Generic[Array]):
         copy = self.framework.empty(self._model, (*result.shape[:-1], dim))
         self.framework.copy_unpadded(copy, result)
         return copy
+
+    def _add_captured(self, name: str, array: Array) -> _core.View:
+        framework = self.framework
+        self._check_type(name, array)
+        framework.check_readable(name, array)
+        dtype = framework.dtype_name(array)
+        if is_capturable(dtype) and framework.is_plain(array):
+            view = framework.view(name, array)
+            # The binding reads a 0-d array on the CPU as a number, but has no 16-bit floats.
+            if view.aligned and (array.shape or "16" not in dtype):
+                return view
+        if kind_for(dtype) == FLOAT32:
+            self._captured.append(framework.broadcast_copy(array, fp32=True))
+        else:
+            self._captured.append(framework.converted(array, kind_for(dtype)))
+        return framework.view(name, self._captured[-1])
 
     def _width(self, array: Array, view: _core.View) -> int:
         """The head dim that the kernel sees."""
@@ -128,6 +153,9 @@ class StagedCall(Stage[Array]):
                 continue
             if kind not in _NUMBER_KINDS or isinstance(value, framework.array_type):
                 views[field] = self.add_operand(name_in(call, field), value)
+        for field in FUNCTIONS:
+            if (trace := getattr(call, field)) is not None:
+                views[field] = self.add_trace(field, trace)
         self.call = call._replace(**views)
         self.requirements = _core.requirements_of(self.call, saves)
         self.needs_forward_strides = self.requirements.needs_forward_strides

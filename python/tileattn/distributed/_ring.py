@@ -57,7 +57,7 @@ class _Ring:
         return whole.finish(call.sinks, call.q.dtype)
 
     def backward(
-        self, call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
+        self, call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool, *_: object
     ) -> Gradients:
         """The sums for another rank's keys follow those keys one step behind, and then go home."""
         d_q, *own = _zeros_like(call.q, call.k, call.v)

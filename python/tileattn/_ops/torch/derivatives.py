@@ -10,11 +10,21 @@ import torch
 from torch import Tensor
 
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.call import ARRAY_COUNT, Call, Results
+from tileattn._ops.call import (
+    ARRAY_COUNT,
+    DIFFERENTIABLE_COUNT,
+    FUNCTIONS,
+    Call,
+    Gradients,
+    Results,
+)
 from tileattn._ops.kernels import forward
 
 TensorGradients = Sequence[Tensor | None]
-Backward = Callable[[Call, Results, bool, bool], TensorGradients]
+Backward = Callable[[Call, Results, bool, bool, Sequence[bool]], Sequence[Any]]
+
+_FUNCTIONS = slice(Call._fields.index(FUNCTIONS[0]), Call._fields.index(FUNCTIONS[-1]) + 1)
+_NO_FUNCTIONS = (None,) * len(FUNCTIONS)
 
 # As src/core/saved_layout.hpp lays out what the forward saves.
 RESIDUAL_COLUMNS = 32
@@ -39,23 +49,60 @@ def save_attention(
     """Every tensor goes through autograd, which notices if it changes before the backward."""
     *arrays, q_offset = call[:ARRAY_COUNT]
     is_tensor = isinstance(q_offset, Tensor)
-    ctx.save_for_backward(out, lse, saved, *arrays, q_offset if is_tensor else None)
+    arrays.append(q_offset if is_tensor else None)
+    if call[_FUNCTIONS] != _NO_FUNCTIONS:
+        traces = _traces_of(call)
+        for trace in traces.values():
+            arrays += trace.arrays
+        call = call._replace(
+            **{name: x._replace(arrays=[None] * len(x.arrays)) for name, x in traces.items()}
+        )
+    ctx.save_for_backward(out, lse, saved, *arrays)
     ctx.q_offset = None if is_tensor else q_offset
     ctx.settings = call[ARRAY_COUNT:]
     ctx.set_materialize_grads(False)
 
 
 def attention_gradients(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, backward: Backward
+    ctx: Any,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    backward: Backward,
+    wants_d_captured: Sequence[bool] = (),
 ) -> TensorGradients:
-    """For q, k, v, the bias and the sinks, which must be the first inputs of `ctx`."""
-    out, lse, saved, *arrays, q_offsets = ctx.saved_tensors
+    """For q, k, v, the bias and the sinks, which must be the first inputs of `ctx`, and then for
+    each of `wants_d_captured`."""
+    out, lse, saved, *tensors = ctx.saved_tensors
+    *arrays, q_offsets = tensors[:ARRAY_COUNT]
     fields = (*arrays, ctx.q_offset if q_offsets is None else q_offsets, *ctx.settings)
     if d_out is None:
         d_out = out.new_zeros(out.shape[-1]).expand(out.shape)
     call, results = Call(*fields), Results(out, lse, saved, d_out, d_lse)
+    if captured := tensors[ARRAY_COUNT:]:
+        call = _with_captured(call, captured)
     wants_d_bias, wants_d_sinks = ctx.needs_input_grad[3:5]
-    return _once(lambda: backward(call, results, wants_d_bias, wants_d_sinks), *results)
+
+    def compute() -> TensorGradients:
+        gradients = backward(call, results, wants_d_bias, wants_d_sinks, wants_d_captured)
+        if not wants_d_captured:
+            return gradients[:DIFFERENTIABLE_COUNT]
+        d_captured = Gradients(*gradients).d_captured or [None] * len(wants_d_captured)
+        return (*gradients[:DIFFERENTIABLE_COUNT], *d_captured)
+
+    return _once(compute, *results)
+
+
+def _traces_of(call: Call) -> dict[str, Any]:
+    return {name: getattr(call, name) for name in FUNCTIONS if getattr(call, name) is not None}
+
+
+def _with_captured(call: Call, captured: list[Tensor]) -> Call:
+    """Puts back the arrays that `save_attention` took out of the traces."""
+    traces = {}
+    for name, trace in _traces_of(call).items():
+        count = len(trace.arrays)
+        traces[name], captured = trace._replace(arrays=captured[:count]), captured[count:]
+    return call._replace(**traces)
 
 
 def save_merge(ctx: Any, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:

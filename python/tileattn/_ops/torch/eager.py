@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._ops import kernels
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Merge, named_arguments
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Merge
+from tileattn._ops.functions import with_traces
 from tileattn._ops.torch import derivatives, inputs, operators, traced
 
 _backward = functools.partial(kernels.backward, FRAMEWORK)
@@ -21,16 +22,23 @@ _backward = functools.partial(kernels.backward, FRAMEWORK)
 def attention(call: Call) -> Any:
     if traced.is_recorded():
         return traced.attention(call)
+    call = with_traces(call)
     if _is_transformed():
-        _check_readable(named_arguments(call))
+        _check_readable(inputs.named_tensors(call))
     inputs.refuse_missing_gradients(call)
     call = kernels.with_seed(FRAMEWORK, inputs.under_autocast(call))
 
-    differentiable = call[:DIFFERENTIABLE_COUNT]
+    differentiable = inputs.differentiable(call)
     if not inputs.any_requires_grad(differentiable):
         return kernels.forward(FRAMEWORK, call)
     results = _attend_with_gradients(*differentiable, call)
     return results if call.return_lse else results[0]
+
+
+def classify(request: Classify) -> Any:
+    if traced.is_recorded():
+        return traced.classify(request)
+    return kernels.classify(FRAMEWORK, request)
 
 
 def append_kv(append: Append) -> None:
@@ -76,7 +84,9 @@ class _Attention(torch.autograd.Function):
         # torch.compile may trace the backward of a forward that it did not see.
         is_traced = torch.compiler.is_dynamo_compiling()
         backward = operators.backward_by_operator if is_traced else _backward
-        return (*derivatives.attention_gradients(ctx, d_out, d_lse, backward), None)
+        wants_d_captured = ctx.needs_input_grad[DIFFERENTIABLE_COUNT:-1]
+        gradients = derivatives.attention_gradients(ctx, d_out, d_lse, backward, wants_d_captured)
+        return (*gradients, None)
 
 
 class _Merge(torch.autograd.Function):

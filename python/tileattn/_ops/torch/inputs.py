@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tileattn._arguments import refusal, wrong_type
+from tileattn._arrays.dtypes import CAPTURED
 from tileattn._arrays.torch_tensors import check_storage, is_fp8
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, PAGED, Call, named_arguments
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, FUNCTIONS, PAGED, Call, named_arguments
 
 # FP8 keeps its dtype, because it comes with scales.
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
@@ -51,20 +52,35 @@ def any_requires_grad(arguments: Iterable[object]) -> bool:
     return False
 
 
+def differentiable(call: Call) -> tuple[Any, ...]:
+    """q, k, v, the bias, the sinks, and then the tensors that score_mod captures."""
+    leading = call[:DIFFERENTIABLE_COUNT]
+    return leading if call.score_mod is None else (*leading, *call.score_mod.arrays)
+
+
+def named_tensors(call: Call) -> Iterable[tuple[str, Any]]:
+    """The arguments, with a function's arrays in its place."""
+    for name, value in named_arguments(call):
+        if name in FUNCTIONS and value is not None:
+            yield from ((CAPTURED[name], array) for array in value.arrays)
+        else:
+            yield name, value
+
+
 def refuse_missing_gradients(call: Call) -> None:
     """Refuses a call that would cut a tensor off from its gradient."""
     if call.kind == PAGED:
-        refuse_gradients("attention_paged", named_arguments(call))
+        refuse_gradients("attention_paged", named_tensors(call))
     elif is_fp8(call.k):
-        refuse_gradients("attention on float8_e4m3fn", named_arguments(call))
+        refuse_gradients("attention on float8_e4m3fn", named_tensors(call))
     elif call.key_indices is not None:
-        refuse_gradients("attention with key_indices", named_arguments(call))
+        refuse_gradients("attention with key_indices", named_tensors(call))
     if call.alibi_slopes is not None and any_requires_grad([call.alibi_slopes]):
         raise ValueError(
             "alibi_slopes requires grad, but the slopes get no gradient; "
             "pass alibi_slopes.detach(), or learn them through bias"
         )
-    if call.out is not None and any_requires_grad([call.out, *call[:DIFFERENTIABLE_COUNT]]):
+    if call.out is not None and any_requires_grad([call.out, *differentiable(call)]):
         raise ValueError(
             "out is given and a tensor requires grad, but a call with out has no gradients; "
             "leave out unset, or call it under torch.no_grad()"

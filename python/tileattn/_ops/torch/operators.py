@@ -18,8 +18,22 @@ from tileattn import _core
 from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK, is_fp8, result_dtype_of
 from tileattn._core import Config
+from tileattn._functions.tape import Trace
 from tileattn._ops import kernels
-from tileattn._ops.call import DENSE, PACKED, PAGED, Append, Call, Merge, Results, Signature
+from tileattn._ops.call import (
+    DENSE,
+    DIFFERENTIABLE_COUNT,
+    FUNCTIONS,
+    PACKED,
+    PAGED,
+    Append,
+    Call,
+    Classify,
+    Gradients,
+    Merge,
+    Results,
+    Signature,
+)
 from tileattn._ops.torch import derivatives, inputs
 from tileattn._ops.torch.derivatives import forward_and_save, saved_words
 
@@ -41,6 +55,12 @@ _SCHEMA_OF_KIND = {
     "config": ["str? {0}"],
     "scale": ["Tensor? {0}s", "float? {0}"],
     "dtype": ["ScalarType? {0}"],
+    "function": [
+        "str? {0}",
+        "SymInt[]? {0}_integers",
+        "float[]? {0}_reals",
+        "Tensor[]? {0}_arrays",
+    ],
 }
 # Saved programs pass these by position, so they never move. Every other option follows them with a
 # default, in the order of the table.
@@ -84,6 +104,8 @@ def arguments_of(call: Call) -> tuple[Any, ...]:
             arguments += _tensor_and_number(value)
         elif kind == "dtype":
             arguments.append(value.dtype if value is not None and is_fp8(call.q) else None)
+        elif kind == "function":
+            arguments += parts_of(value)
         elif kind == "window":
             arguments += [None, None] if value is None else _sides_of(value)
         elif kind == "flag" or (kind == "optional_flag" and value is not None):
@@ -91,6 +113,18 @@ def arguments_of(call: Call) -> tuple[Any, ...]:
         else:
             arguments.append(value._short_form if isinstance(value, Config) else value)
     return tuple(arguments)
+
+
+def parts_of(trace: Trace | None) -> list[Any]:
+    """An empty list is passed as None, since autograd would take it for one of tensors."""
+    if trace is None:
+        return [None] * len(Trace._fields)
+    return [trace.code, *[list(part) if len(part) > 0 else None for part in trace[1:]]]
+
+
+def _trace_of(code: str, *lists: Sequence[Any] | None) -> Trace:
+    """The reverse of `parts_of`."""
+    return Trace._make([code, *(part or [] for part in lists)])
 
 
 def append_arguments_of(append: Append) -> tuple[Any, ...]:
@@ -131,6 +165,8 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
     signature = Signature(Call, [*names, "q_offset", "window", "kind", "return_lse", *_SCALES])
     scale_places = [names.index(f"{name}s") for name in _SCALES]
     dtype_place = names.index("out_dtype")
+    function_places = {name: names.index(name) for name in FUNCTIONS}
+    first_function = min(function_places.values())
     is_paged = "seqlens_k" in names
 
     def call_of(arguments: Sequence[Any]) -> Call:
@@ -141,6 +177,11 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
         scales = [_either(values[place], values[place + 1]) for place in scale_places]
         joined = (_either(offsets, offset), (left, right), kind, True, *scales)
         call: Call = signature.bind((*values, *joined))
+        if len(arguments) > first_function:
+            for name, place in function_places.items():
+                if values[place] is not None:
+                    parts = values[place : place + len(Trace._fields)]
+                    call = call._replace(**{name: _trace_of(*parts)})
         if values[dtype_place] is None:
             return call
         shape = (*call.q.shape[:-1], call.v.shape[-1])
@@ -151,6 +192,7 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
 
 _CALL_SCHEMA, _PAGED_SCHEMA = _schema_of(_UNPAGED, _REQUIRED), _schema_of(_PAGED, _REQUIRED_PAGED)
 _call_of, _paged_call_of = _reader_of(_CALL_SCHEMA), _reader_of(_PAGED_SCHEMA)
+_CAPTURED_PLACE = _CALL_SCHEMA.split(", ").index("Tensor[]? score_mod_arrays=None")
 
 
 def _fake_results(call: Call) -> tuple[Tensor, Tensor]:
@@ -203,25 +245,56 @@ def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
 def _differentiate_attention(
     ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: object
 ) -> Any:
-    gradients = derivatives.attention_gradients(ctx, d_out, d_lse, backward_by_operator)
-    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+    needs = ctx.needs_input_grad
+    wanted = (needs[_CAPTURED_PLACE] if len(needs) > _CAPTURED_PLACE else None) or ()
+    found = derivatives.attention_gradients(ctx, d_out, d_lse, backward_by_operator, wanted)
+    gradients: list[Any] = [[None] * len(x) if isinstance(x, list) else None for x in needs]
+    gradients[:DIFFERENTIABLE_COUNT] = found[:DIFFERENTIABLE_COUNT]
+    if wanted:
+        gradients[_CAPTURED_PLACE] = list(found[DIFFERENTIABLE_COUNT:])
+    return tuple(gradients)
 
 
 def backward_by_operator(
-    call: Call, results: Results, wants_d_bias: bool, wants_d_sinks: bool
-) -> list[Tensor | None]:
+    call: Call,
+    results: Results,
+    wants_d_bias: bool,
+    wants_d_sinks: bool,
+    wants_d_captured: Sequence[bool],
+) -> Gradients:
     backward = torch.ops.tileattn.attention_backward.default
-    d_q, d_k, d_v, *rest = backward(*results, wants_d_bias, wants_d_sinks, *arguments_of(call))
-    return [d_q, d_k, d_v, rest[0] if wants_d_bias else None, rest[-1] if wants_d_sinks else None]
+    places = [place for place, is_wanted in enumerate(wants_d_captured) if is_wanted]
+    arguments = (*results, wants_d_bias, wants_d_sinks, *arguments_of(call))
+    d_q, d_k, d_v, *rest = backward(*arguments, wanted_captured=places or None)
+    d_bias, d_sinks, *d_captured = [
+        rest.pop(0) if is_wanted else None
+        for is_wanted in (wants_d_bias, wants_d_sinks, *wants_d_captured)
+    ]
+    return Gradients(d_q, d_k, d_v, d_bias, d_sinks, d_captured)
 
 
-def _attention_backward(*arguments: Any) -> list[Tensor]:
+def _attention_backward(
+    *arguments: Any, wanted_captured: Sequence[int] | None = None
+) -> list[Tensor]:
     results, wanted, call = Results(*arguments[:5]), arguments[5:7], _call_of(arguments[7:])
-    gradients = kernels.backward(FRAMEWORK, call, results, *wanted)
-    return [gradient for gradient in gradients if gradient is not None]
+    places = wanted_captured or ()
+    captured = call.score_mod.arrays if places else ()
+    wants_d_captured = [place in places for place in range(len(captured))]
+    *leading, d_captured = Gradients(
+        *kernels.backward(FRAMEWORK, call, results, *wanted, wants_d_captured)
+    )
+    gradients = [gradient for gradient in leading if gradient is not None]
+    for place in places:
+        gradient = d_captured[place]
+        if gradient is None:  # the result does not depend on that tensor
+            gradient = call.q.new_zeros(captured[place].shape, dtype=torch.float32)
+        gradients.append(gradient)
+    return gradients
 
 
-def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
+def _fake_attention_backward(
+    *arguments: Any, wanted_captured: Sequence[int] | None = None
+) -> list[Tensor]:
     (wants_d_bias, wants_d_sinks), call = arguments[5:7], _call_of(arguments[7:])
     q = call.q
     sources = (
@@ -235,7 +308,19 @@ def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
         q.new_empty(source.shape, dtype=q.dtype if source.dtype == q.dtype else torch.float32)
         for source in sources
         if source is not None
+    ] + [
+        q.new_empty(call.score_mod.arrays[place].shape, dtype=torch.float32)
+        for place in wanted_captured or ()
     ]
+
+
+def _classify_of(arguments: Sequence[Any]) -> Classify:
+    return Classify._make([*arguments[:6], _trace_of(*arguments[6:])])
+
+
+def _fake_classify(*arguments: Any) -> tuple[Tensor, ...]:
+    request = _classify_of(arguments)
+    return tuple(FRAMEWORK.empty_booleans(request.like, request.table_shape()) for _ in range(2))
 
 
 def _fake_merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -273,7 +358,7 @@ def _register() -> None:
     define(
         "attention_backward",  # returns d_q, d_k, d_v and whichever of the others is wanted
         "(Tensor out, Tensor lse, Tensor? saved, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
-        f"bool wants_d_sinks, {_CALL_SCHEMA}) -> Tensor[]",
+        f"bool wants_d_sinks, {_CALL_SCHEMA}, *, int[]? wanted_captured=None) -> Tensor[]",
         _attention_backward,
         _fake_attention_backward,
     )
@@ -282,6 +367,13 @@ def _register() -> None:
         f"({_PAGED_SCHEMA}) -> (Tensor, Tensor)",
         lambda *arguments: kernels.forward(FRAMEWORK, _paged_call_of(arguments)),
         lambda *arguments: _fake_results(_paged_call_of(arguments)),
+    )
+    define(
+        "classify_blocks",  # returns the tables `keep` and `full`
+        "(Tensor like, SymInt batch, SymInt heads, SymInt seq_q, SymInt seq_k, SymInt q_offset, "
+        "str mask_mod, SymInt[]? integers, float[]? reals, Tensor[]? arrays) -> (Tensor, Tensor)",
+        lambda *arguments: kernels.classify(FRAMEWORK, _classify_of(arguments)),
+        _fake_classify,
     )
     define(
         "append_kv",

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, PACKED, PAGED, Append, Call, Merge
+from tileattn._ops.call import PACKED, PAGED, Append, Call, Classify, Merge
+from tileattn._ops.functions import with_traces
 from tileattn._ops.kernels import with_seed
 from tileattn._ops.torch import inputs, operators
 
@@ -27,6 +28,7 @@ def is_recorded() -> bool:
 
 
 def attention(call: Call) -> Any:
+    call = with_traces(call)
     inputs.refuse_missing_gradients(call)
     if call.kind == PACKED and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
         text = " is None, but both must be tensors"
@@ -36,7 +38,7 @@ def attention(call: Call) -> Any:
     if call.kind == PAGED:
         out, lse = torch.ops.tileattn.attention_paged.default(*arguments)
     # torch.jit.trace checks its graph against a second one that it traces under no_grad.
-    elif inputs.any_requires_grad(call[:DIFFERENTIABLE_COUNT]) and not _is_jit_tracing():
+    elif inputs.any_requires_grad(inputs.differentiable(call)) and not _is_jit_tracing():
         out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
     else:
         out, lse = torch.ops.tileattn.attention.default(*arguments)
@@ -44,6 +46,13 @@ def attention(call: Call) -> Any:
     if call.out is not None:
         out = _copy_into(call.out, out)
     return (out, lse) if returns_lse else out
+
+
+def classify(request: Classify) -> Any:
+    like, *sizes, mask_mod = request
+    # Only its device matters, so the graph need not wait for its values.
+    like = torch.empty(0, device=like.device)
+    return torch.ops.tileattn.classify_blocks.default(like, *sizes, *operators.parts_of(mask_mod))
 
 
 def append_kv(append: Append) -> None:

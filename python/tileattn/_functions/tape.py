@@ -1,0 +1,65 @@
+"""The record of a function's operations, from which the binding builds the core's function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tileattn._arguments import refusal
+
+# Above the core's own limit, which counts neither repeated nor unused operations.
+_MOST_INSTRUCTIONS = 4096
+
+
+class Trace(NamedTuple):
+    """`code` has instructions between semicolons, each a word and places in a list.
+
+    The word is one of the core's operations, a dtype to cast to or `return`, and the places are
+    those of earlier instructions. After `integer`, `real` and `load` the first place is in one of
+    the lists here. Exported programs hold this text, so a word must never change its meaning.
+    """
+
+    code: str
+    integers: Sequence[int]
+    reals: Sequence[float]
+    arrays: Sequence[Any]
+
+
+class Tape:
+    def __init__(self, name: str, like: Any) -> None:
+        self.name = name  # of the argument
+        self.like = like  # an array on the device where the function will run
+        self.instructions: list[str] = []
+        self.integers: list[int] = []
+        self.reals: list[float] = []
+        self.arrays: list[Any] = []
+
+    def add(self, instruction: str) -> int:
+        place = len(self.instructions)
+        if place == _MOST_INSTRUCTIONS:
+            text = f" has more than {place} operations; look its values up in a captured table"
+            raise refusal(ValueError, self.name, text)
+        self.instructions.append(instruction)
+        return place
+
+    def add_integer(self, value: int) -> int:
+        self.integers.append(value)
+        return self.add(f"integer {len(self.integers) - 1}")
+
+    def add_real(self, value: float) -> int:
+        self.reals.append(value)
+        return self.add(f"real {len(self.reals) - 1}")
+
+    def place_of(self, array: Any) -> int:
+        for place, known in enumerate(self.arrays):
+            if known is array:
+                return place
+        self.arrays.append(array)
+        return len(self.arrays) - 1
+
+    def finish(self, result: int) -> Trace:
+        code = ";".join([*self.instructions, f"return {result}"])
+        return Trace(code, self.integers, self.reals, self.arrays)
+
+    def refusal(self, text: str) -> TypeError:
+        return refusal(TypeError, self.name, text)

@@ -1,0 +1,261 @@
+"""What a function gets in place of tensors. `operations` gives these classes their methods."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from tileattn._arguments import kind_of
+from tileattn._functions.tape import Tape
+
+# The dtypes of the core's expressions, in the order of promotion.
+BOOL, INT32, INT64, FLOAT32 = KINDS = ("bool", "int32", "int64", "float32")
+
+_OPERATIONS = "docs/programmable.md lists the operations, and a captured table can stand for others"
+
+
+def kind_for(dtype: Any) -> str:
+    """In which a function computes with values of a dtype of torch, NumPy or Python."""
+    name = str(getattr(dtype, "__name__", getattr(dtype, "name", dtype))).removeprefix("torch.")
+    if "float" in name:
+        return FLOAT32
+    if "int" in name:
+        return INT64 if name in ("int", "int64", "uint32", "uint64") else INT32
+    return name
+
+
+class Traced:
+    """A value for each score."""
+
+    tape: Tape
+    __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        name = function.__name__.removeprefix("special_").removesuffix(".default")
+        if name == "__getitem__":
+            return Captured(arguments[0])[arguments[1]]
+        torch = sys.modules["torch"]
+        if function is torch.where:
+            name = "choose"
+        elif isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+            # A torch.library.custom_op is traced through its Python implementation.
+            packet = getattr(function, "overloadpacket", function)
+            custom = torch._library.custom_ops.OPDEFS.get(packet._qualified_op_name)
+            if custom is not None:
+                return custom._init_fn(*arguments, **keywords)
+        return _call(name, arguments, keywords)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _call(name, arguments, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        name = function.__name__
+        return _call("choose" if name == "where" else name, arguments, keywords)
+
+    def __cupy_override_elementwise_kernel__(
+        self, ufunc: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
+        name = ufunc.name.removeprefix("cupy_")
+        return _call("choose" if name == "where" else name, arguments, keywords)
+
+    @property
+    def device(self) -> Any:
+        return self.tape.like.device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "tape":
+            raise AttributeError(name)
+        raise AttributeError(f"{self.tape.name} uses .{name}, which is unsupported; {_OPERATIONS}")
+
+    def __bool__(self) -> NoReturn:
+        raise self.tape.refusal(
+            " branches on a traced value, which stands for all scores at once. Write & for `and` "
+            "and for a chained comparison, | for `or`, ~ for `not`, where(condition, a, b) for "
+            "`if`, and minimum() or maximum() for min() or max(), from torch or NumPy"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise self.tape.refusal(
+            " passes a traced value to float() or to a function of `math`; use .float() or the "
+            "function of torch or NumPy, such as torch.exp for math.exp"
+        )
+
+    def __int__(self) -> NoReturn:
+        raise self.tape.refusal(" passes a traced value to int(); use .int()")
+
+    def __index__(self) -> NoReturn:
+        raise self.tape.refusal(
+            " uses a traced value as a Python integer, as an index of a list or in range(); "
+            "index a tensor instead, or tileattn.captured(array) for NumPy or CuPy"
+        )
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise self.tape.refusal(
+            " indexes a NumPy or CuPy array with a traced value, or converts that to one; "
+            "write tileattn.captured(array)[index], or use .astype()"
+        )
+
+
+class Scalar(Traced):
+    """The result of an instruction."""
+
+    shape = ()
+    ndim = 0
+
+    def __init__(self, tape: Tape, place: int, kind: str) -> None:
+        self.tape, self.place, self.kind = tape, place, kind
+
+    @property
+    def dtype(self) -> Any:
+        is_torch = hasattr(self.tape.like, "requires_grad")
+        return getattr(sys.modules["torch" if is_torch else "numpy"], self.kind)
+
+    def __getitem__(self, index: Any) -> Scalar:
+        for part in index if isinstance(index, tuple) else (index,):
+            if part is not None and part is not Ellipsis:
+                raise self.tape.refusal(" indexes or unpacks a traced value, which has no axes")
+        return self
+
+
+class Vector(Traced):
+    """Values along one axis. Each operation is repeated for each of them."""
+
+    def __init__(self, tape: Tape, elements: list[Scalar]) -> None:
+        self.tape, self.elements = tape, elements
+
+
+class Captured:
+    """An array that a mask or score function can index: see `tileattn.captured`."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        indices = index if isinstance(index, tuple) else (index,)
+        tape = tape_of(indices)
+        if tape is not None:
+            return Slice(tape, self.array, [None] * len(self.array.shape))[index]
+        part = self.array[index]
+        return Captured(part) if part.shape else part
+
+
+class Slice(Traced):
+    """A captured array with indices for some of its axes, and None for the others."""
+
+    def __init__(self, tape: Tape, array: Any, indices: list[Scalar | None]) -> None:
+        self.tape, self.array, self.indices = tape, array, indices
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape[axis] for axis in self._open_axes())
+
+    def __getitem__(self, index: Any) -> Any:
+        axes, indices = self._open_axes(), list(self.indices)
+        parts: list[Any] = []
+        given = index if isinstance(index, tuple) else (index,)
+        for part in given:
+            parts += [slice(None)] * (len(axes) - len(given) + 1) if part is Ellipsis else [part]
+        if len(parts) > len(axes):
+            shape = tuple(self.array.shape)
+            raise self.tape.refusal(f" gives an array of shape {shape} too many indices")
+        for axis, part in zip(axes, parts, strict=False):
+            if not isinstance(part, slice):
+                indices[axis] = scalar_of(self.tape, part)
+            elif part.start is not None or part.stop is not None or part.step is not None:
+                raise self.tape.refusal(" mixes a slice with traced indices; slice the array first")
+        known = [index for index in indices if index is not None]
+        if len(known) < len(indices):
+            return Slice(self.tape, self.array, indices)
+        return _load(self.tape, self.array, known)
+
+    def _open_axes(self) -> list[int]:
+        return [axis for axis, index in enumerate(self.indices) if index is None]
+
+
+def tape_of(operands: Sequence[Any]) -> Tape | None:
+    for operand in operands:
+        if isinstance(operand, Traced):
+            return operand.tape
+    return None
+
+
+def emit(word: str, kind: str, *operands: Scalar) -> Scalar:
+    tape = operands[0].tape
+    for operand in operands:
+        word = f"{word} {operand.place}"
+    return Scalar(tape, tape.add(word), kind)
+
+
+def lift(tape: Tape, value: Any) -> Scalar | Vector:
+    """From anything that a function may compute with."""
+    if isinstance(value, (Scalar, Vector)):
+        if value.tape is not tape:
+            raise tape.refusal(" uses a traced value that was kept from another call")
+        return value
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if isinstance(value, bool):
+        return Scalar(tape, tape.add("true" if value else "false"), BOOL)
+    if isinstance(value, int):
+        return Scalar(tape, tape.add_integer(value), INT32 if -(2**31) <= value < 2**31 else INT64)
+    if isinstance(value, float) or (torch is not None and isinstance(value, torch.SymFloat)):
+        return Scalar(tape, tape.add_real(value), FLOAT32)
+    if torch is not None and isinstance(value, torch.SymInt):
+        return Scalar(tape, tape.add_integer(value), INT32)
+    if isinstance(value, Captured):
+        value = value.array
+    if not hasattr(value, "shape"):
+        raise tape.refusal(f" has {kind_of(value)} where it needs a number or a traced value")
+    if len(value.shape) == 0:
+        is_number = numpy is not None and isinstance(value, (numpy.generic, numpy.ndarray))
+        return lift(tape, value.item()) if is_number else _load(tape, value, [])
+    if len(value.shape) > 1:
+        raise tape.refusal(f" computes with an array of shape {tuple(value.shape)}; index it first")
+    row = value if isinstance(value, Slice) else Slice(tape, value, [None])
+    elements = [row[index] for index in range(row.shape[0])]
+    return elements[0] if len(elements) == 1 else Vector(tape, elements)
+
+
+def scalar_of(tape: Tape, value: Any) -> Scalar:
+    lifted = lift(tape, value)
+    if isinstance(lifted, Vector):
+        raise tape.refusal(
+            f" has {len(lifted.elements)} values where it needs one; index them, or reduce them "
+            "with any(), all() or sum()"
+        )
+    return lifted
+
+
+def _load(tape: Tape, array: Any, indices: list[Scalar]) -> Scalar:
+    kind = kind_for(array.dtype)
+    if kind not in KINDS:
+        raise tape.refusal(f" captures an array of dtype {kind}, but it must hold real numbers")
+    words = [f"load {tape.place_of(array)}", *[f"{index.place}" for index in indices]]
+    return Scalar(tape, tape.add(" ".join(words)), kind)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+
+def _call(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """A function of torch, NumPy or CuPy."""
+    if name in OPERATIONS:
+        return OPERATIONS[name](*arguments, **keywords)
+    operands: list[Any] = []
+    for argument in (*arguments, *keywords.values()):
+        operands += argument if isinstance(argument, (list, tuple)) else [argument]
+    tape = tape_of(operands)
+    assert tape is not None
+    raise tape.refusal(f" uses {name}, which is unsupported; {_OPERATIONS}")
