@@ -196,7 +196,7 @@ void classify_blocks(const Function& mask_mod, const View& keep, const View& ful
                      const ClassifyOptions& options) {
   const ClassifyProblem problem = check_classify(mask_mod, keep, full, options);
   if (keep.empty()) return;
-  static_cast<void>(problem);
+  cuda::classify_blocks(problem, options.stream);
 }
 
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs,

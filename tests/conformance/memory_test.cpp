@@ -209,6 +209,34 @@ TEST(Memory, IncrementHandsOutEachNumberOnce) {
   EXPECT_EQ(out, tabulate(kTickets + 1, [](u32 i) { return kUnwritten + i; }));
 }
 
+const Probe<> kReductions("reductions", {.threads = 32}, R"(
+    if (thread == 0) out[0] = out[1] = out[2] = out[3] = 0;
+    ptx::sync_block();
+    ptx::add_atomically(out_bytes, 0.5);
+    ptx::raise_atomically(out_bytes + 8, thread << 27);
+    if (thread < 4) ptx::store_global(out_bytes + 12 + thread, thread % 2 == 1);
+)");
+
+TEST(Memory, AllThreadsAddToADoubleAndRaiseAnUnsignedWord) {
+  constexpr u32 kHighWordOf16 = 0x40300000;
+  kReductions.expect({}, {0, kHighWordOf16, 31U << 27, 0x01000100});
+}
+
+const Probe<> kLoadUnchanging("load_unchanging", {}, R"(
+    const char* const own = in_bytes + 16 * thread;
+    const u64 pair = ptx::load_unchanging<8>(own, thread);
+    for (int i = 0; i < 2; ++i) out[4 * thread + i] = pair >> 32 * i;
+    out[4 * thread + 2] = ptx::load_unchanging<4>(own + 8, thread);
+    out[4 * thread + 3] = ptx::load_unchanging<2>(own + 12, thread) |
+                          ptx::load_unchanging<1>(own + 14, thread) << 16 |
+                          ptx::load_unchanging<1>(own + 15, thread) << 24;
+)");
+
+TEST(Memory, LoadUnchangingReadsEachWidth) {
+  const Words in = distinct_words(kWarpWords);
+  kLoadUnchanging.expect(in, in);
+}
+
 const Probe<> kWrapping("wrapping", {.threads = 32}, R"(
     if (thread == 0) {
       for (int i = 1; i < out_count; ++i) out[i] = ptx::increment(out, 2);

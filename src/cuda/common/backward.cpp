@@ -252,9 +252,13 @@ void BackwardWorkspace::complete(Plan& plan, int early_heads, int side_sms) cons
     plan.launches.push_back(finish_keys(*this, shape));
   }
   if (shape.wants_d_sinks) plan.launches.push_back(sink_gradient(*this, shape));
-  if (!shape.wants_d_bias) return;
+  if (shape.wants_d_bias) add_bias_gradient(plan);
+  if (shape.captured_entries > 0) add_captured_gradients(plan);
+}
 
-  // The family is done with its scratch by now, so the partial sums take its place.
+// The family is done with its scratch by now, so the partial sums take its place.
+void BackwardWorkspace::add_bias_gradient(Plan& plan) const {
+  const ProblemShape& shape = plan.shape;
   const BiasAxes axes = split_bias_axes(shape, sm_count_);
   const PartialSums sums = sums_of_splits(shape, axes);
   plan.workspace_bytes += std::max<int64_t>(sums.bytes() - (end_ - scratch_at_), 0);

@@ -34,6 +34,8 @@ class BackwardWorkspace {
   device::DkvSplits splits;
 
  private:
+  void add_bias_gradient(Plan& plan) const;
+  void add_captured_gradients(Plan& plan) const;
   [[nodiscard]] char* at(const Call& call, std::int64_t offset) const;
 
   int sm_count_;

@@ -86,21 +86,15 @@ void add_block_lists(Plan& plan, const ListedTiles& tiles) {
                     tiles);
   const int threads = 32 * tiles.warps;
   const int64_t bitmap_bytes = device::round_up(tiles.B_r * tiles.B_c / threads, 32) / 8 * threads;
-  const int64_t slots = bitmap_slots(grids, bitmap_bytes);
+  const int64_t slots = tiles.reads_bitmaps ? bitmap_slots(grids, bitmap_bytes) : 0;
 
-  const auto take = [&](int64_t bytes) {
-    const auto start = device::round_up<int64_t>(
-        static_cast<int64_t>(std::max(plan.workspace_bytes, kWorkspaceHeaderBytes)), kLineBytes);
-    plan.workspace_bytes = start + bytes;
-    return start;
-  };
   constexpr int64_t kCodeBytes = sizeof(int);
-  const int64_t codes_at = take(grids.codes() * kCodeBytes);
+  const int64_t codes_at = plan.take_workspace(grids.codes() * kCodeBytes);
   const int64_t entries_at =
-      take((grids.codes() + grids.rows()) * int64_t{sizeof(device::ListEntry)});
-  const int64_t bitmaps_at = take(slots * bitmap_bytes);
+      plan.take_workspace((grids.codes() + grids.rows()) * int64_t{sizeof(device::ListEntry)});
+  const int64_t bitmaps_at = plan.take_workspace(slots * bitmap_bytes);
   const int columns = tiles.counts_visits ? grids.count * grids.blocks : 0;
-  const int64_t visits_at = take(columns * (grids.tiles + 1) * kCodeBytes);
+  const int64_t visits_at = plan.take_workspace(columns * (grids.tiles + 1) * kCodeBytes);
   const auto lists_in = [=](const Call& call) {
     return device::BlockLists{.entries = call.workspace() + entries_at,
                               .bitmaps = call.workspace() + bitmaps_at,

@@ -12,6 +12,7 @@ struct ListedTiles {
   int warps;                   ///< that divide the rows of a tile
   bool keeps_keys = false;     ///< its tiles are of keys, and its blocks of queries
   bool counts_visits = false;  ///< it needs BlockLists::earlier_visits
+  bool reads_bitmaps = true;   ///< or else it evaluates the function on partial blocks
 };
 
 /// Puts their launches before the plan's others, and their memory after the rest of its workspace.

@@ -1,6 +1,7 @@
 // What a plan is, and what a family of kernels does to take part in one.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <initializer_list>
@@ -46,6 +47,14 @@ inline constexpr int kLineBytes = 128;
 
 /// The kernels of a call, in order.
 struct Plan {
+  /// Adds so many bytes at the end of the workspace, and tells where they begin.
+  std::int64_t take_workspace(std::int64_t bytes) {
+    const auto start = device::round_up<std::int64_t>(
+        static_cast<std::int64_t>(std::max(workspace_bytes, kWorkspaceHeaderBytes)), kLineBytes);
+    workspace_bytes = start + bytes;
+    return start;
+  }
+
   ProblemShape shape;
   std::vector<Launch> launches = {};
 

@@ -140,12 +140,19 @@ ProblemShape shape_of(const BackwardProblem& problem) {
   shape.is_backward = true;
   shape.wants_d_bias = static_cast<bool>(problem.d_bias);
   shape.wants_d_sinks = static_cast<bool>(problem.d_sinks);
+  for (const auto& gradient : problem.d_captured) shape.captured_entries += entries_of(gradient);
   shape.batch_shares_bias = problem.bias && problem.bias.batch_stride == 0;
   if (const SummedGradient& d_bias = problem.d_bias) {
     shape.d_bias_sums = {d_bias.batch_stride == 0, d_bias.head_stride == 0, d_bias.row_stride == 0,
                          d_bias.key_stride == 0};
   }
   return shape;
+}
+
+std::int64_t entries_of(const std::optional<View>& view) {
+  if (!view) return 0;
+  return std::accumulate(view->shape.begin(), view->shape.end(), std::int64_t{1},
+                         std::multiplies{});
 }
 
 bool suits_tma(const Rows<const void>& rows) {

@@ -48,7 +48,8 @@ struct ProblemShape {
   bool is_backward = false;
   bool wants_d_bias = false;
   bool wants_d_sinks = false;
-  bool batch_shares_bias = false;  ///< known only of a backward pass
+  std::int64_t captured_entries = 0;  ///< whose gradients are wanted
+  bool batch_shares_bias = false;     ///< known only of a backward pass
   /// Whether the gradient of the bias is summed over batch, heads, queries and keys.
   std::array<bool, 4> d_bias_sums = {};
 
@@ -136,6 +137,9 @@ struct ProblemShape {
 
 ProblemShape shape_of(const Problem& problem);
 ProblemShape shape_of(const BackwardProblem& problem);
+
+/// 0 if there is no view.
+std::int64_t entries_of(const std::optional<View>& view);
 
 /// Whether no stride is negative, or 2^39 or more.
 bool suits_tma(const Rows<const void>& rows);

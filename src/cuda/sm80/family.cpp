@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/common/backward.hpp"
+#include "cuda/common/block_lists.hpp"
 #include "device/shared/ampere_rules.hpp"
 #include "util/text.hpp"
 
@@ -36,6 +37,7 @@ Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorks
                        const runtime::Gpu& gpu) {
   const bool by_keys = kept == Kept::keys;
   device::Variant variant = shape.checked_variant();
+  variant.listed = shape.wants_lists();
   variant.long_rows = !by_keys && shape.has_long_rows();
   const device::BackwardConfig config = backward_config(shape, kept, gpu);
   const TileGrid grid =
@@ -65,15 +67,27 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
     const BackwardWorkspace workspace(shape, gpu);
     plan.launches = {backward_launch(Kept::keys, shape, workspace, gpu),
                      backward_launch(Kept::queries, shape, workspace, gpu)};
-    return workspace.complete(plan);
+    workspace.complete(plan);
+    if (!shape.wants_lists()) return;
+    for (const Kept kept : {Kept::keys, Kept::queries}) {
+      const device::BackwardConfig config = backward_config(shape, kept, gpu);
+      const bool by_keys = kept == Kept::keys;
+      add_block_lists(plan, {.B_r = config.B_r,
+                             .B_c = config.B_c,
+                             .warps = (by_keys ? config.B_c : config.B_r) / 16,
+                             .keeps_keys = by_keys,
+                             .reads_bitmaps = false});
+    }
+    return;
   }
   const Footprint block = footprint(*plan.config, shape.features);
   const TileGrid grid = query_grid(shape, block.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);
   // Segments cost a GPU that is full several percent. Elsewhere they stand in for KV splits.
   device::Variant variant = shape.checked_variant();
-  variant.long_rows =
-      shape.has_long_rows() && !variant.invariant && grid.tiles() < 2 * gpu.sm_count;
+  variant.listed = shape.wants_lists();
+  variant.long_rows = shape.has_long_rows() && !variant.invariant && !variant.listed &&
+                      grid.tiles() < 2 * gpu.sm_count;
   const KernelSpec spec = forward_kernel(kForward, *plan.config, variant);
   plan.launches = {{spec, [=](const runtime::Kernel& kernel, const Call& call) {
                       const Problem& problem = call.problem;
@@ -85,6 +99,7 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                           .order = order};
                       kernel.launch(grid.tiles() * block.blocks_per_tile, &arguments, call.stream);
                     }}};
+  if (variant.listed) add_block_lists(plan, {block.B_r, block.B_c, block.threads / 32});
 }
 
 std::string AmpereFamily::broken_rule(const Config& config, const runtime::Gpu& gpu) const {

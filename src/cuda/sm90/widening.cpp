@@ -17,14 +17,10 @@ WidePool add_widening(Plan& plan, const runtime::Gpu& gpu) {
   const ProblemShape& shape = plan.shape;
   const int64_t rows = shape.widened_keys();
   if (rows == 0) return {};
-  WidePool pool{
-      .ranges_at = device::round_up<int64_t>(
-          static_cast<int64_t>(std::max(plan.workspace_bytes, kWorkspaceHeaderBytes)), kLineBytes),
-      .rows = static_cast<int>(rows)};
-  pool.keys_at = pool.ranges_at +
-                 device::round_up<int64_t>(shape.batch * sizeof(device::WideRange), kLineBytes);
+  WidePool pool{.ranges_at = plan.take_workspace(shape.batch * int64_t{sizeof(device::WideRange)}),
+                .rows = static_cast<int>(rows)};
   const int64_t head_bytes = (shape.dim + shape.dim_v) * size_of(shape.dtype);
-  plan.workspace_bytes = pool.keys_at + rows * shape.kv_heads * head_bytes;
+  pool.keys_at = plan.take_workspace(rows * shape.kv_heads * head_bytes);
 
   const int block_keys = plan.config->get_if<HopperConfig>()->B_c;
   const auto head_chunks = static_cast<int>(shape.key_bytes() / device::kChunkBytes);

@@ -9,7 +9,8 @@
 
 namespace tileattn::device {
 
-/// Has kHasSlope, of(words, score, Indices) and for_each_partial(words, score, Indices, f).
+/// Has kHasSlope, kPartials, of(words, score, Indices) and for_each_partial(words, score, Indices,
+/// f).
 struct ScoreMod;
 /// Has kOperations, keeps(words, Indices) and bounds(words, IndexRanges, most entries of a load).
 struct MaskMod;
@@ -69,6 +70,9 @@ struct Indices {
   int batch, head, position, query, key;
 };
 
+/// Of a load, for a quick look at intervals. The tables of a BlockMask need no more.
+inline constexpr int kFewEntries = 8;
+
 struct IndexRanges {
   __forceinline__ IndexRanges(Indices first, Indices last)
       : batch{first.batch, last.batch},
@@ -79,6 +83,19 @@ struct IndexRanges {
 
   ops::Interval<int> batch, head, position, query, key;
 };
+
+/// False if a quick look at intervals shows that the mask function hides all those scores.
+template <Element kElement, Variant kVariant>
+__forceinline__ bool may_keep_any(const ForwardProblem& problem,
+                                  const SequenceHead<kElement, kVariant>& head, Range queries,
+                                  Range keys) {
+  if constexpr (kVariant.mask_mod) {
+    const IndexRanges ranges(Indices::of(problem, head, queries.begin, keys.begin),
+                             Indices::of(problem, head, queries.end - 1, keys.end - 1));
+    return MaskModOf<kVariant>::bounds(functions_of(problem).words, ranges, kFewEntries).high;
+  }
+  return true;
+}
 
 struct SlopedScore {
   float score;
@@ -107,8 +124,8 @@ struct CapturedArray {
 
   /// The place of that entry in a contiguous array.
   template <class... Index>
-  [[nodiscard]] __forceinline__ i64 place_of(Index... indices) const {
-    i64 place = 0;
+  [[nodiscard]] __forceinline__ u32 place_of(Index... indices) const {
+    u32 place = 0;
     [[maybe_unused]] const u32* axis = words;
     ((axis += 2, place = place * axis[0] + ops::entry_of(indices, axis[0])), ...);
     return place;

@@ -12,8 +12,8 @@
 
 namespace tileattn::device {
 
-/// A derivative is with respect to q·k, or to the bias.
-enum class Wrt { product, bias };
+/// A derivative is with respect to q·k, to the bias, or to what score_mod gives.
+enum class Wrt { product, bias, result };
 
 template <Element kElement, Variant kVariant, class Scores>
 using BiasOperand =
@@ -58,7 +58,10 @@ class ScoreFunction {
     if constexpr (kVariant.mask == Mask::per_key) load_key_flags();
   }
 
-  __forceinline__ void apply_to(Scores& scores) const { apply<kVariant.softcap>(scores); }
+  __forceinline__ void apply_to(Scores& scores) const {
+    apply_built_in<kVariant.softcap>(scores);
+    apply_own(scores, [](int /*i*/, int /*j*/, float /*slope*/) {});
+  }
 
   /// The same, and returns the chain rule: f(i, j, x) is x times that score's derivative, which
   /// only score_mod can make negative. The scale is left for when the gradients' sums are complete.
@@ -67,27 +70,43 @@ class ScoreFunction {
     constexpr bool kHasSlopes = kVariant.softcap && kWrt == Wrt::product;
     Scores slopes;
     if constexpr (kHasSlopes) slopes = cap_with_slopes(scores);
-    apply<kVariant.softcap && !kHasSlopes>(scores, [&](int i, int j, float slope) {
+    apply_built_in<kVariant.softcap && !kHasSlopes>(scores);
+    apply_own(scores, [&](int i, int j, float slope) {
       slopes(i, j) = kHasSlopes ? slopes(i, j) * slope : slope;
     });
     return [slopes](int i, int j, float x) {
       // The slope of a hidden score may be anything.
-      if constexpr (has_function_slope<kVariant>()) return x == 0 ? 0 : x * slopes(i, j);
+      if constexpr (has_function_slope<kVariant>() && kWrt != Wrt::result)
+        return x == 0 ? 0 : x * slopes(i, j);
       return kHasSlopes ? x * slopes(i, j) : x;
     };
+  }
+
+  /// Calls f(i, j, load, array, entry, partial) for each float that score_mod loads for each score.
+  template <class F>
+  __forceinline__ void for_each_partial(Scores& products, F f) const {
+    apply_built_in<kVariant.softcap>(products);
+    for_each_entry<Scores>([&](int i, int j) {
+      ScoreModOf<kVariant>::for_each_partial(functions_of(problem_).words, products(i, j),
+                                             indices_of(i, j),
+                                             [&](auto... partial) { f(i, j, partial...); });
+    });
+  }
+
+  /// apply_to() does this itself, unless the kernel is listed.
+  __forceinline__ void apply_mask_mod(Scores& scores) const {
+    KeptScores<Scores> kept;
+    kept.template evaluate<false>([&](int row, int column) {
+      return MaskModOf<kVariant>::keeps(functions_of(problem_).words, corner_.moved(row, column));
+    });
+    kept.hide_others(scores);
   }
 
  private:
   static_assert(Scores::kColumns < 8 * 32 || kVariant.mask != Mask::per_key);
 
   template <bool kCaps>
-  __forceinline__ void apply(Scores& scores) const {
-    apply<kCaps>(scores, [](int /*i*/, int /*j*/, float /*slope*/) {});
-  }
-
-  /// Calls keep_slope(i, j, slope) with the derivatives of score_mod.
-  template <bool kCaps, class KeepSlope>
-  __forceinline__ void apply(Scores& scores, KeepSlope keep_slope) const {
+  __forceinline__ void apply_built_in(Scores& scores) const {
     const auto distance = static_cast<float>(diagonal_ + Scores::row(0) - Scores::column(0));
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -105,21 +124,23 @@ class ScoreFunction {
           const int step = Scores::row(i, 0) - Scores::column(j, 0);
           score = ptx::fma(-slope_, ptx::abs(distance + static_cast<float>(step)), score);
         }
-        if constexpr (kVariant.score_mod) {
-          const auto result =
-              ScoreModOf<kVariant>::of(functions_of(problem_).words, score, indices_of(i, j));
-          score = result.score;
-          keep_slope(i, j, result.slope);
-        }
       }
     }
-    if constexpr (kVariant.mask_mod && !kVariant.listed) {
-      KeptScores<Scores> kept;
-      kept.template evaluate<false>([&](int row, int column) {
-        return MaskModOf<kVariant>::keeps(functions_of(problem_).words, corner_.moved(row, column));
+  }
+
+  /// The caller's score_mod and masks. It calls keep_slope(i, j, slope) with the first's
+  /// derivatives.
+  template <class KeepSlope>
+  __forceinline__ void apply_own(Scores& scores, KeepSlope keep_slope) const {
+    if constexpr (kVariant.score_mod) {
+      for_each_entry<Scores>([&](int i, int j) {
+        const auto result =
+            ScoreModOf<kVariant>::of(functions_of(problem_).words, scores(i, j), indices_of(i, j));
+        scores(i, j) = result.score;
+        keep_slope(i, j, result.slope);
       });
-      kept.hide_others(scores);
     }
+    if constexpr (kVariant.mask_mod && !kVariant.listed) apply_mask_mod(scores);
     if constexpr (kVariant.mask == Mask::per_score) hide(scores, mask_);
     if constexpr (kVariant.mask == Mask::per_key) hide_keys(scores);
   }

@@ -53,7 +53,9 @@ class RecomputedSoftmax {
   __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask,
                                   Scores* signed_p = nullptr) const {
     const auto hide = [&] {
-      if (needs_mask) mask<kVariant>(scores, sequence_, first_query_, first_key_);
+      if (!needs_mask) return;
+      mask<kVariant>(scores, sequence_, first_query_, first_key_);
+      if constexpr (kVariant.listed) score_function_.apply_mask_mod(scores);
     };
     return apply_masked(scores, stats, hide, signed_p);
   }

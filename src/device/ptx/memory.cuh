@@ -109,6 +109,15 @@ __forceinline__ u32 increment(u32* counter, u32 last = ~0U) {
   return before;
 }
 
+__forceinline__ void add_atomically(char* address, double term) {
+  asm volatile("red.relaxed.gpu.global.add.f64 [%0], %1;" ::"l"(address), "d"(term) : "memory");
+}
+
+/// Raises an unsigned word to `least`.
+__forceinline__ void raise_atomically(char* address, u32 least) {
+  asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(address), "r"(least) : "memory");
+}
+
 __forceinline__ void store_global(char* address, const Chunk& chunk) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(chunk.pairs[0]),
                "r"(chunk.pairs[1]), "r"(chunk.pairs[2]), "r"(chunk.pairs[3])

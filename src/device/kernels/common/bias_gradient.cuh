@@ -1,25 +1,20 @@
 // The gradient of the bias: dS, made anew and summed over the axes along which it is broadcast.
 //
 // Roles     A block has a tile of the gradient, and visits the tiles of scores that add to it, or a
-//           split of them. A warp has 16 of their queries. The head dim goes by in slices, so one
-//           kernel serves all.
-// Shared    [ Q ][ K ][ dO ][ V ], and at the end the sums
-// Barriers  Three a slice: the tiles are free, they have arrived, and hidden keys are cleared.
-//           Other blocks fill the waits.
+//           split of them. The rest is as in score_gradients.cuh.
+// Shared    At the end it holds the sums.
 #pragma once
 
-#include "device/attention/query_tile.cuh"
-#include "device/attention/softmax_backward.cuh"
-#include "device/attention/visible_keys.cuh"
-#include "device/tile/copy.cuh"
-#include "device/tile/gemm.cuh"
+#include "device/kernels/common/score_gradients.cuh"
 
 namespace tileattn::device {
 
 template <BackwardConfig kConfig, Variant kVariant>
-class BiasGradient {
-  static_assert(kVariant.batching == Batching::dense || kVariant.windowed,
-                "a tile may begin before the range of keys, which needs a mask");
+class BiasGradient : ScoreGradients<kConfig.element, kVariant> {
+  using Base = ScoreGradients<kConfig.element, kVariant>;
+  using Base::kTile, Base::problem_, Base::warp_row_;
+  using Tile = typename Base::Tile;
+  using Scores = typename Base::Scores;
 
  public:
   using Arguments = BiasGradientArguments;
@@ -64,16 +59,7 @@ class BiasGradient {
 
  private:
   static constexpr Element kElement = kConfig.element;
-  static constexpr int kTile = Arguments::kTile;
-  static constexpr int kWarpQueries = 16;
   static constexpr int kSumsPerRow = kTile + 8;  // which spreads a warp's stores over the banks
-
-  using Tile = QueryTile<kElement, kVariant>;
-  using Layout = TileLayout<kElement, kTile, kTile>;
-  using Scores = Accumulator<kWarpQueries, kTile>;
-  using Hidden = MaskedKeys<kElement, kVariant, kTile, kThreads>;
-
-  enum Input { q, k, d_out, v };
 
   /// The entries that the tile's rows or columns become: one for each that exists, or one for all.
   struct Side {
@@ -90,9 +76,7 @@ class BiasGradient {
   };
 
   explicit __forceinline__ BiasGradient(const Arguments& arguments)
-      : arguments_(arguments),
-        problem_(arguments.problem),
-        warp_row_(static_cast<int>(warp()) * kWarpQueries) {
+      : Base(arguments.problem), arguments_(arguments) {
     sums_.clear();
   }
 
@@ -117,64 +101,9 @@ class BiasGradient {
   }
 
   __forceinline__ void add(const Tile& tile, int first_key) {
-    const ForwardProblem& forward = problem_.forward;
-    const Range seen = tile.sequence(forward).template seen_by_any<kVariant>(
-        {tile.first_query, tile.first_query + kTile});
-    if (!seen.from(first_key).meets({0, kTile})) return;
-
-    start_copies(tile, first_key, 0);  // first, so that all loads are in flight together
-    const int first_query = tile.first_query + warp_row_;
-    const RecomputedSoftmax<kElement, kVariant, Scores, Wrt::bias, true> softmax(
-        problem_, tile, first_query, first_key);
-    const Hidden hidden(forward, tile, first_key, {tile.first_query, tile.first_query + kTile});
-    const StatsInRegisters<Scores> stats(problem_.stats,
-                                         problem_.stats.first_record(tile, tile.head), first_query);
-    Scores scores;
-    Scores gradients;
-    scores.clear();
-    gradients.clear();
-    for (int column = 0; column < max_of(forward.dim, forward.dim_v); column += kTile) {
-      if (column > 0) start_copies(tile, first_key, column);
-      await_copies(hidden);
-      multiply(scores, q, k);         // S = Q Kᵀ
-      multiply(gradients, d_out, v);  // dP = dO Vᵀ
-    }
-    softmax.apply_to(scores, stats, true);
-    differentiate<kVariant>(gradients, scores, stats, forward);
-    for_each_entry<Scores>([&](int i, int j) { sums_(i, j) += gradients(i, j); });
-  }
-
-  __forceinline__ void start_copies(const Tile& tile, int first_key, int column) const {
-    const ForwardProblem& forward = problem_.forward;
-    const auto copy = [&](Input to, const Tensor<const char>& from, int head, int row,
-                          const auto& rows, int dim) {
-      TileCopy<Layout, kTile, kThreads, const char>(
-          tile_of(to), from.at(tile.batch, head, row) + bytes_of(kElement, column), from.row_stride)
-          .template load<true>(rows, Below{dim - column});
-    };
-    const Range queries = Range{0, forward.whole.queries}.from(tile.first_query);
-    const VisibleKeys keys(forward, tile, first_key);
-    const int kv_head = tile.kv_head(forward);
-    const int key_row = tile.first_key_row() + first_key;
-    ptx::sync_block();
-    copy(q, problem_.q, tile.head, tile.first_query, queries, forward.dim);
-    copy(k, problem_.k, kv_head, key_row, keys, forward.dim);
-    copy(d_out, problem_.d_out, tile.head, tile.first_query, queries, forward.dim_v);
-    copy(v, problem_.v, kv_head, key_row, keys, forward.dim_v);
-  }
-
-  static __forceinline__ void await_copies(const Hidden& hidden) {
-    ptx::wait_for_copies<0>();
-    ptx::sync_block();
-    hidden.clear(tile_of(k));
-    hidden.clear(tile_of(v));
-    ptx::sync_block();
-  }
-
-  __forceinline__ void multiply(Scores& products, Input of_queries, Input of_keys) const {
-    Gemm<kElement, kTile, 16, false>::into(
-        products, as_left<kWarpQueries>(tile_of(of_queries).from_row(warp_row_)),
-        as_right_transposed(tile_of(of_keys)));
+    this->template recompute<Wrt::bias>(tile, first_key, [&](const Scores&, const Scores& d_s) {
+      for_each_entry<Scores>([&](int i, int j) { sums_(i, j) += d_s(i, j); });
+    });
   }
 
   /// Folds the tile's rows or columns, if those axes are summed too.
@@ -216,16 +145,11 @@ class BiasGradient {
     return sum;
   }
 
-  static __forceinline__ SharedTile<Layout> tile_of(Input input) {
-    return {ptx::shared_memory() + input * Layout::kBytes};
-  }
   static __forceinline__ u32 sum_at(u32 row, u32 column) {
     return ptx::shared_memory() + (row * kSumsPerRow + column) * sizeof(float);
   }
 
   const Arguments& arguments_;
-  const BackwardProblem& problem_;
-  int warp_row_;
   Scores sums_;
 };
 

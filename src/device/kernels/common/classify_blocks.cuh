@@ -50,9 +50,7 @@ class ClassifyBlocks {
   static constexpr int kKeys = kConfig.B_c;
   static constexpr int kWarpRows = (kKeepsKeys ? kKeys : kQueries) / kConfig.warps;
   static constexpr int kMostUnrolledOperations = 96;
-  /// The tables of a BlockMask decide most blocks, which spares them a scan of larger ranges.
-  static constexpr int kFewEntries = 8;
-  static constexpr int kMostEntries = 1024;
+  static constexpr int kMostEntries = 1024;  // of a load, if a quick look decides nothing
 
   using Mask = MaskModOf<kVariant>;
   using Scores = typename OneOf<kKeepsKeys, Transposed<Accumulator<kWarpRows, kQueries>>,

@@ -84,7 +84,21 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
               tile.first_key + this->own_row() + kConfig.warp_rows},
         blocks_(problem.splits.blocks_of<kQueries>(
             tile.split, blocks_meeting<kQueries>(sequence().template seeing_any<kVariant>(
-                            {tile.first_key, tile.first_key + kConfig.B_c})))) {}
+                            {tile.first_key, tile.first_key + kConfig.B_c})))) {
+    if constexpr (kVariant.listed) blocks_ = {0, list().size()};
+  }
+
+  [[nodiscard]] __forceinline__ BlockList list() const {
+    return {functions_of(problem_.forward).of_keys, tile_.batch, tile_.head,
+            tile_.first_key / kConfig.B_c};
+  }
+
+  /// A listed kernel walks its list as if that were all the queries. This gives the true ones.
+  [[nodiscard]] __forceinline__ Step resolved(Step step) const {
+    if constexpr (kVariant.listed)
+      step.first_query = list()[step.first_query / kQueries].block * kQueries;
+    return step;
+  }
 
   template <bool kMakesDv, bool kMakesDk>
   __forceinline__ void make() const {
@@ -98,10 +112,16 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     auto next_q = this->copier(this->pair_in(0).first, problem_.q, last_queries);
     auto next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, last_queries);
     const auto copy_step = [&](int /*index*/, int stage) {
-      const Below queries{sequence().queries - copied.first_query};
+      const Step own = resolved(copied);
+      if constexpr (kVariant.listed) {
+        const ampere::Rows rows{tile_.batch, tile_.head + own.head, own.first_query};
+        next_q = this->copier(this->pair_in(0).first, problem_.q, rows);
+        next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, rows);
+      }
+      const Below queries{sequence().queries - own.first_query};
       this->copy(this->pair_in(stage).first, next_q, queries, forward.dim);
       this->copy(this->pair_in(stage).second, next_d_out, queries, forward.dim_v);
-      copy_stats(copied, stage);
+      copy_stats(own, stage);
       const bool came_round = copied.advance(heads);
       next_q.move_bytes(stride_of_step(problem_.q, came_round));
       next_d_out.move_bytes(stride_of_step(problem_.d_out, came_round));
@@ -132,7 +152,9 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
 
     this->template walk<kMakesDk>(steps, copy_step, [&](int /*index*/, int stage) {
       if constexpr (kConfig.stages == 1) this->await_copies();
-      const Range queries{step.first_query, step.first_query + kQueries};
+      const Range queries{resolved(step).first_query, resolved(step).first_query + kQueries};
+      bool needs_mask = !unmasked.covers(queries);
+      if constexpr (kVariant.listed) needs_mask = !list()[step.first_query / kQueries].is_full();
       const int head_index = step.head;
       step.advance(heads);
       if (Base::kWorksAlone && !seeing.meets(queries)) return;
@@ -145,7 +167,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
         const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head, first_query,
                                                                     keys_.begin);
         scores.held = this->dot(k, q);  // Sᵀ = K Qᵀ
-        const Scores p = softmax.apply_to(scores, stats, !unmasked.covers(queries));
+        const Scores p = softmax.apply_to(scores, stats, needs_mask);
         if constexpr (!kMakesDk) hand_over(scores);
         this->accumulate(d_v, p.held, d_out);  // dV += Pᵀ dO
       }

@@ -30,8 +30,9 @@ class AmpereBackwardQueries
     const Tile tile(forward, arguments.order[ptx::block_index()], kConfig.B_r);
     if (tile.is_empty()) return;
     const Range queries{tile.first_query, tile.first_query + kConfig.B_r};
-    const Range blocks =
+    Range blocks =
         blocks_meeting<kKeys>(tile.sequence(forward).template seen_by_any<kVariant>(queries));
+    if constexpr (kVariant.listed) blocks = {0, list_of(forward, tile).size()};
     // The dQ of a query that sees nothing is zero already.
     if (blocks.end > blocks.begin) AmpereBackwardQueries(arguments.problem, tile).visit(blocks);
   }
@@ -50,17 +51,26 @@ class AmpereBackwardQueries
   __forceinline__ AmpereBackwardQueries(const BackwardProblem& problem, const Tile& tile)
       : Base(problem, warp()), tile_(tile) {}
 
+  static __forceinline__ BlockList list_of(const ForwardProblem& forward, const Tile& tile) {
+    return {functions_of(forward).of_queries, tile.batch, tile.head,
+            tile.first_query / kConfig.B_r};
+  }
+
+  /// The `blocks` of a listed kernel are the places in its list.
   __forceinline__ void visit(Range blocks) const {
     const ForwardProblem& forward = problem_.forward;
     const int steps = blocks.end - blocks.begin;
-    const auto first_key = [&](int step) { return (blocks.begin + step) * kKeys; };
+    const auto first_key = [&](int step) {
+      if constexpr (kVariant.listed) return list_of(forward, tile_)[step].block * kKeys;
+      return (blocks.begin + step) * kKeys;
+    };
     const ampere::Rows last_keys{tile_.batch, tile_.kv_head(forward),
                                  tile_.first_key_row() + first_key(steps - 1)};
     auto next_k = this->copier(this->pair_in(0).first, problem_.k, last_keys);
     auto next_v = this->copier(this->pair_in(0).second, problem_.v, last_keys);
     const auto copy_next = [&](auto to, auto& next, int step, int dim) {
       this->copy(to, next, VisibleKeys(forward, tile_, first_key(step)), dim);
-      next.move(-kKeys);
+      next.move(kVariant.listed ? first_key(max_of(step - 1, 0)) - first_key(step) : -kKeys);
     };
     const auto copy_v = [&](int step, int stage) {
       copy_next(this->pair_in(stage).second, next_v, step, forward.dim_v);
@@ -107,7 +117,9 @@ class AmpereBackwardQueries
       const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, tile_, first_query,
                                                                   keys.begin + this->part_row());
       Scores scores = this->dot(q, k);  // S = Q Kᵀ
-      softmax.apply_to(scores, stats, !unmasked.covers(keys));
+      bool needs_mask = !unmasked.covers(keys);
+      if constexpr (kVariant.listed) needs_mask = !list_of(forward, tile_)[step].is_full();
+      softmax.apply_to(scores, stats, needs_mask);
       if constexpr (!kTakeTurns) gradients = this->dot(d_out, v);  // dP = dO Vᵀ
       differentiate<kVariant>(gradients, scores, stats, forward);
       this->accumulate(d_q, gradients, k);  // dQ += dS K

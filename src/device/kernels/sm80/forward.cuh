@@ -50,8 +50,12 @@ class AmpereForward {
     for (bool is_retry = false;; is_retry = true) {
       SegmentStorage storage;
       AmpereForward kernel(arguments, tile, blocks, is_retry, storage, scalars);
-      if (blocks.end > blocks.begin) {
-        kernel.attend({blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
+      if constexpr (kVariant.listed) {
+        kernel.attend(ListedWalk({functions_of(arguments.problem).of_queries, tile.batch, tile.head,
+                                  tile.first_query / kQueries}));
+      } else if (blocks.end > blocks.begin) {
+        kernel.attend(KeyWalk<kVariant, kKeys>{
+            blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});
       }
       if (kernel.write()) return;
     }
@@ -109,6 +113,26 @@ class AmpereForward {
 
   __forceinline__ void attend(KeyWalk<kVariant, kKeys> walk) {
     const int block = walk.first_block();
+    const auto q = begin(block);
+    step<Block::first>(q, block, !walk.unmasked.holds(block));
+    walk.for_each_later_block_by_phase([&](int later) { step<Block::masked>(q, later, true); },
+                                       [&](int later) { step<Block::plain>(q, later, false); });
+  }
+
+  __forceinline__ void attend(ListedWalk walk) {
+    next_ = walk.list[walk.first_block()];
+    const auto q = begin(next_.block);
+    walk.for_each_block([&](int place) {
+      const ListEntry entry = next_;
+      next_ = place > 0 ? walk.list[place - 1] : ListEntry{-1};
+      mask_ = {functions_of(arguments_.problem).of_queries, entry.code, warp_row_ / kWarpQueries};
+      if (!kEager && place < walk.first_block()) copy_k<Block::masked>(entry.block);
+      step<Block::masked>(q, entry.block, false);
+    });
+  }
+
+  /// Gives the warp's queries, once they and the first keys have arrived.
+  __forceinline__ auto begin(int block) {
     copy_q();
     copy_k<Block::first>(block);
     if constexpr (kVariant.fp8 == Fp8::qkv) {
@@ -116,17 +140,13 @@ class AmpereForward {
       QCopy::widen(q_tile());
     }
     await_copy(k_tile());
-    const auto q = q_operand();
-
-    step<Block::first>(q, block, !walk.unmasked.holds(block));
-    walk.for_each_later_block_by_phase([&](int later) { step<Block::masked>(q, later, true); },
-                                       [&](int later) { step<Block::plain>(q, later, false); });
+    return q_operand();
   }
 
   template <Block kBlock, class Q>
   __forceinline__ void step(const Q& q, int block, bool needs_mask) {
     if constexpr (kBlock != Block::first) {
-      if constexpr (!kEager) copy_k<kBlock>(block);
+      if constexpr (!kEager && !kVariant.listed) copy_k<kBlock>(block);
       await_copy(k_tile());
     }
     if constexpr (kEager) copy_v<kBlock>(block);
@@ -140,7 +160,12 @@ class AmpereForward {
     score_function.apply_to(scores);
     if constexpr (!kEager) copy_v<kBlock>(block);
     await_copy(v_tile());
-    if (kEager && block > last_block_) copy_k<Block::plain>(block - 1);
+    if constexpr (kVariant.listed) {
+      if (kEager && next_.block >= 0) copy_k<Block::masked>(next_.block);
+      mask_.apply_to(scores, arguments_.problem, tile_, first_warp_query(), block * kKeys);
+    } else if (kEager && block > last_block_) {
+      copy_k<Block::plain>(block - 1);
+    }
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
     if (kBlock != Block::first && Segments::begin_with(block)) [[unlikely]] {
       segments_.add(softmax_, output_, LocalSegments<Output>(storage_));
@@ -179,6 +204,9 @@ class AmpereForward {
     if constexpr (kVariant.paged) {
       copy_from_cache<kThreads, kAsync>(k_tile(), arguments_.k, arguments_.problem, tile_,
                                         block * kKeys, columns(arguments_.problem.dim));
+    } else if constexpr (kVariant.listed) {
+      auto copy = kv_copy(k_tile(), arguments_.k, block, 0);
+      copy_next<true>(copy, arguments_.problem.dim, block);
     } else {
       copy_next<kBlock == Block::first>(k_copy_, arguments_.problem.dim, block);
     }
@@ -191,6 +219,9 @@ class AmpereForward {
       own_columns.data += bytes_of(kKvElement, first_column());
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
+    } else if constexpr (kVariant.listed) {
+      auto copy = kv_copy(v_tile(), arguments_.v, block, first_column());
+      copy_next<true>(copy, value_columns(), block);
     } else {
       copy_next<kBlock == Block::first || (kBlock == Block::masked && kVariant.windowed)>(
           v_copy_, value_columns(), block);
@@ -276,6 +307,8 @@ class AmpereForward {
   int warp_row_;  // the warp's first row within the tile
   int last_block_;
   bool is_retry_;
+  ListEntry next_;  // of a listed walk; its block is -1 at the end
+  ListedMask<Scores, kConfig.n_warps> mask_;
   KvCopy<KLayout> k_copy_;
   KvCopy<VLayout> v_copy_;
   const HeadScalars<kVariant>& scalars_;

@@ -61,6 +61,17 @@ inline u32 increment(u32* counter, u32 last = ~0U, emulator::Site site = {}) {
   return emulator::increment(counter, last, site);
 }
 
+// No other thread runs between a load and a store.
+inline void add_atomically(char* address, double term, emulator::Site site = {}) {
+  const double sum = bit_cast<double>(load_bits<8>(address, site)) + term;
+  emulator::store_global(address, &sum, sizeof sum, site);
+}
+
+inline void raise_atomically(char* address, u32 least, emulator::Site site = {}) {
+  const u32 larger = max_of(load_bits<4>(address, site), least);
+  emulator::store_global(address, &larger, sizeof larger, site);
+}
+
 inline void store_global(char* address, const Chunk& chunk, emulator::Site site = {}) {
   emulator::store_global(address, &chunk, sizeof chunk, site);
 }
