@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,7 @@ def trace_mask(name: str, mask_mod: MaskMod, like: Any) -> Trace:
     tape = Tape(name, like)
     if not callable(mask_mod):
         raise wrong_type(name, mask_mod, "a function of (b, h, p, j) or None")
-    trace = tape.finish(scalar_of(tape, mask_mod(*_indices(tape))).place)
+    trace = tape.finish(_result_of(mask_mod, tape).place)
     return trace._replace(arrays=[x.detach() if _requires_grad(x) else x for x in trace.arrays])
 
 
@@ -37,7 +38,7 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
     tape = Tape("score_mod", like)
     if not callable(score_mod):
         raise wrong_type("score_mod", score_mod, "a function of (score, b, h, p, j) or None")
-    result = scalar_of(tape, score_mod(Scalar(tape, tape.add("score"), FLOAT32), *_indices(tape)))
+    result = _result_of(score_mod, tape, Scalar(tape, tape.add("score"), FLOAT32))
     # Booleans are left for the core to refuse, since they were surely meant as a mask.
     trace = tape.finish(result.place if result.kind == BOOL else cast(result, FLOAT32).place)
     # On a GPU a CPU's 0-d tensor is read as a number, which would have no gradient.
@@ -45,8 +46,16 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
     return trace._replace(arrays=arrays)
 
 
-def _indices(tape: Tape) -> list[Scalar]:
-    return [Scalar(tape, tape.add(word), INT32) for word in ("batch", "head", "position", "key")]
+def _result_of(function: Callable[..., Any], tape: Tape, *score: Scalar) -> Scalar:
+    indices = [Scalar(tape, tape.add(word), INT32) for word in ("batch", "head", "position", "key")]
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is None or not compiler.is_dynamo_compiling():
+        return scalar_of(tape, function(*score, *indices))
+    from tileattn._functions.dynamo import TupleIndexing
+
+    with TupleIndexing():
+        result = function(*score, *indices)
+    return scalar_of(tape, result)
 
 
 def _requires_grad(array: Any) -> bool:
