@@ -196,7 +196,7 @@ void classify_blocks(const Function& mask_mod, const View& keep, const View& ful
                      const ClassifyOptions& options) {
   const ClassifyProblem problem = check_classify(mask_mod, keep, full, options);
   if (keep.empty()) return;
-  static_cast<void>(problem);
+  if (problem.device.kind == Device::Kind::cpu) cpu::classify_blocks(problem);
 }
 
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs,

@@ -1,6 +1,7 @@
 target_sources(tileattn PRIVATE
-  backend.cpp backward_schedule.cpp dispatch.cpp gradient_sums.cpp schedule.cpp sequences.cpp
-  simd/append.cpp simd/merge.cpp)
+  backend.cpp backward_schedule.cpp captured_gradient.cpp captured_loads.cpp classify.cpp
+  dispatch.cpp gradient_sums.cpp interpreter.cpp interval_evaluator.cpp mask_mod.cpp
+  operation_kernels.cpp schedule.cpp score_mod.cpp sequences.cpp simd/append.cpp simd/merge.cpp)
 
 # Builds the kernels into the namespace tileattn::cpu::<isa>, as a part of `target`. The other
 # arguments are compiler flags.

@@ -3,8 +3,10 @@
 #include <optional>
 
 #include "cpu/backward_schedule.hpp"
+#include "cpu/captured_gradient.hpp"
 #include "cpu/gradient_sums.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/score_mod.hpp"
 #include "util/threads.hpp"
 
 namespace tileattn::cpu {
@@ -23,10 +25,14 @@ void backward(const BackwardProblem& problem, const InstructionSet& isa, int max
   std::optional<GradientSums> d_sinks;
   if (problem.d_bias) d_bias.emplace(problem, problem.d_bias);
   if (problem.d_sinks) d_sinks.emplace(problem, problem.d_sinks);
+  for (const std::optional<View>& gradient : problem.d_captured) {
+    if (gradient) CapturedGradient::clear(*gradient);
+  }
 
   if (problem.kv_heads > 0) {
     const InstructionSet kernels = kernels_for(isa, problem.dtype);
-    BackwardSchedule schedule(problem, kernels, d_bias && d_bias->is_shared(), max_threads);
+    const bool shares_sums = (d_bias && d_bias->is_shared()) || has_captured_gradients(problem);
+    BackwardSchedule schedule(problem, kernels, shares_sums, max_threads);
     run_on_threads(schedule.threads(), [&] {
       const DefaultFloatingPointMode mode;
       Claim claim(schedule);

@@ -18,6 +18,9 @@ void attention(const Problem& problem, const InstructionSet& isa = instruction_s
 void backward(const BackwardProblem& problem, const InstructionSet& isa = instruction_set(),
               int max_threads = thread_count());
 
+/// The problem must have blocks.
+void classify_blocks(const ClassifyProblem& problem);
+
 void merge(const MergeProblem& problem);
 
 /// Runs on this thread. The problem must not be empty.

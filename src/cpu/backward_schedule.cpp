@@ -1,6 +1,7 @@
 #include "cpu/backward_schedule.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <mutex>
 
 #include "device/shared/types.hpp"
@@ -18,14 +19,14 @@ constexpr std::int64_t kMaxUnsharedSums = 1 << 20;
 }  // namespace
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, const InstructionSet& kernels,
-                                   bool shares_bias, int max_threads)
+                                   bool shares_sums, int max_threads)
     : sequences_(sequences_of(problem)),
       kv_heads_(problem.kv_heads),
       group_(problem.heads / problem.kv_heads),
       sums_per_key_(problem.dim + problem.dim_v),
       panel_rows_(kernels.panel_rows),
       max_task_panels_(kernels.max_backward_task_rows / kernels.panel_rows),
-      shares_bias_(shares_bias),
+      shares_sums_(shares_sums),
       is_batch_invariant_(problem.batch_invariant) {
   std::int64_t tasks = 0;
   for (const Sequence& sequence : sequences_) {
@@ -59,7 +60,7 @@ std::shared_ptr<BackwardSchedule::Head> BackwardSchedule::choose_head() {
 
   const Sequence& sequence = sequences_[next_sequence_];
   const std::int64_t sums = (sequence.keys.end - sequence.keys.begin) * sums_per_key_;
-  if (fullest && (shares_bias_ || sums > kMaxUnsharedSums)) return fullest;
+  if (fullest && (shares_sums_ || sums > kMaxUnsharedSums)) return fullest;
 
   const Partition partition = partition_of(sequence);
   open_heads_.push_back(std::make_shared<Head>(Head{
@@ -114,7 +115,7 @@ bool Claim::next(BackwardTask& task) {
 
 void Claim::await(std::int64_t key) {
   const auto is_in_the_way = [&](const Claim* older) {
-    return older->passed_ < key && (schedule_->shares_bias_ || older->head_ == head_);
+    return older->passed_ < key && (schedule_->shares_sums_ || older->head_ == head_);
   };
   const auto& running = schedule_->running_;
   std::unique_lock lock(schedule_->mutex_);
@@ -122,6 +123,8 @@ void Claim::await(std::int64_t key) {
     return std::none_of(running.begin(), std::ranges::find(running, this), is_in_the_way);
   });
 }
+
+void Claim::await_all() { await(std::numeric_limits<std::int64_t>::max()); }
 
 void Claim::pass(std::int64_t key) {
   const std::scoped_lock lock(schedule_->mutex_);

@@ -29,8 +29,8 @@ class Claim;
 
 class BackwardSchedule {
  public:
-  /// With `shares_bias`, tasks of different sequences and KV heads are ordered too.
-  BackwardSchedule(const Problem& problem, const InstructionSet& kernels, bool shares_bias,
+  /// With `shares_sums`, tasks of different sequences and KV heads are ordered too.
+  BackwardSchedule(const Problem& problem, const InstructionSet& kernels, bool shares_sums,
                    int max_threads);
 
   /// How many threads the problem is worth: at least 1 and at most `max_threads`.
@@ -66,7 +66,7 @@ class BackwardSchedule {
   std::int64_t sums_per_key_;
   std::int64_t panel_rows_;
   std::int64_t max_task_panels_;
-  bool shares_bias_;
+  bool shares_sums_;
   bool is_batch_invariant_;
   std::int64_t task_rows_ = 0;
   int threads_ = 1;
@@ -98,6 +98,9 @@ class Claim {
 
   /// Waits until older tasks have added all that they have for the keys before `key`.
   void await(std::int64_t key);
+
+  /// Waits until the older tasks that share any sums with this one have finished.
+  void await_all();
 
   /// Promises to add nothing more for the keys before `key`.
   void pass(std::int64_t key);

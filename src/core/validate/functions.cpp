@@ -64,6 +64,11 @@ void check_functions(Problem& problem, const AttentionOptions& options) {
   const bool has_scores = !problem.empty() && problem.seq_k > 0;
   if (options.key_indices)
     refuse("key_indices"_arg, " is given, but it takes no score_mod, mask_mod or block_mask");
+  if (std::max({problem.batch, problem.heads, problem.seq_q, problem.seq_k}) > kLargestOffset) {
+    refuse("q"_arg, " and its keys have (batch, heads, seq_q, seq_k) = ",
+           Axes{problem.batch, problem.heads, problem.seq_q, problem.seq_k},
+           ", but a function's indices are int32, so each must be at most 2^30");
+  }
   if (const Function::Body* score = options.score_mod.body()) {
     if (score->result.dtype() != DType::fp32) {
       refuse_type("score_mod"_arg, " gives ", score->result.dtype(),

@@ -5,6 +5,7 @@
 
 #include "cpu/backward_schedule.hpp"
 #include "cpu/gradient_sums.hpp"
+#include "cpu/score_mod.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/elements.hpp"
 #include "cpu/simd/gradient_panel.hpp"
@@ -36,11 +37,12 @@ class Worker {
         claim_(claim),
         d_bias_(d_bias),
         d_sinks_(d_sinks),
-        score_function_(problem),
+        score_mod_(problem),
+        score_function_(problem, score_mod_),
         footprint_(GradientPanel::footprint(problem)),
         memory_(divide_up(claim.task_rows(), kPanelRows) * footprint_),
         panels_(divide_up(claim.task_rows(), kPanelRows)),
-        tile_(problem),
+        tile_(problem, claim.task_rows()),
         matrices_(problem, claim.task_rows(), KeyTile::capacity(problem)),
         d_keys_(KeyTile::capacity(problem), problem.dim),
         d_values_(KeyTile::capacity(problem), problem.dim_v) {}
@@ -62,7 +64,10 @@ class Worker {
 
     for (Index key = seen.begin; key < seen.end; key += kTileKeys) {
       const Span keys{.begin = key, .end = min(key + kTileKeys, seen.end)};
-      pack_tile(task, keys, seen.end);
+      if (!pack_tile(task, keys, seen.end)) {
+        claim_.pass(keys.end);
+        continue;
+      }
       const Span active = attend(task.rows);
       // dV = Pᵀ dO and dK = dSᵀ Q
       products_.sum_over_rows(matrices_.probabilities, tile_.size(), matrices_.d_out_factor, active,
@@ -76,6 +81,10 @@ class Worker {
       claim_.pass(keys.end);
     }
 
+    if (score_mod_.sums_captured()) {
+      claim_.await_all();  // any key's terms may go to any entry
+      score_mod_.flush_captured();
+    }
     if (claim_.finish()) write_keys(task, rows);
     for (Index i = 0; i < panels; ++i) panels_[i].finish();
   }
@@ -96,12 +105,16 @@ class Worker {
     }
   }
 
-  void pack_tile(const Task& task, Span keys, Index prefetch_end) {
+  /// Returns false if masks hide the whole tile.
+  bool pack_tile(const Task& task, Span keys, Index prefetch_end) {
+    bool is_seen = false;
     with_input_element(problem_.dtype, [&]<class Element>(Element /*tag*/) {
-      tile_.pack(Operands<Element>(problem_, task), /*lead=*/0, keys, prefetch_end);
+      is_seen = tile_.pack(Operands<Element>(problem_, task), /*lead=*/0, keys, prefetch_end);
     });
+    if (!is_seen) return false;
     products_.begin_backward(tile_.keys(), tile_.values(), matrices_.query_factor,
                              matrices_.d_out_factor);
+    return true;
   }
 
   /// Returns the rows of the panels that see the tile, of which there is at least one.
@@ -162,6 +175,7 @@ class Worker {
   Claim& claim_;
   GradientSums* d_bias_;
   GradientSums* d_sinks_;
+  ScoreMod score_mod_;
   ScoreFunction score_function_;
   Index footprint_;
   Buffer<Floats> memory_;

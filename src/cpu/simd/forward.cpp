@@ -3,6 +3,7 @@
 #include "core/problem.hpp"
 #include "cpu/dispatch.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/score_mod.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/key_tile.hpp"
 #include "cpu/simd/operands.hpp"
@@ -39,8 +40,8 @@ class Panels {
 
   template <class Element>
   void run(const Operands<Element>& operands, const KvSplit& split, KeyTile& tile,
-           Products& products) {
-    const ScoreFunction score_function(problem_, operands.product_scale());
+           Products& products, ScoreMod& score_mod) {
+    const ScoreFunction score_function(problem_, score_mod, operands.product_scale());
     const Index count = divide_up(operands.rows(), Panel::kRows);
     for (Index i = 0; i < count; ++i) {
       panels_[i].start(operands, i * Panel::kRows, score_function, &memory_[i * footprint_]);
@@ -52,10 +53,11 @@ class Panels {
     const Index end = min(seen.end, split.keys.end);
     for (Index key = max(seen.begin, split.keys.begin); key < end;) {
       const Index tile_end = min(key + kTileKeys - (key - tile_origin) % kTileKeys, end);
-      tile.pack(operands, (key - tile_origin) % operands.key_group(),
-                {.begin = key, .end = tile_end}, end);
-      products.begin_forward(tile.keys(), tile.values());
-      for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
+      const Index lead = (key - tile_origin) % operands.key_group();
+      if (tile.pack(operands, lead, {.begin = key, .end = tile_end}, end)) {
+        products.begin_forward(tile.keys(), tile.values());
+        for (Index i = 0; i < count; ++i) panels_[i].attend(tile);
+      }
       key = tile_end;
     }
     if constexpr (kRoundsProbabilities) {
@@ -91,8 +93,9 @@ template <class Element>
 void forward_as(const Problem& problem, Schedule& schedule) {
   Panels<SingleQuery> single_queries(problem, min(schedule.task_rows(), kMaxSingleQueries));
   Panels<QueryPanel> panels(problem, schedule.task_rows());
-  KeyTile tile(problem, schedule.most_chosen());
+  KeyTile tile(problem, schedule.task_rows(), schedule.most_chosen());
   Products products;
+  ScoreMod score_mod(problem);
   Buffer<Index> chosen(max<Index>(schedule.most_chosen(), 0));
 
   Task task{};
@@ -105,11 +108,11 @@ void forward_as(const Problem& problem, Schedule& schedule) {
     const Operands<Element> operands(problem, task);
     if constexpr (kMaxSingleQueries > 0) {
       if (operands.has_single_queries()) {
-        single_queries.run(operands, split, tile, products);
+        single_queries.run(operands, split, tile, products, score_mod);
         continue;
       }
     }
-    panels.run(operands, split, tile, products);
+    panels.run(operands, split, tile, products, score_mod);
   }
 }
 

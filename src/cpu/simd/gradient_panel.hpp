@@ -87,14 +87,15 @@ class GradientPanel : public ScorePanel {
     if (keys.count > 0) {
       score(tile.keys(), keys, probabilities);  // Sᵀ = K Qᵀ
       transform_with_slopes(keys, probabilities, slopes);
-      apply_terms(keys, &probabilities[0]);
-      mask(keys, &probabilities[0]);
+      modify(tile, keys, &probabilities[0]);
       recompute_probabilities(keys, probabilities);  // Pᵀ = softmax(Sᵀ), in place
 
       // dPᵀ = V dOᵀ
       products.multiply(tile.values(), keys.skipped, keys.count, d_outs_, &gradients[0], width_);
       if (task_->drops()) draw_gains(keys, &gains[0]);
       differentiate(tile.values(), keys, probabilities, gains, gradients);  // dSᵀ, in place
+      if (ScoreMod* score_mod = score_function_->score_mod())
+        score_mod->pass_back(reinterpret_cast<float*>(&gradients[0]));
     }
 
     if (problem_->d_bias.data != nullptr) store(matrices_->d_scores, gradients);

@@ -116,8 +116,7 @@ class QueryPanel : public ScorePanel {
     Scores<kWidth> scores;
     Products::score(tile.keys(), keys.skipped, keys.count, queries_, &scores[0], kWidth);
     transform(keys, &scores[0]);
-    apply_terms(keys, &scores[0]);
-    mask(keys, &scores[0]);
+    modify(tile, keys, &scores[0]);
     const Row<kWidth> rescale = exponentiate<kWidth>(keys.count, scores);  // Pᵀ = exp(Sᵀ - max)
     if (task_->drops()) drop(keys, &scores[0]);
     Products::accumulate_output(tile.values(), keys.skipped, keys.count, &scores[0], rescale,

@@ -1,11 +1,13 @@
-// The score function, which takes a product q·k through the scale, the softcap, ALiBi, the bias and
-// the mask, and its derivative. The forward and the backward know it only through this file.
+// The score function, which takes a product q·k through the scale, the softcap, ALiBi, the bias,
+// the score_mod and the mask, and its derivative. The forward and the backward know it only through
+// this file.
 #pragma once
 
 #include <cfloat>
 #include <numbers>
 
 #include "core/problem.hpp"
+#include "cpu/score_mod.hpp"
 #include "cpu/simd/strided.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -49,8 +51,9 @@ struct Transformed {
 class ScoreFunction {
  public:
   /// The product of the stored q and k, times `input_scale`, is that of their values.
-  explicit ScoreFunction(const Problem& problem, double input_scale = 1)
+  ScoreFunction(const Problem& problem, ScoreMod& score_mod, double input_scale = 1)
       : problem_(&problem),
+        score_mod_(problem.score_mod != nullptr ? &score_mod : nullptr),
         scale_(Scale::split(problem.scale * input_scale)),
         softcap_(static_cast<float>(problem.softcap)),
         has_alibi_(problem.alibi_slopes.data != nullptr),
@@ -65,7 +68,9 @@ class ScoreFunction {
   [[nodiscard]] const Scale& scale() const { return scale_; }
 
   /// Whether transform() is needed. If not, the softmax applies the scale for free.
-  [[nodiscard]] bool has_transform() const { return softcap_ != 0 || has_alibi_ || has_bias_; }
+  [[nodiscard]] bool has_transform() const {
+    return softcap_ != 0 || has_alibi_ || has_bias_ || score_mod_ != nullptr;
+  }
 
   /// Whether transform() can give slopes other than 1.
   [[nodiscard]] bool has_slopes() const { return softcap_ != 0; }
@@ -75,6 +80,21 @@ class ScoreFunction {
 
   /// Whether apply_terms() is needed.
   [[nodiscard]] bool has_terms() const { return has_alibi_ || has_bias_ || has_mask_; }
+
+  /// Null if there is none. It goes between the terms of before_score_mod() and after_score_mod().
+  [[nodiscard]] ScoreMod* score_mod() const { return score_mod_; }
+
+  [[nodiscard]] ScoreFunction before_score_mod() const {
+    ScoreFunction part = *this;
+    part.has_mask_ = false;
+    return part;
+  }
+
+  [[nodiscard]] ScoreFunction after_score_mod() const {
+    ScoreFunction part = *this;
+    part.has_alibi_ = part.has_bias_ = false;
+    return part;
+  }
 
   /// The part that depends on the product alone. The forward ignores the slopes.
   [[nodiscard, gnu::always_inline]] Transformed transform(Floats products) const {
@@ -107,6 +127,7 @@ class ScoreFunction {
 
  private:
   const Problem* problem_;
+  ScoreMod* score_mod_;
   Scale scale_;
   float product_scale_ = 1;
   float softcap_;

@@ -5,6 +5,7 @@
 #include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/task_rows.hpp"
+#include "cpu/simd/tile_mask.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
@@ -43,6 +44,7 @@ class ScorePanel {
   /// Only the keys that one of the rows sees, so that other panels have no say in the result. They
   /// start at a whole group.
   [[nodiscard]] TilePart part_seen(const KeyTile& tile) const {
+    if (tile.mask().coverage(first_row_) == Coverage::none) return {};
     const int begin = tile.keys_before(seen_[0].begin);
     const int end = tile.keys_before(seen_[rows_ - 1].end);
     const int skipped = begin == end ? end : begin - begin % task_->key_group();
@@ -56,9 +58,41 @@ class ScorePanel {
       scores[i] = score_function.transform(scores[i]).scores;
   }
 
-  void apply_terms(TilePart keys, Floats* scores) const {
-    if (!score_function_->has_terms()) return;
-    const ScoreFunction score_function = *score_function_;
+  /// All the steps that follow transform().
+  void modify(const KeyTile& tile, TilePart keys, Floats* scores) const {
+    if (score_function_->score_mod() != nullptr) {
+      apply_terms_and_score_mod(keys, scores);
+    } else if (score_function_->has_terms()) {
+      apply_terms(*score_function_, keys, scores);
+    }
+    if (tile.mask().coverage(first_row_) == Coverage::some)
+      apply_mask_mod(tile.mask(), keys, scores);
+    mask(keys, scores);
+  }
+
+  [[gnu::noinline]] void apply_terms_and_score_mod(TilePart keys, Floats* scores) const {
+    apply_terms(score_function_->before_score_mod(), keys, scores);
+    const ScoreBlock block = task_->block({first_row_, first_row_ + width_ * kLanes},
+                                          {keys.first_key, keys.first_key + keys.count});
+    score_function_->score_mod()->apply(block, reinterpret_cast<float*>(scores));
+    apply_terms(score_function_->after_score_mod(), keys, scores);
+  }
+
+  [[gnu::noinline]] void apply_mask_mod(const TileMask& tile_mask, TilePart keys,
+                                        Floats* scores) const {
+    for (Index column = 0, width = width_; column < width; ++column) {
+      const Index row = first_row_ + column * kLanes;
+      for (int key = 0; key < keys.count; ++key) {
+        Floats& score = scores[key * width + column];
+        score = tile_mask.keeps_along_rows(row, keys.skipped + key) ? score : broadcast(-kInfinity);
+      }
+    }
+  }
+
+  /// Takes a copy of the function, which cannot alias the scores.
+  [[gnu::noinline]] void apply_terms(ScoreFunction score_function, TilePart keys,
+                                     Floats* scores) const {
+    if (!score_function.has_terms()) return;
 
     // A bias and a mask run along the keys, so each square of scores is transposed to meet them.
     for (Index column = 0; column < width_; ++column) {

@@ -8,6 +8,7 @@
 #include "cpu/simd/score_function.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/task_rows.hpp"
+#include "cpu/simd/tile_mask.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace tileattn::cpu::TILEATTN_ISA {
@@ -56,11 +57,13 @@ class SingleQuery {
   void attend(const Tile& tile) {
     const int hidden = tile.keys_before(seen_.begin);
     const int keys = tile.keys_before(seen_.end);
-    if (keys == hidden) return;
+    const Coverage coverage = tile.mask().coverage(row_);
+    if (keys == hidden || coverage == Coverage::none) return;
 
     Scores scores;
     score(query_, tile.keys(), keys, scores);  // s = K q
     modify(tile.first_key(), keys, scores);
+    if (coverage == Coverage::some) apply_mask_mod(tile.mask(), keys, scores);
     mask(hidden, keys, scores);
     const Floats rescale = exponentiate(keys, scores);  // p = exp(s - max), in place
     if (task_->drops()) drop(tile.first_key(), keys, scores);
@@ -117,10 +120,35 @@ class SingleQuery {
  private:
   void modify(Index first_key, int keys, Scores& scores) const {
     if (!score_function_->has_transform() && !score_function_->has_terms()) return;
+    if (score_function_->score_mod() != nullptr)
+      return modify_with_score_mod(first_key, keys, scores);
     for (int key = 0; key < keys; key += kLanes) {
       Floats& part = scores[key / kLanes];
       part = score_function_->apply_terms(score_function_->transform(part).scores, terms_,
                                           first_key + key, keys - key);
+    }
+  }
+
+  [[gnu::noinline]] void modify_with_score_mod(Index first_key, int keys, Scores& scores) const {
+    const auto apply_terms = [&](const ScoreFunction& terms) {
+      for (int key = 0; key < keys; key += kLanes) {
+        Floats& part = scores[key / kLanes];
+        part = terms.apply_terms(part, terms_, first_key + key, keys - key);
+      }
+    };
+    for (Index i = 0; i < divide_up(keys, kLanes); ++i)
+      scores[i] = score_function_->transform(scores[i]).scores;
+    apply_terms(score_function_->before_score_mod());
+    score_function_->score_mod()->apply(
+        task_->block({row_, row_ + 1}, {first_key, first_key + keys}),
+        reinterpret_cast<float*>(&scores[0]));
+    apply_terms(score_function_->after_score_mod());
+  }
+
+  void apply_mask_mod(const TileMask& tile_mask, int keys, Scores& scores) const {
+    for (int key = 0; key < keys; key += kLanes) {
+      Floats& part = scores[key / kLanes];
+      part = tile_mask.keeps_along_keys(row_, key) ? part : broadcast(-kInfinity);
     }
   }
 

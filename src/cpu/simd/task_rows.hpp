@@ -2,6 +2,7 @@
 
 #include "core/problem.hpp"
 #include "cpu/schedule.hpp"
+#include "cpu/score_block.hpp"
 #include "cpu/sequences.hpp"
 #include "cpu/simd/products.hpp"
 #include "cpu/simd/score_function.hpp"
@@ -98,23 +99,36 @@ class TaskRows {
             .chosen = sequence().chosen};
   }
 
-  [[nodiscard]] bool may_hide_keys() const { return problem_->mask || problem_->bias; }
+  /// For a mask or score function. The rows may go on past the task's last.
+  [[nodiscard]] ScoreBlock block(Span rows, Span keys) const {
+    return {.batch = task_.sequence.batch,
+            .q_offset = task_.sequence.q_offset,
+            .first_head = task_.kv_head * group_,
+            .heads = group_,
+            .rows = {task_.first_row + rows.begin, task_.first_row + rows.end},
+            .keys = keys};
+  }
 
-  /// Which of the `left` keys from `key` on some row sees.
-  [[nodiscard]] Ints visible_keys(Index key, Index left) const {
+  /// Whether a bias of -inf hides a key. A score_mod may turn it into any number.
+  [[nodiscard]] bool bias_hides_keys() const {
+    return problem_->bias.data != nullptr && problem_->score_mod == nullptr;
+  }
+
+  [[nodiscard]] bool may_hide_keys() const { return problem_->mask || bias_hides_keys(); }
+
+  /// Which of the `left` keys from `key` on the row sees, but for a mask_mod.
+  [[nodiscard]] Ints visible_keys(Index row, Index key, Index left) const {
+    const auto along_keys = [&](const Strided& operand) {
+      return load_along_keys(operand, offset(operand, row), sequence().chosen, key, left);
+    };
+    const auto lane_of = [&](Index end) {
+      return static_cast<int>(clamp(end - key, 0, min<Index>(left, kLanes)));
+    };
+    const Span seen = seen_keys(row);
     const Ints lanes = lane_numbers();
-    Ints is_visible = lanes >= static_cast<int>(min<Index>(left, kLanes));
-    for (Index row = rows() - 1; row >= 0 && sum_of_lanes(~is_visible) != 0; --row) {
-      const auto differs = [&](const Strided& operand, float hiding) -> Ints {
-        if (!operand) return ~Ints{};
-        return load_along_keys(operand, offset(operand, row), sequence().chosen, key, left) !=
-               hiding;
-      };
-      const auto lane_of = [&](Index end) { return static_cast<int>(clamp(end - key, 0, kLanes)); };
-      const Span seen = seen_keys(row);
-      is_visible |= (lanes >= lane_of(seen.begin)) & (lanes < lane_of(seen.end)) &
-                    differs(problem_->mask, 0) & differs(problem_->bias, -kInfinity);
-    }
+    Ints is_visible = (lanes >= lane_of(seen.begin)) & (lanes < lane_of(seen.end));
+    if (problem_->mask) is_visible &= along_keys(problem_->mask) != 0;
+    if (bias_hides_keys()) is_visible &= along_keys(problem_->bias) != -kInfinity;
     return is_visible;
   }
 

@@ -24,7 +24,7 @@ struct Interval {
     return {min_of(low, other.low), max_of(high, other.high)};
   }
   [[nodiscard]] bool is_point() const { return low == high; }
-  [[nodiscard]] bool has_zero() const { return low <= 0 && high >= 0; }
+  [[nodiscard]] bool has_zero() const { return clamp(T{}, low, high) == T{}; }
   [[nodiscard]] bool may_be_nan() const { return kIsFloat<T> && low == kLowest<T>; }
   [[nodiscard]] float magnitude() const {
     return max_of(fabsf(static_cast<float>(low)), fabsf(static_cast<float>(high)));

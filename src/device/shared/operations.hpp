@@ -109,7 +109,8 @@ T remainder(T a, T b) {
 template <class T>
 T floor_divide(T a, T b) {
   if constexpr (kIsFloat<T>) {
-    return b == 0 ? a / b : rintf((a - remainder(a, b)) / b);
+    const T rest = fmodf(a, b);
+    return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
   } else {
     if (b == 0 || b == -1) return multiply(a, b);
     return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
