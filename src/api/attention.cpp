@@ -196,7 +196,11 @@ void classify_blocks(const Function& mask_mod, const View& keep, const View& ful
                      const ClassifyOptions& options) {
   const ClassifyProblem problem = check_classify(mask_mod, keep, full, options);
   if (keep.empty()) return;
-  cuda::classify_blocks(problem, options.stream);
+  if (problem.device.kind == Device::Kind::cpu) {
+    cpu::classify_blocks(problem);
+  } else {
+    cuda::classify_blocks(problem, options.stream);
+  }
 }
 
 std::size_t merge_workspace_bytes(std::span<const ConstView> outs,
