@@ -205,6 +205,8 @@ struct Call {
             .sinks = strided(options.sinks, {kHead}),
             .bias = strided(options.bias, {kBatch, kHead, kRow, kKey}),
             .mask = strided(options.mask, {kBatch, kHead, kRow, kKey}),
+            .score_mod = options.score_mod.body(),
+            .mask_mod = options.mask_mod.body(),
             .dropout = options.dropout ? options.dropout->probability : 0,
             .seed = options.dropout ? static_cast<const std::uint64_t*>(options.dropout->seed.data)
                                     : nullptr,

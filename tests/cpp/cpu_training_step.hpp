@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <deque>
 #include <optional>
 #include <random>
 #include <vector>
 
 #include "core/validate/attention.hpp"
+#include "core/views.hpp"
 #include "cpu/backend.hpp"
 #include "cpu_call.hpp"
 #include "reference.hpp"
@@ -68,7 +70,8 @@ struct Step : Call {
     if (!checked.empty()) attention(checked, isa, threads);
   }
 
-  /// Makes the gradients NaN. The bias and the sinks get one if they are there.
+  /// Makes the gradients NaN. The bias, the sinks and the floats that a score_mod captures get one
+  /// if they are there.
   BackwardTensors fresh_tensors() {
     for (Tensor* gradient : {&d_q, &d_k, &d_v}) gradient->spoil();
     BackwardTensors tensors{.q = given(q),
@@ -87,6 +90,14 @@ struct Step : Call {
     if (const auto& sinks = options.sinks) {
       tensors.d_sinks = d_sinks.emplace(sinks->dtype, sinks->shape, spec.layout).view();
     }
+    d_captured.clear();
+    captured_views_.clear();
+    for (const ConstView& array : options.score_mod.arrays()) {
+      std::optional<Tensor>& gradient = d_captured.emplace_back();
+      if (is_floating_point(array.dtype)) gradient.emplace(DType::fp32, array.shape, Layout{});
+      captured_views_.push_back(gradient ? std::optional(gradient->view()) : std::nullopt);
+    }
+    tensors.d_captured = captured_views_;
     return tensors;
   }
 
@@ -109,10 +120,16 @@ struct Step : Call {
                         : matches(*d_bias, expected.bias, spec.dtype, rounds));
     EXPECT_TRUE(!d_sinks ? testing::AssertionSuccess()
                          : matches(*d_sinks, expected.sinks, spec.dtype, rounds));
+    for (std::size_t n = 0; n < d_captured.size(); ++n) {
+      EXPECT_TRUE(!d_captured[n]
+                      ? testing::AssertionSuccess()
+                      : matches(*d_captured[n], expected.captured.at(n), spec.dtype, rounds));
+    }
   }
 
   Tensor d_out, d_lse, d_q, d_k, d_v;
   std::optional<Tensor> d_bias, d_sinks;
+  std::deque<std::optional<Tensor>> d_captured;
   std::vector<std::byte> saved;
   /// With one, the tensors must have a batch of 1, and are passed without that axis.
   std::optional<Packing> packing;
@@ -127,6 +144,8 @@ struct Step : Call {
     }
     return view;
   }
+
+  std::vector<std::optional<View>> captured_views_;
 };
 
 }  // namespace tileattn::cpu::test

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -12,145 +11,11 @@
 #include <vector>
 
 #include "device/shared/dropout.hpp"
+#include "reference_function.hpp"
+#include "reference_views.hpp"
 #include "tileattn/attention.hpp"
 
 namespace tileattn::reference {
-
-inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
-inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-
-/// An IEEE-style binary format, written in arithmetic rather than in the kernels' bit tricks.
-struct Format {
-  int exponent_bits;
-  int mantissa_bits;
-
-  static constexpr Format of(DType dtype) {
-    if (dtype == DType::e4m3) return {.exponent_bits = 4, .mantissa_bits = 3};
-    if (dtype == DType::fp16) return {.exponent_bits = 5, .mantissa_bits = 10};
-    return {.exponent_bits = 8, .mantissa_bits = dtype == DType::bf16 ? 7 : 23};
-  }
-
-  [[nodiscard]] constexpr int bytes() const { return (1 + exponent_bits + mantissa_bits) / 8; }
-  [[nodiscard]] constexpr int min_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
-  [[nodiscard]] constexpr std::uint32_t sign_bit() const {
-    return 1U << (exponent_bits + mantissa_bits);
-  }
-  [[nodiscard]] constexpr std::uint32_t infinity() const {
-    return sign_bit() - (1U << mantissa_bits);
-  }
-
-  /// e4m3 has no infinity: its last binade holds numbers and one NaN, and rounding saturates.
-  [[nodiscard]] constexpr bool saturates() const { return bytes() == 1; }
-
-  /// The distance between the format's numbers around a finite x.
-  [[nodiscard]] double step(double x) const {
-    return std::ldexp(1.0, std::max(std::ilogb(x), min_exponent()) - mantissa_bits);
-  }
-
-  [[nodiscard]] double decode(std::uint32_t bits) const {
-    if ((bits & sign_bit()) != 0) return -decode(bits ^ sign_bit());
-    if (bits == sign_bit() - 1) return kNaN;
-    if (bits >= infinity() && !saturates()) return bits == infinity() ? kInfinity : kNaN;
-    const std::uint32_t binade = std::max(bits >> mantissa_bits, 1U) - 1;
-    const std::uint32_t steps = bits - (binade << mantissa_bits);
-    return std::ldexp(steps, static_cast<int>(binade) + min_exponent() - mantissa_bits);
-  }
-
-  /// Rounds to nearest even.
-  [[nodiscard]] std::uint32_t encode(double x) const {
-    if (std::isnan(x)) return sign_bit() - 1;
-    if (std::signbit(x)) return sign_bit() | encode(-x);
-    if (saturates() && x >= decode(sign_bit() - 2)) return sign_bit() - 2;
-    if (!saturates() && x >= std::ldexp(1.0, 2 - min_exponent())) return infinity();
-    const std::uint32_t binade = std::max(std::ilogb(x), min_exponent()) - min_exponent();
-    return (binade << mantissa_bits) + static_cast<std::uint32_t>(std::nearbyint(x / step(x)));
-  }
-};
-
-inline int bytes_of(DType dtype) {
-  if (dtype == DType::boolean) return 1;
-  if (dtype == DType::int32) return 4;
-  return dtype == DType::int64 ? 8 : Format::of(dtype).bytes();
-}
-
-/// In elements from the view's data. `index` has one number for each axis.
-inline std::int64_t offset(const Axes& strides, const Axes& index) {
-  std::int64_t sum = 0;
-  for (int axis = 0; axis < index.rank(); ++axis) sum += index[axis] * strides[axis];
-  return sum;
-}
-
-inline double load(const ConstView& view, const Axes& index) {
-  const std::int64_t at = offset(view.strides, index);
-  const auto as = [&]<class T>(T /*tag*/) { return static_cast<const T*>(view.data)[at]; };
-  switch (view.dtype) {
-    case DType::boolean:
-      return as(std::uint8_t{});
-    case DType::int32:
-      return as(std::int32_t{});
-    case DType::int64:
-      return static_cast<double>(as(std::int64_t{}));
-    case DType::fp32:
-      return as(float{});
-    case DType::e4m3:
-      return Format::of(view.dtype).decode(as(std::uint8_t{}));
-    default:
-      return Format::of(view.dtype).decode(as(std::uint16_t{}));
-  }
-}
-
-/// The index of the element that `index` reads when `shape` is broadcast by NumPy's rules.
-inline Axes unbroadcast(const Axes& shape, const Axes& index) {
-  Axes own = shape;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    own[axis] = shape[axis] == 1 ? 0 : index[axis + index.rank() - shape.rank()];
-  }
-  return own;
-}
-
-inline double load_broadcast(const ConstView& view, const Axes& index) {
-  return load(view, unbroadcast(view.shape, index));
-}
-
-/// Rounds to the view's dtype.
-inline void store(const View& view, const Axes& index, double value) {
-  const std::int64_t at = offset(view.strides, index);
-  const auto put = [&]<class T>(T element) { static_cast<T*>(view.data)[at] = element; };
-  switch (view.dtype) {
-    case DType::boolean:
-      return put(static_cast<std::uint8_t>(value));
-    case DType::int32:
-      return put(static_cast<std::int32_t>(value));
-    case DType::int64:
-      return put(static_cast<std::int64_t>(value));
-    case DType::fp32:
-      return put(std::bit_cast<float>(Format::of(view.dtype).encode(value)));
-    case DType::e4m3:
-      return put(static_cast<std::uint8_t>(Format::of(view.dtype).encode(value)));
-    default:
-      return put(static_cast<std::uint16_t>(Format::of(view.dtype).encode(value)));
-  }
-}
-
-/// Calls `visit(index)` for every index of the shape, in row-major order.
-template <class Visit>
-void for_each_index(const Axes& shape, Visit visit, Axes index = {}, int axis = 0) {
-  if (axis == shape.rank()) {
-    visit(index);
-    return;
-  }
-  if (axis == 0) index = shape;
-  for (index[axis] = 0; index[axis] < shape[axis]; ++index[axis]) {
-    for_each_index(shape, visit, index, axis + 1);
-  }
-}
-
-/// All elements, in row-major order.
-inline std::vector<double> values(const ConstView& view) {
-  std::vector<double> all;
-  for_each_index(view.shape, [&](const Axes& index) { all.push_back(load(view, index)); });
-  return all;
-}
 
 struct Result {
   std::vector<double> out;  ///< row-major (batch, seq_q, heads, dim_v)
@@ -159,24 +24,37 @@ struct Result {
   std::vector<std::pair<double, double>> lse_terms = {};
 };
 
-/// Takes the scaled product at (batch, head, query, key), whose query stands at `position`.
-inline double score(double product, const Axes& index, std::int64_t position,
-                    const AttentionOptions& options) {
+// These three take the score at (batch, head, query, key), whose query stands at `position`.
+
+inline bool is_hidden(const Axes& index, std::int64_t position, const AttentionOptions& options) {
   const std::int64_t b = index[0];
   const std::int64_t j = index[3];
+  const Function& mask_mod = options.block_mask ? options.block_mask->function() : options.mask_mod;
   const auto& [left, right] = options.window;
   const auto& range = options.key_range;
-  if ((options.causal && j > position) || (left && j < position - *left) ||
-      (right && j > position + *right) ||
-      (options.mask && load_broadcast(*options.mask, index) == 0) ||
-      (range && (j < load(*range, {b, 0}) || j >= load(*range, {b, 1})))) {
-    return -kInfinity;
-  }
+  return (options.causal && j > position) || (left && j < position - *left) ||
+         (right && j > position + *right) ||
+         (options.mask && load_broadcast(*options.mask, index) == 0) ||
+         (range && (j < load(*range, {b, 0}) || j >= load(*range, {b, 1}))) ||
+         (mask_mod && evaluate(mask_mod, {index, position}).whole == 0);
+}
+
+/// What a score_mod is given, for a scaled product.
+inline double biased(double product, const Axes& index, std::int64_t position,
+                     const AttentionOptions& options) {
   if (options.softcap) product = *options.softcap * std::tanh(product / *options.softcap);
   if (options.alibi_slopes) {
-    product -= load_broadcast(*options.alibi_slopes, {b, index[1]}) * std::abs(position - j);
+    product -=
+        load_broadcast(*options.alibi_slopes, {index[0], index[1]}) * std::abs(position - index[3]);
   }
   return options.bias ? product + load_broadcast(*options.bias, index) : product;
+}
+
+inline double score(double product, const Axes& index, std::int64_t position,
+                    const AttentionOptions& options) {
+  if (is_hidden(index, position, options)) return -kInfinity;
+  const double logit = biased(product, index, position, options);
+  return options.score_mod ? evaluate(options.score_mod, {index, position, logit}).real : logit;
 }
 
 inline std::int64_t q_offset(const AttentionOptions& options, std::int64_t b, std::int64_t usual) {
@@ -283,6 +161,7 @@ inline Result attention(const ConstView& q, const ConstView& k, const ConstView&
 /// Each is row-major in the shape of its tensor, and empty if there is none.
 struct Gradients {
   std::vector<double> q, k, v, bias, sinks;
+  std::vector<std::vector<double>> captured = {};  ///< for each of score_mod.arrays()
 };
 
 /// `d_result` is the loss's gradient with respect to `result`, which may be that of a merge.
@@ -295,6 +174,8 @@ inline Gradients attention_backward(const ConstView& q, const ConstView& k, cons
               .v = std::vector<double>(in.v.size()),
               .bias = std::vector<double>(options.bias ? values(*options.bias).size() : 0),
               .sinks = std::vector<double>(options.sinks ? in.heads : 0)};
+  for (const ConstView& array : options.score_mod.arrays())
+    d.captured.emplace_back(values(array).size());
   const ConstView d_bias =
       ConstView::contiguous(nullptr, DType::fp32, options.bias ? options.bias->shape : Axes{});
 
@@ -320,8 +201,14 @@ inline Gradients attention_backward(const ConstView& q, const ConstView& k, cons
       if (logit == -kInfinity) continue;
       const double probability = std::exp(logit - largest - log_total);
       const double gain = dropout_gain(options, place);
-      const double d_score =
-          probability * (gain * dot(d_out, &in.v[key * in.dim_v], in.dim_v) - delta);
+      double d_score = probability * (gain * dot(d_out, &in.v[key * in.dim_v], in.dim_v) - delta);
+      if (options.score_mod) {
+        const Derivatives of_mod = differentiate(
+            options.score_mod, {place, position, biased(product, place, position, options)});
+        for (const auto& [entry, partial] : of_mod.partials)
+          d.captured[entry.array][entry.number] += d_score * partial;
+        d_score *= of_mod.slope;
+      }
       if (options.bias) d.bias[offset(d_bias.strides, unbroadcast(d_bias.shape, place))] += d_score;
 
       const double cap_slope =

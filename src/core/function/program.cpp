@@ -57,6 +57,15 @@ class Lowering {
   std::vector<const ConstView*> arrays_;
 };
 
+std::size_t hash_of(const Program& program) {
+  std::size_t hash = 0;
+  for (const Instruction& instruction : program.code) {
+    hash = 31 * hash + static_cast<std::size_t>(instruction.op);
+    for (const int input : instruction.inputs()) hash = 31 * hash + input;
+  }
+  return hash;
+}
+
 /// It takes no lock, so a fork cannot leave it locked. Two threads that miss at once only cause a
 /// kernel to be loaded twice.
 const Program* interned(Program program) {
@@ -64,8 +73,8 @@ const Program* interned(Program program) {
     Program program;
     const Entry* next;
   };
-  static std::array<std::atomic<const Entry*>, 61> buckets{};
-  std::atomic<const Entry*>& head = buckets[program.code.size() % buckets.size()];
+  static std::array<std::atomic<const Entry*>, 1021> buckets{};
+  std::atomic<const Entry*>& head = buckets[hash_of(program) % buckets.size()];
   for (const Entry* entry = head.load(); entry != nullptr; entry = entry->next) {
     const Program& known = entry->program;
     if (known.result == program.result && known.arrays == program.arrays &&

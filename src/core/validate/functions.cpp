@@ -103,12 +103,12 @@ void check_apart_from_functions(Argument name, const ConstView& view,
 ClassifyProblem check_classify(const Function& mask_mod, const View& keep, const View& full,
                                const ClassifyOptions& options) {
   if (!mask_mod) refuse("mask_mod"_arg, " is not given");
-  const std::int64_t offset = options.q_offset.value_or(options.seq_k - options.seq_q);
   if (std::min(options.seq_q, options.seq_k) < 0 ||
       std::max(options.seq_q, options.seq_k) > kLargestOffset) {
     refuse("seq_q"_arg, " is ", options.seq_q, " and ", "seq_k"_arg, " is ", options.seq_k,
            ", but both must be from 0 to 2^30");
   }
+  const std::int64_t offset = options.q_offset.value_or(options.seq_k - options.seq_q);
   if (offset < -kLargestOffset || offset > kLargestOffset)
     refuse("q_offset"_arg, " is ", offset, ", but it must be within ±2^30");
   check_view("keep", keep, 4, "(batch, heads, query blocks, key blocks)");
