@@ -43,19 +43,18 @@ struct Grids {
             .shared_bytes = (shape.warps + 1) * static_cast<int>(sizeof(device::u32))};
   }
 
-  /// Few tiles are each spread over more thread blocks, which evaluate their blocks side by side.
+  /// Few tiles are each spread over more warps, so that all SMs have undecided blocks.
   void classify(const runtime::Kernel& kernel, device::ClassifyArguments arguments,
                 const runtime::Stream& stream) const {
-    constexpr int kBlocksPerSm = 4;
-    constexpr int kFewestEach = 8;
-    const int parts = std::clamp(kBlocksPerSm * stream.gpu().sm_count / rows(),
-                                 ceil_div(blocks, 32 * shape.warps), ceil_div(blocks, kFewestEach));
+    const int warps = device::ClassifyArguments::kWarpsPerSm * stream.gpu().sm_count;
+    const int parts = std::clamp(warps / rows(), ceil_div(blocks, 32), blocks);
+    arguments.thread_blocks = ceil_div(rows() * parts, shape.warps);
     arguments.codes.rows = rows();
     arguments.codes.blocks = blocks;
     arguments.tiles = Divisor(tiles);
     arguments.heads = Divisor(heads);
     arguments.parts = Divisor(parts);
-    kernel.launch(rows() * parts, &arguments, stream, {.is_dependent = true});
+    kernel.launch(arguments.thread_blocks, &arguments, stream, {.is_dependent = true});
   }
 
   ListedTiles shape;

@@ -128,15 +128,45 @@ class Printer {
   std::vector<bool> follows_score_;
 };
 
+/// Beyond this a mask is neither unrolled nor cut into terms, so that it compiles quickly.
+constexpr int kLongestShortMask = 128;
+
+/// The mask's outermost `and`s and `or`s, on the bits that f() makes of their terms. Within a block
+/// most terms have one value, and need not be evaluated.
+std::string joined_terms(const Program& mask, const Printer& printer) {
+  std::vector<bool> is_joined(mask.result + 1);
+  is_joined.back() = true;
+  std::string text;
+  for (int n = mask.result; n >= 0; --n) {
+    if (!is_joined[n]) continue;
+    const auto& [op, dtype, operands, slot, constant] = mask.code[n];
+    std::string bits;
+    if (mask.result < kLongestShortMask && (op == Op::bit_and || op == Op::bit_or)) {
+      is_joined[operands[0]] = is_joined[operands[1]] = true;
+      bits = concat("b", operands[0], op == Op::bit_and ? " & b" : " | b", operands[1]);
+    } else {
+      const std::string end = concat("    return v", n, ";\n    }");
+      bits = concat("f([&](Indices at) {\n", printer.statements({n}), end,
+                    ", [&](IndexRanges at, int most) {\n",
+                    printer.statements({n}, /*on_intervals=*/true), end, ")");
+    }
+    text.insert(0, concat("    const auto b", n, " = ", bits, ";\n"));
+  }
+  return concat(text, "    return b", mask.result, ";\n");
+}
+
 std::string mask_source(const Program& mask) {
   const Printer printer(mask, 0);
   const std::string end = concat("    return v", mask.result, ";\n  }\n");
-  return concat("struct MaskMod {\n  static constexpr int kOperations = ", mask.result + 1, ";\n",
-                "  static __forceinline__ bool keeps(const u32* words, Indices at) {\n",
-                printer.statements({mask.result}), end,
-                "  static __forceinline__ ops::Verdict bounds(const u32* words, IndexRanges at, "
-                "int most) {\n",
-                printer.statements({mask.result}, /*on_intervals=*/true), end, "};\n");
+  return concat(
+      "struct MaskMod {\n  static constexpr bool kIsShort = ", int{mask.result < kLongestShortMask},
+      ";\n", "  static __forceinline__ bool keeps(const u32* words, Indices at) {\n",
+      printer.statements({mask.result}), end,
+      "  static __forceinline__ ops::Verdict bounds(const u32* words, IndexRanges at, "
+      "int most) {\n",
+      printer.statements({mask.result}, /*on_intervals=*/true), end,
+      "  template <class F>\n  static __forceinline__ auto by_terms(const u32* words, F f) {\n",
+      joined_terms(mask, printer), "  }\n};\n");
 }
 
 std::string score_source(const Program& score, int first_word) {

@@ -81,7 +81,8 @@ Overlap choose_overlap(const ProblemShape& shape, const TileGrid& grid, int sect
   constexpr double kFlopsPerSm = 4.6e6;
   constexpr double kLaunch = 5;
   const int side_sms = gpu.sm_count / 3;
-  if (grid.heads != shape.kv_heads || side_sms == 0) return {};
+  // Only the GPU knows how long the tiles of a list take.
+  if (grid.heads != shape.kv_heads || side_sms == 0 || shape.wants_lists()) return {};
 
   const auto rows = static_cast<double>(shape.batch_axis() * shape.heads * shape.seq_q);
   const double bytes = rows * static_cast<double>(prepared_bytes(shape));

@@ -70,11 +70,11 @@ HopperConfig with_invariant_blocks(HopperConfig config, device::Variant features
 
 /// Masks mostly have blocks of 64 or 128, which other tiles would straddle. Two warpgroups also
 /// have the registers for a score function of any size.
-HopperConfig for_functions(const HopperConfig& usual, device::Variant features) {
+HopperConfig for_functions(const HopperConfig& usual) {
   HopperConfig config{.dtype = usual.dtype, .d_head = usual.d_head};
   config.B_c = config.d_head <= 128 ? 128 : 64;
   config.stages = config.d_head < 128 ? 3 : 2;
-  config.overlap = config.d_head <= 128 && !features.score_mod;
+  config.overlap = config.d_head <= 128;
   return config;
 }
 
@@ -164,7 +164,7 @@ Config HopperFamily::adapted(const Config& config, device::Variant features) con
   const int bytes_per_score = operand_bytes_per_score(features);
   if (bytes_per_score == 0 && features.invariant) return with_invariant_blocks(fields, features);
   if (bytes_per_score == 0 && (features.score_mod || features.mask_mod))
-    return for_functions(fields, features);
+    return for_functions(fields);
   if (bytes_per_score == 0) {
     const bool outlasts_overlap =
         (features.softcap || features.alibi) && fields.overlap && fields.d_head == 128;

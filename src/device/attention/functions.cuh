@@ -12,7 +12,8 @@ namespace tileattn::device {
 /// Has kHasSlope, kPartials, of(words, score, Indices) and for_each_partial(words, score, Indices,
 /// f).
 struct ScoreMod;
-/// Has kOperations, keeps(words, Indices) and bounds(words, IndexRanges, most entries of a load).
+/// Has keeps(words, Indices), bounds(words, IndexRanges, most entries of a load), kIsShort and
+/// by_terms(words, f). That joins f(keeps, bounds) of its terms with & and |.
 struct MaskMod;
 
 /// Names that are looked up only once the kernel is instantiated.

@@ -38,6 +38,32 @@ class KeptScores {
     }
   }
 
+  /// Likewise, unless the `verdict` on the whole tile spares that.
+  template <bool kUnrolls, class Keeps>
+  static __forceinline__ KeptScores of(ops::Verdict verdict, Keeps keeps) {
+    KeptScores kept;
+#pragma unroll
+    for (u32& word : kept.words_) word = verdict.low ? ~0U : 0;
+    if (!verdict.is_point()) kept.template evaluate<kUnrolls>(keeps);
+    return kept;
+  }
+
+  /// Each word is f(its own, the other's).
+  template <class F>
+  [[nodiscard]] __forceinline__ KeptScores joined(const KeptScores& other, F f) const {
+    KeptScores result;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word)
+      result.words_[word] = f(words_[word], other.words_[word]);
+    return result;
+  }
+  __forceinline__ KeptScores operator&(const KeptScores& other) const {
+    return joined(other, [](u32 a, u32 b) { return a & b; });
+  }
+  __forceinline__ KeptScores operator|(const KeptScores& other) const {
+    return joined(other, [](u32 a, u32 b) { return a | b; });
+  }
+
   /// The bitmap of a block has the parts of kWarps.
   template <int kWarps>
   static __forceinline__ char* part_of(char* bitmaps, u32 slot, int warp) {
@@ -76,18 +102,6 @@ class KeptScores {
   u32 words_[kWords];
 };
 
-/// Whether both its position and the mask function let a query see a key. Queries that do not
-/// exist get the answer for the last one.
-template <Element kElement, Variant kVariant>
-__forceinline__ bool is_visible(const ForwardProblem& problem,
-                                const SequenceHead<kElement, kVariant>& head, int query, int key) {
-  const Sequence& sequence = head.sequence(problem);
-  query = min_of(query, sequence.queries - 1);
-  return sequence.seen_by<kVariant>(query).holds(key) &
-         MaskModOf<kVariant>::keeps(functions_of(problem).words,
-                                    Indices::of(problem, head, query, key));
-}
-
 /// The mask of a warp's part of a listed block. It starts its loads when it is made, so make it
 /// early.
 template <class Scores, int kWarps>
@@ -99,14 +113,23 @@ class ListedMask {
     if (code >= 0) kept_.load(kept_.template part_of<kWarps>(lists.bitmaps, code, warp));
   }
 
-  template <class Head>
-  __forceinline__ void apply_to(Scores& scores, const ForwardProblem& problem, const Head& head,
-                                int first_query, int first_key) const {
-    if (code_ <= BlockCode::kFull) return;
+  template <Element kElement, Variant kVariant>
+  __forceinline__ void apply_to(Scores& scores, const ForwardProblem& problem,
+                                const SequenceHead<kElement, kVariant>& head, int first_query,
+                                int first_key) const {
+    if (code_ == BlockCode::kFull) return;
     KeptScores<Scores> kept = kept_;
     if (code_ == BlockCode::kEvaluate) [[unlikely]] {
+      // Afresh, or the function's terms would take registers through the kernel's main loop.
+      SequenceHead<kElement, kVariant> own = head;
+      own.batch = ptx::afresh(head.batch);
+      own.head = ptx::afresh(head.head);
+      const Indices corner =
+          Indices::of(problem, own, ptx::afresh(first_query), ptx::afresh(first_key));
       kept.template evaluate<false>([&](int row, int column) {
-        return is_visible(problem, head, first_query + row, first_key + column);
+        const Indices at = corner.moved(row, column);
+        return problem.whole.seen_by<kVariant>(at.query).holds(at.key) &
+               MaskModOf<kVariant>::keeps(functions_of(problem).words, at);
       });
     }
     kept.hide_others(scores);

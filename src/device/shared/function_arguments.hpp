@@ -8,15 +8,13 @@ namespace tileattn::device {
 /// How a mask meets a block. From 0 on, it is the slot of the block's bitmap.
 struct BlockCode {
   static constexpr int kEvaluate = -1;  ///< it is partial, but the bitmaps were used up
-  static constexpr int kFull = -2;      ///< in a list, less the place at which its run begins
-  static constexpr int kHidden = 1 << 31;
+  static constexpr int kFull = -2;
+  static constexpr int kHidden = -3;
 };
 
 /// A block that a tile visits.
 struct ListEntry {
-  [[nodiscard]] constexpr bool is_full() const { return code <= BlockCode::kFull; }
-  /// The place in the list from which all entries up to this full one are full.
-  [[nodiscard]] constexpr int first_of_run() const { return BlockCode::kFull - code; }
+  [[nodiscard]] constexpr bool is_full() const { return code == BlockCode::kFull; }
 
   int block;
   int code;
@@ -67,11 +65,14 @@ struct BlockCodes {
 };
 
 struct ClassifyArguments {
+  static constexpr int kWarpsPerSm = 24;
+
   ForwardProblem problem;
   BlockCodes codes;
   Divisor tiles;  ///< of a grid
   Divisor heads;  ///< that have a grid
-  Divisor parts;  ///< the thread blocks of a tile
+  Divisor parts;  ///< the warps that divide a tile's blocks
+  int thread_blocks;
   char* bitmaps;
   int slots;
   u32* slots_taken;

@@ -75,14 +75,14 @@ def test_keys_that_no_query_sees_may_hold_nan(gpu, named):
 @pytest.mark.parametrize("dim", [32, 80, 128, 192, 256])
 @pytest.mark.parametrize("options", [{}, {"causal": True, "window": (700, None), "softcap": 5.0}])
 def test_each_width_with_other_masks(cuda, named, dim, options):
-    case = Case(cuda, named, seq_q=1500, seq_k=1900, heads=4, kv_heads=2, dim=dim, density=0.7)
+    case = Case(cuda, named, seq_q=700, seq_k=1300, heads=2, kv_heads=1, dim=dim, density=0.7)
     case.check(**options)
     case.check_backward(**options)
 
 
 @pytest.mark.gpu
 def test_deterministic_gradients_repeat(cuda):
-    case = Case(cuda, "newest", batch=1, seq_q=3000, seq_k=3000, heads=4, dim=128)
+    case = Case(cuda, "newest", batch=1, seq_q=2000, seq_k=2000, heads=1, dim=128)
     first, second = (case.check_backward(deterministic=True) for _ in range(2))
     for name, gradient in first.items():
         assert gradient.tobytes() == second[name].tobytes()

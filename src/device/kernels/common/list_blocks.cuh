@@ -56,23 +56,16 @@ class ListBlocks {
   static __forceinline__ void list(const Arguments& arguments, int row) {
     const BlockCodes& codes = arguments.codes;
     const auto index_of = [&](int block) { return codes.index(row, block); };
-    int count = 0;
-    int run = 0;  // the place after the last partial block
-    for_each_visited(codes, codes.blocks, index_of, [&](int /*block*/, int code) {
-      ++count;
-      if (code != BlockCode::kFull) run = count;
-    });
-    int place = sum_before_lane(count);
-    run = max_before_lane(run > 0 ? place + run : 0);
+    int place = 0;
+    for_each_visited(codes, codes.blocks, index_of, [&](int, int) { ++place; });
+    place = sum_before_lane(place);
 
     char* const entries = arguments.lists.list(0, row);
     const auto write = [&](int at, int block, int code) {
       ptx::store_global(entries + at * i64{sizeof(ListEntry)}, as_float(block), as_float(code));
     };
-    for_each_visited(codes, codes.blocks, index_of, [&](int block, int code) {
-      write(place++, block, code == BlockCode::kFull ? code - run : code);
-      if (code != BlockCode::kFull) run = place;
-    });
+    for_each_visited(codes, codes.blocks, index_of,
+                     [&](int block, int code) { write(place++, block, code); });
     if (lane() != 31) return;
     if (place == 0 && arguments.needs_an_entry) write(place++, 0, BlockCode::kEvaluate);
     write(-1, place, 0);
