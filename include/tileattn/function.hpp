@@ -180,9 +180,9 @@ class Function {
 
   /// Calls mask_mod(b, h, p, j) or score_mod(score, b, h, p, j), once.
   template <std::invocable<Expression, Expression, Expression, Expression> F>
-  Function(F mask_mod) : Function(called(mask_mod)) {}
+  Function(F&& mask_mod) : Function(called(mask_mod)) {}
   template <std::invocable<Expression, Expression, Expression, Expression, Expression> F>
-  Function(F score_mod) : Function(called(score_mod, Expression::apply(Op::score))) {}
+  Function(F&& score_mod) : Function(called(score_mod, Expression::apply(Op::score))) {}
 
   explicit operator bool() const { return body_ != nullptr; }
 
@@ -192,7 +192,7 @@ class Function {
   [[nodiscard]] const Body* body() const { return body_.get(); }
 
  private:
-  static Expression called(auto f, const auto&... score) {
+  static Expression called(auto& f, const auto&... score) {
     return f(score..., Expression::apply(Op::batch), Expression::apply(Op::head),
              Expression::apply(Op::position), Expression::apply(Op::key));
   }

@@ -25,7 +25,7 @@ Expression entry_of_block(Argument name, const ConstView& blocks, BlockSize size
 
 Expression masked_blocks(const ConstView& keep, const ConstView& full, BlockSize size,
                          const Function& mask_mod) {
-  const Expression is_kept = entry_of_block("keep", keep, size);
+  Expression is_kept = entry_of_block("keep", keep, size);
   check_shape("full", full, keep.shape);
   if (!mask_mod) return is_kept;
   return is_kept & (entry_of_block("full", full, size) | mask_mod.body()->result);

@@ -32,7 +32,7 @@ inline constexpr T kLowest = kIsFloat<T> ? -kHighest<T> : -kHighest<T> - 1;
 template <>
 inline constexpr bool kLowest<bool> = false;
 
-inline bool is_nan(float x) { return !(x <= 0 || x > 0); }
+inline bool is_nan(float x) { return x != x; }
 
 template <class To, class From>
 To cast(From x) {
