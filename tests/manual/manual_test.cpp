@@ -117,6 +117,18 @@ TEST(Manual, Fp8) {
   EXPECT_THAT(result, is_near({3, 6}));
 }
 
+TEST(Manual, Functions) {
+  // The second token gives the first three times its own weight. The third is another document.
+  const tileattn::Axes shape{1, 3, 1, 1};
+  const std::int64_t ids[] = {0, 0, 1};
+  Floats zeros(3), values{4, 8, 2}, biases{0, std::log(3.0F)}, result(3);
+  const auto q = fp32(zeros, shape), k = q, v = fp32(values, shape), out = fp32(result, shape);
+  const auto document_ids = int64(ids, {1, 3});
+  const auto table = fp32(biases, {1, 2});
+#include "cpp_8.inc"
+  EXPECT_THAT(result, is_near({4, 5, 2}));
+}
+
 /// Only compiled: it needs a GPU, and would write to the user's tuning table.
 [[maybe_unused]] void tune_and_precompile() {
 #include "cpp_7.inc"
