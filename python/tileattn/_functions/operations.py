@@ -13,6 +13,7 @@ from tileattn._functions.values import (
     INT64,
     KINDS,
     OPERATIONS,
+    Captured,
     Scalar,
     Traced,
     Vector,
@@ -151,29 +152,23 @@ _named("logical_or")(_elementwise(lambda a, b: cast(a, BOOL) | cast(b, BOOL)))
 _named("logical_xor")(_elementwise(lambda a, b: cast(a, BOOL) ^ cast(b, BOOL)))
 _named("logical_not")(lambda x: ~cast(x, BOOL))
 _named("isnan")(lambda x: ~_equal(x, x))
-_named("isinf")(lambda x: abs(x) == math.inf)
-_named("isfinite")(lambda x: abs(x) < math.inf)
+_named("isinf")(lambda x: _equal(abs(x), math.inf))
+_named("isfinite")(lambda x: _less(abs(x), math.inf))
 _named("where")(lambda x, condition, other: _choose(condition, x, other))  # the method
 _named("masked_fill")(lambda x, mask, value: _choose(mask, value, x))
 OPERATIONS["choose"] = lambda condition, input, other: _choose(condition, input, other)
-
-
-# As in torch, a float that equals its bound keeps its whole gradient.
-def _at_least(x: Any, bound: Any) -> Any:
-    return _choose(x < bound, bound, x) if x.kind == FLOAT32 else _maximum(x, bound)
-
-
-def _at_most(x: Any, bound: Any) -> Any:
-    return _choose(x > bound, bound, x) if x.kind == FLOAT32 else _minimum(x, bound)
+OPERATIONS["__getitem__"] = lambda x, index: (
+    Captured(x)[index] if tape_of([x]) is None else x[index]
+)
 
 
 @_named("clamp clip")
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     if min is not None and max is not None:
-        return _each(lambda y, least, most: _at_most(_at_least(y, least), most), x, min, max)
+        return _each(lambda y, least, most: _minimum(_maximum(y, least), most), x, min, max)
     if min is not None:
-        return _each(_at_least, x, min)
-    return x if max is None else _each(_at_most, x, max)
+        return _maximum(x, min)
+    return x if max is None else _minimum(x, max)
 
 
 _named("clamp_min")(lambda x, min: _clamp(x, min))
@@ -216,13 +211,15 @@ def _leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> 
 
 @_named("elu")
 def _elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
-    return _choose(x > 0, x, alpha * _clamp(x, None, 0).expm1())
+    return _choose(x > 0, x, alpha * _choose(x > 0, 0, x).expm1())
 
 
 @_named("softplus")
 def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     scaled = x * beta
-    return _choose(scaled > threshold, x, _clamp(scaled, None, threshold).exp().log1p() / beta)
+    return _choose(
+        _less(threshold, scaled), x, _clamp(scaled, None, threshold).exp().log1p() / beta
+    )
 
 
 @_named("gelu")
@@ -278,8 +275,6 @@ def _reduction(combine: Operation, prepare: Operation) -> Operation:
     def reduce(x: Any, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Any:
         row = prepare(lift(x.tape, x))
         values = row.elements if isinstance(row, Vector) else [row]
-        if not values:
-            raise x.tape.refusal(" reduces an empty row")
         while len(values) > 1:  # in pairs, because the core limits an expression's depth
             pairs = [combine(values[i - 1], values[i]) for i in range(1, len(values), 2)]
             values = pairs + values[2 * len(pairs) :]

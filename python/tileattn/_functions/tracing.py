@@ -51,11 +51,9 @@ def _result_of(function: Callable[..., Any], tape: Tape, *score: Scalar) -> Scal
     compiler = sys.modules.get("torch.compiler")
     if compiler is None or not compiler.is_dynamo_compiling():
         return scalar_of(tape, function(*score, *indices))
-    from tileattn._functions.dynamo import TupleIndexing
+    from tileattn._functions.dynamo import call_with_tensors
 
-    with TupleIndexing():
-        result = function(*score, *indices)
-    return scalar_of(tape, result)
+    return scalar_of(tape, call_with_tensors(function, [*score, *indices]))
 
 
 def _requires_grad(array: Any) -> bool:

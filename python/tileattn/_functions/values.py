@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tileattn._arguments import kind_of
+from tileattn._functions.custom_ops import implementation_of
 from tileattn._functions.tape import Tape
 
 # The dtypes of the core's expressions, in the order of promotion.
@@ -29,6 +30,7 @@ class Traced:
     """A value for each score."""
 
     tape: Tape
+    kind: str
     __hash__ = object.__hash__
 
     @classmethod
@@ -37,17 +39,10 @@ class Traced:
     ) -> Any:
         keywords = keywords or {}
         name = function.__name__.removeprefix("special_").removesuffix(".default")
-        if name == "__getitem__":
-            return Captured(arguments[0])[arguments[1]]
-        torch = sys.modules["torch"]
-        if function is torch.where:
+        if function is sys.modules["torch"].where:
             name = "choose"
-        elif isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-            # A torch.library.custom_op is traced through its Python implementation.
-            packet = getattr(function, "overloadpacket", function)
-            custom = torch._library.custom_ops.OPDEFS.get(packet._qualified_op_name)
-            if custom is not None:
-                return custom._init_fn(*arguments, **keywords)
+        elif (implementation := implementation_of(function)) is not None:
+            return implementation(*arguments, **keywords)
         return _call(name, arguments, keywords)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -63,6 +58,12 @@ class Traced:
     ) -> Any:
         name = ufunc.name.removeprefix("cupy_")
         return _call("choose" if name == "where" else name, arguments, keywords)
+
+    @property
+    def dtype(self) -> Any:
+        if hasattr(self.tape.like, "requires_grad"):
+            return getattr(sys.modules["torch"], self.kind)
+        return sys.modules["numpy"].dtype(self.kind)
 
     @property
     def device(self) -> Any:
@@ -111,11 +112,6 @@ class Scalar(Traced):
     def __init__(self, tape: Tape, place: int, kind: str) -> None:
         self.tape, self.place, self.kind = tape, place, kind
 
-    @property
-    def dtype(self) -> Any:
-        is_torch = hasattr(self.tape.like, "requires_grad")
-        return getattr(sys.modules["torch" if is_torch else "numpy"], self.kind)
-
     def __getitem__(self, index: Any) -> Scalar:
         for part in index if isinstance(index, tuple) else (index,):
             if part is not None and part is not Ellipsis:
@@ -127,7 +123,10 @@ class Vector(Traced):
     """Values along one axis. Each operation is repeated for each of them."""
 
     def __init__(self, tape: Tape, elements: list[Scalar]) -> None:
-        self.tape, self.elements = tape, elements
+        self.tape, self.elements, self.kind = tape, elements, elements[0].kind
+
+    def __getitem__(self, index: int) -> Scalar:
+        return self.elements[index]
 
 
 class Captured:
@@ -157,6 +156,7 @@ class Slice(Traced):
 
     def __init__(self, tape: Tape, array: Any, indices: list[Scalar | None]) -> None:
         self.tape, self.array, self.indices = tape, array, indices
+        self.kind = kind_for(array.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -192,6 +192,14 @@ def tape_of(operands: Sequence[Any]) -> Tape | None:
     return None
 
 
+def tape_among(arguments: Sequence[Any], keywords: dict[str, Any]) -> Tape | None:
+    """Also looks into tuples and lists."""
+    operands: list[Any] = []
+    for argument in (*arguments, *keywords.values()):
+        operands += argument if isinstance(argument, (list, tuple)) else [argument]
+    return tape_of(operands)
+
+
 def emit(word: str, kind: str, *operands: Scalar) -> Scalar:
     tape = operands[0].tape
     for operand in operands:
@@ -221,7 +229,7 @@ def lift(tape: Tape, value: Any) -> Scalar | Vector:
     if len(value.shape) == 0:
         is_number = numpy is not None and isinstance(value, (numpy.generic, numpy.ndarray))
         return lift(tape, value.item()) if is_number else _load(tape, value, [])
-    if len(value.shape) > 1:
+    if len(value.shape) > 1 or value.shape[0] == 0:
         raise tape.refusal(f" computes with an array of shape {tuple(value.shape)}; index it first")
     row = value if isinstance(value, Slice) else Slice(tape, value, [None])
     elements = [row[index] for index in range(row.shape[0])]
@@ -253,9 +261,8 @@ def _call(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """A function of torch, NumPy or CuPy."""
     if name in OPERATIONS:
         return OPERATIONS[name](*arguments, **keywords)
-    operands: list[Any] = []
-    for argument in (*arguments, *keywords.values()):
-        operands += argument if isinstance(argument, (list, tuple)) else [argument]
-    tape = tape_of(operands)
+    if name in vars(Traced):  # a conversion, whose refusal says more
+        return getattr(arguments[0], name)()
+    tape = tape_among(arguments, keywords)
     assert tape is not None
     raise tape.refusal(f" uses {name}, which is unsupported; {_OPERATIONS}")

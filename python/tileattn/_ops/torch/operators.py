@@ -180,7 +180,7 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
         if len(arguments) > first_function:
             for name, place in function_places.items():
                 if values[place] is not None:
-                    parts = values[place : place + len(Trace._fields)]
+                    parts: Sequence[Any] = values[place : place + len(Trace._fields)]
                     call = call._replace(**{name: _trace_of(*parts)})
         if values[dtype_place] is None:
             return call
@@ -281,7 +281,7 @@ def _attention_backward(
     captured = call.score_mod.arrays if places else ()
     wants_d_captured = [place in places for place in range(len(captured))]
     *leading, d_captured = Gradients(
-        *kernels.backward(FRAMEWORK, call, results, *wanted, wants_d_captured)
+        *kernels.backward(FRAMEWORK, call, results, wanted[0], wanted[1], wants_d_captured)
     )
     gradients = [gradient for gradient in leading if gradient is not None]
     for place in places:
