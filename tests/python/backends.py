@@ -7,6 +7,7 @@ import os
 
 import numpy as np
 import pytest
+from mods import Mod
 from reference import E4M3, INPUT_DTYPES, judge, judge_gradients, result_dtype
 
 import tileattn
@@ -15,13 +16,16 @@ from tileattn._arrays import find_framework
 from tileattn._arrays.device_array import DeviceArray
 from tileattn._ops import kernels
 from tileattn._ops.call import DENSE, PACKED, Call, Gradients, Results
+from tileattn._ops.functions import with_traces
 
 GUARD_ELEMENTS = 256
 
 
 def call_of(q, k, v, **options):
     """From the keywords of attention or attention_varlen, and the `seed` that dropout needs."""
-    return Call(q, k, v, kind=PACKED if "cu_seqlens_q" in options else DENSE, **options)
+    return with_traces(
+        Call(q, k, v, kind=PACKED if "cu_seqlens_q" in options else DENSE, **options)
+    )
 
 
 def seeded_attention(q, k, v, **options):
@@ -150,10 +154,12 @@ class Backend:
         return [*uploads.values()], views
 
     def place_options(self, options):
-        return {
-            name: self.place(value) if isinstance(value, np.ndarray) else value
-            for name, value in options.items()
-        }
+        def placed(value):
+            if isinstance(value, Mod):
+                return value.placed(self)
+            return self.place(value) if isinstance(value, np.ndarray) else value
+
+        return {name: placed(value) for name, value in options.items()}
 
     def run(self, q, k, v, *, out=None, config=None, **options):
         """(out, lse) of attention, dense or packed, into NaN. Checks the memory around `out`."""
@@ -189,7 +195,9 @@ class Backend:
         judge(q, k, v, result, lse, **rule, **options)
         return result
 
-    def run_backward(self, q, k, v, d_out, *, d_lse=None, results=None, **options):
+    def run_backward(
+        self, q, k, v, d_out, *, d_lse=None, results=None, wants_d_captured=(), **options
+    ):
         """The gradients by name. They and the workspace start as NaN between guard zones.
 
         `results` stand in for the (out, lse) of the forward, which then saves nothing.
@@ -212,12 +220,14 @@ class Backend:
         framework.empty = guarded_empty
         call = call_of(*inputs, **placed)
         gradients = kernels.staged_backward(
-            framework, call, Results(out, lse, saved, *upstream), True, True
+            framework, call, Results(out, lse, saved, *upstream), True, True, wants_d_captured
         )
         for memory in map(self.download, allocations):
             guards = memory[:GUARD_ELEMENTS], memory[-GUARD_ELEMENTS:]
             assert np.isnan(guards).all(), "wrote outside a gradient or the workspace"
-        return {name: self.download(x) for name, x in gradients._asdict().items() if x is not None}
+        named = gradients._asdict()
+        named |= {f"d_captured[{n}]": x for n, x in enumerate(named.pop("d_captured") or ())}
+        return {name: self.download(x) for name, x in named.items() if x is not None}
 
     def check_backward(self, q, k, v, d_out=None, *, d_lse=None, **options):
         """Runs both directions, by default with a random d_out, and judges the gradients."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
+from mods import index_grid
 
 from tileattn._bench.reference import Reference
 from tileattn._bench.reference import dropout_keeps as dropout_keeps
@@ -22,6 +23,7 @@ ABSOLUTE_FLOOR = 1e-6
 # A gradient that is truly 0 is a difference of two fp32 sums, itself summed over the rows.
 GRADIENT_FLOOR = 1e-4
 FP32_STEPS = 4
+SLOPE_STEP = 1e-6
 
 
 def to_e4m3(values):
@@ -165,6 +167,8 @@ class _Dense(Reference):
         q_scale=None,
         k_scale=None,
         v_scale=None,
+        score_mod=None,
+        mask_mod=None,
         **options,
     ):
         scaled = zip(inputs, (q_scale, k_scale, v_scale), strict=True)
@@ -172,6 +176,14 @@ class _Dense(Reference):
         self.precision, self.subtracts_delta = precision, subtracts_delta
         self.round_scores, self.round_results = round_scores, round_results
         self.sources = {"d_bias": options.get("bias"), "d_sinks": options.get("sinks")}
+        self.score_mod, self.slope = score_mod, 1
+        self.grid = (
+            index_grid(*inputs[:2], options.get("q_offset"), options.get("first_sequence", 0))
+            if score_mod or mask_mod
+            else None
+        )
+        if mask_mod is not None:
+            options["mask"] = mask_mod(*self.grid) & options.get("mask", True)
         super().__init__(*inputs, **options)
 
     def results(self):
@@ -208,13 +220,18 @@ class _Dense(Reference):
     def _softmax_backward(self, d_p, d_o, d_lse):
         if self.round_scores is None:
             d_s, delta = super()._softmax_backward(d_p, d_o, d_lse)
-            return d_s if self.subtracts_delta else self.p * d_p, delta
+            return (d_s if self.subtracts_delta else self.p * d_p) * self.slope, delta
         # A framework's softmax has only its own rounded result to work from.
         p, d_p = self._stored(self.p), self._rounded(d_p, self.round_scores)
         delta = (p * d_p).sum(axis=-1, keepdims=True) - d_lse
-        return p * (d_p - delta), delta
+        return p * (d_p - delta) * self.slope, delta
 
     def _stored_scores(self, scores):
+        if self.score_mod is not None:
+            steps = np.float64([-SLOPE_STEP, 0, SLOPE_STEP])
+            below, middle, above = (self.score_mod(scores + step, *self.grid) for step in steps)
+            self.slope = ((above - below) / (2 * SLOPE_STEP)).astype(self.precision)
+            scores = middle.astype(self.precision)
         if self.round_scores is not None:
             lowest = self.precision(ml_dtypes.finfo(self.round_scores).min)
             scores = np.where(np.isfinite(scores), np.maximum(scores, lowest), scores)

@@ -106,14 +106,16 @@ FLASH_ATTN = {
 }  # fmt: skip
 PUBLIC = {
     "tileattn": {
-        "Config", "append_kv", "attention", "attention_paged", "attention_varlen", "configs",
-        "merge", "precompile", "tune", "warm_up",
+        "BlockMask", "Config", "append_kv", "attention", "attention_paged", "attention_varlen",
+        "block_mask", "captured", "configs", "merge", "precompile", "tune", "warm_up",
     },
     "tileattn.distributed": {"gather", "ring_attention", "shard", "ulysses_attention"},
     "tileattn.flash_attn": FLASH_ATTN,
     "tileattn.flash_attn.bert_padding": {"index_first_axis", "pad_input", "unpad_input"},
     "tileattn.flash_attn.flash_attn_interface": FLASH_ATTN,
-    "tileattn.torch": {"route_sdpa", "scaled_dot_product_attention"},
+    "tileattn.torch": {
+        "create_block_mask", "flex_attention", "route_sdpa", "scaled_dot_product_attention",
+    },
     "tileattn.vllm": {"register"},
     "tileattn.transformers": {"register"},
 }  # fmt: skip

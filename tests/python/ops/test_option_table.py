@@ -60,13 +60,17 @@ def test_the_operators_keep_the_arguments_that_exported_programs_pass():
     )
     paged = f"seqlens_k page_table cu_seqlens check batch_invariant {dense}"
     fp8 = "q_scales q_scale k_scales k_scale v_scales v_scale out_dtype "
+    functions = "key_indices " + "".join(
+        f"{name} {name}_integers {name}_reals {name}_arrays "
+        for name in ("score_mod", "mask_mod", "block_mask")
+    )
     append = (
         "k_cache v_cache k v rotary_cos rotary_sin rotary_interleaved seqlens_k page_table "
         "cu_seqlens check "
     )
     for name, required, optional in [
-        ("attention", dense, f"batch_invariant {fp8}"),
-        ("attention_paged", paged, fp8),
+        ("attention", dense, f"batch_invariant {fp8}{functions}"),
+        ("attention_paged", paged, fp8 + functions),
         ("append_kv", append, "slots k_scales k_scale v_scales v_scale "),
     ]:
         arguments = getattr(torch.ops.tileattn, name).default._schema.arguments
