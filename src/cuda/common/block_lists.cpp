@@ -21,13 +21,20 @@ constexpr KernelTemplate kList{"list_blocks", "common/list_blocks.cuh", "ListBlo
 
 /// A grid of tiles by blocks for each sequence and head that the mask tells apart.
 struct Grids {
-  Grids(int64_t batch, int64_t mask_heads, int64_t seq_q, int64_t seq_k, const ListedTiles& listed)
+  /// The `problem` has only the sequences and heads that get a grid.
+  Grids(const ProblemShape& problem, const ListedTiles& listed)
       : shape(listed),
-        heads(static_cast<int>(mask_heads)),
-        count(static_cast<int>(batch * heads)),
-        tiles(static_cast<int>(ceil_div<int64_t>(seq_q, shape.B_r))),
-        blocks(static_cast<int>(ceil_div<int64_t>(seq_k, shape.B_c))) {
-    if (shape.keeps_keys) std::swap(tiles, blocks);
+        variant(device::with_any_window({.batching = problem.features.batching,
+                                         .paged = problem.features.paged,
+                                         .mask_mod = true})),
+        heads(static_cast<int>(problem.heads)),
+        count(static_cast<int>(problem.batch_axis() * heads)) {
+    const int64_t own = ceil_div<int64_t>(problem.seq_q, shape.B_r);
+    const int64_t other = ceil_div<int64_t>(problem.seq_k, shape.B_c);
+    // Packed rows have slots, and RowStats that end with their sequence begin up to a block early.
+    tiles = static_cast<int>((shape.keeps_keys ? other : own) +
+                             (problem.packed() ? problem.batch + 2 : 0));
+    blocks = static_cast<int>((shape.keeps_keys ? own : other) + int{problem.packed()});
   }
 
   [[nodiscard]] int rows() const { return count * tiles; }
@@ -37,7 +44,7 @@ struct Grids {
   [[nodiscard]] KernelSpec classifier(const Program* mask) const {
     return {.kind = shape.keeps_keys ? &kClassifyForKeys : &kClassifyForQueries,
             .tiles = {0, shape.B_r, shape.B_c, shape.warps},
-            .variant = device::with_any_window({.mask_mod = true}),
+            .variant = variant,
             .programs = {.mask = mask},
             .threads = 32 * shape.warps,
             .shared_bytes = (shape.warps + 1) * static_cast<int>(sizeof(device::u32))};
@@ -49,6 +56,7 @@ struct Grids {
     const int warps = device::ClassifyArguments::kWarpsPerSm * stream.gpu().sm_count;
     const int parts = std::clamp(warps / rows(), ceil_div(blocks, 32), blocks);
     arguments.thread_blocks = ceil_div(rows() * parts, shape.warps);
+    arguments.alignment = shape.alignment;
     arguments.codes.rows = rows();
     arguments.codes.blocks = blocks;
     arguments.tiles = Divisor(tiles);
@@ -58,6 +66,7 @@ struct Grids {
   }
 
   ListedTiles shape;
+  device::Variant variant;
   int heads;
   int count;
   int tiles;
@@ -79,10 +88,12 @@ int64_t bitmap_slots(const Grids& grids, int64_t bitmap_bytes) {
 
 void add_block_lists(Plan& plan, const ListedTiles& tiles) {
   const ProblemShape& shape = plan.shape;
-  const bool by_batch = shape.programs.mask->uses(Op::batch);
+  const bool by_batch = !shape.packed() && (shape.ragged() || shape.programs.mask->uses(Op::batch));
   const bool by_head = shape.programs.mask->uses(Op::head);
-  const Grids grids(by_batch ? shape.batch : 1, by_head ? shape.heads : 1, shape.seq_q, shape.seq_k,
-                    tiles);
+  ProblemShape told_apart = shape;
+  if (!by_batch && !shape.packed()) told_apart.batch = 1;
+  if (!by_head) told_apart.heads = 1;
+  const Grids grids(told_apart, tiles);
   const int threads = 32 * tiles.warps;
   const int64_t bitmap_bytes = device::round_up(tiles.B_r * tiles.B_c / threads, 32) / 8 * threads;
   const int64_t slots = tiles.reads_bitmaps ? bitmap_slots(grids, bitmap_bytes) : 0;
@@ -140,7 +151,10 @@ device::FunctionArguments function_arguments(const Plan& plan, const Call& call)
 
 void classify_blocks(const ClassifyProblem& problem, const runtime::Stream& stream) {
   constexpr int kSize = BlockSize{}.queries;
-  const Grids grids(problem.shape[0], problem.shape[1], problem.seq_q, problem.seq_k,
+  const Grids grids({.batch = problem.shape[0],
+                     .seq_q = problem.seq_q,
+                     .seq_k = problem.seq_k,
+                     .heads = problem.shape[1]},
                     {kSize, kSize, kSize / 16});
   Problem scores;
   scores.seq_q = problem.seq_q;

@@ -9,7 +9,8 @@ namespace tileattn::cuda {
 struct ListedTiles {
   int B_r;
   int B_c;
-  int warps;                   ///< that divide the rows of a tile
+  int warps;  ///< that divide the rows of a tile
+  device::Alignment alignment = device::Alignment::start;
   bool keeps_keys = false;     ///< its tiles are of keys, and its blocks of queries
   bool counts_visits = false;  ///< it needs BlockLists::earlier_visits
   bool reads_bitmaps = true;   ///< or else it evaluates the function on partial blocks

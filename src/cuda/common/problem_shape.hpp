@@ -46,6 +46,7 @@ struct ProblemShape {
   bool has_aligned_pages = true;  ///< there are pages, and each holds whole runs of kPageRun keys
 
   bool is_backward = false;
+  bool is_deterministic = false;  ///< known only with lists
   bool wants_d_bias = false;
   bool wants_d_sinks = false;
   std::int64_t captured_entries = 0;  ///< whose gradients are wanted
@@ -119,8 +120,8 @@ struct ProblemShape {
   /// Whether a tiled kernel should visit only the blocks that the mask function leaves. The lists'
   /// order and their flat rows would show in a batch-invariant row's bits.
   [[nodiscard]] bool wants_lists() const {
-    return features.mask_mod && !ragged() && has_workspace && !features.invariant &&
-           std::min(seq_q, seq_k) > 64;
+    return features.mask_mod && batch > 0 && has_workspace && !features.invariant &&
+           std::min({seq_q, seq_k, longest_q(), longest_k()}) > 64;
   }
 
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.

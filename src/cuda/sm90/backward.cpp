@@ -64,6 +64,18 @@ int heads_side_by_side(const ProblemShape& shape, int splits, const TileGrid& gr
                   shape.packed() ? 1 : heads_in_a_round(shape, grid, sms));
 }
 
+/// Only the GPU knows how long the tiles of a list are, and so how far apart they must begin. So as
+/// many heads run side by side as the L2 holds, and a few more if each tile must wait for its turn.
+int listed_heads_side_by_side(const ProblemShape& shape, const TileGrid& grid,
+                              const runtime::Gpu& gpu) {
+  constexpr int64_t kFewestOrdered = 4;
+  const int64_t row_bytes = shape.d_head() * (2 * size_of(shape.dtype) + device::kFloatBytes);
+  const int64_t held = gpu.l2_bytes / (shape.seq_q * row_bytes * shape.heads / grid.heads + 1);
+  return static_cast<int>(
+      std::min<int64_t>(std::max<int64_t>(held, shape.is_deterministic ? kFewestOrdered : 1),
+                        grid.batch * grid.heads));
+}
+
 /// prepare_backward is bound by memory, so that a few SMs do it at a fraction of the cost of all.
 /// Only the heads of the first tiles are therefore prepared beforehand, and the others meanwhile.
 struct Overlap {
@@ -145,7 +157,9 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   const BackwardWorkspace workspace(
       shape, gpu, shape.packed(), shape.seq_k > config.B_c ? dq_sums * int64_t{sizeof(float)} : 0);
   const TileGrid grid = key_grid(shape, config.B_c, workspace.splits.count);
-  const int heads = heads_side_by_side(shape, workspace.splits.count, grid, gpu.sm_count);
+  const int heads = shape.wants_lists()
+                        ? listed_heads_side_by_side(shape, grid, gpu)
+                        : heads_side_by_side(shape, workspace.splits.count, grid, gpu.sm_count);
   device::Variant variant = variant_for(shape);
   variant.listed = shape.wants_lists();
   const KernelSpec spec =
@@ -157,7 +171,8 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
                                      grid.order(heads, heads), 0, overlap.early_tiles)};
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
   if (variant.listed) {
-    add_block_lists(plan, {config.B_r, config.B_c, config.B_c / 16, /*keeps_keys=*/true,
+    add_block_lists(plan, {config.B_r, config.B_c, config.B_c / 16,
+                           device::Alignment::hopper_backward, /*keeps_keys=*/true,
                            /*counts_visits=*/true});
   }
 }

@@ -229,7 +229,7 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
     variant.batching = device::Batching::ranged;
   variant.writes_fp16 = shape.q_dtype() == DType::e4m3 && shape.dtype == DType::fp16;
   const bool is_dense = variant.batching == device::Batching::dense;
-  variant.listed = is_dense && shape.wants_lists() && !shape.is_wide();
+  variant.listed = shape.wants_lists() && !shape.is_wide();
   const bool is_static = is_dense && !variant.listed;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();
@@ -244,7 +244,9 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   plan.launches.push_back(is_static ? dense_launch(spec, shape, config, gpu)
                                     : ragged_launch(spec, shape, config, folded, pool, gpu));
   plan.needs_counter = !is_static;
-  if (variant.listed) add_block_lists(plan, {config.B_r, config.B_c, config.B_r / 16});
+  if (variant.listed)
+    add_block_lists(plan,
+                    {config.B_r, config.B_c, config.B_r / 16, device::Alignment::hopper_forward});
   // Its loaders check the pages of a tile's queries, which may be all of a request's.
   plan.checks_pages =
       shape.features.sparse || (shape.is_wide() && folded && shape.longest_q() <= folded->queries);

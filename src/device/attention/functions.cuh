@@ -142,7 +142,9 @@ struct CapturedArray {
     float entries = 1;
 #pragma unroll
     for (int axis = 0; axis < rank; ++axis) entries *= box[axis].end - box[axis].begin;
-    return entries > most ? ops::Interval<T>::everything() : scan<0, sizeof...(Index)>(data(), box);
+    if (entries == 1) return ops::Interval<T>::of(at(indices.low...));
+    return most == 1 || entries > most ? ops::Interval<T>::everything()
+                                       : scan<0, sizeof...(Index)>(data(), box);
   }
 
   const u32* words;
@@ -168,7 +170,7 @@ struct CapturedArray {
     if constexpr (kAxis == kRank) {
       return ops::Interval<T>::of(read(address));
     } else {
-      constexpr int kAtOnce = kAxis + 1 == kRank ? 8 : 1;
+      constexpr int kAtOnce = kAxis + 1 == kRank ? 4 : 1;
       const i64 stride = static_cast<int>(words[3 + 2 * kAxis]);
       ops::Interval<T> all{ops::kHighest<T>, ops::kLowest<T>};
 #pragma unroll 1

@@ -14,37 +14,36 @@ class KeptScores {
   static constexpr int kWords = ceil_div(kEntries, 32);
   static constexpr int kWarpBytes = 32 * kWords * sizeof(u32);
 
-  /// Asks keeps(row, column) of the tile. Unless kUnrolls, it takes little code and few registers.
-  template <bool kUnrolls, class Keeps>
+  /// Asks keeps(row, column) of the tile. One at once takes little code and few registers.
+  template <int kAtOnce = 1, class Keeps>
   __forceinline__ void evaluate(Keeps keeps) {
     const u32 own = lane_afresh();
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      const int count = min_of(32, kEntries - 32 * word);
-      const auto add = [&](u32 bit) {
-        const u32 n = 32 * word + bit;
-        const bool is_kept = keeps(Scores::row(n / Scores::kLaneColumns, own),
-                                   Scores::column(n % Scores::kLaneColumns, own));
-        words_[word] |= u32{is_kept} << bit;
-      };
+      const u32 count = min_of(32, kEntries - 32 * word);
       words_[word] = 0;
-      if constexpr (kUnrolls) {
-#pragma unroll
-        for (int bit = 0; bit < count; ++bit) add(bit);
-      } else {
 #pragma unroll 1
-        for (int bit = 0; bit < count; ++bit) add(bit);
+      for (u32 group = 0; group < count / kAtOnce; ++group) {
+        u32 bits = 0;
+#pragma unroll
+        for (u32 bit = 0; bit < kAtOnce; ++bit) {
+          const u32 n = 32 * word + group * kAtOnce + bit;
+          const bool is_kept = keeps(Scores::row(n / Scores::kLaneColumns, own),
+                                     Scores::column(n % Scores::kLaneColumns, own));
+          bits |= u32{is_kept} << bit;
+        }
+        words_[word] |= bits << group * kAtOnce;
       }
     }
   }
 
   /// Likewise, unless the `verdict` on the whole tile spares that.
-  template <bool kUnrolls, class Keeps>
+  template <int kAtOnce, class Keeps>
   static __forceinline__ KeptScores of(ops::Verdict verdict, Keeps keeps) {
     KeptScores kept;
 #pragma unroll
     for (u32& word : kept.words_) word = verdict.low ? ~0U : 0;
-    if (!verdict.is_point()) kept.template evaluate<kUnrolls>(keeps);
+    if (!verdict.is_point()) kept.template evaluate<kAtOnce>(keeps);
     return kept;
   }
 
@@ -117,7 +116,7 @@ class ListedMask {
   __forceinline__ void apply_to(Scores& scores, const ForwardProblem& problem,
                                 const SequenceHead<kElement, kVariant>& head, int first_query,
                                 int first_key) const {
-    if (code_ == BlockCode::kFull) return;
+    if (code_ <= BlockCode::kFull) return;
     KeptScores<Scores> kept = kept_;
     if (code_ == BlockCode::kEvaluate) [[unlikely]] {
       // Afresh, or the function's terms would take registers through the kernel's main loop.
@@ -126,9 +125,10 @@ class ListedMask {
       own.head = ptx::afresh(head.head);
       const Indices corner =
           Indices::of(problem, own, ptx::afresh(first_query), ptx::afresh(first_key));
-      kept.template evaluate<false>([&](int row, int column) {
+      kept.evaluate([&](int row, int column) {
         const Indices at = corner.moved(row, column);
-        return problem.whole.seen_by<kVariant>(at.query).holds(at.key) &
+        return head.sequence(problem).template seen_by<kVariant>(at.query).holds(first_key +
+                                                                                 column) &
                MaskModOf<kVariant>::keeps(functions_of(problem).words, at);
       });
     }
@@ -140,15 +140,38 @@ class ListedMask {
   KeptScores<Scores> kept_;
 };
 
-/// The list of a tile. It can be part of a message.
+/// The list of a tile, which may begin before its sequence. It can be part of a message.
 class BlockList {
  public:
   BlockList() = default;
 
-  __forceinline__ BlockList(const BlockLists& lists, int batch, int head, int tile) {
-    const auto address = reinterpret_cast<u64>(lists.list(lists.grid_of(batch, head), tile));
+  /// Of the sequence's tile `number`, in a kernel whose tiles have `rows` from `first_row` on.
+  template <class Head>
+  __forceinline__ BlockList(const BlockLists& lists, const Head& head, int first_row, int rows,
+                            int number) {
+    const int tile = first_tile(head, first_row, rows) + number;
+    const auto address =
+        reinterpret_cast<u64>(lists.list(lists.grid_of(head.batch, head.head), tile));
     address_[0] = static_cast<u32>(address);
     address_[1] = static_cast<u32>(address >> 32);
+  }
+
+  /// Of a sequence, in its grid.
+  template <class Head>
+  static __forceinline__ int first_tile(const Head& head, int first_row, int rows) {
+    return Head::kPacked ? static_cast<u32>(first_row) / rows + head.batch + 1 : 0;
+  }
+
+  template <int kRows, class Tile>
+  static __forceinline__ BlockList of_queries(const ForwardProblem& problem, const Tile& tile) {
+    return {functions_of(problem).of_queries, tile, tile.first_query_row(), kRows,
+            static_cast<int>(ceil_div<u32>(tile.first_query, kRows))};
+  }
+
+  template <int kRows, class Tile>
+  static __forceinline__ BlockList of_keys(const ForwardProblem& problem, const Tile& tile) {
+    return {functions_of(problem).of_keys, tile, tile.first_key_row(), kRows,
+            static_cast<int>(ceil_div<u32>(tile.first_key, kRows))};
   }
 
   [[nodiscard]] __forceinline__ int size() const { return (*this)[-1].block; }

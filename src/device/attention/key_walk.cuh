@@ -106,10 +106,16 @@ struct ListedWalk {
     for (int block = first_block(); block >= 0; --block) f(block);
   }
 
-  /// A bitmap costs so little that it needs no step of its own, so the later blocks are one run.
   template <class Masked, class Unmasked>
-  __forceinline__ void for_each_later_run(Masked /*masked_step*/, Unmasked run) const {
-    if (first_block() > 0) run(Range{0, first_block()});
+  __forceinline__ void for_each_later_run(Masked masked_step, Unmasked unmasked_run) const {
+    for (int block = first_block(); block > 0;) {
+      if (const ListEntry next = list[block - 1]; next.is_full()) {
+        unmasked_run(Range{next.first_of_run(), block});
+        block = next.first_of_run();
+      } else {
+        masked_step(--block);
+      }
+    }
   }
 
   Range blocks;

@@ -96,7 +96,7 @@ class ScoreFunction {
   /// apply_to() does this itself, unless the kernel is listed.
   __forceinline__ void apply_mask_mod(Scores& scores) const {
     KeptScores<Scores> kept;
-    kept.template evaluate<false>([&](int row, int column) {
+    kept.evaluate([&](int row, int column) {
       return MaskModOf<kVariant>::keeps(functions_of(problem_).words, corner_.moved(row, column));
     });
     kept.hide_others(scores);

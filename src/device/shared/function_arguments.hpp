@@ -8,20 +8,23 @@ namespace tileattn::device {
 /// How a mask meets a block. From 0 on, it is the slot of the block's bitmap.
 struct BlockCode {
   static constexpr int kEvaluate = -1;  ///< it is partial, but the bitmaps were used up
-  static constexpr int kFull = -2;
-  static constexpr int kHidden = -3;
+  static constexpr int kFull = -2;      ///< in a list, less the place at which its run begins
+  static constexpr int kHidden = 1 << 31;
 };
 
 /// A block that a tile visits.
 struct ListEntry {
-  [[nodiscard]] constexpr bool is_full() const { return code == BlockCode::kFull; }
+  [[nodiscard]] constexpr bool is_full() const { return code <= BlockCode::kFull; }
+  /// The place in the list from which all entries up to this full one are full.
+  [[nodiscard]] constexpr int first_of_run() const { return BlockCode::kFull - code; }
 
   int block;
   int code;
 };
 
 /// For each tile of queries the blocks of keys that it visits, in their order, or the other way
-/// round. Sequences and heads that the mask does not tell apart share one grid of lists.
+/// round. Heads that the mask does not tell apart share one grid of lists, and so do the sequences
+/// of a dense batch. A packed batch has one grid, whose tiles are its slots.
 struct BlockLists {
   [[nodiscard]] constexpr int grid_of(int batch, int head) const {
     return batch * batch_step + head * head_step;
@@ -32,7 +35,8 @@ struct BlockLists {
     return entries + ((grid * tiles + tile) * (blocks + i64{1}) + 1) * sizeof(ListEntry);
   }
 
-  /// How many tiles before this one visit the block. `tile` may be one past the last.
+  /// How many of the grid's tiles before this one visit their block of that number. `tile` may be
+  /// one past the last.
   [[nodiscard]] constexpr char* earlier_visits(int grid, int tile, int block) const {
     return visits + ((grid * (tiles + i64{1}) + tile) * blocks + block) * sizeof(int);
   }
@@ -64,6 +68,13 @@ struct BlockCodes {
   int blocks;
 };
 
+/// Where the first tile and the first block of a ragged sequence begin.
+enum class Alignment {
+  start,
+  hopper_forward,   ///< tiles end with its queries, and blocks with its visible keys
+  hopper_backward,  ///< tiles end with its keys, and blocks as the RowStats do
+};
+
 struct ClassifyArguments {
   static constexpr int kWarpsPerSm = 24;
 
@@ -73,6 +84,7 @@ struct ClassifyArguments {
   Divisor heads;  ///< that have a grid
   Divisor parts;  ///< the warps that divide a tile's blocks
   int thread_blocks;
+  Alignment alignment;
   char* bitmaps;
   int slots;
   u32* slots_taken;

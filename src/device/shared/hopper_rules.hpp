@@ -93,8 +93,7 @@ constexpr SharedPlan shared_plan(const auto& config, bool is_invariant = false) 
 /// A ragged tile may begin at a negative row, where TMA cannot store. A bias or a mask leaves no
 /// registers for that beside the plain stores, which an output of other strides needs.
 constexpr bool stores_by_tma(const auto& config, Variant variant) {
-  return variant.batching == Batching::dense && variant.mask == Mask::none &&
-         variant.bias == Bias::none && !is_wide(config.d_head) &&
+  return variant.batching == Batching::dense && !variant.hides_keys() && !is_wide(config.d_head) &&
          shared_plan(config, variant.invariant).output != SharedPlan::panel;
 }
 

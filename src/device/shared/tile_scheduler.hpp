@@ -48,6 +48,16 @@ class TileOrder {
     return {batch, head, blocks_ - 1 - block};
   }
 
+  /// The same, but no head's first block waits for its section. Sparse masks often let all queries
+  /// see the first keys, whose tile would then end long after the others.
+  [[nodiscard]] constexpr TileIndex first_of_all_heads_first(int index) const {
+    const int all_heads = full_sections_ * section_heads_.value() + last_section_heads_.value();
+    if (index < all_heads)
+      return {heads_.divide(index).quotient, heads_.divide(index).remainder, 0};
+    const auto [batch, head, block] = among_first(blocks_ - 1, index - all_heads);
+    return {batch, head, blocks_ - 1 - block};
+  }
+
  private:
   [[nodiscard]] constexpr TileIndex in_section(int section, int blocks, int index) const {
     const int first_head = min_of(section, full_sections_) * section_heads_.value();

@@ -34,6 +34,18 @@ __forceinline__ int sum_before_lane(int own) {
   return before;
 }
 
+/// The largest of the lower lanes' numbers and 0.
+__forceinline__ int max_before_lane(int own) {
+  int before = 0;
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) {
+    const int other = bit_cast<int>(ptx::shuffle_xor(as_float(own), bit));
+    if ((lane() & bit) != 0) before = max_of(before, other);
+    own = max_of(own, other);
+  }
+  return before;
+}
+
 /// One of some items that lie end to end. size_of(index) gives their sizes, and 0 past the last.
 struct Item {
   int index;

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from backends import newest_family, random_inputs, random_upstream
+from backends import newest_family, packed_inputs, random_inputs, random_upstream
 
 import tileattn
 from tileattn import _core
@@ -68,6 +68,43 @@ def test_keys_that_no_query_sees_may_hold_nan(gpu, named):
     q, k, v = (each.copy() for each in case.inputs)
     k[:, unseen] = v[:, unseen] = np.nan
     case.check_backward((q, k, v))
+
+
+def band(b, h, p, j):
+    return (j < 5) | ((p - j <= 150 + 90 * b) & (j <= p + 30 * h))
+
+
+def band_of_each(offsets, heads):
+    """Of each sequence: its rows of q, its rows of k, and its mask."""
+    spans = (map(slice, each, each[1:]) for each in offsets.values())
+    for b, (rows, keys) in enumerate(zip(*spans, strict=True)):
+        seq_q, seq_k = rows.stop - rows.start, keys.stop - keys.start
+        yield rows, keys, band(b, *np.ix_(range(heads), range(seq_k - seq_q, seq_k), range(seq_k)))
+
+
+@FAMILIES
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_each_packed_sequence_has_its_own_lists(gpu, named, deterministic):
+    gpu.of_family(newest_family() if named == "newest" else named)
+    (q, k, v), offsets = packed_inputs(
+        "bf16", [300, 0, 1, 450, 130], [300, 9, 140, 600, 70], heads=2
+    )
+    d_out, trace = random_upstream(q, v)[0], trace_mask("mask_mod", band, gpu.place(q))
+    found = gpu.run_backward(q, k, v, d_out, mask_mod=trace, deterministic=deterministic, **offsets)
+    for rows, keys, mask in band_of_each(offsets, 2):
+        own = {name: x[None, rows if name == "d_q" else keys] for name, x in found.items()}
+        arrays = q[None, rows], k[None, keys], v[None, keys], d_out[None, rows]
+        reference.judge_gradients(*arrays, own, mask=mask)
+
+
+@pytest.mark.gpu
+@FAMILIES
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_range_of_keys_moves_no_index(cuda, named, causal):
+    case = Case(cuda, named, seq_q=500, seq_k=900)
+    options = {"key_range": np.int32([[70, 900], [333, 777]]), "causal": causal}
+    case.check(**options)
+    case.check_backward(**options)
 
 
 @pytest.mark.gpu

@@ -11,11 +11,12 @@
 
 #include "device/attention/kept_scores.cuh"
 #include "device/shared/backward_arguments.hpp"
+#include "device/tile/pipeline.cuh"
 
 namespace tileattn::device {
 
 template <BackwardConfig kConfig, Variant kVariant, bool kKeepsKeys>
-class ClassifyBlocks {
+class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
  public:
   using Arguments = ClassifyArguments;
   static constexpr int kThreads = 32 * kConfig.warps;
@@ -24,13 +25,14 @@ class ClassifyBlocks {
   static __forceinline__ void run(const Arguments& arguments) {
     ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
+    const int used = used_sequences<kVariant>(arguments.problem);
     const auto block_of = [&](int of_warp, int of_lane) {
       const auto [row, part] = arguments.parts.divide(of_warp * arguments.thread_blocks +
                                                       ptx::afresh(ptx::block_index()));
-      return ClassifyBlocks(arguments, row, part + of_lane * arguments.parts.value());
+      return ClassifyBlocks(arguments, used, row, part + of_lane * arguments.parts.value());
     };
-    const ClassifyBlocks own = block_of(warp(), lane());
-    const bool is_undecided = own.exists() && !own.decide();
+    const ClassifyBlocks block = block_of(warp(), lane());
+    const bool is_undecided = block.exists() && !block.decide();
     const auto lanes = static_cast<u32>(ptx::sum_of_lanes(int{is_undecided} << lane()));
     if (lane() == 0)
       ptx::store_shared(ptx::shared_memory() + ptx::thread_index() / 32 * sizeof(u32), lanes);
@@ -49,23 +51,50 @@ class ClassifyBlocks {
  private:
   static constexpr int kQueries = kConfig.B_r;
   static constexpr int kKeys = kConfig.B_c;
-  static constexpr int kWarpRows = (kKeepsKeys ? kKeys : kQueries) / kConfig.warps;
+  static constexpr int kTileRows = kKeepsKeys ? kKeys : kQueries;
+  static constexpr int kWarpRows = kTileRows / kConfig.warps;
   static constexpr int kMostEntries = 1024;  // of a load, if a quick look decides nothing
 
   using Mask = MaskModOf<kVariant>;
   using Scores = typename OneOf<kKeepsKeys, Transposed<Accumulator<kWarpRows, kQueries>>,
                                 Accumulator<kWarpRows, kKeys>>::Type;
 
+  static constexpr int kAtOnce = Mask::kIsShort ? 8 : 1;
   using Kept = KeptScores<Scores>;
 
-  __forceinline__ ClassifyBlocks(const Arguments& arguments, int row, int block)
+  /// `used` is that of used_sequences().
+  __forceinline__ ClassifyBlocks(const Arguments& arguments, int used, int row, int block)
       : arguments_(arguments), problem_(arguments.problem), row_(row), block_(block) {
+    if (!exists()) return;
     const auto [grid, tile] = arguments.tiles.divide(row);
     const auto [batch, head] = arguments.heads.divide(grid);
-    head_.batch = batch;
-    head_.head = head;
-    first_query_ = (kKeepsKeys ? block : tile) * kQueries;
-    first_key_ = (kKeepsKeys ? tile : block) * kKeys;
+    this->batch = batch;
+    this->head = head;
+    int first_row = tile * kTileRows;
+    if constexpr (this->kPacked) {
+      const Raggedness& ragged = problem_.ragged;
+      Range rows{0, kKeepsKeys ? problem_.whole.keys : problem_.whole.queries};
+      first_row = this->find_slot(problem_, kKeepsKeys ? ragged.key_starts : ragged.query_starts,
+                                  used, rows, tile, kTileRows);
+    }
+    first_query_ = kKeepsKeys ? block * kQueries : first_row;
+    first_key_ = kKeepsKeys ? first_row : block * kKeys;
+    if (kVariant.batching == Batching::dense || !this->is_in_batch(problem_)) return;
+    this->place(problem_, this->read_query_rows(problem_, used),
+                this->read_key_rows(problem_, used));
+    if (arguments.alignment == Alignment::hopper_forward) {
+      first_query_ -= rows_before<kQueries>(own().queries);
+      first_key_ -= rows_before<kKeys>(own().template visible<kVariant>().end);
+    } else if (arguments.alignment == Alignment::hopper_backward) {
+      first_query_ -= this->kPacked ? -own().queries & (StatsTable::kSlotRows - 1) : 0;
+      first_key_ -= rows_before<kKeys>(own().keys);
+    }
+  }
+
+  [[nodiscard]] __forceinline__ const Sequence& own() const { return this->sequence(problem_); }
+
+  [[nodiscard]] __forceinline__ int nearest_query(int query) const {
+    return clamp(query, 0, own().queries - 1);
   }
 
   [[nodiscard]] __forceinline__ bool exists() const {
@@ -74,8 +103,7 @@ class ClassifyBlocks {
 
   /// A score that does not exist repeats the nearest one that does, and so changes no verdict.
   [[nodiscard]] __forceinline__ Indices indices_of(int query, int key) const {
-    return Indices::of(problem_, head_, min_of(query, problem_.whole.queries - 1),
-                       min_of(key, problem_.whole.keys - 1));
+    return Indices::of(problem_, *this, nearest_query(query), clamp(key, 0, own().keys - 1));
   }
 
   [[nodiscard]] __forceinline__ IndexRanges ranges_of(Range queries, Range keys) const {
@@ -85,10 +113,10 @@ class ClassifyBlocks {
   /// That includes the keys that do not exist, which only a BlockMask takes no note of.
   [[nodiscard]] __forceinline__ ops::Verdict by_position(Range queries, Range keys) const {
     if (arguments_.keep != nullptr) return {true, true};
-    const Sequence& whole = problem_.whole;
-    queries = {min_of(queries.begin, whole.queries - 1), min_of(queries.end, whole.queries)};
-    return {whole.seen_by_all<kVariant>(queries).covers(keys),
-            whole.seen_by_any<kVariant>(queries).meets(keys)};
+    queries = {nearest_query(queries.begin), nearest_query(queries.end - 1) + 1};
+    const Range by_any = own().template seen_by_any<kVariant>(queries);
+    return {own().template seen_by_all<kVariant>(queries).covers(keys),
+            by_any.begin < by_any.end && by_any.meets(keys)};
   }
 
   /// For one thread.
@@ -96,7 +124,8 @@ class ClassifyBlocks {
     const Range queries{first_query_, first_query_ + kQueries};
     const Range keys{first_key_, first_key_ + kKeys};
     const ops::Verdict seen = by_position(queries, keys);
-    ops::Verdict verdict{false, seen.high};
+    ops::Verdict verdict{false,
+                         seen.high && queries.meets({0, own().queries}) && own().queries > 0};
 #pragma unroll 1
     for (int most = kFewEntries; !verdict.is_point() && most <= kMostEntries;
          most *= kMostEntries / kFewEntries) {
@@ -115,13 +144,12 @@ class ClassifyBlocks {
     const Range queries{query, query + Scores::kRows};
     const Range keys{key, key + Scores::kColumns};
     const auto of_term = [&](auto keeps, auto bounds) {
-      return Kept::template of<Mask::kIsShort>(
+      return Kept::template of<kAtOnce>(
           bounds(ranges_of(queries, keys), 1),
           [&](int row, int column) { return keeps(indices_of(query + row, key + column)); });
     };
-    const Kept seen = Kept::template of<true>(by_position(queries, keys), [&](int row, int column) {
-      const int existing = min_of(query + row, problem_.whole.queries - 1);
-      return problem_.whole.template seen_by<kVariant>(existing).holds(key + column);
+    const Kept seen = Kept::template of<8>(by_position(queries, keys), [&](int row, int column) {
+      return own().template seen_by<kVariant>(nearest_query(query + row)).holds(key + column);
     });
     const Kept kept = seen & Mask::by_terms(functions_of(problem_).words, of_term);
     int code = BlockCode::kHidden;
@@ -158,7 +186,6 @@ class ClassifyBlocks {
   int block_;
   int first_query_;
   int first_key_;
-  SequenceHead<kConfig.element, kVariant> head_;
 };
 
 }  // namespace tileattn::device

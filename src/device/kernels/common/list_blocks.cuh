@@ -29,11 +29,11 @@ class ListBlocks {
   }
 
  private:
-  /// Calls f(n, code) for the lane's run of `count` blocks, if they are not hidden.
+  /// Calls f(n, code) for the lane's run of `count` blocks.
   /// index_of(n) is a block's among all codes.
   template <class IndexOf, class F>
-  static __forceinline__ void for_each_visited(const BlockCodes& codes, int count, IndexOf index_of,
-                                               F f) {
+  static __forceinline__ void for_each_own(const BlockCodes& codes, int count, IndexOf index_of,
+                                           F f) {
     constexpr int kAtOnce = 8;
     const int run = ceil_div<u32>(count, 32);
     const int end = min_of<int>((lane() + 1) * run, count);
@@ -48,7 +48,7 @@ class ListBlocks {
       }
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        if (found[n] != BlockCode::kHidden) f(first + n, found[n]);
+        if (first + n < end) f(first + n, found[n]);
       }
     }
   }
@@ -56,16 +56,25 @@ class ListBlocks {
   static __forceinline__ void list(const Arguments& arguments, int row) {
     const BlockCodes& codes = arguments.codes;
     const auto index_of = [&](int block) { return codes.index(row, block); };
-    int place = 0;
-    for_each_visited(codes, codes.blocks, index_of, [&](int, int) { ++place; });
-    place = sum_before_lane(place);
+    int count = 0;
+    int run = 0;  // the place after the last partial block
+    for_each_own(codes, codes.blocks, index_of, [&](int /*block*/, int code) {
+      if (code == BlockCode::kHidden) return;
+      ++count;
+      if (code != BlockCode::kFull) run = count;
+    });
+    int place = sum_before_lane(count);
+    run = max_before_lane(run > 0 ? place + run : 0);
 
     char* const entries = arguments.lists.list(0, row);
     const auto write = [&](int at, int block, int code) {
       ptx::store_global(entries + at * i64{sizeof(ListEntry)}, as_float(block), as_float(code));
     };
-    for_each_visited(codes, codes.blocks, index_of,
-                     [&](int block, int code) { write(place++, block, code); });
+    for_each_own(codes, codes.blocks, index_of, [&](int block, int code) {
+      if (code == BlockCode::kHidden) return;
+      write(place++, block, code == BlockCode::kFull ? code - run : code);
+      if (code != BlockCode::kFull) run = place;
+    });
     if (lane() != 31) return;
     if (place == 0 && arguments.needs_an_entry) write(place++, 0, BlockCode::kEvaluate);
     write(-1, place, 0);
@@ -79,10 +88,12 @@ class ListBlocks {
       return arguments.codes.index(grid * lists.tiles + tile, block);
     };
     int visits = 0;
-    for_each_visited(arguments.codes, lists.tiles, index_of, [&](int, int) { ++visits; });
+    for_each_own(arguments.codes, lists.tiles, index_of,
+                 [&](int /*tile*/, int code) { visits += int{code != BlockCode::kHidden}; });
     visits = sum_before_lane(visits);
-    for_each_visited(arguments.codes, lists.tiles, index_of, [&](int tile, int /*code*/) {
-      store_word(lists.earlier_visits(grid, tile, block), visits++);
+    for_each_own(arguments.codes, lists.tiles, index_of, [&](int tile, int code) {
+      store_word(lists.earlier_visits(grid, tile, block), visits);
+      visits += int{code != BlockCode::kHidden};
     });
     if (lane() == 31) store_word(lists.earlier_visits(grid, lists.tiles, block), visits);
   }

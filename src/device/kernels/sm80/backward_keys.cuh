@@ -89,8 +89,7 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
   }
 
   [[nodiscard]] __forceinline__ BlockList list() const {
-    return {functions_of(problem_.forward).of_keys, tile_.batch, tile_.head,
-            tile_.first_key / kConfig.B_c};
+    return BlockList::of_keys<kConfig.B_c>(problem_.forward, tile_);
   }
 
   /// A listed kernel walks its list as if that were all the queries. This gives the true ones.
@@ -114,7 +113,8 @@ class AmpereBackwardKeys : public ampere::BackwardWarp<kConfig, kVariant, ampere
     const auto copy_step = [&](int /*index*/, int stage) {
       const Step own = resolved(copied);
       if constexpr (kVariant.listed) {
-        const ampere::Rows rows{tile_.batch, tile_.head + own.head, own.first_query};
+        const ampere::Rows rows{tile_.batch, tile_.head + own.head,
+                                tile_.first_query_row() + own.first_query};
         next_q = this->copier(this->pair_in(0).first, problem_.q, rows);
         next_d_out = this->copier(this->pair_in(0).second, problem_.d_out, rows);
       }

@@ -52,8 +52,7 @@ class AmpereBackwardQueries
       : Base(problem, warp()), tile_(tile) {}
 
   static __forceinline__ BlockList list_of(const ForwardProblem& forward, const Tile& tile) {
-    return {functions_of(forward).of_queries, tile.batch, tile.head,
-            tile.first_query / kConfig.B_r};
+    return BlockList::of_queries<kConfig.B_r>(forward, tile);
   }
 
   /// The `blocks` of a listed kernel are the places in its list.

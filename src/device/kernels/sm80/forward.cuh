@@ -51,8 +51,7 @@ class AmpereForward {
       SegmentStorage storage;
       AmpereForward kernel(arguments, tile, blocks, is_retry, storage, scalars);
       if constexpr (kVariant.listed) {
-        kernel.attend(ListedWalk({functions_of(arguments.problem).of_queries, tile.batch, tile.head,
-                                  tile.first_query / kQueries}));
+        kernel.attend(ListedWalk(BlockList::of_queries<kQueries>(arguments.problem, tile)));
       } else if (blocks.end > blocks.begin) {
         kernel.attend(KeyWalk<kVariant, kKeys>{
             blocks, blocks_within<kKeys>(sequence.seen_by_all<kVariant>(queries))});

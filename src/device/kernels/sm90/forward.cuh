@@ -132,8 +132,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     overwrites_output_ = true;
     softmax_.restart();
     score_function(work_.first_block()).apply_to(scores);
-    apply_mask(scores, work_.first_block());
-    if (!needs_edges()) {
+    if (begins_unmasked()) {
       p_ = softmax_.template update<true>(scores, output_);
     } else {
       masked_softmax<true>(scores, work_.first_block());
@@ -142,6 +141,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
 
     work_.for_each_later_run(
         [&](int block) {
+          load_mask(work_, block);
           multiply<false>(scores, block);
           masked_softmax<false>(scores, block);
           end_step(block);
@@ -151,12 +151,12 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     if constexpr (!kConfig.q_in_registers) q_.advance();
   }
 
-  /// Whether the tile's first block is masked by position. A list has that in its bitmaps.
-  [[nodiscard]] __forceinline__ bool needs_edges() const {
-    if constexpr (kVariant.listed) {
+  /// It never says so where few tiles do, which spares a copy of the softmax.
+  [[nodiscard]] __forceinline__ bool begins_unmasked() const {
+    if constexpr (kVariant.causal || kVariant.listed) {
       return false;
     } else {
-      return kVariant.causal || !work_.unmasked.holds(work_.first_block());
+      return work_.unmasked.holds(work_.first_block());
     }
   }
 
@@ -260,7 +260,6 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
       owed.apply_where_due(output_);
       start_pv();
       pass_turn();
-      load_mask(work_, block);
       finish_qk<1>(scores, block);
       if (begins_segment(block)) [[unlikely]] {
         Gemm::template finish<0>(output_);
@@ -270,7 +269,6 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
       start_pv();
       start_qk(scores);
       pass_turn();
-      load_mask(work_, block);
       finish_pv<1>();
       if (Traits::kIsFp8 && begins_segment(block)) [[unlikely]] {
         end_segment();
@@ -281,7 +279,6 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
       }
     }
     function.apply_to(scores);
-    apply_mask(scores, block);
   }
 
   /// Those of the FP8 forward count from the tile's first block.
@@ -309,21 +306,21 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     }
   }
 
-  /// In a listed kernel, for the next apply_mask().
+  /// For the next masked_softmax().
   __forceinline__ void load_mask(const WorkTile& work, int block) {
     if constexpr (kVariant.listed)
       mask_ = {functions_of(problem_).of_queries, work.list[block].code, warp_};
   }
 
-  __forceinline__ void apply_mask(Scores& scores, int block) const {
-    if constexpr (kVariant.listed)
-      mask_.apply_to(scores, problem_, work_.tile, first_query(), work_.first_key(block));
-  }
-
   template <bool kFirstBlock>
   __forceinline__ void masked_softmax(Scores& scores, int block) {
-    const Range seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), own_queries(),
-                                            work_.first_key(block));
+    Range seen = kAllColumns;
+    if constexpr (kVariant.listed) {
+      mask_.apply_to(scores, problem_, work_.tile, first_query(), work_.first_key(block));
+    } else {
+      seen = mask_edges<kVariant>(scores, work_.tile.sequence(problem_), own_queries(),
+                                  work_.first_key(block));
+    }
     p_ = {};
     if (seen.meets(kAllColumns)) p_ = softmax_.template update<kFirstBlock>(scores, output_, seen);
   }
@@ -407,7 +404,6 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     softmax_.template finish<kVariant.sinks>(output_, results, sink_of,
                                              scalars_.gain() * dropout_gain<kVariant>(problem_));
     if constexpr (Traits::kRetries) shared_.retries.report(work_, output_, warp_);
-    if (Traits::kRetries && work_.is_retry != 0) Staging::finish();  // or the first store could win
     write_results(output_, results, staging(), problem_, work_.tile, first_query(),
                   this->own_rows(), Below{problem_.dim_v});
   }

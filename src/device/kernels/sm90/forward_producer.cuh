@@ -89,9 +89,7 @@ class ForwardProducer {
 
   __forceinline__ void start(const Tile& tile, Range cluster_queries) {
     if constexpr (kVariant.listed) {
-      const BlockList list(functions_of(arguments_.problem).of_queries, tile.batch, tile.head,
-                           static_cast<u32>(tile.first_query) / kQueries);
-      start({ListedWalk(list), tile});
+      start({ListedWalk(BlockList::of_queries<kQueries>(arguments_.problem, tile)), tile});
     } else {
       const Sequence& sequence = tile.sequence(arguments_.problem);
       const Range queries{tile.first_query, tile.first_query + kQueries};

@@ -66,7 +66,7 @@ struct ForwardWork {
                ? 0
                : spare_rows<kKeys>(sequence.visible<kVariant>().end);
   }
-  static_assert(!kVariant.listed || (kIsDense && !kVariant.invariant));
+  static_assert(!kVariant.listed || !(kVariant.folded || kVariant.invariant));
   static_assert(!kWidens || kVariant.scattered);
   static_assert(!((kVariant.paged || kVariant.fp8 != Fp8::none) && kRetries));
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");

@@ -180,7 +180,11 @@ struct QueryWalk {
       ptx::prefetch_map(arguments.k);
     }
     schedule_backward<kVariant>(arguments, [&](int index, int used) {
-      const Tile tile(arguments.problem, arguments.order.first_blocks_first(index), kKeys, used);
+      const TileOrder& order = arguments.order;
+      const Tile tile(
+          arguments.problem,
+          kVariant.listed ? order.first_of_all_heads_first(index) : order.first_blocks_first(index),
+          kKeys, used);
       if (tile.is_empty()) return;
       const WorkTile work = work_for(tile, arguments.problem);
       mailbox.send(work);
@@ -219,9 +223,10 @@ struct QueryWalk {
   static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const int key_block = static_cast<u32>(tile.first_key) / kKeys;
-    if constexpr (kVariant.listed)
-      return {tile, {0, list_of(tile, key_block, problem).size() * kQueries}, key_block};
     tile.first_key -= spare_keys(sequence);
+    if constexpr (kVariant.listed)
+      return {
+          tile, {0, BlockList::of_keys<kKeys>(problem.forward, tile).size() * kQueries}, key_block};
     const int spare = spare_queries(sequence);
     const Range seeing = sequence.seeing_any<kVariant>({tile.first_key, tile.first_key + kKeys});
     const Range all =
@@ -230,25 +235,24 @@ struct QueryWalk {
     return {tile, Range{blocks.begin * kQueries, blocks.end * kQueries}.from(spare), key_block};
   }
 
-  static __forceinline__ BlockList list_of(const Tile& tile, int key_block,
-                                           const BackwardProblem& problem) {
-    return {functions_of(problem.forward).of_keys, tile.batch, tile.head, key_block};
-  }
-
   /// A long list's first contribution may come late, so unless their order is fixed, the work tiles
   /// add to a dQ as they come. A producer draws its tickets in the order of its steps. So every
   /// wait is for an older ticket, and none can go round in a circle.
   static __forceinline__ int draw_place(const WorkTile& work, int block, u32 record,
                                         const HopperBackwardArguments& arguments) {
-    const BlockLists& lists = functions_of(arguments.problem.forward).of_keys;
-    const auto visits_before = [&](int tile) {
-      const int grid = lists.grid_of(work.tile.batch, work.tile.head);
-      return ptx::load_bits<4>(lists.earlier_visits(grid, tile, block));
+    const ForwardProblem& problem = arguments.problem.forward;
+    const BlockLists& lists = functions_of(problem).of_keys;
+    const Tile& tile = work.tile;
+    const auto visits_before = [&](int key_block) {
+      const int first = BlockList::first_tile(tile, tile.first_key_row(), kKeys);
+      return ptx::load_bits<4>(
+          lists.earlier_visits(lists.grid_of(tile.batch, tile.head), first + key_block, block));
     };
     auto* const stats = reinterpret_cast<RowStats*>(arguments.problem.stats.at(record));
-    const u32 all = visits_before(lists.tiles);
-    const u32 earlier =
-        arguments.is_ordered ? visits_before(work.key_block) : ptx::increment(&stats->tickets);
+    const u32 of_others = Tile::kPacked ? visits_before(0) : 0;
+    const u32 all = visits_before(ceil_div<u32>(tile.sequence(problem).keys, kKeys)) - of_others;
+    const u32 earlier = arguments.is_ordered ? visits_before(work.key_block) - of_others
+                                             : ptx::increment(&stats->tickets);
     return static_cast<int>(2 * earlier + u32{earlier + 1 == all});
   }
 
@@ -260,8 +264,9 @@ struct QueryWalk {
       ListEntry entry{};
       if constexpr (kVariant.listed) {
         const u32 place = static_cast<u32>(step.first_query) / kQueries;
-        entry = list_of(tile, work.key_block, arguments.problem)[place];
-        step.first_query = entry.block * kQueries;
+        entry = BlockList::of_keys<kKeys>(arguments.problem.forward, tile)[place];
+        step.first_query =
+            entry.block * kQueries - spare_queries(tile.sequence(arguments.problem.forward));
       }
       const u32 record =
           record_of(tile, tile.head + step.head, step.first_query, arguments.problem);
