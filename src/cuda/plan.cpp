@@ -6,6 +6,7 @@
 #include "core/config/fields.hpp"
 #include "cuda/common/arguments.hpp"
 #include "cuda/common/backward.hpp"
+#include "cuda/common/block_lists.hpp"
 #include "cuda/families.hpp"
 #include "util/text.hpp"
 
@@ -204,10 +205,14 @@ struct Memo {
 }  // namespace
 
 Plan make_plan(const ProblemShape& shape, const runtime::Gpu& gpu, const Preferences& preferences) {
-  Plan plan{shape};
+  // The Ampere backward reads no bitmaps, and a forced config was chosen for the tensor.
+  const bool may_list = !std::holds_alternative<Config>(preferences.choice) &&
+                        (!shape.is_backward || (preferences.family() != Family::ampere &&
+                                                takes(family_named(Family::hopper), shape, gpu)));
+  Plan plan{may_list ? with_listed_mask(shape) : shape};
   add_launches(plan, gpu, preferences);
   add_sequence_count(plan);
-  for (Launch& launch : plan.launches) give_programs(launch.kernel, shape);
+  for (Launch& launch : plan.launches) give_programs(launch.kernel, plan.shape);
   return plan;
 }
 

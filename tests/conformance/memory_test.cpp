@@ -209,7 +209,7 @@ TEST(Memory, IncrementHandsOutEachNumberOnce) {
   EXPECT_EQ(out, tabulate(kTickets + 1, [](u32 i) { return kUnwritten + i; }));
 }
 
-const Probe<> kReductions("reductions", {.threads = 32}, R"(
+const Probe<> kAtomics("atomics", {.threads = 32}, R"(
     if (thread == 0) out[0] = out[1] = out[2] = out[3] = 0;
     ptx::sync_block();
     ptx::add_atomically(out_bytes, 0.5);
@@ -219,7 +219,7 @@ const Probe<> kReductions("reductions", {.threads = 32}, R"(
 
 TEST(Memory, AllThreadsAddToADoubleAndRaiseAnUnsignedWord) {
   constexpr u32 kHighWordOf16 = 0x40300000;
-  kReductions.expect({}, {0, kHighWordOf16, 31U << 27, 0x01000100});
+  kAtomics.expect({}, {0, kHighWordOf16, 31U << 27, 0x01000100});
 }
 
 const Probe<> kLoadUnchanging("load_unchanging", {}, R"(

@@ -84,19 +84,60 @@ int64_t bitmap_slots(const Grids& grids, int64_t bitmap_bytes) {
   return std::min(bytes / bitmap_bytes, grids.codes());
 }
 
+/// mask[b, h, i, j], of a tensor that is yet to be named.
+const Function& tensor_lookup() {
+  static const auto* const lookup = [] {
+    const Captured mask(ConstView::contiguous(nullptr, DType::boolean, {1, 1, 1, 1}));
+    const auto index = [](Op op) { return Expression::apply(op); };
+    return new Function(mask(index(Op::batch), index(Op::head), index(Op::query), index(Op::key)));
+  }();
+  return *lookup;
+}
+
+Function::Body lookup_of_mask(const Problem& problem) {
+  const Strided& mask = problem.mask;
+  Function::Body lookup = *tensor_lookup().body();
+  lookup.arrays = {{mask.data,
+                    DType::boolean,
+                    {problem.batch, problem.heads, problem.seq_q, problem.seq_k},
+                    {mask.batch_stride, mask.head_stride, mask.row_stride, mask.key_stride}}};
+  return lookup;
+}
+
 }  // namespace
+
+// Classifying a block takes about as long as attending to it, and a bitmap then saves a fifth of
+// that. The kernel for the gradient of a bias reads no bitmaps.
+ProblemShape with_listed_mask(const ProblemShape& shape) {
+  constexpr int64_t kFewestReaders = 8;
+  constexpr int64_t kFewestTokens = 2048;
+  const int64_t readers =
+      (shape.masks_by_batch ? 1 : shape.batch) * (shape.masks_by_head ? 1 : shape.heads);
+  if (shape.features.mask != device::Mask::per_score || shape.features.mask_mod ||
+      !shape.has_small_mask || shape.features.sparse || shape.has_fp8_keys() || shape.is_wide() ||
+      shape.wants_d_bias || shape.captured_entries > 0 || readers < kFewestReaders ||
+      std::min(shape.seq_q, shape.seq_k) < kFewestTokens)
+    return shape;
+  ProblemShape listed = shape;
+  listed.features.mask = device::Mask::none;
+  listed.features.mask_mod = listed.has_mask_tensor = true;
+  listed.programs.mask = tensor_lookup().body()->program;
+  return listed.wants_lists() ? listed : shape;
+}
 
 void add_block_lists(Plan& plan, const ListedTiles& tiles) {
   const ProblemShape& shape = plan.shape;
-  const bool by_batch = !shape.packed() && (shape.ragged() || shape.programs.mask->uses(Op::batch));
-  const bool by_head = shape.programs.mask->uses(Op::head);
+  const bool by_batch = !shape.packed() && (shape.ragged() || shape.masks_by_batch);
+  const bool by_head = shape.masks_by_head;
   ProblemShape told_apart = shape;
   if (!by_batch && !shape.packed()) told_apart.batch = 1;
   if (!by_head) told_apart.heads = 1;
   const Grids grids(told_apart, tiles);
   const int threads = 32 * tiles.warps;
   const int64_t bitmap_bytes = device::round_up(tiles.B_r * tiles.B_c / threads, 32) / 8 * threads;
-  const int64_t slots = tiles.reads_bitmaps ? bitmap_slots(grids, bitmap_bytes) : 0;
+  // A tensor's bitmaps are an eighth of its own size.
+  const int64_t wanted = shape.has_mask_tensor ? grids.codes() : bitmap_slots(grids, bitmap_bytes);
+  const int64_t slots = tiles.reads_bitmaps ? wanted : 0;
 
   constexpr int64_t kCodeBytes = sizeof(int);
   const int64_t codes_at = plan.take_workspace(grids.codes() * kCodeBytes);
@@ -145,7 +186,9 @@ device::FunctionArguments function_arguments(const Plan& plan, const Call& call)
   device::FunctionArguments arguments{};
   if (plan.lists_of_queries) arguments.of_queries = plan.lists_of_queries(call);
   if (plan.lists_of_keys) arguments.of_keys = plan.lists_of_keys(call);
-  set_words(arguments, call.problem.score_mod, call.problem.mask_mod);
+  const auto of_tensor =
+      plan.shape.has_mask_tensor ? std::optional(lookup_of_mask(call.problem)) : std::nullopt;
+  set_words(arguments, call.problem.score_mod, of_tensor ? &*of_tensor : call.problem.mask_mod);
   return arguments;
 }
 

@@ -16,6 +16,9 @@ struct ListedTiles {
   bool reads_bitmaps = true;   ///< or else it evaluates the function on partial blocks
 };
 
+/// The same call with its `mask` tensor as a mask function, if finding its blocks pays.
+ProblemShape with_listed_mask(const ProblemShape& shape);
+
 /// Puts their launches before the plan's others, and their memory after the rest of its workspace.
 void add_block_lists(Plan& plan, const ListedTiles& tiles);
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "core/describe.hpp"
 #include "device/shared/forward_arguments.hpp"
@@ -128,6 +129,12 @@ ProblemShape shape_of(const Problem& problem) {
       .has_numbered_rows = (!problem.paged() && problem.fp8 != device::Fp8::kv && !problem.top_k) ||
                            scattered_cache(problem).has_value(),
       .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
+  const Program* const mask = shape.programs.mask;
+  shape.masks_by_batch = mask != nullptr ? mask->uses(Op::batch) : problem.mask.batch_stride != 0;
+  shape.masks_by_head = mask != nullptr ? mask->uses(Op::head) : problem.mask.head_stride != 0;
+  for (const std::int64_t stride : {problem.mask.batch_stride, problem.mask.head_stride,
+                                    problem.mask.row_stride, problem.mask.key_stride})
+    shape.has_small_mask &= std::in_range<int>(stride);
   if (problem.paged()) shape.max_seqlen_q = shape.longest_in_paged_batch();
   shape.is_latent = problem.k.data != nullptr && problem.is_latent() && shape.may_be_latent();
   return shape;

@@ -34,6 +34,10 @@ struct ProblemShape {
   /// The options that are on. What follows from the sizes is left to variant().
   device::Variant features = {};
   Programs programs = {};
+  /// Whether the mask function, or else the mask tensor, tells sequences and heads apart.
+  bool masks_by_batch = false, masks_by_head = false;
+  bool has_small_mask = true;    ///< a function could capture the tensor: its strides fit 32 bits
+  bool has_mask_tensor = false;  ///< that is to be read as the mask function
 
   bool is_top_left = false;  ///< the first query has the first key's position
   bool has_key_range = false;

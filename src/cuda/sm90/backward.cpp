@@ -39,6 +39,7 @@ constexpr KernelTemplate kWideQueries{
 device::Variant variant_for(const ProblemShape& shape) {
   device::Variant variant = shape.variant();
   if (shape.features.invariant && !shape.ragged()) variant.batching = device::Batching::ranged;
+  variant.listed = shape.wants_lists() && !shape.is_wide();
   return variant;
 }
 
@@ -160,8 +161,7 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   const int heads = shape.wants_lists()
                         ? listed_heads_side_by_side(shape, grid, gpu)
                         : heads_side_by_side(shape, workspace.splits.count, grid, gpu.sm_count);
-  device::Variant variant = variant_for(shape);
-  variant.listed = shape.wants_lists();
+  const device::Variant variant = variant_for(shape);
   const KernelSpec spec =
       backward_kernel(kFused, config, variant,
                       (config.B_c / hopper::kWarpgroupRows + 1) * hopper::kWarpgroupThreads,
@@ -208,6 +208,11 @@ void add_unfused_launches(Plan& plan, const runtime::Gpu& gpu) {
       hopper::queries_shared_bytes(config, variant), grid.tiles(), query_order(shape, grid, gpu),
       0);
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
+  if (!variant.listed) return;
+  constexpr auto kAlignment = device::Alignment::hopper_backward;
+  add_block_lists(plan, {config.B_r, config.B_c, config.B_r / 16, kAlignment});
+  config = keys_config(shape);
+  add_block_lists(plan, {config.B_r, config.B_c, config.B_c / 16, kAlignment, /*keeps_keys=*/true});
 }
 
 }  // namespace

@@ -108,6 +108,10 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
   ProblemShape many = shape;
   many.is_typical = false;
   many.heads = many.kv_heads = kManyGroups;
+  const bool may_list = shape.features.mask == device::Mask::per_score;  // if many heads share it
+  ProblemShape listed = many;
+  listed.seq_q = listed.seq_k = 1 << 13;
+  if (may_list) calls.push_back(listed);
   if (shape.features.paged || shape.packed()) calls.push_back(many);
   if (shape.features.paged && shape.packed()) {  // the decode kernel's tiles follow the group
     branch(calls, kPowersOfTwo,
@@ -140,6 +144,7 @@ Shapes calls_like(const ProblemShape& shape, bool backward) {
     calls.push_back(for_training(folded));
     if (is_fp16) calls.insert(calls.end(), {for_training(long_rows), backward_of(long_rows)});
     if (shape.packed()) calls.insert(calls.end(), {for_training(many), for_training(tiny)});
+    if (may_list) calls.insert(calls.end(), {for_training(listed), backward_of(listed)});
     ProblemShape huge = shape;  // whose later heads are prepared beside the first
     huge.heads = huge.kv_heads = 16 * kManyGroups;
     calls.push_back(backward_of(huge));

@@ -45,6 +45,11 @@ ProblemShape resized(ProblemShape shape, int64_t batch, int64_t queries, int64_t
   }
   shape.has_workspace = true;
   shape.max_decode_queries = 0;
+  if (std::exchange(shape.has_mask_tensor, false)) {  // as the caller gave it
+    shape.features.mask = device::Mask::per_score;
+    shape.features.mask_mod = false;
+    shape.programs.mask = nullptr;
+  }
   return shape;
 }
 

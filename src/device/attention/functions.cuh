@@ -68,6 +68,12 @@ struct Indices {
     return {batch, head, position + rows, query + rows, key + columns};
   }
 
+  /// For code that runs rarely, whose terms would otherwise take registers from a main loop.
+  [[nodiscard]] __forceinline__ Indices afresh() const {
+    return {ptx::afresh(batch), ptx::afresh(head), ptx::afresh(position), ptx::afresh(query),
+            ptx::afresh(key)};
+  }
+
   int batch, head, position, query, key;
 };
 

@@ -108,31 +108,42 @@ class ListedMask {
  public:
   ListedMask() = default;
 
-  __forceinline__ ListedMask(const BlockLists& lists, int code, int warp) : code_(code) {
-    if (code >= 0) kept_.load(kept_.template part_of<kWarps>(lists.bitmaps, code, warp));
+  /// It does nothing unless the kernel is listed.
+  template <Element kElement, Variant kVariant>
+  __forceinline__ ListedMask(const ForwardProblem& problem,
+                             const SequenceHead<kElement, kVariant>& /*head*/, int code, int warp)
+      : code_(code) {
+    if constexpr (kVariant.listed) {
+      const FunctionArguments& functions = functions_of(problem);
+      const BlockLists& lists =
+          requires(Scores scores) { scores.held; } ? functions.of_keys : functions.of_queries;
+      if (code >= 0) kept_.load(kept_.template part_of<kWarps>(lists.bitmaps, code, warp));
+    }
+  }
+
+  /// `corner` and `first_key` are those of the warp's first score.
+  template <Variant kVariant>
+  __forceinline__ void apply_to(Scores& scores, const ForwardProblem& problem,
+                                const Sequence& sequence, Indices corner, int first_key) const {
+    if (code_ <= BlockCode::kFull) return;
+    KeptScores<Scores> kept = kept_;
+    if (code_ == BlockCode::kEvaluate) [[unlikely]] {
+      corner = corner.afresh();
+      kept.evaluate([&](int row, int column) {
+        const Indices at = corner.moved(row, column);
+        return sequence.seen_by<kVariant>(at.query).holds(first_key + column) &
+               MaskModOf<kVariant>::keeps(functions_of(problem).words, at);
+      });
+    }
+    kept.hide_others(scores);
   }
 
   template <Element kElement, Variant kVariant>
   __forceinline__ void apply_to(Scores& scores, const ForwardProblem& problem,
                                 const SequenceHead<kElement, kVariant>& head, int first_query,
                                 int first_key) const {
-    if (code_ <= BlockCode::kFull) return;
-    KeptScores<Scores> kept = kept_;
-    if (code_ == BlockCode::kEvaluate) [[unlikely]] {
-      // Afresh, or the function's terms would take registers through the kernel's main loop.
-      SequenceHead<kElement, kVariant> own = head;
-      own.batch = ptx::afresh(head.batch);
-      own.head = ptx::afresh(head.head);
-      const Indices corner =
-          Indices::of(problem, own, ptx::afresh(first_query), ptx::afresh(first_key));
-      kept.evaluate([&](int row, int column) {
-        const Indices at = corner.moved(row, column);
-        return head.sequence(problem).template seen_by<kVariant>(at.query).holds(first_key +
-                                                                                 column) &
-               MaskModOf<kVariant>::keeps(functions_of(problem).words, at);
-      });
-    }
-    kept.hide_others(scores);
+    apply_to<kVariant>(scores, problem, head.sequence(problem),
+                       Indices::of(problem, head, first_query, first_key), first_key);
   }
 
  private:

@@ -93,6 +93,8 @@ class ScoreFunction {
     });
   }
 
+  [[nodiscard]] __forceinline__ Indices corner() const { return corner_; }
+
   /// apply_to() does this itself, unless the kernel is listed.
   __forceinline__ void apply_mask_mod(Scores& scores) const {
     KeptScores<Scores> kept;

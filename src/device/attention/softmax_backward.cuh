@@ -60,7 +60,22 @@ class RecomputedSoftmax {
     return apply_masked(scores, stats, hide, signed_p);
   }
 
-  /// The same, where hide() masks the scores.
+  /// The same in a kernel that reads bitmaps if it is listed.
+  template <class Stats, int kWarps>
+  __forceinline__ Scores apply_to(Scores& scores, const Stats& stats, bool needs_mask,
+                                  const ListedMask<Scores, kWarps>& listed) const {
+    if constexpr (kVariant.listed) {
+      return apply_masked(scores, stats, [&] {
+        listed.template apply_to<kVariant>(scores, problem_.forward, sequence_,
+                                           score_function_.corner(), first_key_);
+      });
+    } else {
+      return apply_to(scores, stats, needs_mask);
+    }
+  }
+
+ private:
+  /// hide() masks the scores.
   template <class Stats, class Hide>
   __forceinline__ Scores apply_masked(Scores& scores, const Stats& stats, Hide hide,
                                       Scores* signed_p = nullptr) const {
@@ -87,7 +102,6 @@ class RecomputedSoftmax {
     return p;
   }
 
- private:
   /// Their shift of -inf would not cancel a NaN that score_mod gives them.
   __forceinline__ void hide_missing_queries(Scores& scores) const {
     const Range rows = Range{0, sequence_.queries}.from(first_query_);

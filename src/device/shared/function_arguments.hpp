@@ -71,8 +71,8 @@ struct BlockCodes {
 /// Where the first tile and the first block of a ragged sequence begin.
 enum class Alignment {
   start,
-  hopper_forward,   ///< tiles end with its queries, and blocks with its visible keys
-  hopper_backward,  ///< tiles end with its keys, and blocks as the RowStats do
+  hopper_forward,   ///< queries end with the sequence, and keys with the visible ones
+  hopper_backward,  ///< queries end as the RowStats do. Tiles of keys end with the sequence.
 };
 
 struct ClassifyArguments {

@@ -84,10 +84,11 @@ def band_of_each(offsets, heads):
 
 @FAMILIES
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_each_packed_sequence_has_its_own_lists(gpu, named, deterministic):
+@pytest.mark.parametrize("dim", [64, pytest.param(256, marks=pytest.mark.gpu)])
+def test_each_packed_sequence_has_its_own_lists(gpu, named, deterministic, dim):
     gpu.of_family(newest_family() if named == "newest" else named)
     (q, k, v), offsets = packed_inputs(
-        "bf16", [300, 0, 1, 450, 130], [300, 9, 140, 600, 70], heads=2
+        "bf16", [300, 0, 1, 450, 130], [300, 9, 140, 600, 70], heads=2, dim=dim
     )
     d_out, trace = random_upstream(q, v)[0], trace_mask("mask_mod", band, gpu.place(q))
     found = gpu.run_backward(q, k, v, d_out, mask_mod=trace, deterministic=deterministic, **offsets)
@@ -115,6 +116,27 @@ def test_each_width_with_other_masks(cuda, named, dim, options):
     case = Case(cuda, named, seq_q=700, seq_k=1300, heads=2, kv_heads=1, dim=dim, density=0.7)
     case.check(**options)
     case.check_backward(**options)
+
+
+@pytest.mark.gpu
+@FAMILIES
+@pytest.mark.parametrize("dim", [64, 256])
+def test_a_mask_tensor_that_many_heads_share_is_listed(cuda, named, dim):
+    torch = cuda.torch
+    options = {"config": newest_family() if named == "newest" else named}
+    q, k, v, d_out = torch.randn(4, 2, 2100, 8, dim, dtype=torch.bfloat16, device="cuda")
+    index = torch.arange(2100, device="cuda")
+    mask = (index // 700 == index[:, None] // 600) & (torch.rand(2, 1, 2100, 2100).cuda() < 0.9999)
+    leaves = [each.requires_grad_() for each in (q, k, v)]
+
+    def results_with(own):
+        out = tileattn.attention(*leaves, mask=own, **options)
+        return out, *torch.autograd.grad(out, leaves, d_out)
+
+    assert "listed" in _core.logged_plans(lambda: results_with(mask))[0].kernels[-1]
+    unshared = mask.expand(-1, 8, -1, -1).contiguous()
+    for found, expected in zip(results_with(mask), results_with(unshared), strict=True):
+        assert (found - expected).float().norm() < 0.006 * expected.float().norm()
 
 
 @pytest.mark.gpu

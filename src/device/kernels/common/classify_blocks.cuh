@@ -87,7 +87,8 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
       first_key_ -= rows_before<kKeys>(own().template visible<kVariant>().end);
     } else if (arguments.alignment == Alignment::hopper_backward) {
       first_query_ -= this->kPacked ? -own().queries & (StatsTable::kSlotRows - 1) : 0;
-      first_key_ -= rows_before<kKeys>(own().keys);
+      first_key_ -=
+          rows_before<kKeys>(kKeepsKeys ? own().keys : own().template visible<kVariant>().end);
     }
   }
 

@@ -124,7 +124,7 @@ class AmpereForward {
     walk.for_each_block([&](int place) {
       const ListEntry entry = next_;
       next_ = place > 0 ? walk.list[place - 1] : ListEntry{-1};
-      mask_ = {functions_of(arguments_.problem).of_queries, entry.code, warp_row_ / kWarpQueries};
+      mask_ = {arguments_.problem, tile_, entry.code, warp_row_ / kWarpQueries};
       if (!kEager && place < walk.first_block()) copy_k<Block::masked>(entry.block);
       step<Block::masked>(q, entry.block, false);
     });

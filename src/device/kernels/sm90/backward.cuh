@@ -72,7 +72,7 @@ class BackwardConsumer {
 #pragma unroll 1
     do {
       const Step next = work_.after(step, problem_);
-      const Resolved resolved = Traits::resolve(step, shared_);
+      const Resolved resolved = Traits::resolve(work_, step, problem_, shared_);
       differentiate_step(v, resolved, !unmasked.covers(Traits::queries_of(step, sequence())),
                          !work_.has(next));
       if (!is_first) contribute_to_dq(earlier, false);
@@ -91,9 +91,8 @@ class BackwardConsumer {
     const auto head = work_.tile.for_head(problem_.forward, step.head);
     const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head, step.first_query,
                                                                 first_key());
-    ListedMask<Scores, 4 * Traits::kConsumers> listed;
-    if constexpr (kVariant.listed)
-      listed = {functions_of(problem_.forward).of_keys, step.code, warp_};
+    const ListedMask<Scores, 4 * Traits::kConsumers> listed(problem_.forward, head,
+                                                            Traits::code_of(step), warp_);
     auto& inputs = shared_.inputs;
     inputs.acquire();
     const PrefetchedStats<Scores, kPrefetchedShifts> stats(inputs.stats());
@@ -103,14 +102,7 @@ class BackwardConsumer {
     Gemm::start_product(scores.held, own_rows(k_), inputs.q());
     Gemm::start_product(gradients.held, v, inputs.d_out());
     Gemm::template finish<1>(scores.held);
-    const auto hide = [&] {
-      if constexpr (kVariant.listed) {
-        listed.apply_to(scores, problem_.forward, head, step.first_query, first_key());
-      } else if (needs_mask) {
-        mask<kVariant>(scores, sequence(), step.first_query, first_key());
-      }
-    };
-    auto p = to_operand<kElement>(softmax.apply_masked(scores, stats, hide).held);
+    auto p = to_operand<kElement>(softmax.apply_to(scores, stats, needs_mask, listed).held);
     if constexpr (kInterleaves) Gemm::start_adding(d_v_, p, inputs.d_out());
     Gemm::template finish<kInterleaves ? 1 : 0>(gradients.held);
     shared_.v.release(is_last);

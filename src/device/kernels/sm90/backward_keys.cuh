@@ -19,7 +19,7 @@ template <BackwardConfig kConfig, Variant kVariant>
 class HopperBackwardKeys : public hopper::BackwardKernel<2> {
  public:
   static __forceinline__ void run(const Arguments& arguments) {
-    start<Shared>(
+    start<Shared, kVariant.listed ? 8 : 0>(
         [&](int warp) {
           if (warp == 0) Walk::produce(arguments, Shared());
         },
@@ -66,10 +66,11 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
       d_v.clear();
       const Range unmasked =
           sequence().template seeing_all<kVariant>({first_key(), first_key() + 16});
-      walk(shared_.k, [&](const auto& k, Step step, auto release_k) {
+      walk(shared_.k, [&](const auto& k, auto step, auto release_k) {
         const auto head = work_.tile.for_head(problem_.forward, step.head);
         const RecomputedSoftmax<kElement, kVariant, Scores> softmax(problem_, head,
                                                                     step.first_query, first_key());
+        const ListedMask<Scores, 4> listed(problem_.forward, head, Walk::code_of(step), warp_);
         const PrefetchedStats<Scores, Scores::kLaneRows> stats(inputs.stats());
         Scores scores;
         Gemm::start_product(scores.held, k, inputs.q());
@@ -77,7 +78,7 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
         Gemm::template finish<0>(scores.held);
         release_k();
         const bool needs_mask = !unmasked.covers(Walk::queries_of(step, sequence()));
-        auto p = to_operand<kElement>(softmax.apply_to(scores, stats, needs_mask).held);
+        auto p = to_operand<kElement>(softmax.apply_to(scores, stats, needs_mask, listed).held);
         Gemm::start_adding(d_v, p, inputs.d_out());
         passed.store(scores.held);
         shared_.p.publish_per_thread();
@@ -124,7 +125,8 @@ class HopperBackwardKeys : public hopper::BackwardKernel<2> {
     do {
       const Step next = work_.after(step, problem_);
       shared_.inputs.acquire();
-      f(operand, step, [&] { pipeline.release(kHoldsKeys ? is_first : !work_.has(next)); });
+      f(operand, Walk::resolve(work_, step, problem_, shared_),
+        [&] { pipeline.release(kHoldsKeys ? is_first : !work_.has(next)); });
       is_first = false;
       shared_.inputs.release_per_thread();
       shared_.inputs.advance();

@@ -23,7 +23,7 @@ template <BackwardConfig kConfig, Variant kVariant>
 class HopperBackwardQueries : public hopper::BackwardKernel<2> {
  public:
   static __forceinline__ void run(const Arguments& arguments) {
-    start<Shared>(
+    start<Shared, kVariant.listed ? 8 : 0>(
         [&](int warp) {
           if (warp == 0) produce(arguments);
         },
@@ -88,7 +88,8 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
     prefetch_tile<QLayout>(arguments.q, queries);
 #pragma unroll 1
     for (int first_key = work.keys.end - kKeys; first_key >= work.keys.begin; first_key -= kKeys) {
-      const Corner keys = corner_of_keys(arguments.problem.forward, tile, first_key);
+      const ForwardProblem& problem = arguments.problem.forward;
+      const Corner keys = corner_of_keys(problem, tile, work.resolve(first_key, problem).first_key);
       shared.v.load(arguments.v, keys);
       shared.k.load(arguments.k, keys);
       if (first_key + kKeys < work.keys.end) continue;
@@ -111,10 +112,12 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
 
     const auto d_out = shared.d_out.acquire().from_row(warp / 4 * hopper::kWarpgroupRows);
     const auto q = shared.q.acquire();
-    int first_key = work.keys.end;
+    int step = work.keys.end;
 #pragma unroll 1
     do {
-      first_key -= kKeys;
+      step -= kKeys;
+      const auto [first_key, code] = work.resolve(step, problem.forward);
+      const ListedMask<Scores, 8> listed(problem.forward, tile, code, warp);
       long_sum.next_block(d_q);
       if constexpr (kRetries) {
         Retries::template clear_hidden<kElement, kVariant>(work, problem.forward, shared.v,
@@ -132,17 +135,17 @@ class HopperBackwardQueries : public hopper::BackwardKernel<2> {
       Gemm::template finish<1>(gradients);
       shared.v.release();
       shared.v.advance();
-      shared.d_out.release(first_key == work.keys.begin);
+      shared.d_out.release(step == work.keys.begin);
       Gemm::template finish<0>(scores);
 
-      softmax.apply_to(scores, stats, !unmasked.covers({first_key, first_key + kKeys}));
+      softmax.apply_to(scores, stats, !unmasked.covers({first_key, first_key + kKeys}), listed);
       differentiate<kVariant>(gradients, scores, stats, problem.forward);
       auto d_scores = to_operand<kElement>(gradients);
       Gemm::start_adding(d_q, d_scores, k);
       Gemm::template finish<0>(d_q);
       shared.k.release();
       shared.k.advance();
-    } while (first_key > work.keys.begin);
+    } while (step > work.keys.begin);
     long_sum.complete(d_q);
     if constexpr (kRetries) shared.retries.report(work, d_q, warp);
 

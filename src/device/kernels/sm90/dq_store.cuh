@@ -105,7 +105,7 @@ class DqStoreWarp {
 #pragma unroll 1
       for (Step step = work.first_step(); work.has(step);
            step = work.after(step, arguments_.problem)) {
-        const auto resolved = Traits::resolve(step, shared_);
+        const auto resolved = Traits::resolve(work, step, arguments_.problem, shared_);
         if (const int chunk = turns.next_chunk(); chunk >= 0) transfer(work, resolved, chunk);
       }
     }

@@ -308,8 +308,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
 
   /// For the next masked_softmax().
   __forceinline__ void load_mask(const WorkTile& work, int block) {
-    if constexpr (kVariant.listed)
-      mask_ = {functions_of(problem_).of_queries, work.list[block].code, warp_};
+    if constexpr (kVariant.listed) mask_ = {problem_, work.tile, work.list[block].code, warp_};
   }
 
   template <bool kFirstBlock>

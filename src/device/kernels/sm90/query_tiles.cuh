@@ -1,6 +1,7 @@
 // The work tiles of the Hopper backward kernels that keep queries, and their producer.
 #pragma once
 
+#include "device/attention/kept_scores.cuh"
 #include "device/attention/query_tile.cuh"
 #include "device/kernels/sm90/retry.cuh"
 #include "device/kernels/sm90/tile_scheduler.cuh"
@@ -14,10 +15,27 @@ struct QueryTiles {
   static constexpr bool kRetries = kVariant.hides_keys();
   using Tile = QueryTile<kConfig.element, kVariant>;
 
+  struct Visit {
+    int first_key;
+    int code;
+  };
+
   struct WorkTile {
     [[nodiscard]] __forceinline__ bool exists() const { return keys.begin < keys.end; }
     [[nodiscard]] __forceinline__ Corner corner() const {
       return {0, tile.first_query, tile.first_query_row(), tile.head, tile.batch_entry()};
+    }
+
+    /// A listed kernel walks its list as if that were all the keys. This gives the true ones, and
+    /// their BlockCode.
+    [[nodiscard]] __forceinline__ Visit resolve(int first_key,
+                                                const ForwardProblem& problem) const {
+      if constexpr (kVariant.listed) {
+        const auto [block, code] =
+            BlockList::of_queries<kQueries>(problem, tile)[static_cast<u32>(first_key) / kKeys];
+        return {block * kKeys - spare_keys(tile.sequence(problem)), code};
+      }
+      return {first_key, BlockCode::kFull};
     }
 
     Tile tile;
@@ -50,15 +68,22 @@ struct QueryTiles {
   }
 
  private:
+  static __forceinline__ int spare_keys(const Sequence& sequence) {
+    return kVariant.batching == Batching::dense
+               ? 0
+               : rows_before<kKeys>(sequence.visible<kVariant>().end);
+  }
+
   static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const u32 spare_rows = Tile::kPacked ? problem.stats.spare_rows(sequence.queries) : 0;
     const u32 record = problem.stats.first_record(tile, tile.head) +
                        (tile.first_query + spare_rows / kQueries * kQueries) / RowStats::kRows;
     tile.first_query -= static_cast<int>(spare_rows % kQueries);
-    const int spare = kVariant.batching == Batching::dense
-                          ? 0
-                          : rows_before<kKeys>(sequence.visible<kVariant>().end);
+    if constexpr (kVariant.listed)
+      return {
+          tile, {0, BlockList::of_queries<kQueries>(problem.forward, tile).size() * kKeys}, record};
+    const int spare = spare_keys(sequence);
     // Rows past the last query must not draw in keys past the visible ones.
     const Range seen = sequence.seen_by_any<kVariant>(
         {tile.first_query, min_of(tile.first_query + kQueries, sequence.queries)});

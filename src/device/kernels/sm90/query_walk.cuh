@@ -3,8 +3,8 @@
 // A work tile walks backwards through the queries that see its keys, in all the heads of its dK/dV
 // split. The tiles come from a counter, a head's first keys first.
 //
-// A listed kernel walks its list as if that were all the queries. For each step the producer then
-// tells the other warps, in a Visit, which queries those are.
+// A listed kernel walks its list as if that were all the queries. A step's Visit then
+// tells which queries those are.
 #pragma once
 
 #include "device/attention/key_tile.cuh"
@@ -111,13 +111,18 @@ struct QueryWalk {
     return {visit.place >> 1, (visit.place & 1) != 0};
   }
 
+  /// Unless the kernel is listed, a step's code says nothing.
+  static __forceinline__ int code_of(Step /*step*/) { return BlockCode::kFull; }
+  static __forceinline__ int code_of(const Visit& visit) { return visit.code; }
+
   /// For each step in turn: itself, or its Visit.
   template <class Parts>
-  static __forceinline__ auto resolve(Step step, Parts& shared) {
-    if constexpr (kVariant.listed) {
+  static __forceinline__ auto resolve(const WorkTile& work, Step step,
+                                      const BackwardProblem& problem, Parts& shared) {
+    if constexpr (kIsTold<Parts>) {
       return shared.visits.receive();
     } else {
-      return step;
+      return look_up(work, step, problem);
     }
   }
 
@@ -220,6 +225,22 @@ struct QueryWalk {
   }
 
  private:
+  /// Whether the producer sends the Visits, because they have a place in the order of dQ.
+  template <class Parts>
+  static constexpr bool kIsTold = kVariant.listed && requires(Parts parts) { parts.visits; };
+
+  static __forceinline__ auto look_up(const WorkTile& work, Step step,
+                                      const BackwardProblem& problem) {
+    if constexpr (kVariant.listed) {
+      const BlockList list = BlockList::of_keys<kKeys>(problem.forward, work.tile);
+      const auto [block, code] = list[static_cast<u32>(step.first_query) / kQueries];
+      const int spare = spare_queries(work.tile.sequence(problem.forward));
+      return Visit{{block * kQueries - spare, step.head}, code, 0};
+    } else {
+      return step;
+    }
+  }
+
   static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {
     const Sequence& sequence = tile.sequence(problem.forward);
     const int key_block = static_cast<u32>(tile.first_key) / kKeys;
@@ -238,11 +259,13 @@ struct QueryWalk {
   /// A long list's first contribution may come late, so unless their order is fixed, the work tiles
   /// add to a dQ as they come. A producer draws its tickets in the order of its steps. So every
   /// wait is for an older ticket, and none can go round in a circle.
-  static __forceinline__ int draw_place(const WorkTile& work, int block, u32 record,
+  static __forceinline__ int draw_place(const WorkTile& work, Step step, u32 record,
                                         const HopperBackwardArguments& arguments) {
     const ForwardProblem& problem = arguments.problem.forward;
     const BlockLists& lists = functions_of(problem).of_keys;
     const Tile& tile = work.tile;
+    const int block =
+        static_cast<u32>(step.first_query + spare_queries(tile.sequence(problem))) / kQueries;
     const auto visits_before = [&](int key_block) {
       const int first = BlockList::first_tile(tile, tile.first_key_row(), kKeys);
       return ptx::load_bits<4>(
@@ -261,18 +284,13 @@ struct QueryWalk {
                                    Parts& shared) {
     const Tile& tile = work.tile;
     const auto load_step = [&](Step step) {
-      ListEntry entry{};
-      if constexpr (kVariant.listed) {
-        const u32 place = static_cast<u32>(step.first_query) / kQueries;
-        entry = BlockList::of_keys<kKeys>(arguments.problem.forward, tile)[place];
-        step.first_query =
-            entry.block * kQueries - spare_queries(tile.sequence(arguments.problem.forward));
+      auto own = look_up(work, step, arguments.problem);
+      const u32 record = record_of(tile, tile.head + own.head, own.first_query, arguments.problem);
+      shared.inputs.load(arguments, work.corner_of(own), record);
+      if constexpr (kIsTold<Parts>) {
+        own.place = draw_place(work, own, record, arguments);
+        shared.visits.send(own);
       }
-      const u32 record =
-          record_of(tile, tile.head + step.head, step.first_query, arguments.problem);
-      shared.inputs.load(arguments, work.corner_of(step), record);
-      if constexpr (kVariant.listed)
-        shared.visits.send({step, entry.code, draw_place(work, entry.block, record, arguments)});
     };
 
     // In the order in which the work tile before releases their stages.
