@@ -21,9 +21,19 @@ from tileattn._functions.values import OPERATIONS, Captured, Scalar, Traced, tap
 _AXES = (0, 0, 0, 0)
 # What Dynamo makes of `+=` and the like.
 _AUGMENTED = ("add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_")
+# Inside a checkpoint Dynamo takes the entering of a mode for a side effect, though it is left again.
+_UNCHECKED = getattr(
+    torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None
+)
 
 
 def call_with_tensors(function: Callable[..., Any], arguments: Sequence[Scalar]) -> Any:
+    if _UNCHECKED is None:
+        return _call_in_mode(function, arguments)
+    return _UNCHECKED(_call_in_mode, function, arguments)
+
+
+def _call_in_mode(function: Callable[..., Any], arguments: Sequence[Scalar]) -> Any:
     mode = _StandIns()
     tensors = [mode.stand_in(argument) for argument in arguments]
     with mode:

@@ -119,6 +119,20 @@ def test_an_exported_program_holds_its_functions():
     assert_like_eager(torch.export.load(file).module(), layer, 70)
 
 
+def test_a_compiled_checkpoint():
+    q, table = inputs = leaves((1, 8, 1, 8), (8,))
+
+    def attend(q):
+        return tileattn.attention(q, q, q, score_mod=lambda score, b, h, p, j: score + table[j])
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def recomputed(q):
+        return torch.utils.checkpoint.checkpoint(attend, q, use_reentrant=False)
+
+    gradients = (torch.autograd.grad(f(q).sum(), inputs) for f in (recomputed, attend))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def test_a_compiled_call_on_a_cache(place):
     q, cache = (torch.randn(2, seq, 2, 64, device=place.device).bfloat16() for seq in (1, 96))
     lengths = torch.tensor([90, 50], device=place.device)
