@@ -21,7 +21,7 @@ from tileattn._functions.values import OPERATIONS, Captured, Scalar, Traced, tap
 _AXES = (0, 0, 0, 0)
 # What Dynamo makes of `+=` and the like.
 _AUGMENTED = ("add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_")
-# Inside a checkpoint Dynamo takes the entering of a mode for a side effect, though it is left again.
+# In a checkpoint Dynamo takes the entering of a mode for a side effect, though it is left again.
 _UNCHECKED = getattr(
     torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None
 )

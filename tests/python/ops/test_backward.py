@@ -212,7 +212,8 @@ def test_every_kind_of_array(framework):
     gradients = attention_backward(
         *placed, *results, placed_d_out, d_lse=placed_d_lse, **placed_options
     )
-    downloaded = {name: framework.download(x) for name, x in gradients._asdict().items()}
+    named = gradients._asdict().items()
+    downloaded = {name: framework.download(x) for name, x in named if x is not None}
     judge_gradients(q, k, v, d_out, downloaded, d_lse=d_lse, **options)
 
 
