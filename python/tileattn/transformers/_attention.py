@@ -158,7 +158,7 @@ def _described_masking(
             f"queries to {k.shape[1]} keys; use attn_implementation='eager'"
         )
     if offsets is not None and not may_pack:
-        offsets, options["mask"] = None, layout.full_mask()
+        offsets, options = None, layout.with_whole_mask(options)
     if mask.device != layout.device:
         offsets, options = tree_map_only(Tensor, lambda x: x.to(mask.device), (offsets, options))
     return offsets, options

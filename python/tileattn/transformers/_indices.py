@@ -21,6 +21,8 @@ def gathers(indices: Tensor, q: Tensor, k: Tensor, v: Tensor, options: dict[str,
     """Whether `key_indices` can take them, and would not be slower than a mask."""
     if indices.ndim != 3 or options["dropout"] or any_requires_grad([q, k, v, *options.values()]):
         return False
+    if "mask_mod" in options:
+        return False
     if options["batch_invariant"]:  # inference must then have the bits of training
         return False
     if not q.is_cuda or q.shape[1] < _SHARING_QUERIES:

@@ -25,7 +25,7 @@ def aligned(
     """For a call of `attention` with the layout's own options."""
     pattern, tokens = layout.pattern, layout.attention_mask
     if pattern is None or pattern.chunks is not None or layout.is_packed:
-        return k, v, options  # a full mask has bits of its own
+        return k, v, options  # a mask function has bits of its own
     lead = _PERIOD if layout.kv_offset > 0 and pattern.behind is not None else 0
     if lead == 0 and "mask" not in options:
         return k, v, options

@@ -10,8 +10,13 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from tileattn._functions.tracing import trace_mask
 from tileattn.transformers._documents import Packing, to_offsets
 from tileattn.transformers._patterns import MaskFunction, Pattern, recognise
+
+# Of a function that surely fits the kernels. Overlays have a few dozen.
+_MOST_OPERATIONS = 128
+_MOST_AXES = 4
 
 
 @dataclasses.dataclass
@@ -52,6 +57,32 @@ class Layout:
         )
         return mask
 
+    def with_whole_mask(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Adds the mask as a function that is traced once for all layers, or else as a tensor."""
+        function = self.mask_function
+        if self.attention_mask is not None:
+            kept = masking_utils.prepare_padding_mask(
+                self.attention_mask, self.kv_length, self.kv_offset
+            )
+            function = masking_utils.and_masks(function, masking_utils.padding_mask_function(kept))
+
+        def is_kept(batch: Any, head: Any, query: Any, key: Any) -> Any:
+            tokens = query + self.kv_offset, key + self.kv_offset
+            return function(batch, torch.zeros_like(head), *tokens).bool()
+
+        try:
+            trace = trace_mask("mask_mod", is_kept, torch.empty(0, device=self.device))
+        except (TypeError, AttributeError, ValueError):
+            return options | {"mask": self.full_mask()}
+        if trace.code.count(";") > _MOST_OPERATIONS or any(
+            x.dim() > _MOST_AXES for x in trace.arrays
+        ):
+            return options | {"mask": self.full_mask()}
+        # Copies, because the caller may change its tensors before the backward reads them.
+        trace = trace._replace(arrays=[x.to(self.device, copy=True) for x in trace.arrays])
+        others = {name: value for name, value in options.items() if name != "mask"}
+        return others | {"mask_mod": trace, "q_offset": self.q_offset - self.kv_offset}
+
     def described_by(self, function: MaskFunction) -> Layout:
         """In a checkpoint, torch.compile cannot follow `dataclasses.replace`."""
         sizes = self.batch_size, self.q_length, self.kv_length, self.q_offset, self.kv_offset
@@ -91,7 +122,7 @@ def lay_out(layout: Layout, packing: Packing | None) -> Layout:
     if packing is not None and (packed := with_packing(layout, packing)) is not layout:
         return packed
     if pattern is None or pattern.chunks is not None:
-        layout.options["mask"] = layout.full_mask()
+        layout.options = layout.with_whole_mask(layout.options)
     return layout
 
 
@@ -134,7 +165,7 @@ def _pack(
     reach = {} if pattern is None else _reach(layout, pattern)
     has_holes = layout.padding is None or "mask" in layout.padding
     if pattern is None or has_holes or not layout.is_square() or not (offsets or may_wait):
-        packed.options = reach | {"mask": packed.full_mask()}
+        packed.options = packed.with_whole_mask(reach)
         return packed
     if offsets is None:
         rows = torch.arange(layout.batch_size, device=layout.device)[:, None]

@@ -44,7 +44,7 @@ def describe_mask(
 
 
 def _lay_out(layout: Layout, packing: Packing | None) -> Layout:
-    """A trace cannot look for documents. It would take a full mask, which has other bits."""
+    """A trace cannot look for documents. It would take a mask function, which has other bits."""
     if packing is None or not _invariance.is_on:
         return lay_out(layout, packing)
     if packing.is_agreed or (packing.offsets and layout.attention_mask is None):

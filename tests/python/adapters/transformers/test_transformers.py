@@ -118,7 +118,7 @@ def test_an_overlay_is_obeyed():
         return model(random_tokens(2, SEQ), attention_mask=mask).logits
 
     model = random_model("llama")
-    with kernel_calls(allows_full_masks=True):
+    with kernel_calls():
         result = logits(with_tileattn(model))
     assert relative_error(result, logits(model)) < ROUNDING
     assert relative_error(result, model(random_tokens(2, SEQ)).logits) > 0.01
@@ -282,8 +282,8 @@ def test_random_masks_are_those_of_transformers(seed):
         *(functions[seed % 5], None if kept is None else kept.bool()),
     )
     q, k, v = (torch.randn(2, 2, seq, 16) for seq in (seq_q, seq_k, seq_k))
-    mask = transformers.AttentionMaskInterface()["tileattn"](*arguments)
-    with torch.no_grad():
+    with torch.no_grad(), kernel_calls():
+        mask = transformers.AttentionMaskInterface()["tileattn"](*arguments)
         out, _ = transformers.AttentionInterface()["tileattn"](None, q, k, v, mask)
     full = masking.sdpa_mask(*arguments, allow_is_causal_skip=False)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, full)

@@ -115,7 +115,31 @@ def test_a_function_that_resembles_a_known_one_is_obeyed(name, qkv):
     function = masking.and_masks(LOOKALIKES[name])
     arguments = {"mask_function": function, "allow_is_causal_skip": False}
     expected = sdpa(*qkv, masking.sdpa_mask(2, SEQ, SEQ, **arguments))
+    with kernel_calls():
+        result = attended(qkv, describe(2, SEQ, SEQ, **arguments))
+    assert relative_error(result, expected) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, h, q, k: torch.atan2(q.float(), k.float()) > 0.5,
+        masking.or_masks(*(lambda b, h, q, k, n=n: q - k == 2 * n for n in range(300))),
+    ],
+    ids=["unsupported", "huge"],
+)
+def test_a_function_that_no_kernel_can_hold_becomes_a_tensor(function, qkv):
+    arguments = {"mask_function": function, "allow_is_causal_skip": False}
+    expected = sdpa(*qkv, masking.sdpa_mask(2, SEQ, SEQ, **arguments))
     assert relative_error(attended(qkv, describe(2, SEQ, SEQ, **arguments)), expected) < ROUNDING
+
+
+def test_an_overlay_keeps_the_tensors_that_it_was_described_with(qkv):
+    is_global = torch.arange(SEQ) % 5 == 0
+    expected = sdpa(*qkv, CAUSAL | is_global)
+    mask = describe(2, SEQ, SEQ, mask_function=lambda b, h, q, k: (k <= q) | is_global[k])
+    is_global.zero_()
+    assert relative_error(attended(qkv, mask), expected) < ROUNDING
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
