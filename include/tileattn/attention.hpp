@@ -114,6 +114,10 @@ struct AttentionOptions {
 
   /// In place of mask_mod.
   std::optional<BlockMask> block_mask = std::nullopt;
+
+  /// Receives each row's largest score, after score_mod and the masks: fp32, shaped like `lse`. It
+  /// is -inf for a row that sees no key. Sinks and dropout play no part.
+  std::optional<View> max_scores = std::nullopt;
 };
 
 /// Writes softmax(scale · q kᵀ) v to `out`. On a GPU the work is queued and the call returns.

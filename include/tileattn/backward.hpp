@@ -34,8 +34,9 @@ struct BackwardTensors {
 /// The size of AttentionOptions::saved, dense or packed: about half that of the output.
 std::size_t saved_bytes(const ConstView& q, const ConstView& v);
 
-/// Overwrites the gradients. `options` are those of the forward call; their `lse` is not used. On a
-/// GPU their `workspace` must have backward_workspace_bytes(), and need not be initialised.
+/// Overwrites the gradients. `options` are those of the forward call; their `lse` and `max_scores`
+/// are not used. On a GPU their `workspace` must have backward_workspace_bytes(), and need not be
+/// initialised.
 void attention_backward(const BackwardTensors& tensors, const AttentionOptions& options = {});
 
 void attention_varlen_backward(const BackwardTensors& tensors, const Packing& packing,

@@ -87,7 +87,8 @@ struct Problem {
 
   Rows<const void> q = {}, k = {}, v = {};
   Rows<void> out = {};
-  Rows<float> lse = {};  ///< one number a row; data is null when it is not wanted
+  Rows<float> lse = {};         ///< one number a row; data is null when it is not wanted
+  Rows<float> max_scores = {};  ///< likewise
 
   double softcap = 0;            ///< 0 is none; else from 1e-12 to 1e12
   device::Scalars scalars = {};  ///< without q_scale and k_scale

@@ -134,7 +134,9 @@ const TiledFamily& choose_tiled_family(Plan& plan, const runtime::Gpu& gpu,
 /// family does that itself.
 Launch spoil_bad_requests(const ProblemShape& shape) {
   return {{.kind = &kSpoilBadRequests,
-           .variant = {.batching = shape.features.batching, .paged = true},
+           .variant = {.batching = shape.features.batching,
+                       .paged = true,
+                       .max_scores = shape.features.max_scores},
            .threads = device::PageCheck::kThreads},
           [](const runtime::Kernel& kernel, const Call& call) {
             const device::SpoilArguments arguments{call.arguments,

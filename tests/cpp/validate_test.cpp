@@ -78,6 +78,13 @@ TEST_F(Validation, Outputs) {
   EXPECT_THAT(call(), Refuses("lse has shape (2, 3, 4), but it must be (2, 4, 3)"));
   options.lse = view(3, {2, 4, 3});
   EXPECT_THAT(call(), Refuses("lse overlaps out"));
+  options.lse = view(4, {2, 4, 3});
+  options.max_scores = view(4, {2, 3, 4});
+  EXPECT_THAT(call(), Refuses("max_scores has shape (2, 3, 4), but it must be (2, 4, 3)"));
+  options.max_scores = view(3, {2, 4, 3});
+  EXPECT_THAT(call(), Refuses("max_scores overlaps out"));
+  options.max_scores = options.lse;
+  EXPECT_THAT(call(), Refuses("max_scores overlaps lse"));
 }
 
 TEST_F(Validation, AnOutputOnAnOperand) {

@@ -131,14 +131,24 @@ void check_gpu_limits(Argument name, const ConstView& view, int largest_dim) {
   }
 }
 
-void check_lse(const ConstView& lse, const Problem& problem, const Inputs& inputs) {
+/// For a result with one number a row.
+void check_row_result(Argument name, const ConstView& view, const Problem& problem,
+                      const Inputs& inputs, const ConstView& out) {
   const Axes shape = lse_shape(problem);
-  check_view("lse", lse, shape.rank(), layout_of(inputs).lse);
-  check_same_device("lse", lse, problem.device);
-  check_dtype("lse", lse, DType::fp32);
-  check_shape("lse", lse, shape);
-  require_aligned("lse", lse);
-  check_writable("lse", lse, inputs);
+  check_view(name, view, shape.rank(), layout_of(inputs).lse);
+  check_same_device(name, view, problem.device);
+  check_dtype(name, view, DType::fp32);
+  check_shape(name, view, shape);
+  require_aligned(name, view);
+  check_writable(name, view, inputs);
+  check_apart(name, view, "out", out);
+}
+
+void check_apart_from_results(Argument name, const ConstView& view, const ConstView& out,
+                              const AttentionOptions& options) {
+  check_apart(name, view, "out", out);
+  if (options.lse) check_apart(name, view, "lse", *options.lse);
+  if (options.max_scores) check_apart(name, view, "max_scores", *options.max_scores);
 }
 
 void adopt_requests(Problem& problem, const Requests& requests) {
@@ -205,14 +215,15 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
   }
   check_shape("out", written, shape);
   check_writable("out", written, inputs);
-  if (const std::optional<View>& lse = inputs.options.lse) {
-    check_lse(*lse, problem, inputs);
-    check_apart("lse", *lse, "out", written);
+  const std::optional<View>& lse = inputs.options.lse;
+  if (lse) check_row_result("lse", *lse, problem, inputs, written);
+  if (const std::optional<View>& max_scores = inputs.options.max_scores) {
+    check_row_result("max_scores", *max_scores, problem, inputs, written);
+    if (lse) check_apart("max_scores", *max_scores, "lse", *lse);
   }
   if (const std::optional<ConstView> saved = used_saved(problem, inputs.options)) {
     check_writable("saved", *saved, inputs);
-    check_apart("saved", *saved, "out", written);
-    if (inputs.options.lse) check_apart("saved", *saved, "lse", *inputs.options.lse);
+    check_apart_from_results("saved", *saved, written, inputs.options);
   }
   adopt_outputs(problem, inputs.options, out);
 }
@@ -220,6 +231,7 @@ void check_outputs(Problem& problem, const Inputs& inputs, const View& out) {
 void adopt_outputs(Problem& problem, const AttentionOptions& options, const View& out) {
   problem.out = rows_of(out);
   if (options.lse) problem.lse = lse_rows<float>(*options.lse);
+  if (options.max_scores) problem.max_scores = lse_rows<float>(*options.max_scores);
   if (!options.saved.empty()) adopt_saved(problem, options.saved.data());
 }
 
@@ -247,8 +259,7 @@ void check_workspace(Problem& problem, const Inputs& inputs, const ConstView& ou
       used_memory("workspace", workspace, bytes,
                   is_paged ? "paged_workspace_bytes()" : "attention_workspace_bytes()");
   check_writable("workspace", used, inputs);
-  check_apart("workspace", used, "out", out);
-  if (inputs.options.lse) check_apart("workspace", used, "lse", *inputs.options.lse);
+  check_apart_from_results("workspace", used, out, inputs.options);
   if (const auto saved = used_saved(problem, inputs.options)) {
     check_apart("workspace", used, "saved", *saved);
   }

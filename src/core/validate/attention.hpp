@@ -20,8 +20,8 @@ namespace tileattn {
 /// Only a cache must be usable in place.
 Problem check_inputs(const Inputs& inputs);
 
-/// Checks `out` and the options' `lse` and `saved`, and that they overlap neither an input nor each
-/// other nor themselves. Any other layout of `out` passes.
+/// Checks `out` and the options' `lse`, `max_scores` and `saved`, and that they overlap neither an
+/// input nor each other nor themselves. Any other layout of `out` passes.
 void check_outputs(Problem& problem, const Inputs& inputs, const View& out);
 
 /// What check_outputs() ends with. Outputs that were just allocated need no more than this.

@@ -67,10 +67,13 @@ class Operands : public TaskRows {
     return out;
   }
 
-  /// Gives the row's sink to its lane of `softmax`, and writes its sums.
+  /// Gives the row's sink to its lane of `softmax`, and writes its sums and its largest score.
   void finalize(Index row, OnlineSoftmax& softmax, int lane, const Scale& scale) const {
     if (const auto& sums = problem_->row_sums; sums.data != nullptr) {
       sums.data[row_offset(sums, row)] = softmax.row_sum(lane);
+    }
+    if (const auto& maxima = problem_->max_scores; maxima.data != nullptr) {
+      maxima.data[row_offset(maxima, row)] = softmax.max_score(lane, scale);
     }
     const bool wants_lse = problem_->lse.data != nullptr;
     if (!wants_lse && problem_->sinks.data == nullptr) return;

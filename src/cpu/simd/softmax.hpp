@@ -94,6 +94,12 @@ class OnlineSoftmax {
 
   [[nodiscard]] device::RowSum row_sum(int lane) const { return {max_[lane], sum_[lane]}; }
 
+  /// A lane's largest logit. Only its sum tells if it saw no key, or a NaN.
+  [[nodiscard]] float max_score(int lane, const Scale& scale) const {
+    if (sum_[lane] == 0) return -kInfinity;
+    return sum_[lane] > 0 ? static_cast<float>(max_[lane] * scale.of_scores) : sum_[lane];
+  }
+
   /// Ends a lane: adds the sink, which may be -inf, to its sum, and returns its log-sum-exp.
   float finalize(int lane, float sink, const Scale& scale) {
     const SinkSplit split(row_sum(lane), sink, scale);

@@ -152,6 +152,7 @@ device::ForwardProblem forward_arguments(const Problem& problem, const ProblemSh
       .scales = {scale_of(problem.q_scale), scale_of(problem.k_scale), scale_of(problem.v_scale),
                  problem.softcap == 0 && !problem.bias && !problem.scales_first()},
       .key_indices = key_indices_of(problem),
+      .max_scores = in_bytes<char>(problem.max_scores, sizeof(float)),
   };
 }
 

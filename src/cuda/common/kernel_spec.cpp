@@ -47,6 +47,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.sinks, "sinks", ".sinks = true"},
       {variant.dropout, "dropout", ".dropout = true"},
       {variant.saves, "saving", ".saves = true"},
+      {variant.max_scores, "maxscores", ".max_scores = true"},
       {variant.invariant, "invariant", ".invariant = true"},
       {variant.folded, "folded", ".folded = true"},
       {variant.scattered, "scattered", ".scattered = true"},

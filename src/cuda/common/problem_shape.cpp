@@ -33,6 +33,7 @@ device::Variant features_of(const Problem& problem) {
           .sinks = static_cast<bool>(problem.sinks),
           .dropout = problem.seed != nullptr,
           .saves = problem.saves,
+          .max_scores = problem.max_scores.data != nullptr,
           .invariant = problem.batch_invariant,
           .sparse = problem.top_k.has_value(),
           .fp8 = problem.fp8};

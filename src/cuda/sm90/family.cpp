@@ -171,6 +171,7 @@ void add_combine(Plan& plan, const FoldedTiles& folded, const runtime::Gpu& gpu)
   plan.launches.push_back({{.kind = &kCombine,
                             .dtype = shape.dtype,
                             .variant = {.saves = shape.features.saves,
+                                        .max_scores = shape.features.max_scores,
                                         .invariant = shape.features.invariant,
                                         .fp8 = shape.features.fp8},
                             .threads = Arguments::kThreads},

@@ -41,6 +41,7 @@ constexpr auto kFeatures = std::to_array<Feature>({
      }},
     {"fp8_kv", "k_scale",
      [](ProblemShape& s) { s.features.fp8 = std::max(s.features.fp8, device::Fp8::kv); }},
+    {"max_scores", "", [](ProblemShape& s) { s.features.max_scores = true; }},
 });
 
 std::string all_features() {
@@ -139,6 +140,7 @@ ProblemShape for_training(ProblemShape shape) {
 
 ProblemShape backward_of(ProblemShape shape) {
   shape.is_backward = true;
+  shape.features.max_scores = false;
   shape.wants_d_bias = shape.features.bias != device::Bias::none;
   shape.wants_d_sinks = shape.features.sinks;
   return shape;

@@ -79,7 +79,8 @@ __forceinline__ void write_results(const Output& output,
   } else {
     staging.write(output, tile, first_query, rows, columns, own);
   }
-  if ((!kVariant.saves && problem.lse.data == nullptr) || first_column != 0) return;
+  constexpr bool kOnlyLse = !kVariant.saves && !kVariant.max_scores;
+  if ((kOnlyLse && problem.lse.data == nullptr) || first_column != 0) return;
 
   // Each lane of a quad takes another of its rows.
   static_assert(Output::kLaneRows <= 4);
@@ -90,6 +91,7 @@ __forceinline__ void write_results(const Output& output,
     pick(result.lse, results[i].lse);
     pick(result.keys.max, results[i].keys.max);
     pick(result.keys.sum, results[i].keys.sum);
+    if constexpr (kVariant.max_scores) pick(result.max_score, results[i].max_score);
   }
   const int row = Output::row(0, own) + 8 * static_cast<int>(own % 4);
   if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
@@ -98,6 +100,8 @@ __forceinline__ void write_results(const Output& output,
   };
   if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), result.keys);
   if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), result.lse);
+  if constexpr (kVariant.max_scores)
+    ptx::store_global(row_in(problem.max_scores), result.max_score);
 }
 
 /// Writes `factor` times a warp's accumulator: its `rows`, counted from the tensor's `first_row`,

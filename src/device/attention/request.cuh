@@ -57,11 +57,11 @@ __forceinline__ bool exceeds_cache(const ForwardProblem& problem, int request) {
          problem.whole.keys;
 }
 
-/// Sets every element of the output's `rows` to one pair of `bits`, and their LSE to lse_of(head).
-/// For a whole warp.
-template <Element kElement, class LseOf>
+/// Sets every element of the output's `rows` to one pair of `bits`, their largest score to
+/// `max_score`, and their LSE to lse_of(head). For a whole warp.
+template <Element kElement, Variant kVariant, class LseOf>
 __forceinline__ void fill_rows(const ForwardProblem& problem, int batch, Range rows, int heads,
-                               u32 bits, LseOf lse_of) {
+                               u32 bits, float max_score, LseOf lse_of) {
   for (int row = rows.begin; row < rows.end; ++row) {
     for (int head = static_cast<int>(lane()); head < heads; head += 32) {
       for (int column = 0; column < problem.dim_v; column += chunk_elements(kElement)) {
@@ -70,6 +70,8 @@ __forceinline__ void fill_rows(const ForwardProblem& problem, int batch, Range r
       }
       if (problem.lse.data != nullptr)
         ptx::store_global(problem.lse.at(batch, head, row), lse_of(head));
+      if constexpr (kVariant.max_scores)
+        ptx::store_global(problem.max_scores.at(batch, head, row), max_score);
     }
   }
 }
@@ -104,8 +106,9 @@ __forceinline__ void spoil_if_bad(const ForwardProblem& problem, const PageCheck
   if (!ptx::any_lane(is_bad)) return;
   ptx::wait_for_earlier_kernels();
   const int first_row = request.first_query_row();
-  fill_rows<kElement>(problem, index, {first_row, first_row + queries}, check.heads, kNanBits,
-                      [](int) { return as_float(kNanBits); });
+  fill_rows<kElement, kVariant>(problem, index, {first_row, first_row + queries}, check.heads,
+                                kNanBits, as_float(kNanBits),
+                                [](int) { return as_float(kNanBits); });
 }
 
 }  // namespace tileattn::device

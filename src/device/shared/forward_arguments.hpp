@@ -101,6 +101,7 @@ struct ForwardProblem {
   Saved saved;
   Scales scales;
   KeyIndices key_indices;
+  Tensor<char> max_scores;
 };
 
 /// The thread blocks that look for bad requests after a forward kernel. They are so many that each

@@ -66,13 +66,14 @@ struct Variant {
       false;  ///< it visits only the blocks of its BlockLists, which have all masks but tensors
   bool sinks = false;
   bool dropout = false;
-  bool saves = false;      ///< a forward kernel also writes what the backward pass needs
-  bool invariant = false;  ///< a forward kernel follows invariance.hpp
-  bool folded = false;     ///< a Hopper forward kernel takes a Folding; the batching is not dense
-  bool scattered = false;  ///< it copies a cache row by row, and so takes pages of any size
-  bool latent = false;     ///< V is the first columns of K, and is not loaded again
-  bool sparse = false;     ///< key_indices name the keys
-  bool long_rows = false;  ///< the sums over more than kLongRowKeys keys are added up in parts
+  bool saves = false;       ///< a forward kernel also writes what the backward pass needs
+  bool max_scores = false;  ///< it also writes each row's largest score
+  bool invariant = false;   ///< a forward kernel follows invariance.hpp
+  bool folded = false;      ///< a Hopper forward kernel takes a Folding; the batching is not dense
+  bool scattered = false;   ///< it copies a cache row by row, and so takes pages of any size
+  bool latent = false;      ///< V is the first columns of K, and is not loaded again
+  bool sparse = false;      ///< key_indices name the keys
+  bool long_rows = false;   ///< the sums over more than kLongRowKeys keys are added up in parts
   Fp8 fp8 = Fp8::none;
   bool scaled = false;       ///< it applies the scales of e4m3 inputs that it does not read itself
   bool writes_fp16 = false;  ///< not bf16, where the config's dtype is e4m3

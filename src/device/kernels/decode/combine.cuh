@@ -51,11 +51,13 @@ class Combine {
                             arguments.slot_bytes, splits.count, problem.dim_v};
       auto merged = MergedSlice<1, kVariant.invariant>::template of<Arguments::kSplitsAtOnce>(
           parts, {arguments.slice_lanes_log2}, slice, scalars->unit_log2);
-      const float lse = merged.finish(scalars->unit, sink, scalars.gain()).lse;
+      const RowResult result = merged.finish(scalars->unit, sink, scalars.gain());
       merged.template store<kElement>(problem.out.at(index, head, rows.begin + token),
                                       problem.dim_v);
       if (slice == 0 && lane() == 0 && problem.lse.data != nullptr)
-        ptx::store_global(problem.lse.at(index, head, rows.begin + token), lse);
+        ptx::store_global(problem.lse.at(index, head, rows.begin + token), result.lse);
+      if (kVariant.max_scores && slice == 0 && lane() == 0)
+        ptx::store_global(problem.max_scores.at(index, head, rows.begin + token), result.max_score);
     }
   }
 
@@ -68,8 +70,9 @@ class Combine {
     const int count = inside.end - inside.begin;
     for (i64 other = rank; other < problem.whole.queries - count; other += warps) {
       const int row = static_cast<int>(other) + (other < inside.begin ? 0 : count);
-      fill_rows<kElement>(problem, 0, {row, row + 1}, arguments.heads.value(), 0,
-                          [&](int head) { return read_sink<kElement>(problem, 0, head); });
+      fill_rows<kElement, kVariant>(
+          problem, 0, {row, row + 1}, arguments.heads.value(), 0, -ptx::infinity(),
+          [&](int head) { return read_sink<kElement>(problem, 0, head); });
     }
   }
 };

@@ -103,6 +103,9 @@ class DecodeRows {
       if (first_column_ + Output::column(0) == 0 && problem_.lse.data != nullptr)
         ptx::store_global(problem_.lse.at(work.request.batch, head_of(i), row_of(work, i)),
                           row.lse);
+      if (kVariant.max_scores && first_column_ + Output::column(0) == 0)
+        ptx::store_global(problem_.max_scores.at(work.request.batch, head_of(i), row_of(work, i)),
+                          row.max_score);
     }
   }
 

@@ -103,7 +103,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
 
   /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
   static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
-                                     kVariant.bias == Bias::none &&
+                                     kVariant.bias == Bias::none && !kVariant.max_scores &&
                                      kVariant.mask != Mask::per_score;
   /// So many flat blocks of the FP8 forward do not pay for the change.
   static constexpr int kUnpaidBlocks = Traits::kIsFp8 ? 768 / kKeys : 0;
