@@ -4,6 +4,7 @@
 
 #include "device/attention/query_tile.cuh"
 #include "device/attention/residual.cuh"
+#include "device/attention/scales.cuh"
 #include "device/attention/softmax.cuh"
 
 #include "device/tile/copy.cuh"
@@ -91,7 +92,6 @@ __forceinline__ void write_results(const Output& output,
     pick(result.lse, results[i].lse);
     pick(result.keys.max, results[i].keys.max);
     pick(result.keys.sum, results[i].keys.sum);
-    if constexpr (kVariant.max_scores) pick(result.max_score, results[i].max_score);
   }
   const int row = Output::row(0, own) + 8 * static_cast<int>(own % 4);
   if (own % 4 >= Output::kLaneRows || !rows.holds(row)) return;
@@ -100,8 +100,10 @@ __forceinline__ void write_results(const Output& output,
   };
   if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), result.keys);
   if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), result.lse);
-  if constexpr (kVariant.max_scores)
-    ptx::store_global(row_in(problem.max_scores), result.max_score);
+  if constexpr (kVariant.max_scores) {
+    const HeadScalars<kVariant> scalars(problem, tile.batch, tile.head);
+    ptx::store_global(row_in(problem.max_scores), result.max_score(scalars->unit));
+  }
 }
 
 /// Writes `factor` times a warp's accumulator: its `rows`, counted from the tensor's `first_row`,

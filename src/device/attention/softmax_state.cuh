@@ -85,18 +85,20 @@ struct RowResult {
   static __forceinline__ RowResult of(SoftmaxState state, float unit, float sink, float gain = 1) {
     const RowSum keys{state.max, state.sum};
     const float factor = keys.sum == 0 ? 0 : ptx::multiply(gain, ptx::reciprocal(keys.sum));
-    // The logarithm is -inf for a row that saw no key, and NaN for one that is spoilt.
-    const float max_score =
-        keys.sum > 0 ? ptx::multiply(keys.max, unit) : SinkFractions::ln(keys.sum);
-    if constexpr (!kHasSink) return {SinkFractions::lse_of(keys, unit), keys, factor, max_score};
+    if constexpr (!kHasSink) return {SinkFractions::lse_of(keys, unit), keys, factor};
     const SinkFractions fractions(keys, unit, sink);
-    return {fractions.lse(), keys, ptx::multiply(factor, fractions.of_keys()), max_score};
+    return {fractions.lse(), keys, ptx::multiply(factor, fractions.of_keys())};
+  }
+
+  /// The largest logit, unless the row was flat. The logarithm is -inf for a row that saw no key,
+  /// and NaN for one that is spoilt.
+  [[nodiscard]] __forceinline__ float max_score(float unit) const {
+    return keys.sum > 0 ? ptx::multiply(keys.max, unit) : SinkFractions::ln(keys.sum);
   }
 
   float lse;
   RowSum keys;
-  float factor;     ///< that normalises the output
-  float max_score;  ///< as a logit; it is the largest only if the row was never flat
+  float factor;  ///< that normalises the output
 };
 
 /// A row of a KV split has `dim` values that are not normalised, and then their SoftmaxState.

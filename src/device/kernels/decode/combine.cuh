@@ -57,7 +57,8 @@ class Combine {
       if (slice == 0 && lane() == 0 && problem.lse.data != nullptr)
         ptx::store_global(problem.lse.at(index, head, rows.begin + token), result.lse);
       if (kVariant.max_scores && slice == 0 && lane() == 0)
-        ptx::store_global(problem.max_scores.at(index, head, rows.begin + token), result.max_score);
+        ptx::store_global(problem.max_scores.at(index, head, rows.begin + token),
+                          result.max_score(scalars->unit));
     }
   }
 

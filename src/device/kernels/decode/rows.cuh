@@ -105,7 +105,7 @@ class DecodeRows {
                           row.lse);
       if (kVariant.max_scores && first_column_ + Output::column(0) == 0)
         ptx::store_global(problem_.max_scores.at(work.request.batch, head_of(i), row_of(work, i)),
-                          row.max_score);
+                          row.max_score(scalars->unit));
     }
   }
 

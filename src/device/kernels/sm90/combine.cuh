@@ -138,7 +138,8 @@ struct CombineTiles {
     if (slice.first_column != 0) return;
     if constexpr (kVariant.saves) store_row_sum(row_in(problem.saved.row_sums), row.keys);
     if (problem.lse.data != nullptr) ptx::store_global(row_in(problem.lse), row.lse);
-    if constexpr (kVariant.max_scores) ptx::store_global(row_in(problem.max_scores), row.max_score);
+    if constexpr (kVariant.max_scores)
+      ptx::store_global(row_in(problem.max_scores), row.max_score(scalars->unit));
   }
 };
 

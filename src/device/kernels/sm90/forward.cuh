@@ -102,6 +102,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
   using Softmax = ForwardSoftmax<Traits::kOperand, Scores>;
 
   /// ALiBi's rows are never flat, and beside the other features the maxima cost little.
+  /// A max that lags could not be returned.
   static constexpr bool kMayBeFlat = !kVariant.invariant && !kVariant.alibi && !kVariant.dropout &&
                                      kVariant.bias == Bias::none && !kVariant.max_scores &&
                                      kVariant.mask != Mask::per_score;
