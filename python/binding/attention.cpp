@@ -79,9 +79,10 @@ Requirements requirements_of(const nb::tuple& fields, bool saves) {
 }
 
 void attend_views(const nb::tuple& fields, const View* saved, const View& out, const View* lse,
-                  const View* workspace, std::uintptr_t stream) {
+                  const View* max_scores, const View* workspace, std::uintptr_t stream) {
   Call call(fields, nullptr);
   if (lse != nullptr) call.options.lse = *lse;
+  if (max_scores != nullptr) call.options.max_scores = *max_scores;
   call.options.saved = bytes_of(saved);
   call.options.workspace = bytes_of(workspace);
   call.options.stream = to_pointer(stream);
@@ -89,7 +90,8 @@ void attend_views(const nb::tuple& fields, const View* saved, const View& out, c
   check_and_run(call.inputs(), out);
 }
 
-/// If it `saves`, it returns the output, the LSE and what the backward needs.
+/// If it `saves`, it returns the output, the LSE and what the backward needs. The largest scores
+/// come last.
 nb::object attend_tensors(const Exchange& exchange, Call& call, bool saves) {
   if (!call.is_described()) return nb::none();
   const Inputs inputs = call.inputs();
@@ -104,9 +106,12 @@ nb::object attend_tensors(const Exchange& exchange, Call& call, bool saves) {
   auto [out, out_view] = call.out ? std::pair(nb::borrow(call.out_array), *call.out)
                                   : allocate(problem.dtype, out_shape(problem));
   if (!is_addressable(out_view) || (call.out && !exchange.is_writable(out))) return nb::none();
-  nb::object lse, saved, workspace;
+  nb::object lse, max_scores, saved, workspace;
   if (call.returns_lse || saves) {
     std::tie(lse, options.lse) = allocate(DType::fp32, lse_shape(problem));
+  }
+  if (call.returns_max_scores) {
+    std::tie(max_scores, options.max_scores) = allocate(DType::fp32, lse_shape(problem));
   }
   if (saves) {
     std::tie(saved, options.saved) = allocate_bytes(exchange, call, SavedLayout(problem).bytes());
@@ -126,9 +131,13 @@ nb::object attend_tensors(const Exchange& exchange, Call& call, bool saves) {
     run_checked(problem, options, inputs.paging);
   }
   if (call.out) exchange.note_write(out);
-  if (saves) return nb::make_tuple(out, lse, saved);
-  if (call.returns_lse) return nb::make_tuple(out, lse);
-  return out;
+  const auto results = [&](const auto&... others) -> nb::object {
+    if (call.returns_max_scores) return nb::make_tuple(others..., max_scores);
+    return nb::make_tuple(others...);
+  };
+  if (saves) return results(out, lse, saved);
+  if (call.returns_lse) return results(out, lse);
+  return call.returns_max_scores ? results(out) : out;
 }
 
 nb::object attend_below_autograd(const Exchange& exchange, const nb::tuple& fields, bool saves) {
@@ -309,7 +318,7 @@ void bind_attention(nb::module_& module) {
       .def_ro("captured", &Requirements::captured);
   module.def("requirements_of", requirements_of);
   module.def("attention", attend_views, "call"_a, "saved"_a.none(), "out"_a, "lse"_a.none(),
-             "workspace"_a.none(), "stream"_a);
+             "max_scores"_a.none(), "workspace"_a.none(), "stream"_a);
   module.def("attention_of_tensors", attend_below_autograd);
   nb::class_<Signature>(module, "Signature")
       .def(nb::init<const std::vector<std::string_view>&>())

@@ -16,7 +16,7 @@ namespace {
 std::vector<std::string_view> call_fields() {
   std::vector<std::string_view> fields{"q", "k", "v"};
   for (const Option& option : option_table()) fields.push_back(option.name);
-  fields.insert(fields.end(), {"kind", "return_lse", "out"});
+  fields.insert(fields.end(), {"kind", "return_lse", "return_max_scores", "out"});
   return fields;
 }
 
@@ -129,6 +129,7 @@ Signature::Signature(const std::vector<std::string_view>& names) : size(names.si
                           std::pair("k", &k),
                           std::pair("v", &v),
                           std::pair("return_lse", &return_lse),
+                          std::pair("return_max_scores", &return_max_scores),
                           std::pair("out", &out)};
   for (const auto& [name, place] : others) {
     *place = place_of(name);
@@ -153,6 +154,7 @@ Call::Call(const nb::tuple& values, const Exchange* exchange, const Signature& s
   };
   kind_ = static_cast<CallKind>(nb::cast<int>(at(signature.kind)));
   returns_lse = to_flag("return_lse", at(signature.return_lse));
+  returns_max_scores = to_flag("return_max_scores", at(signature.return_max_scores));
   q_array = at(signature.q);
   q_ = read(q_array);
   k_ = read(at(signature.k));

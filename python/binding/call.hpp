@@ -58,7 +58,7 @@ struct Signature {
   static const Signature& of_call();
 
   std::size_t size;
-  std::size_t kind, q, k, v, return_lse, out;
+  std::size_t kind, q, k, v, return_lse, return_max_scores, out;
   std::vector<std::pair<Option, std::size_t>> options;
 };
 
@@ -82,6 +82,7 @@ class Call : public ViewReader {
   nb::handle q_array, out_array;
   std::optional<View> out;
   bool returns_lse = false;
+  bool returns_max_scores = false;
   std::optional<Trace> score_trace;
 
  private:

@@ -210,6 +210,7 @@ def attention(
     saved: View | None,
     out: View,
     lse: View | None,
+    max_scores: View | None,
     workspace: View | None,
     stream: int,
 ) -> None: ...

@@ -46,6 +46,16 @@ def attention(q, k, v, **options):
     return out, lse
 
 
+def max_scores(q, k, v, **options):
+    """Each row's largest score, with the same options."""
+    if q.ndim == 4:
+        return _Dense(q, k, v, **options).max_scores
+    maxima = np.empty(q.shape[1::-1])
+    for rows, _, part in _sequences(q, k, v, **options):
+        (maxima[:, rows],) = part.max_scores
+    return maxima
+
+
 def plain_in(dtype):
     """Options to compute as a framework does in `dtype`: sums in fp32, and each result rounded."""
     return {"precision": np.float32, "round_scores": dtype, "round_results": dtype}

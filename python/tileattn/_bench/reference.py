@@ -81,6 +81,7 @@ class Reference:
             # A finite stand-in for -inf swallows the score, as it does in float32.
             scores = np.where(np.abs(bias.astype(float)) >= 1e8, scores.astype(np.float32), scores)
         scores = np.where(self.visible, self._stored_scores(scores), -np.inf)
+        self.max_scores = scores.max(axis=-1, initial=-np.inf)
         if counts is not None:
             scores += np.log(counts, dtype=precision)
 

@@ -68,6 +68,16 @@ def attention(
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: bool, **_: Unpack[_Dense[Array]]
 ) -> Array | tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *,
+    return_lse: bool = ..., return_max_scores: Literal[True], **_: Unpack[_Dense[Array]],
+) -> tuple[Array, ...]: ...  # fmt: skip
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *,
+    return_lse: bool = ..., return_max_scores: bool, **_: Unpack[_Dense[Array]],
+) -> Array | tuple[Array, ...]: ...  # fmt: skip
 def attention(
     q: Array,
     k: Array,
@@ -94,9 +104,10 @@ def attention(
     mask_mod: MaskMod | None = None,
     block_mask: BlockMask | None = None,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Array | tuple[Array, ...]:
     """Computes ``softmax(scale * q @ k.T) @ v`` for each sequence and head, exactly.
 
     The arrays are all torch tensors, all NumPy arrays or all CuPy arrays, on one device. q, k and v
@@ -151,12 +162,15 @@ def attention(
             wholly hidden are skipped.
         block_mask: In place of ``mask_mod``: one that was worked out before, or a table of blocks.
         return_lse: Also return each row's log-sum-exp: float32, (batch, heads, seq_q).
+        return_max_scores: Also return, last, each row's largest score after the masks. It is
+            shaped like the log-sum-exp, and has no gradient. Sinks and dropout play no part.
         out: Where to write the result. It must not overlap an input, and rules out gradients.
         config: The GPU kernel to run: a ``Config``, its short form or a family's name.
 
     Returns:
         ``out``, or else a new contiguous array, (batch, seq_q, heads, dim_v); with ``return_lse``,
         the pair of that and the log-sum-exp. A row that sees no key gives 0 and -inf, or its sink.
+        Its largest score is -inf.
 
     Raises:
         TypeError, ValueError: An argument is not accepted. Nothing has been written.
@@ -165,9 +179,9 @@ def attention(
     values = (
         DENSE, q, k, v, causal, window, scale, softcap, alibi_slopes, sinks, bias, mask, dropout,
         q_offset, key_range, deterministic, batch_invariant, q_scale, k_scale, v_scale, key_indices,
-        score_mod, mask_mod, block_mask, return_lse, out, config,
+        score_mod, mask_mod, block_mask, return_lse, return_max_scores, out, config,
     )  # fmt: skip
-    result: Array | tuple[Array, Array] = dispatch(_ATTENTION, q, values)
+    result: Array | tuple[Array, ...] = dispatch(_ATTENTION, q, values)
     return result
 
 
@@ -186,6 +200,16 @@ def attention_varlen(
     q: Array, k: Array, v: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, *,
     return_lse: bool, **_: Unpack[_Packed[Array]],
 ) -> Array | tuple[Array, Array]: ...  # fmt: skip
+@overload
+def attention_varlen(
+    q: Array, k: Array, v: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, *,
+    return_lse: bool = ..., return_max_scores: Literal[True], **_: Unpack[_Packed[Array]],
+) -> tuple[Array, ...]: ...  # fmt: skip
+@overload
+def attention_varlen(
+    q: Array, k: Array, v: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, *,
+    return_lse: bool = ..., return_max_scores: bool, **_: Unpack[_Packed[Array]],
+) -> Array | tuple[Array, ...]: ...  # fmt: skip
 def attention_varlen(
     q: Array,
     k: Array,
@@ -213,9 +237,10 @@ def attention_varlen(
     mask_mod: MaskMod | None = None,
     block_mask: BlockMask | None = None,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Array | tuple[Array, ...]:
     """``attention`` on sequences of different lengths that are packed one after another.
 
     The options are those of ``attention``, and positions count from each sequence's start.
@@ -238,10 +263,10 @@ def attention_varlen(
     values = (
         PACKED, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window,
         scale, softcap, alibi_slopes, sinks, dropout, q_offset, deterministic, batch_invariant,
-        q_scale, k_scale, v_scale, key_indices, score_mod, mask_mod, block_mask, return_lse, out,
-        config,
+        q_scale, k_scale, v_scale, key_indices, score_mod, mask_mod, block_mask, return_lse,
+        return_max_scores, out, config,
     )  # fmt: skip
-    result: Array | tuple[Array, Array] = dispatch(_VARLEN, q, values)
+    result: Array | tuple[Array, ...] = dispatch(_VARLEN, q, values)
     return result
 
 
@@ -260,6 +285,16 @@ def attention_paged(
     q: Array, k_cache: Array, v_cache: Array, *, seqlens_k: Array,
     return_lse: bool, **_: Unpack[_Paged[Array]],
 ) -> Array | tuple[Array, Array]: ...  # fmt: skip
+@overload
+def attention_paged(
+    q: Array, k_cache: Array, v_cache: Array, *, seqlens_k: Array,
+    return_lse: bool = ..., return_max_scores: Literal[True], **_: Unpack[_Paged[Array]],
+) -> tuple[Array, ...]: ...  # fmt: skip
+@overload
+def attention_paged(
+    q: Array, k_cache: Array, v_cache: Array, *, seqlens_k: Array,
+    return_lse: bool = ..., return_max_scores: bool, **_: Unpack[_Paged[Array]],
+) -> Array | tuple[Array, ...]: ...  # fmt: skip
 def attention_paged(
     q: Array,
     k_cache: Array,
@@ -284,10 +319,11 @@ def attention_paged(
     mask_mod: MaskMod | None = None,
     block_mask: BlockMask | None = None,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     out: Array | None = None,
     config: Config | str | None = None,
     check: bool = False,
-) -> Array | tuple[Array, Array]:
+) -> Array | tuple[Array, ...]:
     """``attention`` of each request's last tokens over its KV cache, for inference only.
 
     The other options are those of ``attention``. Lengths and page numbers are read on the device,
@@ -324,9 +360,10 @@ def attention_paged(
     values = (
         PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
         window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale, k_scale, v_scale,
-        key_indices, score_mod, mask_mod, block_mask, return_lse, out, config, check,
+        key_indices, score_mod, mask_mod, block_mask, return_lse, return_max_scores, out, config,
+        check,
     )  # fmt: skip
-    result: Array | tuple[Array, Array] = dispatch(_PAGED, q, values)
+    result: Array | tuple[Array, ...] = dispatch(_PAGED, q, values)
     return result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tileattn import _core
@@ -30,14 +30,13 @@ if TYPE_CHECKING:
         def _replace(self, **fields: Any) -> Call: ...
 
 else:
-    # Its fields are q, k, v, the options, `kind`, `return_lse` and `out`. None of them has been
-    # checked, and an array is a framework's or its `_core.View`. Below the public functions,
-    # each of FUNCTIONS is a `Trace`.
+    # Its fields are q, k, v, the options, `kind`, `return_lse`, `return_max_scores` and `out`.
+    # None of them has been checked, and an array is a framework's or its `_core.View`. Below the
+    # public functions, each of FUNCTIONS is a `Trace`.
     _DEFAULTS = {"flag": False, "probability": 0.0}
+    _OPTION_DEFAULTS = [_DEFAULTS.get(option.kind) for option in _core.OPTIONS]
     Call = collections.namedtuple(
-        "Call",
-        _core.CALL_FIELDS,
-        defaults=[*(_DEFAULTS.get(option.kind) for option in _core.OPTIONS), DENSE, False, None],
+        "Call", _core.CALL_FIELDS, defaults=[*_OPTION_DEFAULTS, DENSE, False, False, None]
     )
 
 
@@ -48,6 +47,13 @@ def name_in(call: Call, field: str) -> str:
 
 def named_arguments(call: Call) -> Iterable[tuple[str, Any]]:
     return zip([name_in(call, field) for field in Call._fields], call, strict=True)
+
+
+def requested(out: Any, lse: Any, returns_lse: bool, maxima: Sequence[Any]) -> Any:
+    """What a public function returns. `maxima` is empty unless the largest scores are wanted."""
+    if returns_lse:
+        return out, lse, *maxima
+    return (out, *maxima) if maxima else out
 
 
 class Signature:

@@ -8,7 +8,7 @@ from typing import Any
 from tileattn import _core
 from tileattn._arguments import as_probability, wrong_type
 from tileattn._arrays.base import Array, Framework
-from tileattn._ops.call import Append, Call, Classify, Gradients, Merge, Results
+from tileattn._ops.call import Append, Call, Classify, Gradients, Merge, Results, requested
 from tileattn._ops.functions import with_traces
 from tileattn._ops.staging import Stage, StagedCall
 
@@ -28,7 +28,8 @@ def with_seed(framework: Framework[Any], call: Call) -> Call:
 
 
 def forward(framework: Framework[Any], call: Call, saves: bool = False) -> Any:
-    """If it `saves`, it returns the output, the log-sum-exp and what the backward needs."""
+    """If it `saves`, it returns the output, the log-sum-exp and what the backward needs.
+    The largest scores come last."""
     exchange = framework.exchange
     result = None if exchange is None else _core.attention_of_tensors(exchange, call, saves)
     return staged_forward(framework, call, saves) if result is None else result
@@ -43,13 +44,14 @@ def staged_forward(framework: Framework[Any], call: Call, saves: bool) -> Any:
         shape = (*batch, seq_q, heads, staged.arrays["v"].shape[-1])
         target = framework.empty(q if out is None else out, shape)
         target_view = framework.view("out", target)
-    lse_view = staged.add_floats("lse", *batch, heads, seq_q) if call.return_lse or saves else None
+    rows = (*batch, heads, seq_q)
     floats = staged.requirements.workspace_floats
     _core.attention(
         staged.call,
         staged.add_floats("saved", staged.requirements.saved_floats) if saves else None,
         target_view,
-        lse_view,
+        staged.add_floats("lse", *rows) if call.return_lse or saves else None,
+        staged.add_floats("max_scores", *rows) if call.return_max_scores else None,
         staged.add_floats("workspace", floats) if floats else None,
         framework.current_stream(q),
     )
@@ -60,9 +62,10 @@ def staged_forward(framework: Framework[Any], call: Call, saves: bool) -> Any:
         framework.note_write(out)
     else:
         framework.copy_unpadded(out, target)
+    maxima = [staged.arrays["max_scores"]] if call.return_max_scores else []
     if saves:
-        return out, staged.arrays["lse"], staged.arrays["saved"]
-    return (out, staged.arrays["lse"]) if call.return_lse else out
+        return out, staged.arrays["lse"], staged.arrays["saved"], *maxima
+    return requested(out, staged.arrays.get("lse"), call.return_lse, maxima)
 
 
 def backward(

@@ -35,7 +35,7 @@ def flex_attention(
     """``torch.nn.attention.flex_attention.flex_attention``, which here needs no torch.compile.
 
     Tensors are (batch, heads, seq, dim), and the functions' indices count from 0. ``block_mask`` is
-    this library's or PyTorch's. ``kernel_options`` are ignored, and maximum scores are refused.
+    this library's or PyTorch's. ``kernel_options`` are ignored.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
@@ -48,12 +48,10 @@ def flex_attention(
         raise refusal(ValueError, "key", text)
     if return_aux is not None and return_lse:
         raise refusal(ValueError, "return_aux", " is given, but it takes the place of return_lse")
-    if return_aux is not None and return_aux.max_scores:
-        raise NotImplementedError("return_aux asks for max_scores, which tileattn does not return")
 
     if key.shape[0] == 1 and value.shape[0] == 1 and query.shape[0] != 1:
         key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
-    out, lse = attention(
+    out, lse, *maxima = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
@@ -62,12 +60,13 @@ def flex_attention(
         score_mod=score_mod,
         block_mask=as_block_mask(block_mask),
         return_lse=True,
+        return_max_scores=return_aux is not None and bool(return_aux.max_scores),
     )
     out = out.transpose(1, 2)
     if return_aux is not None:
         from torch.nn.attention.flex_attention import AuxOutput
 
-        return out, AuxOutput(lse=lse if return_aux.lse else None)
+        return out, AuxOutput(lse if return_aux.lse else None, *maxima)
     return (out, lse) if return_lse else out
 
 

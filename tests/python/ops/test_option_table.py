@@ -23,7 +23,7 @@ X = np.zeros((1, 2, 1, 8), np.float32)
 def test_a_function_has_the_options_that_the_table_gives_it(function, kind):
     call = Call(X, X, X, kind=kind)
     taken = [option.name for option in _core.OPTIONS if option.calls & kind]
-    fields = {"q", "k", "v", "return_lse", "out", *taken} - {"seed"}
+    fields = {"q", "k", "v", "return_lse", "return_max_scores", "out", *taken} - {"seed"}
     parameters = inspect.signature(function).parameters
     assert set(parameters) == {name_in(call, field) for field in fields}
     for name, default in named_arguments(call):

@@ -31,10 +31,12 @@ RESIDUAL_COLUMNS = 32
 ROW_SUM_WORDS = 2
 
 
-def forward_and_save(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, saved = forward(FRAMEWORK, call, saves=True)
+def forward_and_save(call: Call) -> tuple[Tensor, ...]:
+    results: tuple[Tensor, ...] = forward(FRAMEWORK, call, saves=True)
+    if results[2].dtype is torch.int32:
+        return results
     # As floats, its bytes could pass for NaN, or be rounded by a hook that compresses activations.
-    return out, lse, saved if saved.dtype is torch.int32 else saved.view(torch.int32)
+    return *results[:2], results[2].view(torch.int32), *results[3:]
 
 
 def saved_words(q: Tensor, v: Tensor) -> Any:

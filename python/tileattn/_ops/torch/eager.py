@@ -32,7 +32,9 @@ def attention(call: Call) -> Any:
     if not inputs.any_requires_grad(differentiable):
         return kernels.forward(FRAMEWORK, call)
     results = _attend_with_gradients(*differentiable, call)
-    return results if call.return_lse else results[0]
+    if call.return_lse:
+        return results
+    return results[::2] if call.return_max_scores else results[0]
 
 
 def classify(request: Classify) -> Any:
@@ -75,12 +77,16 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         call = arguments[-1]
-        out, lse, saved = derivatives.forward_and_save(call)
+        results = derivatives.forward_and_save(call)
+        out, lse, saved = results[:3]
         derivatives.save_attention(ctx, call, out, lse, saved)
-        return out, lse
+        if not call.return_max_scores:
+            return out, lse
+        ctx.mark_non_differentiable(results[-1])
+        return out, lse, results[-1]
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: object) -> Any:
         # torch.compile may trace the backward of a forward that it did not see.
         is_traced = torch.compiler.is_dynamo_compiling()
         backward = operators.backward_by_operator if is_traced else _backward

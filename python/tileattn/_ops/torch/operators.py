@@ -72,6 +72,8 @@ _REQUIRED = (
 _REQUIRED_PAGED = ("seqlens_k", "page_table", "cu_seqlens", "check", "batch_invariant", *_REQUIRED)
 _SCALES = ("q_scale", "k_scale", "v_scale")
 _SMALLEST_BUDGET = 1e-9
+# Saved programs also count on an operator's results, so one more result takes another operator.
+WITH_MAX_SCORES = "_with_max_scores"
 
 
 def _options_of(required: Sequence[str], calls: int) -> tuple[tuple[str, str], ...]:
@@ -195,7 +197,7 @@ _call_of, _paged_call_of = _reader_of(_CALL_SCHEMA), _reader_of(_PAGED_SCHEMA)
 _CAPTURED_PLACE = _CALL_SCHEMA.split(", ").index("Tensor[]? score_mod_arrays=None")
 
 
-def _fake_results(call: Call) -> tuple[Tensor, Tensor]:
+def _fake_results(call: Call, saves: bool) -> tuple[Tensor, ...]:
     """Checks only what decides the results' shapes. The kernel's own checks follow when it runs."""
     is_packed = call.kind == PACKED
     for name, tensor, rank in [
@@ -208,12 +210,10 @@ def _fake_results(call: Call) -> tuple[Tensor, Tensor]:
     *batch, seq_q, heads, _ = call.q.shape
     dtype = result_dtype_of(call.q) if call.out is None else call.out.dtype
     out = call.q.new_empty((*batch, seq_q, heads, call.v.shape[-1]), dtype=dtype)
-    return out, call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
-
-
-def _fake_attention_for_training(*arguments: Any) -> tuple[Tensor, ...]:
-    call = _call_of(arguments)
-    return *_fake_results(call), call.q.new_empty(saved_words(call.q, call.v), dtype=torch.int32)
+    lse = call.q.new_empty((*batch, heads, seq_q), dtype=torch.float32)
+    saved = [call.q.new_empty(saved_words(call.q, call.v), dtype=torch.int32)] if saves else []
+    maxima = [torch.empty_like(lse)] if call.return_max_scores else []
+    return out, lse, *saved, *maxima
 
 
 def _autocast_attention(name: str, device_type: str, key: Any, *arguments: Any) -> Any:
@@ -240,6 +240,11 @@ def _trace_attention(mode: Any, overload: Any, types: Any, arguments: Any, keywo
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     derivatives.save_attention(ctx, _call_of(inputs), *output)
+
+
+def _save_with_max_scores(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(output[-1])
+    _save_attention(ctx, inputs, output[:-1])
 
 
 def _differentiate_attention(
@@ -342,31 +347,54 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     torch.library.register_fake(f"tileattn::{name}", fake, lib=_LIBRARY)
 
 
+def _define_forward(
+    name: str, *, max_scores: bool, is_paged: bool = False, saves: bool = False
+) -> None:
+    """It returns the output, the LSE, what it `saves` for the backward, and the `max_scores`."""
+    schema, read = (_PAGED_SCHEMA, _paged_call_of) if is_paged else (_CALL_SCHEMA, _call_of)
+
+    def call_of(arguments: Sequence[Any]) -> Call:
+        call = read(arguments)
+        return call._replace(return_max_scores=True) if max_scores else call
+
+    def forward(*arguments: Any) -> Any:
+        call = call_of(arguments)
+        return forward_and_save(call) if saves else kernels.forward(FRAMEWORK, call)
+
+    name += WITH_MAX_SCORES if max_scores else ""
+    define(
+        name,
+        f"({schema}) -> ({', '.join(['Tensor'] * (2 + saves + max_scores))})",
+        forward,
+        lambda *arguments: _fake_results(call_of(arguments), saves),
+    )
+    if is_paged:
+        return
+    save = _save_with_max_scores if max_scores else _save_attention
+    torch.library.register_autograd(
+        f"tileattn::{name}", _differentiate_attention, setup_context=save, lib=_LIBRARY
+    )
+    for device_type, key in [("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")]:
+        dispatch_key = getattr(torch._C.DispatchKey, key)
+        cast = functools.partial(_autocast_attention, name, device_type, dispatch_key)
+        _LIBRARY.impl(name, cast, key)
+    if hasattr(torch.library, "register_torch_dispatch"):  # from torch 2.5
+        torch.library.register_torch_dispatch(
+            f"tileattn::{name}", ProxyTorchDispatchMode, _trace_attention, lib=_LIBRARY
+        )
+
+
 def _register() -> None:
-    define(
-        "attention",
-        f"({_CALL_SCHEMA}) -> (Tensor, Tensor)",
-        lambda *arguments: kernels.forward(FRAMEWORK, _call_of(arguments)),
-        lambda *arguments: _fake_results(_call_of(arguments)),
-    )
-    define(
-        "attention_for_training",  # also returns what it saves for the backward
-        f"({_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-        lambda *arguments: forward_and_save(_call_of(arguments)),
-        _fake_attention_for_training,
-    )
+    for max_scores in (False, True):
+        _define_forward("attention", max_scores=max_scores)
+        _define_forward("attention_for_training", max_scores=max_scores, saves=True)
+        _define_forward("attention_paged", max_scores=max_scores, is_paged=True)
     define(
         "attention_backward",  # returns d_q, d_k, d_v and whichever of the others is wanted
         "(Tensor out, Tensor lse, Tensor? saved, Tensor d_out, Tensor? d_lse, bool wants_d_bias, "
         f"bool wants_d_sinks, {_CALL_SCHEMA}, *, int[]? wanted_captured=None) -> Tensor[]",
         _attention_backward,
         _fake_attention_backward,
-    )
-    define(
-        "attention_paged",
-        f"({_PAGED_SCHEMA}) -> (Tensor, Tensor)",
-        lambda *arguments: kernels.forward(FRAMEWORK, _paged_call_of(arguments)),
-        lambda *arguments: _fake_results(_paged_call_of(arguments)),
     )
     define(
         "classify_blocks",  # returns the tables `keep` and `full`
@@ -390,23 +418,9 @@ def _register() -> None:
         lambda *arguments: kernels.merge(FRAMEWORK, Merge(*arguments)),
         _fake_merge,
     )
-    for name, differentiate, save in [
-        ("attention", _differentiate_attention, _save_attention),
-        ("attention_for_training", _differentiate_attention, _save_attention),
-        ("merge", _differentiate_merge, _save_merge),
-    ]:
-        torch.library.register_autograd(
-            f"tileattn::{name}", differentiate, setup_context=save, lib=_LIBRARY
-        )
-    for name in ("attention", "attention_for_training"):
-        for device_type, key in [("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")]:
-            dispatch_key = getattr(torch._C.DispatchKey, key)
-            cast = functools.partial(_autocast_attention, name, device_type, dispatch_key)
-            _LIBRARY.impl(name, cast, key)
-        if hasattr(torch.library, "register_torch_dispatch"):  # from torch 2.5
-            torch.library.register_torch_dispatch(
-                f"tileattn::{name}", ProxyTorchDispatchMode, _trace_attention, lib=_LIBRARY
-            )
+    torch.library.register_autograd(
+        "tileattn::merge", _differentiate_merge, setup_context=_save_merge, lib=_LIBRARY
+    )
 
 
 _register()

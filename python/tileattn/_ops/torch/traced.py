@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.call import PACKED, PAGED, Append, Call, Classify, Merge
+from tileattn._ops.call import PACKED, PAGED, Append, Call, Classify, Merge, requested
 from tileattn._ops.functions import with_traces
 from tileattn._ops.kernels import with_seed
 from tileattn._ops.torch import inputs, operators
@@ -34,18 +34,22 @@ def attention(call: Call) -> Any:
         text = " is None, but both must be tensors"
         raise refusal(TypeError, "cu_seqlens_q", " or ", "cu_seqlens_k", text)
     returns_lse = as_bool("return_lse", call.return_lse)
+    returns_max_scores = as_bool("return_max_scores", call.return_max_scores)
     arguments = operators.arguments_of(with_seed(FRAMEWORK, call))
     if call.kind == PAGED:
-        out, lse = torch.ops.tileattn.attention_paged.default(*arguments)
+        name = "attention_paged"
     # torch.jit.trace checks its graph against a second one that it traces under no_grad.
     elif inputs.any_requires_grad(inputs.differentiable(call)) and not _is_jit_tracing():
-        out, lse, _ = torch.ops.tileattn.attention_for_training.default(*arguments)
+        name = "attention_for_training"
     else:
-        out, lse = torch.ops.tileattn.attention.default(*arguments)
+        name = "attention"
+    if returns_max_scores:
+        name += operators.WITH_MAX_SCORES
+    out, lse, *others = getattr(torch.ops.tileattn, name).default(*arguments)
     # An operator knows neither the memory of `out` nor `return_lse`.
     if call.out is not None:
         out = _copy_into(call.out, out)
-    return (out, lse) if returns_lse else out
+    return requested(out, lse, returns_lse, others[-1:] if returns_max_scores else [])
 
 
 def classify(request: Classify) -> Any:

@@ -129,10 +129,24 @@ def test_scale_and_return_lse():
     torch.testing.assert_close(out, (0.1 * q @ k.mT).softmax(-1) @ v)
 
 
+@pytest.mark.parametrize("lse", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_max_scores(is_compiled, lse):
+    q, k, v, table = make_inputs()
+    attend = ours.flex_attention
+    if is_compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    request = theirs.AuxRequest(lse=lse, max_scores=True)
+    _, aux = attend(q, k, v, biased_by(table), return_aux=request)
+    grid = torch.meshgrid(*map(torch.arange, (2, 2, SEQ_Q, SEQ_K)), indexing="ij")
+    scores = biased_by(table)(q.double() @ k.double().mT / 4, *grid)
+    torch.testing.assert_close(aux.max_scores, scores.amax(-1).float())
+    assert not aux.max_scores.requires_grad
+    assert (aux.lse is not None) == lse
+
+
 def test_refusals():
     q, k, v, _ = make_inputs()
-    with pytest.raises(NotImplementedError, match="max_scores"):
-        ours.flex_attention(q, k, v, return_aux=theirs.AuxRequest(max_scores=True))
     with pytest.raises(ValueError, match="takes the place of return_lse"):
         ours.flex_attention(q, k, v, return_lse=True, return_aux=theirs.AuxRequest())
     with pytest.raises(ValueError, match="enable_gqa=True"):
