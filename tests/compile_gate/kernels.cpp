@@ -285,6 +285,25 @@ void add_wide_kernels(std::vector<GatedKernel>& kernels) {
   add_planned(kernels, sample(576, "key_indices+alibi"), "sm_80");
 }
 
+/// A mask of documents and a learned table, in both directions.
+void add_function_kernels(std::vector<GatedKernel>& kernels) {
+  const Captured document(ConstView::contiguous(nullptr, DType::int32, {1}));
+  const Captured table(ConstView::contiguous(nullptr, DType::fp32, {1, 1}));
+  const Function mask = [&](auto /*b*/, auto /*h*/, auto p, auto j) {
+    return (document(p) == document(j)) & (j <= p);
+  };
+  const Function score = [&](auto x, auto /*b*/, auto h, auto p, auto j) {
+    return x + table(h, p - j);
+  };
+  auto shape = cuda::typical_shape({DType::bf16, 128, false, cuda::LengthClass::lengthy});
+  shape.features.score_mod = shape.features.scales_first = shape.features.mask_mod = true;
+  shape.programs = {score.body()->program, mask.body()->program};
+  add_whole_plan(kernels, shape, "sm_90a");
+  shape = cuda::backward_of(shape);
+  shape.captured_entries = 1;
+  add_planned(kernels, shape, "sm_90a");
+}
+
 void add_small_kernels(std::vector<GatedKernel>& kernels) {
   std::size_t turn = 0;
   const auto add = [&](const cuda::KernelSpec& kernel) {
@@ -315,6 +334,7 @@ std::vector<GatedKernel> default_kernels() {
   add_large_call_kernels(kernels);
   add_fp8_kernels(kernels);
   add_wide_kernels(kernels);
+  add_function_kernels(kernels);
   add_small_kernels(kernels);
   return kernels;
 }

@@ -117,6 +117,11 @@ TEST(Manual, Fp8) {
   EXPECT_THAT(result, is_near({3, 6}));
 }
 
+/// Only compiled: it needs a GPU, and would write to the user's tuning table.
+[[maybe_unused]] void tune_and_precompile() {
+#include "cpp_7.inc"
+}
+
 TEST(Manual, Functions) {
   // The second token gives the first three times its own weight. The third is another document.
   const tileattn::Axes shape{1, 3, 1, 1};
@@ -127,11 +132,6 @@ TEST(Manual, Functions) {
   const auto table = fp32(biases, {1, 2});
 #include "cpp_8.inc"
   EXPECT_THAT(result, is_near({4, 5, 2}));
-}
-
-/// Only compiled: it needs a GPU, and would write to the user's tuning table.
-[[maybe_unused]] void tune_and_precompile() {
-#include "cpp_7.inc"
 }
 
 }  // namespace

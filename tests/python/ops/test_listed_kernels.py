@@ -30,9 +30,10 @@ class Case:
 
     def check(self, **options):
         results = []
-        run = lambda: results.extend(
-            self.backend.run(*self.inputs, mask_mod=self.function, **options)
-        )
+
+        def run():
+            results.extend(self.backend.run(*self.inputs, mask_mod=self.function, **options))
+
         [plan] = _core.logged_plans(run)
         assert "listed" in plan.kernels[-1]
         reference.judge(*self.inputs, *results, mask=self.mask, **options)
@@ -82,16 +83,19 @@ def band_of_each(offsets, heads):
         yield rows, keys, band(b, *np.ix_(range(heads), range(seq_k - seq_q, seq_k), range(seq_k)))
 
 
+@pytest.mark.gpu
 @FAMILIES
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("dim", [64, pytest.param(256, marks=pytest.mark.gpu)])
-def test_each_packed_sequence_has_its_own_lists(gpu, named, deterministic, dim):
-    gpu.of_family(newest_family() if named == "newest" else named)
+@pytest.mark.parametrize("dim", [64, 256])
+def test_each_packed_sequence_has_its_own_lists(cuda, named, deterministic, dim):
+    cuda.of_family(newest_family() if named == "newest" else named)
     (q, k, v), offsets = packed_inputs(
         "bf16", [300, 0, 1, 450, 130], [300, 9, 140, 600, 70], heads=2, dim=dim
     )
-    d_out, trace = random_upstream(q, v)[0], trace_mask("mask_mod", band, gpu.place(q))
-    found = gpu.run_backward(q, k, v, d_out, mask_mod=trace, deterministic=deterministic, **offsets)
+    d_out, trace = random_upstream(q, v)[0], trace_mask("mask_mod", band, cuda.place(q))
+    found = cuda.run_backward(
+        q, k, v, d_out, mask_mod=trace, deterministic=deterministic, **offsets
+    )
     for rows, keys, mask in band_of_each(offsets, 2):
         own = {name: x[None, rows if name == "d_q" else keys] for name, x in found.items()}
         arrays = q[None, rows], k[None, keys], v[None, keys], d_out[None, rows]

@@ -71,7 +71,7 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
     this->batch = batch;
     this->head = head;
     int first_row = tile * kTileRows;
-    if constexpr (this->kPacked) {
+    if constexpr (ClassifyBlocks::kPacked) {
       const Raggedness& ragged = problem_.ragged;
       Range rows{0, kKeepsKeys ? problem_.whole.keys : problem_.whole.queries};
       first_row = this->find_slot(problem_, kKeepsKeys ? ragged.key_starts : ragged.query_starts,
