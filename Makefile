@@ -68,7 +68,8 @@ record-budgets: configure-tests
 	cmake --build $(BUILD)/cpp --target record_budgets
 	$(BUILD)/cpp/tests/compile_gate/record_budgets
 
-# Leaves out the tests that spend their time in NVIDIA's code or in building the examples.
+# Leaves out the tests that spend their time in NVIDIA's code, in building the examples, or in making
+# thousands of plans with code that shorter tests reach too.
 # Up to GCC 13, the leak checker can misjudge a loaded library's thread-local block and crash.
 test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 	$(configure) -B $(BUILD)/sanitized -DCMAKE_BUILD_TYPE=None \
@@ -76,7 +77,8 @@ test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 	cmake --build $(BUILD)/sanitized
 	ASAN_OPTIONS=intercept_tls_get_addr=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  $(ctest) --test-dir $(BUILD)/sanitized \
-	  --label-exclude 'gpu|compile-gate' --exclude-regex '^Package|^conformance.sources' $(CTEST_ARGS)
+	  --label-exclude 'gpu|compile-gate' --exclude-regex \
+	  '^Package|^conformance.sources|^RandomPlans.HaveOnly|^ResizedCalls.HaveTheKernels' $(CTEST_ARGS)
 
 # The CPU back end's tests, cross-compiled, so that any machine can run the NEON kernels.
 # qemu-user itself crashes when a forked child starts threads.

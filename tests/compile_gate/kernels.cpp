@@ -289,12 +289,11 @@ void add_wide_kernels(std::vector<GatedKernel>& kernels) {
 void add_function_kernels(std::vector<GatedKernel>& kernels) {
   const Captured document(ConstView::contiguous(nullptr, DType::int32, {1}));
   const Captured table(ConstView::contiguous(nullptr, DType::fp32, {1, 1}));
-  const Function mask = [&](auto /*b*/, auto /*h*/, auto p, auto j) {
+  const Function mask = [&](const auto& /*b*/, const auto& /*h*/, const auto& p, const auto& j) {
     return (document(p) == document(j)) & (j <= p);
   };
-  const Function score = [&](auto x, auto /*b*/, auto h, auto p, auto j) {
-    return x + table(h, p - j);
-  };
+  const Function score = [&](const auto& x, const auto& /*b*/, const auto& h, const auto& p,
+                             const auto& j) { return x + table(h, p - j); };
   auto shape = cuda::typical_shape({DType::bf16, 128, false, cuda::LengthClass::lengthy});
   shape.features.score_mod = shape.features.scales_first = shape.features.mask_mod = true;
   shape.programs = {score.body()->program, mask.body()->program};

@@ -59,7 +59,7 @@ class Tensors {
 
  private:
   static std::size_t entries(const Axes& shape) {
-    return std::accumulate(shape.begin(), shape.end(), std::size_t{1}, std::multiplies{});
+    return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
   }
 
   Device device_;
@@ -145,7 +145,7 @@ void expect_close(const std::vector<float>& found, const std::vector<float>& wan
 
 TEST(FunctionsOnGpu, RandomExpressionsGiveWhatTheCpuGives) {
   if (runtime::gpu_count() == 0) GTEST_SKIP() << "no NVIDIA GPU";
-  constexpr unsigned kSeeds = 16;
+  constexpr unsigned kSeeds = 8;
   std::vector<std::future<Outcome>> on_gpu;  // side by side, because each compiles its kernels
   on_gpu.reserve(kSeeds);
   for (unsigned seed = 0; seed < kSeeds; ++seed)

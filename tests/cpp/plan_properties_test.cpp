@@ -113,8 +113,8 @@ TEST_F(RandomPlans, KeepTheirKvSplitsWithinTheDocumentedSize) {
 
 TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
   const std::vector<std::string> features{
-      "window",          "varlen+sinks",         "bias+key_mask", "paged", "paged+varlen+softcap",
-      "batch_invariant", "batch_invariant+paged"};
+      "window",          "varlen+sinks",          "bias+key_mask", "paged", "paged+varlen+softcap",
+      "batch_invariant", "batch_invariant+paged", "mask"};
   for (const auto& [name, dtype] :
        {std::pair{"H100", DType::bf16}, {"RTX 4090", DType::bf16}, {"A100", DType::fp16}}) {
     const runtime::Gpu& gpu = known_gpu(name);
@@ -124,7 +124,7 @@ TEST_F(RandomPlans, HaveOnlyKernelsThatPrecompilingReaches) {
       reached.insert(kernel.name());
     }
     for (int trial = 0; trial < 3000; ++trial) {
-      ProblemShape shape = with_features(random_shape(), features[up_to(7) - 1]);
+      ProblemShape shape = with_features(random_shape(), features[up_to(8) - 1]);
       shape.dtype = dtype;
       if (up_to(2) == 1) shape.dim_v = std::int64_t{8} * up_to(static_cast<int>(shape.dim / 8));
       if (up_to(4) == 1) shape.batch = 1000;

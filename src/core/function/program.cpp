@@ -10,10 +10,6 @@
 namespace tileattn {
 namespace {
 
-int words_of(const Instruction& literal) {
-  return literal.op == Op::divisor ? 3 : literal.dtype == DType::int64 ? 2 : 1;
-}
-
 /// Equal literals stay apart, or the program would depend on their values.
 class Lowering {
  public:
@@ -32,7 +28,7 @@ class Lowering {
     if (node.op == Op::literal || node.op == Op::divisor) {
       instruction.slot = static_cast<int>(body_.literals.size());
       body_.literals.push_back(node.value);
-      program.words += words_of(instruction);
+      program.words += instruction.words();
     }
     const auto index = std::ranges::find(program.code, instruction) - program.code.begin();
     if (index == kMostInstructions)
@@ -47,7 +43,7 @@ class Lowering {
       arrays_.push_back(&array);
       body_.arrays.push_back(array);
       program.arrays.push_back({array.dtype, array.shape.rank()});
-      program.words += 2 + 2 * array.shape.rank();
+      program.words += program.arrays.back().words();
     }
     return static_cast<int>(slot);
   }

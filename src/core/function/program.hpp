@@ -15,7 +15,7 @@ namespace tileattn {
 
 inline constexpr int kMostInstructions = 1024;  // of a function, without its derivatives
 
-/// Of a function's launch arguments, in 32 bits: see Program::words.
+/// Of a function's launch arguments, in 32 bits.
 inline constexpr int kMostWords = 256;
 
 inline constexpr int kOpCount = static_cast<int>(Op::where) + 1;
@@ -43,6 +43,9 @@ struct Instruction {
   friend bool operator==(const Instruction&, const Instruction&) = default;
 
   [[nodiscard]] std::span<const int> inputs() const;
+
+  /// What a literal or a divisor takes of the launch arguments.
+  [[nodiscard]] int words() const { return op == Op::divisor ? 3 : dtype == DType::int64 ? 2 : 1; }
 };
 
 /// Equal functions share one, which is never destroyed. So its address identifies it.
@@ -50,6 +53,8 @@ struct Program {
   struct Array {
     DType dtype;
     int rank;
+
+    [[nodiscard]] int words() const { return 2 + 2 * rank; }
 
     friend bool operator==(const Array&, const Array&) = default;
   };
@@ -74,9 +79,7 @@ struct Program {
   int slope = Instruction::kNone;  ///< the derivative with respect to the score, unless that is 1
   std::vector<Partial> partials = {};
 
-  /// What its launch arguments take: an array 2 and 2 for each axis, a divisor 3, an int64 2, and
-  /// any other literal 1.
-  int words = 0;
+  int words = 0;  ///< of all its launch arguments
 };
 
 struct Expression::Node {

@@ -68,7 +68,7 @@ device::DkvSplits dkv_splits(const ProblemShape& shape, const runtime::Gpu& gpu)
           .query_heads = static_cast<int>(group / of_heads),
           .query_parts = device::Divisor(static_cast<int>(of_queries)),
           .part_rows = static_cast<int>(rows),
-          .are_fp32 = (most > 1 && group == 1) || group > most_heads};
+          .are_fp32 = (of_queries > 1 && group == 1) || group > most_heads};
 }
 
 /// Without `sms`, each slot has a block. With them, so many blocks each fill an SM.

@@ -26,10 +26,9 @@ bool has_words(const Instruction& instruction) {
 struct WordPlaces {
   WordPlaces(const Program& program, int first) {
     for (const Program::Array& array : program.arrays)
-      of_arrays.push_back(std::exchange(first, first + 2 + 2 * array.rank));
+      of_arrays.push_back(std::exchange(first, first + array.words()));
     for (const Instruction& each : program.code) {
-      const int words = each.op == Op::divisor ? 3 : each.dtype == DType::int64 ? 2 : 1;
-      if (has_words(each)) of_literals.push_back(std::exchange(first, first + words));
+      if (has_words(each)) of_literals.push_back(std::exchange(first, first + each.words()));
     }
   }
 

@@ -56,7 +56,12 @@ def check(*tensors, function=sdpa, **options):
 
 def test_the_public_names():
     names = [name for name in vars(tileattn.torch) if not name.startswith("_")]
-    assert sorted(names) == ["route_sdpa", "scaled_dot_product_attention"]
+    assert sorted(names) == [
+        "create_block_mask",
+        "flex_attention",
+        "route_sdpa",
+        "scaled_dot_product_attention",
+    ]
 
 
 @pytest.mark.parametrize("seed", range(120))
