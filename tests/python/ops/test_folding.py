@@ -58,7 +58,9 @@ def test_few_tiles_split_their_keys(gpu, sms, seq_q, seq_k, group, dim_v):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_warp_may_have_rows_of_several_heads(gpu, sms, seed):
+def test_a_warp_may_have_rows_of_several_heads(gpu, sms, seed, request):
+    if seed >= 6 and request.node.get_closest_marker("emulated"):
+        pytest.skip("the emulator is slow, and the first six have every kernel")
     random = np.random.default_rng(seed)
     group, seq_q = int(random.choice([3, 5, 6, 7, 12, 23, 48, 130])), int(random.integers(9, 45))
     kernels, sizes = "folded", {"batch": 3 * sms, "seq_k": 270}

@@ -16,7 +16,7 @@ def launches(monkeypatch):
     """Takes the launch's place, and records each call's views and workspace."""
     seen = []
 
-    def record(call, _saved, out, lse, workspace, stream):
+    def record(call, _saved, out, lse, max_scores, workspace, stream):
         seen.append((Call._make(call), workspace))
 
     monkeypatch.setattr(_core, "attention", record)

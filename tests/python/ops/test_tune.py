@@ -55,7 +55,8 @@ def test_the_widest_heads_can_be_tuned(gpu):
     assert not any(trial.dropped_because for trial in trials)
 
 
-def test_the_fp8_forward_can_be_tuned(gpu):
+@pytest.mark.gpu
+def test_the_fp8_forward_can_be_tuned():
     if newest_family() != "hopper":
         pytest.skip("needs a Hopper GPU")
     config = Config.parse("hopper (E4M3, 64, 128, 64): pingpong+persistent+2_stages")
