@@ -76,8 +76,10 @@ def test_our_block_mask_has_the_attributes_of_pytorchs():
     own = own.to("cpu")
     for name in ("shape", "seq_lengths", "BLOCK_SIZE", "mask_mod"):
         assert getattr(own, name) == getattr(original, name)
-    assert (own.sparsity(), own.numel()) == (original.sparsity(), original.numel())
+    assert own.numel() == original.numel()
     torch.testing.assert_close(own.to_dense(), original.to_dense())
+    # torch 2.11 divides whole blocks by the scores that exist, and so says -56% here.
+    assert own.sparsity() == pytest.approx(100 * (original.to_dense() == 0).double().mean().item())
 
 
 def listed_mask():
