@@ -29,11 +29,12 @@ class CallLog {
     link->store(next_);
   }
 
-  static void note(const Plan& plan, const runtime::Gpu& gpu, const KernelChoice& choice) {
+  static void note(const ProblemShape& shape, const Plan& plan, const runtime::Gpu& gpu,
+                   const KernelChoice& choice) {
     if (first.load(std::memory_order_relaxed) == nullptr) return;
     const std::scoped_lock lock(mutex);
     for (CallLog* log = first; log != nullptr; log = log->next_)
-      log->calls_.push_back({plan, gpu, choice});
+      log->calls_.push_back({shape, plan, gpu, choice});
   }
 
   [[nodiscard]] std::vector<LoggedCall> calls() const {
@@ -74,8 +75,7 @@ void enqueue_with_functions(const Plan& plan, const Call& call) {
   }
 }
 
-void run(const Plan& plan, const Problem& problem, const KernelChoice& choice,
-         const runtime::Stream& stream) {
+void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream) {
   // Whatever can fail does so before the first launch.
   if (plan.config) require_runnable(*plan.config, stream.gpu());
   load_kernels(plan, stream.gpu());
@@ -89,7 +89,6 @@ void run(const Plan& plan, const Problem& problem, const KernelChoice& choice,
     for (const Launch& launch : plan.launches)
       launch.enqueue(launch.kernel.load(stream.gpu()), call);
   }
-  CallLog::note(plan, stream.gpu(), choice);
 }
 
 }  // namespace
@@ -113,12 +112,16 @@ void attention(const Problem& problem, const KernelChoice& choice, void* stream)
     shape.has_workspace = false;
     found = plan(shape, current.gpu(), choice);
   }
-  run(*found, problem, choice, current);
+  run(*found, problem, current);
+  CallLog::note(shape, *found, current.gpu(), choice);
 }
 
 void backward(const BackwardProblem& problem, const KernelChoice& choice, void* stream) {
   const runtime::Stream current(problem.device.index, stream);
-  run(*plan(shape_of(problem), current.gpu(), choice), problem, choice, current);
+  const ProblemShape shape = shape_of(problem);
+  const auto found = plan(shape, current.gpu(), choice);
+  run(*found, problem, current);
+  CallLog::note(shape, *found, current.gpu(), choice);
 }
 
 void classify_blocks(const ClassifyProblem& problem, void* stream) {

@@ -26,6 +26,7 @@ void backward(const BackwardProblem& problem, const KernelChoice& choice, void* 
 void classify_blocks(const ClassifyProblem& problem, void* stream);
 
 struct LoggedCall {
+  ProblemShape shape;  ///< the caller's, which its plan may have changed
   Plan plan;
   runtime::Gpu gpu;
   KernelChoice choice;

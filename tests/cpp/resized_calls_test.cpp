@@ -58,7 +58,7 @@ TEST(ResizedCalls, HaveTheKernelsOfRandomSizes) {
                              {"A100", 32, 8, 128, "paged+varlen"}}) {
     const runtime::Gpu gpu = known_gpu(layer.gpu);
     const ProblemShape example = example_of(layer);
-    const auto kernels = kernels_at_any_size({make_plan(example, gpu), gpu, {}});
+    const auto kernels = kernels_at_any_size({example, make_plan(example, gpu), gpu, {}});
     EXPECT_LE(kernels.size(), 30) << layer.features;
     for (int trial = 0; trial < 3000; ++trial) {
       const ProblemShape shape = with_random_sizes(example, random);

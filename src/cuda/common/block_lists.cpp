@@ -40,7 +40,8 @@ struct Grids {
   [[nodiscard]] int rows() const { return count * tiles; }
   [[nodiscard]] int64_t codes() const { return int64_t{rows()} * blocks; }
 
-  /// It reads no elements, and looks at positions once a block, so one kernel serves all calls.
+  /// It reads no elements, and looks at positions once a block, so its kernel depends on neither
+  /// the dtype nor the other masks.
   [[nodiscard]] KernelSpec classifier(const Program* mask) const {
     return {.kind = shape.keeps_keys ? &kClassifyForKeys : &kClassifyForQueries,
             .tiles = {0, shape.B_r, shape.B_c, shape.warps},
@@ -145,7 +146,7 @@ void add_block_lists(Plan& plan, const ListedTiles& tiles) {
       plan.take_workspace((grids.codes() + grids.rows()) * int64_t{sizeof(device::ListEntry)});
   const int64_t bitmaps_at = plan.take_workspace(slots * bitmap_bytes);
   const int columns = tiles.counts_visits ? grids.count * grids.blocks : 0;
-  const int64_t visits_at = plan.take_workspace(columns * (grids.tiles + 1) * kCodeBytes);
+  const int64_t visits_at = plan.take_workspace(columns * kCodeBytes * (grids.tiles + 1));
   const auto lists_in = [=](const Call& call) {
     return device::BlockLists{.entries = call.workspace() + entries_at,
                               .bitmaps = call.workspace() + bitmaps_at,

@@ -10,7 +10,7 @@ struct ListedTiles {
   int B_r;
   int B_c;
   int warps;  ///< that divide the rows of a tile
-  device::Alignment alignment = device::Alignment::start;
+  device::Alignment alignment = {};
   bool keeps_keys = false;     ///< its tiles are of keys, and its blocks of queries
   bool counts_visits = false;  ///< it needs BlockLists::earlier_visits
   bool reads_bitmaps = true;   ///< or else it evaluates the function on partial blocks

@@ -146,7 +146,7 @@ ProblemShape shape_of(const BackwardProblem& problem) {
   shape.features.saves = shape.is_latent = false;
   shape.has_tma_strides &= suits_tma(problem.d_out);
   shape.is_backward = true;
-  shape.is_deterministic = problem.deterministic && shape.wants_lists();
+  shape.is_deterministic = problem.deterministic;
   shape.wants_d_bias = static_cast<bool>(problem.d_bias);
   shape.wants_d_sinks = static_cast<bool>(problem.d_sinks);
   for (const auto& gradient : problem.d_captured) shape.captured_entries += entries_of(gradient);

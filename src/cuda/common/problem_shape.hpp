@@ -50,7 +50,7 @@ struct ProblemShape {
   bool has_aligned_pages = true;  ///< there are pages, and each holds whole runs of kPageRun keys
 
   bool is_backward = false;
-  bool is_deterministic = false;  ///< known only with lists
+  bool is_deterministic = false;
   bool wants_d_bias = false;
   bool wants_d_sinks = false;
   std::int64_t captured_entries = 0;  ///< whose gradients are wanted

@@ -33,13 +33,12 @@ device::TileOrder key_order(const ProblemShape& shape, const TileGrid& grid,
   return grid.order(device::ceil_div(all, sections));
 }
 
-Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorkspace& workspace,
-                       const runtime::Gpu& gpu) {
+Launch backward_launch(Kept kept, const device::BackwardConfig& config, const ProblemShape& shape,
+                       const BackwardWorkspace& workspace, const runtime::Gpu& gpu) {
   const bool by_keys = kept == Kept::keys;
   device::Variant variant = shape.checked_variant();
   variant.listed = shape.wants_lists();
   variant.long_rows = !by_keys && shape.has_long_rows();
-  const device::BackwardConfig config = backward_config(shape, kept, gpu);
   const TileGrid grid =
       by_keys ? key_grid(shape, config.B_c, workspace.splits.count) : query_grid(shape, config.B_r);
   const device::TileOrder order = (by_keys ? key_order : query_order)(shape, grid, gpu);
@@ -52,6 +51,26 @@ Launch backward_launch(Kept kept, const ProblemShape& shape, const BackwardWorks
           }};
 }
 
+void add_backward_launches(Plan& plan, const runtime::Gpu& gpu) {
+  const ProblemShape& shape = plan.shape;
+  const BackwardWorkspace workspace(shape, gpu);
+  const device::BackwardConfig of_keys = backward_config(shape, Kept::keys, gpu);
+  const device::BackwardConfig of_queries = backward_config(shape, Kept::queries, gpu);
+  plan.launches = {backward_launch(Kept::keys, of_keys, shape, workspace, gpu),
+                   backward_launch(Kept::queries, of_queries, shape, workspace, gpu)};
+  workspace.complete(plan);
+  if (!shape.wants_lists()) return;
+  const auto add_lists = [&](const device::BackwardConfig& config, bool keeps_keys) {
+    add_block_lists(plan, {.B_r = config.B_r,
+                           .B_c = config.B_c,
+                           .warps = (keeps_keys ? config.B_c : config.B_r) / 16,
+                           .keeps_keys = keeps_keys,
+                           .reads_bitmaps = false});
+  };
+  add_lists(of_keys, true);
+  add_lists(of_queries, false);
+}
+
 }  // namespace
 
 // It widens e4m3 queries.
@@ -62,24 +81,8 @@ ProblemClass AmpereFamily::class_for(const ProblemShape& shape) const {
 }
 
 void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
+  if (!plan.config) return add_backward_launches(plan, gpu);
   const ProblemShape& shape = plan.shape;
-  if (!plan.config) {
-    const BackwardWorkspace workspace(shape, gpu);
-    plan.launches = {backward_launch(Kept::keys, shape, workspace, gpu),
-                     backward_launch(Kept::queries, shape, workspace, gpu)};
-    workspace.complete(plan);
-    if (!shape.wants_lists()) return;
-    for (const Kept kept : {Kept::keys, Kept::queries}) {
-      const device::BackwardConfig config = backward_config(shape, kept, gpu);
-      const bool by_keys = kept == Kept::keys;
-      add_block_lists(plan, {.B_r = config.B_r,
-                             .B_c = config.B_c,
-                             .warps = (by_keys ? config.B_c : config.B_r) / 16,
-                             .keeps_keys = by_keys,
-                             .reads_bitmaps = false});
-    }
-    return;
-  }
   const Footprint block = footprint(*plan.config, shape.features);
   const TileGrid grid = query_grid(shape, block.B_r);
   const device::TileOrder order = query_order(shape, grid, gpu);

@@ -43,6 +43,11 @@ device::Variant variant_for(const ProblemShape& shape) {
   return variant;
 }
 
+ListedTiles listed_tiles(const BackwardConfig& config, device::Variant variant, bool keeps_keys) {
+  return {config.B_r, config.B_c, (keeps_keys ? config.B_c : config.B_r) / 16,
+          device::Alignment::of_hopper_backward(variant, keeps_keys), keeps_keys};
+}
+
 /// So many run at once in any order. Under a causal mask their long tiles had better all go first.
 int heads_in_a_round(const ProblemShape& shape, const TileGrid& grid, int sms) {
   return shape.features.causal ? std::clamp(sms / grid.blocks, 1, grid.batch * grid.heads) : 1;
@@ -170,11 +175,10 @@ void add_fused_launch(Plan& plan, const runtime::Gpu& gpu) {
   plan.launches = {persistent_launch(spec, config, workspace, grid.tiles(),
                                      grid.order(heads, heads), 0, overlap.early_tiles)};
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
-  if (variant.listed) {
-    add_block_lists(plan, {config.B_r, config.B_c, config.B_c / 16,
-                           device::Alignment::hopper_backward, /*keeps_keys=*/true,
-                           /*counts_visits=*/true});
-  }
+  if (!variant.listed) return;
+  ListedTiles tiles = listed_tiles(config, variant, /*keeps_keys=*/true);
+  tiles.counts_visits = true;
+  add_block_lists(plan, tiles);
 }
 
 void add_unfused_launches(Plan& plan, const runtime::Gpu& gpu) {
@@ -209,10 +213,8 @@ void add_unfused_launches(Plan& plan, const runtime::Gpu& gpu) {
       0);
   workspace.complete(plan, overlap.early_heads, overlap.side_sms);
   if (!variant.listed) return;
-  constexpr auto kAlignment = device::Alignment::hopper_backward;
-  add_block_lists(plan, {config.B_r, config.B_c, config.B_r / 16, kAlignment});
-  config = keys_config(shape);
-  add_block_lists(plan, {config.B_r, config.B_c, config.B_c / 16, kAlignment, /*keeps_keys=*/true});
+  add_block_lists(plan, listed_tiles(config, variant, /*keeps_keys=*/false));
+  add_block_lists(plan, listed_tiles(keys_config(shape), variant, /*keeps_keys=*/true));
 }
 
 }  // namespace

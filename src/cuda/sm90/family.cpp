@@ -245,9 +245,10 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   plan.launches.push_back(is_static ? dense_launch(spec, shape, config, gpu)
                                     : ragged_launch(spec, shape, config, folded, pool, gpu));
   plan.needs_counter = !is_static;
-  if (variant.listed)
-    add_block_lists(plan,
-                    {config.B_r, config.B_c, config.B_r / 16, device::Alignment::hopper_forward});
+  if (variant.listed) {
+    add_block_lists(plan, {config.B_r, config.B_c, config.B_r / 16,
+                           device::Alignment::of_hopper_forward(variant)});
+  }
   // Its loaders check the pages of a tile's queries, which may be all of a request's.
   plan.checks_pages =
       shape.features.sparse || (shape.is_wide() && folded && shape.longest_q() <= folded->queries);

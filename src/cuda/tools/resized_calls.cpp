@@ -44,12 +44,6 @@ ProblemShape resized(ProblemShape shape, int64_t batch, int64_t queries, int64_t
     if (shape.max_seqlen_k) shape.max_seqlen_k = keys;
   }
   shape.has_workspace = true;
-  shape.max_decode_queries = 0;
-  if (std::exchange(shape.has_mask_tensor, false)) {  // as the caller gave it
-    shape.features.mask = device::Mask::per_score;
-    shape.features.mask_mod = false;
-    shape.programs.mask = nullptr;
-  }
   return shape;
 }
 
@@ -74,7 +68,7 @@ std::vector<KernelSpec> kernels_at_any_size(const LoggedCall& call) {
     }
     for (const KernelSpec& kernel : possible_kernels(plan, call.gpu)) add_once(kernels, kernel);
   };
-  const ProblemShape& shape = call.plan.shape;
+  const ProblemShape& shape = call.shape;
   const std::vector<int64_t> key_counts = sizes_up_to(kMostKeys);
   for (const int64_t batch : sizes_up_to(kLargestBatch)) {
     for (const int64_t queries : sizes_up_to(kMostQueries / batch)) {
@@ -96,7 +90,7 @@ int load_for_any_size(const std::vector<LoggedCall>& calls) {
   std::vector<std::pair<KernelSpec, runtime::Gpu>> kernels;
   for (const LoggedCall& call : calls) {
     // A model's layers are mostly alike.
-    if (!add_once(kinds, {resized(call.plan.shape, 1, 1, 1), call.gpu, call.choice})) continue;
+    if (!add_once(kinds, {resized(call.shape, 1, 1, 1), call.gpu, call.choice})) continue;
     for (const KernelSpec& kernel : kernels_at_any_size(call))
       add_once(kernels, {kernel, call.gpu});
   }

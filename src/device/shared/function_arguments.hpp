@@ -1,7 +1,7 @@
 // What the kernels of a call with a mask or a score function are told, beyond their own arguments.
 #pragma once
 
-#include "device/shared/forward_arguments.hpp"
+#include "device/shared/alignment.hpp"
 
 namespace tileattn::device {
 
@@ -66,13 +66,6 @@ struct BlockCodes {
   char* data;
   int rows;  ///< the tiles of all grids
   int blocks;
-};
-
-/// Where the first tile and the first block of a ragged sequence begin.
-enum class Alignment {
-  start,
-  hopper_forward,   ///< queries end with the sequence, and keys with the visible ones
-  hopper_backward,  ///< queries end as the RowStats do. Tiles of keys end with the sequence.
 };
 
 struct ClassifyArguments {

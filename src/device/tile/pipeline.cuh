@@ -50,16 +50,6 @@ __forceinline__ void prefetch_tile(const TensorMap& map, Corner corner) {
   }
 }
 
-/// How many rows of a ragged sequence's first box lie before the sequence.
-///
-/// TMA gives zeros outside an axis, and P = 0 would not cancel a NaN in a neighbour's rows. A map
-/// can begin its row axis at any origin, but cannot end it just anywhere. So the boxes end with the
-/// sequence, and the one that is not full is the first.
-template <int kRows>
-__forceinline__ int rows_before(int length) {
-  return static_cast<int>(round_up<u32>(max_of(length, 1), kRows)) - length;
-}
-
 /// A ring of tiles that arrive through TMA.
 template <class Layout, int kStages>
 class Pipeline : public Ring<kStages, Layout::kBytes> {

@@ -10,8 +10,6 @@
 #pragma once
 
 #include "device/attention/kept_scores.cuh"
-#include "device/shared/backward_arguments.hpp"
-#include "device/tile/pipeline.cuh"
 
 namespace tileattn::device {
 
@@ -79,17 +77,13 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
     }
     first_query_ = kKeepsKeys ? block * kQueries : first_row;
     first_key_ = kKeepsKeys ? first_row : block * kKeys;
-    if (kVariant.batching == Batching::dense || !this->is_in_batch(problem_)) return;
-    this->place(problem_, this->read_query_rows(problem_, used),
-                this->read_key_rows(problem_, used));
-    if (arguments.alignment == Alignment::hopper_forward) {
-      first_query_ -= rows_before<kQueries>(own().queries);
-      first_key_ -= rows_before<kKeys>(own().template visible<kVariant>().end);
-    } else if (arguments.alignment == Alignment::hopper_backward) {
-      first_query_ -= this->kPacked ? -own().queries & (StatsTable::kSlotRows - 1) : 0;
-      first_key_ -=
-          rows_before<kKeys>(kKeepsKeys ? own().keys : own().template visible<kVariant>().end);
+    if constexpr (kVariant.batching != Batching::dense) {
+      if (!this->is_in_batch(problem_)) return;
+      this->place(problem_, this->read_query_rows(problem_, used),
+                  this->read_key_rows(problem_, used));
     }
+    first_query_ -= arguments.alignment.spare_queries<kQueries>(own());
+    first_key_ -= arguments.alignment.spare_keys<kKeys, kVariant>(own());
   }
 
   [[nodiscard]] __forceinline__ const Sequence& own() const { return this->sequence(problem_); }

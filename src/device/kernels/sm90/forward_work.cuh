@@ -56,15 +56,11 @@ struct ForwardWork {
     int filler = 0;  ///< so that it is whole chunks
   };
 
-  template <int kRows>
-  static __forceinline__ int spare_rows(int length) {
-    return kIsDense ? 0 : rows_before<kRows>(length);
+  static __forceinline__ int spare_queries(const Sequence& sequence) {
+    return Alignment::of_hopper_forward(kVariant).spare_queries<kQueries>(sequence);
   }
-  /// Runs in a cache must begin with their page, and invariant blocks with their sequence.
   static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kVariant.paged || kVariant.scattered || kVariant.invariant
-               ? 0
-               : spare_rows<kKeys>(sequence.visible<kVariant>().end);
+    return Alignment::of_hopper_forward(kVariant).spare_keys<kKeys, kVariant>(sequence);
   }
   static_assert(!kVariant.listed || !(kVariant.folded || kVariant.invariant));
   static_assert(!kWidens || kVariant.scattered);

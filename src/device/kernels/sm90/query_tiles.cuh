@@ -69,9 +69,7 @@ struct QueryTiles {
 
  private:
   static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kVariant.batching == Batching::dense
-               ? 0
-               : rows_before<kKeys>(sequence.visible<kVariant>().end);
+    return Alignment::of_hopper_backward(kVariant, false).spare_keys<kKeys, kVariant>(sequence);
   }
 
   static __forceinline__ WorkTile work_for(Tile tile, const BackwardProblem& problem) {

@@ -68,10 +68,10 @@ struct QueryWalk {
   };
 
   static __forceinline__ int spare_keys(const Sequence& sequence) {
-    return kVariant.batching == Batching::dense ? 0 : rows_before<kKeys>(sequence.keys);
+    return Alignment::of_hopper_backward(kVariant, true).spare_keys<kKeys, kVariant>(sequence);
   }
   static __forceinline__ int spare_queries(const Sequence& sequence) {
-    return Tile::kPacked ? -sequence.queries & (StatsTable::kSlotRows - 1) : 0;
+    return Alignment::of_hopper_backward(kVariant, true).spare_queries<kQueries>(sequence);
   }
 
   /// The record of RowStats that holds a query of a head.

@@ -63,7 +63,7 @@ struct ForwardScheduler {
  private:
   static __forceinline__ void start(Tile tile, Producer& producer) {
     if (tile.is_empty()) return;
-    tile.first_query -= Traits::template spare_rows<kQueries>(tile.own_sequence.queries);
+    tile.first_query -= Traits::spare_queries(tile.own_sequence);
     producer.start(tile, {tile.first_query, tile.first_query + kQueries});
   }
 };
