@@ -38,8 +38,9 @@ int wanted_splits(const ProblemShape& shape, const runtime::Gpu& gpu) {
 /// How many query heads can add to one dK and dV before the tensor cores' truncation outweighs a
 /// rounding. The longest sequence of a batch must not change the bits of a batch-invariant one.
 int64_t most_summed_heads(const ProblemShape& shape) {
+  const bool may_list = shape.features.invariant ? shape.features.mask_mod : shape.wants_lists();
+  if (may_list && shape.masks_by_head) return 1;  // or they would have to share a list
   if (shape.features.invariant) return shape.group();
-  if (shape.wants_lists() && shape.masks_by_head) return 1;  // they share a list
   const int64_t most_rows = shape.dtype == DType::fp16 ? 1 << 17 : 1 << 20;
   const int64_t band = shape.features.causal ? shape.lookback.value_or(shape.seq_q) : shape.seq_q;
   // In a causal triangle a few near queries make up most of a key's gradient.

@@ -108,16 +108,17 @@ Function::Body lookup_of_mask(const Problem& problem) {
 }  // namespace
 
 // Classifying a block takes about as long as attending to it, and a bitmap then saves a fifth of
-// that. The kernel for the gradient of a bias reads no bitmaps.
+// that. The kernel for the gradient of a bias reads no bitmaps. A function has other blocks than a
+// tensor, which would show in a batch-invariant row's bits.
 ProblemShape with_listed_mask(const ProblemShape& shape) {
   constexpr int64_t kFewestReaders = 8;
   constexpr int64_t kFewestTokens = 2048;
   const int64_t readers =
       (shape.masks_by_batch ? 1 : shape.batch) * (shape.masks_by_head ? 1 : shape.heads);
   if (shape.features.mask != device::Mask::per_score || shape.features.mask_mod ||
-      !shape.has_small_mask || shape.features.sparse || shape.has_fp8_keys() || shape.is_wide() ||
-      shape.wants_d_bias || shape.captured_entries > 0 || readers < kFewestReaders ||
-      std::min(shape.seq_q, shape.seq_k) < kFewestTokens)
+      !shape.has_small_mask || shape.features.sparse || shape.has_fp8_keys() ||
+      shape.features.invariant || shape.wants_d_bias || shape.captured_entries > 0 ||
+      readers < kFewestReaders || std::min(shape.seq_q, shape.seq_k) < kFewestTokens)
     return shape;
   ProblemShape listed = shape;
   listed.features.mask = device::Mask::none;

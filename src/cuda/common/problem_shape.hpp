@@ -121,10 +121,12 @@ struct ProblemShape {
   /// Whether TMA takes a box for each such run.
   [[nodiscard]] bool loads_small_boxes() const { return features.paged && !needs_row_copies(); }
 
-  /// Whether a tiled kernel should visit only the blocks that the mask function leaves. The lists'
-  /// order and their flat rows would show in a batch-invariant row's bits.
+  /// Whether a tiled kernel should visit only the blocks that the mask function leaves. That
+  /// changes no batch-invariant bits, except in a long dQ, whose parts count the blocks that it
+  /// visits.
   [[nodiscard]] bool wants_lists() const {
-    return features.mask_mod && batch > 0 && has_workspace && !features.invariant &&
+    if (features.invariant && is_backward && has_long_rows()) return false;
+    return features.mask_mod && batch > 0 && has_workspace &&
            std::min({seq_q, seq_k, longest_q(), longest_k()}) > 64;
   }
 

@@ -89,8 +89,8 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   // Segments cost a GPU that is full several percent. Elsewhere they stand in for KV splits.
   device::Variant variant = shape.checked_variant();
   variant.listed = shape.wants_lists();
-  variant.long_rows = shape.has_long_rows() && !variant.invariant && !variant.listed &&
-                      grid.tiles() < 2 * gpu.sm_count;
+  variant.long_rows =
+      shape.has_long_rows() && !variant.invariant && grid.tiles() < 2 * gpu.sm_count;
   const KernelSpec spec = forward_kernel(kForward, *plan.config, variant);
   plan.launches = {{spec, [=](const runtime::Kernel& kernel, const Call& call) {
                       const Problem& problem = call.problem;

@@ -39,7 +39,7 @@ constexpr KernelTemplate kWideQueries{
 device::Variant variant_for(const ProblemShape& shape) {
   device::Variant variant = shape.variant();
   if (shape.features.invariant && !shape.ragged()) variant.batching = device::Batching::ranged;
-  variant.listed = shape.wants_lists() && !shape.is_wide();
+  variant.listed = shape.wants_lists();
   return variant;
 }
 

@@ -195,7 +195,13 @@ const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
 bool HopperFamily::reads_inputs(const ProblemShape& shape) const {
   if (!shape.features.paged && !shape.has_fp8_keys() && !shape.features.sparse) return true;
   if (shape.features.sparse && (!shape.is_wide() || shape.features.alibi)) return false;
-  if (shape.features.hides_keys()) return false;
+  // Only lists make up for the folded tiles that it lacks there. A bias or a mask would give it
+  // other blocks than the Ampere family's, and so other bits under batch invariance.
+  const device::Variant& features = shape.features;
+  const bool has_only_lists = shape.wants_lists() && features.mask == device::Mask::none &&
+                              features.bias == device::Bias::none;
+  if (features.hides_keys() && (!has_only_lists || shape.has_fp8_keys() || shape.is_wide()))
+    return false;
   // The decode kernel would not round P as the FP8 GEMMs do.
   if (shape.q_dtype() == DType::e4m3 &&
       (shape.d_head() % 64 != 0 || shape.is_wide() || shape.features.invariant))
@@ -230,7 +236,7 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
     variant.batching = device::Batching::ranged;
   variant.writes_fp16 = shape.q_dtype() == DType::e4m3 && shape.dtype == DType::fp16;
   const bool is_dense = variant.batching == device::Batching::dense;
-  variant.listed = shape.wants_lists() && !shape.is_wide();
+  variant.listed = shape.wants_lists();
   const bool is_static = is_dense && !variant.listed;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();

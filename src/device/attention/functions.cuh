@@ -91,15 +91,17 @@ struct IndexRanges {
   ops::Interval<int> batch, head, position, query, key;
 };
 
-/// False if a quick look at intervals shows that the mask function hides all those scores.
+/// False if a quick look at intervals shows that the mask function hides all those scores, in so
+/// many `heads` from `head` on. It reads up to `most_entries` for each load.
 template <Element kElement, Variant kVariant>
 __forceinline__ bool may_keep_any(const ForwardProblem& problem,
                                   const SequenceHead<kElement, kVariant>& head, Range queries,
-                                  Range keys) {
+                                  Range keys, int heads = 1, int most_entries = kFewEntries) {
   if constexpr (kVariant.mask_mod) {
-    const IndexRanges ranges(Indices::of(problem, head, queries.begin, keys.begin),
-                             Indices::of(problem, head, queries.end - 1, keys.end - 1));
-    return MaskModOf<kVariant>::bounds(functions_of(problem).words, ranges, kFewEntries).high;
+    IndexRanges ranges(Indices::of(problem, head, queries.begin, keys.begin),
+                       Indices::of(problem, head, queries.end - 1, keys.end - 1));
+    ranges.head.high += heads - 1;
+    return MaskModOf<kVariant>::bounds(functions_of(problem).words, ranges, most_entries).high;
   }
   return true;
 }

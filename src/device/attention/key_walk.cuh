@@ -46,6 +46,11 @@ struct KeyWalk {
   /// Its number among the blocks of the sequence.
   [[nodiscard]] __forceinline__ int number_of(int block) const { return block; }
   [[nodiscard]] __forceinline__ int block_at(int step) const { return first_block() - step; }
+  [[nodiscard]] __forceinline__ bool is_unmasked(int block) const { return unmasked.holds(block); }
+  /// If the sequence's blocks form runs of that `length`: whether the one before lay in another.
+  static __forceinline__ bool enters_run(int block, u32 length) {
+    return static_cast<u32>(block + 1) % length == 0;
+  }
 
   /// Producer: calls f(block) for each block in turn.
   template <class F>
@@ -99,6 +104,12 @@ struct ListedWalk {
   [[nodiscard]] __forceinline__ int first_block() const { return blocks.end - 1; }
   [[nodiscard]] __forceinline__ int last_block() const { return 0; }
   [[nodiscard]] __forceinline__ int number_of(int block) const { return list[block].block; }
+  [[nodiscard]] __forceinline__ int block_at(int step) const { return first_block() - step; }
+  [[nodiscard]] __forceinline__ bool is_unmasked(int block) const { return list[block].is_full(); }
+  [[nodiscard]] __forceinline__ bool enters_run(int block, u32 length) const {
+    return static_cast<u32>(number_of(block)) / length !=
+           static_cast<u32>(number_of(block + 1)) / length;
+  }
 
   template <class F>
   __forceinline__ void for_each_block(F f) const {

@@ -65,9 +65,9 @@ struct SharedSegments {
 template <bool kIsUsed, int kKeys, class Output>
 class FinishedSegments {
  public:
-  /// Whether a walk backwards enters a segment with this block.
-  static __forceinline__ bool begin_with(int block) {
-    return kIsUsed && static_cast<u32>(block + 1) % segment_blocks(kKeys) == 0;
+  /// Whether the walk enters a segment with this block, which is not its first.
+  static __forceinline__ bool begin_with(const auto& walk, int block) {
+    return kIsUsed && walk.enters_run(block, segment_blocks(kKeys));
   }
 
   /// Takes over the segment that has ended, and starts the softmax and the output afresh.

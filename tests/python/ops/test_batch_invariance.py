@@ -249,8 +249,8 @@ def test_nor_on_the_padding_at_its_end(backend, dim, options):
             np.testing.assert_array_equal(alone, together[name][:, :length], err_msg=name)
 
 
-def check_gradients(backend, dim):
-    options = {"causal": True, "batch_invariant": True, "deterministic": True}
+def check_gradients(backend, dim, **options):
+    options |= {"causal": True, "batch_invariant": True, "deterministic": True}
     shape = {"heads": 4, "kv_heads": 1, "dim": dim}
     dense = random_inputs("bf16", batch=5, seq_q=300, seq_k=300, **shape)
     dense.append(random_upstream(dense[0], dense[2])[0])

@@ -1,9 +1,14 @@
-"""The GPU kernels that visit only a mask function's blocks, against the same mask as a tensor."""
+"""The GPU kernels that visit only the blocks that a mask function leaves."""
+
+import dataclasses
 
 import numpy as np
 import pytest
 import reference
 from backends import newest_family, packed_inputs, random_inputs, random_upstream
+from caches import check_paged, judge_paged, random_cache, random_queries, run_paged
+from mods import Mod
+from test_batch_invariance import QUERIES, Sequence, check_gradients, check_random_cuts
 
 import tileattn
 from tileattn import _core
@@ -13,6 +18,10 @@ from tileattn._functions.tracing import trace_mask
 def blocks_and_band(table):
     """Whole blocks of 64 by a table for each head, and a band whose edges cut through blocks."""
     return lambda b, h, p, j: table[h, p // 64, j // 64] | ((abs(p - j) < 40) & (p % 256 < 200))
+
+
+def kernels_of(call):
+    return " ".join(_core.logged_plans(call)[-1].kernels)
 
 
 class Case:
@@ -34,8 +43,7 @@ class Case:
         def run():
             results.extend(self.backend.run(*self.inputs, mask_mod=self.function, **options))
 
-        [plan] = _core.logged_plans(run)
-        assert "listed" in plan.kernels[-1]
+        assert "listed" in kernels_of(run)
         reference.judge(*self.inputs, *results, mask=self.mask, **options)
 
     def check_backward(self, inputs=None, **options):
@@ -71,6 +79,11 @@ def test_keys_that_no_query_sees_may_hold_nan(gpu, named):
     case.check_backward((q, k, v))
 
 
+def test_the_widest_heads(gpu):
+    case = Case(gpu, "newest", batch=1, seq_q=130, seq_k=400, heads=1, dim=512)
+    assert "listed" in kernels_of(case.check_backward)
+
+
 def band(b, h, p, j):
     return (j < 5) | ((p - j <= 150 + 90 * b) & (j <= p + 30 * h))
 
@@ -86,7 +99,7 @@ def band_of_each(offsets, heads):
 @pytest.mark.gpu
 @FAMILIES
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("dim", [64, 256, 512])
 def test_each_packed_sequence_has_its_own_lists(cuda, named, deterministic, dim):
     cuda.of_family(newest_family() if named == "newest" else named)
     (q, k, v), offsets = packed_inputs(
@@ -114,7 +127,7 @@ def test_a_range_of_keys_moves_no_index(cuda, named, causal):
 
 @pytest.mark.gpu
 @FAMILIES
-@pytest.mark.parametrize("dim", [32, 80, 128, 192, 256])
+@pytest.mark.parametrize("dim", [32, 80, 128, 192, 256, 320, 512])
 @pytest.mark.parametrize("options", [{}, {"causal": True, "window": (700, None), "softcap": 5.0}])
 def test_each_width_with_other_masks(cuda, named, dim, options):
     case = Case(cuda, named, seq_q=700, seq_k=1300, heads=2, kv_heads=1, dim=dim, density=0.7)
@@ -124,7 +137,7 @@ def test_each_width_with_other_masks(cuda, named, dim, options):
 
 @pytest.mark.gpu
 @FAMILIES
-@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("dim", [64, 256, 512])
 def test_a_mask_tensor_that_many_heads_share_is_listed(cuda, named, dim):
     torch = cuda.torch
     options = {"config": newest_family() if named == "newest" else named}
@@ -163,3 +176,84 @@ def test_more_partial_blocks_than_bitmaps(cuda):
     ours, theirs = ([x, *torch.autograd.grad(x, leaves, d_out)] for x in (out, wanted))
     for found, expected in zip(ours, theirs, strict=True):
         assert (found - expected).float().norm() < 0.006 * expected.float().norm()
+
+
+# A cache
+
+
+def sinks_and_window(b, h, p, j):
+    """In the first request, nothing for heads 4 to 7."""
+    return ((j < 4) | (p - j < 100 + 30 * h)) & (b + 3 >= h)
+
+
+def check_streaming(backend, page_size, seq_q, dtype="bf16", **shape):
+    """Gives its kernels. The keys that no query sees hold NaN."""
+    lengths = [1100, 35, 700]
+    cache = random_cache(lengths, page_size, dtype=dtype, **shape)
+    q, options = random_queries(cache, seq_q, dtype="bf16")
+    options |= {"causal": True, "mask_mod": Mod(sinks_and_window)}
+    dirty = dataclasses.replace(cache, k=cache.k.copy(), v=cache.v.copy())
+    for key in range(4, 500):
+        dirty.k[cache.slot(0, key)] = dirty.v[cache.slot(0, key)] = np.nan
+    results = []
+    kernels = kernels_of(lambda: results.extend(run_paged(backend, q, dirty, **options)))
+    judge_paged(q, cache, *results, **options)
+    return kernels
+
+
+@pytest.mark.parametrize("page_size", [16, 5])
+def test_prefills_beside_decodes(gpu, page_size):
+    kernels = check_streaming(gpu, page_size, [200, 1, 3])
+    assert f"{newest_family()}_forward" in kernels
+    assert "listed" in kernels
+
+
+def test_a_prefill_on_e4m3(gpu):
+    assert "listed" in check_streaming(gpu, 16, 70, "e4m3")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seq_q", [1, 8, 30, 200, [200, 1, 3], [1, 1, 1]], ids=str)
+@pytest.mark.parametrize(
+    ("page_size", "dtype", "dim"),
+    [(None, "bf16", 128), (16, "bf16", 256), (7, "bf16", 96), (16, "e4m3", 128)],
+)
+def test_each_step_on_each_cache(cuda, seq_q, page_size, dtype, dim):
+    check_streaming(cuda, page_size, seq_q, dtype, dim=dim)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_decode_of_random_blocks(gpu, seed):
+    """A request has more steps than a warp classifies at once."""
+    keep = np.random.default_rng(seed).random((3, 8, 200)) < [0.02, 0.1, 0.5][seed]
+    mask = Mod(lambda b, h, p, j, table: table[b, h, j // 24], keep)
+    cache = random_cache([4700, 35, 700])
+    assert "decode" in kernels_of(lambda: check_paged(gpu, cache, 2, mask_mod=mask))
+
+
+# Segments
+
+# It hides whole blocks, the edges of segments, and a whole segment from the longest sequences.
+NEAR_AND_FAR = Mod(lambda b, h, p, j: (p - j < 150 + 20 * h) | ((p - j) % 4100 > 3900))
+
+
+@FAMILIES
+def test_lists_change_no_batch_invariant_bit(gpu, named):
+    gpu.of_family(newest_family() if named == "newest" else named)
+    shape = {"batch": 1, "seq_q": QUERIES, "seq_k": 8500, "heads": 2, "kv_heads": 1}
+    options = {"causal": True, "batch_invariant": True, "mask_mod": NEAR_AND_FAR}
+    sequence = Sequence(gpu, *(x[0] for x in random_inputs("bf16", **shape)), options)
+    assert "listed" in kernels_of(lambda: sequence.check_chunk(slice(20, 120)))
+    assert "listed" not in kernels_of(lambda: sequence.check_chunk(slice(60, 70)))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+def test_nor_in_other_calls(hardware, dim):
+    check_random_cuts(hardware, 0, "bf16", dim, {"mask_mod": NEAR_AND_FAR})
+    check_gradients(hardware, dim, mask_mod=NEAR_AND_FAR)
+
+
+def test_long_fp16_rows_are_added_in_segments(gpu):
+    inputs = random_inputs("fp16", batch=1, seq_q=70, seq_k=16_500, heads=1)
+    gpu.of_family("ampere")
+    assert "listed_long" in kernels_of(lambda: gpu.check(*inputs, mask_mod=NEAR_AND_FAR))

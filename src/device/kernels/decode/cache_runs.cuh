@@ -44,6 +44,11 @@ class CacheRuns {
     }
   }
 
+  /// Moves on without a copy.
+  __forceinline__ void skip() {
+    next(0, [](auto /*copy*/) {});
+  }
+
   /// For a run whose copies have arrived.
   template <class Layout>
   static __forceinline__ void widen(SharedTile<Layout> run) {

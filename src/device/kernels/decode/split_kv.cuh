@@ -230,6 +230,8 @@ class Decode {
         Accumulator<16, kKeys> scores;
         const auto v = stages_.acquire_v(step, own, scores);
         add(scores, v);
+      } else if (stages_.is_hidden(step)) {
+        stages_.acquire(step);
       } else {
         const int key = work_.first_key(step);
         const auto function = score_function(key);

@@ -1,6 +1,7 @@
 // The keys and values of one decode work tile, on their way through the stages of its warps.
 #pragma once
 
+#include "device/attention/functions.cuh"
 #include "device/kernels/decode/cache_runs.cuh"
 
 namespace tileattn::device {
@@ -27,6 +28,7 @@ class DecodeStages {
                                u32 own_warp)
       : arguments_(arguments),
         work_(work),
+        kv_head_(kv_head),
         first_row_(own_warp % kWarps * kPageRun),
         stages_(ptx::shared_memory() + own_warp / kWarps * kConfig.tile_bytes()),
         runs_(arguments.problem, work, kv_head, work.first_key(work.steps.begin) + first_row_) {}
@@ -45,11 +47,16 @@ class DecodeStages {
     ptx::sync_warp();
   }
 
+  /// Whether the mask function hides the next step to be acquired. Its stage then holds nothing.
+  [[nodiscard]] __forceinline__ bool is_hidden(u32 step) const {
+    return kVariant.mask_mod && (hidden_stages_ >> step % kStages & 1) != 0;
+  }
+
   /// To be called for each step in turn. It gives up the stage of the step before.
   __forceinline__ Stage acquire(int step) {
     ptx::wait_for_copies<2 * kRuns*(kStages - 2)>();
 #pragma unroll
-    for (int row = 0; row < kRuns * kPageRun; row += kPageRun) {
+    for (int row = 0; row < kRuns * kPageRun && !is_hidden(step); row += kPageRun) {
       runs_.widen(stage_of(step).k.from_row(first_row_ + row));
       runs_.widen(stage_of(step).v.from_row(first_row_ + row));
     }
@@ -109,13 +116,40 @@ class DecodeStages {
     }
   }
 
+  /// For each step in turn. The lanes bound the mask function on 32 steps at once. They do that for
+  /// the whole GQA group, so that warps which share a stage agree.
+  __forceinline__ void classify(u32 step) {
+    constexpr int kMostEntries = 4 * kKeys;
+    const u32 place = (step - work_.steps.begin) % 32;
+    if (place == 0) {
+      const ForwardProblem& problem = arguments_.problem;
+      auto request = work_.request;
+      request.head = kv_head_ * problem.group.value();
+      const Sequence& sequence = request.own_sequence;
+      const Range tokens{work_.first_token,
+                         min_of(work_.first_token + kConfig.tokens(), sequence.queries)};
+      const int own = static_cast<int>(step + lane());
+      const int key = work_.first_key(min_of(own, work_.steps.end));
+      const Range keys{key, key + min_of(kKeys, sequence.keys - key)};
+      const bool hides =
+          own < work_.steps.end && keys.begin < keys.end &&
+          !may_keep_any(problem, request, tokens, keys, problem.group.value(), kMostEntries);
+      hidden_steps_ = ptx::sum_of_lanes(int{hides} << lane());
+    }
+    const u32 stage = 1U << step % kStages;
+    hidden_stages_ =
+        (hidden_steps_ >> place & 1) != 0 ? hidden_stages_ | stage : hidden_stages_ & ~stage;
+  }
+
   /// Each run of keys is a group of copies, and so is each run of values.
   __forceinline__ void copy(int step) {
     const Stage stage = stage_of(step);
+    if constexpr (kVariant.mask_mod) classify(step);
 #pragma unroll
     for (int run_index = 0; run_index < kRuns; ++run_index) {
       const int row = first_row_ + run_index * kPageRun;
-      if (step >= work_.steps.end) {
+      if (is_hidden(step)) runs_.skip();
+      if (step >= work_.steps.end || is_hidden(step)) {
         ptx::commit_copies();
         ptx::commit_copies();
         continue;
@@ -134,8 +168,11 @@ class DecodeStages {
 
   const DecodeArguments& arguments_;
   const WorkTile& work_;
+  int kv_head_;
   int first_row_;
   u32 stages_;
+  u32 hidden_steps_ = 0;   // a bit for each of the 32 that were classified last
+  u32 hidden_stages_ = 0;  // and for the step in each stage
   CacheRuns<kConfig, kVariant, kWarps * kPageRun> runs_;
 };
 

@@ -91,8 +91,9 @@ class AmpereForward {
   using QkGemm = SlicedGemm<kDim, kConfig.K_mma_load_K_tiles>;
   using PvGemm = SlicedGemm<kKeys, kConfig.V_mma_load_K_tiles>;
 
-  /// The first block visited is the only one that can reach past the last visible key.
-  enum class Block { first, masked, plain };
+  /// The first block visited is the only one that can reach past the last visible key. One step
+  /// serves all blocks of a list.
+  enum class Block { first, masked, plain, listed };
 
   __forceinline__ AmpereForward(const Arguments& arguments, const Tile& tile, Range blocks,
                                 bool is_retry, SegmentStorage& storage,
@@ -102,8 +103,9 @@ class AmpereForward {
         warp_row_(static_cast<int>(warp()) * kWarpQueries),
         last_block_(blocks.begin),
         is_retry_(is_retry),
-        k_copy_(kv_copy(k_tile(), arguments.k, blocks.end - 1, 0)),
-        v_copy_(kv_copy(v_tile(), arguments.v, blocks.end - 1, first_column())),
+        k_copy_(kv_copy(k_tile(), arguments.k, kVariant.listed ? 0 : blocks.end - 1, 0)),
+        v_copy_(
+            kv_copy(v_tile(), arguments.v, kVariant.listed ? 0 : blocks.end - 1, first_column())),
         scalars_(scalars),
         softmax_(scalars.get()),
         storage_(storage) {
@@ -125,8 +127,11 @@ class AmpereForward {
       const ListEntry entry = next_;
       next_ = place > 0 ? walk.list[place - 1] : ListEntry{-1};
       mask_ = {arguments_.problem, tile_, entry.code, warp_row_ / kWarpQueries};
-      if (!kEager && place < walk.first_block()) copy_k<Block::masked>(entry.block);
-      step<Block::masked>(q, entry.block, false);
+      if (place < walk.first_block()) {
+        await_k<Block::listed>(entry.block);
+        end_segment_before(walk, place);
+      }
+      step<Block::listed>(q, entry.block, false);
     });
   }
 
@@ -142,12 +147,22 @@ class AmpereForward {
     return q_operand();
   }
 
+  template <Block kBlock>
+  __forceinline__ void await_k(int block) {
+    if constexpr (!kEager) copy_k<kBlock>(block);
+    await_copy(k_tile());
+  }
+
+  __forceinline__ void end_segment_before(const auto& walk, int block) {
+    if (Segments::begin_with(walk, block)) [[unlikely]] {
+      segments_.add(softmax_, output_, LocalSegments<Output>(storage_));
+    }
+  }
+
   template <Block kBlock, class Q>
   __forceinline__ void step(const Q& q, int block, bool needs_mask) {
-    if constexpr (kBlock != Block::first) {
-      if constexpr (!kEager && !kVariant.listed) copy_k<kBlock>(block);
-      await_copy(k_tile());
-    }
+    constexpr bool kIsLater = kBlock == Block::masked || kBlock == Block::plain;
+    if constexpr (kIsLater) await_k<kBlock>(block);
     if constexpr (kEager) copy_v<kBlock>(block);
     // A mask replaces the scores of a hidden key, but a bias of -inf is added to them.
     if constexpr (kVariant.bias != Bias::none) clear_hidden(k_tile(), block);
@@ -160,15 +175,13 @@ class AmpereForward {
     if constexpr (!kEager) copy_v<kBlock>(block);
     await_copy(v_tile());
     if constexpr (kVariant.listed) {
-      if (kEager && next_.block >= 0) copy_k<Block::masked>(next_.block);
+      if (kEager && next_.block >= 0) copy_k<Block::listed>(next_.block);
       mask_.apply_to(scores, arguments_.problem, tile_, first_warp_query(), block * kKeys);
     } else if (kEager && block > last_block_) {
       copy_k<Block::plain>(block - 1);
     }
     if (needs_mask) mask<kVariant>(scores, sequence(), first_warp_query(), block * kKeys);
-    if (kBlock != Block::first && Segments::begin_with(block)) [[unlikely]] {
-      segments_.add(softmax_, output_, LocalSegments<Output>(storage_));
-    }
+    if constexpr (kIsLater) end_segment_before(KeyWalk<kVariant, kKeys>{}, block);
     auto p = softmax_.template update<kBlock == Block::first>(scores, output_);
     if constexpr (kVariant.dropout) {
       DropoutMask<Scores>(arguments_.problem, tile_, first_warp_query(), block * kKeys).apply_to(p);
@@ -203,9 +216,6 @@ class AmpereForward {
     if constexpr (kVariant.paged) {
       copy_from_cache<kThreads, kAsync>(k_tile(), arguments_.k, arguments_.problem, tile_,
                                         block * kKeys, columns(arguments_.problem.dim));
-    } else if constexpr (kVariant.listed) {
-      auto copy = kv_copy(k_tile(), arguments_.k, block, 0);
-      copy_next<true>(copy, arguments_.problem.dim, block);
     } else {
       copy_next<kBlock == Block::first>(k_copy_, arguments_.problem.dim, block);
     }
@@ -218,25 +228,23 @@ class AmpereForward {
       own_columns.data += bytes_of(kKvElement, first_column());
       copy_from_cache<kThreads, kAsync>(v_tile(), own_columns, arguments_.problem, tile_,
                                         block * kKeys, columns(value_columns()));
-    } else if constexpr (kVariant.listed) {
-      auto copy = kv_copy(v_tile(), arguments_.v, block, first_column());
-      copy_next<true>(copy, value_columns(), block);
     } else {
       copy_next<kBlock == Block::first || (kBlock == Block::masked && kVariant.windowed)>(
           v_copy_, value_columns(), block);
     }
   }
 
-  /// Copies a block of K or V, and moves on to the one before it.
+  /// Copies a block of K or V, and moves on to the one before it, or in a list back to block 0.
   template <bool kMayBeHidden, class Layout>
   __forceinline__ void copy_next(KvCopy<Layout>& copy, int dim, int block) const {
-    if constexpr (kMayBeHidden) {
+    if constexpr (kVariant.listed) copy.move(block * kKeys);
+    if constexpr (kMayBeHidden || kVariant.listed) {
       copy.template load<kAsync>(VisibleKeys(arguments_.problem, tile_, block * kKeys),
                                  columns(dim));
     } else {
       copy.template load<kAsync>(Whole{}, columns(dim));
     }
-    copy.move(-kKeys);
+    copy.move(kVariant.listed ? -block * kKeys : -kKeys);
   }
 
   template <class Layout>

@@ -287,7 +287,7 @@ class ForwardConsumer : WarpRows<kConfig, kVariant> {
     if constexpr (Traits::kIsFp8) {
       return static_cast<u32>(work_.first_block() - block) % kFp8SegmentBlocks == 0;
     } else {
-      return Segments::begin_with(block);
+      return Segments::begin_with(work_, block);
     }
   }
 

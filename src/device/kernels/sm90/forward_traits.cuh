@@ -26,7 +26,7 @@ struct ForwardTraits : ForwardWork<kConfig, kVariant> {
   static constexpr int kLoaders = kVariant.paged || kWidens ? 3 - int{kIsFp8}
                                   : kIsDense || kRetries    ? 0
                                                             : 1;
-  static constexpr bool kHasDemand = kLoaders > 0;
+  static constexpr bool kHasDemand = kLoaders > 0 && !kRetries;
   static constexpr int kLoaderThreads = kLoaders * (kVariant.scattered ? 32 : 1);
   /// The last warps of the producer's warpgroup, which transpose e4m3 values.
   static constexpr int kTransposers = kIsFp8 ? 3 - max_of(kLoaders, 1) : 0;
@@ -34,7 +34,7 @@ struct ForwardTraits : ForwardWork<kConfig, kVariant> {
   /// loads, and scattered rows have more addresses. The consumers lend what they can spare.
   static constexpr int kLentRegisters = [] {
     if (kIsFp8 && kIsDense) return kConsumers > 2 ? 0 : 8;
-    if (kVariant.listed) return kConsumers > 2 ? 0 : 8;
+    if (kVariant.listed && !kVariant.scattered) return kConsumers > 2 ? 0 : 8;
     if (!kVariant.folded && !kVariant.scattered) return kIsFp8 ? 8 : 0;
     if (kConsumers > 2) return kVariant.softcap || kVariant.alibi ? 0 : 8;
     if (kDim > 128) return kRetries && tile_registers(kConfig) <= 160 ? 16 : 8;

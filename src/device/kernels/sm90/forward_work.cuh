@@ -62,9 +62,9 @@ struct ForwardWork {
   static __forceinline__ int spare_keys(const Sequence& sequence) {
     return Alignment::of_hopper_forward(kVariant).spare_keys<kKeys, kVariant>(sequence);
   }
-  static_assert(!kVariant.listed || !(kVariant.folded || kVariant.invariant));
+  static_assert(!kVariant.listed || !kVariant.folded);
   static_assert(!kWidens || kVariant.scattered);
-  static_assert(!((kVariant.paged || kVariant.fp8 != Fp8::none) && kRetries));
+  static_assert(kVariant.fp8 == Fp8::none || !kRetries);
   static_assert(kIsDense || kVariant.windowed, "the spare keys need a mask");
 
   /// Whether it runs beside the decode kernel, which has waited for the earlier ones.

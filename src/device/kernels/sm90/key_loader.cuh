@@ -25,7 +25,7 @@ class KeyLoader {
   /// For a whole loader warp.
   __forceinline__ void run() {
     if (!kVariant.scattered && lane() != 0) return;
-    for (WorkTile work; (work = shared_.mailbox.receive()).exists();) {
+    for (WorkTile work = shared_.mailbox.receive(); work.exists(); work = next_work()) {
       const int steps = work.blocks.end - work.blocks.begin;
       if constexpr (Traits::kWidens) {
         load_e4m3(work, steps);
@@ -34,7 +34,7 @@ class KeyLoader {
       } else {
         for_each_step(work, {0, steps}, [&](int step) {
           if constexpr (kVariant.paged) {
-            load_runs(work, work.block_at(step));
+            load_runs(work, work.number_of(work.block_at(step)));
           } else {
             const Corner keys =
                 corner_of_keys(problem_, work.tile, work.first_key(work.block_at(step)));
@@ -58,12 +58,19 @@ class KeyLoader {
   static constexpr int kPassRows = RunCopy<typename Traits::QLayout>::kRowsPerPass;
   static constexpr int kOwnRows = kRuns * kPageRun / kPassRows;  // of which a lane copies a part
 
+  /// Retries may follow one empty work tile.
+  __forceinline__ WorkTile next_work() {
+    const WorkTile work = shared_.mailbox.receive();
+    return Traits::kRetries && !work.exists() ? shared_.mailbox.receive() : work;
+  }
+
   template <class F>
   __forceinline__ void for_each_step(const WorkTile& work, Range some, F f) {
     const int steps = work.blocks.end - work.blocks.begin;
 #pragma unroll 1
     for (int step = some.begin; step < some.end; ++step) {
-      if (step == max_of(steps - Traits::kBlocksAhead, 0) && first_row_ == 0 && lane() == 0)
+      if (Traits::kHasDemand && step == max_of(steps - Traits::kBlocksAhead, 0) &&
+          first_row_ == 0 && lane() == 0)
         shared_.demand.publish_per_thread();
       f(step);
     }
@@ -111,7 +118,8 @@ class KeyLoader {
       for (int n = 0; n < kLookups; ++n) {
         const int row = first_row_ + (2 * n + lane() / kPageRun) * kRowStep + lane() % kPageRun;
         const bool exists = row < kKeys && step < steps;
-        lookups[n] = {problem_.pages, work.tile, work.block_at(step) * kKeys + row, exists ? 1 : 0};
+        lookups[n] = {problem_.pages, work.tile, work.first_key(work.block_at(step)) + row,
+                      exists ? 1 : 0};
       }
     };
     look_up(0);

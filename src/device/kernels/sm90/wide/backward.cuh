@@ -169,12 +169,13 @@ struct KeyRoles {
       if constexpr (!kMakesDv) shared.kept.load(arguments.v, keys, Fetch::once);
 #pragma unroll 1
       for (Step step = work.first_step(); work.has(step); step = work.after(step, problem)) {
-        const int head = work.tile.head + step.head;
+        const auto own = Walk::resolve(work, step, problem, shared);
+        const int head = work.tile.head + own.head;
         shared.stats.load(
-            problem.stats.at(Walk::record_of(work.tile, head, step.first_query, problem)));
-        if constexpr (kMakesDv) shared.first.load(arguments.q, work.corner_of(step));
-        shared.second.load(arguments.d_out, work.corner_of(step));
-        if constexpr (!kMakesDv) shared.first.load(arguments.q, work.corner_of(step));
+            problem.stats.at(Walk::record_of(work.tile, head, own.first_query, problem)));
+        if constexpr (kMakesDv) shared.first.load(arguments.q, work.corner_of(own));
+        shared.second.load(arguments.d_out, work.corner_of(own));
+        if constexpr (!kMakesDv) shared.first.load(arguments.q, work.corner_of(own));
       }
     });
   }
@@ -219,15 +220,17 @@ struct KeyRoles {
 #pragma unroll 1
     for (Step step = work.first_step(); work.has(step);) {
       const Step next = work.after(step, problem);
-      const auto head = work.tile.for_head(problem.forward, step.head);
+      const auto own = Walk::resolve(work, step, problem, shared);
+      const auto head = work.tile.for_head(problem.forward, own.head);
       Scores scores;
       Scores gradients;
       if constexpr (!kMakesDv) shared.make_d_p(gradients.held, !work.has(next));
       shared.make_scores(scores.held, k);
       const StatsInShared<Scores> stats(shared.stats.acquire());
       const Scores p =
-          RecomputedSoftmax<kElement, kVariant, Scores>(problem, head, step.first_query, first_key)
-              .apply_to(scores, stats, !unmasked.covers(Walk::queries_of(step, sequence)));
+          RecomputedSoftmax<kElement, kVariant, Scores>(problem, head, own.first_query, first_key)
+              .apply_to(scores, stats, !unmasked.covers(Walk::queries_of(own, sequence)),
+                        ListedMask<Scores, 4>(problem.forward, head, Walk::code_of(own), warp));
       if constexpr (!kMakesDv) differentiate<kVariant>(gradients, scores, stats, problem.forward);
       shared.stats.release_per_thread();
       shared.stats.advance();
@@ -261,8 +264,10 @@ struct QueryRoles {
       shared.kept.load(arguments.q, work.corner(), Fetch::once);
       shared.kept.load(arguments.d_out, work.corner(), Fetch::once);
 #pragma unroll 1
-      for (int key = work.keys.end - kKeys; key >= work.keys.begin; key -= kKeys) {
-        const Corner keys = corner_of_keys(arguments.problem.forward, work.tile, key);
+      for (int step = work.keys.end - kKeys; step >= work.keys.begin; step -= kKeys) {
+        const ForwardProblem& problem = arguments.problem.forward;
+        const Corner keys =
+            corner_of_keys(problem, work.tile, work.resolve(step, problem).first_key);
         shared.second.load(arguments.v, keys);
         shared.first.load(arguments.k, keys);
       }
@@ -286,16 +291,18 @@ struct QueryRoles {
       const StatsInRegisters<Scores> stats(problem.stats, work.record, 16 * warp);
       const auto q = shared.take_held(warp);
 #pragma unroll 1
-      for (int key = work.keys.end - kKeys; key >= work.keys.begin; key -= kKeys) {
+      for (int step = work.keys.end - kKeys; step >= work.keys.begin; step -= kKeys) {
+        const auto [key, code] = work.resolve(step, problem.forward);
         long_sum.next_block(d_q);
         Scores scores;
         Scores gradients;
         clear_hidden(work, problem, shared.second, key);
-        shared.make_d_p(gradients, key == work.keys.begin);
+        shared.make_d_p(gradients, step == work.keys.begin);
         clear_hidden(work, problem, shared.first, key);
         shared.make_scores(scores, q);
         RecomputedSoftmax<kElement, kVariant, Scores>(problem, tile, first_query, key)
-            .apply_to(scores, stats, !unmasked.covers({key, key + kKeys}));
+            .apply_to(scores, stats, !unmasked.covers({key, key + kKeys}),
+                      ListedMask<Scores, 4>(problem.forward, tile, code, warp));
         differentiate<kVariant>(gradients, scores, stats, problem.forward);
         shared.share_and_add(d_q, gradients, warp);
       }

@@ -59,7 +59,7 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
           this->release(last);
           multiply(scores, q, --block, []() {});
         }
-        overwrites = Segments::begin_with(block);
+        overwrites = Segments::begin_with(work_, block);
         if (overwrites) [[unlikely]] {
           this->end_segment();
         }
@@ -124,7 +124,10 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
     ScoreFunction<kElement, kVariant, Scores>(problem_, this->scalars_.get(), work_.tile,
                                               first_query(), first_key)
         .apply_to(scores);
-    if (!kVariant.sparse && !work_.unmasked.holds(block)) {
+    if constexpr (kVariant.listed) {
+      ListedMask<Scores, 4>(problem_, work_.tile, work_.list[block].code, warp_)
+          .apply_to(scores, problem_, work_.tile, first_query(), first_key);
+    } else if (!kVariant.sparse && !work_.is_unmasked(block)) {
       mask_columns<kVariant>(scores, work_.tile.sequence(problem_), this->own_queries(), first_key,
                              {0, kKeys});
     }
@@ -136,7 +139,7 @@ class ScoreWarp : public OutputColumns<kConfig, kVariant, 0, kScorerColumns> {
     if constexpr (kDim > Traits::kValueDim) ptx::sync_named(Base::kBarrier, kWarpgroupThreads);
     store(stage.p().from_row(16 * warp_), p);
 
-    const bool needs_sums = block == work_.last_block() || Segments::begin_with(block - 1);
+    const bool needs_sums = block == work_.last_block() || Segments::begin_with(work_, block - 1);
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
       const float sum = needs_sums ? softmax_.state_of(i).sum : 0;
@@ -192,7 +195,7 @@ class ValueWarp : public OutputColumns<kConfig, kVariant, kScorerColumns, kOther
         this->clear_hidden_values(stage, --block);
         this->start_pv(stage, overwrites);
         Gemm::template finish<0>(output_);
-        overwrites = Segments::begin_with(block - 1) && block > work_.last_block();
+        overwrites = Segments::begin_with(work_, block - 1) && block > work_.last_block();
         if (overwrites) [[unlikely]] {
           take_states(stage);
           this->end_segment();

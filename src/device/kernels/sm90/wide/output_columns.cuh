@@ -88,7 +88,7 @@ class OutputColumns : public WarpRows<kConfig, kVariant> {
       clear_hidden(values_in(stage), block);
     }
     if constexpr (Traits::kClearsValues) {
-      if (work_.unmasked.holds(block)) [[likely]] {
+      if (work_.is_unmasked(block)) [[likely]] {
         return;
       }
       const Range visible = work_.visible_in(block);
