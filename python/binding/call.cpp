@@ -37,7 +37,9 @@ bool is_number(nb::handle value, const char* kind) {
 
 double to_real(Argument name, nb::handle value,
                std::string_view accepted = "a real number or None") {
-  if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real")) {
+  // The scalars of ml_dtypes are NumPy's too, but not registered as numbers.
+  if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real") &&
+      !std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("ml_dtypes.")) {
     refuse_kind(name, value, accepted);
   }
   const double real = PyFloat_AsDouble(value.ptr());

@@ -52,8 +52,8 @@ def _trace(operation: Operation, model: object, values: tuple[Any, ...]) -> Any:
     from tileattn._ops.torch import traced
 
     signature = operation.signature
-    arguments = signature.record(**{name: values[i] for i, name in enumerate(signature.names)})
-    return getattr(traced, operation.name)(arguments)
+    named = {name: traced.without_numpy(name, values[i]) for i, name in enumerate(signature.names)}
+    return getattr(traced, operation.name)(signature.record(**named))
 
 
 @functools.cache

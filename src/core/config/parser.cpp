@@ -84,7 +84,7 @@ void read_value(Tokens& tokens, std::string_view /*field*/, DType& value) {
     value = DType::fp16;
   } else if (tokens.accept("bf16") || (is_cpp && tokens.accept("1"))) {
     value = DType::bf16;
-  } else if (tokens.accept("e4m3") || (is_cpp && tokens.accept("6"))) {
+  } else if (tokens.accept("e4m3") || tokens.accept("fp8") || (is_cpp && tokens.accept("6"))) {
     value = DType::e4m3;
   } else {
     tokens.expected("FP16 or BF16, or in a hopper config E4M3");

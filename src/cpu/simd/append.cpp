@@ -44,12 +44,12 @@ void apply_rope(const RotaryTables& rotary, Index position, const From* from, To
   }
 }
 
-/// Divides by the scale. Zero stays zero even if the scale is.
+/// Divides by the scale. Zero stays zero even if the scale is, and a scale of -0 turns no sign.
 template <class From>
 void quantise(const From* from, E4m3* to, Index count, float scale) {
   for (Index i = 0; i < count; i += kLanes) {
     const Floats values = baseline::load(from + i, count - i);
-    baseline::store(values == 0 ? values : values / scale, to + i, count - i);
+    baseline::store(values == 0 ? values : values / __builtin_fabsf(scale), to + i, count - i);
   }
 }
 

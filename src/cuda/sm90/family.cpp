@@ -195,13 +195,9 @@ const char* HopperFamily::obstacle(const ProblemShape& shape, const runtime::Gpu
 bool HopperFamily::reads_inputs(const ProblemShape& shape) const {
   if (!shape.features.paged && !shape.has_fp8_keys() && !shape.features.sparse) return true;
   if (shape.features.sparse && (!shape.is_wide() || shape.features.alibi)) return false;
-  // Only lists make up for the folded tiles that it lacks there. A bias or a mask would give it
-  // other blocks than the Ampere family's, and so other bits under batch invariance.
-  const device::Variant& features = shape.features;
-  const bool has_only_lists = shape.wants_lists() && features.mask == device::Mask::none &&
-                              features.bias == device::Bias::none;
-  if (features.hides_keys() && (!has_only_lists || shape.has_fp8_keys() || shape.is_wide()))
-    return false;
+  // On a cache, only the usual listed kernel has both loader warps and retries.
+  const bool may_hide_keys = shape.wants_lists() && !shape.has_fp8_keys() && !shape.is_wide();
+  if (shape.features.hides_keys() && !may_hide_keys) return false;
   // The decode kernel would not round P as the FP8 GEMMs do.
   if (shape.q_dtype() == DType::e4m3 &&
       (shape.d_head() % 64 != 0 || shape.is_wide() || shape.features.invariant))

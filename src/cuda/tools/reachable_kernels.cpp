@@ -66,6 +66,9 @@ Shapes shapes_of(const ProblemClass& kind, const PrecompileOptions& filters) {
     shapes.push_back(plain);
     for (const std::string& words : filters.features) shapes.push_back(with_features(plain, words));
   }
+  const auto has_dropout = [](const ProblemShape& shape) { return shape.features.dropout; };
+  if (filters.dtype == DType::e4m3 && std::ranges::any_of(shapes, has_dropout))
+    refuse("features has dropout, but no call has both dtype e4m3 and dropout");
   std::erase_if(shapes, [&](const ProblemShape& shape) {
     const bool may_have_right_side = kind.causal && shape.lookback;  // which counts as causal
     return (filters.causal.value_or(kind.causal) != kind.causal && !may_have_right_side) ||

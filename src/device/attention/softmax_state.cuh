@@ -80,10 +80,11 @@ class SinkFractions {
 
 /// What is known of a row once it has seen all its keys.
 struct RowResult {
-  /// `unit` makes a score a logit. A sink of -inf gives the same bits as none.
+  /// `unit` makes a score a logit. A sink of -inf gives the same bits as none. A `gain` of NaN
+  /// spoils the whole row.
   template <bool kHasSink>
   static __forceinline__ RowResult of(SoftmaxState state, float unit, float sink, float gain = 1) {
-    const RowSum keys{state.max, state.sum};
+    const RowSum keys{state.max, gain == gain ? state.sum : gain};
     const float factor = keys.sum == 0 ? 0 : ptx::multiply(gain, ptx::reciprocal(keys.sum));
     if constexpr (!kHasSink) return {SinkFractions::lse_of(keys, unit), keys, factor};
     const SinkFractions fractions(keys, unit, sink);

@@ -42,6 +42,15 @@ def test_every_number(gpu, dtype):
     check_every_number(gpu, dtype)
 
 
+@pytest.mark.parametrize("scale", [-0.0, np.float32([-0.0])], ids=["number", "array"])
+def test_a_scale_of_minus_zero_turns_no_sign(backend, scale):
+    tokens = backend.place(np.ones((1, 1, 16), DTYPES["bf16"]))
+    caches = [backend.place(np.zeros((1, 1, 1, 16), E4M3)) for _ in "kv"]
+    options = {"slots": np.int32([0]), "k_scale": scale, "v_scale": scale}
+    tileattn.append_kv(*caches, tokens, tokens, **backend.place_options(options))
+    assert all((backend.download(cache) == 448).all() for cache in caches)
+
+
 @pytest.mark.emulated
 def test_every_number_on_a_gpu_without_fp8_conversions():
     program = """

@@ -205,10 +205,11 @@ def test_a_bad_scale_entry_raises_or_gives_nan(backend, q_dtype, name, entry):
     with pytest.raises(ValueError, match=f"{name} is {entry} for sequence 0 and KV head 1"):
         run_paged(backend, q, cache, check=backend.on_gpu, **options)
     if backend.on_gpu:
-        out, _ = run_paged(backend, q, cache, **options)
+        out, lse = run_paged(backend, q, cache, **options)
         is_spoilt = np.zeros(out.shape, bool)
         is_spoilt[:71, 4:] = True
         np.testing.assert_array_equal(np.isnan(out), is_spoilt)
+        np.testing.assert_array_equal(np.isnan(lse), is_spoilt[..., 0].T)
 
 
 def test_the_scales_of_a_request_without_queries_may_be_anything(backend):
@@ -370,7 +371,8 @@ def test_bad_arguments_are_named(change, error, message):
         tileattn.attention(**{"q": Q, "k": K, "v": V} | change)
 
 
-def test_a_numpy_scalar_is_a_number():
+@pytest.mark.parametrize("kind", [np.float32, ml_dtypes.bfloat16])
+def test_a_numpy_scalar_is_a_number(kind):
     expected = tileattn.attention(Q, K, V, k_scale=0.5, v_scale=2)
-    actual = tileattn.attention(Q, K, V, k_scale=np.float32(0.5), v_scale=np.int64(2))
+    actual = tileattn.attention(Q, K, V, k_scale=kind(0.5), v_scale=np.int64(2))
     np.testing.assert_array_equal(actual, expected)

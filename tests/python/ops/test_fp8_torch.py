@@ -141,6 +141,13 @@ def test_the_append_operator_takes_the_arguments_of_older_programs():
     assert k_cache[0, :, 0, 0].tolist() == [0, 0, 1, 0]
 
 
+def test_a_numpy_scale_under_compile():
+    inputs, _ = placed_case(TorchBackend("cpu"), "bf16")
+    attend = compiled(lambda scale: tileattn.attention(*inputs, k_scale=scale))
+    for scale in np.float32(0.5), np.float64(0.25):
+        assert torch.equal(attend(scale), tileattn.attention(*inputs, k_scale=float(scale)))
+
+
 def test_a_scale_of_another_framework_is_refused():
     inputs, _ = placed_case(TorchBackend("cpu"), "bf16")
     with pytest.raises(TypeError, match="k_scale is array"):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 from backends import TorchBackend, call_of, packed_inputs, random_inputs
 from features import ALL_PACKED_TRAINING_FEATURES, ALL_TRAINING_FEATURES, draw_options
@@ -275,3 +276,17 @@ def test_a_jit_trace_computes_with_new_inputs():
     with pytest.warns(torch.jit.TracerWarning, match="torch.tensor"):
         trace = torch.jit.trace(attend, tuple(old))
     assert torch.equal(trace(*new), attend(*new))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_one_graph"),
+    [
+        ({"scale": 1 / np.sqrt(7), "softcap": np.float64(3), "window": (np.int64(2), 0)}, True),
+        ({"scale": np.float32(0.3), "causal": np.True_}, False),  # as in PyTorch's own operators
+    ],
+)
+def test_numpy_scalars_stay_numbers_under_compile(options, is_one_graph):
+    torch.compiler.reset()
+    q = torch.randn(1, 9, 2, 8)
+    compiled = torch.compile(tileattn.attention, fullgraph=is_one_graph, backend="aot_eager")
+    assert torch.equal(compiled(q, q, q, **options), tileattn.attention(q, q, q, **options))

@@ -125,6 +125,7 @@ def test_a_folder_that_cannot_be_written(tmp_path):
         ({"features": "window+sink"}, ValueError, '"sink" is not one of window, softcap'),
         ({"features": "key+sinks"}, ValueError, '"key" is not one of'),
         ({"features": ["sinks", " + "]}, ValueError, "names none of window"),
+        ({"dtype": "e4m3", "features": "dropout"}, ValueError, "both dtype e4m3 and dropout"),
         ({"features": "mask+varlen"}, ValueError, "no call has both varlen and mask"),
         ({"features": "bias+fp32_bias"}, ValueError, "no call has both bias and fp32_bias"),
         ({"features": [["window", "sinks"]]}, TypeError, "an entry must be a str"),

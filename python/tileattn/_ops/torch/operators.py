@@ -70,7 +70,7 @@ _REQUIRED = (
     "deterministic", "config", "max_seqlen_q", "max_seqlen_k",
 )  # fmt: skip
 _REQUIRED_PAGED = ("seqlens_k", "page_table", "cu_seqlens", "check", "batch_invariant", *_REQUIRED)
-_SCALES = ("q_scale", "k_scale", "v_scale")
+SCALES = ("q_scale", "k_scale", "v_scale")
 _SMALLEST_BUDGET = 1e-9
 # Saved programs also count on an operator's results, so one more result takes another operator.
 WITH_MAX_SCORES = "_with_max_scores"
@@ -164,8 +164,8 @@ def _reader_of(schema: str) -> Callable[[Sequence[Any]], Call]:
     split_ones = operator.itemgetter(
         *map(names.index, ("q_offsets", "q_offset", "window_left", "window_right", "cu_seqlens_q"))
     )
-    signature = Signature(Call, [*names, "q_offset", "window", "kind", "return_lse", *_SCALES])
-    scale_places = [names.index(f"{name}s") for name in _SCALES]
+    signature = Signature(Call, [*names, "q_offset", "window", "kind", "return_lse", *SCALES])
+    scale_places = [names.index(f"{name}s") for name in SCALES]
     dtype_place = names.index("out_dtype")
     function_places = {name: names.index(name) for name in FUNCTIONS}
     first_function = min(function_places.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,23 @@ def is_recorded() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
     )
+
+
+def without_numpy(name: str, value: Any) -> Any:
+    """torch.compile makes an array of each NumPy scalar, such as ``1 / np.sqrt(dim)``."""
+    if name == "window" and isinstance(value, (tuple, list)):
+        return tuple(without_numpy("side", side) for side in value)
+    numpy = sys.modules.get("numpy")
+    # After a graph break it is a scalar again.
+    kinds = () if numpy is None else (numpy.ndarray, numpy.number, numpy.bool_)
+    if not isinstance(value, kinds) or value.ndim > 0:
+        return value
+    tensor = torch.as_tensor(value)
+    if name in operators.SCALES:  # so that its value is no part of the graph
+        return tensor.float()
+    if tensor.is_floating_point():
+        return float(value)
+    return bool(value) if tensor.dtype == torch.bool else int(value)
 
 
 def attention(call: Call) -> Any:

@@ -152,9 +152,11 @@ struct Append {
   }
 
   static __forceinline__ float scale_of(const AppendScale& scale, i64 request, int head) {
-    if (scale.table.data == nullptr) return scale.number;
-    const float entry = load_number<kElement>(scale.table.at(request, head), true);
-    return entry >= 0 && entry < ptx::infinity() ? entry : as_float(kNanBits);
+    const float entry = scale.table.data == nullptr
+                            ? scale.number
+                            : load_number<kElement>(scale.table.at(request, head), true);
+    // -0 would turn the signs round.
+    return entry >= 0 && entry < ptx::infinity() ? ptx::abs(entry) : as_float(kNanBits);
   }
 
   /// A chunk of e4m3 is made of two of the row's. `change` takes a column and its element.
