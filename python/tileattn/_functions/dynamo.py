@@ -79,8 +79,14 @@ class _StandIns(TorchFunctionMode):
         if name in _AUGMENTED:
             function = getattr(Tensor, name.removesuffix("_"))
         elif getattr(function, "__module__", None) == "_operator":  # in a strict export
-            return self.stand_in(OPERATIONS[f"__{name.removesuffix('_')}__"](*arguments))
+            return self.stand_in(OPERATIONS[_method_for(function)](*arguments))
         return self.stand_in(Traced.__torch_function__(function, types, arguments, keywords))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _method_for(function: Any) -> str:
+    """Of a function of `operator`, whose name Dynamo cannot read."""
+    return f"__{function.__name__.removesuffix('_')}__"
 
 
 def _require_abs(context: Any) -> None:

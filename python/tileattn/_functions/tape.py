@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Tape:
         place = len(self.instructions)
         if place == _MOST_INSTRUCTIONS:
             text = f" has more than {place} operations; look its values up in a captured table"
-            raise refusal(ValueError, self.name, text)
+            raise self.refusal(text, ValueError)
         self.instructions.append(instruction)
         return place
 
@@ -61,5 +62,11 @@ class Tape:
         code = ";".join([*self.instructions, f"return {result}"])
         return Trace(code, self.integers, self.reals, self.arrays)
 
-    def refusal(self, text: str) -> TypeError:
-        return refusal(TypeError, self.name, text)
+    def refusal(self, text: str, kind: type[Exception] = TypeError) -> Exception:
+        # Dynamo cannot give an error its parts, and would report that in place of the message.
+        return kind(self.name + text) if is_compiling() else refusal(kind, self.name, text)
+
+
+def is_compiling() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and bool(compiler.is_dynamo_compiling())

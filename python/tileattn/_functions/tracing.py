@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from tileattn._arguments import wrong_type
 from tileattn._functions.operations import cast
-from tileattn._functions.tape import Tape, Trace
+from tileattn._functions.tape import Tape, Trace, is_compiling
 from tileattn._functions.values import BOOL, FLOAT32, INT32, Captured, Scalar, scalar_of
 
 # The values that they get, and return, are not of any framework's type.
@@ -48,8 +47,7 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
 
 def _result_of(function: Callable[..., Any], tape: Tape, *score: Scalar) -> Scalar:
     indices = [Scalar(tape, tape.add(word), INT32) for word in ("batch", "head", "position", "key")]
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is None or not compiler.is_dynamo_compiling():
+    if not is_compiling():
         return scalar_of(tape, function(*score, *indices))
     from tileattn._functions.dynamo import call_with_tensors
 

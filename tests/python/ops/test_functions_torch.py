@@ -119,6 +119,32 @@ def test_an_exported_program_holds_its_functions():
     assert_like_eager(torch.export.load(file).module(), layer, 70)
 
 
+def negations(score, b, h, p, j):
+    return score + (p != j) - 2 * (j % 3).logical_not() + score.isnan()
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_dynamo_follows_negations(is_exported):
+    class Attend(torch.nn.Module):
+        def forward(self, q):
+            return tileattn.attention(q, q, q, score_mod=negations)
+
+    q = torch.randn(1, 24, 2, 8)
+    if is_exported:
+        traced = torch.export.export(Attend(), (q,), strict=True).module()
+    else:
+        traced = torch.compile(Attend(), fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(q), plain_attention(q, q, q, negations))
+
+
+def test_a_compiled_refusal_keeps_its_message():
+    def attend(q):
+        return tileattn.attention(q, q, q, score_mod=lambda score, *_: score.lgamma())
+
+    with pytest.raises(RuntimeError, match="score_mod uses lgamma, which is unsupported"):
+        torch.compile(attend, fullgraph=True, backend="eager")(torch.zeros(1, 4, 1, 8))
+
+
 def test_a_compiled_checkpoint():
     q, table = inputs = leaves((1, 8, 1, 8), (8,))
 
