@@ -115,6 +115,14 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return _floor_over(a, b) if rounding_mode == "floor" else _each(_truncated_quotient, a, b)
 
 
+@_named("fmod")
+@_elementwise
+def _fmod(a: Any, b: Any) -> Any:
+    """From the exact remainder, since a rounded quotient may be off by one."""
+    size = _choose(a < 0, -a, a) % abs(b)
+    return _choose(a < 0, -size, size)
+
+
 _binary("add", "add", _add)
 _binary("sub", "sub subtract", _subtract)
 _binary("mul", "mul multiply", _times)
@@ -129,7 +137,6 @@ _binary("lshift", "bitwise_left_shift left_shift", _core("shift_left", INT32))
 _binary("rshift", "bitwise_right_shift right_shift", _core("shift_right", INT32))
 _binary("divmod", "divmod", lambda a, b: (a // b, a % b))
 _named("__rdiv__")(lambda a, b: _over(b, a))
-_named("fmod")(_elementwise(lambda a, b: a - b * _truncated_quotient(a, b)))
 _named("__neg__ neg negative")(_core("negate", INT32))
 _named("__abs__ abs absolute fabs")(_core("abs", INT32))
 _invert = _named("__invert__ bitwise_not invert")(_core("invert", BOOL))  # Dynamo cannot trace ~
@@ -184,13 +191,20 @@ _named("trunc fix")(lambda x: _choose(x < 0, x.ceil(), x.floor()))
 _named("expit")(lambda x: x.sigmoid())
 _named("rsqrt")(lambda x: 1 / x.sqrt())
 _named("log10")(lambda x: x.log2() * math.log10(2))
-_named("log1p")(lambda x: (1 + x).log())
-_named("expm1")(lambda x: x.exp() - 1)
+_named("log1p")(lambda x: _near_zero(x, (-1 / 2, 1 / 3, -1 / 4), (1 + x).log()))
+_named("expm1")(lambda x: _near_zero(x, (1 / 2, 1 / 6, 1 / 24), x.exp() - 1))
 _named("erfc")(lambda x: 1 - x.erf())
 _named("tan")(lambda x: x.sin() / x.cos())
 _named("relu")(lambda x, inplace=False: _choose(x <= 0, 0, x))
 _named("silu")(lambda x, inplace=False: x * x.sigmoid())
 _named("log_sigmoid")(lambda x: -_softplus(-x))
+
+
+def _near_zero(x: Any, series: tuple[float, float, float], elsewhere: Any) -> Any:
+    """Where a sum with 1 would lose the digits of x, these coefficients of x², x³ and x⁴ serve."""
+    is_small = abs(x) < 1 / 32
+    y = _choose(is_small, x, 0)  # an overflow would reach the derivative
+    return _choose(is_small, y + y * y * (series[0] + y * (series[1] + y * series[2])), elsewhere)
 
 
 @_named("__round__ round rint")
@@ -236,6 +250,8 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
     """A target is a dtype, an array that has one, or a device, which changes nothing."""
     for target in targets if dtype is None else (dtype,):
+        if "Tensor" in (target if isinstance(target, str) else getattr(target, "__name__", "")):
+            raise x.tape.refusal(" casts to a type of tensor; pass a dtype, such as torch.int64")
         kind = kind_for(target if isinstance(target, type) else getattr(target, "dtype", target))
         if kind in KINDS:
             return cast(x, kind)

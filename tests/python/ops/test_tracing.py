@@ -87,6 +87,19 @@ def test_an_operation_of_torch(expression):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), scores) for y in (actual, expected)))
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(x * 1e-6).log1p() * 1e6 + (x / 64).log1p() * 64 + (x.abs() * 1e30 + 1).log1p()",
+        "(x * 1e-6).expm1() * 1e6 + (x / 64).expm1() * 64",
+        "F.softplus(x - 18).log() + F.logsigmoid(x + 15) * 1e6",
+        "p.float().fmod(0.1) * 10 + x.fmod(math.inf) + x.fmod(-0.75)",
+    ],
+)
+def test_small_values_keep_their_digits(expression):
+    test_an_operation_of_torch(expression)
+
+
 def test_a_custom_operator_is_traced_through_its_implementation():
     actual = through_attention(lambda x, p: bend(x), SCORES, torch.ones(1, 1, 1, 1))
     torch.testing.assert_close(actual, SCORES + bend(SCORES))
@@ -131,6 +144,7 @@ def test_an_operation_of_numpy(expression):
         ("grid[p, 0, 0]", TypeError, "too many indices"),
         ("grid[p, 1:]", TypeError, "slice the array first"),
         ("row[x]", TypeError, "must be an integer"),
+        ("x.type(torch.LongTensor)", TypeError, "pass a dtype"),
         ("x & 1", TypeError, "takes booleans or integers"),
         ("p // 0", ValueError, "divides by the number 0"),
         ("p + 2**64", ValueError, "must fit in 64 bits"),
