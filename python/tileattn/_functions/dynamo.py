@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from tileattn._functions.values import OPERATIONS, Captured, Scalar, Traced, tape_among
 
-# A stand-in has these axes and one more, whose size is its place. No captured array has so many.
-_AXES = (0, 0, 0, 0)
+# A stand-in has these axes on both sides of one whose size is its place. No captured array has so
+# many. Its value's shape is at both ends, because Dynamo does not ask a mode for a shape.
+_AXES = (0, 0)
 # What Dynamo makes of `+=` and the like.
 _AUGMENTED = ("add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_")
 # In a checkpoint Dynamo takes the entering of a mode for a side effect, though it is left again.
@@ -49,7 +50,8 @@ class _StandIns(TorchFunctionMode):
     def stand_in(self, value: Any) -> Any:
         if not isinstance(value, Traced):
             return value
-        tensor = torch.empty((*_AXES, len(self.pairs)), dtype=value.dtype, device=value.device)
+        shape = (*value.shape, *_AXES, len(self.pairs), *_AXES, *value.shape)
+        tensor = torch.empty(shape, dtype=value.dtype, device=value.device)
         self.pairs.append((tensor, value))
         return tensor
 
@@ -58,9 +60,11 @@ class _StandIns(TorchFunctionMode):
             return type(value)([self.meant_by(part) for part in value])
         if isinstance(value, Captured):
             return self.meant_by(value.array)
-        if not isinstance(value, Tensor) or value.dim() != len(_AXES) + 1 or value.shape[0] != 0:
+        if not isinstance(value, Tensor) or value.dim() <= 2 * len(_AXES) or 0 not in value.shape:
             return value
-        tensor, traced = self.pairs[value.shape[-1]]
+        if value.dim() % 2 == 0:  # Dynamo does not show an unpacking to a mode
+            raise self.pairs[0][1].tape.refusal(" unpacks a row under torch.compile; index it")
+        tensor, traced = self.pairs[value.shape[value.dim() // 2]]
         if value is tensor:
             return traced
         comptime(_require_abs)  # Dynamo does not show Python's abs() to a mode
@@ -76,6 +80,8 @@ class _StandIns(TorchFunctionMode):
         keywords = {key: self.meant_by(value) for key, value in (keywords or {}).items()}
         if tape_among(arguments, keywords) is None:
             return function(*arguments, **keywords)
+        if name == "__iter__":
+            return iter([self.stand_in(value) for value in OPERATIONS[name](*arguments)])
         if name in _AUGMENTED:
             function = getattr(Tensor, name.removesuffix("_"))
         elif getattr(function, "__module__", None) == "_operator":  # in a strict export

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +22,14 @@ from tileattn._functions.values import (
     kind_for,
     lift,
     scalar_of,
+    tape_among,
     tape_of,
 )
 
 Operation = Callable[..., Any]
+
+# What torch and NumPy call operands, in their order.
+_OPERAND_NAMES = ("input", "condition", "other", "exponent", "a_min", "a_max")
 
 
 def _named(names: str) -> Callable[[Operation], Operation]:
@@ -32,11 +37,31 @@ def _named(names: str) -> Callable[[Operation], Operation]:
 
     def offer(function: Operation) -> Operation:
         for name in names.split():
-            OPERATIONS[name] = function
-            setattr(Traced, name, function)
+            OPERATIONS[name] = function if name.startswith("__") else _with_keywords(name, function)
+            setattr(Traced, name, OPERATIONS[name])
         return function
 
     return offer
+
+
+def _with_keywords(name: str, function: Operation) -> Operation:
+    """Takes operands by keyword too, and names a keyword that `function` lacks."""
+    specification = inspect.getfullargspec(function)
+    known = (*specification.args, *specification.kwonlyargs, *_OPERAND_NAMES)
+    takes_any = specification.varkw is not None
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not keywords:
+            return function(*arguments)
+        for key in keywords:
+            if key not in known and not takes_any:
+                tape = tape_among(arguments, keywords)
+                assert tape is not None
+                raise tape.refusal(f" passes {key}= to {name}, which is unsupported")
+        operands = [keywords.pop(key) for key in _OPERAND_NAMES if key in keywords]
+        return function(*arguments, *operands, **keywords)
+
+    return call
 
 
 def _binary(operator: str, names: str, function: Operation) -> None:
@@ -282,15 +307,47 @@ _named("zeros_like")(lambda x, **keywords: _full_like(x, 0, **keywords))
 _named("new_ones")(lambda x, size, **keywords: _new_full(x, size, 1, **keywords))
 _named("new_zeros")(lambda x, size, **keywords: _new_full(x, size, 0, **keywords))
 _named("new_tensor")(_full_like)
-_named("__pos__ positive clone contiguous squeeze unsqueeze")(lambda x, *_, **__: x)
+_named("__pos__ positive clone contiguous")(lambda x, *_, **__: x)
 
-# Reductions of a captured row
+# Captured rows
+
+_named("squeeze")(lambda x, dim=None: lift(x.tape, x))
+
+
+@_named("unsqueeze")
+def _unsqueeze(x: Any, dim: int) -> Any:
+    if isinstance(lift(x.tape, x), Vector):
+        raise x.tape.refusal(" gives a row a second axis with unsqueeze; loop over its values")
+    return x
+
+
+@_named("embedding")
+def _embedding(
+    index: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    changes_gradient = padding_idx is not None or scale_grad_by_freq or sparse
+    if max_norm is not None or (changes_gradient and weight.requires_grad):
+        raise index.tape.refusal(
+            " uses an embedding with padding_idx, max_norm, scale_grad_by_freq or sparse; "
+            "index its weight instead"
+        )
+    return OPERATIONS["__getitem__"](weight, index)
+
+
+def _values_of(x: Any) -> list[Scalar]:
+    row = lift(x.tape, x)
+    return row.elements if isinstance(row, Vector) else [row]
 
 
 def _reduction(combine: Operation, prepare: Operation) -> Operation:
     def reduce(x: Any, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Any:
-        row = prepare(lift(x.tape, x))
-        values = row.elements if isinstance(row, Vector) else [row]
+        values = _values_of(prepare(x))
         while len(values) > 1:  # in pairs, because the core limits an expression's depth
             pairs = [combine(values[i - 1], values[i]) for i in range(1, len(values), 2)]
             values = pairs + values[2 * len(pairs) :]
@@ -315,4 +372,6 @@ _named("all")(_reduction(_minimum, lambda x: cast(x, BOOL)))
 _sum = _named("sum")(_reduction(_plus, _elementwise(lambda x: cast(x, _promoted(INT32, x)))))
 _named("min")(_extreme(_minimum, _named("amin")(_reduction(_minimum, lambda x: x))))
 _named("max")(_extreme(_maximum, _named("amax")(_reduction(_maximum, lambda x: x))))
-_named("__matmul__ dot")(lambda a, b: _sum(_times(a, b)))
+_named("mean")(lambda x, dim=None, keepdim=False, axis=None: _sum(x) / (x.shape or (1,))[0])
+_binary("matmul", "matmul dot", lambda a, b: _sum(_times(a, b)))
+_named("__iter__")(lambda x: iter(_values_of(x)))

@@ -13,6 +13,7 @@ from tileattn._functions.tape import Tape
 # The dtypes of the core's expressions, in the order of promotion.
 BOOL, INT32, INT64, FLOAT32 = KINDS = ("bool", "int32", "int64", "float32")
 
+_LONGEST_ROW = 256  # the launch arguments hold no more indices
 _OPERATIONS = "docs/programmable.md lists the operations, and a captured table can stand for others"
 
 
@@ -31,7 +32,6 @@ class Traced:
 
     tape: Tape
     kind: str
-    __hash__ = object.__hash__
 
     @classmethod
     def __torch_function__(
@@ -81,6 +81,20 @@ class Traced:
             "`if`, and minimum() or maximum() for min() or max(), from torch or NumPy"
         )
 
+    def __hash__(self) -> NoReturn:
+        raise self.tape.refusal(
+            " looks a traced value up in a set or a dict; index a tensor, or compare with =="
+        )
+
+    def __len__(self) -> NoReturn:
+        # With a length, torch would take a row that is an index for a tuple of indices.
+        raise self.tape.refusal(
+            " passes a traced value to len() or makes a tensor of it; use .shape or .to(dtype)"
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise self.tape.refusal(" assigns to a part of a traced value; use where or masked_fill")
+
     def __float__(self) -> NoReturn:
         raise self.tape.refusal(
             " passes a traced value to float() or to a function of `math`; use .float() or the "
@@ -125,8 +139,17 @@ class Vector(Traced):
     def __init__(self, tape: Tape, elements: list[Scalar]) -> None:
         self.tape, self.elements, self.kind = tape, elements, elements[0].kind
 
-    def __getitem__(self, index: int) -> Scalar:
-        return self.elements[index]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.elements),)
+
+    def __getitem__(self, index: Any) -> Scalar:
+        parts = [x for x in (index if isinstance(index, tuple) else (index,)) if x is not Ellipsis]
+        if len(parts) != 1 or not isinstance(parts[0], int):
+            raise self.tape.refusal(
+                " indexes a computed row with something other than an int; index the array first"
+            )
+        return self.elements[parts[0]]
 
 
 class Captured:
@@ -144,7 +167,7 @@ class Captured:
 
     def __getitem__(self, index: Any) -> Any:
         indices = index if isinstance(index, tuple) else (index,)
-        tape = tape_of(indices)
+        tape = tape_among(indices, {})
         if tape is not None:
             return Slice(tape, self.array, [None] * len(self.array.shape))[index]
         part = self.array[index]
@@ -167,11 +190,19 @@ class Slice(Traced):
         parts: list[Any] = []
         given = index if isinstance(index, tuple) else (index,)
         for part in given:
+            if part is None:
+                raise self.tape.refusal(" adds an axis to a captured array; add it beforehand")
             parts += [slice(None)] * (len(axes) - len(given) + 1) if part is Ellipsis else [part]
         if len(parts) > len(axes):
             shape = tuple(self.array.shape)
             raise self.tape.refusal(f" gives an array of shape {shape} too many indices")
         for axis, part in zip(axes, parts, strict=False):
+            if (
+                isinstance(part, int)
+                and not -self.array.shape[axis] <= part < self.array.shape[axis]
+            ):
+                text = f" has the index {part} for an axis of size {self.array.shape[axis]}"
+                raise self.tape.refusal(text, IndexError)
             if not isinstance(part, slice):
                 indices[axis] = scalar_of(self.tape, part)
             elif part.start is not None or part.stop is not None or part.step is not None:
@@ -231,6 +262,9 @@ def lift(tape: Tape, value: Any) -> Scalar | Vector:
         return lift(tape, value.item()) if is_number else _load(tape, value, [])
     if len(value.shape) > 1 or value.shape[0] == 0:
         raise tape.refusal(f" computes with an array of shape {tuple(value.shape)}; index it first")
+    if value.shape[0] > _LONGEST_ROW:  # at once, since Dynamo would take a minute to find out
+        text = f" computes with a row of {value.shape[0]} values; index it first"
+        raise tape.refusal(text, ValueError)
     row = value if isinstance(value, Slice) else Slice(tape, value, [None])
     elements = [row[index] for index in range(row.shape[0])]
     return elements[0] if len(elements) == 1 else Vector(tape, elements)

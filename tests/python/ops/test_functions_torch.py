@@ -137,6 +137,27 @@ def test_dynamo_follows_negations(is_exported):
     torch.testing.assert_close(traced(q), plain_attention(q, q, q, negations))
 
 
+def test_dynamo_follows_rows():
+    q, embedding = torch.randn(1, 24, 2, 8), torch.nn.Embedding(24, 2)
+
+    def score_mod(score, b, h, p, j):
+        row = embedding(j)
+        return score + row[h] / row.shape[-1] + sum(row)
+
+    def expected(score, b, h, p, j):
+        return score + embedding.weight[j, h] / 2 + embedding(j).sum(-1)
+
+    def attend(q):
+        return tileattn.attention(q, q, q, score_mod=score_mod)
+
+    outs = (
+        torch.compile(attend, fullgraph=True, backend="eager")(q),
+        plain_attention(q, q, q, expected),
+    )
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), embedding.weight) for out in outs))
+
+
 def test_a_compiled_refusal_keeps_its_message():
     def attend(q):
         return tileattn.attention(q, q, q, score_mod=lambda score, *_: score.lgamma())
