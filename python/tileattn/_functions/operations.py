@@ -16,6 +16,7 @@ from tileattn._functions.values import (
     OPERATIONS,
     Captured,
     Scalar,
+    Slice,
     Traced,
     Vector,
     emit,
@@ -283,6 +284,19 @@ def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
         if "complex" in kind:
             raise x.tape.refusal(f" casts to {kind}, but a function has real numbers only")
     return x
+
+
+@_named("detach")
+def _detach(x: Any) -> Any:
+    if isinstance(x, Slice):
+        return Slice(x.tape, x.array.detach(), x.indices)
+    return _each(lambda y: _without_derivative(y) if y.requires_grad else y, x)
+
+
+def _without_derivative(x: Scalar) -> Any:
+    """`floor` has none, and changes no float that is first scaled to a whole number."""
+    y: Any = Scalar(x.tape, x.place, x.kind)
+    return _choose(y.abs() < 2.0**23, (y * 2.0**100).floor() * 2.0**-100, y.floor())
 
 
 @_named("full_like")

@@ -34,6 +34,7 @@ class Tape:
         self.integers: list[int] = []
         self.reals: list[float] = []
         self.arrays: list[Any] = []
+        self.has_gradients = False  # whether autograd records the call
 
     def add(self, instruction: str) -> int:
         place = len(self.instructions)

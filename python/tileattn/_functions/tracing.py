@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,9 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
     tape = Tape("score_mod", like)
     if not callable(score_mod):
         raise wrong_type("score_mod", score_mod, "a function of (score, b, h, p, j) or None")
-    result = _result_of(score_mod, tape, Scalar(tape, tape.add("score"), FLOAT32))
+    tape.has_gradients = hasattr(like, "requires_grad") and sys.modules["torch"].is_grad_enabled()
+    score = Scalar(tape, tape.add("score"), FLOAT32, tape.has_gradients)
+    result = _result_of(score_mod, tape, score)
     # Booleans are left for the core to refuse, since they were surely meant as a mask.
     trace = tape.finish(result.place if result.kind == BOOL else cast(result, FLOAT32).place)
     # On a GPU a CPU's 0-d tensor is read as a number, which would have no gradient.

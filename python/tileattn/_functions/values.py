@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from tileattn._arguments import kind_of
 from tileattn._functions.custom_ops import implementation_of
-from tileattn._functions.tape import Tape
+from tileattn._functions.tape import Tape, is_compiling
 
 # The dtypes of the core's expressions, in the order of promotion.
 BOOL, INT32, INT64, FLOAT32 = KINDS = ("bool", "int32", "int64", "float32")
@@ -123,8 +123,8 @@ class Scalar(Traced):
     shape = ()
     ndim = 0
 
-    def __init__(self, tape: Tape, place: int, kind: str) -> None:
-        self.tape, self.place, self.kind = tape, place, kind
+    def __init__(self, tape: Tape, place: int, kind: str, requires_grad: bool = False) -> None:
+        self.tape, self.place, self.kind, self.requires_grad = tape, place, kind, requires_grad
 
     def __getitem__(self, index: Any) -> Scalar:
         for part in index if isinstance(index, tuple) else (index,):
@@ -232,10 +232,22 @@ def tape_among(arguments: Sequence[Any], keywords: dict[str, Any]) -> Tape | Non
 
 
 def emit(word: str, kind: str, *operands: Scalar) -> Scalar:
-    tape = operands[0].tape
+    tape, requires_grad = operands[0].tape, False
     for operand in operands:
         word = f"{word} {operand.place}"
-    return Scalar(tape, tape.add(word), kind)
+        requires_grad = requires_grad or operand.requires_grad
+    return _result(tape, word, kind, requires_grad)
+
+
+def _result(tape: Tape, instruction: str, kind: str, requires_grad: bool) -> Scalar:
+    result = Scalar(tape, tape.add(instruction), kind, requires_grad and kind == FLOAT32)
+    return result.detach() if result.requires_grad and _is_under_no_grad() else result
+
+
+def _is_under_no_grad() -> bool:
+    """An autograd.Function's forward is not. It has both modes off, or under Dynamo neither."""
+    torch = sys.modules["torch"]
+    return not torch.is_grad_enabled() and (is_compiling() or torch._C._is_fwd_grad_enabled())
 
 
 def lift(tape: Tape, value: Any) -> Scalar | Vector:
@@ -285,7 +297,8 @@ def _load(tape: Tape, array: Any, indices: list[Scalar]) -> Scalar:
     if kind not in KINDS:
         raise tape.refusal(f" captures an array of dtype {kind}, but it must hold real numbers")
     words = [f"load {tape.place_of(array)}", *[f"{index.place}" for index in indices]]
-    return Scalar(tape, tape.add(" ".join(words)), kind)
+    is_learned = tape.has_gradients and getattr(array, "requires_grad", False)
+    return _result(tape, " ".join(words), kind, is_learned)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}

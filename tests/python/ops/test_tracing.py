@@ -103,6 +103,31 @@ def test_small_values_keep_their_digits(expression):
     test_an_operation_of_torch(expression)
 
 
+class Bend(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.sin() * 2
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_only_detach_and_no_grad_stop_a_gradient(is_compiled):
+    scores, table = inputs = SCORES.clone().requires_grad_(), SCORES.sin().requires_grad_()
+
+    def function(x, p, bent=Bend.apply):
+        with torch.no_grad():
+            frozen = x * table[p]
+        large = (x * 1e30).detach() * 1e-30
+        return frozen * x + (x / 3).detach() * table[p] + table[p].detach() * large + bent(x)
+
+    attend = through_attention
+    if is_compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="eager")
+    actual = attend(function, scores, torch.ones(1, 1, 1, 1))
+    expected = scores + function(scores, POSITIONS, lambda x: x.sin() * 2)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected)))
+
+
 def test_a_custom_operator_is_traced_through_its_implementation():
     actual = through_attention(lambda x, p: bend(x), SCORES, torch.ones(1, 1, 1, 1))
     torch.testing.assert_close(actual, SCORES + bend(SCORES))
