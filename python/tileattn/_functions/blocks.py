@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from tileattn._arguments import as_int, refusal, wrong_type
 from tileattn._functions.tape import Trace
@@ -37,6 +37,7 @@ class BlockMask:
     ) -> None:
         self.keep, self.full, self.BLOCK_SIZE, self.mask_mod = keep, full, block_size, mask_mod
         self.seq_lengths, self.q_offset = seq_lengths, q_offset
+        self._asked_size = block_size  # create_block_mask may be asked for another
 
     @staticmethod
     def from_blocks(keep: Any, block_size: int | Sequence[int]) -> BlockMask:
@@ -79,11 +80,42 @@ class BlockMask:
 
     def to(self, device: Any) -> BlockMask:
         """With its torch tensors on that device. Those that mask_mod captures do not move."""
-        keep = self.keep.to(device)
-        full = keep if self.full is self.keep else self.full.to(device)
-        return BlockMask(
+        return self._with_tables(lambda table: table.to(device))
+
+    def __getitem__(self, index: Any) -> BlockMask:
+        """Picks sequences, heads and blocks of queries, and keeps all axes.
+
+        As in PyTorch, set the result's ``mask_mod`` and ``seq_lengths`` for the picked part.
+        """
+        parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) > 3 or any(part is None or part is Ellipsis for part in parts):
+            raise IndexError("a BlockMask takes an index for batch, heads and query blocks at most")
+        if len(parts) == 3 and self._asked_size[0] != self.BLOCK_SIZE[0]:
+            raise IndexError(
+                f"this BlockMask has blocks of {self.BLOCK_SIZE[0]} queries, not the BLOCK_SIZE "
+                "that was asked for; to pick blocks, leave that out or use PyTorch's mask"
+            )
+        mask = self._with_tables(lambda table: _picked(table, parts))
+        mask.mask_mod = None if self.mask_mod is None else _unset_mask_mod
+        return mask
+
+    def _adjust(self, seq_q: int, seq_k: int) -> BlockMask:
+        """For the first queries and keys. PyTorch's errors recommend it by this name."""
+        if seq_q > self.shape[2] or seq_k > self.shape[3]:
+            raise ValueError(f"a BlockMask of shape {self.shape} cannot grow to {(seq_q, seq_k)}")
+        rows, columns = -(-seq_q // self.BLOCK_SIZE[0]), -(-seq_k // self.BLOCK_SIZE[1])
+        mask = self._with_tables(lambda table: table[:, :, :rows, :columns])
+        mask.seq_lengths = seq_q, seq_k
+        return mask
+
+    def _with_tables(self, change: Callable[[Any], Any]) -> BlockMask:
+        keep = change(self.keep)
+        full = keep if self.full is self.keep else change(self.full)
+        mask = BlockMask(
             keep, full, self.BLOCK_SIZE, self.mask_mod, self.seq_lengths, self.q_offset
         )
+        mask._asked_size = self._asked_size
+        return mask
 
     def __repr__(self) -> str:
         """With a picture of the first sequence's first head. It waits for the device."""
@@ -109,6 +141,23 @@ def trace_blocks(mask: BlockMask, like: Any) -> Trace:
         else trace_mask("block_mask", mask.mask_mod, like)
     )
     return Trace(code, [*integers, *mask.BLOCK_SIZE], reals, [*arrays, mask.keep, mask.full])
+
+
+def _picked(table: Any, parts: Sequence[Any]) -> Any:
+    for axis, part in enumerate(parts):
+        before = (slice(None),) * axis
+        table = table[(*before, part)]
+        if len(table.shape) < 4:
+            table = table[(*before, None)]
+    return table
+
+
+def _unset_mask_mod(*indices: Any) -> NoReturn:
+    """The old function would get indices that count from the start of the picked part."""
+    raise ValueError(
+        "block_mask was indexed, so set its mask_mod to a function of the part's own indices, "
+        "such as lambda b, h, p, j: whole.mask_mod(b, h, p + offset, j)"
+    )
 
 
 def _picture(keep: Any, full: Any) -> list[str]:

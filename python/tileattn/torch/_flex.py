@@ -87,8 +87,10 @@ def create_block_mask(
 
     The arguments from ``BLOCK_SIZE`` on tune PyTorch's kernels, and change nothing here.
     """
-    as_block_size("BLOCK_SIZE", BLOCK_SIZE)
+    size = as_block_size("BLOCK_SIZE", BLOCK_SIZE)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     like = torch.empty(0, device=device)
-    return classify_blocks(mask_mod, B, H, Q_LEN, KV_LEN, like=like, q_offset=0)
+    mask = classify_blocks(mask_mod, B, H, Q_LEN, KV_LEN, like=like, q_offset=0)
+    mask._asked_size = size
+    return mask

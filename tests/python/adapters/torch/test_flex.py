@@ -82,6 +82,41 @@ def test_our_block_mask_has_the_attributes_of_pytorchs():
     assert own.sparsity() == pytest.approx(100 * (original.to_dense() == 0).double().mean().item())
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_decoding_with_a_row_of_blocks(is_compiled):
+    q, k, v, table = (tensor.detach() for tensor in make_inputs())
+    whole = ours.create_block_mask(is_kept, 2, 2, SEQ_Q, SEQ_K, "cpu")
+
+    def decode(position):
+        mask = whole[:, :, position // whole.BLOCK_SIZE[0]]
+        mask.mask_mod = lambda b, h, i, j: whole.mask_mod(b, h, i + position[0], j)
+        mask.seq_lengths = 1, SEQ_K
+        return ours.flex_attention(q[:, :, position], k, v, block_mask=mask)
+
+    if is_compiled:
+        decode = torch.compile(decode, fullgraph=True, backend="aot_eager")
+    expected, _ = plain(q, k, v, 0 * table, is_kept)
+    for position in torch.tensor([[5], [140]]):
+        torch.testing.assert_close(decode(position), expected[:, :, position])
+
+
+def test_parts_of_our_block_mask():
+    q, k, v, table = inputs = make_inputs()
+    large = ours.create_block_mask(is_kept, 2, 2, 400, 400, "cpu", BLOCK_SIZE=64)
+    mask = large._adjust(SEQ_Q, SEQ_K)
+    assert_like_plain(ours.flex_attention, inputs, mask)
+    last = mask[-1]
+    with pytest.raises(ValueError, match="set its mask_mod"):
+        ours.flex_attention(q[1:], k[1:], v[1:], block_mask=last)
+    last.mask_mod = lambda b, h, i, j: is_kept(b + 1, h, i, j)
+    out = ours.flex_attention(q[1:], k[1:], v[1:], block_mask=last)
+    torch.testing.assert_close(out, plain(q, k, v, 0 * table, is_kept)[0][1:])
+    with pytest.raises(IndexError, match="not the BLOCK_SIZE that was asked for"):
+        mask[:, :, 1]
+    with pytest.raises(ValueError, match="cannot grow"):
+        mask._adjust(SEQ_Q + 1, SEQ_K)
+
+
 def listed_mask():
     """Blocks of 128 by 64. Past its count a list holds garbage."""
     partial, full = torch.tensor([[1, 9], [4, 0]]).int(), torch.tensor([[3, -7], [2, 99]]).int()
