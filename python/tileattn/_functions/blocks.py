@@ -133,13 +133,16 @@ def as_block_size(name: str, size: int | Sequence[int]) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
-def trace_blocks(mask: BlockMask, like: Any) -> Trace:
-    """That of its function, if any, with the size of a block and the two tables at the end."""
-    code, integers, reals, arrays = (
-        Trace("", [], [], [])
-        if mask.mask_mod is None
-        else trace_mask("block_mask", mask.mask_mod, like)
-    )
+def trace_function(mask: BlockMask, like: Any) -> Trace:
+    """Empty if it has none."""
+    if mask.mask_mod is None:
+        return Trace("", [], [], [])
+    return trace_mask("block_mask", mask.mask_mod, like)
+
+
+def with_tables(function: Trace, mask: BlockMask) -> Trace:
+    """A BlockMask's trace has the size of a block and the two tables at the end."""
+    code, integers, reals, arrays = function
     return Trace(code, [*integers, *mask.BLOCK_SIZE], reals, [*arrays, mask.keep, mask.full])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -66,6 +67,25 @@ class Tape:
     def refusal(self, text: str, kind: type[Exception] = TypeError) -> Exception:
         # Dynamo cannot give an error its parts, and would report that in place of the message.
         return kind(self.name + text) if is_compiling() else refusal(kind, self.name, text)
+
+
+def reads_index(code: str, word: str) -> bool:
+    """Whether an instruction takes the index that `word` gives, such as "head"."""
+    return word in _words_read(code)
+
+
+# As torch.compiler.assume_constant_result would mark it, but without importing Dynamo.
+reads_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.lru_cache
+def _words_read(code: str) -> set[str]:
+    instructions = [instruction.split() for instruction in code.split(";")]
+    return {
+        instructions[int(place)][0]
+        for word, *places in instructions
+        for place in (places[1:] if word in ("integer", "real", "load") else places)
+    }
 
 
 def is_compiling() -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tileattn._arguments import refusal, wrong_type
-from tileattn._functions.blocks import BlockMask, trace_blocks
-from tileattn._functions.tape import Trace
+from tileattn._functions.blocks import BlockMask, trace_function, with_tables
+from tileattn._functions.tape import Trace, reads_index
 from tileattn._functions.tracing import trace_mask, trace_score
 from tileattn._ops.call import DENSE, PACKED, Call
 
@@ -25,12 +25,27 @@ def with_traces(call: Call) -> Call:
         if not isinstance(block_mask, BlockMask):
             raise wrong_type("block_mask", block_mask, "a tileattn.BlockMask or None")
         _check_fits(block_mask, call)
-        traces["block_mask"] = trace_blocks(block_mask, call.q)
+        function = trace_function(block_mask, call.q)
+        if mask_mod is None and _outgrows_tables(function, block_mask, call):
+            traces |= {"mask_mod": function, "block_mask": None}
+        else:
+            traces["block_mask"] = with_tables(function, block_mask)
     return call._replace(**traces)
 
 
 def _is_untraced(function: object) -> bool:
     return function is not None and not isinstance(function, Trace)
+
+
+def _outgrows_tables(function: Trace, mask: BlockMask, call: Call) -> bool:
+    """Whether tables worked out for one sequence or head would serve others that may differ."""
+    if mask.q_offset is None or mask.mask_mod is None or len(call.q.shape) < 3:
+        return False  # tables that were given decide
+    batch, heads = mask.keep.shape[:2]
+    has_more_sequences = batch == 1 and (len(call.q.shape) == 3 or call.q.shape[0] != 1)
+    if has_more_sequences and reads_index(function.code, "batch"):
+        return True
+    return bool(heads == 1 and call.q.shape[-2] != 1 and reads_index(function.code, "head"))
 
 
 def _check_fits(mask: BlockMask, call: Call) -> None:

@@ -69,6 +69,15 @@ def test_results_and_gradients(maker, kv_batch, kv_heads):
     assert_like_plain(ours.flex_attention, make_inputs(kv_batch, kv_heads), mask)
 
 
+@pytest.mark.parametrize(("batch", "heads"), [(None, 2), (2, None)])
+def test_a_mask_for_one_sequence_or_head_follows_its_function_in_the_others(batch, heads):
+    def kept(b, h, q_idx, kv_idx):
+        return kv_idx < 128 + 100 * b - 70 * h
+
+    mask = ours.create_block_mask(kept, batch, heads, SEQ_Q, SEQ_K, "cpu")
+    assert_like_plain(ours.flex_attention, make_inputs(), mask, kept)
+
+
 def test_our_block_mask_has_the_attributes_of_pytorchs():
     own, original = (
         x.create_block_mask(is_kept, None, 2, SEQ_Q, SEQ_K, "cpu") for x in (ours, theirs)
