@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from typing import Any, SupportsIndex
 
 from tileattn import _core
 from tileattn._arguments import as_int, refusal
 from tileattn._functions.blocks import BlockMask
+from tileattn._functions.tape import is_compiling
 from tileattn._functions.tracing import MaskMod, trace_mask
 from tileattn._ops.call import Classify, Signature
 from tileattn._ops.dispatch import Operation, dispatch
@@ -42,8 +45,18 @@ def block_mask(
     lengths = _as_size("seq_q", seq_q), _as_size("seq_k", seq_k)
     offset = lengths[1] - lengths[0] if q_offset is None else _as_integer("q_offset", q_offset)
     trace = trace_mask("mask_mod", mask_mod, like)
-    keep, full = dispatch(_CLASSIFY, like, (like, sequences, head_count, *lengths, offset, trace))
+    request = like, sequences, head_count, *lengths, offset, trace
+    with _outside_inference_mode():
+        keep, full = dispatch(_CLASSIFY, like, request)
     return BlockMask(keep, full, _core.BLOCK_SIZE, mask_mod, lengths, offset)
+
+
+def _outside_inference_mode() -> Any:
+    """A mask that is cached during an evaluation may later be saved for a backward."""
+    torch = sys.modules.get("torch")
+    if torch is None or is_compiling() or not torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(False)
 
 
 def _as_integer(name: str, value: Any) -> Any:

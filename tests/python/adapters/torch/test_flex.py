@@ -78,6 +78,12 @@ def test_a_mask_for_one_sequence_or_head_follows_its_function_in_the_others(batc
     assert_like_plain(ours.flex_attention, make_inputs(), mask, kept)
 
 
+def test_a_mask_from_an_evaluation_serves_training():
+    with torch.inference_mode():
+        mask = ours.create_block_mask(is_kept, 2, 2, SEQ_Q, SEQ_K, "cpu")
+    assert_like_plain(ours.flex_attention, make_inputs(), mask)
+
+
 def test_our_block_mask_has_the_attributes_of_pytorchs():
     own, original = (
         x.create_block_mask(is_kept, None, 2, SEQ_Q, SEQ_K, "cpu") for x in (ours, theirs)
