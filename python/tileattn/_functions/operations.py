@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,16 +16,21 @@ from tileattn._functions.values import (
     OPERATIONS,
     Captured,
     Scalar,
+    Slice,
     Traced,
     Vector,
     emit,
     kind_for,
     lift,
     scalar_of,
+    tape_among,
     tape_of,
 )
 
 Operation = Callable[..., Any]
+
+# What torch and NumPy call operands, in their order.
+_OPERAND_NAMES = ("input", "condition", "other", "exponent", "a_min", "a_max")
 
 
 def _named(names: str) -> Callable[[Operation], Operation]:
@@ -32,11 +38,31 @@ def _named(names: str) -> Callable[[Operation], Operation]:
 
     def offer(function: Operation) -> Operation:
         for name in names.split():
-            OPERATIONS[name] = function
-            setattr(Traced, name, function)
+            OPERATIONS[name] = function if name.startswith("__") else _with_keywords(name, function)
+            setattr(Traced, name, OPERATIONS[name])
         return function
 
     return offer
+
+
+def _with_keywords(name: str, function: Operation) -> Operation:
+    """Takes operands by keyword too, and names a keyword that `function` lacks."""
+    specification = inspect.getfullargspec(function)
+    known = (*specification.args, *specification.kwonlyargs, *_OPERAND_NAMES)
+    takes_any = specification.varkw is not None
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not keywords:
+            return function(*arguments)
+        for key in keywords:
+            if key not in known and not takes_any:
+                tape = tape_among(arguments, keywords)
+                assert tape is not None
+                raise tape.refusal(f" passes {key}= to {name}, which is unsupported")
+        operands = [keywords.pop(key) for key in _OPERAND_NAMES if key in keywords]
+        return function(*arguments, *operands, **keywords)
+
+    return call
 
 
 def _binary(operator: str, names: str, function: Operation) -> None:
@@ -115,6 +141,14 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return _floor_over(a, b) if rounding_mode == "floor" else _each(_truncated_quotient, a, b)
 
 
+@_named("fmod")
+@_elementwise
+def _fmod(a: Any, b: Any) -> Any:
+    """From the exact remainder, since a rounded quotient may be off by one."""
+    size = _choose(a < 0, -a, a) % abs(b)
+    return _choose(a < 0, -size, size)
+
+
 _binary("add", "add", _add)
 _binary("sub", "sub subtract", _subtract)
 _binary("mul", "mul multiply", _times)
@@ -129,10 +163,9 @@ _binary("lshift", "bitwise_left_shift left_shift", _core("shift_left", INT32))
 _binary("rshift", "bitwise_right_shift right_shift", _core("shift_right", INT32))
 _binary("divmod", "divmod", lambda a, b: (a // b, a % b))
 _named("__rdiv__")(lambda a, b: _over(b, a))
-_named("fmod")(_elementwise(lambda a, b: a - b * _truncated_quotient(a, b)))
 _named("__neg__ neg negative")(_core("negate", INT32))
 _named("__abs__ abs absolute fabs")(_core("abs", INT32))
-_named("__invert__ bitwise_not invert")(_core("invert", BOOL))
+_invert = _named("__invert__ bitwise_not invert")(_core("invert", BOOL))  # Dynamo cannot trace ~
 _named("minimum")(_minimum)
 _named("maximum")(_maximum)
 _named("square")(lambda x: x**2)
@@ -146,12 +179,12 @@ _named("__le__ le less_equal")(_less_equal)
 _named("__gt__ gt greater")(lambda a, b: _less(b, a))
 _named("__ge__ ge greater_equal")(lambda a, b: _less_equal(b, a))
 _named("__eq__ eq equal")(_equal)
-_named("__ne__ ne not_equal")(lambda a, b: ~_equal(a, b))
+_named("__ne__ ne not_equal")(lambda a, b: _invert(_equal(a, b)))
 _named("logical_and")(_elementwise(lambda a, b: cast(a, BOOL) & cast(b, BOOL)))
 _named("logical_or")(_elementwise(lambda a, b: cast(a, BOOL) | cast(b, BOOL)))
 _named("logical_xor")(_elementwise(lambda a, b: cast(a, BOOL) ^ cast(b, BOOL)))
-_named("logical_not")(lambda x: ~cast(x, BOOL))
-_named("isnan")(lambda x: ~_equal(x, x))
+_named("logical_not")(lambda x: _invert(cast(x, BOOL)))
+_named("isnan")(lambda x: _invert(_equal(x, x)))
 _named("isinf")(lambda x: _equal(abs(x), math.inf))
 _named("isfinite")(lambda x: _less(abs(x), math.inf))
 _named("where")(lambda x, condition, other: _choose(condition, x, other))  # the method
@@ -184,13 +217,20 @@ _named("trunc fix")(lambda x: _choose(x < 0, x.ceil(), x.floor()))
 _named("expit")(lambda x: x.sigmoid())
 _named("rsqrt")(lambda x: 1 / x.sqrt())
 _named("log10")(lambda x: x.log2() * math.log10(2))
-_named("log1p")(lambda x: (1 + x).log())
-_named("expm1")(lambda x: x.exp() - 1)
+_named("log1p")(lambda x: _near_zero(x, (-1 / 2, 1 / 3, -1 / 4), (1 + x).log()))
+_named("expm1")(lambda x: _near_zero(x, (1 / 2, 1 / 6, 1 / 24), x.exp() - 1))
 _named("erfc")(lambda x: 1 - x.erf())
 _named("tan")(lambda x: x.sin() / x.cos())
 _named("relu")(lambda x, inplace=False: _choose(x <= 0, 0, x))
 _named("silu")(lambda x, inplace=False: x * x.sigmoid())
 _named("log_sigmoid")(lambda x: -_softplus(-x))
+
+
+def _near_zero(x: Any, series: tuple[float, float, float], elsewhere: Any) -> Any:
+    """Where a sum with 1 would lose the digits of x, these coefficients of x², x³ and x⁴ serve."""
+    is_small = abs(x) < 1 / 32
+    y = _choose(is_small, x, 0)  # an overflow would reach the derivative
+    return _choose(is_small, y + y * y * (series[0] + y * (series[1] + y * series[2])), elsewhere)
 
 
 @_named("__round__ round rint")
@@ -236,12 +276,27 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
     """A target is a dtype, an array that has one, or a device, which changes nothing."""
     for target in targets if dtype is None else (dtype,):
+        if "Tensor" in (target if isinstance(target, str) else getattr(target, "__name__", "")):
+            raise x.tape.refusal(" casts to a type of tensor; pass a dtype, such as torch.int64")
         kind = kind_for(target if isinstance(target, type) else getattr(target, "dtype", target))
         if kind in KINDS:
             return cast(x, kind)
         if "complex" in kind:
             raise x.tape.refusal(f" casts to {kind}, but a function has real numbers only")
     return x
+
+
+@_named("detach")
+def _detach(x: Any) -> Any:
+    if isinstance(x, Slice):
+        return Slice(x.tape, x.array.detach(), x.indices)
+    return _each(lambda y: _without_derivative(y) if y.requires_grad else y, x)
+
+
+def _without_derivative(x: Scalar) -> Any:
+    """`floor` has none, and changes no float that is first scaled to a whole number."""
+    y: Any = Scalar(x.tape, x.place, x.kind)
+    return _choose(y.abs() < 2.0**23, (y * 2.0**100).floor() * 2.0**-100, y.floor())
 
 
 @_named("full_like")
@@ -266,15 +321,47 @@ _named("zeros_like")(lambda x, **keywords: _full_like(x, 0, **keywords))
 _named("new_ones")(lambda x, size, **keywords: _new_full(x, size, 1, **keywords))
 _named("new_zeros")(lambda x, size, **keywords: _new_full(x, size, 0, **keywords))
 _named("new_tensor")(_full_like)
-_named("__pos__ positive clone contiguous squeeze unsqueeze")(lambda x, *_, **__: x)
+_named("__pos__ positive clone contiguous")(lambda x, *_, **__: x)
 
-# Reductions of a captured row
+# Captured rows
+
+_named("squeeze")(lambda x, dim=None: lift(x.tape, x))
+
+
+@_named("unsqueeze")
+def _unsqueeze(x: Any, dim: int) -> Any:
+    if isinstance(lift(x.tape, x), Vector):
+        raise x.tape.refusal(" gives a row a second axis with unsqueeze; loop over its values")
+    return x
+
+
+@_named("embedding")
+def _embedding(
+    index: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    changes_gradient = padding_idx is not None or scale_grad_by_freq or sparse
+    if max_norm is not None or (changes_gradient and weight.requires_grad):
+        raise index.tape.refusal(
+            " uses an embedding with padding_idx, max_norm, scale_grad_by_freq or sparse; "
+            "index its weight instead"
+        )
+    return OPERATIONS["__getitem__"](weight, index)
+
+
+def _values_of(x: Any) -> list[Scalar]:
+    row = lift(x.tape, x)
+    return row.elements if isinstance(row, Vector) else [row]
 
 
 def _reduction(combine: Operation, prepare: Operation) -> Operation:
     def reduce(x: Any, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Any:
-        row = prepare(lift(x.tape, x))
-        values = row.elements if isinstance(row, Vector) else [row]
+        values = _values_of(prepare(x))
         while len(values) > 1:  # in pairs, because the core limits an expression's depth
             pairs = [combine(values[i - 1], values[i]) for i in range(1, len(values), 2)]
             values = pairs + values[2 * len(pairs) :]
@@ -299,4 +386,6 @@ _named("all")(_reduction(_minimum, lambda x: cast(x, BOOL)))
 _sum = _named("sum")(_reduction(_plus, _elementwise(lambda x: cast(x, _promoted(INT32, x)))))
 _named("min")(_extreme(_minimum, _named("amin")(_reduction(_minimum, lambda x: x))))
 _named("max")(_extreme(_maximum, _named("amax")(_reduction(_maximum, lambda x: x))))
-_named("__matmul__ dot")(lambda a, b: _sum(_times(a, b)))
+_named("mean")(lambda x, dim=None, keepdim=False, axis=None: _sum(x) / (x.shape or (1,))[0])
+_binary("matmul", "matmul dot", lambda a, b: _sum(_times(a, b)))
+_named("__iter__")(lambda x: iter(_values_of(x)))

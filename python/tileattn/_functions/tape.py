@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,12 +35,13 @@ class Tape:
         self.integers: list[int] = []
         self.reals: list[float] = []
         self.arrays: list[Any] = []
+        self.has_gradients = False  # whether autograd records the call
 
     def add(self, instruction: str) -> int:
         place = len(self.instructions)
         if place == _MOST_INSTRUCTIONS:
             text = f" has more than {place} operations; look its values up in a captured table"
-            raise refusal(ValueError, self.name, text)
+            raise self.refusal(text, ValueError)
         self.instructions.append(instruction)
         return place
 
@@ -61,5 +64,30 @@ class Tape:
         code = ";".join([*self.instructions, f"return {result}"])
         return Trace(code, self.integers, self.reals, self.arrays)
 
-    def refusal(self, text: str) -> TypeError:
-        return refusal(TypeError, self.name, text)
+    def refusal(self, text: str, kind: type[Exception] = TypeError) -> Exception:
+        # Dynamo cannot give an error its parts, and would report that in place of the message.
+        return kind(self.name + text) if is_compiling() else refusal(kind, self.name, text)
+
+
+def reads_index(code: str, word: str) -> bool:
+    """Whether an instruction takes the index that `word` gives, such as "head"."""
+    return word in _words_read(code)
+
+
+# As torch.compiler.assume_constant_result would mark it, but without importing Dynamo.
+reads_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.lru_cache
+def _words_read(code: str) -> set[str]:
+    instructions = [instruction.split() for instruction in code.split(";")]
+    return {
+        instructions[int(place)][0]
+        for word, *places in instructions
+        for place in (places[1:] if word in ("integer", "real", "load") else places)
+    }
+
+
+def is_compiling() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and bool(compiler.is_dynamo_compiling())

@@ -8,7 +8,7 @@ from typing import Any
 
 from tileattn._arguments import wrong_type
 from tileattn._functions.operations import cast
-from tileattn._functions.tape import Tape, Trace
+from tileattn._functions.tape import Tape, Trace, is_compiling
 from tileattn._functions.values import BOOL, FLOAT32, INT32, Captured, Scalar, scalar_of
 
 # The values that they get, and return, are not of any framework's type.
@@ -38,7 +38,9 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
     tape = Tape("score_mod", like)
     if not callable(score_mod):
         raise wrong_type("score_mod", score_mod, "a function of (score, b, h, p, j) or None")
-    result = _result_of(score_mod, tape, Scalar(tape, tape.add("score"), FLOAT32))
+    tape.has_gradients = hasattr(like, "requires_grad") and sys.modules["torch"].is_grad_enabled()
+    score = Scalar(tape, tape.add("score"), FLOAT32, tape.has_gradients)
+    result = _result_of(score_mod, tape, score)
     # Booleans are left for the core to refuse, since they were surely meant as a mask.
     trace = tape.finish(result.place if result.kind == BOOL else cast(result, FLOAT32).place)
     # On a GPU a CPU's 0-d tensor is read as a number, which would have no gradient.
@@ -48,8 +50,7 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
 
 def _result_of(function: Callable[..., Any], tape: Tape, *score: Scalar) -> Scalar:
     indices = [Scalar(tape, tape.add(word), INT32) for word in ("batch", "head", "position", "key")]
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is None or not compiler.is_dynamo_compiling():
+    if not is_compiling():
         return scalar_of(tape, function(*score, *indices))
     from tileattn._functions.dynamo import call_with_tensors
 

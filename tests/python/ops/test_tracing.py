@@ -77,6 +77,9 @@ def through_attention(function, scores, ones):
         "row[p % 3] + grid[p, 1] + grid[p][p % 3] + grid[row[p % 3], -1] + grid[..., p % 3][2]",
         "(row == p).any() + 2 * (grid[p] > 0).all(-1) + grid[p].sum() + grid[p].amax() * x",
         "torch.dot(grid[p], grid[p - 1 + (p < 0)]) + (row * (x + 0.1)).min()",
+        "sum(grid[p]) * x + grid[p].mean(-1) + row.float() @ grid[p] + (grid[p] * x)[..., 1]",
+        "F.embedding(p + 12, grid)[p % 3] + (grid[p] * 2).shape[0] * x",
+        "torch.tanh(input=x) + x.pow(exponent=2) + torch.add(x, other=p, alpha=2)",
     ],
 )
 def test_an_operation_of_torch(expression):
@@ -85,6 +88,44 @@ def test_an_operation_of_torch(expression):
     expected = torch.stack([x + function(x, p) for x, p in zip(scores, POSITIONS, strict=True)])
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), scores) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(x * 1e-6).log1p() * 1e6 + (x / 64).log1p() * 64 + (x.abs() * 1e30 + 1).log1p()",
+        "(x * 1e-6).expm1() * 1e6 + (x / 64).expm1() * 64",
+        "F.softplus(x - 18).log() + F.logsigmoid(x + 15) * 1e6",
+        "p.float().fmod(0.1) * 10 + x.fmod(math.inf) + x.fmod(-0.75)",
+    ],
+)
+def test_small_values_keep_their_digits(expression):
+    test_an_operation_of_torch(expression)
+
+
+class Bend(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.sin() * 2
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_only_detach_and_no_grad_stop_a_gradient(is_compiled):
+    scores, table = inputs = SCORES.clone().requires_grad_(), SCORES.sin().requires_grad_()
+
+    def function(x, p, bent=Bend.apply):
+        with torch.no_grad():
+            frozen = x * table[p]
+        large = (x * 1e30).detach() * 1e-30
+        return frozen * x + (x / 3).detach() * table[p] + table[p].detach() * large + bent(x)
+
+    attend = through_attention
+    if is_compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="eager")
+    actual = attend(function, scores, torch.ones(1, 1, 1, 1))
+    expected = scores + function(scores, POSITIONS, lambda x: x.sin() * 2)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected)))
 
 
 def test_a_custom_operator_is_traced_through_its_implementation():
@@ -130,7 +171,17 @@ def test_an_operation_of_numpy(expression):
         ("grid * x", TypeError, r"shape \(24, 3\); index it first"),
         ("grid[p, 0, 0]", TypeError, "too many indices"),
         ("grid[p, 1:]", TypeError, "slice the array first"),
+        ("grid[p, 3]", IndexError, "index 3 for an axis of size 3"),
+        ("grid[p, None]", TypeError, "adds an axis"),
+        ("(grid[p] * 2)[p]", TypeError, "index the array first"),
+        ("(grid[p].unsqueeze(-1) == row).any()", TypeError, "second axis"),
+        ("(torch.arange(2000) == p).any()", ValueError, "a row of 2000 values"),
+        ("F.embedding(p, grid, max_norm=1.0)", TypeError, "index its weight"),
+        ("x.round(decimals=1)", TypeError, "passes decimals= to round"),
+        ("torch.tensor(p)", TypeError, "makes a tensor of it"),
+        ("p in {1, 2}", TypeError, "in a set or a dict"),
         ("row[x]", TypeError, "must be an integer"),
+        ("x.type(torch.LongTensor)", TypeError, "pass a dtype"),
         ("x & 1", TypeError, "takes booleans or integers"),
         ("p // 0", ValueError, "divides by the number 0"),
         ("p + 2**64", ValueError, "must fit in 64 bits"),
