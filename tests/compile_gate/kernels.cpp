@@ -285,7 +285,7 @@ void add_wide_kernels(std::vector<GatedKernel>& kernels) {
   add_planned(kernels, sample(576, "key_indices+alibi"), "sm_80");
 }
 
-/// A mask of documents and a learned table, in both directions.
+/// A mask of documents and a learned table in both directions, and the mask in the other forwards.
 void add_function_kernels(std::vector<GatedKernel>& kernels) {
   const Captured document(ConstView::contiguous(nullptr, DType::int32, {1}));
   const Captured table(ConstView::contiguous(nullptr, DType::fp32, {1, 1}));
@@ -301,6 +301,17 @@ void add_function_kernels(std::vector<GatedKernel>& kernels) {
   shape = cuda::backward_of(shape);
   shape.captured_entries = 1;
   add_planned(kernels, shape, "sm_90a");
+
+  const auto masked = [&](int dim, std::string_view features) {
+    auto call = cuda::with_features(
+        cuda::typical_shape({DType::bf16, dim, true, cuda::LengthClass::lengthy}), features);
+    call.features.mask_mod = true;
+    call.programs.mask = mask.body()->program;
+    return call;
+  };
+  add_whole_plan(kernels, masked(128, "paged+varlen"), "sm_90a");
+  add_whole_plan(kernels, masked(512, "batch_invariant"), "sm_90a");
+  add_whole_plan(kernels, masked(128, "paged+fp8_kv"), "sm_80");
 }
 
 void add_small_kernels(std::vector<GatedKernel>& kernels) {

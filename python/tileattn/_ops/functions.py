@@ -8,7 +8,7 @@ from tileattn._arguments import refusal, wrong_type
 from tileattn._functions.blocks import BlockMask, trace_function, with_tables
 from tileattn._functions.tape import Trace, reads_index
 from tileattn._functions.tracing import trace_mask, trace_score
-from tileattn._ops.call import DENSE, PACKED, Call
+from tileattn._ops.call import DENSE, Call
 
 
 def with_traces(call: Call) -> Call:
@@ -38,32 +38,34 @@ def _is_untraced(function: object) -> bool:
 
 
 def _outgrows_tables(function: Trace, mask: BlockMask, call: Call) -> bool:
-    """Whether tables worked out for one sequence or head would serve others that may differ."""
-    if mask.q_offset is None or mask.mask_mod is None or len(call.q.shape) < 3:
+    """Whether the call may have scores for which the function's tables were not worked out."""
+    if mask.q_offset is None or mask.mask_mod is None:
         return False  # tables that were given decide
-    batch, heads = mask.keep.shape[:2]
-    has_more_sequences = batch == 1 and (len(call.q.shape) == 3 or call.q.shape[0] != 1)
-    if has_more_sequences and reads_index(function.code, "batch"):
-        return True
-    return bool(heads == 1 and call.q.shape[-2] != 1 and reads_index(function.code, "head"))
+    if call.kind != DENSE:
+        return True  # only the device knows its lengths and offsets
+    if len(call.q.shape) != 4:
+        return False  # the core says what is wrong
+    axes = (
+        ("batch", mask.keep.shape[0], call.q.shape[0]),
+        ("head", mask.keep.shape[1], call.q.shape[2]),
+    )
+    return any(
+        own == 1 and size != 1 and reads_index(function.code, name) for name, own, size in axes
+    )
 
 
 def _check_fits(mask: BlockMask, call: Call) -> None:
     """Its blocks are right only at the positions for which they were worked out."""
-    if mask.seq_lengths is None:
+    if mask.seq_lengths is None or call.kind != DENSE:
         return
-    offset = call.q_offset
-    if call.kind == DENSE:
-        if len(call.q.shape) != 4 or len(getattr(call.k, "shape", ())) != 4:
-            return  # the core says what is wrong
-        seq_q, seq_k = call.q.shape[1], call.k.shape[1]
-        if seq_q != mask.seq_lengths[0] or seq_k != mask.seq_lengths[1]:
-            text = f" is for (seq_q, seq_k) = {mask.seq_lengths}, but the call has {(seq_q, seq_k)}"
-            raise refusal(ValueError, "block_mask", f"{text}; make one for these lengths")
-        offset = seq_k - seq_q if offset is None else offset
-    elif offset is None and call.kind == PACKED and call.cu_seqlens_q is call.cu_seqlens_k:
-        offset = 0
-    is_known = offset is not None and not isinstance(offset, type(call.q))
+    if len(call.q.shape) != 4 or len(getattr(call.k, "shape", ())) != 4:
+        return  # the core says what is wrong
+    seq_q, seq_k = call.q.shape[1], call.k.shape[1]
+    if seq_q != mask.seq_lengths[0] or seq_k != mask.seq_lengths[1]:
+        text = f" is for (seq_q, seq_k) = {mask.seq_lengths}, but the call has {(seq_q, seq_k)}"
+        raise refusal(ValueError, "block_mask", f"{text}; make one for these lengths")
+    offset = seq_k - seq_q if call.q_offset is None else call.q_offset
+    is_known = not isinstance(offset, type(call.q))
     if mask.q_offset is not None and not (is_known and offset == mask.q_offset):
         actual = f"{offset}" if is_known else "known only on the device"
         text = f" is for a q_offset of {mask.q_offset}, but the call's is {actual}"

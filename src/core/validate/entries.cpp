@@ -144,6 +144,19 @@ void check_index_entries(const Problem& problem) {
   });
 }
 
+void check_covered_lengths(const Problem& problem) {
+  const int64_t used = used_sequences(problem.batch, problem.cu_seqlens_q, problem.cu_seqlens_k);
+  for_each_sequence(requests_of(problem), problem.cu_seqlens_k, [&](int64_t sequence) {
+    const Span rows = token_rows(problem.cu_seqlens_q, sequence, used, problem.seq_q);
+    const Span keys = key_rows(problem, sequence, used);
+    const auto [most_queries, most_keys] = *problem.covered;
+    if (rows.end - rows.begin <= most_queries && keys.end - keys.begin <= most_keys) return;
+    refuse("block_mask"_arg, " covers ", most_queries, " queries and ", most_keys,
+           " keys, but sequence ", sequence, " has ", rows.end - rows.begin, " and ",
+           keys.end - keys.begin);
+  });
+}
+
 }  // namespace
 
 void check_entries(const Problem& problem, bool is_strict) {
@@ -164,6 +177,7 @@ void check_entries(const Problem& problem, bool is_strict) {
                      });
   }
   if (problem.top_k) check_index_entries(problem);
+  if (problem.covered) check_covered_lengths(problem);
 }
 
 void check_entries(const AppendProblem& problem, bool is_strict) {

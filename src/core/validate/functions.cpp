@@ -42,8 +42,8 @@ const Function::Body* checked_mask(Argument name, const Function& mask, Device d
   return body;
 }
 
-/// The lengths of packed and paged sequences are not known here. Their blocks' indices are clamped.
-void check_covers(const BlockMask& mask, const Problem& problem) {
+/// The lengths of packed and paged sequences are not known here, and are left to check_entries().
+void check_covers(const BlockMask& mask, Problem& problem) {
   const Axes& shape = mask.keep().shape;
   const Axes needed{problem.batch, problem.heads,
                     device::ceil_div(problem.seq_q, mask.size().queries),
@@ -55,6 +55,10 @@ void check_covers(const BlockMask& mask, const Problem& problem) {
     refuse("block_mask"_arg, " has blocks of shape ", shape,
            ", but this call needs (batch or 1, heads or 1, query blocks, key blocks) = ", needed);
   }
+  problem.block_size = mask.size();
+  if (has_lengths) return;
+  problem.covered = {std::min(shape[2], kLargestIndex) * mask.size().queries,
+                     std::min(shape[3], kLargestIndex) * mask.size().keys};
 }
 
 }  // namespace

@@ -123,6 +123,7 @@ ProblemShape shape_of(const Problem& problem) {
       .top_k = problem.top_k.value_or(0),
       .features = features_of(problem),
       .programs = {program_of(problem.score_mod), program_of(problem.mask_mod)},
+      .has_fine_blocks = problem.block_size.keys < BlockSize{}.keys,
       .is_top_left = problem.q_offset == 0,
       .has_key_range = static_cast<bool>(problem.key_range),
       .has_workspace = problem.workspace != nullptr,

@@ -37,6 +37,7 @@ struct ProblemShape {
   /// Whether the mask function, or else the mask tensor, tells sequences and heads apart.
   bool masks_by_batch = false, masks_by_head = false;
   bool has_small_mask = true;    ///< a function could capture the tensor: its strides fit 32 bits
+  bool has_fine_blocks = false;  ///< its block_mask has fewer keys in a block than is usual
   bool has_mask_tensor = false;  ///< that is to be read as the mask function
 
   bool is_top_left = false;  ///< the first query has the first key's position

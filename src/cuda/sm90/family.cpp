@@ -233,6 +233,8 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
   variant.writes_fp16 = shape.q_dtype() == DType::e4m3 && shape.dtype == DType::fp16;
   const bool is_dense = variant.batching == device::Batching::dense;
   variant.listed = shape.wants_lists();
+  if (variant.listed && !plan.is_config_forced)
+    plan.config = for_lists(*plan.config->get_if<HopperConfig>(), shape);
   const bool is_static = is_dense && !variant.listed;
   variant.windowed |= !is_dense;  // a sequence's first block may begin before it
   const HopperConfig& config = *plan.config->get_if<HopperConfig>();

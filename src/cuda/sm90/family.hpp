@@ -53,6 +53,9 @@ struct ForwardTiles {
 /// That of three warpgroups, for head dims up to 128.
 HopperConfig tallest_config(DType dtype, int d_head);
 
+/// The config itself, or one whose blocks are as narrow as those of the call's block_mask.
+HopperConfig for_lists(HopperConfig config, const ProblemShape& shape);
+
 /// The usual config, and that of three warpgroups if there is one.
 std::vector<HopperConfig> folded_configs(const HopperFamily& family, const ProblemShape& shape,
                                          const runtime::Gpu& gpu);

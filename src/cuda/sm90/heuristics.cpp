@@ -96,6 +96,16 @@ HopperConfig tallest_config(DType dtype, int d_head) {
                               : with_three_warpgroups(dtype, d_head, true);
 }
 
+// A block of the mask is skipped only if the rest of the kernel's block is hidden too. With 64
+// keys, a tile visits 23% of a random mask that keeps an eighth, and with 128 it visits 41%.
+HopperConfig for_lists(HopperConfig config, const ProblemShape& shape) {
+  if (shape.has_fine_blocks && !shape.features.invariant && config.B_c > 64) {
+    config.B_c = 64;
+    config.stages = 3;
+  }
+  return config;
+}
+
 double HopperFamily::cost(const ProblemShape& shape, const runtime::Gpu& gpu) const {
   if (shape.is_backward) return tiled_backward_time(shape);
   return std::min(overlapped(choose_tiles(*this, shape, gpu).time, memory_time(shape)),

@@ -105,6 +105,8 @@ def test_spellings_of_dtype():
         assert Config(dtype=spelling).dtype == "fp16"
     for spelling in ("bf16", "BFloat16", ml_dtypes.bfloat16):
         assert Config(dtype=spelling).dtype == "bf16"
+    for spelling in ("E4M3", "fp8"):
+        assert Config.parse(f"hopper ({spelling}, 128, 128, 128): 2_stages").dtype == "e4m3"
 
 
 @pytest.mark.parametrize("name", ["B_r", "family", "anything"])

@@ -196,8 +196,29 @@ def test_a_block_mask_is_only_for_its_own_lengths_and_offset():
         tileattn.attention(X, X, X, block_mask=mask, q_offset=5)
     with pytest.raises(ValueError, match="known only on the device"):
         tileattn.attention(X, X, X, block_mask=mask, q_offset=np.int32([0]))
-    with pytest.raises(ValueError, match="known only on the device"):
-        tileattn.attention_paged(X, X, X, seqlens_k=np.int32([256]), block_mask=mask)
+
+
+def test_ragged_sequences_may_outgrow_the_blocks_of_a_function():
+    early = Mod(lambda b, h, p, j: (j < 290) & (j <= p))
+    mask = tileattn.block_mask(early, None, None, 100, 100, like=X)
+    inputs, offsets = packed_inputs("fp32", [300, 20], [310, 40])
+    out = tileattn.attention_varlen(*inputs, **offsets, block_mask=mask)
+    reference.judge(*inputs, out, **offsets, mask_mod=early)
+
+
+@pytest.mark.parametrize(("lengths_q", "lengths_k"), [([9, 257], [9, 256]), ([9, 256], [9, 257])])
+def test_but_not_blocks_that_were_given(lengths_q, lengths_k):
+    inputs, offsets = packed_inputs("fp32", lengths_q, lengths_k)
+    message = (
+        rf"covers 256 queries and 256 keys, but sequence 1 has {lengths_q[1]} and {lengths_k[1]}"
+    )
+    with pytest.raises(ValueError, match=message):
+        tileattn.attention_varlen(*inputs, **offsets, block_mask=one_block())
+    with pytest.raises(ValueError, match="covers 256 queries and 256 keys"):
+        cache = random_cache([257])
+        tileattn.attention_paged(
+            cache.k[:1, :1], cache.k, cache.v, **cache.paging, block_mask=one_block()
+        )
 
 
 def one_block(shape=(1, 1, 1, 1), dtype=bool, size=256):

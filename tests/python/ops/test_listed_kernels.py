@@ -79,6 +79,15 @@ def test_keys_that_no_query_sees_may_hold_nan(gpu, named):
     case.check_backward((q, k, v))
 
 
+def test_blocks_of_64_keys_are_skipped_one_by_one(gpu):
+    keep = np.random.default_rng(0).random((1, 2, 4, 11)) < 0.3
+    inputs, results = random_inputs("bf16", batch=1, seq_q=250, seq_k=700, heads=2), []
+    blocks = tileattn.BlockMask.from_blocks(gpu.place(keep), 64)
+    [plan] = _core.logged_plans(lambda: results.extend(gpu.run(*inputs, block_mask=blocks)))
+    assert plan.config.B_c == 64 or newest_family() != "hopper"
+    reference.judge(*inputs, *results, mask=np.kron(keep, np.ones((64, 64), bool))[..., :250, :700])
+
+
 def test_the_widest_heads(gpu):
     case = Case(gpu, "newest", batch=1, seq_q=130, seq_k=400, heads=1, dim=512)
     assert "listed" in kernels_of(case.check_backward)

@@ -60,6 +60,17 @@ def test_the_signature_is_pytorchs(name):
     assert len(own) >= len(original)
 
 
+def test_a_program_changes_only_the_modules_name():
+    from tileattn.torch import AuxRequest, BlockMask, and_masks
+
+    assert (AuxRequest, BlockMask, and_masks) == (
+        theirs.AuxRequest,
+        theirs.BlockMask,
+        theirs.and_masks,
+    )
+    assert not hasattr(ours, "create_nothing")
+
+
 @pytest.mark.parametrize("maker", [ours, theirs], ids=["ours", "theirs"])
 @pytest.mark.parametrize(("kv_batch", "kv_heads"), [(2, 2), (1, 1)])
 def test_results_and_gradients(maker, kv_batch, kv_heads):
