@@ -10,6 +10,7 @@ causal and deterministic in bf16, d = 256 and packed d = 64.
 """
 
 import numpy as np
+from mods import Mod
 from reference import E4M3, result_dtype
 
 ALL_PACKED_FEATURES = ["left", "right", "softcap", "alibi", "sinks", "q_offsets"]
@@ -61,7 +62,24 @@ def draw_options(features, q, k, _v, *, batch=None, seed=0):
     def any_seed():
         return random.integers(-(2**63), 2**63 - 1, 1)
 
+    def blocks_and_band(by_head):
+        """Its numbers and its table are no part of the kernel."""
+        size, reach = one_of(16, 50, 64, 128), one_of(0, 0, 5, 70)
+        table = random.random((3, 5, 7, 7)) < one_of(0.1, 0.3, 0.9)
+
+        def is_kept(b, h, p, j, table):
+            block = b % 3, h % 5 if by_head else 0, p // size % 7, j // size % 7
+            return table[block] | (abs(p - j) < reach)
+
+        return Mod(is_kept, table)
+
+    def bent(score, b, h, p, j, table):
+        return 4 * np.tanh(score / 4) + table[(p - j + h) % 9]
+
     draws = {
+        "mask_mod": lambda: {"mask_mod": blocks_and_band(by_head=False)},
+        "mask_mod by head": lambda: {"mask_mod": blocks_and_band(by_head=True)},
+        "score_mod": lambda: {"score_mod": Mod(bent, random.standard_normal(9, np.float32))},
         "causal": lambda: {"causal": True},
         "softcap": lambda: {"softcap": random.uniform(0.5, 5)},
         "alibi": lambda: {"alibi_slopes": per_head(0.005, 0.05, one_of(heads, (batch, heads)))},

@@ -188,6 +188,27 @@ def test_random_problems_in_fp8(hardware, number, request):
     )
 
 
+@pytest.mark.parametrize("number", range(KINDS + 60, KINDS + 80))
+def test_random_problems_with_functions(hardware, number, request):
+    check_with_functions(hardware, number, request)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(KINDS + 80, KINDS + 95))
+def test_random_problems_with_functions_in_any_family(cuda, number, request):
+    check_with_functions(cuda, number, request, has_few_queries=number % 3 == 0)
+
+
+def check_with_functions(backend, number, request, **traits):
+    seed = request.config.getoption("random_seed")
+    kind = Kind(backend, number, seed, is_fp8=number % 4 == 0, **traits)
+    kind.features += [
+        kind.one_of("mask_mod", "mask_mod by head"),
+        *kind.one_of([], [], ["score_mod"]),
+    ]
+    check_several(kind, request)
+
+
 def check_several(kind, request):
     for _ in range(-(-request.config.getoption("random_problems") // KINDS)):
         try:

@@ -25,7 +25,7 @@ class KeyLoader {
   /// For a whole loader warp.
   __forceinline__ void run() {
     if (!kVariant.scattered && lane() != 0) return;
-    for (WorkTile work = shared_.mailbox.receive(); work.exists(); work = next_work()) {
+    for (WorkTile work; (work = next_work()).exists();) {
       const int steps = work.blocks.end - work.blocks.begin;
       if constexpr (Traits::kWidens) {
         load_e4m3(work, steps);
