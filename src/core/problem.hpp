@@ -97,9 +97,9 @@ struct Problem {
   // Null if they are not given. The call's options own them.
   const Function::Body* score_mod = nullptr;
   const Function::Body* mask_mod = nullptr;  ///< or that of the block_mask
-  BlockSize block_size;                      ///< of the block_mask
+  BlockSize block_size = {};                 ///< of the block_mask
   /// All the queries and keys of its blocks, if the lengths are yet to be checked against them.
-  std::optional<BlockSize> covered;
+  std::optional<BlockSize> covered = std::nullopt;
 
   // A query's number counts from its sequence's first. So does a key's, whatever the key_range.
   double dropout = 0;
