@@ -178,7 +178,8 @@ __forceinline__ void copy_from_cache(SharedTile<Layout> to, const Tensor<const c
   using Copy = TileCopy<Layout, Layout::kRows, kThreads, const char,
                         Head::kOwnVariant.kv_element(Layout::kElement)>;
   const Copy copy(to, cache.at(0, head.kv_head(problem), 0), 0);
-  if (Copy::kRowsPerPass > kPageRun || !problem.pages.has_whole_runs) {
+  const bool takes_runs = problem.pages.has_whole_runs && Copy::kRowsPerPass <= kPageRun;
+  if (!takes_runs) {
     return copy.template gather<kAsync>(
         [&](int pass, int rest) {
           return row_in(cache, find_keys(problem.pages, head, first_key + pass + rest));
