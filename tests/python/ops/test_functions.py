@@ -214,8 +214,8 @@ def test_but_not_blocks_that_were_given(lengths_q, lengths_k):
     )
     with pytest.raises(ValueError, match=message):
         tileattn.attention_varlen(*inputs, **offsets, block_mask=one_block())
+    cache = random_cache([257])
     with pytest.raises(ValueError, match="covers 256 queries and 256 keys"):
-        cache = random_cache([257])
         tileattn.attention_paged(
             cache.k[:1, :1], cache.k, cache.v, **cache.paging, block_mask=one_block()
         )
