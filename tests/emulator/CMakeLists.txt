@@ -9,6 +9,10 @@ target_compile_definitions(tileattn_emulator PRIVATE
   EMULATOR_SUBSTITUTE="${CMAKE_CURRENT_SOURCE_DIR}/substitute")
 # Sanitizers lose track of a stack that is switched under them.
 target_compile_options(tileattn_emulator PRIVATE -O3 -fno-sanitize=all -fno-semantic-interposition)
+# It runs only where it is built. Fused products would make its results depend on that machine.
+if(NOT CMAKE_CROSSCOMPILING)
+  target_compile_options(tileattn_emulator PRIVATE -march=native -ffp-contract=off)
+endif()
 target_link_options(tileattn_emulator PRIVATE -fno-sanitize=all LINKER:-Bsymbolic)
 target_link_libraries(tileattn_emulator PRIVATE ${CMAKE_DL_LIBS})
 tileattn_enable_warnings(tileattn_emulator)

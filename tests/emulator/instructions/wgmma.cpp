@@ -35,8 +35,9 @@ class SharedMatrix {
   /// another panel.
   void read(u32 row, u32 column, std::uint16_t* to) const {
     const u32 byte = 2 * column;
-    const u32 address = start_ + row / 8 * stride_ + row % 8 * row_bytes_ +
-                        byte / row_bytes_ * leading_ + byte % row_bytes_;
+    const u32 panel = byte >> std::countr_zero(row_bytes_);
+    const u32 address = start_ + row / 8 * stride_ + row % 8 * row_bytes_ + panel * leading_ +
+                        (byte - panel * row_bytes_);
     const u32 place = swizzled(address, row_bytes_);
     std::memcpy(to, checked_shared(place, 16, site_), 16);
     check_fenced(*current_thread().block, place, 16, site_);

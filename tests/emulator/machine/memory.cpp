@@ -70,7 +70,7 @@ char* checked_shared(u32 address, u32 size, Site site) {
 char* checked_shared(Block& block, u32 address, u32 size, Site site) {
   std::vector<char>& shared = block.shared;
   const long offset = long{address} - Block::kSharedBase;
-  if (offset % size != 0) {
+  if ((offset & (size - 1)) != 0) {
     fault(site, "shared offset ", offset, " is not aligned to ", size, " bytes");
   }
   if (offset < 0 || offset + size > std::ssize(shared)) {

@@ -1,5 +1,7 @@
 """With batch_invariant, each way of running a model has the attention bits of training."""
 
+from itertools import product
+
 import pytest
 from models import random_model, random_tokens, torch, transformers, with_tileattn
 
@@ -46,9 +48,16 @@ def _invariant(monkeypatch):
     monkeypatch.setattr("tileattn.transformers._invariance.is_on", True)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("name", "cache", "is_compiled"),
+    [
+        *product(["llama", "mistral", "gpt_oss"], ["dynamic", "static"], [False]),
+        # Compiling takes seconds. Mistral has a window, which its caches treat differently.
+        ("llama", "static", True),
+        ("mistral", "static", True),
+        ("mistral", "dynamic", True),
+    ],
+)
 def test_generating_from_a_padded_batch(name, cache, is_compiled):
     probe, tokens = Probe(name), random_tokens(2, PADDING + 125)  # it will cross a block
     kept = torch.ones_like(tokens)
