@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -94,10 +95,14 @@ void run(const Plan& plan, const Problem& problem, const runtime::Stream& stream
 }  // namespace
 
 std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice) {
-  ProblemShape shape = shape_of(problem);
+  const ProblemShape given = shape_of(problem);
   // A caller may ask first, and then copy the tensors.
-  shape.has_tma_strides = shape.has_numbered_rows = true;
-  return workspace_of(shape, problem.device.index, choice);
+  ProblemShape copied = given;
+  copied.has_tma_strides = copied.has_numbered_rows = true;
+  const std::size_t bytes = workspace_of(copied, problem.device.index, choice);
+  // But a cache stays as it is, and may need another family, whose lists are larger.
+  if (!given.features.paged || !given.features.mask_mod || given == copied) return bytes;
+  return std::max(bytes, workspace_of(given, problem.device.index, choice));
 }
 
 std::size_t workspace_bytes(const BackwardProblem& problem, const KernelChoice& choice) {

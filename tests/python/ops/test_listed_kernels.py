@@ -217,6 +217,14 @@ def test_prefills_beside_decodes(gpu, page_size):
     assert "listed" in kernels
 
 
+def test_a_cache_that_only_the_ampere_family_reads_has_room_for_its_lists(gpu):
+    cache = random_cache([9000], 5, dim=128)
+    cache.v = np.ascontiguousarray(cache.v.swapaxes(1, 2)).swapaxes(1, 2)
+    kernels = kernels_of(lambda: check_paged(gpu, cache, 256, 1, mask_mod=Mod(sinks_and_window)))
+    assert "ampere_forward" in kernels
+    assert "listed" in kernels
+
+
 def test_a_prefill_on_e4m3(gpu):
     assert "listed" in check_streaming(gpu, 16, 70, "e4m3")
 
