@@ -25,7 +25,6 @@ for_aarch64 := -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/Aarch64.cmake)
 # At -O0 the CPU kernels take longer to run than -Og takes to compile.
 sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
   -g1 -Og
-slow_sweeps := ^RandomPlans.HaveOnly|^ResizedCalls.HaveTheKernels|^ReachableKernels.HaveTh
 # Folders are listed too, so that removing a file counts as a change.
 package_sources := CMakeLists.txt pyproject.toml \
   $(shell find cmake include python src -name __pycache__ -prune -o -print)
@@ -79,7 +78,7 @@ test-sanitized: $(VENV)/.has-build $(VENV)/.has-googletest
 	ASAN_OPTIONS=intercept_tls_get_addr=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  $(ctest) --test-dir $(BUILD)/sanitized \
 	  --label-exclude 'gpu|compile-gate' --exclude-regex \
-	  '^Package|^conformance.sources|$(slow_sweeps)' $(CTEST_ARGS)
+	  '^Package|^conformance.sources|^RandomPlans.HaveOnly|^ResizedCalls.HaveTheKernels' $(CTEST_ARGS)
 
 # The CPU back end's tests, cross-compiled, so that any machine can run the NEON kernels.
 # qemu-user itself crashes when a forked child starts threads.

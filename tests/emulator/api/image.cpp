@@ -71,7 +71,6 @@ Compilation compile_image(const std::string& source,
   const std::string command = concat(
       "cd ", for_shell(folder), " && ", for_shell(EMULATOR_COMPILER),
       " -std=c++20 -O1 -w -ffp-contract=off -fno-exceptions -nostdinc -fPIC -shared -nostdlib",
-      " -fwhole-program -fno-asynchronous-unwind-tables -pipe",  // a seventh less time
       " -D__forceinline__=inline -D__CUDA_ARCH__=", 10 * capability, " -I. -I",
       for_shell(EMULATOR_SUBSTITUTE), " -x c++ kernel.cu -x none ", for_shell(own_library()),
       " -lm -lc -o kernel.so >log 2>&1");

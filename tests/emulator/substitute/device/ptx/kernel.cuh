@@ -2,11 +2,11 @@
 
 #include "instructions.hpp"
 
-#define TILEATTN_KERNEL(name, Kernel)                                     \
-  extern "C" [[gnu::externally_visible]] const emulator::EntryPoint name{ \
-      [](const void* arguments) {                                         \
-        Kernel::run(*static_cast<const Kernel::Arguments*>(arguments));   \
-      },                                                                  \
+#define TILEATTN_KERNEL(name, Kernel)                                   \
+  extern "C" const emulator::EntryPoint name{                           \
+      [](const void* arguments) {                                       \
+        Kernel::run(*static_cast<const Kernel::Arguments*>(arguments)); \
+      },                                                                \
       sizeof(Kernel::Arguments), Kernel::kThreads};
 
 namespace tileattn::device::ptx {
