@@ -98,6 +98,10 @@ def newest_family():
     return "hopper" if _core.Gpu.present(0).architecture == "sm_90a" else "ampere"
 
 
+def kernels_of(work):
+    return " ".join(name for plan in _core.logged_plans(work) for name in plan.kernels)
+
+
 def last_bank_conflicts():
     """What the emulator counted in this thread's last launch."""
     counter = ctypes.CDLL(os.environ["TILEATTN_DRIVER"]).emulator_bank_conflicts

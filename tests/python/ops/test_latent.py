@@ -6,21 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import newest_family, packed_inputs, random_inputs
+from backends import kernels_of, newest_family, packed_inputs, random_inputs
 from caches import check_paged, latent_cache, random_cache, random_queries, run_paged
 from test_batch_invariance import assert_same_bits
 
 import tileattn
-from tileattn import _core
 
 
 def latent_inputs(dtype="bf16", dim=576, dim_v=512, **shape):
     q, k, _ = random_inputs(dtype, kv_heads=1, dim=dim, dim_v=8, **shape)
     return q, k, k[..., :dim_v]
-
-
-def kernels_of(work):
-    return " ".join(name for plan in _core.logged_plans(work) for name in plan.kernels)
 
 
 def heads_for(backend, heads):

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import reference
-from backends import newest_family, packed_inputs, random_inputs, random_upstream
+from backends import kernels_of, newest_family, packed_inputs, random_inputs, random_upstream
 from caches import check_paged, judge_paged, random_cache, random_queries, run_paged
 from mods import Mod
 from test_batch_invariance import QUERIES, Sequence, check_gradients, check_random_cuts
@@ -18,10 +18,6 @@ from tileattn._functions.tracing import trace_mask
 def blocks_and_band(table):
     """Whole blocks of 64 by a table for each head, and a band whose edges cut through blocks."""
     return lambda b, h, p, j: table[h, p // 64, j // 64] | ((abs(p - j) < 40) & (p % 256 < 200))
-
-
-def kernels_of(call):
-    return " ".join(_core.logged_plans(call)[-1].kernels)
 
 
 class Case:
@@ -43,7 +39,8 @@ class Case:
         def run():
             results.extend(self.backend.run(*self.inputs, mask_mod=self.function, **options))
 
-        assert "listed" in kernels_of(run)
+        [plan] = _core.logged_plans(run)
+        assert "listed" in plan.kernels[-1]
         reference.judge(*self.inputs, *results, mask=self.mask, **options)
 
     def check_backward(self, inputs=None, **options):
@@ -90,7 +87,10 @@ def test_blocks_of_64_keys_are_skipped_one_by_one(gpu):
 
 def test_the_widest_heads(gpu):
     case = Case(gpu, "newest", batch=1, seq_q=130, seq_k=400, heads=1, dim=512)
-    assert "listed" in kernels_of(case.check_backward)
+    forward, backward = _core.logged_plans(case.check_backward)
+    tiled = [name for name in backward.kernels if f"{newest_family()}_" in name]
+    assert tiled
+    assert all("listed" in name for name in (forward.kernels[-1], *tiled))
 
 
 def band(b, h, p, j):
