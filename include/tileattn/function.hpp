@@ -82,6 +82,9 @@ class Expression {
   /// To one of the four dtypes. A float is truncated, and saturates.
   [[nodiscard]] Expression to(DType dtype) const;
 
+  /// The same value, with a derivative of 0.
+  [[nodiscard]] Expression detach() const;
+
   [[nodiscard]] const Node& node() const { return *node_; }
 
  private:

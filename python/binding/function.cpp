@@ -41,6 +41,7 @@ Expression applied(std::string_view word, std::span<const Expression> operands) 
     if (name_of(static_cast<Op>(op)) == word)
       return Expression::apply(static_cast<Op>(op), operands);
   }
+  if (word == "detach" && operands.size() == 1) return operands[0].detach();
   for (const DTypeInfo& info : kDTypes) {
     if (word == info.framework_name && operands.size() == 1) return operands[0].to(info.dtype);
   }

@@ -13,9 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable
 from torch.overrides import TorchFunctionMode
 
-from tileattn._functions.values import OPERATIONS, Captured, Scalar, Traced, tape_among
+from tileattn._functions.custom_ops import (
+    Found,
+    definition_of_function,
+    enclosing_calls,
+    result_of_call,
+)
+from tileattn._functions.values import FLOAT32, OPERATIONS, Captured, Scalar, Traced, tape_among
 
 # A stand-in has these axes on both sides of one whose size is its place. No captured array has so
 # many. Its value's shape is at both ends, because Dynamo does not ask a mode for a shape.
@@ -60,7 +67,7 @@ class _StandIns(TorchFunctionMode):
             return type(value)([self.meant_by(part) for part in value])
         if isinstance(value, Captured):
             return self.meant_by(value.array)
-        if not isinstance(value, Tensor) or value.dim() <= 2 * len(_AXES) or 0 not in value.shape:
+        if not isinstance(value, Tensor) or not _is_stand_in(value):
             return value
         if value.dim() % 2 == 0:  # Dynamo does not show an unpacking to a mode
             raise self.pairs[0][1].tape.refusal(" unpacks a row under torch.compile; index it")
@@ -86,7 +93,55 @@ class _StandIns(TorchFunctionMode):
             function = getattr(Tensor, name.removesuffix("_"))
         elif getattr(function, "__module__", None) == "_operator":  # in a strict export
             return self.stand_in(OPERATIONS[_method_for(function)](*arguments))
-        return self.stand_in(Traced.__torch_function__(function, types, arguments, keywords))
+        result = Traced.__torch_function__(function, types, arguments, keywords)
+        return self.stand_in(self._with_own_backward(result))
+
+    def _with_own_backward(self, value: Any) -> Any:
+        """What `result_of_running_function` does without Dynamo."""
+        if not isinstance(value, Scalar) or value.kind != FLOAT32 or not value.tape.has_gradients:
+            return value
+        name = _find_running_function()
+        if not name:
+            return value
+        definition, places, constants = getattr(Found, name)
+        if None in places:
+            raise value.tape.refusal(f" passes {definition.name} a tensor; index it first")
+        arguments = [self.pairs[x][1] if x >= 0 else constants[~x] for x in places]
+        whole = result_of_call(value.tape, definition, definition, arguments)
+        return value if whole is None else whole
+
+
+def _is_stand_in(tensor: Tensor) -> bool:
+    return tensor.dim() > 2 * len(_AXES) and 0 in tensor.shape
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _find_running_function() -> str:
+    """The attribute of `Found` for the autograd.Function that Dynamo is inlining, or none.
+
+    Its places are of stand-ins, or from -1 down of its constants, or None for other arguments.
+    """
+    for call in enclosing_calls(AutogradFunctionVariable.call_apply):
+        places: list[int | None] = []
+        constants: list[Any] = []
+        for given in (*call["args"], *call["kwargs"].values()):
+            if isinstance(given.realize(), TensorVariable):
+                tensor = given.as_proxy().node.meta["example_value"]
+                places.append(
+                    int(tensor.shape[tensor.dim() // 2]) if _is_stand_in(tensor) else None
+                )
+            elif given.is_python_constant():
+                places.append(~len(constants))
+                constants.append(given.as_python_constant())
+            elif given is not call.get("ctx"):
+                places.append(None)
+        definition = definition_of_function(call["self"].fn_cls)
+        if definition.backward is not None and any(x is not None and x >= 0 for x in places):
+            name = f"call_{id(call['self'].fn_cls)}_{abs(hash(repr((places, constants))))}"
+            if not hasattr(Found, name):
+                setattr(Found, name, (definition, places, constants))
+            return name
+    return ""
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

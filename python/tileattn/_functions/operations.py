@@ -290,13 +290,7 @@ def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
 def _detach(x: Any) -> Any:
     if isinstance(x, Slice):
         return Slice(x.tape, x.array.detach(), x.indices)
-    return _each(lambda y: _without_derivative(y) if y.requires_grad else y, x)
-
-
-def _without_derivative(x: Scalar) -> Any:
-    """`floor` has none, and changes no float that is first scaled to a whole number."""
-    y: Any = Scalar(x.tape, x.place, x.kind)
-    return _choose(y.abs() < 2.0**23, (y * 2.0**100).floor() * 2.0**-100, y.floor())
+    return _each(lambda y: Scalar(y.tape, y.tape.add(f"detach {y.place}"), y.kind), x)
 
 
 @_named("full_like")
@@ -321,7 +315,9 @@ _named("zeros_like")(lambda x, **keywords: _full_like(x, 0, **keywords))
 _named("new_ones")(lambda x, size, **keywords: _new_full(x, size, 1, **keywords))
 _named("new_zeros")(lambda x, size, **keywords: _new_full(x, size, 0, **keywords))
 _named("new_tensor")(_full_like)
-_named("__pos__ positive clone contiguous")(lambda x, *_, **__: x)
+_named("__pos__ positive contiguous")(lambda x, *_, **__: x)
+# With an instruction, by which an autograd.Function that only copies is noticed.
+_named("clone")(lambda x, *_, **__: emit(x.kind, x.kind, x) if isinstance(x, Scalar) else x)
 
 # Captured rows
 

@@ -11,14 +11,24 @@ from tileattn._arguments import refusal
 
 # Above the core's own limit, which counts neither repeated nor unused operations.
 _MOST_INSTRUCTIONS = 4096
+# The sets of operands in which an operation is linear. A gradient's other choice is taken for 0.
+_LINEAR_IN = {
+    "add": [[0, 1]],
+    "subtract": [[0, 1]],
+    "multiply": [[0], [1]],
+    "divide": [[0]],
+    "negate": [[0]],
+    "float32": [[0]],
+    "where": [[1], [2], [1, 2]],
+}
 
 
 class Trace(NamedTuple):
     """`code` has instructions between semicolons, each a word and places in a list.
 
-    The word is one of the core's operations, a dtype to cast to or `return`, and the places are
-    those of earlier instructions. After `integer`, `real` and `load` the first place is in one of
-    the lists here. Exported programs hold this text, so a word must never change its meaning.
+    The word is one of the core's operations, a dtype to cast to, `detach` or `return`, and the
+    places are those of earlier instructions. After `integer`, `real` and `load` the first place is
+    in one of the lists here. Exported programs hold this text, so a word never changes its meaning.
     """
 
     code: str
@@ -36,6 +46,8 @@ class Tape:
         self.reals: list[float] = []
         self.arrays: list[Any] = []
         self.has_gradients = False  # whether autograd records the call
+        self.is_in_custom_function = False  # whose own backward is being traced
+        self.custom_call: tuple[Any, Any] = None, None  # the last one's identity, and its result
 
     def add(self, instruction: str) -> int:
         place = len(self.instructions)
@@ -60,6 +72,18 @@ class Tape:
         self.arrays.append(array)
         return len(self.arrays) - 1
 
+    def is_proportional(self, place: int, source: int) -> bool:
+        """Whether the value at `place` is that at `source` times something independent of it."""
+        scaled, dependent = {source}, {source}
+        for index in range(source + 1, place + 1):
+            word, inputs = _parts_of(self.instructions[index])
+            factors = [n for n, x in enumerate(inputs) if x in dependent]
+            if factors:
+                dependent.add(index)
+            if factors in _LINEAR_IN.get(word, []) and all(inputs[n] in scaled for n in factors):
+                scaled.add(index)
+        return place in scaled
+
     def finish(self, result: int) -> Trace:
         code = ";".join([*self.instructions, f"return {result}"])
         return Trace(code, self.integers, self.reals, self.arrays)
@@ -80,12 +104,14 @@ reads_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 @functools.lru_cache
 def _words_read(code: str) -> set[str]:
-    instructions = [instruction.split() for instruction in code.split(";")]
-    return {
-        instructions[int(place)][0]
-        for word, *places in instructions
-        for place in (places[1:] if word in ("integer", "real", "load") else places)
-    }
+    instructions = [_parts_of(instruction) for instruction in code.split(";")]
+    return {instructions[place][0] for _, inputs in instructions for place in inputs}
+
+
+def _parts_of(instruction: str) -> tuple[str, list[int]]:
+    """Its word, and the places of the instructions that it takes."""
+    word, *places = instruction.split()
+    return word, [int(x) for x in (places[1:] if word in ("integer", "real", "load") else places)]
 
 
 def is_compiling() -> bool:

@@ -7,7 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tileattn._arguments import kind_of
-from tileattn._functions.custom_ops import implementation_of
+from tileattn._functions.custom_ops import (
+    definition_of_operator,
+    result_of_operator,
+    result_of_running_function,
+)
 from tileattn._functions.tape import Tape, is_compiling
 
 # The dtypes of the core's expressions, in the order of promotion.
@@ -41,8 +45,10 @@ class Traced:
         name = function.__name__.removeprefix("special_").removesuffix(".default")
         if function is sys.modules["torch"].where:
             name = "choose"
-        elif (implementation := implementation_of(function)) is not None:
-            return implementation(*arguments, **keywords)
+        elif (definition := definition_of_operator(function)) is not None:
+            return result_of_operator(
+                tape_among(arguments, keywords), definition, arguments, keywords
+            )
         return _call(name, arguments, keywords)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -138,6 +144,7 @@ class Vector(Traced):
 
     def __init__(self, tape: Tape, elements: list[Scalar]) -> None:
         self.tape, self.elements, self.kind = tape, elements, elements[0].kind
+        self.requires_grad = any(element.requires_grad for element in elements)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -180,6 +187,7 @@ class Slice(Traced):
     def __init__(self, tape: Tape, array: Any, indices: list[Scalar | None]) -> None:
         self.tape, self.array, self.indices = tape, array, indices
         self.kind = kind_for(array.dtype)
+        self.requires_grad = _is_learned(tape, array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -241,13 +249,14 @@ def emit(word: str, kind: str, *operands: Scalar) -> Scalar:
 
 def _result(tape: Tape, instruction: str, kind: str, requires_grad: bool) -> Scalar:
     result = Scalar(tape, tape.add(instruction), kind, requires_grad and kind == FLOAT32)
-    return result.detach() if result.requires_grad and _is_under_no_grad() else result
-
-
-def _is_under_no_grad() -> bool:
-    """An autograd.Function's forward is not. It has both modes off, or under Dynamo neither."""
+    if not tape.has_gradients or kind != FLOAT32 or sys.modules["torch"].is_grad_enabled():
+        return result
+    # An autograd.Function's forward has both modes off, or under Dynamo neither.
     torch = sys.modules["torch"]
-    return not torch.is_grad_enabled() and (is_compiling() or torch._C._is_fwd_grad_enabled())
+    if is_compiling() or torch._C._is_fwd_grad_enabled():
+        return result.detach() if result.requires_grad else result
+    whole = result_of_running_function(tape)
+    return result if whole is None else whole
 
 
 def lift(tape: Tape, value: Any) -> Scalar | Vector:
@@ -297,8 +306,11 @@ def _load(tape: Tape, array: Any, indices: list[Scalar]) -> Scalar:
     if kind not in KINDS:
         raise tape.refusal(f" captures an array of dtype {kind}, but it must hold real numbers")
     words = [f"load {tape.place_of(array)}", *[f"{index.place}" for index in indices]]
-    is_learned = tape.has_gradients and getattr(array, "requires_grad", False)
-    return _result(tape, " ".join(words), kind, is_learned)
+    return _result(tape, " ".join(words), kind, _is_learned(tape, array))
+
+
+def _is_learned(tape: Tape, array: Any) -> bool:
+    return tape.has_gradients and getattr(array, "requires_grad", False)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}

@@ -102,6 +102,11 @@ Expression Expression::to(DType dtype) const {
   return Expression(Node{.op = Op::literal, .dtype = dtype, .value = node_->value});
 }
 
+// No cast has a derivative.
+Expression Expression::detach() const {
+  return dtype() == DType::fp32 ? Expression(Node{Op::cast, DType::fp32, {*this}}) : *this;
+}
+
 Expression Expression::apply(Op op, std::span<const Expression> operands) {
   if (op > Op::where || is_among(op, Op::literal, Op::cast) || operands.size() != operand_count(op))
     refuse("there is no operation ", static_cast<int>(op), " of ", operands.size(), " operands");

@@ -128,6 +128,71 @@ def test_only_detach_and_no_grad_stop_a_gradient(is_compiled):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected)))
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, limit):
+        context.save_for_backward(x)
+        context.limit = limit
+        return (x > 0).float() * 2 - 1
+
+    @staticmethod
+    def backward(context, gradient):
+        (x,) = context.saved_tensors
+        return torch.where(x.abs() < context.limit, gradient, 0.0), None
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(x, gain):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context, gradient):
+        x, gain = context.saved_tensors
+        return -gradient * gain, gradient * x
+
+
+class Clipped(Bend):
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-1, 1)
+
+
+@torch.library.custom_op("tileattn_tests::rounded", mutates_args=())
+def rounded(x: torch.Tensor) -> torch.Tensor:
+    return x.round()
+
+
+rounded.register_autograd(lambda context, gradient: gradient / 2)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_custom_function_keeps_its_own_backward(is_compiled):
+    scores, table = inputs = SCORES.clone().requires_grad_(), SCORES.sin().requires_grad_()
+
+    def function(x, p):
+        signs = StraightThrough.apply(x, 1.6) + 3 * StraightThrough.apply(x + 1, 0.6)
+        return signs * x + Reversed.apply(x.sin(), table[p]) + rounded(x * 3)
+
+    attend = through_attention
+    if is_compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="eager")
+    actual = attend(function, scores, torch.ones(1, 1, 1, 1))
+    expected = scores + function(scores, POSITIONS)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected)))
+
+
+def test_a_backward_that_is_not_linear_is_refused():
+    scores, ones = SCORES.clone().requires_grad_(), torch.ones(1, 1, 1, 1)
+    with pytest.raises(TypeError, match="Clipped, whose backward is not linear"):
+        through_attention(lambda x, p: Clipped.apply(x), scores, ones)
+
+
 def test_a_custom_operator_is_traced_through_its_implementation():
     actual = through_attention(lambda x, p: bend(x), SCORES, torch.ones(1, 1, 1, 1))
     torch.testing.assert_close(actual, SCORES + bend(SCORES))
