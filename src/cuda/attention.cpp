@@ -100,8 +100,8 @@ std::size_t workspace_bytes(const Problem& problem, const KernelChoice& choice) 
   ProblemShape copied = given;
   copied.has_tma_strides = copied.has_numbered_rows = true;
   const std::size_t bytes = workspace_of(copied, problem.device.index, choice);
-  // But a cache stays as it is, and may need another family, whose lists are larger.
-  if (!given.features.paged || !given.features.mask_mod || given == copied) return bytes;
+  // As they are, they may need another family, whose lists are larger.
+  if (!given.features.mask_mod || given == copied) return bytes;
   return std::max(bytes, workspace_of(given, problem.device.index, choice));
 }
 

@@ -44,11 +44,11 @@ struct Grids {
   /// the dtype nor the other masks.
   [[nodiscard]] KernelSpec classifier(const Program* mask) const {
     return {.kind = shape.keeps_keys ? &kClassifyForKeys : &kClassifyForQueries,
-            .tiles = {0, shape.B_r, shape.B_c, shape.warps},
+            .tiles = {0, shape.B_r, shape.B_c, shape.warps()},
             .variant = variant,
             .programs = {.mask = mask},
-            .threads = 32 * shape.warps,
-            .shared_bytes = (shape.warps + 1) * static_cast<int>(sizeof(device::u32))};
+            .threads = 32 * shape.warps(),
+            .shared_bytes = (shape.warps() + 1) * static_cast<int>(sizeof(device::u32))};
   }
 
   /// Few tiles are each spread over more warps, so that all SMs have undecided blocks.
@@ -56,7 +56,7 @@ struct Grids {
                 const runtime::Stream& stream) const {
     const int warps = device::ClassifyArguments::kWarpsPerSm * stream.gpu().sm_count;
     const int parts = std::clamp(warps / rows(), ceil_div(blocks, 32), blocks);
-    arguments.thread_blocks = ceil_div(rows() * parts, shape.warps);
+    arguments.thread_blocks = ceil_div(rows() * parts, shape.warps());
     arguments.alignment = shape.alignment;
     arguments.codes.rows = rows();
     arguments.codes.blocks = blocks;
@@ -135,7 +135,7 @@ void add_block_lists(Plan& plan, const ListedTiles& tiles) {
   if (!by_batch && !shape.packed()) told_apart.batch = 1;
   if (!by_head) told_apart.heads = 1;
   const Grids grids(told_apart, tiles);
-  const int threads = 32 * tiles.warps;
+  const int threads = 32 * tiles.warps();
   const int64_t bitmap_bytes = device::round_up(tiles.B_r * tiles.B_c / threads, 32) / 8 * threads;
   // A tensor's bitmaps are an eighth of its own size.
   const int64_t wanted = shape.has_mask_tensor ? grids.codes() : bitmap_slots(grids, bitmap_bytes);
@@ -200,7 +200,7 @@ void classify_blocks(const ClassifyProblem& problem, const runtime::Stream& stre
                      .seq_q = problem.seq_q,
                      .seq_k = problem.seq_k,
                      .heads = problem.shape[1]},
-                    {kSize, kSize, kSize / 16});
+                    {kSize, kSize});
   Problem scores;
   scores.seq_q = problem.seq_q;
   scores.seq_k = problem.seq_k;

@@ -7,9 +7,11 @@ namespace tileattn::cuda {
 
 /// How a listed kernel divides the scores.
 struct ListedTiles {
+  [[nodiscard]] int warps() const { return (keeps_keys ? B_c : B_r) / warp_rows; }
+
   int B_r;
   int B_c;
-  int warps;  ///< that divide the rows of a tile
+  int warp_rows = 16;  ///< of a tile
   device::Alignment alignment = {};
   bool keeps_keys = false;     ///< its tiles are of keys, and its blocks of queries
   bool counts_visits = false;  ///< it needs BlockLists::earlier_visits

@@ -61,11 +61,9 @@ void add_backward_launches(Plan& plan, const runtime::Gpu& gpu) {
   workspace.complete(plan);
   if (!shape.wants_lists()) return;
   const auto add_lists = [&](const device::BackwardConfig& config, bool keeps_keys) {
-    add_block_lists(plan, {.B_r = config.B_r,
-                           .B_c = config.B_c,
-                           .warps = (keeps_keys ? config.B_c : config.B_r) / 16,
-                           .keeps_keys = keeps_keys,
-                           .reads_bitmaps = false});
+    add_block_lists(
+        plan,
+        {.B_r = config.B_r, .B_c = config.B_c, .keeps_keys = keeps_keys, .reads_bitmaps = false});
   };
   add_lists(of_keys, true);
   add_lists(of_queries, false);
@@ -102,7 +100,8 @@ void AmpereFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                           .order = order};
                       kernel.launch(grid.tiles() * block.blocks_per_tile, &arguments, call.stream);
                     }}};
-  if (variant.listed) add_block_lists(plan, {block.B_r, block.B_c, block.threads / 32});
+  if (variant.listed)
+    add_block_lists(plan, {block.B_r, block.B_c, block.B_r / (block.threads / 32)});
 }
 
 std::string AmpereFamily::broken_rule(const Config& config, const runtime::Gpu& gpu) const {

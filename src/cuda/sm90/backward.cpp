@@ -44,8 +44,10 @@ device::Variant variant_for(const ProblemShape& shape) {
 }
 
 ListedTiles listed_tiles(const BackwardConfig& config, device::Variant variant, bool keeps_keys) {
-  return {config.B_r, config.B_c, (keeps_keys ? config.B_c : config.B_r) / 16,
-          device::Alignment::of_hopper_backward(variant, keeps_keys), keeps_keys};
+  return {.B_r = config.B_r,
+          .B_c = config.B_c,
+          .alignment = device::Alignment::of_hopper_backward(variant, keeps_keys),
+          .keeps_keys = keeps_keys};
 }
 
 /// So many run at once in any order. Under a causal mask their long tiles had better all go first.

@@ -250,8 +250,9 @@ void HopperFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                                     : ragged_launch(spec, shape, config, folded, pool, gpu));
   plan.needs_counter = !is_static;
   if (variant.listed) {
-    add_block_lists(plan, {config.B_r, config.B_c, config.B_r / 16,
-                           device::Alignment::of_hopper_forward(variant)});
+    add_block_lists(plan, {.B_r = config.B_r,
+                           .B_c = config.B_c,
+                           .alignment = device::Alignment::of_hopper_forward(variant)});
   }
   // Its loaders check the pages of a tile's queries, which may be all of a request's.
   plan.checks_pages =
