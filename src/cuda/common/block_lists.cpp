@@ -145,7 +145,8 @@ void add_block_lists(Plan& plan, const ListedTiles& tiles) {
   const int64_t codes_at = plan.take_workspace(grids.codes() * kCodeBytes);
   const int64_t entries_at =
       plan.take_workspace((grids.codes() + grids.rows()) * int64_t{sizeof(device::ListEntry)});
-  const int64_t bitmaps_at = plan.take_workspace(slots * bitmap_bytes);
+  const int64_t bitmaps_at =
+      plan.take_workspace(slots > 0 ? (device::BlockCode::kPatterns + slots) * bitmap_bytes : 0);
   const int columns = tiles.counts_visits ? grids.count * grids.blocks : 0;
   const int64_t visits_at = plan.take_workspace(columns * kCodeBytes * (grids.tiles + 1));
   const auto lists_in = [=](const Call& call) {

@@ -127,8 +127,9 @@ struct ProblemShape {
   /// visits.
   [[nodiscard]] bool wants_lists() const {
     if (features.invariant && is_backward && has_long_rows()) return false;
-    return features.mask_mod && batch > 0 && has_workspace &&
-           std::min({seq_q, seq_k, longest_q(), longest_k()}) > 64;
+    // Few queries had better be folded and split, but on a cache Hopper takes only listed masks.
+    return features.mask_mod && batch > 0 && has_workspace && std::min(seq_k, longest_k()) > 64 &&
+           std::min(seq_q, longest_q()) > (features.paged ? 0 : 64);
   }
 
   /// Whether late queries see many more keys than early ones: causal, and with no narrow window.

@@ -97,11 +97,12 @@ class ScoreFunction {
 
   /// apply_to() does this itself, unless the kernel is listed.
   __forceinline__ void apply_mask_mod(Scores& scores) const {
-    KeptScores<Scores> kept;
-    kept.evaluate([&](int row, int column) {
-      return MaskModOf<kVariant>::keeps(functions_of(problem_).words, corner_.moved(row, column));
-    });
-    kept.hide_others(scores);
+    using MaskMod = MaskModOf<kVariant>;
+    const u32* const words = functions_of(problem_).words;
+    const IndexRanges all(corner_, corner_.moved(Scores::kRows - 1, Scores::kColumns - 1));
+    KeptScores<Scores>::template of<1>(MaskMod::bounds(words, all, 1), [&](int row, int column) {
+      return MaskMod::keeps(words, corner_.moved(row, column));
+    }).hide_others(scores);
   }
 
  private:

@@ -7,6 +7,7 @@ namespace tileattn::device {
 
 /// How a mask meets a block. From 0 on, it is the slot of the block's bitmap.
 struct BlockCode {
+  static constexpr int kPatterns = 64;  ///< the first slots, whose bitmaps many blocks share
   static constexpr int kEvaluate = -1;  ///< it is partial, but the bitmaps were used up
   static constexpr int kFull = -2;      ///< in a list, less the place at which its run begins
   static constexpr int kHidden = 1 << 31;
@@ -79,7 +80,7 @@ struct ClassifyArguments {
   int thread_blocks;
   Alignment alignment;
   char* bitmaps;
-  int slots;
+  int slots;  ///< after those of the patterns
   u32* slots_taken;
 
   // In place of the codes, the booleans of a BlockMask.

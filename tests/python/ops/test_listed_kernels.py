@@ -85,6 +85,18 @@ def test_blocks_of_64_keys_are_skipped_one_by_one(gpu):
     reference.judge(*inputs, *results, mask=np.kron(keep, np.ones((64, 64), bool))[..., :250, :700])
 
 
+@FAMILIES
+def test_each_pattern_of_four_small_blocks(gpu, named):
+    case = Case(gpu, named, batch=1, seq_q=512, seq_k=512, heads=1)
+    bits = np.arange(16).reshape(4, 1, 4, 1) >> np.arange(4).reshape(2, 1, 2) & 1
+    table = bits.reshape(8, 8).astype(bool)
+    placed = tileattn.captured(gpu.place(table))
+    case.function = lambda b, h, p, j: placed[p // 64, j // 64]
+    case.mask = np.kron(table, np.ones((64, 64), bool))
+    case.check()
+    case.check_backward()
+
+
 def test_the_widest_heads(gpu):
     case = Case(gpu, "newest", batch=1, seq_q=130, seq_k=400, heads=1, dim=512)
     forward, backward = _core.logged_plans(case.check_backward)
@@ -223,6 +235,10 @@ def test_a_cache_that_only_the_ampere_family_reads_has_room_for_its_lists(gpu):
     kernels = kernels_of(lambda: check_paged(gpu, cache, 256, 1, mask_mod=Mod(sinks_and_window)))
     assert "ampere_forward" in kernels
     assert "listed" in kernels
+
+
+def test_a_short_chunk_is_listed(gpu):
+    assert "listed" in check_streaming(gpu, 16, 33)
 
 
 def test_a_prefill_on_e4m3(gpu):

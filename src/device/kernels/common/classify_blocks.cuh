@@ -4,7 +4,8 @@
 // Roles     A warp has every so-manyth block of a tile, and each lane bounds the function on one of
 //           them by intervals. The warps of a thread block have tiles that lie far apart, so that
 //           bands and stripes are spread evenly. They evaluate the undecided blocks together, each
-//           on the rows that it would have in that kernel.
+//           on the rows that it would have in that kernel. The first thread blocks also make the
+//           bitmaps of the patterns.
 // Shared    [ a word of undecided blocks for each warp ][ a slot ]
 // Barriers  One after the intervals. Two votes for each undecided block, and one for its slot.
 #pragma once
@@ -23,6 +24,7 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
   static __forceinline__ void run(const Arguments& arguments) {
     ptx::let_later_kernels_start();
     ptx::wait_for_earlier_kernels();
+    if (arguments.slots > 0) store_patterns(arguments);
     const int used = used_sequences<kVariant>(arguments.problem);
     const auto block_of = [&](int of_warp, int of_lane) {
       const auto [row, part] = arguments.parts.divide(of_warp * arguments.thread_blocks +
@@ -59,6 +61,35 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
 
   static constexpr int kAtOnce = Mask::kIsShort ? 8 : 1;
   using Kept = KeptScores<Scores>;
+
+  /// A block's parts of 64 × 64. If each is wholly kept or hidden, their bits are its pattern.
+  struct Parts {
+    static constexpr int kSide = 64;
+    static constexpr int kDown = kQueries % kSide == 0 ? kQueries / kSide : 1;
+    static constexpr int kAcross = kKeys % kSide == 0 ? kKeys / kSide : 1;
+    static constexpr int kRows = kQueries / kDown;
+    static constexpr int kColumns = kKeys / kAcross;
+    static constexpr int kPatterns = 1 << kDown * kAcross;
+    static constexpr bool kHelp = kPatterns > 2 && kPatterns <= BlockCode::kPatterns;
+  };
+
+  /// Of the warp's first score, in a block.
+  static __forceinline__ int warp_row() { return kKeepsKeys ? 0 : warp() * kWarpRows; }
+  static __forceinline__ int warp_column() { return kKeepsKeys ? warp() * kWarpRows : 0; }
+
+  static __forceinline__ void store_patterns(const Arguments& arguments) {
+#pragma unroll 1
+    for (int pattern = ptx::block_index(); Parts::kHelp && pattern < Parts::kPatterns;
+         pattern += arguments.thread_blocks) {
+      Kept kept;
+      kept.template evaluate<8>([&](u32 row, u32 column) {
+        const u32 part = (warp_row() + row) / Parts::kRows * Parts::kAcross +
+                         (warp_column() + column) / Parts::kColumns;
+        return (pattern >> part & 1) != 0;
+      });
+      kept.store(Kept::template part_of<kConfig.warps>(arguments.bitmaps, pattern, warp()));
+    }
+  }
 
   /// `used` is that of used_sequences().
   __forceinline__ ClassifyBlocks(const Arguments& arguments, int used, int row, int block)
@@ -128,14 +159,35 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
           seen, Mask::bounds(functions_of(problem_).words, ranges_of(queries, keys), most));
     }
     if (verdict.is_point()) write(verdict.low ? BlockCode::kFull : BlockCode::kHidden);
-    return verdict.is_point();
+    return verdict.is_point() || (Parts::kHelp && decide_by_parts());
+  }
+
+  /// So a BlockMask that is finer than the kernel's blocks needs no bitmaps of its own.
+  [[nodiscard]] __forceinline__ bool decide_by_parts() const {
+    int pattern = 0;
+#pragma unroll 1
+    for (int part = 0; part < Parts::kDown * Parts::kAcross; ++part) {
+      const int query = first_query_ + part / Parts::kAcross * Parts::kRows;
+      const int key = first_key_ + part % Parts::kAcross * Parts::kColumns;
+      const Range queries{query, query + Parts::kRows};
+      const Range keys{key, key + Parts::kColumns};
+      const ops::Verdict verdict =
+          ops::bit_and(by_position(queries, keys),
+                       Mask::bounds(functions_of(problem_).words, ranges_of(queries, keys), 1));
+      if (!verdict.is_point()) return false;
+      pattern |= int{verdict.low} << part;
+    }
+    const int partial = arguments_.slots > 0 ? pattern : BlockCode::kEvaluate;
+    write(pattern == 0                      ? BlockCode::kHidden
+          : pattern == Parts::kPatterns - 1 ? BlockCode::kFull
+                                            : partial);
+    return true;
   }
 
   /// For all threads.
   __forceinline__ void evaluate() const {
-    const int own_warp = static_cast<int>(warp());
-    const int query = first_query_ + (kKeepsKeys ? 0 : own_warp * kWarpRows);
-    const int key = first_key_ + (kKeepsKeys ? own_warp * kWarpRows : 0);
+    const int query = first_query_ + warp_row();
+    const int key = first_key_ + warp_column();
     const Range queries{query, query + Scores::kRows};
     const Range keys{key, key + Scores::kColumns};
     const auto of_term = [&](auto keeps, auto bounds) {
@@ -151,7 +203,7 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
     if (ptx::any_thread(kept.has(true)))
       code = ptx::any_thread(kept.has(false)) ? take_slot() : BlockCode::kFull;
     if (code >= 0)
-      kept.store(Kept::template part_of<kConfig.warps>(arguments_.bitmaps, code, own_warp));
+      kept.store(Kept::template part_of<kConfig.warps>(arguments_.bitmaps, code, warp()));
     if (ptx::thread_index() == 0) write(code);
   }
 
@@ -163,7 +215,7 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
     ptx::sync_block();
     u32 slot;
     ptx::load_shared(shared, slot);
-    return slot < static_cast<u32>(arguments_.slots) ? static_cast<int>(slot)
+    return slot < static_cast<u32>(arguments_.slots) ? BlockCode::kPatterns + static_cast<int>(slot)
                                                      : BlockCode::kEvaluate;
   }
 
