@@ -3,9 +3,10 @@
 import numbers
 import operator
 import reprlib
-import sys
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, TypeVar
+
+from tileattn import _loaded
 
 _Error = TypeVar("_Error", bound=Exception)
 
@@ -32,7 +33,7 @@ def wrong_type(name: str, value: object, accepted: str) -> TypeError:
 
 
 def as_bool(name: str, value: object) -> bool:
-    numpy = sys.modules.get("numpy")
+    numpy = _loaded.numpy
     if isinstance(value, bool) or (numpy and isinstance(value, numpy.bool_)):
         return bool(value)
     raise refusal(TypeError, name, f" is {reprlib.repr(value)}, but it must be True or False")

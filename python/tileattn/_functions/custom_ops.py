@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from tileattn import _loaded
 from tileattn._functions.tape import Tape
 
 
@@ -23,7 +24,7 @@ class Found:
 
 def definition_of_operator(function: Any) -> Definition | None:
     """None for any other function of torch."""
-    operators = sys.modules["torch"]._ops
+    operators = _loaded.torch._ops
     if not isinstance(function, (operators.OpOverload, operators.OpOverloadPacket)):
         return None
     name = _find_operator(function)
@@ -33,7 +34,7 @@ def definition_of_operator(function: Any) -> Definition | None:
 def _find_operator(function: Any) -> str:
     """The name of its attribute in `Found`, or none."""
     qualified: str = getattr(function, "overloadpacket", function)._qualified_op_name
-    custom = sys.modules["torch"]._library.custom_ops.OPDEFS.get(qualified)
+    custom = _loaded.torch._library.custom_ops.OPDEFS.get(qualified)
     if custom is None:
         return ""
     name, setup = qualified.replace("::", "__"), custom._setup_context_fn or _set_up_nothing
@@ -54,7 +55,7 @@ def definition_of_function(function: Any) -> Definition:
 
     def own(name: str) -> Any:
         method = getattr(function, name)
-        return None if method is getattr(sys.modules["torch"].autograd.Function, name) else method
+        return None if method is getattr(_loaded.torch.autograd.Function, name) else method
 
     backward = own("backward") or own("vjp")
     return Definition(function.__name__, function.forward, own("setup_context"), backward)
@@ -75,7 +76,7 @@ def result_of_running_function(tape: Tape) -> Any:
 
     Nothing tells which value the forward will return, so each of its floats must be this one.
     """
-    for call in enclosing_calls(sys.modules["torch"].autograd.Function.apply):
+    for call in enclosing_calls(_loaded.torch.autograd.Function.apply):
         arguments = call["args"]
         if any(getattr(x, "tape", None) is tape for x in arguments):
             return result_of_call(tape, arguments, definition_of_function(call["cls"]), arguments)

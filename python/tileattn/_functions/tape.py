@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tileattn import _loaded
 from tileattn._arguments import refusal
 
 # Above the core's own limit, which counts neither repeated nor unused operations.
@@ -115,5 +115,5 @@ def _parts_of(instruction: str) -> tuple[str, list[int]]:
 
 
 def is_compiling() -> bool:
-    compiler = sys.modules.get("torch.compiler")
+    compiler = _loaded.compiler
     return compiler is not None and bool(compiler.is_dynamo_compiling())

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from tileattn import _loaded
 from tileattn._arguments import wrong_type
 from tileattn._functions.operations import cast
 from tileattn._functions.tape import Tape, Trace, is_compiling
@@ -38,7 +38,7 @@ def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
     tape = Tape("score_mod", like)
     if not callable(score_mod):
         raise wrong_type("score_mod", score_mod, "a function of (score, b, h, p, j) or None")
-    tape.has_gradients = hasattr(like, "requires_grad") and sys.modules["torch"].is_grad_enabled()
+    tape.has_gradients = hasattr(like, "requires_grad") and _loaded.torch.is_grad_enabled()
     score = Scalar(tape, tape.add("score"), FLOAT32, tape.has_gradients)
     result = _result_of(score_mod, tape, score)
     # Booleans are left for the core to refuse, since they were surely meant as a mask.

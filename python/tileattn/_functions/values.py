@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from tileattn import _loaded
 from tileattn._arguments import kind_of
 from tileattn._functions.custom_ops import (
     definition_of_operator,
@@ -43,7 +43,7 @@ class Traced:
     ) -> Any:
         keywords = keywords or {}
         name = function.__name__.removeprefix("special_").removesuffix(".default")
-        if function is sys.modules["torch"].where:
+        if function is _loaded.torch.where:
             name = "choose"
         elif (definition := definition_of_operator(function)) is not None:
             return result_of_operator(
@@ -68,8 +68,8 @@ class Traced:
     @property
     def dtype(self) -> Any:
         if hasattr(self.tape.like, "requires_grad"):
-            return getattr(sys.modules["torch"], self.kind)
-        return sys.modules["numpy"].dtype(self.kind)
+            return getattr(_loaded.torch, self.kind)
+        return _loaded.numpy.dtype(self.kind)
 
     @property
     def device(self) -> Any:
@@ -249,10 +249,10 @@ def emit(word: str, kind: str, *operands: Scalar) -> Scalar:
 
 def _result(tape: Tape, instruction: str, kind: str, requires_grad: bool) -> Scalar:
     result = Scalar(tape, tape.add(instruction), kind, requires_grad and kind == FLOAT32)
-    if not tape.has_gradients or kind != FLOAT32 or sys.modules["torch"].is_grad_enabled():
+    if not tape.has_gradients or kind != FLOAT32 or _loaded.torch.is_grad_enabled():
         return result
     # An autograd.Function's forward has both modes off, or under Dynamo neither.
-    torch = sys.modules["torch"]
+    torch = _loaded.torch
     if is_compiling() or torch._C._is_fwd_grad_enabled():
         return result.detach() if result.requires_grad else result
     whole = result_of_running_function(tape)
@@ -265,7 +265,7 @@ def lift(tape: Tape, value: Any) -> Scalar | Vector:
         if value.tape is not tape:
             raise tape.refusal(" uses a traced value that was kept from another call")
         return value
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch, numpy = _loaded.torch, _loaded.numpy
     if isinstance(value, bool):
         return Scalar(tape, tape.add("true" if value else "false"), BOOL)
     if isinstance(value, int):

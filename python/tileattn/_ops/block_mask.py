@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any, SupportsIndex
 
-from tileattn import _core
+from tileattn import _core, _loaded
 from tileattn._arguments import as_int, refusal
 from tileattn._functions.blocks import BlockMask
 from tileattn._functions.tape import is_compiling
@@ -53,7 +52,7 @@ def block_mask(
 
 def _outside_inference_mode() -> Any:
     """A mask that is cached during an evaluation may later be saved for a backward."""
-    torch = sys.modules.get("torch")
+    torch = _loaded.torch
     if torch is None or is_compiling() or not torch.is_inference_mode_enabled():
         return contextlib.nullcontext()
     return torch.inference_mode(False)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from tileattn import _core
+from tileattn import _core, _loaded
 from tileattn._arrays import FRAMEWORK_BY_TYPE, find_framework
 from tileattn._ops import kernels
 from tileattn._ops.call import Signature
@@ -28,7 +27,7 @@ class Operation:
 def dispatch(operation: Operation, model: object, values: tuple[Any, ...]) -> Any:
     """`values` are in the order of the operation's signature."""
     # This comes first, so that torch.compile sees none of the state below.
-    compiler = sys.modules.get("torch.compiler")
+    compiler = _loaded.compiler
     if compiler is not None and compiler.is_dynamo_compiling():
         return _trace(operation, model, values)
     framework = FRAMEWORK_BY_TYPE.get(type(model))
@@ -46,7 +45,7 @@ def dispatch(operation: Operation, model: object, values: tuple[Any, ...]) -> An
 
 
 def _trace(operation: Operation, model: object, values: tuple[Any, ...]) -> Any:
-    torch = sys.modules["torch"]
+    torch = _loaded.torch
     if not isinstance(model, torch.Tensor):
         return torch.compiler.disable(dispatch)(operation, model, values)
     from tileattn._ops.torch import traced
@@ -64,6 +63,6 @@ def _eager_torch() -> ModuleType:
 
 def register_operators_if_torch_is_loaded() -> None:
     """torch.export.load needs them before any call is traced."""
-    library = getattr(sys.modules.get("torch"), "library", None)
+    library = getattr(_loaded.torch, "library", None)
     if hasattr(library, "register_fake"):  # from torch 2.4
         importlib.import_module("tileattn._ops.torch.operators")

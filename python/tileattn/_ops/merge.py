@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tileattn import _loaded
 from tileattn._arguments import wrong_type
 from tileattn._arrays import find_framework
 from tileattn._arrays.base import Array
@@ -57,7 +57,7 @@ def _as_list(name: str, parts: Any) -> list[Any]:
 
 def _unstacked(name: str, stack: Any) -> list[Any]:
     """Views along the first axis."""
-    torch = sys.modules.get("torch")
+    torch = _loaded.torch
     if torch is None or not (isinstance(stack, torch.Tensor) and torch.compiler.is_compiling()):
         find_framework(name, stack).check_readable(name, stack)
     if not stack.shape:

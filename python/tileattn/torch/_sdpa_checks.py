@@ -6,7 +6,6 @@ They are at least as strict as PyTorch, so that a routed call that PyTorch refus
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from tileattn import _core
+from tileattn import _core, _loaded
 from tileattn._arguments import kind_of
 from tileattn._arrays.torch_tensors import has_tangent
 from tileattn.torch._marks import run_while_tracing
@@ -38,7 +37,7 @@ def as_causal_bias(mask: object) -> Any:
     """`mask` if it is a CausalBias. Its module is slow to import, and loaded if there is one."""
     if type(mask) is Tensor:
         return None
-    module = sys.modules.get("torch.nn.attention.bias")
+    module = _loaded.attention_bias
     return mask if module is not None and isinstance(mask, module.CausalBias) else None
 
 

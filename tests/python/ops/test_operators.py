@@ -181,6 +181,27 @@ def test_a_compiled_backward_of_an_eager_forward(place):
     assert all(map(torch.equal, (tensor.grad for tensor in inputs), expected))
 
 
+def test_compiling_wakes_no_lazy_module(monkeypatch):
+    class Lazy:
+        """As importlib's LazyLoader, it imports more once anything looks at it."""
+
+        @property
+        def __class__(self):
+            monkeypatch.setitem(sys.modules, f"tileattn_tests_{len(sys.modules)}", None)
+            return Lazy
+
+    def attend(q):
+        blocks = tileattn.block_mask(lambda b, h, p, j: j <= p, None, None, 8, 8, like=q)
+        options = {"score_mod": lambda score, b, h, p, j: score.tanh() * 2, "block_mask": blocks}
+        out, lse = tileattn.attention(q, q, q, return_lse=True, causal=True, **options)
+        return tileattn.merge(out[None], lse[None])[0]
+
+    q = torch.randn(1, 8, 1, 8, requires_grad=True)
+    compiled = torch.compile(attend, backend="eager", fullgraph=True)
+    monkeypatch.setitem(sys.modules, "tileattn_tests_lazy", Lazy())
+    assert torch.equal(compiled(q), attend(q))
+
+
 def test_numpy_arrays_in_a_compiled_function():
     inputs = random_inputs("fp32")
     compiled = torch.compile(lambda *inputs: tileattn.attention(*inputs), backend="eager")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileattn import _loaded
 from tileattn._arguments import as_bool, refusal
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
 from tileattn._ops.call import PACKED, PAGED, Append, Call, Classify, Merge, requested
@@ -32,7 +32,7 @@ def without_numpy(name: str, value: Any) -> Any:
     """torch.compile makes an array of each NumPy scalar, such as ``1 / np.sqrt(dim)``."""
     if name == "window" and isinstance(value, (tuple, list)):
         return tuple(without_numpy("side", side) for side in value)
-    numpy = sys.modules.get("numpy")
+    numpy = _loaded.numpy
     # After a graph break it is a scalar again.
     kinds = () if numpy is None else (numpy.ndarray, numpy.number, numpy.bool_)
     if not isinstance(value, kinds) or value.ndim > 0:
