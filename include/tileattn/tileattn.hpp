@@ -10,6 +10,7 @@
 #include "tileattn/merge.hpp"
 #include "tileattn/paged.hpp"
 #include "tileattn/precompile.hpp"
+#include "tileattn/reserved_sms.hpp"
 #include "tileattn/shape.hpp"
 #include "tileattn/tune.hpp"
 #include "tileattn/view.hpp"

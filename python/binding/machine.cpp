@@ -14,6 +14,7 @@
 #include "runtime/cubin_cache.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/memory.hpp"
+#include "tileattn/reserved_sms.hpp"
 
 namespace tileattn::python {
 namespace {
@@ -79,6 +80,8 @@ void bind_machine(nb::module_& module) {
       .def_prop_ro("widest_head", cuda::widest_head_on)
       .def_prop_ro("architecture",
                    [](const Gpu& gpu) { return runtime::architecture_of(gpu.capability); });
+
+  nb::class_<ReservedSms>(module, "ReservedSms").def(nb::init<int>());
 
   module.def("synchronize", synchronize);
   nb::class_<DeviceBuffer>(module, "DeviceBuffer")

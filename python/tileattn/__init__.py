@@ -17,6 +17,7 @@ from tileattn._ops.block_mask import block_mask
 from tileattn._ops.configs import configs
 from tileattn._ops.merge import merge
 from tileattn._ops.precompile import precompile, warm_up
+from tileattn._ops.reserve_sms import reserve_sms
 from tileattn._ops.tune import tune
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "configs",
     "merge",
     "precompile",
+    "reserve_sms",
     "tune",
     "warm_up",
 ]

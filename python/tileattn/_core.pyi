@@ -332,6 +332,9 @@ def precompile(
     /,
 ) -> tuple[Path, int, int]: ...
 
+class ReservedSms:
+    def __init__(self, count: int, /) -> None: ...
+
 class DeviceBuffer:
     def __init__(self, gpu: int, size: int, /) -> None: ...
     @property

@@ -109,7 +109,7 @@ int count_resident_pairs(const Context& context, CUkernel kernel, int threads, i
   const DriverLaunch pair(2, threads, shared_bytes, nullptr, {.cluster = 2});
   int pairs = 0;
   const CUresult result = cuda.cuOccupancyMaxActiveClusters(&pairs, function, pair.config());
-  return result == CUDA_SUCCESS ? std::min(pairs, context.gpu.sm_count / 2) : 0;
+  return result == CUDA_SUCCESS ? pairs : 0;
 }
 
 }  // namespace
@@ -154,13 +154,15 @@ int Kernel::resident_pairs(const Stream& stream) const {
   static std::mutex mutex;
   static auto& counts = *new std::map<std::pair<const Context*, CUkernel>, int>;
   const std::pair key(&context, kernel_);
+  const int most = stream.gpu().sm_count / 2;
   {
     const std::scoped_lock lock(mutex);
-    if (const auto found = counts.find(key); found != counts.end()) return found->second;
+    if (const auto found = counts.find(key); found != counts.end())
+      return std::min(found->second, most);
   }
   const int pairs = count_resident_pairs(context, kernel_, threads_, shared_bytes_);
   const std::scoped_lock lock(mutex);
-  return counts[key] = pairs;
+  return std::min(counts[key] = pairs, most);
 }
 
 }  // namespace tileattn::runtime

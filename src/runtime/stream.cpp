@@ -1,5 +1,7 @@
 #include "runtime/stream.hpp"
 
+#include <algorithm>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -63,7 +65,11 @@ class Counters {
   std::map<unsigned long long, StreamCounter> of_streams_;
 };
 
+std::atomic<int> reserved_sms = 0;
+
 }  // namespace
+
+void set_reserved_sms(int count) { reserved_sms = count; }
 
 bool is_recording(void* stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -85,7 +91,12 @@ ContextScope::~ContextScope() {
 }
 
 Stream::Stream(int gpu_index, void* handle)
-    : handle_(handle), context_(context_of(gpu_index, handle)), current_(context_) {}
+    : handle_(handle), context_(context_of(gpu_index, handle)), current_(context_) {
+  constexpr int kFewestSms = 2;  // for a cluster
+  const int all = context_.gpu.sm_count;
+  if (const int left = std::max(all - reserved_sms.load(), kFewestSms); left < all)
+    lessened_.emplace(context_.gpu).sm_count = left;
+}
 
 CounterLease Stream::counter() const {
   unsigned long long id = 0;  // unlike a handle, it is never used again

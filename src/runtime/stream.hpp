@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 
 #include "runtime/gpu.hpp"
 
@@ -46,8 +47,8 @@ class Stream {
   [[nodiscard]] void* handle() const { return handle_; }
   [[nodiscard]] const Context& context() const { return context_; }
 
-  /// The GPU as this stream sees it: a green context has only some of its SMs.
-  [[nodiscard]] const Gpu& gpu() const { return context_.gpu; }
+  /// The GPU as this stream sees it: a green context has only some SMs, and some may be reserved.
+  [[nodiscard]] const Gpu& gpu() const { return lessened_ ? *lessened_ : context_.gpu; }
 
   /// The stream's own. A graph may run on any stream, so each captured call gets a new one.
   [[nodiscard]] CounterLease counter() const;
@@ -56,7 +57,11 @@ class Stream {
   void* handle_;
   const Context& context_;
   ContextScope current_;
+  std::optional<Gpu> lessened_;
 };
+
+/// For all Streams that are made from now on.
+void set_reserved_sms(int count);
 
 /// Whether the stream's work goes into a graph, which may then run on any stream.
 bool is_recording(void* stream);

@@ -102,8 +102,8 @@ def own_context():
         call("cuCtxSetCurrent", before)
 
 
-def record_and_replay(stream, queue_kernel):
-    """Runs one kernel by way of a graph, and returns its number of blocks."""
+def recorded_blocks(stream, queue_kernel, *, replay):
+    """Records one kernel in a graph, and returns its number of blocks."""
     graph, node, parameters = c_void_p(), c_void_p(), KernelNode()
     call("cuStreamBeginCapture_v2", stream, 0)
     try:
@@ -112,10 +112,11 @@ def record_and_replay(stream, queue_kernel):
         call("cuStreamEndCapture", stream, byref(graph))
     call("cuGraphGetNodes", graph, byref(node), byref(c_size_t(1)))
     call("cuGraphKernelNodeGetParams_v2", node, byref(parameters))
-    executable = get("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
-    call("cuGraphLaunch", executable, stream)
-    call("cuStreamSynchronize", stream)
-    call("cuGraphExecDestroy", executable)
+    if replay:
+        executable = get("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
+        call("cuGraphLaunch", executable, stream)
+        call("cuStreamSynchronize", stream)
+        call("cuGraphExecDestroy", executable)
     call("cuGraphDestroy", graph)
     return parameters.blocks
 

@@ -8,12 +8,14 @@ import pytest
 from backends import guarded, newest_family, packed_inputs, random_inputs
 from caches import check_paged, random_cache
 from contexts import (
+    NON_BLOCKING,
     StreamBackend,
     current_context,
+    get,
     green_context,
     made_current,
     own_context,
-    record_and_replay,
+    recorded_blocks,
 )
 from reference import judge
 
@@ -40,8 +42,14 @@ def in_an_own_context():
         yield StreamBackend()
 
 
+@contextmanager
+def with_reserved_sms():
+    with own_context(), tileattn.reserve_sms(1):
+        yield StreamBackend()
+
+
 EACH_SETTING = pytest.mark.parametrize(
-    "setting", [in_a_green_context, on_a_green_stream, in_an_own_context]
+    "setting", [in_a_green_context, on_a_green_stream, in_an_own_context, with_reserved_sms]
 )
 
 
@@ -83,11 +91,41 @@ def test_a_persistent_grid_is_as_large_as_the_green_context(gpu, config):
     with green_context() as green:
         backend = StreamBackend(green.stream)
         q, k, v, out = map(backend.place, [*inputs, guarded(inputs[0].shape, inputs[0].dtype)])
-        blocks = record_and_replay(
-            green.stream, lambda: tileattn.attention(q, k, v, out=out, config=config)
+        blocks = recorded_blocks(
+            green.stream, lambda: tileattn.attention(q, k, v, out=out, config=config), replay=True
         )
         assert blocks == green.sm_count
         judge(*inputs, backend.download(out))
+
+
+@pytest.mark.parametrize("config", ["hopper", IN_CLUSTERS], ids=["alone", "in clusters"])
+def test_a_persistent_grid_leaves_the_reserved_sms(gpu, config):
+    require_hopper()
+    inputs = random_inputs("bf16", batch=17, seq_q=128, heads=8, kv_heads=4)
+    with own_context():
+        backend = StreamBackend(stream := get("cuStreamCreate", NON_BLOCKING))
+        q, k, v, out = map(backend.place, [*inputs, guarded(inputs[0].shape, inputs[0].dtype)])
+
+        def blocks():
+            return recorded_blocks(
+                stream, lambda: tileattn.attention(q, k, v, out=out, config=config), replay=False
+            )
+
+        whole = blocks()
+        with tileattn.reserve_sms(2):
+            with tileattn.reserve_sms(0), ThreadPoolExecutor(1) as pool:
+                assert pool.submit(blocks).result() == whole - 2
+            with tileattn.reserve_sms(10**12):
+                assert blocks() == 2
+            assert blocks() == whole - 2
+        assert blocks() == whole
+
+
+def test_a_bad_count_of_sms_is_refused():
+    with pytest.raises(ValueError, match="count is -1"), tileattn.reserve_sms(-1):
+        pass
+    with pytest.raises(TypeError, match="it must be an int"), tileattn.reserve_sms(1.5):
+        pass
 
 
 def test_a_thread_without_a_context_is_left_without_one(gpu):

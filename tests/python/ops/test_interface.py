@@ -107,7 +107,8 @@ FLASH_ATTN = {
 PUBLIC = {
     "tileattn": {
         "BlockMask", "Config", "append_kv", "attention", "attention_paged", "attention_varlen",
-        "block_mask", "captured", "configs", "merge", "precompile", "tune", "warm_up",
+        "block_mask", "captured", "configs", "merge", "precompile", "reserve_sms", "tune",
+        "warm_up",
     },
     "tileattn.distributed": {"gather", "ring_attention", "shard", "ulysses_attention"},
     "tileattn.flash_attn": FLASH_ATTN,
