@@ -7,8 +7,6 @@ from typing import SupportsIndex
 from tileattn import _core
 from tileattn._arguments import as_int
 
-_MOST = 2**31 - 1
-
 
 @contextlib.contextmanager
 def reserve_sms(count: SupportsIndex) -> Iterator[None]:
@@ -17,7 +15,7 @@ def reserve_sms(count: SupportsIndex) -> Iterator[None]:
     It holds for all threads, and so for a backward pass that runs inside the block. Of several
     blocks, the largest count holds. A call always keeps two SMs, and the CPU is not affected.
     """
-    reservation = _core.ReservedSms(max(-_MOST, min(as_int("count", count), _MOST)))
+    reservation = _core.ReservedSms(as_int("count", count))
     try:
         yield
     finally:

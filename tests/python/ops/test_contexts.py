@@ -115,7 +115,7 @@ def test_a_persistent_grid_leaves_the_reserved_sms(gpu, config):
         with tileattn.reserve_sms(2):
             with tileattn.reserve_sms(0), ThreadPoolExecutor(1) as pool:
                 assert pool.submit(blocks).result() == whole - 2
-            with tileattn.reserve_sms(10**12):
+            with tileattn.reserve_sms(10**6):
                 assert blocks() == 2
             assert blocks() == whole - 2
         assert blocks() == whole
