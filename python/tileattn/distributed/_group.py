@@ -53,6 +53,10 @@ class Group:
                 f"{' and '.join(backends)}"
             )
 
+    def sends_with_sms(self, tensor: Tensor) -> bool:
+        """Whether its transfers are kernels on the GPU, as NCCL's are."""
+        return self._wire(tensor.device).type == "cuda"
+
     def shift(self, tensors: Sequence[Tensor], distance: int) -> Transfer:
         """Sends to the rank that is `distance` ahead, and receives from the one as far behind."""
         ahead, behind = (

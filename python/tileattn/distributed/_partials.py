@@ -18,6 +18,8 @@ from tileattn._ops.torch.derivatives import RESIDUAL_COLUMNS, ROW_SUM_WORDS
 _RESIDUAL_SHIFTS = {torch.bfloat16: 9, torch.float16: 6}
 _RESIDUAL_SCALES = {torch.bfloat16: 1.0, torch.float16: 2.0**-112}
 
+_NO_SCORE = torch.finfo(torch.float32).min
+
 
 class Partial(NamedTuple):
     """Attention over some of the keys, without sinks. Its axes begin with (batch, heads, seq)."""
@@ -32,15 +34,18 @@ class Partial(NamedTuple):
         batch, seq, heads, _ = q.shape
         out = q.new_zeros((batch, heads, seq, v.shape[-1]), dtype=torch.float32)
         zeros = q.new_zeros((batch, heads, seq), dtype=torch.float64)
-        return Partial(out, zeros.float() + torch.finfo(torch.float32).min, zeros - math.inf, zeros)
+        return Partial(out, zeros.float() + _NO_SCORE, zeros - math.inf, zeros)
 
     @staticmethod
     def of_forward(out: Tensor, lse: Tensor, saved: Tensor) -> Partial:
         residuals, row_sums = split_saved(saved, lse.shape)
         max_score, total = row_sums.view(torch.float32).unbind(-1)
         out = _unrounded(out.transpose(1, 2), residuals)
-        total = total.double()
-        max_logit = torch.where(total == 0, -math.inf, lse - total.log())
+        # A row may see none of this block's keys. What it saved must then not count as a maximum.
+        is_empty = lse == -math.inf
+        max_score = max_score.masked_fill(is_empty, _NO_SCORE)
+        total = total.double().masked_fill_(is_empty, 0)
+        max_logit = torch.where(is_empty, -math.inf, lse - total.log())
         return Partial(out, max_score, max_logit, total)
 
     def rows(self, rows: slice) -> Partial:

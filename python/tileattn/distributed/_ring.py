@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,20 +13,26 @@ from torch import Tensor
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._ops.call import DIFFERENTIABLE_COUNT, Call, Gradients, Results
 from tileattn._ops.kernels import backward
+from tileattn._ops.reserve_sms import reserve_sms
 from tileattn._ops.torch import derivatives
+from tileattn.distributed._documents import Documents, Packing, packing_of
 from tileattn.distributed._group import Group, Transfer
 from tileattn.distributed._layout import Layout
 from tileattn.distributed._partials import Partial, join_saved, split_saved
 from tileattn.distributed._schedule import Block, Reach, Step, steps_of
 
 
-def attend(call: Call, group: Group, layout: Layout) -> Any:
+def attend(
+    call: Call, group: Group, layout: Layout, documents: Documents | None, reserved_sms: int
+) -> Any:
     sides = call.window or (None, None)
     left, right = (None if side is None else operator.index(side) for side in sides)
     reach = Reach(left, 0 if call.causal else right)
     steps = steps_of(group.rank, layout, call.q.shape[1], reach, call.alibi_slopes is not None)
+    shards = None if documents is None else documents.of_shards(layout, call.q.shape[1])
+    ring = _Ring(group, steps, shards, reserved_sms if group.sends_with_sms(call.k) else 0)
     apply: Any = _RingAttention.apply
-    results = apply(*call[:DIFFERENTIABLE_COUNT], call, _Ring(group, steps))
+    results = apply(*call[:DIFFERENTIABLE_COUNT], call, ring)
     return results if call.return_lse else results[0]
 
 
@@ -45,15 +52,19 @@ class _RingAttention(torch.autograd.Function):
 class _Ring:
     """Both directions on one rank. All sums over blocks are float32 and are rounded once."""
 
-    def __init__(self, group: Group, steps: Sequence[Step]) -> None:
-        self._group, self._steps = group, steps
+    def __init__(
+        self, group: Group, steps: Sequence[Step], shards: list[Documents] | None, reserved_sms: int
+    ) -> None:
+        self._group, self._steps, self._shards = group, steps, shards
+        self._reserved_sms = reserved_sms
+        self._packings: dict[int, list[Packing | None]] = {}
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, Tensor]:
         whole = Partial.of_no_keys(call.q, call.v)
         for step, _, in_hand in self._visits(call._replace(sinks=None)):
-            for block in step.blocks:
-                part = Partial.of_forward(*derivatives.forward_and_save(_call_of(block, in_hand)))
-                whole.rows(block.rows).add(part)
+            with self._room_for_transfers(step):
+                for block, packing in self._blocks(step):
+                    whole.rows(block.rows).add(_partial_of(block, packing, in_hand))
         return whole.finish(call.sinks, call.q.dtype)
 
     def backward(
@@ -64,7 +75,11 @@ class _Ring:
         d_sinks = _zeros_like(call.sinks)[0] if wants_d_sinks else None
         arriving: Transfer | None = None
         for step, onward, in_hand in self._visits(call):
-            parts = [_gradients_of(block, in_hand, results, wants_d_sinks) for block in step.blocks]
+            with self._room_for_transfers(step, arriving):
+                parts = [
+                    _gradients_of(block, packing, in_hand, results, wants_d_sinks)
+                    for block, packing in self._blocks(step)
+                ]
             if step.distance == 0:
                 d_k, d_v = own
             else:
@@ -83,6 +98,25 @@ class _Ring:
         d_q, d_k, d_v = (total.to(call.q.dtype) for total in (d_q, *own))
         return Gradients(d_q, d_k, d_v, d_sinks=d_sinks)
 
+    def _room_for_transfers(
+        self, step: Step, sums: Transfer | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Keys are in flight during every step but the last."""
+        is_in_flight = step is not self._steps[-1] or sums is not None
+        if is_in_flight and self._reserved_sms:
+            return reserve_sms(self._reserved_sms)
+        return contextlib.nullcontext()
+
+    def _blocks(self, step: Step) -> Iterator[tuple[Block, Packing | None]]:
+        """The backward reuses the forward's packings, each of which costs several small kernels."""
+        if step.distance not in self._packings:
+            rank, shards = self._group.rank, self._shards
+            self._packings[step.distance] = [
+                packing_of(block, shards[rank], shards[rank - step.distance]) if shards else None
+                for block in step.blocks
+            ]
+        return zip(step.blocks, self._packings[step.distance], strict=True)
+
     def _visits(self, call: Call) -> Iterator[tuple[Step, int, Call]]:
         """Each step, how far it is from there to the next or home, and a call with its keys."""
         for step, following in zip(self._steps, self._steps[1:], strict=False):
@@ -96,8 +130,8 @@ class _Ring:
         yield last, self._group.size - last.distance, call
 
 
-def _call_of(block: Block, call: Call) -> Call:
-    return call._replace(
+def _call_of(block: Block, packing: Packing | None, call: Call) -> Call:
+    dense = call._replace(
         q=call.q[:, block.rows],
         k=call.k[:, block.keys],
         v=call.v[:, block.keys],
@@ -105,16 +139,27 @@ def _call_of(block: Block, call: Call) -> Call:
         causal=call.causal and block.is_masked,
         window=call.window if block.is_masked else None,
     )
+    return dense if packing is None else packing.applied_to(dense)
 
 
-def _gradients_of(block: Block, call: Call, results: Results, wants_d_sinks: bool) -> Gradients:
-    rows = block.rows
+def _partial_of(block: Block, packing: Packing | None, call: Call) -> Partial:
+    out, lse, saved = derivatives.forward_and_save(_call_of(block, packing, call))
+    if packing is not None:
+        out, lse = out.unsqueeze(0), lse.unsqueeze(0)
+    return Partial.of_forward(out, lse, saved)
+
+
+def _gradients_of(
+    block: Block, packing: Packing | None, call: Call, results: Results, wants_d_sinks: bool
+) -> Gradients:
+    """Packed gradients lack the batch axis."""
+    rows, batch = block.rows, slice(None) if packing is None else 0
     out, lse, saved, d_out, d_lse = results
     saved = join_saved(*(part[:, :, rows] for part in split_saved(saved, lse.shape)))
-    d_lse = None if d_lse is None else d_lse[..., rows].contiguous()
-    of_rows = Results(out[:, rows], lse[..., rows].contiguous(), saved, d_out[:, rows], d_lse)
-    wants_d_sinks = wants_d_sinks and block.is_diagonal
-    return Gradients(*backward(FRAMEWORK, _call_of(block, call), of_rows, False, wants_d_sinks))
+    lse, d_lse = (None if x is None else x[batch, :, rows].contiguous() for x in (lse, d_lse))
+    of_rows = Results(out[batch, rows], lse, saved, d_out[batch, rows], d_lse)
+    call, wants_d_sinks = _call_of(block, packing, call), wants_d_sinks and block.is_diagonal
+    return Gradients(*backward(FRAMEWORK, call, of_rows, False, wants_d_sinks))
 
 
 def _zeros_like(*tensors: Tensor) -> list[Tensor]:

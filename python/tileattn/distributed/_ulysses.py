@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tileattn._ops.call import Call
-from tileattn._ops.torch import eager
+from tileattn.distributed._documents import Documents, attend_locally
 from tileattn.distributed._group import Group
 from tileattn.distributed._layout import Layout
 
 _Trade = Callable[[Sequence[Tensor], Group, Layout], tuple[Tensor, ...]]
 
 
-def attend(call: Call, group: Group, layout: Layout) -> Any:
+def attend(call: Call, group: Group, layout: Layout, documents: Documents | None) -> Any:
     heads = call.q.shape[2]
     if heads % group.size:
         raise ValueError(
@@ -29,7 +29,8 @@ def attend(call: Call, group: Group, layout: Layout) -> Any:
     k, v = (_with_heads_for(group.size, tensor) for tensor in (call.k, call.v))
     q, k, v = trade(_to_heads, _to_tokens, group, layout, call.q, k, v)
     slopes, sinks = (None if x is None else x[..., mine] for x in (call.alibi_slopes, call.sinks))
-    results = eager.attention(call._replace(q=q, k=k, v=v, alibi_slopes=slopes, sinks=sinks))
+    call = call._replace(q=q, k=k, v=v, alibi_slopes=slopes, sinks=sinks)
+    results = attend_locally(call, documents)
     if not call.return_lse:
         return trade(_to_tokens, _to_heads, group, layout, results)[0]
     out, lse = results

@@ -42,6 +42,21 @@ CASES = [
     {"causal": True, "dtype": torch.float16, "kv_heads": 2, "sinks": True},
 ]
 
+# Offsets are in hundredths of the whole sequence, so 25, 50 and 75 are the edges of chunks.
+DOCUMENTS = [0, 3, 3, 25, 27, 81, 100]
+PACKED_CASES = [
+    {"documents": DOCUMENTS},
+    {"documents": DOCUMENTS, "causal": True, "kv_heads": 2, "dim_v": 24, "return_lse": True},
+    {"documents": [0, 100], "causal": True, "max_seqlen": 1},
+    {"documents": list(range(0, 101, 2)), "causal": True, "tokens": 38},
+    {"documents": [0, 25, 100], "causal": True, "tokens": 2},
+    {"documents": [10, 45, 70], "sinks": True, "return_lse": True, "max_seqlen": 31},
+    {"documents": [0, 60, 90, 80, 95, 0], "causal": True, "dtype": torch.float16},
+    {"documents": [-9, 40, 130], "window": (13, 4), "softcap": 2.0},
+    {"documents": DOCUMENTS, "slopes": "by document", "causal": True, "sinks": True},
+    {"documents": DOCUMENTS, "slopes": "by head", "dim": 5},
+]
+
 # Few, because each combination of features costs a compilation.
 GPU_SHAPE = {"dtype": torch.bfloat16, "tokens": 512, "heads": 4, "dim": 64}
 GPU_CASES = [
@@ -49,6 +64,8 @@ GPU_CASES = [
     (ring_attention, "contiguous", {"kv_heads": 2}),
     (ring_attention, "zigzag", {"causal": True, "kv_heads": 2, "window": (200, 0), "sinks": True}),
     (ulysses_attention, "zigzag", {"causal": True, "kv_heads": 1, "return_lse": True}),
+    (ring_attention, "zigzag", {"causal": True, "kv_heads": 2, "documents": [2, 30, 31, 80, 95]}),
+    (ulysses_attention, "zigzag", {"causal": True, "kv_heads": 2, "documents": DOCUMENTS}),
 ]
 
 
@@ -56,6 +73,7 @@ def differentiate(attention, tensors, **options):
     """The results and gradients by name."""
     names = [name for name in ("q", "k", "v", "sinks") if name in tensors]
     leaves = {name: tensors[name].detach().requires_grad_() for name in names}
+    options |= {"cu_seqlens": tensors["cu_seqlens"]} if "cu_seqlens" in tensors else {}
     results = attention(**leaves, alibi_slopes=tensors.get("slopes"), **options)
     results = results if options.get("return_lse") else [results]
     found = dict(zip(["out", "lse"], results, strict=False))
@@ -68,10 +86,11 @@ def differentiate(attention, tensors, **options):
 
 def draw(
     ranks, *, dtype=torch.float32, batch=2, tokens=22, heads=12, kv_heads=None, dim=16, dim_v=None,
-    sinks=False, slopes=None, **options,
+    sinks=False, slopes=None, documents=None, **options,
 ):  # fmt: skip
     """A whole problem, the same on every rank, and the options that are left over."""
     torch.manual_seed(0)
+    batch = 1 if documents else batch
     seq, kv_heads, dim_v = tokens * ranks, kv_heads or heads, dim_v or dim
     tensors = {
         "q": torch.randn(batch, seq, heads, dim).to(dtype),
@@ -82,11 +101,23 @@ def draw(
     }
     if sinks:
         tensors["sinks"] = torch.randn(heads) + 2
+    if documents:
+        tensors["cu_seqlens"] = torch.tensor(documents, dtype=torch.int32) * seq // 100
     if slopes:
-        tensors["slopes"] = (
-            torch.rand({"by head": (heads,), "by sample": (batch, heads)}[slopes]) / 4
-        )
+        sequences = len(documents) - 1 if documents else batch
+        tensors["slopes"] = torch.rand(heads if slopes == "by head" else (sequences, heads)) / 4
     return tensors, options
+
+
+def in_one_process(q, k, v, *, cu_seqlens=None, max_seqlen=None, **options):
+    if cu_seqlens is None:
+        return tileattn.attention(q, k, v, **options)
+    results = tileattn.attention_varlen(q[0], k[0], v[0], cu_seqlens, cu_seqlens, **options)
+    return [x[None] for x in results] if options.get("return_lse") else results[None]
+
+
+def widened(tensors):
+    return {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
 
 
 def sequence_axis(name):
@@ -108,8 +139,7 @@ def errors_of(method, case, *, device="cpu", layout="zigzag", group=None):
     """Against one process that computes in float32 on the CPU."""
     place = {"layout": layout, "group": group}
     tensors, options = draw(dist.get_world_size(group), **case)
-    widened = {name: tensor.float() for name, tensor in tensors.items()}
-    expected = differentiate(tileattn.attention, widened, **options)
+    expected = differentiate(in_one_process, widened(tensors), **options)
     mine = sharded({name: tensor.to(device) for name, tensor in tensors.items()}, **place)
     errors = {}
     for name, result in differentiate(method, mine, **options, **place).items():
@@ -141,9 +171,34 @@ def check_cases():
         compare(method, case, layout=layout)
 
 
+def check_documents():
+    for method, layout, case in itertools.product(METHODS, LAYOUTS, PACKED_CASES):
+        compare(method, {"heads": 4} | case, layout=layout)
+
+
+def check_documents_stay_apart():
+    """Other documents hold NaN, which a hidden score would spread if it were computed."""
+    tensors, _ = draw(dist.get_world_size(), documents=[0, 30, 80, 100], heads=4)
+    start, end = tensors["cu_seqlens"][1:3].tolist()
+    # All scores are far below 0, which a block without keys must not offer as a maximum.
+    tensors["q"], tensors["k"] = tensors["q"] + 6, tensors["k"] - 6
+    for name in "qkv":
+        tensors[name][:, :start] = tensors[name][:, end:] = torch.nan
+    for method, layout, causal in itertools.product(METHODS, LAYOUTS, [False, True]):
+        expected = differentiate(in_one_process, tensors, causal=causal)
+        mine = sharded(tensors, layout=layout)
+        for name, result in differentiate(method, mine, causal=causal, layout=layout).items():
+            whole = gather(result, layout=layout)
+            error = error_of(whole[:, start:end], expected[name][:, start:end])
+            assert error < LIMITS[torch.float32], (method.__name__, layout, causal, name, error)
+
+
 def check_gpu(device="cuda"):
     for method, layout, case in GPU_CASES:
         compare(method, GPU_SHAPE | case, layout=layout, device=device)
+    # Over gloo no SMs are reserved, so this pretends that the transfers are NCCL's.
+    with mock.patch.object(_group.Group, "sends_with_sms", return_value=True):
+        compare(ring_attention, GPU_SHAPE | GPU_CASES[0][2], device=device)
     check_precision(device)
 
 
@@ -156,7 +211,7 @@ def check_subgroups():
     for partition in ([[0, 2], [1, 3]], [[0], [1, 2, 3]]):
         groups = [dist.new_group(ranks) for ranks in partition]
         other, mine = groups if dist.get_rank() in partition[1] else reversed(groups)
-        for method, case in itertools.product(METHODS, [CASES[4], CASES[10]]):
+        for method, case in itertools.product(METHODS, [CASES[4], CASES[10], PACKED_CASES[1]]):
             compare(method, case, group=mine)
         with pytest.raises(ValueError, match="only its members"):
             shard(torch.ones(1, 12), group=other)
@@ -167,7 +222,7 @@ def check_rounding():
     case = {"dtype": torch.bfloat16, "tokens": 64, "heads": 4}
     tensors, _ = draw(dist.get_world_size(), **case)
     alone = differentiate(tileattn.attention, tensors)
-    exact = differentiate(tileattn.attention, {name: x.float() for name, x in tensors.items()})
+    exact = differentiate(tileattn.attention, widened(tensors))
     for name, error in errors_of(ring_attention, case).items():
         # Each block's result is rounded, and then their sum: √2 times the error of one rounding.
         assert error < 1.6 * error_of(alone[name], exact[name]), name
@@ -232,8 +287,9 @@ def check_autograd():
 
 
 def check_compile():
-    tensors = small_shards()
-    for method in METHODS:
+    for method, tensors in itertools.product(
+        METHODS, [small_shards(), small_shards(documents=DOCUMENTS)]
+    ):
         compiled = differentiate(torch.compile(method, backend="eager"), tensors, causal=True)
         torch.testing.assert_close(compiled, differentiate(method, tensors, causal=True))
 
@@ -286,9 +342,34 @@ def check_overlap():
     assert events.count("kernel") == (2 if dist.get_rank() else 1)
 
 
+def check_reserved_sms():
+    """On four ranks. The kernels that run beside a transfer leave it SMs, if it needs any."""
+    tensors = small_shards(dtype=torch.bfloat16, documents=DOCUMENTS)
+
+    def counts_of_kernels(**options):
+        @contextlib.contextmanager
+        def reserve(count):
+            events.append(count)
+            with tileattn.reserve_sms(count):
+                yield
+            events.append(0)
+
+        with recorded_events() as events, mock.patch.object(_ring, "reserve_sms", reserve):
+            differentiate(ring_attention, tensors, causal=True, **options)
+        held = itertools.accumulate(events, lambda a, b: b if isinstance(b, int) else a, initial=0)
+        return [count for event, count in zip(events, held, strict=False) if event == "kernel"]
+
+    assert counts_of_kernels() == 8 * [0]
+    with mock.patch.object(_group.Group, "sends_with_sms", return_value=True):
+        assert counts_of_kernels() == [8, 8, 8, 0, 8, 8, 8, 8]
+        assert counts_of_kernels(reserved_sms=3) == [3, 3, 3, 0, 3, 3, 3, 3]
+
+
 def check_refusals():
     q = torch.ones(1, 4, 4, 8)
     odd, empty, three_heads = q[:, :3], q[:, :0], q[:, :, :3]
+    offsets = torch.tensor([0, 3, 8])
+    packed = {"cu_seqlens": offsets}
     shared = [
         ({"q": q.numpy()}, TypeError, "q is a numpy.ndarray"),
         ({"v": None}, TypeError, "v is a NoneType"),
@@ -308,6 +389,18 @@ def check_refusals():
         ({"alibi_slopes": torch.ones(1)}, ValueError, "alibi_slopes"),
         ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "requires grad"),
         ({"config": "volta"}, ValueError, "cannot read config"),
+        ({"cu_seqlens": [0, 8]}, TypeError, "cu_seqlens is a list"),
+        ({"cu_seqlens": offsets.float()}, TypeError, "cu_seqlens has dtype"),
+        ({"cu_seqlens": offsets[None]}, ValueError, "cu_seqlens has shape"),
+        ({"cu_seqlens": offsets[:1]}, ValueError, "at least one document"),
+        ({"cu_seqlens": offsets.to("meta")}, ValueError, "cu_seqlens is on meta"),
+        (packed | dict.fromkeys("qkv", torch.cat([q, q])), ValueError, "q has a batch of 2"),
+        (packed | {"alibi_slopes": torch.ones(3, 4)}, ValueError, "alibi_slopes"),
+        (packed | {"max_seqlen": -1}, ValueError, "max_seqlen is -1"),
+        (packed | {"max_seqlen": 2.5}, TypeError, "max_seqlen is 2.5"),
+        ({"max_seqlen": 8}, ValueError, "cu_seqlens is not"),
+        ({"reserved_sms": -1}, ValueError, "reserved_sms is -1"),
+        ({"reserved_sms": None}, TypeError, "reserved_sms is None"),
         ({"layout": "striped"}, ValueError, "layout is 'striped'"),
         ({"group": [0, 1]}, TypeError, "group is a list"),
     ]
@@ -341,6 +434,7 @@ def check_staging():
     for backends, wire in [("cuda:nccl", gpu), ("cpu:gloo,cuda:nccl", gpu), ("cpu:gloo", host)]:
         with mock.patch.object(dist, "get_backend_config", return_value=backends):
             assert _group.Group(None)._wire(gpu) == wire
+            assert _group.Group(None).sends_with_sms(mock.Mock(device=gpu)) == (wire == gpu)
 
 
 def check_example():

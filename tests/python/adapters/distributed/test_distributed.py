@@ -42,11 +42,17 @@ def run_checks(ranks, *checks):
 
 
 def test_two_ranks():
-    run_checks(2, "refusals", "staging", "cases", "gpu_cases_on_the_cpu", "autograd", "compile")
+    run_checks(
+        2, "refusals", "staging", "cases", "documents", "documents_stay_apart",
+        "gpu_cases_on_the_cpu", "autograd", "compile",
+    )  # fmt: skip
 
 
 def test_four_ranks():
-    run_checks(4, "sharding", "cases", "subgroups", "rounding", "overlap", "example")
+    run_checks(
+        4, "sharding", "cases", "documents", "documents_stay_apart", "subgroups", "rounding",
+        "overlap", "reserved_sms", "example",
+    )  # fmt: skip
 
 
 @pytest.mark.gpu

@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
-from tileattn.distributed._layout import Layout
-from tileattn.distributed._schedule import Reach, steps_of
+from tileattn.distributed._documents import Documents, packing_of  # noqa: E402
+from tileattn.distributed._layout import Layout  # noqa: E402
+from tileattn.distributed._schedule import Reach, steps_of  # noqa: E402
 
 TOKENS = 6
 SIDES = [None, 0, 1, 3, 7, 100]
@@ -72,3 +73,44 @@ def test_zigzag_gives_all_ranks_the_same_causal_work_in_every_step(ranks, has_al
 def test_a_short_window_visits_only_neighbours(name, distances):
     steps = steps_of(3, Layout.named(name, 8), TOKENS, Reach(2, 0), False)
     assert [step.distance for step in steps] == distances
+
+
+def packed_blocks(documents, layout, reach, has_alibi):
+    """Each with its packing, and the positions of its rows and keys."""
+    shards = documents.of_shards(layout, TOKENS)
+    for rank in range(layout.ranks):
+        for distance, blocks in steps_of(rank, layout, TOKENS, reach, has_alibi):
+            owner = (rank - distance) % layout.ranks
+            rows, keys = positions_of(rank, layout), positions_of(owner, layout)
+            for block in blocks:
+                packing = packing_of(block, shards[rank], shards[owner])
+                yield block, packing, rows[block.rows], keys[block.keys]
+
+
+@pytest.mark.parametrize("name", ["zigzag", "contiguous"])
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_kernels_get_each_visible_score_once_and_none_between_documents(name, ranks):
+    layout, everyone = Layout.named(name, ranks), np.arange(TOKENS * ranks)
+    ahead, random = everyone - everyone[:, None], np.random.default_rng(ranks)
+    for reach, has_alibi in itertools.product([Reach(None, None), CAUSAL, Reach(7, 1)], [0, 1]):
+        offsets = np.sort(random.integers(0, len(everyone) + 1, 5))
+        is_together, counts = np.zeros_like(ahead), np.zeros_like(ahead)
+        for start, end in itertools.pairwise(offsets):
+            is_together[start:end, start:end] = 1
+        documents = Documents(torch.tensor(offsets), None)
+        for block, packing, rows, keys in packed_blocks(documents, layout, reach, has_alibi):
+            row_runs, key_runs = (itertools.pairwise(x.tolist()) for x in packing[:2])
+            q_offsets = [0] * 4 if packing.q_offset is None else packing.q_offset.tolist()
+            for row_run, key_run, q_offset in zip(row_runs, key_runs, q_offsets, strict=True):
+                run = block._replace(rows=slice(*row_run), keys=slice(*key_run), q_offset=q_offset)
+                scores = np.ix_(rows[run.rows], keys[run.keys])
+                assert is_together[scores].all()
+                counts[scores] += kept_by(run, reach)
+        np.testing.assert_array_equal(counts, is_within(reach, ahead) * is_together)
+
+
+def test_the_host_never_reads_the_offsets():
+    """A meta tensor has no entries, so reading one, or a shape that depends on one, would raise."""
+    documents = Documents(torch.empty(5, dtype=torch.int32, device="meta"), 4)
+    blocks = packed_blocks(documents, Layout.named("zigzag", 2), CAUSAL, False)
+    assert [packing.cu_seqlens_k.is_meta for _, packing, *_ in blocks] == 4 * [True]
