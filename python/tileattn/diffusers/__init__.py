@@ -1,6 +1,6 @@
 """tileattn as an attention back end of Hugging Face diffusers."""
 
-from typing import Any
+import typing as _typing
 
 from tileattn import _optional
 
@@ -28,11 +28,11 @@ def register() -> None:
     registry.register(name, supports_context_parallel=True)(_attention.attend)
 
 
-def _member(names: Any, value: str) -> Any:
+def _member(names: _typing.Any, value: str) -> _typing.Any:
     """diffusers accepts only the members of an enum, and Python has no public way to add one."""
     key = value.upper()
     if key not in names.__members__:
-        member: Any = str.__new__(names, value)
+        member: _typing.Any = str.__new__(names, value)
         member._name_, member._value_ = key, value
         setattr(names, key, member)  # first, because an enum refuses to set a member's name
         names._member_names_.append(key)

@@ -180,8 +180,8 @@ def check_documents_stay_apart():
     """Other documents hold NaN, which a hidden score would spread if it were computed."""
     tensors, _ = draw(dist.get_world_size(), documents=[0, 30, 80, 100], heads=4)
     start, end = tensors["cu_seqlens"][1:3].tolist()
-    # All scores are far below 0, which a block without keys must not offer as a maximum.
-    tensors["q"], tensors["k"] = tensors["q"] + 6, tensors["k"] - 6
+    # Scores are about -16, so a block without keys must not offer 0 as a maximum.
+    tensors["q"], tensors["k"] = tensors["q"] + 2, tensors["k"] - 2
     for name in "qkv":
         tensors[name][:, :start] = tensors[name][:, end:] = torch.nan
     for method, layout, causal in itertools.product(METHODS, LAYOUTS, [False, True]):
