@@ -29,9 +29,9 @@ sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLI
 package_sources := CMakeLists.txt pyproject.toml \
   $(shell find cmake include python src -name __pycache__ -prune -o -print)
 
-.PHONY: run install lint format clean record-budgets
+.PHONY: run install wheel lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
-.PHONY: test-aarch64 test-pretrained test-model-types test-vllm
+.PHONY: test-aarch64 test-pretrained test-model-types test-vllm test-jax test-diffusers
 .PHONY: configure-tests build-tests require-gpu oldest-nvrtc test-tools lint-tools
 .NOTPARALLEL:
 
@@ -39,6 +39,13 @@ run: install
 	tileattn bench $(ARGS)
 
 install: $(VENV)/.has-tileattn
+
+# From Python 3.12 on, the wheel has the stable ABI. auditwheel finds the oldest glibc that it runs on.
+wheel: $(VENV)/.has-wheel
+	rm -rf $(BUILD)/wheel
+	$(venv_python) -m pip wheel --disable-pip-version-check --no-deps --wheel-dir $(BUILD)/wheel \
+	  --config-settings wheel.py-api=cp312 .
+	$(venv_python) -m auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
 
 test: test-cpp test-python test-emulated test-compile-gate
 
@@ -99,6 +106,9 @@ test-pretrained: $(VENV)/.has-test install
 test-model-types: $(VENV)/.has-test install
 	$(pytest) -m model_types tests/python -n $(JOBS) $(PYTEST_ARGS)
 
+test-jax test-diffusers: test-%: $(VENV)/.has-test $(VENV)/.has-% install
+	$(pytest) tests/$* $(PYTEST_ARGS)
+
 # Each release of vLLM pins its own PyTorch, and so gets an environment of several gigabytes.
 test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
 
@@ -146,7 +156,8 @@ $(VENV)/.has-googletest: $(VENV)/.has-tools
 	scripts/install-system-tools.sh googletest
 	touch $@
 
-$(VENV)/.has-build $(VENV)/.has-test: $(VENV)/.has-%: pyproject.toml $(VENV)/.has-tools
+$(addprefix $(VENV)/.has-,build test wheel jax diffusers): \
+  $(VENV)/.has-%: pyproject.toml $(VENV)/.has-tools
 	$(venv_python) scripts/requirements.py $* > $(VENV)/$*.txt
 	$(pip_install) --requirement $(VENV)/$*.txt
 	touch $@

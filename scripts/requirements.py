@@ -1,4 +1,4 @@
-"""Prints the requirements that pyproject.toml states for one purpose: build, test or lint."""
+"""Prints the requirements that pyproject.toml states for one purpose: build, test or a group."""
 
 import ctypes
 import os
@@ -28,6 +28,6 @@ extras = project["optional-dependencies"]
 requirements = {
     "build": settings["build-system"]["requires"] + project["dependencies"] + extras[nvrtc_extra()],
     "test": extras["test"],
-    "lint": settings["dependency-groups"]["lint"],
+    **settings["dependency-groups"],
 }
 print(*requirements[sys.argv[1]], sep="\n")

@@ -35,11 +35,17 @@ bool is_number(nb::handle value, const char* kind) {
          nb::isinstance(value, nb::module_::import_("numbers").attr(kind));
 }
 
+/// With its module, which nb::inst_name() leaves out of a static type's.
+std::string type_name_of(nb::handle value) {
+  const nb::handle type = value.type();
+  return nb::str("{}.{}").format(type.attr("__module__"), type.attr("__name__")).c_str();
+}
+
 double to_real(Argument name, nb::handle value,
                std::string_view accepted = "a real number or None") {
   // The scalars of ml_dtypes are NumPy's too, but not registered as numbers.
   if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real") &&
-      !std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("ml_dtypes.")) {
+      !type_name_of(value).starts_with("ml_dtypes.")) {
     refuse_kind(name, value, accepted);
   }
   const double real = PyFloat_AsDouble(value.ptr());
@@ -65,7 +71,7 @@ std::int64_t to_integer(Argument name, nb::handle value,
 /// Takes a bool of Python or of NumPy.
 bool to_flag(Argument name, nb::handle value) {
   if (PyBool_Check(value.ptr())) return value.is(Py_True);
-  if (!std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.bool")) {
+  if (!type_name_of(value).starts_with("numpy.bool")) {
     refuse_kind(name, value, "True or False");
   }
   return PyObject_IsTrue(value.ptr()) == 1;
@@ -152,7 +158,7 @@ Call::Call(const nb::tuple& values, const Exchange* exchange, const Signature& s
     : ViewReader(exchange), is_traced_(&signature == &Signature::of_call()) {
   if (values.size() != signature.size) throw nb::type_error("expected a value for each name");
   const auto at = [&](std::size_t place) -> nb::handle {
-    return PyTuple_GET_ITEM(values.ptr(), place);
+    return PyTuple_GetItem(values.ptr(), static_cast<Py_ssize_t>(place));
   };
   kind_ = static_cast<CallKind>(nb::cast<int>(at(signature.kind)));
   returns_lse = to_flag("return_lse", at(signature.return_lse));

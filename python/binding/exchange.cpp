@@ -68,7 +68,7 @@ nb::object to_tuple(const Axes& axes) {
   nb::object tuple = nb::steal(PyTuple_New(axes.rank()));
   if (!tuple.is_valid()) throw nb::python_error();
   for (int axis = 0; axis < axes.rank(); ++axis) {
-    PyTuple_SET_ITEM(tuple.ptr(), axis, nb::int_(axes[axis]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(axes[axis]).release().ptr());
   }
   return tuple;
 }
@@ -84,7 +84,8 @@ nb::object call(nb::handle function, const Objects&... objects) {
 }
 
 nb::object read_property(nb::handle property, nb::handle object) {
-  const descrgetfunc get = Py_TYPE(property.ptr())->tp_descr_get;
+  const auto get =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(property.ptr()), Py_tp_descr_get));
   nb::object value = nb::steal(get(property.ptr(), object.ptr(), nullptr));
   if (!value.is_valid()) throw nb::python_error();
   return value;
