@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from tileattn import _loaded
-from tileattn._functions.tape import Tape
+from tileattn._functions.tape import Tape, requires_grad
 
 
 class Definition(NamedTuple):
@@ -88,7 +88,8 @@ def result_of_call(tape: Tape, call: Any, definition: Definition, arguments: Seq
     if not _needs_backward(tape, definition, arguments):
         return None
     if tape.custom_call[0] is not call:
-        tape.custom_call = call, _with_own_backward(tape, definition, arguments)
+        result = _with_own_backward(tape, definition, arguments)
+        tape.custom_call = call, result if result.dtype.is_floating_point else None
     return tape.custom_call[1]
 
 
@@ -117,25 +118,21 @@ class _Context:
         pass
 
 
-def _requires_grad(value: Any) -> bool:
-    return getattr(value, "requires_grad", False)
-
-
 def _needs_backward(tape: Tape, definition: Definition, arguments: Sequence[Any]) -> bool:
     is_wanted = tape.has_gradients and not tape.is_in_custom_function
-    return is_wanted and definition.backward is not None and any(map(_requires_grad, arguments))
+    return is_wanted and definition.backward is not None and any(map(requires_grad, arguments))
 
 
 def _with_own_backward(tape: Tape, definition: Definition, arguments: Sequence[Any]) -> Any:
     """The forward's value on constants, plus a term of 0 with each derivative of the backward's."""
     name, forward, setup_context, backward = definition
     assert backward is not None
-    if any(_requires_grad(x) and x.shape != () for x in arguments):
+    if any(requires_grad(x) and x.shape != () for x in arguments):
         raise tape.refusal(f" needs the gradient of an array through {name}; index it first")
 
     tape.is_in_custom_function = True
-    context = _Context(tuple(map(_requires_grad, arguments)))
-    inputs = [x.detach() if _requires_grad(x) else x for x in arguments]
+    context = _Context(tuple(map(requires_grad, arguments)))
+    inputs = [x.detach() if requires_grad(x) else x for x in arguments]
     if setup_context is None:
         output = forward(context, *inputs)
     else:
@@ -144,9 +141,9 @@ def _with_own_backward(tape: Tape, definition: Definition, arguments: Sequence[A
     if getattr(output, "shape", None) != ():
         raise tape.refusal(f" gets several values from {name}; make it return one")
     upstream = output.new_ones(())
-    slopes = backward(context, upstream)
+    slopes = backward(context, upstream) if output.dtype.is_floating_point else None
     for x, slope in zip(arguments, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
-        if slope is None or not _requires_grad(x):
+        if slope is None or not requires_grad(x):
             continue
         if not tape.is_proportional(getattr(slope, "place", -1), upstream.place):
             raise tape.refusal(f" uses {name}, whose backward is not linear in the gradient")

@@ -137,7 +137,7 @@ def _find_running_function() -> str:
                 places.append(None)
         definition = definition_of_function(call["self"].fn_cls)
         if definition.backward is not None and any(x is not None and x >= 0 for x in places):
-            name = f"call_{id(call['self'].fn_cls)}_{abs(hash(repr((places, constants))))}"
+            name = f"call_{abs(hash((definition, repr((places, constants)))))}"
             if not hasattr(Found, name):
                 setattr(Found, name, (definition, places, constants))
             return name

@@ -19,6 +19,7 @@ from tileattn._functions.values import (
     Slice,
     Traced,
     Vector,
+    detached,
     emit,
     kind_for,
     lift,
@@ -290,7 +291,7 @@ def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
 def _detach(x: Any) -> Any:
     if isinstance(x, Slice):
         return Slice(x.tape, x.array.detach(), x.indices)
-    return _each(lambda y: Scalar(y.tape, y.tape.add(f"detach {y.place}"), y.kind), x)
+    return _each(detached, x)
 
 
 @_named("full_like")

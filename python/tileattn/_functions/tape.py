@@ -114,6 +114,10 @@ def _parts_of(instruction: str) -> tuple[str, list[int]]:
     return word, [int(x) for x in (places[1:] if word in ("integer", "real", "load") else places)]
 
 
+def requires_grad(value: Any) -> bool:
+    return getattr(value, "requires_grad", False)
+
+
 def is_compiling() -> bool:
     compiler = _loaded.compiler
     return compiler is not None and bool(compiler.is_dynamo_compiling())

@@ -8,7 +8,7 @@ from typing import Any
 from tileattn import _loaded
 from tileattn._arguments import wrong_type
 from tileattn._functions.operations import cast
-from tileattn._functions.tape import Tape, Trace, is_compiling
+from tileattn._functions.tape import Tape, Trace, is_compiling, requires_grad
 from tileattn._functions.values import BOOL, FLOAT32, INT32, Captured, Scalar, scalar_of
 
 # The values that they get, and return, are not of any framework's type.
@@ -31,7 +31,7 @@ def trace_mask(name: str, mask_mod: MaskMod, like: Any) -> Trace:
     if not callable(mask_mod):
         raise wrong_type(name, mask_mod, "a function of (b, h, p, j) or None")
     trace = tape.finish(_result_of(mask_mod, tape).place)
-    return trace._replace(arrays=[x.detach() if _requires_grad(x) else x for x in trace.arrays])
+    return trace._replace(arrays=[x.detach() if requires_grad(x) else x for x in trace.arrays])
 
 
 def trace_score(score_mod: ScoreMod, like: Any) -> Trace:
@@ -57,9 +57,5 @@ def _result_of(function: Callable[..., Any], tape: Tape, *score: Scalar) -> Scal
     return scalar_of(tape, call_with_tensors(function, [*score, *indices]))
 
 
-def _requires_grad(array: Any) -> bool:
-    return getattr(array, "requires_grad", False)
-
-
 def _is_learned_number(array: Any, like: Any) -> bool:
-    return _requires_grad(array) and array.dim() == 0 and getattr(like, "is_cuda", False)
+    return requires_grad(array) and array.dim() == 0 and getattr(like, "is_cuda", False)

@@ -247,6 +247,10 @@ def emit(word: str, kind: str, *operands: Scalar) -> Scalar:
     return _result(tape, word, kind, requires_grad)
 
 
+def detached(value: Scalar) -> Scalar:
+    return _result(value.tape, f"detach {value.place}", value.kind, False)
+
+
 def _result(tape: Tape, instruction: str, kind: str, requires_grad: bool) -> Scalar:
     result = Scalar(tape, tape.add(instruction), kind, requires_grad and kind == FLOAT32)
     if not tape.has_gradients or kind != FLOAT32 or _loaded.torch.is_grad_enabled():
@@ -254,7 +258,7 @@ def _result(tape: Tape, instruction: str, kind: str, requires_grad: bool) -> Sca
     # An autograd.Function's forward has both modes off, or under Dynamo neither.
     torch = _loaded.torch
     if is_compiling() or torch._C._is_fwd_grad_enabled():
-        return result.detach() if result.requires_grad else result
+        return detached(result) if result.requires_grad else result
     whole = result_of_running_function(tape)
     return result if whole is None else whole
 

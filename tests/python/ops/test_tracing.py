@@ -133,7 +133,7 @@ class StraightThrough(torch.autograd.Function):
     def forward(context, x, limit):
         context.save_for_backward(x)
         context.limit = limit
-        return (x > 0).float() * 2 - 1
+        return ((x > 0).float() * 2 - 1).detach()
 
     @staticmethod
     def backward(context, gradient):
@@ -156,6 +156,12 @@ class Reversed(torch.autograd.Function):
         return -gradient * gain, gradient * x
 
 
+class IsLarge(Reversed):
+    @staticmethod
+    def forward(x, gain):
+        return x * gain > 1.2
+
+
 class Clipped(Bend):
     @staticmethod
     def backward(context, gradient):
@@ -176,7 +182,7 @@ def test_a_custom_function_keeps_its_own_backward(is_compiled):
 
     def function(x, p):
         signs = StraightThrough.apply(x, 1.6) + 3 * StraightThrough.apply(x + 1, 0.6)
-        return signs * x + Reversed.apply(x.sin(), table[p]) + rounded(x * 3)
+        return signs * x * IsLarge.apply(x, x) + Reversed.apply(x.sin(), table[p]) + rounded(x * 3)
 
     attend = through_attention
     if is_compiled:
