@@ -6,6 +6,7 @@ _optional.require(__name__, "torch")
 
 from tileattn.flash_attn import bert_padding as bert_padding
 from tileattn.flash_attn import flash_attn_interface as flash_attn_interface
+from tileattn.flash_attn import layers as layers
 from tileattn.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,

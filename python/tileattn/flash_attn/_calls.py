@@ -36,15 +36,24 @@ def attend(
     check_tensor("q", tensors[0])
     refuse_fp8("k", tensors[1], "tileattn.flash_attn")
     return_lse = return_attn_probs is not False and as_flag("return_attn_probs", return_attn_probs)
+    result = call_library(function, tensors, options, return_lse, names)
+    return (*result, None) if return_lse else result
+
+
+def call_library(
+    function: Callable[..., Any],
+    tensors: tuple[Tensor, ...],
+    options: dict[str, Any],
+    return_lse: bool,
+    names: Mapping[str, str],
+) -> Any:
     try:
         if torch._C._is_any_autocast_enabled() and _share_a_16_bit_dtype(*tensors[:3]):
             with torch.autocast("cuda" if tensors[0].is_cuda else "cpu", enabled=False):
-                result = function(*tensors, return_lse=return_lse, **options)
-        else:
-            result = function(*tensors, return_lse=return_lse, **options)
+                return function(*tensors, return_lse=return_lse, **options)
+        return function(*tensors, return_lse=return_lse, **options)
     except (TypeError, ValueError) as error:
         raise renamed(error, names) from None
-    return (*result, None) if return_lse else result
 
 
 def on_padded_heads(
@@ -139,6 +148,20 @@ def unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ..
     return packed.unbind(-3)
 
 
+def unpack_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[slice, slice, slice]:
+    """Where the heads of q, k and v lie in (batch, seqlen, nheads + 2 * nheads_k, headdim)."""
+    check_axes("qkv", qkv, ("batch", "seqlen", "nheads + 2 * nheads_k", "headdim"))
+    heads = as_integer("num_heads_q", num_heads_q, "an integer when qkv has four axes")
+    kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
+    if heads <= 0 or kv_heads <= 0 or odd:
+        raise ValueError(
+            f"num_heads_q is {heads}, but it must be positive, and leave equally many of the "
+            f"{qkv.shape[2]} heads of qkv to k and to v"
+        )
+    check_storage(qkv=qkv)
+    return slice(heads), slice(heads, heads + kv_heads), slice(heads + kv_heads, None)
+
+
 def as_number(name: str, value: Any) -> Any:
     """The element of a tensor or an array that has just one. Anything else stays as it is."""
     if type(value) is float or not hasattr(value, "shape") or any(n != 1 for n in value.shape):
@@ -185,6 +208,28 @@ def check_indices(name: str, indices: Tensor, count: int, q: Tensor) -> None:
     if indices.shape != (count,):
         raise ValueError(f"{name} has shape {tuple(indices.shape)}, but it must be ({count},)")
     check_device(name, indices, q)
+
+
+def count_sequences(name: str, offsets: Tensor, q: Tensor) -> int:
+    check_axes(name, offsets, ("batch + 1",))
+    check_indices(name, offsets, max(offsets.shape[0], 1), q)
+    return offsets.shape[0] - 1
+
+
+def check_same_rows(k_name: str, k: Tensor, v_name: str, v: Tensor) -> None:
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(
+            f"{v_name} has shape {tuple(v.shape)}, "
+            f"but all axes but its last must equal those of {k_name}, {tuple(k.shape)}"
+        )
+
+
+def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.dtype != other.dtype:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}, but {other_name} has {other.dtype}; "
+            "they must be equal"
+        )
 
 
 def check_device(name: str, tensor: Tensor, q: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn._arrays.torch_tensors import check_storage
+from tileattn._arrays.torch_tensors import check_storage, is_fp8
 from tileattn._ops.attention import append_kv, attention_paged
 from tileattn._ops.torch.inputs import any_requires_grad, check_tensor, refuse_fp8
 from tileattn.flash_attn._calls import (
@@ -18,6 +18,7 @@ from tileattn.flash_attn._calls import (
     check_axes,
     check_device,
     check_indices,
+    check_same_dtype,
     on_padded_heads,
     renamed,
     score_options,
@@ -83,7 +84,9 @@ def flash_attn_with_kvcache(
     Returns:
         The output, shaped as q, or the pair of that and the log-sum-exp.
     """
-    _check_tensors(q, k_cache, v_cache, k, v)
+    check_axes("q", q, ("batch", "seqlen_q", "nheads", "headdim"))
+    refuse_fp8("k_cache", k_cache, "tileattn.flash_attn")
+    check_step(q, q.shape[0], k_cache, v_cache, k, v)
     check_storage(
         q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
@@ -92,13 +95,14 @@ def flash_attn_with_kvcache(
     options["return_lse"] = as_flag("return_softmax_lse", return_softmax_lse)
     # A fixed count is how flash-attn is made to treat a sequence alike in every batch.
     options["batch_invariant"] = bool(as_integer("num_splits", num_splits) > 0)
-    table, capacity = _page_table(q, k_cache, cache_batch_idx, cache_leftpad, block_table)
-    lengths = _lengths_after_append(q, k, cache_seqlens, capacity)
+    batch, _, _, dim = q.shape
+    table, capacity = page_table_of(q, batch, k_cache, cache_batch_idx, cache_leftpad, block_table)
+    new = None if k is None else k.shape[1]
+    lengths = lengths_after_append(q, batch, new, cache_seqlens, capacity)
     rotary = None
     if rotary_cos is not None or rotary_sin is not None:
         rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, k, capacity)
 
-    batch, _, _, dim = q.shape
     if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     tensors, paging = (q, k_cache, v_cache, k, v), (lengths, table, cache_leftpad)
@@ -147,15 +151,19 @@ def _step_on_padded_copies(
     return on_padded_heads(step, tensors, options)
 
 
-def _check_tensors(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None
+def check_step(
+    q: Tensor,
+    batch: int,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    is_k_packed: bool = False,
 ) -> None:
-    """What the adapter relies on, and what of q must be right before the caches are written."""
-    check_axes("q", q, ("batch", "seqlen_q", "nheads", "headdim"))
+    """What the adapters rely on, and what of q must be right before the caches are written."""
     check_axes("k_cache", k_cache, _CACHE_AXES)
     check_axes("v_cache", v_cache, _CACHE_AXES)
-    refuse_fp8("k_cache", k_cache, "tileattn.flash_attn")
-    batch, _, heads, dim = q.shape
+    heads, dim = q.shape[-2:]
     _, _, kv_heads, kv_dim = k_cache.shape
     if dim != kv_dim or kv_heads == 0 or heads % kv_heads:
         raise ValueError(
@@ -166,26 +174,26 @@ def _check_tensors(
         return
     if k is None or v is None:
         raise ValueError("only one of k and v is given, but it must be both")
-    check_axes("k", k, ("batch", "seqlen_new", "nheads_k", "headdim"))
+    tokens = ("total_new",) if is_k_packed else ("batch", "seqlen_new")
+    check_axes("k", k, (*tokens, "nheads_k", "headdim"))
     check_tensor("v", v)
-    if k.shape[0] != batch:
+    if not is_k_packed and k.shape[0] != batch:
         raise ValueError(f"k has shape {tuple(k.shape)}, but it must have the batch of q, {batch}")
-    if k_cache.dtype != q.dtype:
-        raise TypeError(
-            f"k_cache has dtype {k_cache.dtype}, but q has {q.dtype}; they must be equal"
-        )
+    if not is_fp8(k_cache):
+        check_same_dtype("k_cache", k_cache, "q", q)
     check_device("k_cache", k_cache, q)
 
 
-def _page_table(
+def page_table_of(
     q: Tensor,
+    batch: int,
     k_cache: Tensor,
     cache_batch_idx: Tensor | None,
     cache_leftpad: Tensor | None,
     block_table: Tensor | None,
 ) -> tuple[Tensor | None, int]:
     """The table, if one is needed, and the most keys that a sequence can hold."""
-    batch, (pages, page_size, _, _) = q.shape[0], k_cache.shape
+    pages, page_size, _, _ = k_cache.shape
     if block_table is not None:
         if cache_batch_idx is not None or cache_leftpad is not None:
             name = "cache_leftpad" if cache_batch_idx is None else "cache_batch_idx"
@@ -199,16 +207,17 @@ def _page_table(
         return cache_batch_idx.unsqueeze(1), page_size
     if pages < batch:
         raise ValueError(
-            f"k_cache has shape {tuple(k_cache.shape)}, but without block_table or "
+            f"k_cache has shape {tuple(k_cache.shape)}, but without a table of pages or "
             f"cache_batch_idx it must hold the {batch} sequences of q"
         )
     return None, page_size
 
 
-def _lengths_after_append(
-    q: Tensor, k: Tensor | None, cache_seqlens: int | Tensor | None, capacity: int
+def lengths_after_append(
+    q: Tensor, batch: int, appended: int | None, cache_seqlens: int | Tensor | None, capacity: int
 ) -> Tensor:
-    batch, new = q.shape[0], 0 if k is None else k.shape[1]
+    """`appended` counts each sequence's new keys, and is None without k."""
+    new = 0 if appended is None else appended
     if isinstance(cache_seqlens, Tensor):
         is_shared = cache_seqlens.shape != (batch,) and cache_seqlens.numel() == 1
         if not is_shared or cache_seqlens.device == q.device:  # reading it would wait for the GPU
@@ -216,7 +225,7 @@ def _lengths_after_append(
             check_indices("cache_seqlens", lengths, batch, q)
             return lengths + new if new else lengths
     if cache_seqlens is None:
-        if k is not None:
+        if appended is not None:
             raise ValueError("cache_seqlens is None, but it must say where k and v are appended")
         cache_seqlens = capacity
     length = as_integer("cache_seqlens", cache_seqlens, "an integer, a tensor or None")

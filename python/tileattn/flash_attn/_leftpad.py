@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from tileattn.flash_attn._calls import check_same_rows
+
 
 def without_left_padding(
     k_cache: Tensor,
@@ -19,11 +21,6 @@ def without_left_padding(
 
     `slots`, (batch, 1), has each sequence's index in the caches.
     """
-    if v_cache.shape[:3] != k_cache.shape[:3]:
-        raise ValueError(
-            f"v_cache has shape {tuple(v_cache.shape)}, "
-            f"but all axes but its last must equal those of k_cache, {tuple(k_cache.shape)}"
-        )
     (sequences, capacity), device = k_cache.shape[:2], lengths.device
     k_pages, v_pages, sequence_step, token_step = _as_pages(k_cache, v_cache)
     is_inside = lengths <= capacity
@@ -41,8 +38,24 @@ def without_left_padding(
     return k_pages, v_pages, lengths - starts, table
 
 
+def paged_without_left_padding(
+    k_cache: Tensor, v_cache: Tensor, lengths: Tensor, table: Tensor, cache_leftpad: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The same for paged caches."""
+    pages, page_size = k_cache.shape[:2]
+    capacity = table.shape[1] * page_size
+    k_pages, v_pages, page_step, token_step = _as_pages(k_cache, v_cache)
+    starts = torch.minimum(cache_leftpad, lengths).clamp_(min=0) * (lengths <= capacity)
+    tokens = starts.long().unsqueeze(1) + torch.arange(capacity, device=lengths.device)
+    tokens.clamp_(max=capacity - 1)
+    page = table.gather(1, tokens // page_size).long()
+    rows = page * page_step + tokens % page_size * token_step
+    return k_pages, v_pages, lengths - starts, rows.where((page >= 0) & (page < pages), -1)
+
+
 def _as_pages(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, int, int]:
     """Both caches' pages, and how many lie between two sequences and between two tokens."""
+    check_same_rows("k_cache", k_cache, "v_cache", v_cache)
     sequences, capacity = k_cache.shape[:2]
     strides = k_cache.stride()[:2]
     # A compiler may move a tensor, and need not keep the gaps that as_strided would count on.

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tileattn._arguments import as_probability
 from tileattn._arrays.torch_tensors import check_storage
 from tileattn._ops.attention import attention_paged, attention_varlen
-from tileattn._ops.torch import operators
-from tileattn._ops.torch.inputs import any_requires_grad, check_tensor
+from tileattn._ops.torch.inputs import check_tensor
 from tileattn.flash_attn._calls import (
     DIM_MULTIPLE,
     as_integer,
@@ -24,6 +22,7 @@ from tileattn.flash_attn._calls import (
     score_options,
     unpack,
 )
+from tileattn.flash_attn._forward_only import without_backward
 
 _KV_NAMES = {"k": "kv[:, 0]", "v": "kv[:, 1]"}
 _QKV_NAMES = {
@@ -35,7 +34,11 @@ _QKV_NAMES = {
     "max_seqlen_q": "max_seqlen",
     "max_seqlen_k": "max_seqlen",
 }
-_PAGED_NAMES = {"k_cache": "k", "v_cache": "v"}
+PAGED_NAMES = {"k_cache": "k", "v_cache": "v"}
+_NO_BACKWARD = (
+    "flash_attn_varlen_func has no backward with block_table; "
+    "to train, pass k and v packed, or else detach the result"
+)
 
 
 def flash_attn_varlen_func(
@@ -78,10 +81,10 @@ def flash_attn_varlen_func(
     if block_table is not None:
         if as_probability("dropout_p", as_number("dropout_p", dropout_p)):
             raise ValueError(f"dropout_p is {dropout_p}, but with block_table it must be 0")
-        options = score_options(*scores) | _paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
-        return attend(_attend_blocks, (q, k, v), options, return_attn_probs, _PAGED_NAMES)
+        options = score_options(*scores) | paging(q, cu_seqlens_q, cu_seqlens_k, block_table)
+        return attend(attend_blocks, (q, k, v), options, return_attn_probs, PAGED_NAMES)
     options = score_options(*scores, (dropout_p, deterministic))
-    _add_hints(options, max_seqlen_q, max_seqlen_k)
+    add_hints(options, max_seqlen_q, max_seqlen_k)
     tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
     return attend(attention_varlen, tensors, options, return_attn_probs, {})
 
@@ -106,7 +109,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unpack("kv", kv, ("total_k", "2", "nheads_k", "headdim"))
     training = (dropout_p, deterministic)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
-    _add_hints(options, max_seqlen_q, max_seqlen_k)
+    add_hints(options, max_seqlen_q, max_seqlen_k)
     tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
     return attend(attention_varlen, tensors, options, return_attn_probs, _KV_NAMES)
 
@@ -128,12 +131,12 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unpack("qkv", qkv, ("total", "3", "nheads", "headdim"))
     training = (dropout_p, deterministic)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, training)
-    _add_hints(options, max_seqlen, max_seqlen)
+    add_hints(options, max_seqlen, max_seqlen)
     tensors = (q, k, v, cu_seqlens, cu_seqlens)
     return attend(attention_varlen, tensors, options, return_attn_probs, _QKV_NAMES)
 
 
-def _add_hints(options: dict[str, Any], max_seqlen_q: object, max_seqlen_k: object) -> None:
+def add_hints(options: dict[str, Any], max_seqlen_q: object, max_seqlen_k: object) -> None:
     options["max_seqlen_q"] = _hint("max_seqlen_q", max_seqlen_q)
     options["max_seqlen_k"] = _hint("max_seqlen_k", max_seqlen_k)
 
@@ -145,7 +148,7 @@ def _hint(name: str, value: object) -> object:
     return None if isinstance(value, Tensor) else as_integer(name, value)
 
 
-def _paging(
+def paging(
     q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor
 ) -> dict[str, Tensor]:
     """Keywords of `attention_paged`."""
@@ -157,44 +160,14 @@ def _paging(
     return {"seqlens_k": lengths, "page_table": block_table, "cu_seqlens_q": cu_seqlens_q}
 
 
-def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+def attend_blocks(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """As in flash-attn, only the backward is refused."""
-    if not any_requires_grad((q, k, v)):
-        return _attend_any_width(q, k, v, options)
-    record: Callable[..., Any] = _WithoutBackward.apply
-    # The compiler takes no tensor twice.
-    return record(q, k, v.view_as(v) if v is k else v, options)
+    return without_backward(_NO_BACKWARD, _attend_any_width, q, k, v, options)
 
 
-def _attend_any_width(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+def _attend_any_width(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     is_odd = q.ndim > 0 and q.shape[-1] % DIM_MULTIPLE != 0
     # Anything but three equal widths is left for the library to take or to refuse.
     if not is_odd or any(getattr(x, "shape", ())[-1:] != q.shape[-1:] for x in (k, v)):
         return attention_paged(q, k, v, **options)
     return on_padded_heads(lambda copies, own: attention_paged(*copies, **own), (q, k, v), options)
-
-
-class _WithoutBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-        results = _attend_any_width(q, k, v, options)
-        ctx.shapes = q.shape, k.shape, v.shape
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, *_: Tensor) -> Any:
-        # An operator raises the error, because torch.compile traces this along with the forward.
-        never = torch.ops.tileattn.refuse_block_table_backward.default(d_out)
-        return (*[never.expand(shape) for shape in ctx.shapes], None)
-
-
-def _refuse(d_out: Tensor) -> Tensor:
-    raise RuntimeError(
-        "flash_attn_varlen_func has no backward with block_table; "
-        "to train, pass k and v packed, or else detach the result"
-    )
-
-
-operators.define(
-    "refuse_block_table_backward", "(Tensor d_out) -> Tensor", _refuse, lambda x: x.new_empty(())
-)
