@@ -1,8 +1,8 @@
 """Exact attention, tile by tile, on NVIDIA GPUs and on the CPU.
 
 Arrays are torch tensors, NumPy arrays or CuPy arrays, with the axes (batch, seq, heads, dim).
-The modules ``torch``, ``flash_attn``, ``transformers`` and ``distributed`` need PyTorch, and load
-on first use.
+The modules ``torch``, ``flash_attn``, ``flash_attn_3``, ``transformers``, ``diffusers`` and
+``distributed`` need PyTorch, and load on first use.
 """
 
 import typing as _typing
@@ -39,8 +39,10 @@ __all__ = [
 __version__: str = _core.version
 
 if _typing.TYPE_CHECKING:  # a visible __getattr__ would make every misspelt name pass
+    from tileattn import diffusers as diffusers
     from tileattn import distributed as distributed
     from tileattn import flash_attn as flash_attn
+    from tileattn import flash_attn_3 as flash_attn_3
     from tileattn import torch as torch
     from tileattn import transformers as transformers
 else:

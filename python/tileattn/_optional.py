@@ -8,7 +8,7 @@ from types import ModuleType
 
 from tileattn import _core
 
-_ADAPTERS = ("distributed", "flash_attn", "torch", "transformers")
+_ADAPTERS = ("diffusers", "distributed", "flash_attn", "flash_attn_3", "torch", "transformers")
 _FRAMEWORKS = ("torch", "transformers")
 
 

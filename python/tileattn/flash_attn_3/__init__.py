@@ -1,6 +1,5 @@
 """The functions of FlashAttention-3, with its names, signatures and defaults."""
 
-# ruff: noqa: E402
 from tileattn import _optional
 
 _optional.require(__name__, "torch")

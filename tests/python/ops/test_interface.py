@@ -104,16 +104,31 @@ FLASH_ATTN = {
     "flash_attn_varlen_func", "flash_attn_varlen_kvpacked_func", "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 }  # fmt: skip
+FLASH_ATTN_3 = {
+    "flash_attn_combine", "flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func",
+    "flash_attn_with_kvcache", "get_scheduler_metadata",
+}  # fmt: skip
 PUBLIC = {
     "tileattn": {
         "BlockMask", "Config", "append_kv", "attention", "attention_paged", "attention_varlen",
         "block_mask", "captured", "configs", "merge", "precompile", "reserve_sms", "tune",
         "warm_up",
     },
+    "tileattn.diffusers": {"register"},
     "tileattn.distributed": {"gather", "ring_attention", "shard", "ulysses_attention"},
     "tileattn.flash_attn": FLASH_ATTN,
-    "tileattn.flash_attn.bert_padding": {"index_first_axis", "pad_input", "unpad_input"},
+    "tileattn.flash_attn.bert_padding": {
+        "index_first_axis", "index_first_axis_residual", "index_put_first_axis", "pad_input",
+        "unpad_input", "unpad_input_for_concatenated_sequences",
+    },
     "tileattn.flash_attn.flash_attn_interface": FLASH_ATTN,
+    "tileattn.flash_attn.layers": set(),
+    "tileattn.flash_attn.layers.rotary": {
+        "RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_func", "apply_rotary_emb_kv_",
+        "apply_rotary_emb_qkv_", "apply_rotary_emb_torch", "rotate_half",
+    },
+    "tileattn.flash_attn_3": FLASH_ATTN_3,
+    "tileattn.flash_attn_3.flash_attn_interface": FLASH_ATTN_3,
     "tileattn.torch": {
         "create_block_mask", "flex_attention", "route_sdpa", "scaled_dot_product_attention",
     },

@@ -140,8 +140,11 @@ SIGNATURES = {
 }
 PADDING_SIGNATURES = {
     "index_first_axis": "input, indices",
+    "index_first_axis_residual": "input, indices",
+    "index_put_first_axis": "values, indices, first_axis_dim",
     "pad_input": "hidden_states, indices, batch, seqlen",
     "unpad_input": "hidden_states, attention_mask, unused_mask=None",
+    "unpad_input_for_concatenated_sequences": "hidden_states, attention_mask_in_length",
 }
 
 
