@@ -98,6 +98,11 @@ def is_fp8(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float8_e4m3fn
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether torch.vmap or a transform of torch.func has put it around another tensor."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def result_dtype_of(like: Tensor) -> torch.dtype:
     return torch.bfloat16 if is_fp8(like) else like.dtype
 
@@ -174,8 +179,8 @@ def _address_of(name: str, tensor: Tensor) -> int:
         raise refusal(
             TypeError,
             name,
-            " has no memory of its own, as under torch.vmap or torch.func.grad; "
-            "it must be a plain torch.Tensor",
+            " has no memory of its own, as under torch.vmap or torch.func.grad, "
+            "but this call needs a plain torch.Tensor",
         ) from error
 
 

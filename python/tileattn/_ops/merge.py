@@ -55,10 +55,20 @@ def _as_list(name: str, parts: Any) -> list[Any]:
     return listed
 
 
+def _should_have_memory(stack: Any) -> bool:
+    torch = _loaded.torch
+    if torch is None or not isinstance(stack, torch.Tensor):
+        return True
+    return not (
+        torch.compiler.is_compiling()
+        or stack.is_meta
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def _unstacked(name: str, stack: Any) -> list[Any]:
     """Views along the first axis."""
-    torch = _loaded.torch
-    if torch is None or not (isinstance(stack, torch.Tensor) and torch.compiler.is_compiling()):
+    if _should_have_memory(stack):
         find_framework(name, stack).check_readable(name, stack)
     if not stack.shape:
         raise ValueError(f"{name} has no axes, but it must have the parts along its first")

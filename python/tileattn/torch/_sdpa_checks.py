@@ -43,7 +43,8 @@ def as_causal_bias(mask: object) -> Any:
 
 def of_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Refusal | None:
     if torch._C._are_functorch_transforms_active():
-        return Refusal(TypeError, "a torch.func transform is active, but tileattn supports none")
+        cause = "a torch.func transform is active, but for that you must call tileattn.attention"
+        return Refusal(TypeError, cause)
     if _is_jit_tracing():
         return Refusal(TypeError, "torch.jit.trace cannot record this call; torch.export can")
     refusal = _of_tensor("query", query) or _of_tensor("key", key) or _of_tensor("value", value)
@@ -58,7 +59,7 @@ def of_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
         or not (mask is None or mask.device == device)
     ):
         return Refusal(ValueError, f"query is on {device}, but key, value or attn_mask is not")
-    if not (query.is_cpu or (query.is_cuda and torch.version.hip is None)):
+    if not (query.is_cpu or (query.is_cuda and torch.version.hip is None) or query.is_meta):
         cause = f"query is on {device}, but it must be on the CPU or an NVIDIA GPU"
         return Refusal(ValueError, cause)
     return None

@@ -103,7 +103,8 @@ def _packed(
     """`attention_varlen` with the shapes of `attention`."""
     batch, seq, heads, _ = q.shape
     rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    result = attention_varlen(*rows, *offsets, max_seqlen_q=seq, max_seqlen_k=k.shape[1], **options)
+    starts = offsets[0].to(q.device), offsets[1].to(q.device)  # a tower's may be on the CPU
+    result = attention_varlen(*rows, *starts, max_seqlen_q=seq, max_seqlen_k=k.shape[1], **options)
     if "return_lse" not in options:
         return result.view(batch, seq, heads, v.shape[3])
     out, lse = result

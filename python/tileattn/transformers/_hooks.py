@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel, masking_utils
 
-from tileattn.transformers import _calls
+from tileattn.transformers import _calls, _towers
 from tileattn.transformers._calls import Call
 from tileattn.transformers._masks import Mask
 
@@ -49,6 +49,7 @@ def _wrap_with_subclasses(kind: type[Any]) -> None:
     is_defined = inspect.isfunction(forward) and forward is not torch.nn.Module.forward
     if is_defined and (wrapped := _in_a_call(forward)) is not forward:
         kind.forward = wrapped
+    _towers.adapt(kind.__module__)
     for subclass in type.__subclasses__(kind):
         _wrap_with_subclasses(subclass)
 

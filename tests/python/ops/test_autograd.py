@@ -235,8 +235,6 @@ def test_what_would_lose_a_gradient_is_refused():
     assert not out.any()
     with pytest.raises(ValueError, match="out is given and a tensor requires grad"):
         tileattn.attention(x, x, x, out=learned)
-    with pytest.raises(TypeError, match="q has no memory of its own"):
-        torch.func.grad(lambda q: tileattn.attention(q, x, x).sum())(x)
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x.clone(), x)
         with pytest.raises(ValueError, match="v carries a forward-mode tangent"):

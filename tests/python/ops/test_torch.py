@@ -53,9 +53,9 @@ def test_dual_tensors_are_refused(x):
             tileattn.attention(x, x, dual)
 
 
-def test_vmap_is_refused(x):
-    with pytest.raises(TypeError, match="q has no memory of its own"):
-        torch.vmap(tileattn.attention)(x[None], x[None], x[None])
+def test_vmap(x):
+    out = torch.vmap(tileattn.attention)(x[None], x[None], x[None])
+    assert torch.equal(out[0], tileattn.attention(x, x, x))
 
 
 def test_lazy_negation(x):

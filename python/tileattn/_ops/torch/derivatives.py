@@ -142,14 +142,28 @@ def _merge_gradients(
 
 def _once(compute: Callable[[], TensorGradients], *sources: Tensor | None) -> TensorGradients:
     """Under create_graph, the results must not pass for constants."""
-    record: Callable[..., TensorGradients] = _FirstDerivative.apply
-    return record(compute, *sources) if torch.is_grad_enabled() else compute()
+    if not torch.is_grad_enabled():
+        return compute()
+    with torch.no_grad():
+        gradients = compute()
+    found = [gradient for gradient in gradients if gradient is not None]
+    record: Callable[..., Sequence[Tensor]] = _FirstDerivative.apply
+    recorded = iter(record(len(found), *found, *[x for x in sources if x is not None]))
+    return [None if gradient is None else next(recorded) for gradient in gradients]
 
 
 class _FirstDerivative(torch.autograd.Function):
+    """Makes the first `count` tensors depend on the others."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], TensorGradients], *_: object) -> Any:
-        return tuple(compute())
+    def forward(count: int, *tensors: Tensor) -> Any:
+        return tuple(tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """torch.func asks for this method, even where nothing is saved."""
 
     @staticmethod
     def backward(ctx: Any, *_: object) -> Any:

@@ -14,16 +14,20 @@ from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._ops import kernels
 from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Merge
 from tileattn._ops.functions import with_traces
-from tileattn._ops.torch import derivatives, inputs, operators, traced
+from tileattn._ops.torch import derivatives, inputs, operators, traced, transformed
 
 _backward = functools.partial(kernels.backward, FRAMEWORK)
+_is_transformed = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def attention(call: Call) -> Any:
-    if traced.is_recorded():
+    if _is_transformed():
+        return transformed.attention(call)
+    if traced.is_recorded() or call.q.is_meta:
         return traced.attention(call)
     call = with_traces(call)
-    if _is_transformed():
+    if forward_ad._current_level >= 0:
         _check_readable(inputs.named_tensors(call))
     inputs.refuse_missing_gradients(call)
     call = kernels.with_seed(FRAMEWORK, inputs.under_autocast(call))
@@ -38,23 +42,27 @@ def attention(call: Call) -> Any:
 
 
 def classify(request: Classify) -> Any:
-    if traced.is_recorded():
+    if _is_transformed():
+        return transformed.classify(request)
+    if traced.is_recorded() or request.like.is_meta:
         return traced.classify(request)
     return kernels.classify(FRAMEWORK, request)
 
 
 def append_kv(append: Append) -> None:
-    if traced.is_recorded():
+    if traced.is_recorded() or append.k_cache.is_meta:
         return traced.append_kv(append)
     inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
     kernels.append_kv(FRAMEWORK, append)
 
 
 def merge(arguments: Merge) -> Any:
-    if traced.is_recorded():
-        return traced.merge(arguments)
-    outs, lses = arguments
     if _is_transformed():
+        return transformed.merge(arguments)
+    outs, lses = arguments
+    if traced.is_recorded() or outs[0].is_meta:
+        return traced.merge(arguments)
+    if forward_ad._current_level >= 0:
         for name, parts in [("outs", outs), ("lses", lses)]:
             _check_readable((f"{name}[{index}]", part) for index, part in enumerate(parts))
     if not inputs.any_requires_grad([*outs, *lses]):
@@ -62,12 +70,8 @@ def merge(arguments: Merge) -> Any:
     return _merge_with_gradients(len(outs), *outs, *lses)
 
 
-def _is_transformed() -> bool:
-    """Whether tensors may carry tangents or be torch.func's, which autograd would hide from us."""
-    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
-
-
 def _check_readable(arguments: Iterable[tuple[str, object]]) -> None:
+    """Refuses a tangent, which autograd would hide from the kernels' own check."""
     for name, value in arguments:
         if isinstance(value, Tensor):
             FRAMEWORK.check_readable(name, value)
@@ -87,9 +91,12 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: object) -> Any:
-        # torch.compile may trace the backward of a forward that it did not see.
-        is_traced = torch.compiler.is_dynamo_compiling()
-        backward = operators.backward_by_operator if is_traced else _backward
+        # A tracer, a dispatch mode or vmap may get the backward of a forward that it did not see.
+        backward: derivatives.Backward = _backward
+        if torch.compiler.is_dynamo_compiling():
+            backward = operators.backward_by_operator
+        elif _is_transformed() or _count_dispatch_modes():
+            backward = transformed.backward
         wants_d_captured = ctx.needs_input_grad[DIFFERENTIABLE_COUNT:-1]
         gradients = derivatives.attention_gradients(ctx, d_out, d_lse, backward, wants_d_captured)
         return (*gradients, None)
@@ -108,6 +115,6 @@ class _Merge(torch.autograd.Function):
         return (None, *derivatives.merge_gradients(ctx, d_out, d_lse))
 
 
-# Function.apply adds only the handling of torch.func, which is refused, for a fifth of the time.
+# Function.apply adds only the handling of torch.func, which is elsewhere, for a fifth of the time.
 _attend_with_gradients: Callable[..., Any] = super(torch.autograd.Function, _Attention).apply
 _merge_with_gradients: Callable[..., Any] = _Merge.apply

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from tileattn import _core
 from tileattn._arguments import as_bool, refusal
+from tileattn._arrays.dtypes import CAPTURED
 from tileattn._arrays.torch_tensors import FRAMEWORK, is_fp8, result_dtype_of
 from tileattn._core import Config
 from tileattn._functions.tape import Trace
@@ -34,7 +35,7 @@ from tileattn._ops.call import (
     Results,
     Signature,
 )
-from tileattn._ops.torch import derivatives, inputs
+from tileattn._ops.torch import derivatives, flops, inputs
 from tileattn._ops.torch.derivatives import forward_and_save, saved_words
 
 _new_library: Callable[[str, str], Any] = torch.library.Library
@@ -99,6 +100,9 @@ def _schema_of(options: Sequence[tuple[str, str]], required: Sequence[str]) -> s
 
 def arguments_of(call: Call) -> tuple[Any, ...]:
     """As the schema of the call's operator has them. Refuses what that would convert silently."""
+    if call.kind == PACKED and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
+        text = " is None, but both must be tensors"
+        raise refusal(TypeError, "cu_seqlens_q", " or ", "cu_seqlens_k", text)
     arguments: list[Any] = []
     for name, kind in _PAGED if call.kind == PAGED else _UNPAGED:
         value = getattr(call, "out" if kind == "dtype" else name)
@@ -197,8 +201,27 @@ _call_of, _paged_call_of = _reader_of(_CALL_SCHEMA), _reader_of(_PAGED_SCHEMA)
 _CAPTURED_PLACE = _CALL_SCHEMA.split(", ").index("Tensor[]? score_mod_arrays=None")
 
 
+def call_of_kind(kind: int, arguments: Sequence[Any]) -> Call:
+    """The reverse of `arguments_of`."""
+    return (_paged_call_of if kind == PAGED else _call_of)(arguments)
+
+
+def _check_meta(arguments: Iterable[tuple[str, object]]) -> None:
+    """One meta tensor sends a call to its fake kernel, whose results are like the first argument.
+
+    Integers may stay on the CPU, where a FLOP counter can read them.
+    """
+    (first, model), *others = [(name, x) for name, x in arguments if isinstance(x, Tensor)]
+    for name, tensor in others:
+        may_stay = tensor.is_cpu and not (tensor.is_floating_point() and tensor.dim() > 0)
+        if tensor.is_meta != model.is_meta and not may_stay:
+            text = f" is on {tensor.device}, but ", first, f" is on {model.device}"
+            raise refusal(ValueError, name, *text)
+
+
 def _fake_results(call: Call, saves: bool) -> tuple[Tensor, ...]:
     """Checks only what decides the results' shapes. The kernel's own checks follow when it runs."""
+    _check_meta(inputs.named_tensors(call))
     is_packed = call.kind == PACKED
     for name, tensor, rank in [
         ("q", call.q, 3 if is_packed or call.cu_seqlens is not None else 4),
@@ -325,10 +348,17 @@ def _classify_of(arguments: Sequence[Any]) -> Classify:
 
 def _fake_classify(*arguments: Any) -> tuple[Tensor, ...]:
     request = _classify_of(arguments)
+    _check_meta([("like", request.like), *((CAPTURED["mask_mod"], x) for x in arguments[-1] or ())])
     return tuple(FRAMEWORK.empty_booleans(request.like, request.table_shape()) for _ in range(2))
 
 
+def _fake_append(*arguments: Any) -> None:
+    _check_meta(zip(Append._fields, _append_of(arguments), strict=True))
+
+
 def _fake_merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    named = {"outs": outs, "lses": lses}
+    _check_meta((f"{name}[{i}]", x) for name in named for i, x in enumerate(named[name]))
     return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
 
 
@@ -368,6 +398,7 @@ def _define_forward(
         forward,
         lambda *arguments: _fake_results(call_of(arguments), saves),
     )
+    flops.register(name, read, is_backward=False)
     if is_paged:
         return
     save = _save_with_max_scores if max_scores else _save_attention
@@ -396,6 +427,7 @@ def _register() -> None:
         _attention_backward,
         _fake_attention_backward,
     )
+    flops.register("attention_backward", lambda x: _call_of(x[7:]), is_backward=True)
     define(
         "classify_blocks",  # returns the tables `keep` and `full`
         "(Tensor like, SymInt batch, SymInt heads, SymInt seq_q, SymInt seq_k, SymInt q_offset, "
@@ -410,7 +442,7 @@ def _register() -> None:
         "Tensor? cu_seqlens, bool check, Tensor? slots=None, Tensor? k_scales=None, "
         "float? k_scale=None, Tensor? v_scales=None, float? v_scale=None) -> ()",
         lambda *arguments: kernels.append_kv(FRAMEWORK, _append_of(arguments)),
-        lambda *_: None,
+        _fake_append,
     )
     define(
         "merge",

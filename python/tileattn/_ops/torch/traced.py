@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tileattn import _loaded
-from tileattn._arguments import as_bool, refusal
+from tileattn._arguments import as_bool
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.call import PACKED, PAGED, Append, Call, Classify, Merge, requested
+from tileattn._ops.call import PAGED, Append, Call, Classify, Merge, requested
 from tileattn._ops.functions import with_traces
 from tileattn._ops.kernels import with_seed
-from tileattn._ops.torch import inputs, operators
+from tileattn._ops.torch import flops, inputs, operators
 
 _is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing
 
@@ -48,26 +48,35 @@ def without_numpy(name: str, value: Any) -> Any:
 def attention(call: Call) -> Any:
     call = with_traces(call)
     inputs.refuse_missing_gradients(call)
-    if call.kind == PACKED and (call.cu_seqlens_q is None or call.cu_seqlens_k is None):
-        text = " is None, but both must be tensors"
-        raise refusal(TypeError, "cu_seqlens_q", " or ", "cu_seqlens_k", text)
     returns_lse = as_bool("return_lse", call.return_lse)
     returns_max_scores = as_bool("return_max_scores", call.return_max_scores)
-    arguments = operators.arguments_of(with_seed(FRAMEWORK, call))
-    if call.kind == PAGED:
-        name = "attention_paged"
     # torch.jit.trace checks its graph against a second one that it traces under no_grad.
-    elif inputs.any_requires_grad(inputs.differentiable(call)) and not _is_jit_tracing():
-        name = "attention_for_training"
+    saves = inputs.any_requires_grad(inputs.differentiable(call)) and not _is_jit_tracing()
+    call = with_seed(FRAMEWORK, call)
+    if _compiles_a_transform():
+        from tileattn._ops.torch import in_graph
+
+        arguments = operators.arguments_of(call)
+        out, lse, *others = in_graph.attention(call.kind, returns_max_scores, *arguments)
     else:
-        name = "attention"
-    if returns_max_scores:
-        name += operators.WITH_MAX_SCORES
-    out, lse, *others = getattr(torch.ops.tileattn, name).default(*arguments)
+        out, lse, *others = results_of(call, saves)
     # An operator knows neither the memory of `out` nor `return_lse`.
     if call.out is not None:
         out = _copy_into(call.out, out)
     return requested(out, lse, returns_lse, others[-1:] if returns_max_scores else [])
+
+
+def results_of(call: Call, saves: bool) -> Any:
+    """The output, the LSE, what it `saves` for the backward, and the largest scores if wanted."""
+    if call.kind == PAGED:
+        name = "attention_paged"
+    else:
+        name = "attention_for_training" if saves else "attention"
+    if as_bool("return_max_scores", call.return_max_scores):
+        name += operators.WITH_MAX_SCORES
+    if not torch.compiler.is_dynamo_compiling():
+        flops.update_active_counters()
+    return getattr(torch.ops.tileattn, name).default(*operators.arguments_of(call))
 
 
 def classify(request: Classify) -> Any:
@@ -83,7 +92,15 @@ def append_kv(append: Append) -> None:
 
 
 def merge(arguments: Merge) -> Any:
+    if _compiles_a_transform():
+        from tileattn._ops.torch import in_graph
+
+        return in_graph.merge(*arguments)
     return torch.ops.tileattn.merge.default(*arguments)
+
+
+def _compiles_a_transform() -> bool:
+    return torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def _copy_into(out: Tensor, result: Tensor) -> Tensor:
@@ -91,5 +108,7 @@ def _copy_into(out: Tensor, result: Tensor) -> Tensor:
         raise TypeError(f"out has dtype {out.dtype}, but it must be {result.dtype}")
     if out.shape != result.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but it must be {tuple(result.shape)}")
+    if out.is_meta != result.is_meta:
+        raise ValueError(f"out is on {out.device}, but it must be on {result.device}")
     check_storage(out=out)
     return out.copy_(result)

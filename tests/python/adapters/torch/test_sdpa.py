@@ -174,7 +174,7 @@ X = torch.ones(2, 4, 5, 8)
     ("changes", "error", "message"),
     [
         (dict.fromkeys(["query", "key", "value"], X.double()), TypeError, "query is torch.float64"),
-        (dict.fromkeys(["query", "key", "value"], X.to("meta")), ValueError, "query is on meta"),
+        ({"query": X.to("meta")}, ValueError, "query is on meta"),
         ({"key": X.half()}, TypeError, "must agree"),
         ({"key": X.to("meta")}, ValueError, "query is on cpu"),
         ({"key": X.numpy()}, TypeError, "key is a numpy.ndarray"),

@@ -138,7 +138,6 @@ def tangent_of_attention(x):
     ("function", "cause"),
     [
         (lambda x: attend(x.double()), "float64"),
-        (lambda x: torch.tensor(attend(x.to("meta")).shape), "meta"),
         (lambda x: attend(x.as_subclass(Tagged)), "Tagged"),
         (attend_nested, "nested"),
         (torch.vmap(attend), "torch.func"),
