@@ -337,6 +337,7 @@ def test_what_would_lose_a_derivative_or_a_write_is_refused():
         {"bias": torch.ones(3, 1, 1, 1)},
         {"k": torch.ones(1, SEQ_K, 2, DIM)},
         {"sinks": torch.ones(1)},
+        {"offsets": torch.tensor([0, 4]), "k": torch.ones(BATCH, SEQ_K, 3, DIM)},
         {"key_range": torch.tensor([0, 3])},
         {"q": torch.ones(SEQ_Q, HEADS, DIM)},
         {"mask": [True]},

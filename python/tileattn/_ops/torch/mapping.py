@@ -104,8 +104,10 @@ class Fold:
         rank = len(self._axes[name])
         if len(shape) > rank or (len(shape) < rank and name not in _MAY_LACK_AXES):
             return False
-        if len(shape) < -axis or (name in ("k", "v") and self._letter == "h"):
+        if len(shape) < -axis:
             return True
+        if name in ("k", "v") and self._letter == "h":
+            return shape[axis] > 0 and self._extent % shape[axis] == 0
         return shape[axis] == self._extent or (shape[axis] == 1 and name in _BROADCAST)
 
     def call(self, call: Call, dims: Call, wants_d_bias: bool = False) -> Call:
