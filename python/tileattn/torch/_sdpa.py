@@ -74,7 +74,7 @@ def attempt(
     mask_shape = None
     if mask is not None:
         mask_shape, mask = mask.shape, _without_repeats(mask)
-    if torch.is_autocast_enabled(device_type):
+    if torch.is_autocast_enabled(device_type) and not query.is_meta:
         query, key, value, mask = inputs.autocast((query, key, value, mask), device_type)
     shapes = query.shape, key.shape, value.shape
     refusal = (
