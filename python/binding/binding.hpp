@@ -21,6 +21,7 @@ void bind_options(nb::module_& module);
 void bind_timing(nb::module_& module);
 void bind_tune(nb::module_& module);
 void bind_view(nb::module_& module);
+void bind_xla(nb::module_& module);
 
 inline void* to_pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 

@@ -77,4 +77,5 @@ NB_MODULE(_core, module) {
   bind_options(module);
   bind_timing(module);
   bind_tune(module);
+  bind_xla(module);
 }
