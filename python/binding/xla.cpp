@@ -82,17 +82,17 @@ std::int64_t residual_words(DType dtype, std::int64_t dim_v) {
 constexpr std::int64_t kRowSumWords = sizeof(device::RowSum) / 4;
 
 /// The two parts of the saved state are buffers of their own, each with the batch as its first
-/// axis, so that vmap can split and join them.
+/// axis, so that vmap can split and join them. fp32 has no residuals.
 void adopt_saved_parts(Problem& problem, const XlaFrame& frame) {
-  const auto part = [&](std::string_view name, std::int64_t words) {
+  const auto part = [&](std::string_view name, std::int64_t width) {
     const View view = frame.at(name);
-    check_shape(name, view, {problem.batch, problem.heads, problem.seq_q, words});
+    check_shape(name, view, {problem.batch, problem.heads, problem.seq_q, width});
     check_dtype(name, view, DType::int32);
     return view.data;
   };
-  void* const residuals = part("residuals", residual_words(problem.dtype, problem.dim_v));
   void* const row_sums = part("row_sums", kRowSumWords);
-  adopt_saved(problem, problem.dtype == DType::fp32 ? row_sums : residuals);
+  const std::int64_t words = residual_words(problem.dtype, problem.dim_v);
+  adopt_saved(problem, words == 0 ? row_sums : part("residuals", words));
   problem.row_sums.data = static_cast<device::RowSum*>(row_sums);
 }
 

@@ -95,7 +95,7 @@ def test_it_has_the_arguments_of_tileattn_attention():
 def test_eager_calls_and_one_array_as_q_k_and_v(place):
     x = place.normal(2, 40, 2, 64)
     expected = reference_of(x, x, x, causal=True)
-    place.assert_close(attention(x, x, x, causal=True), expected.out)
+    place.assert_close(attention(x, x, x, causal=True, config="ampere"), expected.out)
     with jax.disable_jit():
         out, pull_back = jax.vjp(lambda x: attention(x, x, x, causal=True), x)
         (gradient,) = pull_back(x)
@@ -104,8 +104,8 @@ def test_eager_calls_and_one_array_as_q_k_and_v(place):
 
 
 def test_a_decode_step_with_a_traced_position(place):
-    q, k, v = place.qkv(1, seq_q=1, seq_k=4096, dim=64)
-    step = jax.jit(lambda p: attention(q, k, v, causal=True, q_offset=p, config="ampere"))
+    q, k, v = place.qkv(1, seq_q=1, seq_k=4096, kv_heads=1, dim=64)
+    step = jax.jit(lambda p: attention(q, k, v, causal=True, q_offset=p))
     for position in (7, 4000):
         expected = reference_of(q, k, v, causal=True, q_offset=position).out
         place.assert_close(step(position), expected)

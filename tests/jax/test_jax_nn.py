@@ -20,6 +20,14 @@ def test_the_signature_is_that_of_jax():
         assert (ours[name].kind, ours[name].default) == (theirs.kind, theirs.default)
 
 
+def reference(query, key, value, bias=None, **options):
+    """Old releases ignore a lone window, and zero padded queries only if given both lengths."""
+    if "return_residual" not in PARAMETERS:
+        all_keys = np.full(len(key) if key.ndim == 4 else 1, key.shape[-3], np.int32)
+        options.setdefault("key_value_seq_lengths", all_keys)
+    return jax.nn.dot_product_attention(query, key, value, bias, **options)
+
+
 def drawn_call(place):
     rng = place.rng
     batch = [(), (1,), (3,)][rng.integers(3)]
@@ -62,13 +70,8 @@ def test_results_and_gradients_match_jax(place, seed):
     d_out = place.normal(*arrays[0].shape)
     ours, theirs = (
         functools.partial(with_gradients, functools.partial(function, **options))
-        for function in (dot_product_attention, jax.nn.dot_product_attention)
+        for function in (dot_product_attention, reference)
     )
-    if not {"mask", "is_causal", "query_seq_lengths", "key_value_seq_lengths"} & set(options):
-        # Some releases ignore a window that is the only mask.
-        everything = np.ones((1, 1, 1, 1), bool)
-        call = functools.partial(jax.nn.dot_product_attention, **options, mask=everything)
-        theirs = functools.partial(with_gradients, call)
     got = jax.jit(ours)(arrays, d_out)
     assert got[0].dtype == arrays[0].dtype
     place.assert_close(got, exactly(theirs, arrays, d_out))
@@ -81,7 +84,7 @@ def test_the_residual_matches_jax(place, seed):
     arrays, options = drawn_call(place)
     ours, theirs = (
         functools.partial(function, **options, return_residual=True)
-        for function in (dot_product_attention, jax.nn.dot_product_attention)
+        for function in (dot_product_attention, reference)
     )
     got, expected = jax.jit(ours)(*arrays)[1], exactly(theirs, *arrays)[1]
     assert got.dtype == arrays[0].dtype

@@ -12,12 +12,15 @@ from jax_cases import loss_of
 
 from tileattn.jax import attention, dot_product_attention
 
-if hasattr(jax, "shard_map"):
-    shard_map, CHECK = jax.shard_map, "check_vma"
-else:
-    from jax.experimental.shard_map import shard_map
+needs_check_vma = pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="this jax is too old")
 
-    CHECK = "check_rep"
+
+def shard_map(function, *, check_vma=True, **specs):
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(function, check_vma=check_vma, **specs)
+    from jax.experimental import shard_map as experimental
+
+    return experimental.shard_map(function, check_rep=False, **specs)
 
 
 def stacked(results):
@@ -123,7 +126,7 @@ def mesh_of(place):
     return Mesh(np.reshape(place.devices[: np.prod(shape)], shape), ("batch", "heads"))
 
 
-@pytest.mark.parametrize("checks", [True, False])
+@pytest.mark.parametrize("checks", [pytest.param(True, marks=needs_check_vma), False])
 def test_shard_map_sums_the_gradients_of_shared_arrays(place, checks):
     arrays = (*place.qkv(4), place.normal(9, 13), place.normal(4))
     rows = P("batch", None, "heads")
@@ -136,7 +139,7 @@ def test_shard_map_sums_the_gradients_of_shared_arrays(place, checks):
         mesh=mesh_of(place),
         in_specs=(rows, rows, rows, P(), P("heads")),
         out_specs=(rows, P("batch", "heads")),
-        **{CHECK: checks},
+        check_vma=checks,
     )
 
     def with_gradients(function):
@@ -153,6 +156,7 @@ def test_vmap_and_grad_inside_shard_map(place):
     place.assert_close(jax.jit(sharded)(q), call(q))
 
 
+@needs_check_vma
 def test_shard_map_knows_that_the_result_varies(place):
     q, k, v = place.qkv(2)
     claims_replication = shard_map(

@@ -4,6 +4,7 @@ import argparse
 import ast
 import collections
 import functools
+import importlib
 import inspect
 import re
 import shlex
@@ -120,6 +121,8 @@ def lone_rank(monkeypatch):
 @pytest.mark.parametrize("code", list(examples()))
 def test_example_holds(code):
     pytest.importorskip("torch").manual_seed(0)
+    if "import jax" in code:
+        pytest.importorskip("jax")
     tree = ast.parse(code)
     assert any(isinstance(node, ast.Assert) for node in tree.body), "it must state a result"
     exec(compile(tree, "<example>", "exec"), {"__name__": "__main__"})
@@ -146,6 +149,9 @@ def parameters_of(function):
 @pytest.mark.parametrize(("name", "parameters"), list(listings()))
 def test_signature_is_the_real_one(name, parameters):
     pytest.importorskip("torch")
+    if name.startswith("tileattn.jax."):
+        pytest.importorskip("jax")
+        importlib.import_module("tileattn.jax")
     namespace = {"tileattn": tileattn}
     exec(f"def listed{parameters}: ...", namespace)
     assert parameters_of(namespace["listed"]) == parameters_of(eval(name, namespace))

@@ -13,7 +13,7 @@ from tileattn._arguments import refusal
 from tileattn._arrays.dtypes import dtype_named, result_dtype
 from tileattn._ops.call import Call, Gradients, Results
 
-SAVED = ("residuals", "row_sums")
+_SAVED = ("residuals", "row_sums")
 
 _ADDRESS_STEP = 1 << 48  # so that the made-up views do not overlap
 
@@ -35,6 +35,11 @@ class Shaped(NamedTuple):
     dtype: Any
 
 
+def saved_names(dtype: Any) -> tuple[str, ...]:
+    """float32 has no residuals, and an empty array that leaves a shard_map can crash XLA."""
+    return _SAVED[1:] if dtype == jnp.float32 else _SAVED
+
+
 def result_types(kernel: Kernel, operands: Mapping[str, Any]) -> dict[str, Shaped]:
     if kernel.is_backward:
         inputs = {name: operands[name.removeprefix("d_")] for name in kernel.results}
@@ -48,7 +53,7 @@ def result_types(kernel: Kernel, operands: Mapping[str, Any]) -> dict[str, Shape
         **dict.fromkeys(("lse", "max_scores"), Shaped(rows, jnp.dtype("float32"))),
     }
     saved_words = _core.xla_saved_words(dtype_named("out", dtype), dim_v)
-    for name, words in zip(SAVED, saved_words, strict=True):
+    for name, words in zip(_SAVED, saved_words, strict=True):
         types[name] = Shaped((*rows, words), jnp.dtype("int32"))
     return {name: types[name] for name in kernel.results}
 
@@ -87,7 +92,7 @@ def _views(arrays: Mapping[str, Any], gpu: int | None) -> dict[str, _core.View]:
     types = {name: Shaped(array.shape, array.dtype) for name, array in arrays.items()}
     if "seed" in types:
         types["seed"] = Shaped((), numpy.dtype("int64"))
-    if parts := [types.pop(name) for name in SAVED if name in types]:
+    if parts := [types.pop(name) for name in _SAVED if name in types]:
         words = sum(int(numpy.prod(part.shape)) for part in parts)
         types["saved"] = Shaped((words,), numpy.dtype("int32"))
     views = {}

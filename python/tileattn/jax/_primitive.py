@@ -15,7 +15,7 @@ from tileattn import _core
 from tileattn._arguments import refusal
 from tileattn._arrays.dtypes import FP8
 from tileattn.jax import _batching, _lowering, _releases
-from tileattn.jax._kernel import SAVED, Kernel, result_types
+from tileattn.jax._kernel import Kernel, result_types, saved_names
 
 Arrays = dict[str, Any]
 
@@ -58,8 +58,9 @@ def _refuse_derivative(*_: Any, kernel: Kernel) -> NoReturn:
 def _forward(kernel: Kernel, primals: Arrays) -> tuple[Arrays, tuple[Arrays, dict[str, None]]]:
     operands = {name: primal.value for name, primal in primals.items()}
     _check_differentiable(primals)
-    results = _run(kernel._replace(results=(*kernel.results, *SAVED)), operands)
-    kept = {name: results[name] for name in ("out", "lse", *SAVED)}
+    saved = saved_names(operands["q"].dtype)
+    results = _run(kernel._replace(results=(*kernel.results, *saved)), operands)
+    kept = {name: results[name] for name in ("out", "lse", *saved)}
     # The keys of a dict stay static on their way to the backward.
     wanted = {
         name: None for name in _OPTIONAL_GRADIENTS if name in primals and primals[name].perturbed
@@ -108,5 +109,4 @@ ad.primitive_jvps[_primitive] = _refuse_derivative
 batching.primitive_batchers[_primitive] = functools.partial(_batching.mapped, _run)
 mlir.register_lowering(_primitive, mlir.lower_fun(_lowering.on_cpu, True), platform="cpu")
 mlir.register_lowering(_primitive, mlir.lower_fun(_lowering.on_gpu, True), platform="cuda")
-_releases.allow_in_shard_map(_primitive)
 _lowering.register_targets()

@@ -43,20 +43,6 @@ def varying_alike(arrays: dict[str, Any]) -> dict[str, Any]:
     return {name: _vary(array, union - varying[name]) for name, array in arrays.items()}
 
 
-def allow_in_shard_map(primitive: Any) -> None:
-    """Before types said what varies, shard_map needed a rule for each primitive."""
-    if hasattr(jax, "shard_map"):
-        return
-    rules = importlib.import_module("jax.experimental.shard_map")
-
-    def replicated_axes(mesh: Any, *axes: Any, kernel: Any) -> list[Any]:
-        known = [replicated for replicated in axes if replicated is not None]
-        return [set.intersection(*map(set, known)) if known else None] * len(kernel.results)
-
-    rules.register_check(primitive)(replicated_axes)
-    rules.register_standard_rewrite(primitive)
-
-
 def _varying_axes(array: Any) -> frozenset[Any]:
     aval = type_of(array)
     if hasattr(aval, "manual_axis_type"):
