@@ -155,8 +155,9 @@ XLA_FFI_Error* handle_frame(XLA_FFI_CallFrame& frame, Device::Kind kind,
   } catch (const nb::python_error& error) {
     // It comes from a signal handler or a warning. XLA cannot carry it, so Ctrl-C is raised anew.
     const nb::gil_scoped_acquire locked;
+    const char* const message = error.what();  // it runs Python, which would take the interrupt
     if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    return new_error(*frame.api, XLA_FFI_Error_Code_CANCELLED, error.what());
+    return new_error(*frame.api, XLA_FFI_Error_Code_CANCELLED, message);
   } catch (const Error& error) {
     const bool is_refusal = error.kind() != Error::Kind::runtime;
     return new_error(*frame.api,

@@ -91,6 +91,22 @@ def test_vmap_of_grad_and_grad_of_vmap(place, batch, mapped, shared, is_one_call
     place.assert_close(jax.jit(jax.grad(total))(*split(mapped | shared)), summed)
 
 
+def test_vmap_over_fp8_scales_and_key_indices(place):
+    q, k, v = place.qkv(2, dim=64)
+    k, v = k.astype(jnp.float8_e4m3fn), v.astype(jnp.float8_e4m3fn)
+    scales = jnp.asarray(place.rng.random((3, 2), np.float32))
+    indices = jnp.asarray(place.rng.integers(0, 13, (3, 2, 9, 5), np.int32))
+
+    def scaled(scale):
+        return attention(q, k, v, k_scale=scale, v_scale=scales[:2])
+
+    def sparse(indices):
+        return attention(q, k.astype(q.dtype), v.astype(q.dtype), key_indices=indices)
+
+    for call, mapped in ((scaled, scales), (sparse, indices)):
+        place.assert_close(jax.vmap(call)(mapped), stacked(list(map(call, mapped))))
+
+
 def test_nested_vmaps_over_calls_without_a_batch(place):
     q, k, v = place.qkv(2, 3)
     call = functools.partial(dot_product_attention, is_causal=True)

@@ -119,9 +119,10 @@ def lone_rank(monkeypatch):
 @pytest.mark.filterwarnings("error:tileattn leaves")
 @pytest.mark.usefixtures("lone_rank")
 @pytest.mark.parametrize("code", list(examples()))
-def test_example_holds(code):
+def test_example_holds(code, monkeypatch):
     pytest.importorskip("torch").manual_seed(0)
     if "import jax" in code:
+        monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests need the GPU
         pytest.importorskip("jax")
     tree = ast.parse(code)
     assert any(isinstance(node, ast.Assert) for node in tree.body), "it must state a result"
