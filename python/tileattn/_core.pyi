@@ -341,3 +341,9 @@ class DeviceBuffer:
     def address(self) -> int: ...
     def upload(self, source: bytes, /) -> None: ...
     def download(self) -> bytearray: ...
+
+def xla_handlers(on_gpu: bool, /) -> tuple[object, object]:
+    """The capsules of the forward's handler and the backward's."""
+
+def xla_saved_words(dtype: DType, dim_v: int, /) -> tuple[int, int]:
+    """How many int32 a row has in the residuals, and in the row sums."""

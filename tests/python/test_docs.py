@@ -4,6 +4,7 @@ import argparse
 import ast
 import collections
 import functools
+import importlib
 import inspect
 import re
 import shlex
@@ -118,8 +119,11 @@ def lone_rank(monkeypatch):
 @pytest.mark.filterwarnings("error:tileattn leaves")
 @pytest.mark.usefixtures("lone_rank")
 @pytest.mark.parametrize("code", list(examples()))
-def test_example_holds(code):
+def test_example_holds(code, monkeypatch):
     pytest.importorskip("torch").manual_seed(0)
+    if "import jax" in code:
+        monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests need the GPU
+        pytest.importorskip("jax")
     tree = ast.parse(code)
     assert any(isinstance(node, ast.Assert) for node in tree.body), "it must state a result"
     exec(compile(tree, "<example>", "exec"), {"__name__": "__main__"})
@@ -146,6 +150,9 @@ def parameters_of(function):
 @pytest.mark.parametrize(("name", "parameters"), list(listings()))
 def test_signature_is_the_real_one(name, parameters):
     pytest.importorskip("torch")
+    if name.startswith("tileattn.jax."):
+        pytest.importorskip("jax")
+        importlib.import_module("tileattn.jax")
     namespace = {"tileattn": tileattn}
     exec(f"def listed{parameters}: ...", namespace)
     assert parameters_of(namespace["listed"]) == parameters_of(eval(name, namespace))
