@@ -2,7 +2,7 @@
 
 Arrays are torch tensors, NumPy arrays or CuPy arrays, with the axes (batch, seq, heads, dim).
 The modules ``torch``, ``flash_attn``, ``flash_attn_3``, ``transformers``, ``diffusers`` and
-``distributed`` need PyTorch, and load on first use.
+``distributed`` need PyTorch, and ``jax`` needs JAX. They load on first use.
 """
 
 import typing as _typing
@@ -43,6 +43,7 @@ if _typing.TYPE_CHECKING:  # a visible __getattr__ would make every misspelt nam
     from tileattn import distributed as distributed
     from tileattn import flash_attn as flash_attn
     from tileattn import flash_attn_3 as flash_attn_3
+    from tileattn import jax as jax
     from tileattn import torch as torch
     from tileattn import transformers as transformers
 else:

@@ -8,8 +8,16 @@ from types import ModuleType
 
 from tileattn import _core
 
-_ADAPTERS = ("diffusers", "distributed", "flash_attn", "flash_attn_3", "torch", "transformers")
-_FRAMEWORKS = ("torch", "transformers")
+_ADAPTERS = (
+    "diffusers",
+    "distributed",
+    "flash_attn",
+    "flash_attn_3",
+    "jax",
+    "torch",
+    "transformers",
+)
+_FRAMEWORKS = ("jax", "torch", "transformers")
 
 
 def require(user: str, framework: str) -> ModuleType:

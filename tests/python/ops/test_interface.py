@@ -143,7 +143,7 @@ def public_names(name):
     below = {child.name for child in pkgutil.iter_modules(getattr(module, "__path__", []))}
     assert {name for name in dir(module) if name[0] != "_"} - below == set(module.__all__)
     found = {name: set(module.__all__)}
-    for child in below:
+    for child in below - {"jax"}:  # these tests run without JAX
         if child[0] != "_":
             found |= public_names(f"{name}.{child}")
     return found
@@ -157,11 +157,12 @@ def test_the_public_surface():
 WITHOUT_FRAMEWORKS = """
 import inspect, pydoc, sys
 import pytest
-sys.modules["torch"] = sys.modules["transformers"] = None
+sys.modules["torch"] = sys.modules["transformers"] = sys.modules["jax"] = None
 import tileattn
 
-for name in ("distributed", "flash_attn", "torch"):
-    advice = f"tileattn.{name} needs torch.*pip install torch"
+for name in ("distributed", "flash_attn", "flash_attn_3", "jax", "torch"):
+    framework = "jax" if name == "jax" else "torch"
+    advice = f"tileattn.{name} needs {framework}.*pip install {framework}"
     assert not hasattr(tileattn, name)
     with pytest.raises(AttributeError, match=advice):
         getattr(tileattn, name)
