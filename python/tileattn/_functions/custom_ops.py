@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -66,9 +67,13 @@ def result_of_operator(
 ) -> Any:
     if not _needs_backward(tape, definition, (*arguments, *keywords.values())):
         return definition.forward(*arguments, **keywords)
-    if keywords:
-        raise tape.refusal(f" passes keywords to {definition.name}; pass them by position")
-    return _with_own_backward(tape, definition, arguments)
+    bound = inspect.signature(definition.forward).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise tape.refusal(
+            f" needs the backward of {definition.name}, whose arguments must not be keyword-only"
+        )
+    return _with_own_backward(tape, definition, bound.args)
 
 
 def result_of_running_function(tape: Tape) -> Any:
@@ -140,7 +145,7 @@ def _with_own_backward(tape: Tape, definition: Definition, arguments: Sequence[A
         setup_context(context, tuple(inputs), output)
     if getattr(output, "shape", None) != ():
         raise tape.refusal(f" gets several values from {name}; make it return one")
-    upstream = output.new_ones(())
+    output, upstream = output.detach(), output.new_ones(())
     slopes = backward(context, upstream) if output.dtype.is_floating_point else None
     for x, slope in zip(arguments, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
         if slope is None or not requires_grad(x):

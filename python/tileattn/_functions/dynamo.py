@@ -41,6 +41,20 @@ def call_with_tensors(function: Callable[..., Any], arguments: Sequence[Scalar])
     return _UNCHECKED(_call_in_mode, function, arguments)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def compile_only_inline(function: Any) -> bool:
+    """After a graph break, neither it nor what it calls is compiled as a frame of its own.
+
+    Parts of a function would be traced in either way, and each way finds only its own calls of an
+    autograd.Function.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return True
+
+
 def _call_in_mode(function: Callable[..., Any], arguments: Sequence[Scalar]) -> Any:
     mode = _StandIns()
     tensors = [mode.stand_in(argument) for argument in arguments]

@@ -273,6 +273,11 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 # Casts and constants
 
 
+def _copy(x: Any) -> Any:
+    """It has an instruction, by which an autograd.Function that only copies is noticed."""
+    return emit(FLOAT32, FLOAT32, x) if isinstance(x, Scalar) and x.kind == FLOAT32 else x
+
+
 @_named("to type astype type_as")
 def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
     """A target is a dtype, an array that has one, or a device, which changes nothing."""
@@ -281,10 +286,10 @@ def _to(x: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
             raise x.tape.refusal(" casts to a type of tensor; pass a dtype, such as torch.int64")
         kind = kind_for(target if isinstance(target, type) else getattr(target, "dtype", target))
         if kind in KINDS:
-            return cast(x, kind)
+            return _copy(cast(x, kind))
         if "complex" in kind:
             raise x.tape.refusal(f" casts to {kind}, but a function has real numbers only")
-    return x
+    return _copy(x)
 
 
 @_named("detach")
@@ -297,7 +302,7 @@ def _detach(x: Any) -> Any:
 @_named("full_like")
 def _full_like(x: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Any:
     kind = scalar_of(x.tape, x).kind if dtype is None else kind_for(dtype)
-    return cast(lift(x.tape, fill_value), kind)
+    return _copy(cast(lift(x.tape, fill_value), kind))
 
 
 @_named("new_full")
@@ -310,15 +315,13 @@ def _new_full(x: Any, size: Any, fill_value: Any, **keywords: Any) -> Any:
 _named("bool")(lambda x: cast(x, BOOL))
 _named("int short")(lambda x: cast(x, INT32))
 _named("long")(lambda x: cast(x, INT64))
-_named("float double half bfloat16")(lambda x: cast(x, FLOAT32))
+_named("float double half bfloat16")(lambda x: _copy(cast(x, FLOAT32)))
 _named("ones_like")(lambda x, **keywords: _full_like(x, 1, **keywords))
 _named("zeros_like")(lambda x, **keywords: _full_like(x, 0, **keywords))
 _named("new_ones")(lambda x, size, **keywords: _new_full(x, size, 1, **keywords))
 _named("new_zeros")(lambda x, size, **keywords: _new_full(x, size, 0, **keywords))
 _named("new_tensor")(_full_like)
-_named("__pos__ positive contiguous")(lambda x, *_, **__: x)
-# With an instruction, by which an autograd.Function that only copies is noticed.
-_named("clone")(lambda x, *_, **__: emit(x.kind, x.kind, x) if isinstance(x, Scalar) else x)
+_named("__pos__ positive clone contiguous view_as")(lambda x, *_, **__: _copy(x))
 
 # Captured rows
 

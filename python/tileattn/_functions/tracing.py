@@ -52,8 +52,9 @@ def _result_of(function: Callable[..., Any], tape: Tape, *score: Scalar) -> Scal
     indices = [Scalar(tape, tape.add(word), INT32) for word in ("batch", "head", "position", "key")]
     if not is_compiling():
         return scalar_of(tape, function(*score, *indices))
-    from tileattn._functions.dynamo import call_with_tensors
+    from tileattn._functions.dynamo import call_with_tensors, compile_only_inline
 
+    compile_only_inline(_result_of)
     return scalar_of(tape, call_with_tensors(function, [*score, *indices]))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from tileattn import _loaded
 from tileattn._arguments import kind_of
 from tileattn._functions.custom_ops import (
+    definition_of_function,
     definition_of_operator,
     result_of_operator,
     result_of_running_function,
@@ -45,6 +46,9 @@ class Traced:
         name = function.__name__.removeprefix("special_").removesuffix(".default")
         if function is _loaded.torch.where:
             name = "choose"
+        elif name == "custom_function_call":  # an autograd.Function under torch.func
+            custom, *given = arguments
+            return result_of_operator(tape_of(given), definition_of_function(custom), given, {})
         elif (definition := definition_of_operator(function)) is not None:
             return result_of_operator(
                 tape_among(arguments, keywords), definition, arguments, keywords

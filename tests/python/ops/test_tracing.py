@@ -1,5 +1,6 @@
 """A traced function computes what its framework would, or is refused with the cure."""
 
+import functools
 import itertools
 import math
 
@@ -169,11 +170,17 @@ class Clipped(Bend):
 
 
 @torch.library.custom_op("tileattn_tests::rounded", mutates_args=())
-def rounded(x: torch.Tensor) -> torch.Tensor:
-    return x.round()
+def rounded(x: torch.Tensor, step: float = 1.0) -> torch.Tensor:
+    return (x / step).round() * step
 
 
-rounded.register_autograd(lambda context, gradient: gradient / 2)
+def keep_step(ctx, inputs, output):
+    _, ctx.step = inputs
+
+
+rounded.register_autograd(
+    lambda ctx, gradient: (gradient * ctx.step / 2, None), setup_context=keep_step
+)
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -191,6 +198,52 @@ def test_a_custom_function_keeps_its_own_backward(is_compiled):
     expected = scores + function(scores, POSITIONS)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected)))
+
+
+class Negating(torch.autograd.Function):
+    """Its forward is any function of x."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, function):
+        return function(x)
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return -3 * gradient, None
+
+
+@pytest.mark.parametrize("way", ["eager", "graph break", "torch.func"])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x.half().to(x.dtype)",
+        "+x",
+        "x.view_as(x)",
+        "torch.full_like(x, 2.0)",
+        "(x / half).round()",
+        "Negating.apply(x, torch.sin) * 0.5",
+    ],
+)
+def test_any_forward_keeps_its_backward(expression, way):
+    forward = functools.partial(function_of(expression, Negating=Negating), p=None)
+
+    def loss(scores):
+        ones = torch.ones(1, 1, 1, 1)
+        return through_attention(lambda x, p: Negating.apply(x, forward), scores, ones).sum()
+
+    if way == "torch.func":
+        gradient = torch.func.grad(loss)(SCORES)
+    else:
+        scores = SCORES.clone().requires_grad_()
+        run = loss if way == "eager" else torch.compile(loss, backend="eager")
+        (gradient,) = torch.autograd.grad(run(scores), scores)
+    assert torch.equal(gradient, torch.full_like(SCORES, -2))
 
 
 def test_a_backward_that_is_not_linear_is_refused():
