@@ -91,6 +91,13 @@ def test_vmap_of_grad_and_grad_of_vmap(place, batch, mapped, shared, is_one_call
     place.assert_close(jax.jit(jax.grad(total))(*split(mapped | shared)), summed)
 
 
+def test_vmap_over_a_batch_of_one_with_its_own_options(place):
+    q, k = place.normal(3, 1, 5, 4, 8), place.normal(1, 5, 2, 8)
+    options = {"causal": True, "q_offset": jnp.array([1]), "alibi_slopes": jnp.ones((1, 4)) / 4}
+    attend = functools.partial(attention, k=k, v=k, **options)
+    np.testing.assert_array_equal(jax.vmap(attend)(q), stacked([attend(each) for each in q]))
+
+
 def test_vmap_over_fp8_scales_and_key_indices(place):
     q, k, v = place.qkv(2, dim=64)
     k, v = k.astype(jnp.float8_e4m3fn), v.astype(jnp.float8_e4m3fn)

@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from tileattn._arrays.torch_tensors import check_storage
+from tileattn._arrays.torch_tensors import check_storage, is_wrapper
 from tileattn._ops.torch import traced
 from tileattn._ops.torch.inputs import any_requires_grad, check_tensor, refuse_fp8
 from tileattn.flash_attn._calls import check_device, check_same_dtype, check_same_rows
@@ -67,7 +67,7 @@ def _values_first(qv: Tensor, q: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, 
 def _in_place(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     """None unless k and v are neighbouring columns of one tensor."""
     # A tracer may move tensors, and autograd would drop the gradient beyond the first one's end.
-    if traced.is_recorded() or any_requires_grad((k, v)):
+    if traced.is_recorded() or any_requires_grad((k, v)) or is_wrapper(k) or is_wrapper(v):
         return None
     strides = zip(k.shape[:-1], k.stride(), v.stride(), strict=False)
     if k.stride(-1) != 1 or v.stride(-1) != 1 or any(n > 1 and a != b for n, a, b in strides):

@@ -66,11 +66,11 @@ def _folded(
 
     def fold(name: str, example: Any) -> Any:
         shape = _full_shape(name, example.shape)
+        # Only a bias and a mask broadcast along an axis that they have.
+        broadcasts = shape[0] == 1 if name in _PER_SCORE else shape != example.shape
         if name in varying:
             array = varying[name].reshape(count, *shape)
-        elif name == "sinks" or (
-            name in _FULL_RANKS and shape[0] == 1 and f"d_{name}" not in kernel.results
-        ):
+        elif name == "sinks" or (broadcasts and f"d_{name}" not in kernel.results):
             return example
         else:
             array = example.reshape(shape)

@@ -57,7 +57,7 @@ def test_dense(device, options):
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_packed(device):
     q, k, v = inputs((9,), (12,), device, requires_grad=True)
-    offsets = torch.tensor([0, 2, 8, 0]), torch.tensor([0, 5, 12, 0])  # with an unused tail
+    offsets = torch.tensor([0, 2, 8, 0, 3]), torch.tensor([0, 5, 12, 0, 3])  # with an unused tail
     lengths = [(2, 5), (6, 7)]
     flops = counted(lambda: tileattn.attention_varlen(q, k, v, *offsets).sum().backward())
     assert flops == pytorchs(lengths) + pytorchs(lengths, backward=True)

@@ -5,6 +5,7 @@ Only the matrix products count, and no mask lowers the count.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -71,9 +72,9 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _lengths(offsets: Tensor, total: int) -> list[int]:
-    """As the kernels read them: a fixed buffer may have an unused tail."""
-    lengths: list[int] = offsets.clamp(0, total).diff().clamp(min=0).tolist()
-    return lengths
+    """As the kernels read them: the batch ends where the offsets first fall."""
+    lengths = offsets.clamp(0, total).diff().tolist()
+    return list(itertools.takewhile(lambda length: length >= 0, lengths))
 
 
 def _dot(queries: list[int], keys: list[int]) -> int:

@@ -98,6 +98,13 @@ def test_dense(make, options, has_qv):
     assert_same_gradients(out, inputs, expected[0], doubles)
 
 
+def test_qv_under_vmap():
+    make = Inputs()
+    q, k = make.rows(2, 5, HEADS), make.rows(2, 9, KV_HEADS)
+    mapped = torch.vmap(lambda q, k: fa3.flash_attn_func(q, k, k, qv=q))(q[:, None], k[:, None])
+    assert torch.equal(mapped[:, 0], fa3.flash_attn_func(q, k, k, qv=q))
+
+
 def test_qv_gives_a_whole_gradient_to_a_latent_tensor():
     make = Inputs()
     inputs = [make.rows(2, 5, HEADS, grad=True), make.rows(2, 9, KV_HEADS, dim=32, grad=True)]
