@@ -13,7 +13,7 @@ from tileattn._functions.custom_ops import (
     result_of_operator,
     result_of_running_function,
 )
-from tileattn._functions.tape import Tape, is_compiling
+from tileattn._functions.tape import Tape, is_compiling, requires_grad
 
 # The dtypes of the core's expressions, in the order of promotion.
 BOOL, INT32, INT64, FLOAT32 = KINDS = ("bool", "int32", "int64", "float32")
@@ -318,7 +318,7 @@ def _load(tape: Tape, array: Any, indices: list[Scalar]) -> Scalar:
 
 
 def _is_learned(tape: Tape, array: Any) -> bool:
-    return tape.has_gradients and getattr(array, "requires_grad", False)
+    return tape.has_gradients and requires_grad(array)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
