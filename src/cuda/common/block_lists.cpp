@@ -1,6 +1,8 @@
 #include "cuda/common/block_lists.hpp"
 
 #include <algorithm>
+#include <numeric>
+#include <ranges>
 
 #include "cuda/common/arguments.hpp"
 
@@ -18,6 +20,16 @@ constexpr KernelTemplate kClassifyForKeys{"classify_blocks", "common/classify_bl
                                           "ClassifyBlocks<BackwardConfig{$config}, $variant, true>",
                                           "of_keys_"};
 constexpr KernelTemplate kList{"list_blocks", "common/list_blocks.cuh", "ListBlocks"};
+
+/// Partial blocks mostly lie along a column or a diagonal. With this stagger, the fewest warps of a
+/// thread block meet the same one.
+int best_stagger(int parts, int rows_apart, int warps) {
+  const auto spread = [&](int step) { return std::min(parts / std::gcd(step, parts), warps); };
+  return std::ranges::max(std::views::iota(0, warps), {}, [&](int stagger) {
+    const int of_diagonal = spread(rows_apart - stagger);
+    return std::pair(std::min(spread(stagger), of_diagonal), of_diagonal);
+  });
+}
 
 /// A grid of tiles by blocks for each sequence and head that the mask tells apart.
 struct Grids {
@@ -63,6 +75,8 @@ struct Grids {
     arguments.tiles = Divisor(tiles);
     arguments.heads = Divisor(heads);
     arguments.parts = Divisor(parts);
+    arguments.rows_apart = Divisor(std::max(rows() / shape.warps(), 1));
+    arguments.stagger = best_stagger(parts, arguments.rows_apart.value(), shape.warps());
     kernel.launch(arguments.thread_blocks, &arguments, stream, {.is_dependent = true});
   }
 

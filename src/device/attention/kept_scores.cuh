@@ -21,12 +21,13 @@ class KeptScores {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       const u32 count = min_of(32, kEntries - 32 * word);
+      const u32 at_once = min_of<u32>(kAtOnce, count);
       words_[word] = 0;
 #pragma unroll 1
-      for (u32 group = 0; group < count / kAtOnce; ++group) {
+      for (u32 group = 0; group < count / at_once; ++group) {
         u32 bits = 0;
 #pragma unroll
-        for (u32 bit = 0; bit < kAtOnce; ++bit) {
+        for (u32 bit = 0; bit < at_once; ++bit) {
           const u32 n = 32 * word + group * kAtOnce + bit;
           const bool is_kept = keeps(Scores::row(n / Scores::kLaneColumns, own),
                                      Scores::column(n % Scores::kLaneColumns, own));

@@ -2,10 +2,10 @@
 // or of keys. It also makes the bitmaps of partial blocks, in the layout of that kernel's scores.
 //
 // Roles     A warp has every so-manyth block of a tile, and each lane bounds the function on one of
-//           them by intervals. The warps of a thread block have tiles that lie far apart, so that
-//           bands and stripes are spread evenly. They evaluate the undecided blocks together, each
-//           on the rows that it would have in that kernel. The first thread blocks also make the
-//           bitmaps of the patterns.
+//           them by intervals. The warps of a thread block have tiles that lie far apart and
+//           staggered blocks, so that bands and stripes are spread evenly. They evaluate the
+//           undecided blocks together, each on the rows that it would have in that kernel. The
+//           first thread blocks also make the bitmaps of the patterns.
 // Shared    [ a word of undecided blocks for each warp ][ a slot ]
 // Barriers  One after the intervals. Two votes for each undecided block, and one for its slot.
 #pragma once
@@ -29,7 +29,9 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
     const auto block_of = [&](int of_warp, int of_lane) {
       const auto [row, part] = arguments.parts.divide(of_warp * arguments.thread_blocks +
                                                       ptx::afresh(ptx::block_index()));
-      return ClassifyBlocks(arguments, used, row, part + of_lane * arguments.parts.value());
+      const int shift = arguments.stagger * arguments.rows_apart.divide(row).quotient;
+      const int first = arguments.parts.divide(part + shift).remainder;
+      return ClassifyBlocks(arguments, used, row, first + of_lane * arguments.parts.value());
     };
     const ClassifyBlocks block = block_of(warp(), lane());
     const bool is_undecided = block.exists() && !block.decide();
@@ -59,7 +61,7 @@ class ClassifyBlocks : public SequenceHead<kConfig.element, kVariant> {
   using Scores = typename OneOf<kKeepsKeys, Transposed<Accumulator<kWarpRows, kQueries>>,
                                 Accumulator<kWarpRows, kKeys>>::Type;
 
-  static constexpr int kAtOnce = Mask::kIsShort ? 8 : 1;
+  static constexpr int kAtOnce = Mask::kIsShort ? 32 : 1;
   using Kept = KeptScores<Scores>;
 
   /// A block's parts of 64 × 64. If each is wholly kept or hidden, their bits are its pattern.
