@@ -24,6 +24,11 @@ struct Paging {
 
   /// Waits for the stream first, so that an invalid entry throws on a GPU too.
   bool check = false;
+
+  /// (batch), for left padding: attention reads each request's keys from this row on, and counts
+  /// positions from there. It is clamped to seqlens_k, which includes the padding. Appending does
+  /// not depend on it.
+  std::optional<ConstView> key_starts = std::nullopt;
 };
 
 /// Paged attention of each request's last tokens over its KV cache. It takes no bias, mask,
@@ -36,11 +41,17 @@ std::size_t paged_workspace_bytes(const ConstView& q, const ConstView& k_cache,
                                   const ConstView& v_cache, const Paging& paging,
                                   const AttentionOptions& options = {});
 
-/// RoPE, which rotates the first 2 n elements of each key. Apply it to q yourself.
+/// RoPE, which rotates the first 2 n elements of each key. apply_rope() does so for q.
 struct Rotary {
   ConstView cos, sin;        ///< (positions, n), in fp32 or the dtype of k
   bool interleaved = false;  ///< pairs are neighbours, not n apart
 };
+
+/// Writes x, (batch, seq, heads, dim) or (total, heads, dim), to `out` with each token rotated as
+/// append_kv() rotates a key. `positions` is int32 or int64, and broadcasts to the axes before the
+/// heads. A position outside the tables throws on the CPU, and makes its token NaN on a GPU.
+void apply_rope(const ConstView& x, const View& out, const ConstView& positions,
+                const Rotary& rotary, void* stream = nullptr);
 
 struct AppendOptions {
   std::optional<Rotary> rotary = std::nullopt;

@@ -24,8 +24,9 @@ struct PrecompileOptions {
 
   /// Feature combinations to compile besides the plain kernels, such as "varlen+window+sinks". The
   /// words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range (also for
-  /// a tensor of offsets), varlen, dropout, paged, batch_invariant, key_indices, fp8_kv (e4m3
-  /// keys and values) and max_scores. An entry serves the calls that have exactly its features.
+  /// a tensor of offsets), varlen, dropout, paged, key_starts, batch_invariant, key_indices, fp8_kv
+  /// (e4m3 keys and values) and max_scores. An entry serves the calls that have exactly its
+  /// features.
   std::vector<std::string> features = {};
 
   /// Adds the backward pass of the same calls.

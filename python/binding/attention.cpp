@@ -290,6 +290,12 @@ nb::object append_outside_modes(const Exchange& exchange, const nb::tuple& field
   return nb::bool_(true);
 }
 
+void apply_rope_to_views(const View& x, const View& cos, const View& sin, const View& positions,
+                         bool interleaved, const View& out, std::uintptr_t stream) {
+  const nb::gil_scoped_release unlocked;
+  apply_rope(x, out, positions, {cos, sin, interleaved}, to_pointer(stream));
+}
+
 // Merging
 
 using Views = std::vector<View>;
@@ -331,6 +337,7 @@ void bind_attention(nb::module_& module) {
 
   module.def("append_kv", append_views);
   module.def("append_outside_modes", append_outside_modes);
+  module.def("apply_rope", apply_rope_to_views);
 
   module.def("merge_workspace_floats", merge_workspace_floats);
   module.def("merge", merge_views, "outs"_a, "lses"_a, "out"_a, "lse"_a, "workspace"_a.none(),

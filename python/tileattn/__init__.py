@@ -18,12 +18,14 @@ from tileattn._ops.configs import configs
 from tileattn._ops.merge import merge
 from tileattn._ops.precompile import precompile, warm_up
 from tileattn._ops.reserve_sms import reserve_sms
+from tileattn._ops.rope import apply_rope
 from tileattn._ops.tune import tune
 
 __all__ = [
     "BlockMask",
     "Config",
     "append_kv",
+    "apply_rope",
     "attention",
     "attention_paged",
     "attention_varlen",

@@ -7,6 +7,7 @@
 
 #include "core/validate/functions.hpp"
 #include "core/validate/paging.hpp"
+#include "core/views.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "runtime/memory.hpp"
@@ -43,6 +44,7 @@ class HostCopies {
   void add(const Paging& paging, Cache& cache, Strided& cu_seqlens) {
     add(paging.seqlens_k, cache.lengths);
     add(paging.page_table, cache.table);
+    add(paging.key_starts, cache.starts);
     add(paging.cu_seqlens, cu_seqlens);
   }
 
@@ -84,17 +86,21 @@ void check_entries_if_possible(const AppendProblem& problem, const AppendCall& c
   check_entries(on_host, /*is_strict=*/true);
 }
 
+void run_checked(const AppendProblem& problem, void* stream) {
+  if (problem.empty()) return;
+  if (problem.device.kind == Device::Kind::cpu) {
+    cpu::append(problem);
+  } else {
+    cuda::append(problem, stream);
+  }
+}
+
 void check_and_append(const AppendCall& call) {
   const AppendProblem problem = check_append(call);
   require_addressable("k", call.k);
   require_addressable("v", call.v);
   check_entries_if_possible(problem, call);
-  if (problem.empty()) return;
-  if (problem.device.kind == Device::Kind::cpu) {
-    cpu::append(problem);
-  } else {
-    cuda::append(problem, call.options.stream);
-  }
+  run_checked(problem, call.options.stream);
 }
 
 /// With e4m3 queries `out` may have either 16-bit dtype, so the size must do for both.
@@ -190,6 +196,13 @@ void append_kv_to_slots(const View& k_cache, const ConstView& k, const Slots& sl
 void append_kv_to_slots(const View& k_cache, const View& v_cache, const ConstView& k,
                         const ConstView& v, const Slots& slots, const AppendOptions& options) {
   check_and_append({k_cache, v_cache, k, v, options, nullptr, &slots});
+}
+
+void apply_rope(const ConstView& x, const View& out, const ConstView& positions,
+                const Rotary& rotary, void* stream) {
+  const AppendProblem problem = check_rope(x, out, positions, rotary);
+  if (!on_gpu(x) && !problem.empty()) check_entries(problem, /*is_strict=*/false);
+  run_checked(problem, stream);
 }
 
 void classify_blocks(const Function& mask_mod, const View& keep, const View& full,

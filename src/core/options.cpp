@@ -58,6 +58,7 @@ constexpr auto kOptions = [] {
       {"score_mod", function, kAll, &Options::score_mod},
       {"mask_mod", function, kAll, &Options::mask_mod},
       {"block_mask", function, kAll, &Options::block_mask},
+      {"key_starts", tensor, kPagedCall, &Paging::key_starts, indices},
   });
 }();
 

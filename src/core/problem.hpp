@@ -56,6 +56,7 @@ inline constexpr std::int64_t kLargestOffset = std::int64_t{1} << 30;
 struct Cache {
   Strided lengths = {};  ///< null unless the problem has a cache; batch_stride apart
   Strided table = {};    ///< batch_stride between requests, key_stride between a request's pages
+  Strided starts = {};  ///< null unless it is left-padded; like the lengths, which count from row 0
   std::int64_t pages = 0;
   std::int64_t page_size = 0;  ///< may be 0 if a request can hold nothing
 };

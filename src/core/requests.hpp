@@ -70,7 +70,10 @@ inline Span token_rows(const Strided& cu_seqlens, std::int64_t batch, std::int64
 /// The same for a sequence's keys, which may lie in a cache.
 inline Span key_rows(const Problem& problem, std::int64_t batch, std::int64_t used) {
   if (!problem.paged()) return token_rows(problem.cu_seqlens_k, batch, used, problem.seq_k);
-  return {0, std::clamp<std::int64_t>(read_index(problem.cache.lengths, batch), 0, problem.seq_k)};
+  const Cache& cache = problem.cache;
+  const auto end = std::clamp<std::int64_t>(read_index(cache.lengths, batch), 0, problem.seq_k);
+  return {cache.starts ? std::clamp<std::int64_t>(read_index(cache.starts, batch), 0, end) : 0,
+          end};
 }
 
 /// Checked rotary tables: row_stride lies between positions, and key_stride between angles.
@@ -81,7 +84,7 @@ struct RotaryTables {
   std::int64_t positions = std::numeric_limits<std::int64_t>::max();
 };
 
-/// A call of append_kv() that has been validated.
+/// A call of append_kv() or apply_rope() that has been validated.
 struct AppendProblem {
   DType dtype = DType::fp32;        ///< of k and v
   DType cache_dtype = DType::fp32;  ///< the same, or e4m3
@@ -91,6 +94,8 @@ struct AppendProblem {
   /// With `slots`, the tokens count as one packed request, and the cache has no lengths or table.
   Requests requests = {};
   Strided slots = {};  ///< one for each token, batch_stride apart
+  /// With these there is no cache: a token has the same place in `k_cache` as in `k`.
+  Strided positions = {};
   std::int64_t kv_heads = 0;
   std::int64_t dim = 0;
   std::int64_t dim_v = 0;  ///< 0 if there are only keys; v and v_cache then repeat theirs

@@ -56,6 +56,7 @@ void append(const AppendProblem& problem, void* stream) {
       .cos = append_table(rotary.cos, rotary.cos.row_stride),
       .sin = append_table(rotary.sin, rotary.sin.row_stride),
       .slots = append_table(problem.slots, problem.slots.batch_stride),
+      .positions = append_table(problem.positions, problem.positions.batch_stride),
       .k_scale = append_scale(problem.k_scale),
       .v_scale = append_scale(problem.v_scale),
       .batch = batch,

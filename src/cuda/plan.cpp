@@ -137,6 +137,7 @@ Launch spoil_bad_requests(const ProblemShape& shape) {
   return {{.kind = &kSpoilBadRequests,
            .variant = {.batching = shape.features.batching,
                        .paged = true,
+                       .left_padded = shape.features.left_padded,
                        .max_scores = shape.features.max_scores},
            .threads = device::PageCheck::kThreads},
           [](const runtime::Kernel& kernel, const Call& call) {
@@ -157,8 +158,10 @@ void add_sequence_count(Plan& plan) {
   plan.workspace_bytes = std::max(plan.workspace_bytes, kWorkspaceHeaderBytes);
   plan.launches.insert(plan.launches.begin(), {{.kind = &kCountSequences, .threads = 32},
                                                [](const runtime::Kernel& kernel, const Call& call) {
-                                                 kernel.launch(1, &call.arguments.ragged,
-                                                               call.stream);
+                                                 device::Raggedness ragged = call.arguments.ragged;
+                                                 if (call.problem.paged())
+                                                   ragged.key_starts = {};  // they may well fall
+                                                 kernel.launch(1, &ragged, call.stream);
                                                }});
 }
 

@@ -19,6 +19,7 @@ class Cache:
     v: np.ndarray
     seqlens_k: np.ndarray
     page_table: np.ndarray | None
+    key_starts: np.ndarray | None = None
 
     @property
     def page_size(self):
@@ -30,7 +31,18 @@ class Cache:
 
     @property
     def paging(self):
-        return {"seqlens_k": self.seqlens_k, "page_table": self.page_table}
+        paging = {"seqlens_k": self.seqlens_k, "page_table": self.page_table}
+        return paging if self.key_starts is None else paging | {"key_starts": self.key_starts}
+
+    def left_padded(self, starts):
+        """Fills the padding with NaN, and takes away the pages that hold nothing else."""
+        for request, start in enumerate(np.clip(starts, 0, self.seqlens_k)):
+            for position in range(start):
+                self.k[self.slot(request, position)] = np.nan
+                self.v[self.slot(request, position)] = np.nan
+            if self.page_table is not None:
+                self.page_table[request, : start // self.page_size] = -1
+        return dataclasses.replace(self, key_starts=np.asarray(starts))
 
     def slot(self, request, position):
         """(page, row) of a token, or None if it has no place."""
@@ -43,12 +55,13 @@ class Cache:
     def gathered(self):
         """(k, v, cu_seqlens_k), as `attention_varlen` takes them."""
         lengths = self.seqlens_k.clip(0, self.capacity)
-        slots = [self.slot(r, p) for r, length in enumerate(lengths) for p in range(length)]
+        starts = np.clip(0 if self.key_starts is None else self.key_starts, 0, lengths)
+        slots = [self.slot(r, p) for r, end in enumerate(lengths) for p in range(starts[r], end)]
         k, v = (np.zeros((len(slots), *x.shape[2:]), x.dtype) for x in (self.k, self.v))
         for token, slot in enumerate(slots):
             if slot is not None:
                 k[token], v[token] = self.k[slot], self.v[slot]
-        return k, v, np.cumsum([0, *lengths])
+        return k, v, np.cumsum([0, *(lengths - starts)])
 
     def of_requests(self, requests):
         """The same pages, with only these requests."""

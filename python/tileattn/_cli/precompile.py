@@ -24,8 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="WORD+...",
         help="also compile this combination of window, softcap, alibi, sinks, bias, fp32_bias, "
-        "mask, key_mask, key_range, varlen, dropout, paged, batch_invariant, key_indices, "
-        "fp8_kv and max_scores; may be repeated",
+        "mask, key_mask, key_range, varlen, dropout, paged, key_starts, batch_invariant, "
+        "key_indices, fp8_kv and max_scores; may be repeated",
     )
     parser.add_argument("--backward", action="store_true", help="also compile the backward pass")
     filters = parser.add_argument_group("filters", "Without any, an architecture takes minutes.")

@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 
     class _Paged(_Options[Array], total=False):
         page_table: Array | None
+        key_starts: Array | None
         cu_seqlens_q: Array | None
         check: bool
 
@@ -303,6 +304,7 @@ def attention_paged(
     seqlens_k: Array,
     page_table: Array | None = None,
     cu_seqlens_q: Array | None = None,
+    key_starts: Array | None = None,
     batch_invariant: bool = False,
     causal: bool = False,
     window: Sequence[SupportsIndex | None] | None = None,
@@ -342,6 +344,8 @@ def attention_paged(
             are never followed, and a page that does not exist reads as zeros.
         cu_seqlens_q: int32 or int64, (batch + 1,). Request ``r`` has the queries from entry ``r``
             up to entry ``r + 1``.
+        key_starts: int32 or int64, (batch,): each request's rows of left padding, which are never
+            read. ``seqlens_k`` includes them, and positions count from the first key after them.
         batch_invariant: As in ``attention``, whose bits it then gives.
         key_indices: Positions in the request, shaped as q but with top_k for its last two axes.
         check: Waits for the stream, and refuses a length, page, offset, index or scale that is out
@@ -358,10 +362,10 @@ def attention_paged(
     if v_cache is None:
         raise TypeError("v_cache is None; for a latent cache, pass k_cache[..., :dim_v]")
     values = (
-        PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, batch_invariant, causal,
-        window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale, k_scale, v_scale,
-        key_indices, score_mod, mask_mod, block_mask, return_lse, return_max_scores, out, config,
-        check,
+        PAGED, q, k_cache, v_cache, seqlens_k, page_table, cu_seqlens_q, key_starts,
+        batch_invariant, causal, window, scale, softcap, alibi_slopes, sinks, q_offset, q_scale,
+        k_scale, v_scale, key_indices, score_mod, mask_mod, block_mask, return_lse,
+        return_max_scores, out, config, check,
     )  # fmt: skip
     result: Array | tuple[Array, ...] = dispatch(_PAGED, q, values)
     return result

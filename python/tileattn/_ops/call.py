@@ -111,6 +111,16 @@ class Append(NamedTuple):
     v_scale: Any
 
 
+class Rope(NamedTuple):
+    """The arguments of `apply_rope`, in the order of the operator."""
+
+    x: Any
+    cos: Any
+    sin: Any
+    positions: Any
+    interleaved: bool
+
+
 class Classify(NamedTuple):
     """The checked arguments of `block_mask`, in the order of the operator."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from tileattn import _core
 from tileattn._arguments import as_probability, wrong_type
 from tileattn._arrays.base import Array, Framework
-from tileattn._ops.call import Append, Call, Classify, Gradients, Merge, Results, requested
+from tileattn._ops.call import Append, Call, Classify, Gradients, Merge, Results, Rope, requested
 from tileattn._ops.functions import with_traces
 from tileattn._ops.staging import Stage, StagedCall
 
@@ -191,6 +191,22 @@ def append_kv(framework: Framework[Any], append: Append) -> None:
     _core.append_kv(append._replace(**views), framework.current_stream(append.k_cache))
     for name in caches:
         framework.note_write(getattr(append, name))
+
+
+def apply_rope(framework: Framework[Array], rope: Rope) -> Array:
+    x, stage = rope.x, Stage(framework, "x", rope.x)
+    view = stage.view("x", x)
+    out = framework.empty(x, x.shape)
+    out_view = framework.view("out", out)
+    if x.shape and out_view.addressable:  # any other head dim is left to be refused
+        view = stage.add_rows("x", x, view)
+    cos, sin, positions = (
+        stage.add_operand(name, getattr(rope, name)) for name in Rope._fields[1:4]
+    )
+    _core.apply_rope(
+        view, cos, sin, positions, rope.interleaved, out_view, framework.current_stream(x)
+    )
+    return out
 
 
 def merge(framework: Framework[Array], parts: Merge) -> tuple[Array, Array]:

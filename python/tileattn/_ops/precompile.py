@@ -47,9 +47,9 @@ def precompile(
             of ``merge``.
         features: Combinations to compile as well, each such as ``"varlen+window+sinks"``. The
             words are window, softcap, alibi, sinks, bias, fp32_bias, mask, key_mask, key_range
-            (also for a ``q_offset`` tensor), varlen, dropout, paged, batch_invariant, key_indices,
-            fp8_kv (e4m3 keys and values) and max_scores. An entry serves the calls that have
-            exactly its features.
+            (also for a ``q_offset`` tensor), varlen, dropout, paged, key_starts, batch_invariant,
+            key_indices, fp8_kv (e4m3 keys and values) and max_scores. An entry serves the calls
+            that have exactly its features.
         backward: Adds the backward pass of the same calls.
 
     Returns:

@@ -23,12 +23,19 @@ from tileattn.flash_attn._calls import (
     renamed,
     score_options,
 )
-from tileattn.flash_attn._leftpad import without_left_padding
-from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
+from tileattn.flash_attn._rope import Rotary, checked_rotary, rotated
 
 _Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, the caches, k and v
 _Paging = tuple[Tensor, Tensor | None, Tensor | None]  # the lengths, the table and the left padding
 
+# What a step's errors call the arguments of the library's functions.
+STEP_NAMES = {
+    "seqlens_k": "cache_seqlens",
+    "x": "q",
+    "cos": "rotary_cos",
+    "sin": "rotary_sin",
+    "positions": "the tensor of RoPE positions",
+}
 _CACHE_AXES = (
     "batch_cache or num_blocks",
     "seqlen_cache or page_block_size",
@@ -114,7 +121,7 @@ def flash_attn_with_kvcache(
             return step(tensors, paging, rotary, options)
     except (TypeError, ValueError) as error:
         table_name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
-        raise renamed(error, {"seqlens_k": "cache_seqlens", "page_table": table_name}) from None
+        raise renamed(error, STEP_NAMES | {"page_table": table_name}) from None
 
 
 def _step(
@@ -128,12 +135,10 @@ def _step(
         else:
             append_kv(k_cache, v_cache, k, v, seqlens_k=lengths, page_table=table, **rotary)
             advances = options["causal"] or options["window"] != (None, None)
-            q = rotated(q, rotary, lengths, k.shape[1], advances)
-    if leftpad is not None:
-        k_cache, v_cache, lengths, table = without_left_padding(
-            k_cache, v_cache, lengths, table, leftpad
-        )
-    return attention_paged(q, k_cache, v_cache, seqlens_k=lengths, page_table=table, **options)
+            q = rotated(q, rotary, lengths - k.shape[1], None, advances)
+    return attention_paged(
+        q, k_cache, v_cache, seqlens_k=lengths, page_table=table, key_starts=leftpad, **options
+    )
 
 
 def _step_on_padded_copies(

@@ -1,14 +1,46 @@
-"""RoPE in torch's own operations, for any positions, layout and dtype, with gradients."""
+"""RoPE as flash-attn describes it. torch's own operations serve where gradients or FP8 need them."""
 
 from __future__ import annotations
 
 import math
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from tileattn._arrays.torch_tensors import check_storage, is_fp8
-from tileattn.flash_attn._calls import check_axes
+from tileattn._ops.rope import apply_rope
+from tileattn.flash_attn._calls import as_flag, check_axes
+
+
+class Rotary(TypedDict):
+    """Keywords of `append_kv`."""
+
+    rotary_cos: Tensor
+    rotary_sin: Tensor
+    rotary_interleaved: bool
+
+
+def checked_rotary(
+    cos: Tensor | None, sin: Tensor | None, interleaved: bool, k: Tensor | None, capacity: int
+) -> Rotary:
+    if cos is None or sin is None:
+        raise ValueError("only one of rotary_cos and rotary_sin is given, but it must be both")
+    if k is None:
+        raise ValueError("rotary_cos and rotary_sin are given, but they need k and v to append")
+    check_axes("rotary_cos", cos, ("seqlen_ro", "rotary_dim / 2"))
+    if cos.shape[0] < capacity:
+        raise ValueError(
+            f"rotary_cos has {cos.shape[0]} positions, "
+            f"but it must cover the {capacity} that a sequence can hold"
+        )
+    if 2 * cos.shape[1] > k.shape[-1]:
+        raise ValueError(
+            f"rotary_cos has shape {tuple(cos.shape)}, "
+            f"but its last axis may be at most half of the headdim, {k.shape[-1]}"
+        )
+    interleaved = as_flag("rotary_interleaved", interleaved)
+    return {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
 
 
 def check_tables(names: tuple[str, str], cos: Tensor, sin: Tensor, x: Tensor) -> None:
@@ -52,6 +84,20 @@ def joined(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
     return torch.stack([first, second], dim=-1 if interleaved else -2).flatten(-2)
 
 
+def rotated(
+    x: Tensor, rotary: Rotary, starts: Tensor, cu_seqlens: Tensor | None, advances: bool
+) -> Tensor:
+    """For a call on a cache. Unless x `advances`, a whole sequence is at its start."""
+    cos, sin, interleaved = rotary["rotary_cos"], rotary["rotary_sin"], rotary["rotary_interleaved"]
+    if is_fp8(x):
+        check_tables(("rotary_cos", "rotary_sin"), cos, sin, x)
+        return rotate(x, *token_tables(x, cos, sin, starts, cu_seqlens, advances), interleaved)
+    positions, is_token = _positions(x, starts, cu_seqlens, advances)
+    if is_token is not None:
+        positions = positions * is_token
+    return apply_rope(x, cos, sin, positions, interleaved=interleaved)
+
+
 def token_tables(
     x: Tensor,
     cos: Tensor,
@@ -62,23 +108,10 @@ def token_tables(
 ) -> tuple[Tensor, Tensor]:
     """The tables' rows for the tokens of x, whose sequences begin at the positions `starts`.
 
-    Unless it `advances`, a whole sequence is at its start. A position that the tables lack gets
-    NaN, and a packed row outside every sequence is not rotated.
+    A position that the tables lack gets NaN, and a packed row outside every sequence is not
+    rotated.
     """
-    steps = torch.arange(x.shape[-3], device=x.device)
-    is_token = None
-    if cu_seqlens is not None:
-        # A buffer's unused tail is empty sequences.
-        offsets = cu_seqlens.long().cummax(0).values
-        after = torch.searchsorted(offsets, steps, right=True)
-        is_token = (after > 0) & (after < offsets.shape[0])
-        sequences = (after - 1).clamp(min=0)
-        steps = steps - offsets[sequences]
-        if isinstance(starts, Tensor):
-            starts = torch.nn.functional.pad(starts, (0, 1))[sequences]
-    elif isinstance(starts, Tensor):
-        starts = starts.unsqueeze(1)
-    positions = starts + steps * int(advances)
+    positions, is_token = _positions(x, starts, cu_seqlens, advances)
     inside = positions.clamp(0, cos.shape[0] - 1)
     is_missing = (positions != inside).unsqueeze(-1)
     wide = torch.float64 if cos.dtype == torch.float64 else torch.float32
@@ -86,3 +119,23 @@ def token_tables(
     if is_token is None:
         return cos, sin
     return cos.where(is_token.unsqueeze(-1), 1), sin.where(is_token.unsqueeze(-1), 0)
+
+
+def _positions(
+    x: Tensor, starts: int | Tensor, cu_seqlens: Tensor | None, advances: bool
+) -> tuple[Tensor, Tensor | None]:
+    """They broadcast to the tokens. For packed ones, it also tells which rows have a sequence."""
+    if cu_seqlens is None and isinstance(starts, Tensor):
+        starts = starts.unsqueeze(1)
+        if not advances or x.shape[1] == 1:
+            return starts, None
+    steps = torch.arange(x.shape[-3], device=x.device)
+    if cu_seqlens is None:
+        return starts + steps, None
+    offsets = cu_seqlens.long().cummax(0).values  # a buffer's unused tail is empty sequences
+    after = torch.searchsorted(offsets, steps, right=True)
+    sequences = (after - 1).clamp(min=0)
+    if isinstance(starts, Tensor):
+        starts = torch.nn.functional.pad(starts, (0, 1))[sequences]
+    positions = starts + (steps - offsets[sequences]) * int(advances)
+    return positions, (after > 0) & (after < offsets.shape[0])

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tileattn._ops.attention import attention_paged
 from tileattn._ops.torch import operators, traced
-from tileattn.flash_attn._leftpad import paged_without_left_padding, without_left_padding
 from tileattn.flash_attn_3._options import within_chunks
 from tileattn.flash_attn_3._qv import join_caches
 
@@ -20,7 +19,6 @@ class Caches(NamedTuple):
     lengths: Tensor  # after the append
     table: Tensor | None
     leftpad: Tensor | None
-    is_paged: bool  # otherwise a table names one whole sequence of the caches
 
 
 def attend(
@@ -36,15 +34,12 @@ def attend(
 
 
 def _attend_now(q: Tensor, qv: Tensor | None, caches: Caches, options: dict[str, Any]) -> Any:
-    k, v, lengths, table, leftpad, is_paged = caches
+    k, v, lengths, table, leftpad = caches
     if qv is not None:
         q, k, v, table = join_caches(qv, q, k, v, table)
-    if leftpad is not None:
-        if is_paged and table is not None:
-            k, v, lengths, table = paged_without_left_padding(k, v, lengths, table, leftpad)
-        else:
-            k, v, lengths, table = without_left_padding(k, v, lengths, table, leftpad)
-    return attention_paged(q, k, v, seqlens_k=lengths, page_table=table, **options)
+    return attention_paged(
+        q, k, v, seqlens_k=lengths, page_table=table, key_starts=leftpad, **options
+    )
 
 
 def _run_operator(q: Tensor, qv: Tensor, *arguments: Any) -> Any:
@@ -66,7 +61,7 @@ _OPERATOR_OPTIONS = ("cu_seqlens_q", "scale", "softcap", "causal", "batch_invari
 operators.define(
     "attention_with_qv",
     "(Tensor q, Tensor qv, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? table, "
-    "Tensor? leftpad, bool is_paged, SymInt chunk, SymInt? left, SymInt? right, "
+    "Tensor? leftpad, SymInt chunk, SymInt? left, SymInt? right, "
     "Tensor? cu_seqlens_q, float? scale, float? softcap, bool causal, bool batch_invariant) "
     "-> (Tensor, Tensor)",
     _run_operator,

@@ -21,14 +21,13 @@ from tileattn.flash_attn._calls import (
     renamed,
     score_options,
 )
-from tileattn.flash_attn._kvcache import check_step, lengths_after_append, page_table_of
-from tileattn.flash_attn._rope import check_tables, rotate, token_tables
-from tileattn.flash_attn._rotary import Rotary, checked_rotary, rotated
+from tileattn.flash_attn._kvcache import STEP_NAMES, check_step, lengths_after_append, page_table_of
+from tileattn.flash_attn._rope import Rotary, checked_rotary, rotated
 from tileattn.flash_attn_3._caches import Caches, attend
 from tileattn.flash_attn_3._options import NAMES, add_descales
 from tileattn.flash_attn_3._qv import check_qv
 
-_NAMES = NAMES | {"seqlens_k": "cache_seqlens", "cu_seqlens": "cu_seqlens_k_new"}
+_NAMES = NAMES | STEP_NAMES | {"cu_seqlens": "cu_seqlens_k_new"}
 
 
 class _Tokens(NamedTuple):
@@ -138,7 +137,7 @@ def flash_attn_with_kvcache(
     if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     lengths = _lengths(q, batch, tokens, cache_seqlens, capacity)
-    caches = Caches(k_cache, v_cache, lengths, table, cache_leftpad, page_table is not None)
+    caches = Caches(k_cache, v_cache, lengths, table, cache_leftpad)
     advances = options["causal"] or options["window"] != (None, None) or chunk > 0
 
     try:
@@ -238,26 +237,15 @@ def _append(
     if is_fp8(caches.k) and not is_fp8(k):
         keywords.update(k_scale=options["k_scale"], v_scale=options["v_scale"])
     if rotary is not None:
-        is_dense = tokens.cu_seqlens is None and options["cu_seqlens_q"] is None
-        # The kernel that appends can rotate only 16-bit tokens, at their places in the cache.
-        if is_dense and rotary_seqlens is None and not (is_fp8(q) or is_fp8(k)):
-            q = rotated(q, rotary, caches.lengths, k.shape[1], advances)
+        starts = caches.lengths - tokens.counts() if rotary_seqlens is None else rotary_seqlens
+        q = rotated(q, rotary, starts, options["cu_seqlens_q"], advances)
+        # append_kv can rotate only 16-bit tokens, at their places in the cache.
+        if rotary_seqlens is None and not is_fp8(k):
             keywords.update(rotary)
         else:
-            starts = caches.lengths - tokens.counts() if rotary_seqlens is None else rotary_seqlens
-            q = _rotated_from(starts, q, options["cu_seqlens_q"], rotary, advances)
-            k = _rotated_from(starts, k, tokens.cu_seqlens, rotary, True)
+            k = rotated(k, rotary, starts, tokens.cu_seqlens, advances=True)
     append_kv(
         caches.k, caches.v, k, tokens.v,
         seqlens_k=caches.lengths, page_table=caches.table, cu_seqlens=tokens.cu_seqlens, **keywords,
     )  # fmt: skip
     return q
-
-
-def _rotated_from(
-    starts: Tensor, x: Tensor, cu_seqlens: Tensor | None, rotary: Rotary, advances: bool
-) -> Tensor:
-    tables = rotary["rotary_cos"], rotary["rotary_sin"]
-    check_tables(("rotary_cos", "rotary_sin"), *tables, x)
-    cos, sin = token_tables(x, *tables, starts, cu_seqlens, advances)
-    return rotate(x, cos, sin, rotary["rotary_interleaved"])

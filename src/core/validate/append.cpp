@@ -1,3 +1,4 @@
+#include <array>
 #include <tuple>
 #include <variant>
 
@@ -64,46 +65,77 @@ void check_new_tokens(Argument name, const ConstView& view, const ConstView& cac
   }
 }
 
-Strided checked_angles(Argument name, const ConstView& table, const AppendCall& call) {
-  const View& k_cache = call.k_cache;
-  check_view(name, table, 2, "(positions, pairs)");
-  check_same_device(name, table, k_cache.device, "k_cache");
-  if (table.dtype != DType::fp32 && table.dtype != call.k.dtype) {
-    refuse_type(name, " has dtype ", table.dtype, ", but it must be fp32 or the dtype of k, ",
-                call.k.dtype);
+/// What messages call the RoPE tables, and the tokens that they rotate.
+struct RotaryNames {
+  Argument cos, sin, tokens;
+};
+
+RotaryTables checked_tables(const Rotary& rotary, const ConstView& tokens, RotaryNames names) {
+  const std::int64_t dim = tokens.shape[tokens.shape.rank() - 1];
+  const auto checked_angles = [&](Argument name, const ConstView& table) {
+    check_view(name, table, 2, "(positions, pairs)");
+    check_same_device(name, table, tokens.device, names.tokens);
+    if (table.dtype != DType::fp32 && table.dtype != tokens.dtype) {
+      refuse_type(name, " has dtype ", table.dtype, ", but it must be fp32 or the dtype of ",
+                  names.tokens, ", ", tokens.dtype);
+    }
+    if (table.shape[1] > dim / 2) {
+      refuse(name, " has shape ", table.shape,
+             ", but its last axis may be at most half of the head dim, ", dim);
+    }
+    require_aligned(name, table);
+    return Strided{.data = table.empty() ? nullptr : table.data,
+                   .dtype = table.dtype,
+                   .row_stride = stride_of(table, 0),
+                   .key_stride = stride_of(table, 1)};
+  };
+  const auto& [cos, sin, interleaved] = rotary;
+  const RotaryTables tables{.cos = checked_angles(names.cos, cos),
+                            .sin = checked_angles(names.sin, sin),
+                            .pairs = cos.shape[1],
+                            .interleaved = interleaved,
+                            .positions = cos.shape[0]};
+  if (sin.shape != cos.shape) {
+    refuse(names.sin, " has shape ", sin.shape, ", but it must equal that of ", names.cos, ", ",
+           cos.shape);
   }
-  if (table.shape[1] > k_cache.shape[3] / 2) {
-    refuse(name, " has shape ", table.shape, ", but its last axis may be at most half of the head ",
-           "dim, ", k_cache.shape[3]);
-  }
-  require_aligned(name, table);
-  return {.data = table.empty() ? nullptr : table.data,
-          .dtype = table.dtype,
-          .row_stride = stride_of(table, 0),
-          .key_stride = stride_of(table, 1)};
+  check_alike(names.sin, sin, names.cos, cos);
+  return tables;
 }
 
 RotaryTables checked_rotary(const Rotary& rotary, const AppendCall& call) {
   if (call.slots != nullptr) {
-    refuse("rotary_cos"_arg, " is given, but ", "slots"_arg, " tell no positions; apply RoPE to ",
-           "k"_arg, " yourself");
+    refuse("rotary_cos"_arg, " is given, but ", "slots"_arg, " tell no positions; pass ", "k"_arg,
+           " through apply_rope first");
   }
   if (call.k.dtype == DType::e4m3) {
     refuse("rotary_cos"_arg, " is given, but ", "k"_arg,
            " has dtype e4m3 and is only copied; apply RoPE before you quantise it");
   }
-  const auto& [cos, sin, interleaved] = rotary;
-  const RotaryTables tables{.cos = checked_angles("rotary_cos", cos, call),
-                            .sin = checked_angles("rotary_sin", sin, call),
-                            .pairs = cos.shape[1],
-                            .interleaved = interleaved,
-                            .positions = cos.shape[0]};
-  if (sin.shape != cos.shape) {
-    refuse("rotary_sin"_arg, " has shape ", sin.shape, ", but it must equal that of rotary_cos, ",
-           cos.shape);
+  return checked_tables(rotary, call.k, {"rotary_cos", "rotary_sin", "k"});
+}
+
+/// Its key_stride lies between the tokens of a sequence.
+Strided checked_positions(const ConstView& positions, const ConstView& x) {
+  check_well_formed("positions", positions);
+  check_same_device("positions", positions, x.device, "x");
+  check_index_dtype("positions", positions);
+  require_aligned("positions", positions);
+  const Axes tokens = x.shape.rank() == 3 ? Axes{x.shape[0]} : Axes{x.shape[0], x.shape[1]};
+  const int rank = positions.shape.rank();
+  std::array<std::int64_t, 2> strides{};
+  for (int back = 1; back <= rank; ++back) {
+    const std::int64_t size = positions.shape[rank - back];
+    if (back > tokens.rank() || (size != 1 && size != tokens[tokens.rank() - back])) {
+      refuse("positions"_arg, " has shape ", positions.shape,
+             ", but it must broadcast to the tokens of ", "x"_arg, ", ", tokens);
+    }
+    strides[2 - back] = stride_of(positions, rank - back);
   }
-  check_alike("rotary_sin", sin, "rotary_cos", cos);
-  return tables;
+  return {.data = positions.empty() ? nullptr : positions.data,
+          .dtype = positions.dtype,
+          .batch_stride = strides[0],
+          .key_stride = strides[1]};
 }
 
 Scale checked_divisor(Argument name, const Fp8Scale& scale, Argument cache_name,
@@ -173,6 +205,46 @@ AppendProblem check_append(const AppendCall& call) {
   }
   check_written_cache("v_cache", v_cache, call);
   check_apart("v_cache", v_cache, "k_cache", k_cache);
+  return problem;
+}
+
+AppendProblem check_rope(const ConstView& x, const View& out, const ConstView& positions,
+                         const Rotary& rotary) {
+  const int rank = x.shape.rank() == 3 ? 3 : 4;
+  check_view("x", x, rank, "(batch, seq, heads, dim) or (total, heads, dim)");
+  if (x.dtype == DType::fp32 ? on_gpu(x) : !is_floating_point(x.dtype))
+    refuse_type("x"_arg, " has dtype ", x.dtype,
+                ", but it must be fp16, bf16 or, on the CPU, fp32");
+  const std::int64_t heads = x.shape[rank - 2];
+  const std::int64_t dim = x.shape[rank - 1];
+  if (dim == 0 || (on_gpu(x) && heads > kGpuLargestToken / dim)) {
+    refuse("x"_arg, " has shape ", x.shape,
+           ", but it must have a head dim, and on a GPU at most 2^30 elements a token");
+  }
+  check_well_formed("out", out);
+  check_alike("out", out, "x", x);
+  check_shape("out", out, x.shape);
+  const AppendProblem problem{.dtype = x.dtype,
+                              .cache_dtype = x.dtype,
+                              .device = x.device,
+                              .requests = {.batch = rank == 3 ? 1 : x.shape[0],
+                                           .new_tokens = x.shape[rank - 3],
+                                           .capacity = 1},
+                              .positions = checked_positions(positions, x),
+                              .kv_heads = heads,
+                              .dim = dim,
+                              .k = rows_of(x),
+                              .v = rows_of(x),
+                              .k_cache = rows_of(out),
+                              .v_cache = rows_of(out),
+                              .rotary = checked_tables(rotary, x, {"cos", "sin", "x"})};
+  require_addressable("x", x);
+  require_addressable("out", out);
+  check_apart_from_itself("out", out);
+  check_apart("out", out, "x", x);
+  check_apart("out", out, "positions", positions);
+  check_apart("out", out, "cos", rotary.cos);
+  check_apart("out", out, "sin", rotary.sin);
   return problem;
 }
 

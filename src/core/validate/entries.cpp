@@ -40,6 +40,12 @@ void for_each_request(const Requests& requests, TokenNames names, bool is_strict
       refuse("seqlens_k"_arg, "[", request, "] is ", length, ", but it must be from ", tokens,
              ", the request's new tokens, to ", requests.capacity, ", the most that it can hold");
     }
+    if (const Strided& starts = requests.cache.starts; starts && is_strict) {
+      if (const int64_t start = read_index(starts, request); start < 0 || start > length) {
+        refuse("key_starts"_arg, "[", request, "] is ", start, ", but it must be from 0 to ",
+               length, ", the request's ", "seqlens_k"_arg);
+      }
+    }
     if (length > 0) f(request, length, tokens);
   }
 }
@@ -65,10 +71,12 @@ void check_pages(const Cache& cache, int64_t request, Span keys) {
   for_each_page(cache, request, keys, [](int64_t /*page*/, Span /*rows*/) {});
 }
 
-/// By so many queries from `position` on. Its end may lie before its beginning.
-Span seen_keys(const Problem& problem, int64_t position, int64_t queries, int64_t length) {
-  return {problem.lookback ? std::max<int64_t>(position - *problem.lookback, 0) : 0,
-          problem.causal ? std::min(position + queries + problem.lookahead, length) : length};
+/// The rows among `keys` that so many queries see from `position` on. Its end may lie before its
+/// beginning.
+Span seen_rows(const Problem& problem, int64_t position, int64_t queries, Span keys) {
+  const int64_t row = keys.begin + position;
+  return {problem.lookback ? std::max(row - *problem.lookback, keys.begin) : keys.begin,
+          problem.causal ? std::min(row + queries + problem.lookahead, keys.end) : keys.end};
 }
 
 struct WrittenRows {
@@ -108,6 +116,18 @@ void check_slot_entries(const AppendProblem& problem, bool is_strict) {
          " both the slot ", clash->first, ", but a slot takes one token");
 }
 
+void check_position_entries(const AppendProblem& problem) {
+  const Strided& positions = problem.positions;
+  for (int64_t sequence = 0; sequence < problem.requests.batch; ++sequence) {
+    for (int64_t row = 0; row < problem.requests.new_tokens; ++row) {
+      const int64_t position = read_index(positions, sequence, row * positions.key_stride);
+      if (position >= 0 && position < problem.rotary.positions) continue;
+      refuse("positions"_arg, " has the entry ", position, ", but ", "cos"_arg, " has only ",
+             problem.rotary.positions, " positions, from 0 on");
+    }
+  }
+}
+
 /// Calls f(sequence) for each one that has rows. The scales of the others are never read.
 template <class F>
 void for_each_sequence(const Requests& requests, const Strided& cu_seqlens_k, F f) {
@@ -128,7 +148,7 @@ void check_index_entries(const Problem& problem) {
     const int64_t length = keys.end - keys.begin;
     const int64_t offset = q_offset_of(problem, sequence, length - (rows.end - rows.begin));
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Span seen = seen_keys(problem, offset + row - rows.begin, 1, length);
+      const Span seen = seen_rows(problem, offset + row - rows.begin, 1, keys);
       for (int64_t entry = 0; entry < problem.top_k; ++entry) {
         const int64_t key =
             read_index(indices, sequence, row * indices.row_stride + entry * indices.key_stride);
@@ -137,8 +157,8 @@ void check_index_entries(const Problem& problem) {
                  entry, "] is ", key, ", but sequence ", sequence, " has only ", length,
                  " keys; a negative entry is skipped");
         }
-        if (key >= seen.begin && key < seen.end)
-          check_pages(problem.cache, sequence, {key, key + 1});
+        if (const int64_t at = keys.begin + key; at >= seen.begin && at < seen.end)
+          check_pages(problem.cache, sequence, {at, at + 1});
       }
     }
   });
@@ -168,13 +188,14 @@ void check_entries(const Problem& problem, bool is_strict) {
     });
   }
   if (problem.paged()) {
-    for_each_request(requests_of(problem), kQueryNames, is_strict,
-                     [&](int64_t request, int64_t length, int64_t queries) {
-                       if (problem.top_k) return;
-                       const int64_t offset = q_offset_of(problem, request, length - queries);
-                       check_pages(problem.cache, request,
-                                   seen_keys(problem, offset, queries, length));
-                     });
+    for_each_request(
+        requests_of(problem), kQueryNames, is_strict,
+        [&](int64_t request, int64_t /*length*/, int64_t queries) {
+          if (problem.top_k) return;
+          const Span keys = key_rows(problem, request, problem.batch);
+          const int64_t offset = q_offset_of(problem, request, keys.end - keys.begin - queries);
+          check_pages(problem.cache, request, seen_rows(problem, offset, queries, keys));
+        });
   }
   if (problem.top_k) check_index_entries(problem);
   if (problem.covered) check_covered_lengths(problem);
@@ -187,6 +208,7 @@ void check_entries(const AppendProblem& problem, bool is_strict) {
       check_scale_entries("v_scale", problem.v_scale, sequence, problem.kv_heads);
     });
   }
+  if (problem.positions) return check_position_entries(problem);
   if (problem.slots) return check_slot_entries(problem, is_strict);
   std::vector<WrittenRows> writes;
   for_each_request(problem.requests, kNewKeyNames, is_strict,

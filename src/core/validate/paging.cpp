@@ -69,12 +69,16 @@ Requests check_paging(const Paging& paging, const ConstView& tokens, const Const
   }
 
   Cache& cache = requests.cache;
-  cache.lengths = checked_indices("seqlens_k", paging.seqlens_k, 1, "(batch,)", k_cache);
-  if (paging.seqlens_k.shape[0] != requests.batch) {
-    refuse("seqlens_k"_arg, " has shape ", paging.seqlens_k.shape,
-           ", but it must be (batch,) = ", Axes{requests.batch}, ", the batch of ",
-           paging.cu_seqlens ? names.offsets : names.tokens);
-  }
+  const auto per_request = [&](Argument name, const ConstView& view) {
+    const Strided entries = checked_indices(name, view, 1, "(batch,)", k_cache);
+    if (view.shape[0] != requests.batch) {
+      refuse(name, " has shape ", view.shape, ", but it must be (batch,) = ", Axes{requests.batch},
+             ", the batch of ", paging.cu_seqlens ? names.offsets : names.tokens);
+    }
+    return entries;
+  };
+  cache.lengths = per_request("seqlens_k", paging.seqlens_k);
+  if (paging.key_starts) cache.starts = per_request("key_starts", *paging.key_starts);
   // Packed rows may exist without any request. No length is read then, but it is still a cache.
   if (requests.batch == 0) cache.lengths = requests.cu_seqlens;
 
@@ -110,6 +114,7 @@ void check_apart_from_paging(Argument name, const ConstView& view, const Paging&
                              TokenNames names) {
   check_apart(name, view, "seqlens_k", paging.seqlens_k);
   if (paging.page_table) check_apart(name, view, "page_table", *paging.page_table);
+  if (paging.key_starts) check_apart(name, view, "key_starts", *paging.key_starts);
   if (paging.cu_seqlens) check_apart(name, view, names.offsets, *paging.cu_seqlens);
 }
 

@@ -44,9 +44,13 @@ struct AppendCall {
 /// Any layout of k and v passes, so that the Python layer can refuse bad input before it copies.
 AppendProblem check_append(const AppendCall& call);
 
-/// Refuses the first length, page, offset, slot or scale that would make a result wrong. They must
-/// be in host memory. With `is_strict` it also refuses those that have a meaning but are seldom
-/// meant, such as a length below the request's new tokens.
+/// apply_rope() is an append of keys alone.
+AppendProblem check_rope(const ConstView& x, const View& out, const ConstView& positions,
+                         const Rotary& rotary);
+
+/// Refuses the first length, page, offset, slot, position or scale that would make a result wrong.
+/// They must be in host memory. With `is_strict` it also refuses those that have a meaning but are
+/// seldom meant, such as a length below the request's new tokens.
 void check_entries(const Problem& problem, bool is_strict);
 void check_entries(const AppendProblem& problem, bool is_strict);
 

@@ -26,7 +26,7 @@ Element* head_at(const Rows<Void>& tensor, Index batch, Index row, Index head) {
 
 /// Writes the elements of a key that RoPE rotates, and no others.
 template <class From, class To>
-void apply_rope(const RotaryTables& rotary, Index position, const From* from, To* to) {
+void rotate(const RotaryTables& rotary, Index position, const From* from, To* to) {
   const Index stride = rotary.interleaved ? 2 : 1;
   const Index to_partner = rotary.interleaved ? 1 : rotary.pairs;
   for (Index pair = 0; pair < rotary.pairs; pair += kLanes) {
@@ -83,6 +83,15 @@ void for_each_token(const AppendProblem& problem, Visit visit) {
     }
     return;
   }
+  if (const Strided& positions = problem.positions) {
+    for (Index sequence = 0; sequence < requests.batch; ++sequence) {
+      for (Index row = 0; row < requests.new_tokens; ++row) {
+        const Index position = read_index(positions, sequence, row * positions.key_stride);
+        visit(NewToken{sequence, row, position, sequence, row});
+      }
+    }
+    return;
+  }
   const Index used = used_sequences(requests.batch, requests.cu_seqlens);
   for (Index request = 0; request < used; ++request) {
     const Index length = read_index(requests.cache.lengths, request);
@@ -104,7 +113,7 @@ void copy_tokens(const AppendProblem& problem) {
       const auto* key = token.in<Element>(problem.k, head);
       auto* cached_key = token.in_cache<Element>(problem.k_cache, head);
       std::memcpy(cached_key, key, problem.dim * sizeof(Element));
-      apply_rope(problem.rotary, token.position, key, cached_key);
+      rotate(problem.rotary, token.position, key, cached_key);
       std::memcpy(token.in_cache<Element>(problem.v_cache, head),
                   token.in<Element>(problem.v, head), problem.dim_v * sizeof(Element));
     }
@@ -120,7 +129,7 @@ void quantise_tokens(const AppendProblem& problem) {
       const auto* key = token.in<Element>(problem.k, head);
       auto* cached_key = token.in_cache<E4m3>(problem.k_cache, head);
       const float k_scale = read_scale(problem.k_scale, token.request, head);
-      apply_rope(problem.rotary, token.position, key, rotated.data());
+      rotate(problem.rotary, token.position, key, rotated.data());
       quantise(rotated.data(), cached_key, rotary_dim, k_scale);
       quantise(key + rotary_dim, cached_key + rotary_dim, problem.dim - rotary_dim, k_scale);
       quantise(token.in<Element>(problem.v, head), token.in_cache<E4m3>(problem.v_cache, head),

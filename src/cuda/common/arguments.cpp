@@ -60,7 +60,7 @@ device::Raggedness raggedness_of(const Problem& problem) {
   return {.batch_size = static_cast<int>(problem.batch),
           .used_sequences = nullptr,
           .query_starts = per_sequence(problem.cu_seqlens_q),
-          .key_starts = per_sequence(keys),
+          .key_starts = per_sequence(problem.paged() ? problem.cache.starts : keys),
           .key_ends = problem.paged() ? per_sequence(problem.cache.lengths)
                                       : per_sequence(problem.key_range, keys.key_stride),
           .offsets = per_sequence(problem.q_offsets),
@@ -81,7 +81,7 @@ device::PageTable page_table_of(const Problem& problem, int max_decode_queries) 
           .pages = static_cast<int>(cache.pages),
           .most_decoded = max_decode_queries,
           .is_64_bit = size == 8,
-          .has_whole_runs = has_whole_runs(cache)};
+          .has_whole_runs = has_whole_runs(problem)};
 }
 
 TileGrid grid_of(std::string_view name, const ProblemShape& shape, int64_t rows, int64_t heads,

@@ -38,6 +38,7 @@ struct Grids {
       : shape(listed),
         variant(device::with_any_window({.batching = problem.features.batching,
                                          .paged = problem.features.paged,
+                                         .left_padded = problem.features.left_padded,
                                          .mask_mod = true})),
         heads(static_cast<int>(problem.heads)),
         count(static_cast<int>(problem.batch_axis() * heads)) {

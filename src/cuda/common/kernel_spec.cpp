@@ -32,6 +32,7 @@ std::vector<Setting> settings_of(const device::Variant& variant) {
       {variant.batching == Batching::ranged, "ranged", ".batching = Batching::ranged"},
       {variant.batching == Batching::packed, "packed", ".batching = Batching::packed"},
       {variant.paged, "paged", ".paged = true"},
+      {variant.left_padded, "leftpad", ".left_padded = true"},
       {variant.narrow, "narrow", ".narrow = true"},
       {variant.slim_values, "slim", ".slim_values = true"},
       {variant.scales_first, "anyscale", ".scales_first = true"},

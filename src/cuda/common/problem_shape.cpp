@@ -24,6 +24,7 @@ device::Variant features_of(const Problem& problem) {
   return {.causal = problem.causal,
           .batching = problem.packed() ? Batching::packed : unpacked,
           .paged = problem.paged(),
+          .left_padded = static_cast<bool>(problem.cache.starts),
           .scales_first = problem.scales_first(),
           .softcap = problem.softcap != 0,
           .alibi = static_cast<bool>(problem.alibi_slopes),
@@ -130,7 +131,7 @@ ProblemShape shape_of(const Problem& problem) {
       .has_tma_strides = suits_tma(problem.q) && suits_tma(problem.k) && suits_tma(problem.v),
       .has_numbered_rows = (!problem.paged() && problem.fp8 != device::Fp8::kv && !problem.top_k) ||
                            scattered_cache(problem).has_value(),
-      .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem.cache)};
+      .has_aligned_pages = problem.cache.pages > 0 && has_whole_runs(problem)};
   const Program* const mask = shape.programs.mask;
   shape.masks_by_batch = mask != nullptr ? mask->uses(Op::batch) : problem.mask.batch_stride != 0;
   shape.masks_by_head = mask != nullptr ? mask->uses(Op::head) : problem.mask.head_stride != 0;
@@ -170,8 +171,10 @@ bool suits_tma(const Rows<const void>& rows) {
   return static_cast<std::uint64_t>(strides) >> 39 == 0;
 }
 
-bool has_whole_runs(const Cache& cache) {
-  return !cache.table || cache.page_size % device::kPageRun == 0;
+bool has_whole_runs(const Problem& problem) {
+  const Cache& cache = problem.cache;
+  const bool may_straddle = cache.starts && problem.seq_k > cache.page_size;
+  return !cache.table || (cache.page_size % device::kPageRun == 0 && !may_straddle);
 }
 
 std::optional<device::ScatteredCache> scattered_cache(const Problem& problem) {

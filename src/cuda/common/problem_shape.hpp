@@ -154,7 +154,7 @@ std::int64_t entries_of(const std::optional<View>& view);
 bool suits_tma(const Rows<const void>& rows);
 
 /// Whether no run of keys that begins at a multiple of kPageRun crosses from one page to another.
-bool has_whole_runs(const Cache& cache);
+bool has_whole_runs(const Problem& problem);
 
 /// Nothing if the rows of the problem's K and V cannot be numbered so.
 std::optional<device::ScatteredCache> scattered_cache(const Problem& problem);

@@ -225,6 +225,7 @@ void DecodeFamily::add_launches(Plan& plan, const runtime::Gpu& gpu) const {
                            .dtype = shape.dtype,
                            .variant = {.batching = variant.batching,
                                        .paged = shape.packed(),
+                                       .left_padded = shape.packed() && variant.left_padded,
                                        .max_scores = variant.max_scores,
                                        .invariant = variant.invariant,
                                        .scaled = variant.has_scales()},

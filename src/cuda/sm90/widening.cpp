@@ -44,7 +44,8 @@ WidePool add_widening(Plan& plan, const runtime::Gpu& gpu) {
   };
   const device::Variant variant = with_any_window(device::Variant{
       .batching = shape.packed() ? device::Batching::packed : device::Batching::ranged,
-      .paged = shape.features.paged});
+      .paged = shape.features.paged,
+      .left_padded = shape.features.left_padded});
   plan.launches.push_back({{.kind = &kWiden,
                             .dtype = shape.dtype,
                             .variant = variant,

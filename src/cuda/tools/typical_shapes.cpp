@@ -33,6 +33,7 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"varlen", "", [](ProblemShape& s) { s.features.batching = device::Batching::packed; }},
     {"dropout", "dropout", [](ProblemShape& s) { s.features.dropout = true; }},
     {"paged", "", [](ProblemShape& s) { s.features.paged = true; }},
+    {"key_starts", "", [](ProblemShape& s) { s.features.paged = s.features.left_padded = true; }},
     {"batch_invariant", "batch_invariant", [](ProblemShape& s) { s.features.invariant = true; }},
     {"key_indices", "key_indices",
      [](ProblemShape& s) {
@@ -93,7 +94,8 @@ std::vector<const Feature*> parse_features(std::string_view combination) {
 bool excludes(const Feature& one, const Feature& other) {
   if (other.option.empty()) return false;
   if (one.word == "fp8_kv" || one.word == "key_indices") return other.word == "dropout";
-  if (one.word == "paged") return !takes_option(kPagedCall, other.option);
+  if (one.word == "paged" || one.word == "key_starts")
+    return !takes_option(kPagedCall, other.option);
   // key_range also stands for a tensor of offsets, which packed calls take.
   if (one.word == "varlen")
     return other.word != "key_range" && !takes_option(kPackedCall, other.option);

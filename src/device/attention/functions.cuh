@@ -59,7 +59,7 @@ struct Indices {
   template <class Head>
   static __forceinline__ Indices of(const ForwardProblem& problem, const Head& sequence, int query,
                                     int key) {
-    const int skipped = Head::kPacked ? 0 : sequence.first_key_row();
+    const int skipped = Head::kHasOwnKeys ? 0 : sequence.first_key_row();
     return {sequence.batch, sequence.head, query + sequence.sequence(problem).offset + skipped,
             query, key + skipped};
   }

@@ -29,13 +29,12 @@ class KeyIndex {
   /// Its number in the sequence, if the query's position lets it see that key.
   [[nodiscard]] __forceinline__ int key(const ForwardProblem& problem, const Head& head,
                                         int query) const {
-    constexpr bool kHasOwnKeys = Head::kPacked || Head::kPaged;  // and no key_range
     const Sequence& sequence = head.own_sequence;
     const int high = ptx::afresh(high_);
     if (high < 0 || (low_ < 0 && !problem.key_indices.is_64_bit)) return kSkipped;
-    const u32 keys = kHasOwnKeys ? sequence.keys : problem.whole.keys;
+    const u32 keys = Head::kHasOwnKeys ? sequence.keys : problem.whole.keys;
     if (high > 0 || static_cast<u32>(low_) >= keys) return kBad;
-    const int key = low_ - (kHasOwnKeys ? 0 : head.first_key_row());
+    const int key = low_ - (Head::kHasOwnKeys ? 0 : head.first_key_row());
     return sequence.seen_by<Head::kOwnVariant>(query).holds(key) ? key : kSkipped;
   }
 

@@ -35,6 +35,8 @@ __forceinline__ int used_sequences(const ForwardProblem& problem) {
   if (ragged.used_sequences != nullptr) {
     return static_cast<int>(load_index<kVariant.peeks>(ragged.used_sequences, false));
   }
+  if constexpr (kVariant.left_padded)  // those starts are no offsets
+    return count_used<kVariant.peeks>(ragged.batch_size, ragged.query_starts, {});
   return count_used<kVariant.peeks>(ragged.batch_size, ragged.query_starts, ragged.key_starts);
 }
 

@@ -56,10 +56,10 @@ class PageLookup {
     if (count == 0 || first >= visible.end || first - key >= count) return;
     if (!kVariant.paged || table.data == nullptr) {
       entry_ = PageEntry(head.batch);
-      row_ = kVariant.paged ? key : head.first_key_row() + key;
+      row_ = head.first_key_row() + key;
       return;
     }
-    const auto [index, row] = table.page_size.divide(key);
+    const auto [index, row] = table.page_size.divide(head.first_key_row() + key);
     entry_ = PageEntry::read<kVariant.peeks>(table, head.batch, index);
     row_ = row;
   }

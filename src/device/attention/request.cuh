@@ -93,7 +93,8 @@ __forceinline__ void spoil_if_bad(const ForwardProblem& problem, const PageCheck
 
   bool is_bad = own_warp == 0 && exceeds_cache(problem, index);
   const PageTable& table = problem.pages;
-  const Range visible = request.own_sequence.template visible<kAnyWindow>();
+  const Range visible =
+      request.own_sequence.template visible<kAnyWindow>().from(-request.first_key_row());
   if (table.data != nullptr && visible.begin < visible.end) {
     const i64 first = table.page_size.divide(visible.begin).quotient + i64{32} * own_warp + lane();
     const int last = table.page_size.divide(visible.end - 1).quotient;

@@ -24,6 +24,8 @@ struct SequenceHead {
   static constexpr Variant kOwnVariant = kVariant;
   static constexpr bool kPacked = kVariant.batching == Batching::packed;
   static constexpr bool kPaged = kVariant.paged;
+  /// Whether positions count from the sequence's first key. Those of a key_range do not.
+  static constexpr bool kHasOwnKeys = kPacked || kPaged;
 
   [[nodiscard]] __forceinline__ const Sequence& sequence(const ForwardProblem& problem) const {
     return kVariant.batching == Batching::dense ? problem.whole : own_sequence;
@@ -34,7 +36,8 @@ struct SequenceHead {
     return kPacked ? own_sequence.first_query_row : 0;
   }
   [[nodiscard]] __forceinline__ int first_key_row() const {
-    return kVariant.batching == Batching::dense ? 0 : own_sequence.first_key_row;
+    constexpr bool kMayMove = kPaged ? kVariant.left_padded : kVariant.batching != Batching::dense;
+    return kMayMove ? own_sequence.first_key_row : 0;
   }
 
   /// Packed tensors have one entry along the batch axis.
@@ -112,6 +115,7 @@ struct SequenceHead {
     Range rows{0, problem.whole.keys};
     if constexpr (kVariant.paged) {
       rows.end = read(ragged.key_ends, batch, 0, rows.end);
+      if constexpr (kVariant.left_padded) rows.begin = read(ragged.key_starts, batch, 0, rows.end);
     } else if constexpr (kPacked) {
       rows = read_packed_rows(ragged.key_starts, used, rows);
     } else if (ragged.key_starts.data != nullptr) {
@@ -126,11 +130,12 @@ struct SequenceHead {
     i64 offset = problem.whole.offset;
     if (ragged.offsets.data != nullptr) {
       offset = read(ragged.offsets, batch, -kLargestOffset, kLargestOffset);
-    } else if ((kPacked || kVariant.paged) && !ragged.shares_offset) {
+    } else if (kHasOwnKeys && !ragged.shares_offset) {
       offset = (key_rows.end - key_rows.begin) - (query_rows.end - query_rows.begin);
     }
     // A range of keys moves no position, but here the keys are numbered from its start.
-    own_sequence = {query_rows, key_rows, offset - (kPacked ? 0 : key_rows.begin), ragged.reach};
+    own_sequence = {query_rows, key_rows, offset - (kHasOwnKeys ? 0 : key_rows.begin),
+                    ragged.reach};
   }
 
  private:

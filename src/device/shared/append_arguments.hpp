@@ -38,7 +38,8 @@ struct AppendArguments {
   Tensor<const char> k, v;
   Tensor<char> k_cache, v_cache;
   AppendTable lengths, page_table, cu_seqlens, cos, sin;
-  AppendTable slots;  ///< with these there are no lengths, pages or offsets to read
+  AppendTable slots;      ///< with these there are no lengths, pages or offsets to read
+  AppendTable positions;  ///< nor with these, with which each token keeps its place
   AppendScale k_scale, v_scale;
 
   i64 batch;

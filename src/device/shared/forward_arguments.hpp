@@ -51,7 +51,7 @@ struct Raggedness {
   int batch_size;
   char* used_sequences;      ///< if not null, an earlier kernel has counted them into this int
   PerSequence query_starts;  ///< one more than sequences
-  PerSequence key_starts;
+  PerSequence key_starts;    ///< likewise if the keys are packed
   PerSequence key_ends;
   PerSequence offsets;
   bool shares_offset;  ///< that of the whole, rather than each sequence's default

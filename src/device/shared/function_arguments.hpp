@@ -74,9 +74,9 @@ struct ClassifyArguments {
 
   ForwardProblem problem;
   BlockCodes codes;
-  Divisor tiles;  ///< of a grid
-  Divisor heads;  ///< that have a grid
-  Divisor parts;  ///< the warps that divide a tile's blocks
+  Divisor tiles;       ///< of a grid
+  Divisor heads;       ///< that have a grid
+  Divisor parts;       ///< the warps that divide a tile's blocks
   Divisor rows_apart;  ///< from one warp of a thread block to the next
   int stagger;         ///< likewise, in blocks
   int thread_blocks;

@@ -49,6 +49,7 @@ struct Variant {
   bool windowed = false;  ///< what it sees begins with its position
   Batching batching = Batching::dense;
   bool paged = false;  ///< the keys lie in a cache; the batching is the queries', and not dense
+  bool left_padded = false;  ///< a request's keys need not begin with its first row of the cache
 
   bool narrow = false;       ///< dim or dim_v is less than the tile's width
   bool slim_values = false;  ///< the tiles of V and O are kSlimValueColumns wide

@@ -110,9 +110,9 @@ FLASH_ATTN_3 = {
 }  # fmt: skip
 PUBLIC = {
     "tileattn": {
-        "BlockMask", "Config", "append_kv", "attention", "attention_paged", "attention_varlen",
-        "block_mask", "captured", "configs", "merge", "precompile", "reserve_sms", "tune",
-        "warm_up",
+        "BlockMask", "Config", "append_kv", "apply_rope", "attention", "attention_paged",
+        "attention_varlen", "block_mask", "captured", "configs", "merge", "precompile",
+        "reserve_sms", "tune", "warm_up",
     },
     "tileattn.diffusers": {"register"},
     "tileattn.distributed": {"gather", "ring_attention", "shard", "ulysses_attention"},

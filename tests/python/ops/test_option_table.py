@@ -43,7 +43,7 @@ def test_each_argument_arrives_under_its_own_name(monkeypatch, function, kind):
 
 def test_the_tensors_come_first_and_among_them_those_with_a_gradient():
     def rank(option):
-        is_for_inference = option.kind == "scale" or option.name == "key_indices"
+        is_for_inference = option.kind == "scale" or option.name in ("key_indices", "key_starts")
         is_saved = option.elements and not is_for_inference
         return not option.has_gradient, not is_saved, option.name == "q_offset"
 

@@ -20,6 +20,8 @@ DISTRIBUTIONS = ["gaussian", "gaussian", "sharp rows", "shared offsets", "alike 
 
 
 class Kind:
+    is_left_padded = False
+
     def __init__(self, backend, number, seed, has_few_queries=False, is_short=False, is_fp8=False):
         self.backend, self.has_few_queries, self.is_short = backend, has_few_queries, is_short
         self.random = np.random.default_rng([number, backend.family == "ampere", seed])
@@ -90,6 +92,8 @@ class Kind:
         is_fused = self.dim == self.dim_v and self.one_of(False, True)
         page_size = self.one_of(None, 1, 7, 16, 16, 64)
         cache = random_cache(lengths, page_size, dtype=self.kv_dtype, fused=is_fused, **shape)
+        if self.is_left_padded:
+            cache = cache.left_padded(self.random.integers(np.add(lengths, 1)))
         seq_q = [self.one_of(1, 1, 3, 8, 9, self.longest) for _ in lengths]
         seq_q = seq_q if self.is_packed else seq_q[0]
         q, options = random_queries(cache, seq_q, self.group, self.dtype)
@@ -197,6 +201,17 @@ def test_random_problems_with_functions(hardware, number, request):
 @pytest.mark.parametrize("number", range(KINDS + 80, KINDS + 95))
 def test_random_problems_with_functions_in_any_family(cuda, number, request):
     check_with_functions(cuda, number, request, has_few_queries=number % 3 == 0)
+
+
+@pytest.mark.parametrize("number", range(KINDS + 95, KINDS + 110))
+def test_random_problems_with_left_padding(hardware, number, request):
+    seed = request.config.getoption("random_seed")
+    kind = Kind(hardware, number, seed, is_fp8=number % 5 == 0)
+    kind.name, kind.is_left_padded = "cache", True
+    kind.dim, kind.dim_v = (dim + -dim % 16 for dim in (kind.dim, kind.dim_v))
+    kind.features = [name for name in kind.features if name in {"q_offset", *ALL_PACKED_FEATURES}]
+    kind.features += kind.one_of([], [], ["mask_mod"], ["score_mod"])
+    check_several(kind, request)
 
 
 def check_with_functions(backend, number, request, **traits):

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._ops import kernels
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Merge
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Merge, Rope
 from tileattn._ops.functions import with_traces
 from tileattn._ops.torch import derivatives, inputs, operators, traced, transformed
 
@@ -54,6 +54,13 @@ def append_kv(append: Append) -> None:
         return traced.append_kv(append)
     inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
     kernels.append_kv(FRAMEWORK, append)
+
+
+def apply_rope(rope: Rope) -> Any:
+    if traced.is_recorded() or rope.x.is_meta:
+        return traced.apply_rope(rope)
+    inputs.refuse_gradients("apply_rope", zip(Rope._fields, rope, strict=True))
+    return kernels.apply_rope(FRAMEWORK, rope)
 
 
 def merge(arguments: Merge) -> Any:

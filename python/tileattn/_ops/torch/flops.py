@@ -59,6 +59,9 @@ def _scores_of_a_head(call: Call) -> Any:
     if not _has_values(call.seqlens_k):
         return queries * capacity
     keys = [min(max(length, 0), capacity) for length in call.seqlens_k.tolist()]
+    if call.key_starts is not None and _has_values(call.key_starts):
+        pairs = zip(keys, call.key_starts.tolist(), strict=False)
+        keys = [end - min(max(start, 0), end) for end, start in pairs]
     if call.cu_seqlens is None:
         return q.shape[1] * sum(keys)
     if not _has_values(call.cu_seqlens):

@@ -33,6 +33,7 @@ from tileattn._ops.call import (
     Gradients,
     Merge,
     Results,
+    Rope,
     Signature,
 )
 from tileattn._ops.torch import derivatives, flops, inputs
@@ -356,6 +357,11 @@ def _fake_append(*arguments: Any) -> None:
     _check_meta(zip(Append._fields, _append_of(arguments), strict=True))
 
 
+def _fake_rope(x: Tensor, *others: Any) -> Tensor:
+    _check_meta(zip(Rope._fields, (x, *others), strict=True))
+    return x.new_empty(x.shape)
+
+
 def _fake_merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     named = {"outs": outs, "lses": lses}
     _check_meta((f"{name}[{i}]", x) for name in named for i, x in enumerate(named[name]))
@@ -443,6 +449,12 @@ def _register() -> None:
         "float? k_scale=None, Tensor? v_scales=None, float? v_scale=None) -> ()",
         lambda *arguments: kernels.append_kv(FRAMEWORK, _append_of(arguments)),
         _fake_append,
+    )
+    define(
+        "apply_rope",
+        "(Tensor x, Tensor cos, Tensor sin, Tensor positions, bool interleaved) -> Tensor",
+        lambda *arguments: kernels.apply_rope(FRAMEWORK, Rope(*arguments)),
+        _fake_rope,
     )
     define(
         "merge",

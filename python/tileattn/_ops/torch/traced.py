@@ -11,7 +11,7 @@ from torch import Tensor
 from tileattn import _loaded
 from tileattn._arguments import as_bool
 from tileattn._arrays.torch_tensors import FRAMEWORK, check_storage
-from tileattn._ops.call import PAGED, Append, Call, Classify, Merge, requested
+from tileattn._ops.call import PAGED, Append, Call, Classify, Merge, Rope, requested
 from tileattn._ops.functions import with_traces
 from tileattn._ops.kernels import with_seed
 from tileattn._ops.torch import flops, inputs, operators
@@ -89,6 +89,11 @@ def classify(request: Classify) -> Any:
 def append_kv(append: Append) -> None:
     inputs.refuse_gradients("append_kv", zip(Append._fields, append, strict=True))
     torch.ops.tileattn.append_kv.default(*operators.append_arguments_of(append))
+
+
+def apply_rope(rope: Rope) -> Any:
+    inputs.refuse_gradients("apply_rope", zip(Rope._fields, rope, strict=True))
+    return torch.ops.tileattn.apply_rope.default(*rope)
 
 
 def merge(arguments: Merge) -> Any:

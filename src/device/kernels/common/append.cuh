@@ -1,5 +1,6 @@
 // Copies new keys and values into a cache. On the way it applies RoPE to the keys and, if
-// kQuantises, divides by the scales and rounds to e4m3.
+// kQuantises, divides by the scales and rounds to e4m3. For RoPE alone, the output stands in for
+// the cache.
 //
 // Roles     Each thread finds the place of its token, and writes some of that token's 16-byte
 //           chunks. There is no shared memory or barrier.
@@ -32,11 +33,15 @@ struct Append {
     for (i64 token = i64{ptx::block_index()} * arguments.tokens_per_block + in_block;
          token < arguments.tokens; token += arguments.tokens_per_sweep) {
       Move move;
-      const bool has_place =
-          arguments.slots.data != nullptr
-              ? find_by_slot(arguments, token, move)
-              : find_by_length(arguments, source_of(arguments, used, token), move);
-      if (has_place) append_token(arguments, move, first_chunk);
+      if (arguments.slots.data != nullptr) {
+        if (!find_by_slot(arguments, token, move)) continue;
+      } else if (const Source source = source_of(arguments, used, token);
+                 arguments.positions.data != nullptr) {
+        move = at_own_place(arguments, source.place);
+      } else if (!find_by_length(arguments, source, move)) {
+        continue;
+      }
+      append_token(arguments, move, first_chunk);
     }
   }
 
@@ -79,6 +84,12 @@ struct Append {
     const i64 end =
         clamp<i64>(read_index(offsets, min_of<i64>(request + 1, used)), 0, arguments.tokens);
     return {{request, token}, read_index(offsets, request) <= token ? end - token : 0};
+  }
+
+  static __forceinline__ Move at_own_place(const Arguments& arguments, AppendPlace place) {
+    const i64 position = read_index(arguments.positions, place.outer, place.row);
+    const i64 end = min_of(arguments.rotary_positions, i64{1} << 31);
+    return {place, place, static_cast<int>(position), position < 0 || position >= end};
   }
 
   static __forceinline__ bool find_by_slot(const Arguments& arguments, i64 token, Move& move) {

@@ -14,7 +14,6 @@ import tileattn
 
 torch = pytest.importorskip("torch")
 
-from tileattn.flash_attn._leftpad import without_left_padding  # noqa: E402
 
 fa = tileattn.flash_attn
 padding = importlib.import_module("tileattn.flash_attn.bert_padding")
@@ -455,16 +454,6 @@ def test_left_padding_that_covers_a_sequence_leaves_no_keys(cpu):
         **step_arguments(cpu, new=0), cache_leftpad=cpu.ints([0, 9, 0])
     )
     assert out.flatten(1).any(dim=1).tolist() == [True, False, True]
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_left_padding_gives_no_pages_to_a_sequence_that_is_out_of_range(cpu, layout):
-    cache = in_layout(cpu.rows(3, CAPACITY, KV_HEADS), layout)
-    lengths, slots = cpu.ints([CAPACITY + 1, 9, 9, CAPACITY]), cpu.ints([[0], [3], [-1], [2]])
-    pages, _, lengths, table = without_left_padding(cache, cache, lengths, slots, cpu.ints([4] * 4))
-    assert lengths.tolist() == [CAPACITY + 1, 9, 9, CAPACITY - 4]
-    assert (table[:3] < 0).all()
-    assert torch.equal(pages[table[3, : CAPACITY - 4], 0], cache[2, 4:])
 
 
 class Operations(torch.overrides.TorchFunctionMode):

@@ -11,8 +11,10 @@ namespace tileattn::device::hopper::wide {
 /// Earlier kernels may still be writing the lengths and the page table.
 template <Element kElement, Variant kVariant>
 __forceinline__ void prefetch_keys(const HopperForwardArguments& arguments) {
-  constexpr Variant kGuess =
-      with_any_window({.batching = Batching::ranged, .paged = true, .peeks = true});
+  constexpr Variant kGuess = with_any_window({.batching = Batching::ranged,
+                                              .paged = true,
+                                              .left_padded = kVariant.left_padded,
+                                              .peeks = true});
   constexpr int kKeys = kWarpgroupRows;
   constexpr int kLineBytes = 128;
   const ForwardProblem& problem = arguments.problem;
