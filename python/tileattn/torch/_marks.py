@@ -1,7 +1,7 @@
 """Marks for torch.compile: its own, less the seconds that it takes to import Dynamo."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,26 +15,11 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
-def compile_only_inline(function: _Function) -> _Function:
-    """As torch._dynamo.eval_frame.skip_code."""
-    if hasattr(_frames, "set_code_exec_strategy"):
-        action = _frames._FrameAction
-        strategy = _frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
-        _frames.set_code_exec_strategy(function.__code__, strategy)
-    else:
-        _frames.skip_code(function.__code__)
+def never_compile(function: _Function) -> _Function:
+    """As torch.compiler.disable, but from torch 2.7 on it adds no host time."""
+    if not hasattr(_frames, "set_code_exec_strategy"):
+        return cast("_Function", torch._disable_dynamo(function))
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
     return function
-
-
-def never_compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As torch.compiler.disable."""
-
-    def uncompiled(*args: Any, **kwargs: Any) -> Any:
-        compiler = _frames.set_eval_frame(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _frames.set_eval_frame(compiler)
-
-    vars(uncompiled)["_torchdynamo_disable"] = True
-    return compile_only_inline(uncompiled)

@@ -1,8 +1,10 @@
-"""Replacements for attributes of torch, which are in place only while something needs them."""
+"""Replacements for attributes of torch, which are in place only while something needs them.
+
+All threads share them, so each must change nothing for a thread that is outside a block.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
@@ -13,54 +15,56 @@ from tileattn.torch._marks import never_compile
 
 Callback = Callable[..., Any]
 
+_INHERITED = object()
+_LOCK = threading.RLock()
+_PATCHES: list[tuple[object, str, Callback]] = []
+_applied: list[tuple[object, str, object, object]] = []
+_users = 0
 
-class Patches:
-    """All threads share them. Each replacement gets the original before its own arguments."""
 
-    def __init__(self) -> None:
-        self._replacements: list[tuple[object, str, Callback]] = []
-        self._lock, self._users = threading.RLock(), 0
-        self._applied = contextlib.ExitStack()
+def replace(owner: object, name: str, make: Callback) -> None:
+    """`make` gets the original and returns what stands in for it."""
+    _PATCHES.append((owner, name, functools.lru_cache(make)))  # for the host time of `acquire`
 
-    def add(self, owner: object, name: str, replacement: Callback) -> None:
-        self._replacements.append((owner, name, replacement))
 
-    @never_compile
-    def acquire(self) -> int:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                for patch in self._replacements:
-                    self._apply(*patch)
-            return self._users
+def wrap(owner: object, name: str, wrapper: Callback) -> None:
+    """`wrapper` gets the original function before that function's arguments."""
 
-    @never_compile
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._applied.close()
+    def make(original: Callback) -> Callback:
+        return never_compile(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
-    def keep_as_long_as(self, holder: object) -> None:
-        self.acquire()
-        weakref.finalize(holder, self.release)
+    replace(owner, name, make)
 
-    def _apply(self, owner: object, name: str, replacement: Callback) -> None:
-        original, is_inherited = getattr(owner, name), name not in vars(owner)
-        patched = _with_original(replacement, original)
 
-        def undo() -> None:
-            if getattr(owner, name) is not patched:  # the compiler patches some of them too
-                return
-            if is_inherited:
+def acquire() -> bool:
+    """Returns whether it had to put the patches in place."""
+    global _users
+    with _LOCK:
+        _users += 1
+        if _users > 1:
+            return False
+        for owner, name, make in _PATCHES:
+            patch = make(getattr(owner, name))
+            _applied.append((owner, name, vars(owner).get(name, _INHERITED), patch))
+            setattr(owner, name, patch)
+        return True
+
+
+@never_compile
+def release() -> None:
+    global _users
+    with _LOCK:
+        _users -= 1
+        while _users == 0 and _applied:
+            owner, name, original, patch = _applied.pop()
+            if vars(owner).get(name) is not patch:  # others set some of them too
+                continue
+            if original is _INHERITED:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
 
-        setattr(owner, name, patched)
-        self._applied.callback(undo)
 
-
-@functools.lru_cache  # for the host time of entering a block
-def _with_original(replacement: Callback, original: Callback) -> Callback:
-    return never_compile(functools.partial(replacement, original))
+def keep_as_long_as(holder: object) -> None:
+    acquire()
+    weakref.finalize(holder, release)

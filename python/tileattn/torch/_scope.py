@@ -1,68 +1,76 @@
-"""Whether this thread is inside a block of `route_sdpa`: the attribute `is_open`.
+"""Whether this thread's calls are routed, which is whether its dispatch keys include `KEY`.
 
-A backward pass inherits its caller's torch function modes, but must not inherit a block: it may
-recompute what ran outside. So a block counts only in the backward pass, if any, that entered it.
+No tensor has that key, and the operators without a kernel for it skip it at no cost. Dynamo's
+guards on tensors compare the thread's keys too, so routed calls get graphs of their own.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import threading
-from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from tileattn.torch import _patches
+from tileattn.torch._marks import never_compile
+
+# It is ahead of autograd, autocast and torch.func, and only PyTorch's own C++ tests use it.
+KEY_NAME = "TESTING_ONLY_GenericMode"
+KEY = torch._C._dispatch_key_parse(KEY_NAME)
 _NO_BACKWARD = -1
+
 running_backward = torch._C._current_graph_task_id
+is_routed = functools.partial(torch._C._dispatch_tls_is_dispatch_key_included, KEY)
+set_routed = functools.partial(torch._C._dispatch_tls_set_dispatch_key_included, KEY)
 
 
 @dataclasses.dataclass(eq=False)
 class Scope:
-    opened_in: int | None = None
+    """A context in which calls are routed or are not, unless a rewind says otherwise."""
+
+    routes: bool
     is_users: bool = False  # and not one that was entered for a callback
-    # By backward pass. Each says the opposite of the scope until the generator is put back.
-    rewinds: dict[int, Any] = dataclasses.field(default_factory=dict)
+    rewound_to: Tensor | None = None
+    entered_in: int = _NO_BACKWARD
+
+    @never_compile
+    def __enter__(self) -> None:
+        if _patches.acquire() and is_in_backward():
+            _keep_patches_until_the_backward_ends()
+        self._outer, self._was_routed = THREAD.scope, is_routed()
+        THREAD.scope, self.entered_in = self, running_backward()
+        set_routed(self.routes)
+        if self.routes:
+            OPEN_BLOCKS.add(self)
+
+    @never_compile
+    def __exit__(self, *_: object) -> None:
+        OPEN_BLOCKS.discard(self)
+        THREAD.scope = self._outer
+        set_routed(self._was_routed)
+        _patches.release()
 
 
-class _State(threading.local):
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scope = Scope()
+        self.scope = Scope(routes=False)
 
 
-_STATE = _State()
-_OPEN: set[Scope] = set()  # on all threads
-
-
-def innermost() -> Scope:
-    return _STATE.scope
-
-
-@contextlib.contextmanager
-def set_open(is_open: bool) -> Iterator[None]:
-    inner = Scope(running_backward(), is_users=True) if is_open else Scope()
-    outer, _STATE.scope = _STATE.scope, inner
-    if is_open:
-        _OPEN.add(inner)
-    try:
-        yield
-    finally:
-        _OPEN.discard(inner)
-        _STATE.scope = outer
-
-
-def is_any_open() -> bool:
-    return bool(_OPEN)
+THREAD = _Thread()
+OPEN_BLOCKS: set[Scope] = set()  # on all threads
 
 
 def is_in_backward() -> bool:
     return bool(running_backward() != _NO_BACKWARD)
 
 
-def __getattr__(name: str) -> bool:
-    # An attribute, because torch.compile reads those again before it reuses a graph.
-    if name != "is_open":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    scope, backward = _STATE.scope, running_backward()
-    return bool(scope.opened_in == backward) != (backward in scope.rewinds)
+def _keep_patches_until_the_backward_ends() -> None:
+    """Patching anew for each saved tensor would be slow."""
+
+    def token() -> None:
+        """The pass drops its final callbacks even if it fails before it calls them."""
+
+    _patches.keep_as_long_as(token)
+    torch.autograd.Variable._execution_engine.queue_callback(token)

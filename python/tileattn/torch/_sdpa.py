@@ -59,6 +59,12 @@ def attempt(
     enable_gqa: bool,
 ) -> Tensor | Refusal:
     """The output, or why there is none. A refused call has drawn no random number."""
+    if mask is None and _sdpa_checks.is_ordinary(
+        query, key, value, dropout_p, is_causal, scale, enable_gqa
+    ):
+        return _sdpa_axes.attend_four_axes(
+            query, key, value, None, (is_causal, 0, scale, dropout_p)
+        )
     q_offset = 0
     triangle = None if mask is None else _sdpa_checks.as_causal_bias(mask)
     if triangle is not None:

@@ -6,6 +6,7 @@ They are at least as strict as PyTorch, so that a routed call that PyTorch refus
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,20 +18,71 @@ from torch.autograd import forward_ad
 
 from tileattn import _core, _loaded
 from tileattn._arguments import kind_of
-from tileattn._arrays.torch_tensors import has_tangent
+from tileattn._arrays.torch_tensors import FRAMEWORK, has_tangent
 from tileattn.torch._marks import run_while_tracing
 
 Shape = Sequence[int]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _LARGEST_SCALE = 1e38
-_WIDEST_HEADS: dict[int, int] = {}
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_WIDEST_HEADS: dict[torch.device, int] = {}
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_transformed = torch._C._are_functorch_transforms_active
 _is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing
 
 
 class Refusal(NamedTuple):
     error: type[Exception]
     cause: str
+
+
+def is_ordinary(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> bool:
+    """Whether an eager call without a mask has four axes, needs no cast and passes every check.
+
+    Most calls do, and the checks below would take as much host time as the rest of the call.
+    """
+    if (
+        _is_dynamo_compiling()
+        or type(query) is not Tensor
+        or type(key) is not Tensor
+        or type(value) is not Tensor
+        or _is_transformed()
+        or _is_jit_tracing()
+        or forward_ad._current_level >= 0
+        or FRAMEWORK.exchange is None
+        # Only dense tensors that have memory do.
+        or not FRAMEWORK.exchange.fit_their_storage({"q": query, "k": key, "v": value})
+    ):
+        return False
+    q, k, dtype, device = query.shape, key.shape, query.dtype, query.device
+    if len(q) != 4 or len(k) != 4 or k != value.shape:
+        return False
+    batch, heads, seq_q, dim = q
+    kv_batch, kv_heads, seq_k, kv_dim = k
+    return (
+        batch == kv_batch > 0
+        and seq_q > 0
+        and seq_k > 0
+        and heads >= kv_heads > 0
+        and (heads == kv_heads or (enable_gqa and heads % kv_heads == 0))
+        and dtype is key.dtype is value.dtype
+        and dtype in _HALF_DTYPES
+        and device == key.device == value.device
+        and 0 < dim == kv_dim <= _widest_head(device)
+        and type(is_causal) is type(enable_gqa) is bool
+        and type(dropout_p) is float
+        and 0 <= dropout_p <= 1
+        and (scale is None or (type(scale) is float and abs(scale) <= _LARGEST_SCALE))
+    )
 
 
 def as_causal_bias(mask: object) -> Any:
@@ -42,7 +94,7 @@ def as_causal_bias(mask: object) -> Any:
 
 
 def of_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Refusal | None:
-    if torch._C._are_functorch_transforms_active():
+    if _is_transformed():
         cause = "a torch.func transform is active, but for that you must call tileattn.attention"
         return Refusal(TypeError, cause)
     if _is_jit_tracing():
@@ -72,7 +124,7 @@ def _of_tensor(name: str, tensor: Tensor) -> Refusal | None:
     if tensor.is_nested or tensor.layout != torch.strided:
         layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         return Refusal(TypeError, f"{name} is a {layout} tensor, but it must be a dense one")
-    if kind not in _PLAIN_TYPES:
+    if kind not in PLAIN_TYPES:
         return Refusal(TypeError, f"{name} is a {kind.__name__}, but it must be a plain tensor")
     if forward_ad._current_level >= 0 and has_tangent(tensor):
         cause = f"{name} carries a forward-mode tangent, but tileattn has only a backward pass"
@@ -112,7 +164,7 @@ def of_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
     if key.dtype != dtype or value.dtype != dtype:
         dtypes = f"{dtype}, {key.dtype} and {value.dtype}"
         return Refusal(TypeError, f"query, key and value are {dtypes}, but they must agree")
-    if dtype not in (torch.bfloat16, torch.float16) and (dtype != torch.float32 or query.is_cuda):
+    if dtype not in _HALF_DTYPES and (dtype != torch.float32 or query.is_cuda):
         accepted = "float16 or bfloat16, or on the CPU float32"
         return Refusal(TypeError, f"query is {dtype}, but it must be {accepted}")
     if mask is not None and mask.dtype not in (torch.bool, dtype, torch.float32):
@@ -122,7 +174,7 @@ def of_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
 
 
 def of_gpu(query: Tensor, value: Tensor) -> Refusal | None:
-    widest = _widest_head(query.device.index)
+    widest = _widest_head(query.device)
     if widest == 0:
         return Refusal(ValueError, f"{query.device} is too old: tileattn needs sm_80 or later")
     if query.shape[-1] > widest or value.shape[-1] > widest:
@@ -131,11 +183,21 @@ def of_gpu(query: Tensor, value: Tensor) -> Refusal | None:
 
 
 @run_while_tracing
-def _widest_head(gpu: int) -> int:
-    if gpu not in _WIDEST_HEADS:
-        is_supported = torch.cuda.get_device_capability(gpu) >= (8, 0)
-        _WIDEST_HEADS[gpu] = _core.Gpu.present(gpu).widest_head if is_supported else 0
-    return _WIDEST_HEADS[gpu]
+def _widest_head(device: torch.device) -> int:
+    """It is 0 for a device that tileattn cannot use."""
+    widest = _WIDEST_HEADS.get(device)
+    if widest is None:
+        widest = sys.maxsize if device.type == "cpu" else 0
+        if capability(device) >= (8, 0):
+            widest = _core.Gpu.present(device.index).widest_head
+        _WIDEST_HEADS[device] = widest
+    return widest
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """It is (0, 0) for all but NVIDIA's GPUs."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
 
 
 def of_shapes(q: Shape, k: Shape, v: Shape, mask: Shape | None, enable_gqa: bool) -> Refusal | None:

@@ -209,10 +209,10 @@ def test_refusals(changes, error, message, launches):
 )
 def test_the_limits_of_a_gpu(capability, dim, cause, monkeypatch):
     monkeypatch.setattr(sdpa_checks, "_WIDEST_HEADS", {})
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(sdpa_checks, "capability", lambda _: capability)
     known = _core.Gpu.known
     monkeypatch.setattr(_core.Gpu, "present", lambda _: known("{}.{}".format(*capability)))
-    refusal = sdpa_checks.of_gpu(X, torch.empty(1, dim))
+    refusal = sdpa_checks.of_gpu(X.to("meta"), torch.empty(1, dim))
     assert refusal is None if cause is None else cause in refusal.cause
 
 

@@ -1,11 +1,15 @@
 """route_sdpa under each way to recompute: gradients have the bits of those without it."""
 
 import contextlib
+import copy
 import functools
 import gc
+import importlib
+import io
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -16,7 +20,7 @@ from torch.autograd.function import BackwardCFunction  # noqa: E402
 from torch.autograd.graph import saved_tensors_hooks  # noqa: E402
 from torch.utils import checkpoint as torch_checkpoint  # noqa: E402
 
-from tileattn.torch import route_sdpa  # noqa: E402
+from tileattn.torch import _patches, route_sdpa  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
@@ -275,8 +279,10 @@ def is_routed(launches):
     return bool(launches)
 
 
-def has_no_mode():
-    return not torch.overrides.has_torch_function((torch.ones(1),))
+def is_outside_blocks():
+    with mock.patch("tileattn.torch._sdpa_axes.attention") as ours:
+        layer(torch.ones(1, 1, 2, 8))
+    return not ours.called and not torch.overrides.has_torch_function((torch.ones(1),))
 
 
 def test_a_worker_that_is_older_than_the_block(launches):
@@ -285,10 +291,10 @@ def test_a_worker_that_is_older_than_the_block(launches):
         def call(function, *arguments):
             return pool.submit(function, *arguments).result()
 
-        assert call(has_no_mode)
+        assert call(is_outside_blocks)
         gradient = gradient_of(route_sdpa()(lambda x: by_a_worker(layer, x, call)))
         assert torch.equal(gradient, gradient_of(route_sdpa()(layer)))
-        assert call(has_no_mode)
+        assert call(is_outside_blocks)
         assert not call(is_routed, launches)
 
 
@@ -335,7 +341,43 @@ def test_a_copied_state_and_a_generator_that_is_not_put_back(way, monkeypatch):
     monkeypatch.setattr(Replay, "generators", generators)
     gradient = gradient_of(route_sdpa()(lambda x: WAYS[way](layer, WAYS[way](layer, x))))
     assert torch.equal(gradient, gradient_of(route_sdpa()(lambda x: layer(layer(x)))))
-    assert has_no_mode()
+    assert is_outside_blocks()
+
+
+def test_a_state_from_a_block_is_saved_as_a_plain_tensor():
+    with route_sdpa():
+        state = torch.get_rng_state()
+    torch.save(copy.deepcopy(state), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert type(loaded) is torch.Tensor
+    assert torch.equal(loaded, state)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("way", ["reentrant", "non-reentrant", "function"])
+def test_a_backward_that_calls_the_engine_itself(way, routed):
+    """As Megatron's pipeline does."""
+
+    @route_sdpa()
+    def backward(loss):
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((loss,), (torch.ones(()),), False, False, (), True, True)
+
+    wrap = route_sdpa() if routed else unchanged
+    assert torch.equal(gradient_of(wrap(saving(way, layer)), backward), gradient_of(wrap(layer)))
+
+
+@pytest.mark.parametrize("where", BACKWARDS)
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("way", ["reentrant", "non-reentrant"])
+def test_a_checkpoint_that_seeds_the_generator_itself(way, routed, where):
+    def seeded(x):
+        torch.manual_seed(2)
+        return layer(x)
+
+    wrap = route_sdpa() if routed else unchanged
+    model = functools.partial(WAYS[way], seeded, preserve_rng_state=False)
+    assert torch.equal(gradient_of(wrap(model), BACKWARDS[where]), gradient_of(wrap(seeded)))
 
 
 def test_a_state_from_before_the_block():
@@ -355,7 +397,7 @@ def test_going_back_to_a_state_for_good_neither_opens_nor_ends_a_block(launches)
         assert is_routed(launches)
     torch.set_rng_state(inside)
     assert not is_routed(launches)
-    assert has_no_mode()
+    assert is_outside_blocks()
 
 
 def test_a_rewind_among_other_modes(launches):
@@ -367,7 +409,7 @@ def test_a_rewind_among_other_modes(launches):
             torch.set_rng_state(state)
         torch.set_default_device(None)
         assert is_routed(launches)
-    assert has_no_mode()
+    assert is_outside_blocks()
 
 
 def compiled(function):
@@ -425,19 +467,24 @@ def test_a_mask_that_cannot_be_repeated_is_an_error():
 @pytest.mark.parametrize("fails", [False, True])
 def test_torch_is_left_as_it_was(fails):
     def members():
-        classes = BackwardCFunction, saved_tensors_hooks, torch_checkpoint.CheckpointFunction
+        function = torch_checkpoint.CheckpointFunction
+        classes = BackwardCFunction, saved_tensors_hooks, function, function._backward_cls
         gc.collect()  # of generator states that were taken in a block
-        return [dict(vars(owner)) for owner in classes], torch.get_rng_state, torch.set_rng_state
+        patched = [vars(owner).get(name) for owner, name, _ in _patches._PATCHES]
+        return [dict(vars(owner)) for owner in (*classes, OnTheWayBack._backward_cls)], patched
 
     def model(x):
         return OnTheWayBack.apply(lambda: 1 / (not fails), WAYS["non-reentrant"](layer, x))
 
+    importlib.import_module("tileattn.torch._interception")  # which lists the patches
     before = members()
+    assert not _patches._applied
     with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
         gradient_of(route_sdpa()(model))
     assert members() == before
     assert "__init__" not in vars(BackwardCFunction)
-    assert has_no_mode()
+    assert not [name for members in before[0] for name in members if "tileattn" in name]
+    assert is_outside_blocks()
 
 
 def test_a_graph_needs_no_garbage_collection():

@@ -1,7 +1,11 @@
 """tileattn.torch.route_sdpa."""
 
+import contextlib
 import copy
+import os
 import re
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -17,8 +21,11 @@ from torch.nn.attention.bias import causal_lower_right  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+import tileattn  # noqa: E402
 from tileattn._ops.torch import operators  # noqa: E402
 from tileattn.torch import _routing as routing  # noqa: E402
+from tileattn.torch import _sdpa_checks as sdpa_checks  # noqa: E402
+from tileattn.torch import _sdpa_cost as sdpa_cost  # noqa: E402
 from tileattn.torch import route_sdpa  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
@@ -67,6 +74,46 @@ def test_every_way_to_call(x, launches):
         assert_close(out, exact(attend, x, is_causal=True))
 
 
+def test_the_operator_and_torchscript(x, launches):
+    calls = [lambda x: torch.ops.aten.scaled_dot_product_attention(x, x, x)]
+    if hasattr(torch.jit, "trace"):
+        calls.append(torch.jit.trace(attend, x.detach()))
+    with route_sdpa():
+        outs = [call(x) for call in calls]
+    assert len(launches) == len(calls)
+    for out in outs:
+        assert_close(out, exact(attend, x))
+
+
+def test_a_causal_bias_is_not_written_out(x, launches):
+    def attend_from_the_end(x):
+        return imported_earlier(x[:, :, 4:], x, x, causal_lower_right(2, 6))
+
+    with route_sdpa():
+        out = attend_from_the_end(x)
+        expected = on_another_thread(lambda: exact(attend_from_the_end, x))
+    assert [(call["q_offset"], call["mask"]) for call in launches] == [(4, None)]
+    assert_close(out, expected)
+
+
+def test_other_calls_run_no_python(x):
+    frames = []
+    with route_sdpa():
+        sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+        F.linear(x.clone().view(x.shape) + x, x[0, 0])
+        sys.setprofile(None)
+    assert not frames
+
+
+def test_autocast(x, launches):
+    with route_sdpa(), torch.autocast("cpu", torch.bfloat16):
+        outs = [attend(x), attend(x.half())]
+    assert len(launches) == 2
+    for out in outs:
+        assert out.dtype == torch.bfloat16
+        assert_close(out, exact(attend, x), 3e-2)
+
+
 def test_nests_decorates_and_restores(x, launches):
     @route_sdpa()
     def fail():
@@ -81,7 +128,6 @@ def test_nests_decorates_and_restores(x, launches):
         fail()
     attend(x)
     assert len(launches) == 3
-    assert not torch.overrides.has_torch_function((x,))
 
 
 def test_belongs_to_its_thread(x, launches):
@@ -118,6 +164,13 @@ def test_multihead_attention(launches):
     assert_close(weights, expected_weights)
 
 
+def test_the_fused_paths_are_off_in_the_block_alone():
+    with route_sdpa():
+        assert not torch.backends.mha.get_fastpath_enabled()
+        assert on_another_thread(lambda: bool(torch.backends.mha.get_fastpath_enabled()))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -133,6 +186,12 @@ def tangent_of_attention(x):
         return forward_ad.unpack_dual(attend(forward_ad.make_dual(x[0], x[1]))).tangent
 
 
+def while_jit_traces(x):
+    outs = []
+    torch.jit.trace(lambda x: outs.append(attend(x)) or outs[0], x, check_trace=False)
+    return outs[0]
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize(
     ("function", "cause"),
@@ -144,7 +203,7 @@ def tangent_of_attention(x):
         (torch.func.grad(lambda x: attend(x).sum()), "torch.func"),
         (tangent_of_attention, "tangent"),
         pytest.param(
-            lambda x: torch.jit.trace(attend, x, check_trace=False)(2 * x),
+            while_jit_traces,
             "jit.trace",
             marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="it was removed"),
         ),
@@ -166,6 +225,10 @@ def test_the_rest_goes_to_pytorch_with_one_warning(function, cause, x, launches)
     [
         lambda x: imported_earlier(x, x.half(), x),
         lambda x: imported_earlier(x, x[..., :4], x),
+        lambda x: imported_earlier(x, *[x[:, [0, 1, 0]]] * 2),
+        lambda x: imported_earlier(x[:, [0, 1, 0]], x, x, enable_gqa=True),
+        lambda x: imported_earlier(x[:, [0, 1, 0, 1]], x, x),
+        lambda x: imported_earlier(x[[0, 1, 0]], x, x),
         lambda x: attend(x[0, 0, 0]),
         lambda x: attend(x[0, 0], enable_gqa=True),
         lambda x: attend(x, attn_mask=torch.ones(6, 7)),
@@ -177,7 +240,9 @@ def test_the_rest_goes_to_pytorch_with_one_warning(function, cause, x, launches)
         lambda x: attend(x, is_causal=1),
     ],
 )
-def test_bad_input_raises_as_in_pytorch(call, x):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bad_input_raises_as_in_pytorch(call, dtype, x):
+    x = x.to(dtype)
     with pytest.raises((RuntimeError, IndexError, TypeError, ValueError)) as theirs:
         call(x)
     with route_sdpa(), pytest.raises(theirs.type, match=re.escape(str(theirs.value))):
@@ -196,13 +261,70 @@ def compiled_with_record(function):
     return torch.compile(function, backend=backend, fullgraph=True), runs
 
 
-def test_a_compiled_model_follows_the_block():
-    model = torch.nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True)
+@pytest.mark.parametrize("order", [[False, True, False], [True, False, True]])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_compiled_model_follows_the_block(training, order):
+    model = torch.nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True).train(training)
     tokens = torch.randn(2, 5, 16)
     compiled, runs = compiled_with_record(model)
-    outs = [compiled(tokens), route_sdpa()(compiled)(tokens), compiled(tokens)]
-    assert runs == [False, True, False]
-    assert_close(outs[1], exact(copy.deepcopy(model).double(), tokens))
+    with torch.set_grad_enabled(training):
+        outs = [(route_sdpa()(compiled) if routed else compiled)(tokens) for routed in order]
+    assert runs == order
+    for out in outs:
+        assert_close(out, exact(copy.deepcopy(model).double(), tokens))
+
+
+def test_a_compiled_call_that_goes_to_pytorch(x):
+    compiled, runs = compiled_with_record(attend)
+    model = torch.nn.MultiheadAttention(8, 2)
+    with route_sdpa():
+        with pytest.warns(UserWarning, match="float64"):
+            assert_close(compiled(x.double()), exact(attend, x))
+        with pytest.warns(UserWarning, match="need_weights=False"):
+            torch.compile(model, backend="eager", fullgraph=True)(x[0], x[0], x[0])
+    assert runs == [False]
+
+
+def test_higher_order_operators(x):
+    def choose(x):
+        return torch.cond(x.sum() > 0, attend, lambda x: attend(-x), (x,))
+
+    torch.compiler.reset()
+    x = x.detach()
+    with route_sdpa():
+        outs = [choose(x), torch.compile(choose, backend="aot_eager", fullgraph=True)(x)]
+    for out in outs:
+        assert_close(out, exact(attend, x if x.sum() > 0 else -x))
+
+
+WITH_CACHES = """
+import sys, torch, tileattn.torch
+from torch._dynamo.utils import counters
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+x = torch.randn(1, 6, 2, 8).transpose(1, 2)
+compiled = torch.compile(lambda x: sdpa(x, x, x), fullgraph=True)
+for word in sys.argv[1:]:
+    call = tileattn.torch.route_sdpa()(compiled) if word == "routed" else compiled
+    call(x)
+    with torch.profiler.profile() as profile:
+        call(x)
+    assert any("tileattn" in event.name for event in profile.events()) == (word == "routed")
+print("hits", counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.parametrize("order", [("routed", "plain"), ("plain", "routed")], ids="-".join)
+def test_the_caches_on_disk_tell_routed_graphs_from_others(order, tmp_path):
+    def run(*words):
+        command = [sys.executable, "-c", WITH_CACHES, *words]
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert "hits 0" in run(order[0])
+    assert "hits 1" in run(*reversed(order))
 
 
 def test_a_block_inside_a_compiled_function(x):
@@ -251,14 +373,90 @@ def test_a_compiled_checkpoint(body, x, monkeypatch):
     assert spy.call_count == 2
 
 
-def test_export(x):
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("where", ["around", "inside", "nowhere"])
+def test_export(where, strict, x):
     class Model(torch.nn.Module):
-        forward = staticmethod(attend)
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval()
 
+        def forward(self, x):
+            with route_sdpa() if where == "inside" else contextlib.nullcontext():
+                x = imported_earlier(x, x, x)[0]
+                return self.layer(x, x, x, need_weights=False)[0]
+
+    model = Model()
+    with route_sdpa() if where == "around" else contextlib.nullcontext():
+        program = torch.export.export(model, (x,), strict=strict)
+    targets = [str(node.target) for node in program.graph.nodes]
+    assert sum("tileattn.attention" in name for name in targets) == 2 * (where != "nowhere")
+    assert_close(program.module()(x), model(x))
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Gives every device a capability."""
+    monkeypatch.setattr(sdpa_cost, "_HAS_TCGEN05", {})
+    monkeypatch.setattr(sdpa_checks, "is_ordinary", lambda *_: False)  # it would ask the driver
+    return lambda capability: monkeypatch.setattr(sdpa_checks, "capability", lambda _: capability)
+
+
+def llama(batch, seq_q, seq_k, dim=128):
+    shapes = (batch, 32, seq_q, dim), (batch, 8, seq_k, dim), (batch, 8, seq_k, dim)
+    return [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("capability", "sizes", "options", "is_ours"),
+    [
+        ((10, 0), (1, 8192, 8192), {"is_causal": True}, False),
+        ((10, 3), (1, 512, 8192), {}, False),
+        ((10, 0), (64, 256, 256), {}, False),
+        ((10, 0), (1, 256, 256), {}, True),  # too short
+        ((10, 0), (1, 512, 8192), {"is_causal": True}, True),  # most keys are hidden
+        ((10, 0), (256, 1, 32768), {}, True),  # decoding
+        ((10, 0), (1, 8192, 8192, 256), {}, True),  # too wide for cuDNN
+        ((9, 0), (1, 8192, 8192), {}, True),
+        ((12, 0), (1, 8192, 8192), {}, True),
+    ],
+)
+def test_what_pytorch_does_faster(capability, sizes, options, is_ours, pretend, launches):
+    pretend(capability)
+    tensors = llama(*sizes)
     with route_sdpa():
-        program = torch.export.export(Model(), (x,), strict=False)
-    assert "tileattn.attention" in program.graph_module.code
-    assert_close(program.module()(x), exact(attend, x))
+        imported_earlier(*tensors, enable_gqa=True, **options)
+    assert len(launches) == is_ours
+    tileattn.torch.scaled_dot_product_attention(*tensors, enable_gqa=True, **options)
+    assert len(launches) == is_ours + 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_what_pytorch_does_faster_is_recomputed_by_it(reentrant, x, pretend, monkeypatch, launches):
+    def gradient(function):
+        torch.manual_seed(0)
+        x.grad = None
+        function(x, dropout_p=0.3).sum().backward()
+        return x.grad
+
+    def saving(x, **options):
+        return checkpoint(lambda x: attend(x, **options), x, use_reentrant=reentrant)
+
+    pretend((10, 0))
+    monkeypatch.setattr(sdpa_cost, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(sdpa_cost, "_LEAST_FLOPS_PER_BYTE", 0)
+    assert torch.equal(gradient(route_sdpa()(saving)), gradient(attend))
+    assert not launches
+
+
+def test_what_pytorch_does_faster_when_compiled(pretend):
+    pretend((10, 0))
+    compiled, runs = compiled_with_record(lambda *qkv: imported_earlier(*qkv, enable_gqa=True))
+    with route_sdpa():
+        for seq in (64, 128, 8192, 96):
+            compiled(*llama(1, seq, seq))
+    assert runs == [True, True, False, True]
 
 
 @pytest.mark.gpu
