@@ -13,7 +13,7 @@ import functools
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from tileattn.torch import _patches, _scope
@@ -59,23 +59,31 @@ def _outside_blocks(function: Callback, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-@never_compile
-def _initialise_node(node: Any) -> None:
-    if _scope.is_routed() and not node._forward_cls.__module__.startswith(_NEVER_RECOMPUTING):
-        node.__class__ = _routed_node_class(type(node))
+class _Apply:
+    """What `Function.apply` finds as `super().apply`.
+
+    A patch of the nodes' `__init__` would be plainer, but Python takes long to pass a special
+    method on to hundreds of subclasses.
+    """
+
+    @never_compile
+    def __get__(self, _: object, function: Any) -> Any:
+        if _scope.is_routed() and not function.__module__.startswith(_NEVER_RECOMPUTING):
+            function = _with_routed_backward(function)
+        return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 @functools.lru_cache(maxsize=256)
-def _routed_node_class(plain: Any) -> type:
-    function = plain._forward_cls
-    name = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
-    backward = staticmethod(lambda *args: _in_a_block(getattr(function, name), *args))
-    members = {
-        "_forward_cls": type(function.__name__, (function,), {name: backward}),
-        # For a checkpoint around the block, where torch does not show its hooks.
-        "saved_tensors": property(functools.partial(_outside_blocks, plain.saved_tensors.__get__)),
-    }
-    return type(plain.__name__, (plain,), members)
+def _with_routed_backward(plain: Any) -> type:
+    name = "backward" if plain.vjp is torch.autograd.Function.vjp else "vjp"
+    backward = staticmethod(lambda *args: _in_a_block(getattr(plain, name), *args))
+    routed: Any = type(plain.__name__, (plain,), {name: backward})
+    node = plain._backward_cls
+    # For a checkpoint around the block, where torch does not show its hooks.
+    saved_tensors = property(functools.partial(_outside_blocks, node.saved_tensors.__get__))
+    members = {"_forward_cls": routed, "saved_tensors": saved_tensors}
+    routed._backward_cls = type(node.__name__, (node,), members)
+    return routed
 
 
 def _push_hooks(push: Callback, hooks: saved_tensors_hooks) -> None:
@@ -91,6 +99,6 @@ def _run_backward(run: Callback) -> Callback:
 
 
 def add_patches() -> None:
-    _patches.replace(BackwardCFunction, "__init__", lambda _: _initialise_node)
+    _patches.replace(_SingleLevelFunction, "apply", lambda _: _Apply())
     _patches.wrap(saved_tensors_hooks, "__enter__", _push_hooks)
     _patches.replace(torch.autograd, "_engine_run_backward", _run_backward)

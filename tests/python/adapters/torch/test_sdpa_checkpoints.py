@@ -482,7 +482,6 @@ def test_torch_is_left_as_it_was(fails):
     with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
         gradient_of(route_sdpa()(model))
     assert members() == before
-    assert "__init__" not in vars(BackwardCFunction)
     assert not [name for members in before[0] for name in members if "tileattn" in name]
     assert is_outside_blocks()
 
