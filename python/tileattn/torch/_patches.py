@@ -5,7 +5,6 @@ All threads share them, so each must change nothing for a thread that is outside
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,16 +14,24 @@ from tileattn.torch._marks import never_compile
 
 Callback = Callable[..., Any]
 
-_INHERITED = object()
+
+class _Patch:
+    """It keeps its stand-in between blocks, for the host time of entering one."""
+
+    def __init__(self, owner: object, name: str, make: Callback) -> None:
+        self.owner, self.name, self.make, self.members = owner, name, make, vars(owner)
+        self.original = self.members.get(name)  # None if it is inherited
+        self.stand_in = make(getattr(owner, name))
+
+
 _LOCK = threading.RLock()
-_PATCHES: list[tuple[object, str, Callback]] = []
-_applied: list[tuple[object, str, object, object]] = []
+_PATCHES: list[_Patch] = []
 _users = 0
 
 
 def replace(owner: object, name: str, make: Callback) -> None:
     """`make` gets the original and returns what stands in for it."""
-    _PATCHES.append((owner, name, functools.lru_cache(make)))  # for the host time of `acquire`
+    _PATCHES.append(_Patch(owner, name, make))
 
 
 def wrap(owner: object, name: str, wrapper: Callback) -> None:
@@ -43,10 +50,12 @@ def acquire() -> bool:
         _users += 1
         if _users > 1:
             return False
-        for owner, name, make in _PATCHES:
-            patch = make(getattr(owner, name))
-            _applied.append((owner, name, vars(owner).get(name, _INHERITED), patch))
-            setattr(owner, name, patch)
+        for index, patch in enumerate(_PATCHES):
+            found = patch.members.get(patch.name)
+            # Others set some of them too, and may have put back a stand-in that they had saved.
+            if found is not patch.original and found is not patch.stand_in:
+                patch = _PATCHES[index] = _Patch(patch.owner, patch.name, patch.make)
+            setattr(patch.owner, patch.name, patch.stand_in)
         return True
 
 
@@ -55,14 +64,15 @@ def release() -> None:
     global _users
     with _LOCK:
         _users -= 1
-        while _users == 0 and _applied:
-            owner, name, original, patch = _applied.pop()
-            if vars(owner).get(name) is not patch:  # others set some of them too
+        if _users > 0:
+            return
+        for patch in _PATCHES:
+            if patch.members.get(patch.name) is not patch.stand_in:
                 continue
-            if original is _INHERITED:
-                delattr(owner, name)
+            if patch.original is None:
+                delattr(patch.owner, patch.name)
             else:
-                setattr(owner, name, original)
+                setattr(patch.owner, patch.name, patch.original)
 
 
 def keep_as_long_as(holder: object) -> None:

@@ -56,7 +56,7 @@ def is_ordinary(
         or type(key) is not Tensor
         or type(value) is not Tensor
         or _is_transformed()
-        or _is_jit_tracing()
+        or torch._C._is_tracing()
         or forward_ad._current_level >= 0
         or FRAMEWORK.exchange is None
         # Only dense tensors that have memory do.
@@ -77,7 +77,7 @@ def is_ordinary(
         and dtype is key.dtype is value.dtype
         and dtype in _HALF_DTYPES
         and device == key.device == value.device
-        and 0 < dim == kv_dim <= _widest_head(device)
+        and 0 < dim == kv_dim <= (_WIDEST_HEADS.get(device) or _widest_head(device))
         and type(is_causal) is type(enable_gqa) is bool
         and type(dropout_p) is float
         and 0 <= dropout_p <= 1

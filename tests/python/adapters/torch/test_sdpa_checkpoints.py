@@ -470,7 +470,7 @@ def test_torch_is_left_as_it_was(fails):
         function = torch_checkpoint.CheckpointFunction
         classes = BackwardCFunction, saved_tensors_hooks, function, function._backward_cls
         gc.collect()  # of generator states that were taken in a block
-        patched = [vars(owner).get(name) for owner, name, _ in _patches._PATCHES]
+        patched = [patch.members.get(patch.name) for patch in _patches._PATCHES]
         return [dict(vars(owner)) for owner in (*classes, OnTheWayBack._backward_cls)], patched
 
     def model(x):
@@ -478,7 +478,7 @@ def test_torch_is_left_as_it_was(fails):
 
     importlib.import_module("tileattn.torch._interception")  # which lists the patches
     before = members()
-    assert not _patches._applied
+    assert not any(patch.stand_in in before[1] for patch in _patches._PATCHES)
     with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
         gradient_of(route_sdpa()(model))
     assert members() == before
