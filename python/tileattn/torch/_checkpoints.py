@@ -10,6 +10,7 @@ others that must repeat a mask.
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -22,21 +23,22 @@ from tileattn.torch._patches import Callback
 
 # Our functions and the compiler's run none of the user's code in their backward.
 _NEVER_RECOMPUTING = ("tileattn.", "torch._functorch.")
+# By the id of its base. It is weak, because a function that is defined in a call may hold tensors.
+_ROUTED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # From torch 2.8 on.
 _innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 class Block(_scope.Scope):
-    """A checkpoint around the block recomputes outside, whoever unpacks its tensors."""
+    """A scope that routes. A checkpoint around it recomputes outside, whoever unpacks a tensor."""
 
     _hooks: saved_tensors_hooks | None = None
 
     @never_compile
     def __enter__(self) -> None:
         if not _scope.is_routed() and (outer := _innermost_hooks(False)) is not None:
-            self._hooks = saved_tensors_hooks(
-                outer[0], functools.partial(_outside_blocks, outer[1])
-            )
+            pack, unpack = outer
+            self._hooks = saved_tensors_hooks(pack, functools.partial(_outside_blocks, unpack))
             self._hooks.__enter__()
         super().__enter__()
 
@@ -69,12 +71,11 @@ class _Apply:
     @never_compile
     def __get__(self, _: object, function: Any) -> Any:
         if _scope.is_routed() and not function.__module__.startswith(_NEVER_RECOMPUTING):
-            function = _with_routed_backward(function)
+            function = _ROUTED.get(id(function)) or _with_routed_backward(function)
         return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
-@functools.lru_cache(maxsize=256)
-def _with_routed_backward(plain: Any) -> type:
+def _with_routed_backward(plain: Any) -> Any:
     name = "backward" if plain.vjp is torch.autograd.Function.vjp else "vjp"
     backward = staticmethod(lambda *args: _in_a_block(getattr(plain, name), *args))
     routed: Any = type(plain.__name__, (plain,), {name: backward})
@@ -83,6 +84,7 @@ def _with_routed_backward(plain: Any) -> type:
     saved_tensors = property(functools.partial(_outside_blocks, node.saved_tensors.__get__))
     members = {"_forward_cls": routed, "saved_tensors": saved_tensors}
     routed._backward_cls = type(node.__name__, (node,), members)
+    _ROUTED[id(plain)] = routed
     return routed
 
 
@@ -93,12 +95,8 @@ def _push_hooks(push: Callback, hooks: saved_tensors_hooks) -> None:
     push(hooks)
 
 
-def _run_backward(run: Callback) -> Callback:
-    """A backward pass inherits its caller's dispatch keys, but may recompute what ran outside."""
-    return functools.partial(_outside_blocks, run)
-
-
 def add_patches() -> None:
     _patches.replace(_SingleLevelFunction, "apply", lambda _: _Apply())
     _patches.wrap(saved_tensors_hooks, "__enter__", _push_hooks)
-    _patches.replace(torch.autograd, "_engine_run_backward", _run_backward)
+    # A backward pass inherits its caller's dispatch keys, but may recompute what ran outside.
+    _patches.wrap(torch.autograd, "_engine_run_backward", _outside_blocks)

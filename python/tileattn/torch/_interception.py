@@ -31,8 +31,9 @@ def _kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _routing.attention(query, *args, **kwargs)
 
 
-def _register_kernel() -> list[torch.library.Library]:
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+def _register_kernel() -> list[Any]:
+    library: Any = torch.library.Library
+    others, aten = library("_", "IMPL"), library("aten", "IMPL")
     others.m.fallback_fallthrough(_scope.KEY_NAME)  # torch 2.4 lacks `others.fallback`
     aten.impl("scaled_dot_product_attention", _kernel, _scope.KEY_NAME)
     return [others, aten]
@@ -90,7 +91,7 @@ def _trace_in_dynamo(trace: Callback, function: Any, tracer: Any, args: Any, kwa
     is_sdpa = function.value is _routing.TORCH_SDPA
     if not (_scope.is_routed() and (is_sdpa or function.value is _routing.TORCH_MULTI_HEAD)):
         return trace(function, tracer, args, kwargs)
-    ours = _routing.attention if is_sdpa else _routing.multi_head_attention
+    ours: Any = _routing.attention if is_sdpa else _routing.multi_head_attention
     with _scope.Scope(routes=False):  # ours may call PyTorch's
         return UserFunctionVariable(ours).call_function(tracer, args, kwargs)
 

@@ -18,7 +18,7 @@ def run_while_tracing(function: _Function) -> _Function:
 def never_compile(function: _Function) -> _Function:
     """As torch.compiler.disable, but from torch 2.7 on it adds no host time."""
     if not hasattr(_frames, "set_code_exec_strategy"):
-        return cast("_Function", torch._disable_dynamo(function))
+        return cast("_Function", torch._compile._disable_dynamo(function))
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True

@@ -32,14 +32,15 @@ class RngState(Tensor):
     origin: _Origin
 
     @never_compile
-    def clone(self, **options: Any) -> Tensor:
+    def clone(self, **options: Any) -> Any:
         return _with_origin(self.detach().clone(**options), self.origin)
 
     def __deepcopy__(self, memo: object) -> Any:
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        plain: object = self.detach()
+        return plain.__reduce_ex__(protocol)
 
 
 class _LastTaken(threading.local):

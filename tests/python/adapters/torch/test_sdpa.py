@@ -203,6 +203,15 @@ def test_refusals(changes, error, message, launches):
     assert not launches
 
 
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_an_ordinary_call_skips_the_general_checks(kv_heads, monkeypatch):
+    if sdpa_checks.FRAMEWORK.exchange is None:
+        pytest.skip("this torch lacks DLPack's C interface")
+    monkeypatch.delattr(sdpa_checks, "of_tensors")
+    tensors = leaves((2, 5, 4, 8), *[(2, 7, kv_heads, 8)] * 2, dtype=torch.bfloat16)
+    check(*(t.transpose(1, 2) for t in tensors), is_causal=True, scale=0.3, enable_gqa=True)
+
+
 @pytest.mark.parametrize(
     ("capability", "dim", "cause"),
     [((9, 0), 512, None), ((9, 0), 520, "over 512"), ((8, 9), 264, "over 256"), ((7, 5), 8, "old")],

@@ -486,6 +486,18 @@ def test_torch_is_left_as_it_was(fails):
     assert is_outside_blocks()
 
 
+def test_a_function_that_is_defined_in_a_call_is_freed():
+    class Local(OnTheWayBack):
+        pass
+
+    with route_sdpa():
+        Local.apply(lambda: None, torch.ones(1, requires_grad=True)).backward()
+    function = weakref.ref(Local)
+    del Local
+    gc.collect()
+    assert function() is None
+
+
 def test_a_graph_needs_no_garbage_collection():
     gc.disable()
     try:
