@@ -1,9 +1,10 @@
-"""Replacements for attributes of torch, which are in place only while something needs them."""
+"""Replacements for attributes of torch, which are in place only while something needs them.
+
+All threads share them, so each must change nothing for a thread that is outside a block.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,53 +15,66 @@ from tileattn.torch._marks import never_compile
 Callback = Callable[..., Any]
 
 
-class Patches:
-    """All threads share them. Each replacement gets the original before its own arguments."""
+class _Patch:
+    """It keeps its stand-in between blocks, for the host time of entering one."""
 
-    def __init__(self) -> None:
-        self._replacements: list[tuple[object, str, Callback]] = []
-        self._lock, self._users = threading.RLock(), 0
-        self._applied = contextlib.ExitStack()
+    def __init__(self, owner: object, name: str, make: Callback) -> None:
+        self.owner, self.name, self.make, self.members = owner, name, make, vars(owner)
+        self.original = self.members.get(name)  # None if it is inherited
+        self.stand_in = make(getattr(owner, name))
 
-    def add(self, owner: object, name: str, replacement: Callback) -> None:
-        self._replacements.append((owner, name, replacement))
 
-    @never_compile
-    def acquire(self) -> int:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                for patch in self._replacements:
-                    self._apply(*patch)
-            return self._users
+_LOCK = threading.RLock()
+_PATCHES: list[_Patch] = []
+_users = 0
 
-    @never_compile
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._applied.close()
 
-    def keep_as_long_as(self, holder: object) -> None:
-        self.acquire()
-        weakref.finalize(holder, self.release)
+def replace(owner: object, name: str, make: Callback) -> None:
+    """`make` gets the original and returns what stands in for it."""
+    _PATCHES.append(_Patch(owner, name, make))
 
-    def _apply(self, owner: object, name: str, replacement: Callback) -> None:
-        original, is_inherited = getattr(owner, name), name not in vars(owner)
-        patched = _with_original(replacement, original)
 
-        def undo() -> None:
-            if getattr(owner, name) is not patched:  # the compiler patches some of them too
-                return
-            if is_inherited:
-                delattr(owner, name)
+def wrap(owner: object, name: str, wrapper: Callback) -> None:
+    """`wrapper` gets the original function before that function's arguments."""
+
+    def make(original: Callback) -> Callback:
+        return never_compile(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    replace(owner, name, make)
+
+
+def acquire() -> bool:
+    """Returns whether it had to put the patches in place."""
+    global _users
+    with _LOCK:
+        _users += 1
+        if _users > 1:
+            return False
+        for index, patch in enumerate(_PATCHES):
+            found = patch.members.get(patch.name)
+            # Others set some of them too, and may have put back a stand-in that they had saved.
+            if found is not patch.original and found is not patch.stand_in:
+                patch = _PATCHES[index] = _Patch(patch.owner, patch.name, patch.make)
+            setattr(patch.owner, patch.name, patch.stand_in)
+        return True
+
+
+@never_compile
+def release() -> None:
+    global _users
+    with _LOCK:
+        _users -= 1
+        if _users > 0:
+            return
+        for patch in _PATCHES:
+            if patch.members.get(patch.name) is not patch.stand_in:
+                continue
+            if patch.original is None:
+                delattr(patch.owner, patch.name)
             else:
-                setattr(owner, name, original)
-
-        setattr(owner, name, patched)
-        self._applied.callback(undo)
+                setattr(patch.owner, patch.name, patch.original)
 
 
-@functools.lru_cache  # for the host time of entering a block
-def _with_original(replacement: Callback, original: Callback) -> Callback:
-    return never_compile(functools.partial(replacement, original))
+def keep_as_long_as(holder: object) -> None:
+    acquire()
+    weakref.finalize(holder, release)
