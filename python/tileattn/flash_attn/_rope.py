@@ -1,4 +1,4 @@
-"""RoPE as flash-attn describes it. torch's own operations serve where gradients or FP8 need them."""
+"""RoPE as flash-attn describes it. Gradients and FP8 take torch's own operations."""
 
 from __future__ import annotations
 
