@@ -41,19 +41,6 @@ std::optional<Device> device_of(const DLTensor& tensor) {
   return std::nullopt;
 }
 
-std::optional<View> to_view(const DLTensor& tensor) {
-  const auto dtype = dtype_of(tensor);
-  const auto device = device_of(tensor);
-  if (!dtype || !device || tensor.ndim > Axes::kMaxRank) return std::nullopt;
-  const auto rank = static_cast<std::size_t>(tensor.ndim);
-  auto* base = static_cast<std::byte*>(tensor.data);
-  return View{.data = base == nullptr ? nullptr : base + tensor.byte_offset,
-              .dtype = *dtype,
-              .shape = Axes(std::span(tensor.shape, rank)),
-              .strides = Axes(std::span(tensor.strides, rank)),
-              .device = *device};
-}
-
 /// The elements from the first to the last, gaps included. Torch has no negative strides.
 std::int64_t span_of(const DLTensor& tensor) {
   std::int64_t span = 1;
@@ -109,6 +96,8 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_gpu,
       new_on_gpu_(std::move(new_on_gpu)),
       current_gpu_(std::move(current_gpu)),
       new_empty_(tensor_type_.attr("new_empty")),
+      new_empty_strided_(tensor_type_.attr("new_empty_strided")),
+      is_contiguous_(tensor_type_.attr("is_contiguous")),
       is_neg_(tensor_type_.attr("is_neg")),
       is_inference_(tensor_type_.attr("is_inference")),
       requires_grad_(tensor_type_.attr("requires_grad")),
@@ -126,6 +115,12 @@ bool Exchange::understands(nb::handle capsule) {
   return find_table(capsule) != nullptr && runtime::SharedLibrary::is_loaded(kTorchLibrary);
 }
 
+Exchange Exchange::with_heads_first() const {
+  Exchange copy = *this;
+  copy.has_heads_first_ = true;
+  return copy;
+}
+
 bool Exchange::is_in_a_mode() const {
   return PyLong_AsLong(nb::getattr(forward_ad_, level_name_).ptr()) >= 0 ||
          call(is_autocast_enabled_).is(Py_True) || call(is_jit_tracing_).is(Py_True) ||
@@ -138,6 +133,24 @@ bool Exchange::is_tensor(nb::handle object) const {
 
 bool Exchange::has_plain_type(nb::handle object) const {
   return object.type().is(tensor_type_) || object.type().is(parameter_type_);
+}
+
+Axes Exchange::reordered(Axes axes) const {
+  if (has_heads_first_ && axes.rank() == 4) std::swap(axes[1], axes[2]);
+  return axes;
+}
+
+std::optional<View> Exchange::to_view(const DLTensor& tensor) const {
+  const auto dtype = dtype_of(tensor);
+  const auto device = device_of(tensor);
+  if (!dtype || !device || tensor.ndim > Axes::kMaxRank) return std::nullopt;
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  auto* base = static_cast<std::byte*>(tensor.data);
+  return View{.data = base == nullptr ? nullptr : base + tensor.byte_offset,
+              .dtype = *dtype,
+              .shape = reordered(Axes(std::span(tensor.shape, rank))),
+              .strides = reordered(Axes(std::span(tensor.strides, rank))),
+              .device = *device};
 }
 
 std::optional<View> Exchange::view_of(nb::handle tensor) const {
@@ -191,13 +204,22 @@ bool Exchange::is_current(int gpu) const {
 std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, DType dtype,
                                                const Axes& shape) const {
   const nb::handle torch_dtype = dtypes_.at(static_cast<std::size_t>(dtype));
-  const View layout = View::contiguous(nullptr, dtype, shape);
+  const bool is_transposed =
+      has_heads_first_ && shape.rank() == 4 && call(is_contiguous_, like).is(Py_False);
+  const View layout = View::contiguous(nullptr, dtype, is_transposed ? shape : reordered(shape));
   // Going round torch's dispatcher saves a tenth of the whole call.
   const bool is_direct = !new_on_gpu_.is_none() && device.kind == Device::Kind::cuda &&
                          !layout.empty() && is_current(device.index);
-  nb::object tensor =
-      is_direct ? call(new_on_gpu_, to_tuple(shape), to_tuple(layout.strides), torch_dtype)
-                : new_empty_(like, to_tuple(shape), nb::arg("dtype") = torch_dtype);
+  const nb::object sizes = to_tuple(reordered(shape));
+  const nb::object strides = to_tuple(is_transposed ? reordered(layout.strides) : layout.strides);
+  nb::object tensor;
+  if (is_direct) {
+    tensor = call(new_on_gpu_, sizes, strides, torch_dtype);
+  } else if (is_transposed) {
+    tensor = new_empty_strided_(like, sizes, strides, nb::arg("dtype") = torch_dtype);
+  } else {
+    tensor = new_empty_(like, sizes, nb::arg("dtype") = torch_dtype);
+  }
   const auto borrowed = tensor.type().is(tensor_type_) ? borrow(tensor) : std::nullopt;
   const std::optional<View> view = borrowed ? to_view(*borrowed) : std::nullopt;
   if (!view) throw nb::type_error("torch allocated an output that is not a plain tensor");

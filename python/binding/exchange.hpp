@@ -23,6 +23,10 @@ class Exchange {
   /// Whether `capsule` is a table that the constructor takes.
   static bool understands(nb::handle capsule);
 
+  /// The same for tensors in SDPA's order: those with four axes are (batch, heads, seq, dim).
+  /// Their views still have the kernels' order.
+  [[nodiscard]] Exchange with_heads_first() const;
+
   /// Whether torch is in a mode that has a say in every operation: forward-mode differentiation,
   /// autocast, or a dispatch mode such as a tracer's.
   [[nodiscard]] bool is_in_a_mode() const;
@@ -44,7 +48,8 @@ class Exchange {
 
   [[nodiscard]] void* current_stream(Device device) const;
 
-  /// A contiguous tensor on the device of `like`, and its view.
+  /// A tensor on the device of `like`, and its contiguous view. With the heads first, it is instead
+  /// the tensor that is contiguous if `like` is, as in SDPA.
   [[nodiscard]] std::pair<nb::object, View> allocate(nb::handle like, Device device, DType dtype,
                                                      const Axes& shape) const;
 
@@ -55,9 +60,13 @@ class Exchange {
   [[nodiscard]] bool has_plain_type(nb::handle object) const;
   [[nodiscard]] bool fits_storage(nb::handle tensor, const DLTensor& borrowed) const;
   [[nodiscard]] bool is_current(int gpu) const;
+  /// From a tensor's order of axes to its view's, or back.
+  [[nodiscard]] Axes reordered(Axes axes) const;
+  [[nodiscard]] std::optional<View> to_view(const DLTensor& tensor) const;
   [[nodiscard]] std::optional<DLTensor> borrow(nb::handle tensor) const;
 
   const DLPackExchangeAPI* table_;  // lives as long as the process
+  bool has_heads_first_ = false;
   TensorQuery* storage_bytes_ = nullptr;
   TensorQuery* storage_offset_ = nullptr;
   nb::object tensor_type_;
@@ -75,6 +84,8 @@ class Exchange {
   nb::object current_gpu_;
   // Looked up once, on the type.
   nb::object new_empty_;
+  nb::object new_empty_strided_;
+  nb::object is_contiguous_;
   nb::object is_neg_;
   nb::object is_inference_;
   nb::object requires_grad_;

@@ -67,6 +67,8 @@ void bind_view(nb::module_& module) {
       .def(nb::init<nb::handle, nb::handle, nb::object, nb::object>(), "capsule"_a, "torch"_a,
            "new_on_gpu"_a.none(), "current_gpu"_a.none())
       .def_static("understands", &Exchange::understands, "capsule"_a.none())
+      .def("with_heads_first", &Exchange::with_heads_first)
+      .def("is_in_a_mode", &Exchange::is_in_a_mode)
       .def("fit_their_storage", fit_their_storage);
 }
 

@@ -132,7 +132,14 @@ def launches(monkeypatch):
         seen.append(options)
         return tileattn.attention(*tensors, **options)
 
+    def direct_spy(*arguments):
+        if (out := attend_directly(*arguments)) is not None:
+            seen.append({})
+        return out
+
+    attend_directly = tileattn.torch._sdpa_direct.attend
     monkeypatch.setattr("tileattn.torch._sdpa_axes.attention", spy)
+    monkeypatch.setattr("tileattn.torch._sdpa_direct.attend", direct_spy)
     return seen
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileattn._arrays.torch_tensors import check_storage
 from tileattn._ops.torch import inputs
-from tileattn.torch import _sdpa_axes, _sdpa_checks
+from tileattn.torch import _sdpa_axes, _sdpa_checks, _sdpa_direct
 from tileattn.torch._sdpa_checks import Refusal
 
 
@@ -59,12 +59,10 @@ def attempt(
     enable_gqa: bool,
 ) -> Tensor | Refusal:
     """The output, or why there is none. A refused call has drawn no random number."""
-    if mask is None and _sdpa_checks.is_ordinary(
-        query, key, value, dropout_p, is_causal, scale, enable_gqa
-    ):
-        return _sdpa_axes.attend_four_axes(
-            query, key, value, None, (is_causal, 0, scale, dropout_p)
-        )
+    if mask is None and not torch.compiler.is_dynamo_compiling():
+        out = _sdpa_direct.attend(query, key, value, dropout_p, is_causal, scale, enable_gqa)
+        if isinstance(out, Tensor):
+            return out
     q_offset = 0
     triangle = None if mask is None else _sdpa_checks.as_causal_bias(mask)
     if triangle is not None:

@@ -22,10 +22,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
         and q.numel() != 0
         and v.numel() != 0
     )
-    return (attend_four_axes if is_common else _attend_any_axes)(q, k, v, mask, options)
+    return (_attend_four_axes if is_common else _attend_any_axes)(q, k, v, mask, options)
 
 
-def attend_four_axes(
+def _attend_four_axes(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
 ) -> Tensor:
     """A contiguous q gets a contiguous output as in PyTorch, because callers `view` it."""
@@ -91,7 +91,7 @@ def _attend_any_axes(
         return tensor.permute(order).reshape(batch, -1, *tensor.shape[-2:])
 
     mask = None if mask is None else fold(mask)
-    out = attend_four_axes(fold(q), fold(k), fold(v), mask, options)
+    out = _attend_four_axes(fold(q), fold(k), fold(v), mask, options)
     out = out.reshape([shape[axis] for axis in order])
     out = out.permute([order.index(axis) for axis in range(rank)])
     return out.contiguous().view(shape[rank - out_rank :])

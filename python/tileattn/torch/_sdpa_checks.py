@@ -6,7 +6,6 @@ They are at least as strict as PyTorch, so that a routed call that PyTorch refus
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,71 +17,21 @@ from torch.autograd import forward_ad
 
 from tileattn import _core, _loaded
 from tileattn._arguments import kind_of
-from tileattn._arrays.torch_tensors import FRAMEWORK, has_tangent
+from tileattn._arrays.torch_tensors import has_tangent
 from tileattn.torch._marks import run_while_tracing
 
 Shape = Sequence[int]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _LARGEST_SCALE = 1e38
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 _WIDEST_HEADS: dict[torch.device, int] = {}
-_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_is_transformed = torch._C._are_functorch_transforms_active
 _is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing
 
 
 class Refusal(NamedTuple):
     error: type[Exception]
     cause: str
-
-
-def is_ordinary(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> bool:
-    """Whether an eager call without a mask has four axes, needs no cast and passes every check.
-
-    Most calls do, and the checks below would take as much host time as the rest of the call.
-    """
-    if (
-        _is_dynamo_compiling()
-        or type(query) is not Tensor
-        or type(key) is not Tensor
-        or type(value) is not Tensor
-        or _is_transformed()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or FRAMEWORK.exchange is None
-        # Only dense tensors that have memory do.
-        or not FRAMEWORK.exchange.fit_their_storage({"q": query, "k": key, "v": value})
-    ):
-        return False
-    q, k, dtype, device = query.shape, key.shape, query.dtype, query.device
-    if len(q) != 4 or len(k) != 4 or k != value.shape:
-        return False
-    batch, heads, seq_q, dim = q
-    kv_batch, kv_heads, seq_k, kv_dim = k
-    return (
-        batch == kv_batch > 0
-        and seq_q > 0
-        and seq_k > 0
-        and heads >= kv_heads > 0
-        and (heads == kv_heads or (enable_gqa and heads % kv_heads == 0))
-        and dtype is key.dtype is value.dtype
-        and dtype in _HALF_DTYPES
-        and device == key.device == value.device
-        and 0 < dim == kv_dim <= (_WIDEST_HEADS.get(device) or _widest_head(device))
-        and type(is_causal) is type(enable_gqa) is bool
-        and type(dropout_p) is float
-        and 0 <= dropout_p <= 1
-        and (scale is None or (type(scale) is float and abs(scale) <= _LARGEST_SCALE))
-    )
 
 
 def as_causal_bias(mask: object) -> Any:
@@ -94,7 +43,7 @@ def as_causal_bias(mask: object) -> Any:
 
 
 def of_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Refusal | None:
-    if _is_transformed():
+    if torch._C._are_functorch_transforms_active():
         cause = "a torch.func transform is active, but for that you must call tileattn.attention"
         return Refusal(TypeError, cause)
     if _is_jit_tracing():
@@ -164,7 +113,7 @@ def of_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
     if key.dtype != dtype or value.dtype != dtype:
         dtypes = f"{dtype}, {key.dtype} and {value.dtype}"
         return Refusal(TypeError, f"query, key and value are {dtypes}, but they must agree")
-    if dtype not in _HALF_DTYPES and (dtype != torch.float32 or query.is_cuda):
+    if dtype not in HALF_DTYPES and (dtype != torch.float32 or query.is_cuda):
         accepted = "float16 or bfloat16, or on the CPU float32"
         return Refusal(TypeError, f"query is {dtype}, but it must be {accepted}")
     if mask is not None and mask.dtype not in (torch.bool, dtype, torch.float32):
@@ -187,9 +136,8 @@ def _widest_head(device: torch.device) -> int:
     """It is 0 for a device that tileattn cannot use."""
     widest = _WIDEST_HEADS.get(device)
     if widest is None:
-        widest = sys.maxsize if device.type == "cpu" else 0
-        if capability(device) >= (8, 0):
-            widest = _core.Gpu.present(device.index).widest_head
+        is_supported = capability(device) >= (8, 0)
+        widest = _core.Gpu.present(device.index).widest_head if is_supported else 0
         _WIDEST_HEADS[device] = widest
     return widest
 

@@ -91,7 +91,7 @@ def attention_gradients(
         d_captured = Gradients(*gradients).d_captured or [None] * len(wants_d_captured)
         return (*gradients[:DIFFERENTIABLE_COUNT], *d_captured)
 
-    return _once(compute, *results)
+    return once(compute, *results)
 
 
 def _traces_of(call: Call) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def merge_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Ten
     """For each part's output, and then for each part's log-sum-exp."""
     parts = ctx.saved_tensors
     outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    return _once(lambda: _merge_gradients(outs, lses, d_out, d_lse), *parts, d_out, d_lse)
+    return once(lambda: _merge_gradients(outs, lses, d_out, d_lse), *parts, d_out, d_lse)
 
 
 def _merge_gradients(
@@ -140,7 +140,7 @@ def _merge_gradients(
     return (*d_outs, *d_lses.masked_fill(is_empty, 0).unbind())
 
 
-def _once(compute: Callable[[], TensorGradients], *sources: Tensor | None) -> TensorGradients:
+def once(compute: Callable[[], TensorGradients], *sources: Tensor | None) -> TensorGradients:
     """Under create_graph, the results must not pass for constants."""
     if not torch.is_grad_enabled():
         return compute()

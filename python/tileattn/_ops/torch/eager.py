@@ -16,7 +16,7 @@ from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Mer
 from tileattn._ops.functions import with_traces
 from tileattn._ops.torch import derivatives, inputs, operators, traced, transformed
 
-_backward = functools.partial(kernels.backward, FRAMEWORK)
+plain_backward = functools.partial(kernels.backward, FRAMEWORK)
 _is_transformed = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -77,6 +77,13 @@ def merge(arguments: Merge) -> Any:
     return _merge_with_gradients(len(outs), *outs, *lses)
 
 
+def watched_backward() -> derivatives.Backward | None:
+    """A tracer, a dispatch mode or vmap may get the backward of a forward that it did not see."""
+    if torch.compiler.is_dynamo_compiling():
+        return operators.backward_by_operator
+    return transformed.backward if _is_transformed() or _count_dispatch_modes() else None
+
+
 def _check_readable(arguments: Iterable[tuple[str, object]]) -> None:
     """Refuses a tangent, which autograd would hide from the kernels' own check."""
     for name, value in arguments:
@@ -98,12 +105,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: object) -> Any:
-        # A tracer, a dispatch mode or vmap may get the backward of a forward that it did not see.
-        backward: derivatives.Backward = _backward
-        if torch.compiler.is_dynamo_compiling():
-            backward = operators.backward_by_operator
-        elif _is_transformed() or _count_dispatch_modes():
-            backward = transformed.backward
+        backward = watched_backward() or plain_backward
         wants_d_captured = ctx.needs_input_grad[DIFFERENTIABLE_COUNT:-1]
         gradients = derivatives.attention_gradients(ctx, d_out, d_lse, backward, wants_d_captured)
         return (*gradients, None)

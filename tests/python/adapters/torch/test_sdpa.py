@@ -9,9 +9,12 @@ torch = pytest.importorskip("torch")
 
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import tileattn  # noqa: E402
 from tileattn import _core  # noqa: E402
+from tileattn._arrays.torch_tensors import FRAMEWORK  # noqa: E402
 from tileattn.torch import _sdpa_checks as sdpa_checks  # noqa: E402
 from tileattn.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
@@ -203,13 +206,77 @@ def test_refusals(changes, error, message, launches):
     assert not launches
 
 
-@pytest.mark.parametrize("kv_heads", [4, 2])
-def test_an_ordinary_call_skips_the_general_checks(kv_heads, monkeypatch):
-    if sdpa_checks.FRAMEWORK.exchange is None:
+@pytest.fixture
+def direct_only(monkeypatch):
+    if FRAMEWORK.exchange is None:
         pytest.skip("this torch lacks DLPack's C interface")
     monkeypatch.delattr(sdpa_checks, "of_tensors")
-    tensors = leaves((2, 5, 4, 8), *[(2, 7, kv_heads, 8)] * 2, dtype=torch.bfloat16)
-    check(*(t.transpose(1, 2) for t in tensors), is_causal=True, scale=0.3, enable_gqa=True)
+
+
+def transposed_leaves(device="cpu"):
+    tensors = leaves(*[(2, 70, 4, 64)] * 3, dtype=torch.bfloat16, device=device)
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_calls_without_a_mask_skip_the_general_path(place, seed, direct_only):
+    draw = random.Random(seed)
+    batch, kv_heads, group = (draw.randint(1, 3) for _ in range(3))
+    seq_q, seq_k = draw.choice([1, 40, 197]), draw.choice([50, 300])
+    sizes = [(kv_heads * group, seq_q, 64), (kv_heads, seq_k, 64), (kv_heads, seq_k, 56)]
+    tensors = [
+        torch.randn(batch, heads, seq, dim, dtype=torch.bfloat16, device=place.device)
+        for heads, seq, dim in sizes
+    ]
+    q, k, v = (
+        draw.choice([t, t.transpose(1, 2).contiguous().transpose(1, 2)]).requires_grad_()
+        for t in tensors
+    )
+    options = {"is_causal": seed % 2 == 0, "scale": draw.choice([None, 0.1]), "enable_gqa": True}
+    out = check(q, k, v, **options)
+    assert (out if q.is_contiguous() else out.transpose(1, 2)).is_contiguous()
+    with torch.no_grad():
+        inferred = sdpa(q, k, v, **options)
+    torch.testing.assert_close(inferred, out, atol=0.02, rtol=0.02, check_stride=True)
+
+
+@pytest.mark.parametrize("way", ["mode", "deterministic", "vmap", "expanded"])
+def test_a_direct_call_with_a_backward_that_is_not(place, way, direct_only):
+    tensors = transposed_leaves(place.device)
+    out = sdpa(*tensors, is_causal=True)
+    d_out = out.new_ones(()).expand(out.shape) if way == "expanded" else torch.randn_like(out)
+
+    def gradients(d_out):
+        return torch.autograd.grad(out, tensors, d_out, retain_graph=True)
+
+    expected = gradients(d_out.contiguous())
+    if way == "mode":
+        with FlopCounterMode(display=False) as counter:
+            found = gradients(d_out)
+        assert counter.get_total_flops() > 0
+    elif way == "vmap":
+        found = [each[1] for each in torch.vmap(gradients)(torch.stack([0 * d_out, d_out]))]
+    else:
+        torch.use_deterministic_algorithms(way == "deterministic")
+        try:
+            found = gradients(d_out)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(list(found), list(expected), atol=0.02, rtol=0.02)
+
+
+def test_a_direct_call_has_no_second_derivative(direct_only):
+    q, k, v = transposed_leaves()
+    (d_q,) = torch.autograd.grad(sdpa(q, k, v).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        d_q.sum().backward()
+
+
+def test_a_checkpoint_may_recompute_under_a_mode_that_its_forward_did_not_see():
+    tensors = transposed_leaves()
+    out = checkpoint(sdpa, *tensors, use_reentrant=False)
+    with FlopCounterMode(display=False):
+        assert_same(out, exact(*tensors), tensors)
 
 
 @pytest.mark.parametrize(

@@ -399,7 +399,6 @@ def test_export(where, strict, x):
 def pretend(monkeypatch):
     """Gives every device a capability."""
     monkeypatch.setattr(sdpa_cost, "_HAS_TCGEN05", {})
-    monkeypatch.setattr(sdpa_checks, "is_ordinary", lambda *_: False)  # which would ask the driver
     return lambda capability: monkeypatch.setattr(sdpa_checks, "capability", lambda _: capability)
 
 
