@@ -1,5 +1,6 @@
 #include "exchange.hpp"
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstddef>
@@ -51,6 +52,20 @@ std::int64_t span_of(const DLTensor& tensor) {
   return span;
 }
 
+/// With the three leading axes in the `model`'s order, unless it repeats along one of them.
+Axes strides_like(const DLTensor& model, const View& contiguous) {
+  std::array inner_first{2, 1, 0};
+  const auto repeats = [&](int axis) { return model.strides[axis] == 0 && model.shape[axis] > 1; };
+  Axes strides = contiguous.strides;
+  if (std::ranges::any_of(inner_first, repeats)) return strides;
+  std::ranges::sort(inner_first, {},
+                    [&](int axis) { return std::pair(model.strides[axis], -axis); });
+  std::int64_t step = contiguous.shape[3];
+  for (const int axis : inner_first)
+    strides[axis] = std::exchange(step, step * contiguous.shape[axis]);
+  return strides;
+}
+
 nb::object to_tuple(const Axes& axes) {
   nb::object tuple = nb::steal(PyTuple_New(axes.rank()));
   if (!tuple.is_valid()) throw nb::python_error();
@@ -97,7 +112,6 @@ Exchange::Exchange(nb::handle capsule, nb::handle torch, nb::object new_on_gpu,
       current_gpu_(std::move(current_gpu)),
       new_empty_(tensor_type_.attr("new_empty")),
       new_empty_strided_(tensor_type_.attr("new_empty_strided")),
-      is_contiguous_(tensor_type_.attr("is_contiguous")),
       is_neg_(tensor_type_.attr("is_neg")),
       is_inference_(tensor_type_.attr("is_inference")),
       requires_grad_(tensor_type_.attr("requires_grad")),
@@ -204,18 +218,18 @@ bool Exchange::is_current(int gpu) const {
 std::pair<nb::object, View> Exchange::allocate(nb::handle like, Device device, DType dtype,
                                                const Axes& shape) const {
   const nb::handle torch_dtype = dtypes_.at(static_cast<std::size_t>(dtype));
-  const bool is_transposed =
-      has_heads_first_ && shape.rank() == 4 && call(is_contiguous_, like).is(Py_False);
-  const View layout = View::contiguous(nullptr, dtype, is_transposed ? shape : reordered(shape));
+  View layout = View::contiguous(nullptr, dtype, reordered(shape));
+  const auto model = has_heads_first_ && shape.rank() == 4 ? borrow(like) : std::nullopt;
+  if (model) layout.strides = strides_like(*model, layout);
   // Going round torch's dispatcher saves a tenth of the whole call.
   const bool is_direct = !new_on_gpu_.is_none() && device.kind == Device::Kind::cuda &&
                          !layout.empty() && is_current(device.index);
-  const nb::object sizes = to_tuple(reordered(shape));
-  const nb::object strides = to_tuple(is_transposed ? reordered(layout.strides) : layout.strides);
+  const nb::object sizes = to_tuple(layout.shape);
+  const nb::object strides = to_tuple(layout.strides);
   nb::object tensor;
   if (is_direct) {
     tensor = call(new_on_gpu_, sizes, strides, torch_dtype);
-  } else if (is_transposed) {
+  } else if (model) {
     tensor = new_empty_strided_(like, sizes, strides, nb::arg("dtype") = torch_dtype);
   } else {
     tensor = new_empty_(like, sizes, nb::arg("dtype") = torch_dtype);

@@ -48,8 +48,8 @@ class Exchange {
 
   [[nodiscard]] void* current_stream(Device device) const;
 
-  /// A tensor on the device of `like`, and its contiguous view. With the heads first, it is instead
-  /// the tensor that is contiguous if `like` is, as in SDPA.
+  /// A tensor on the device of `like`, and its contiguous view. With the heads first, its axes lie
+  /// in memory in the order of `like`'s, as in SDPA.
   [[nodiscard]] std::pair<nb::object, View> allocate(nb::handle like, Device device, DType dtype,
                                                      const Axes& shape) const;
 
@@ -85,7 +85,6 @@ class Exchange {
   // Looked up once, on the type.
   nb::object new_empty_;
   nb::object new_empty_strided_;
-  nb::object is_contiguous_;
   nb::object is_neg_;
   nb::object is_inference_;
   nb::object requires_grad_;

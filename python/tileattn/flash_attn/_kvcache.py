@@ -34,7 +34,7 @@ STEP_NAMES = {
     "x": "q",
     "cos": "rotary_cos",
     "sin": "rotary_sin",
-    "positions": "the tensor of RoPE positions",
+    "positions": "cache_seqlens",
 }
 _CACHE_AXES = (
     "batch_cache or num_blocks",
@@ -133,9 +133,9 @@ def _step(
         if rotary is None:
             append_kv(k_cache, v_cache, k, v, seqlens_k=lengths, page_table=table)
         else:
-            append_kv(k_cache, v_cache, k, v, seqlens_k=lengths, page_table=table, **rotary)
             advances = options["causal"] or options["window"] != (None, None)
             q = rotated(q, rotary, lengths - k.shape[1], None, advances)
+            append_kv(k_cache, v_cache, k, v, seqlens_k=lengths, page_table=table, **rotary)
     return attention_paged(
         q, k_cache, v_cache, seqlens_k=lengths, page_table=table, key_starts=leftpad, **options
     )

@@ -147,7 +147,8 @@ def flash_attn_with_kvcache(
             results = attend(q, qv, caches, chunk, options)
     except (TypeError, ValueError) as error:
         table_name = "cache_batch_idx" if page_table is None else "page_table"
-        raise renamed(error, _NAMES | {"page_table": table_name}) from None
+        names = {} if rotary_seqlens is None else {"positions": "rotary_seqlens"}
+        raise renamed(error, _NAMES | names | {"page_table": table_name}) from None
     if not options["return_lse"]:
         return results
     return *results, results[1].new_empty(0), results[1].new_empty(0)

@@ -25,6 +25,9 @@ _MULTI_HEAD_FORWARD = torch.nn.MultiheadAttention.forward.__code__
 
 @never_compile
 def _kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if _scope.THREAD.scopes[-1].has_ended:
+        _scope.leave_ended_scopes()
+        return _routing.TORCH_SDPA(query, *args, **kwargs)
     # The compiler's caches take Dynamo's graph for the whole truth, so later stages route nothing.
     if type(query) is not Tensor and TracingContext.try_get():
         return _routing.by_pytorch(query, *args, **kwargs)
@@ -110,5 +113,6 @@ _patches.replace(CausalBias, "_dispatch", _with_causal_bias)
 _patches.replace(torch.backends.mha, "_is_fastpath_enabled", _FusedPathSwitch)
 _patches.wrap(TorchInGraphFunctionVariable, "call_function", _trace_in_dynamo)
 _patches.wrap(torch.fx.Tracer, "trace", _trace_in_export)
+_scope.add_patches()
 _checkpoints.add_patches()
 _rewinds.add_patches()

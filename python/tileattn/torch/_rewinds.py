@@ -68,7 +68,7 @@ def _take(take: Callback, *args: Any, **kwargs: Any) -> Tensor:
 
 def _restore(restore: Callback, new_state: Tensor, *args: Any, **kwargs: Any) -> None:
     restore(new_state, *args, **kwargs)
-    scope = _scope.THREAD.scope
+    scope = _scope.THREAD.scopes[-1]
     # Megatron's pipeline calls the engine itself, and so starts a backward pass inside a scope.
     routes = scope.routes and scope.entered_in == _scope.running_backward()
     if (routes and scope.is_users) or TracingContext.try_get():

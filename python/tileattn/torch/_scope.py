@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tileattn.torch import _patches
 from tileattn.torch._marks import never_compile
+from tileattn.torch._patches import Callback
 
 # It is ahead of autograd, autocast and torch.func, and only PyTorch's own C++ tests use it.
 KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -34,28 +35,37 @@ class Scope:
     is_users: bool = False  # and not one that was entered for a callback
     rewound_to: Tensor | None = None
     entered_in: int = _NO_BACKWARD
+    has_ended: bool = False  # on another thread, which cannot change this one's keys
 
     @never_compile
     def __enter__(self) -> None:
         if _patches.acquire() and is_in_backward():
             _keep_patches_until_the_backward_ends()
-        self._outer, self._was_routed = THREAD.scope, is_routed()
-        THREAD.scope, self.entered_in = self, running_backward()
+        self._was_routed, self.entered_in = is_routed(), running_backward()
+        THREAD.scopes.append(self)
         set_routed(self.routes)
         if self.routes:
             OPEN_BLOCKS.add(self)
 
     @never_compile
     def __exit__(self, *_: object) -> None:
+        """Generators and coroutines leave their blocks in any order, and on any thread."""
         OPEN_BLOCKS.discard(self)
-        THREAD.scope = self._outer
-        set_routed(self._was_routed)
+        scopes = THREAD.scopes
+        if self not in scopes:
+            self.has_ended = True
+            return
+        if self is scopes[-1]:
+            set_routed(self._was_routed)
+        else:
+            scopes[scopes.index(self) + 1]._was_routed = self._was_routed
+        scopes.remove(self)
         _patches.release()
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scope = Scope(routes=False)
+        self.scopes = [Scope(routes=False)]  # the innermost is the last
 
 
 THREAD = _Thread()
@@ -64,6 +74,29 @@ OPEN_BLOCKS: set[Scope] = set()  # on all threads
 
 def is_in_backward() -> bool:
     return bool(running_backward() != _NO_BACKWARD)
+
+
+def leave_ended_scopes() -> None:
+    while THREAD.scopes[-1].has_ended:
+        Scope.__exit__(THREAD.scopes[-1])
+
+
+def add_patches() -> None:
+    """Leaving inference mode restores all dispatch keys, but a generator's block may outlast it."""
+    _patches.wrap(torch._C._InferenceMode, "__enter__", _enter_inference_mode)
+    _patches.wrap(torch._C._InferenceMode, "__exit__", _leave_inference_mode)
+
+
+def _enter_inference_mode(enter: Callback, mode: object) -> None:
+    if is_routed():  # the block may end first
+        _patches.keep_as_long_as(mode)
+    enter(mode)
+
+
+def _leave_inference_mode(leave: Callback, *args: object) -> None:
+    was_routed = is_routed()
+    leave(*args)
+    set_routed(was_routed)
 
 
 def _keep_patches_until_the_backward_ends() -> None:

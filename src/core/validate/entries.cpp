@@ -122,7 +122,7 @@ void check_position_entries(const AppendProblem& problem) {
     for (int64_t row = 0; row < problem.requests.new_tokens; ++row) {
       const int64_t position = read_index(positions, sequence, row * positions.key_stride);
       if (position >= 0 && position < problem.rotary.positions) continue;
-      refuse("positions"_arg, " has the entry ", position, ", but ", "cos"_arg, " has only ",
+      refuse("positions"_arg, " puts a token at ", position, ", but ", "cos"_arg, " has only ",
              problem.rotary.positions, " positions, from 0 on");
     }
   }

@@ -64,7 +64,7 @@ def test_a_position_outside_the_tables(framework, position):
         assert is_nan[1].all()
         assert not is_nan[::2].any()
     else:
-        with pytest.raises(ValueError, match=f"positions has the entry {position}, but cos has"):
+        with pytest.raises(ValueError, match=f"positions puts a token at {position}, but cos has"):
             run(framework, *arguments)
 
 

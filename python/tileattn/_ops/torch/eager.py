@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,11 +11,10 @@ from torch.autograd import forward_ad
 
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._ops import kernels
-from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Merge, Rope
+from tileattn._ops.call import DIFFERENTIABLE_COUNT, Append, Call, Classify, Merge, Results, Rope
 from tileattn._ops.functions import with_traces
 from tileattn._ops.torch import derivatives, inputs, operators, traced, transformed
 
-plain_backward = functools.partial(kernels.backward, FRAMEWORK)
 _is_transformed = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -75,6 +73,15 @@ def merge(arguments: Merge) -> Any:
     if not inputs.any_requires_grad([*outs, *lses]):
         return kernels.merge(FRAMEWORK, arguments)
     return _merge_with_gradients(len(outs), *outs, *lses)
+
+
+def plain_backward(call: Call, results: Results, *wanted: Any) -> tuple[Any, ...]:
+    """The gradient of a function such as `sgn` is a tensor of zeros that has no memory."""
+    if results.d_out._is_zerotensor():
+        results = results._replace(d_out=results.d_out.clone())
+    if results.d_lse is not None and results.d_lse._is_zerotensor():
+        results = results._replace(d_lse=None)
+    return kernels.backward(FRAMEWORK, call, results, *wanted)
 
 
 def watched_backward() -> derivatives.Backward | None:

@@ -229,12 +229,13 @@ def test_random_calls_without_a_mask_skip_the_general_path(place, seed, direct_o
         for heads, seq, dim in sizes
     ]
     q, k, v = (
-        draw.choice([t, t.transpose(1, 2).contiguous().transpose(1, 2)]).requires_grad_()
-        for t in tensors
+        t.transpose(*axes).contiguous().transpose(*axes).requires_grad_()
+        for t, axes in zip(tensors, draw.choices([(0, 0), (1, 2), (0, 2)], k=3), strict=True)
     )
     options = {"is_causal": seed % 2 == 0, "scale": draw.choice([None, 0.1]), "enable_gqa": True}
     out = check(q, k, v, **options)
-    assert (out if q.is_contiguous() else out.transpose(1, 2)).is_contiguous()
+    order = sorted(range(4), key=q.stride, reverse=True)
+    assert out.permute(order).is_contiguous()
     with torch.no_grad():
         inferred = sdpa(q, k, v, **options)
     torch.testing.assert_close(inferred, out, atol=0.02, rtol=0.02, check_stride=True)
@@ -263,6 +264,18 @@ def test_a_direct_call_with_a_backward_that_is_not(place, way, direct_only):
         finally:
             torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(list(found), list(expected), atol=0.02, rtol=0.02)
+
+
+def test_shared_queries_get_a_contiguous_output(direct_only):
+    q, k, v = (tensor.contiguous() for tensor in transposed_leaves())
+    assert sdpa(q[:1].expand_as(q), k, v).is_contiguous()
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_a_gradient_of_zeros_without_memory(dropout_p):
+    tensors = transposed_leaves()
+    gradients = torch.autograd.grad(sdpa(*tensors, dropout_p=dropout_p).sgn().sum(), tensors)
+    assert not any(gradient.any() for gradient in gradients)
 
 
 def test_a_direct_call_has_no_second_derivative(direct_only):

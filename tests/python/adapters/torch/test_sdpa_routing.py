@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import random
 import re
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 import tileattn  # noqa: E402
 from tileattn._ops.torch import operators  # noqa: E402
 from tileattn.torch import _routing as routing  # noqa: E402
+from tileattn.torch import _scope as scope  # noqa: E402
 from tileattn.torch import _sdpa_checks as sdpa_checks  # noqa: E402
 from tileattn.torch import _sdpa_cost as sdpa_cost  # noqa: E402
 from tileattn.torch import route_sdpa  # noqa: E402
@@ -137,6 +139,41 @@ def test_belongs_to_its_thread(x, launches):
         on_another_thread(route_sdpa()(lambda: attend(x)))
         attend(x)
     assert len(launches) == 2
+
+
+def steps_in_a_block(x, count=3):
+    with route_sdpa():
+        for _ in range(count):
+            yield attend(x.detach())
+
+
+def assert_no_block_is_left(x, launches):
+    launches.clear()
+    attend(x)
+    assert not launches
+    assert not scope.is_routed()
+    assert torch.backends.mha.get_fastpath_enabled() is True  # one of the patches
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_generators_may_leave_their_blocks_in_any_order_and_mode(seed, x, launches):
+    draw = random.Random(seed)
+    counts = [draw.randint(1, 4) for _ in range(3)]
+    running = [steps_in_a_block(x, count) for count in counts]
+    while running:
+        steps = draw.choice(running)
+        with draw.choice([torch.inference_mode, contextlib.nullcontext])():
+            if next(steps, None) is None:
+                running.remove(steps)
+    assert len(launches) == sum(counts)
+    assert_no_block_is_left(x, launches)
+
+
+def test_a_generator_may_end_on_another_thread(x, launches):
+    steps = steps_in_a_block(x)
+    next(steps)
+    on_another_thread(steps.close)
+    assert_no_block_is_left(x, launches)
 
 
 @pytest.mark.parametrize("training", [False, True])
