@@ -247,5 +247,21 @@ TEST_F(Paged, AppendTurnsTheFirstElementsOfAKey) {
   EXPECT_EQ(tokens_written(), 2);
 }
 
+TEST_F(Paged, RotatesQueriesIntoAnOutputOfTheirOwn) {
+  std::vector<float> cos{1, 0};
+  std::vector<float> sin{0, 1};
+  const Rotary rotary{floats(cos.data(), {2, 1}), floats(sin.data(), {2, 1})};
+  const std::vector<std::int32_t> entries{1, 0};
+  const auto positions = ConstView::contiguous(entries.data(), DType::int32, {2, 1});
+  apply_rope(q, out, positions, rotary);
+  std::vector<float> expected = queries;
+  for (int first = 0; first < 4 * kDim; first += kDim) {
+    expected[first] = -queries[first + 1];
+    expected[first + 1] = queries[first];
+  }
+  EXPECT_EQ(results, expected);
+  EXPECT_THROW(apply_rope(out, out, positions, rotary), Error);
+}
+
 }  // namespace
 }  // namespace tileattn::test
