@@ -29,7 +29,7 @@ sanitizer_flags := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLI
 package_sources := CMakeLists.txt pyproject.toml \
   $(shell find cmake include python src -name __pycache__ -prune -o -print)
 
-.PHONY: run install wheel lint format clean record-budgets
+.PHONY: run install wheel docs lint format clean record-budgets
 .PHONY: test test-cpp test-python test-emulated test-gpu test-compile-gate test-sanitized test-install
 .PHONY: test-aarch64 test-pretrained test-model-types test-vllm test-jax test-diffusers
 .PHONY: configure-tests build-tests require-gpu oldest-nvrtc test-tools lint-tools
@@ -46,6 +46,10 @@ wheel: $(VENV)/.has-wheel
 	$(venv_python) -m pip wheel --disable-pip-version-check --no-deps --wheel-dir $(BUILD)/wheel \
 	  --config-settings wheel.py-api=cp312 .
 	$(venv_python) -m auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
+
+# The API reference imports the adapters. A fresh build checks every link.
+docs: $(VENV)/.has-docs $(VENV)/.has-test $(VENV)/.has-jax install
+	$(venv_python) -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs . $(BUILD)/site
 
 test: test-cpp test-python test-emulated test-compile-gate
 
@@ -156,7 +160,7 @@ $(VENV)/.has-googletest: $(VENV)/.has-tools
 	scripts/install-system-tools.sh googletest
 	touch $@
 
-$(addprefix $(VENV)/.has-,build test wheel jax diffusers): \
+$(addprefix $(VENV)/.has-,build test wheel jax diffusers docs): \
   $(VENV)/.has-%: pyproject.toml $(VENV)/.has-tools
 	$(venv_python) scripts/requirements.py $* > $(VENV)/$*.txt
 	$(pip_install) --requirement $(VENV)/$*.txt
