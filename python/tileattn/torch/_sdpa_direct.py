@@ -82,8 +82,9 @@ def _gradients(tensors: tuple[Tensor, ...], options: _Options) -> derivatives.Te
         if gradients := _core.backward_of_tensors(_EXCHANGE, call, results, False, False):
             return gradients[:3]
     swapped = [tensor.transpose(1, 2) if tensor.dim() == 4 else tensor for tensor in tensors]
-    call, results = _call_of((*swapped[:3], *options)), Results(*swapped[3:])
-    found = (backward or eager.plain_backward)(call, results, False, False, ())
+    causal, q_offset, scale = options  # Dynamo cannot trace _call_of
+    call = Call(*swapped[:3], causal=causal, q_offset=q_offset, scale=scale)
+    found = (backward or eager.plain_backward)(call, Results(*swapped[3:]), False, False, ())
     return [gradient.transpose(1, 2) for gradient in found[:3]]
 
 

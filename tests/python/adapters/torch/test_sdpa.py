@@ -278,6 +278,17 @@ def test_a_gradient_of_zeros_without_memory(dropout_p):
     assert not any(gradient.any() for gradient in gradients)
 
 
+def test_a_direct_call_under_compiled_autograd(direct_only):
+    tensors = transposed_leaves()
+    out, expected = sdpa(*tensors), exact(*tensors)
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    loss = out.square().sum()
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        found = torch.autograd.grad(loss, tensors)
+    wanted = torch.autograd.grad(expected.square().sum(), tensors)
+    torch.testing.assert_close(found, wanted, atol=0.05, rtol=0.05)
+
+
 def test_a_direct_call_has_no_second_derivative(direct_only):
     q, k, v = transposed_leaves()
     (d_q,) = torch.autograd.grad(sdpa(q, k, v).square().sum(), q, create_graph=True)
