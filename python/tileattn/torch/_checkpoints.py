@@ -26,7 +26,7 @@ _NEVER_RECOMPUTING = ("tileattn.", "torch._functorch.")
 # By the id of its base. It is weak, because a function that is defined in a call may hold tensors.
 _ROUTED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # From torch 2.8 on.
-_innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 class Block(_scope.Scope):
@@ -36,7 +36,7 @@ class Block(_scope.Scope):
 
     @never_compile
     def __enter__(self) -> None:
-        if not _scope.is_routed() and (outer := _innermost_hooks(False)) is not None:
+        if not _scope.is_routed() and (outer := innermost_hooks(False)) is not None:
             pack, unpack = outer
             self._hooks = saved_tensors_hooks(pack, functools.partial(_outside_blocks, unpack))
             self._hooks.__enter__()

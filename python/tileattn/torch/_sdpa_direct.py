@@ -15,6 +15,7 @@ from tileattn import _core
 from tileattn._arrays.torch_tensors import FRAMEWORK
 from tileattn._ops.call import Call, Results, Signature
 from tileattn._ops.torch import derivatives, eager
+from tileattn.torch._checkpoints import innermost_hooks
 from tileattn.torch._sdpa_checks import HALF_DTYPES
 
 _EXCHANGE: Any = FRAMEWORK.exchange and FRAMEWORK.exchange.with_heads_first()
@@ -51,7 +52,7 @@ def attend(
             return None
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             # A checkpoint might recompute on the general path, which saves other tensors.
-            has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+            has_hooks = innermost_hooks(False) is not None
             return None if has_hooks else _attend_with_gradients(q, k, v, options)
         return _core.attention_of_tensors(_EXCHANGE, _call_of((q, k, v, *options)), False)
     except (TypeError, ValueError, IndexError, RuntimeError):
